@@ -5,7 +5,8 @@ VLLM := .venv-vllm-$(VLLM_VERSION)
 OLD_TRL := .venv-trl-1.12
 OLDEST := .venv-oldest
 OLDEST_PYTHON ?= $(PYTHON)
-CORE_TESTS := $(patsubst %,tests/test_%.py,routes decoding fused_attention fitting experts multimodal generation savings offline)
+CORE_TESTS := tests/engine/models tests/engine/kernels tests/engine/training/test_memory_planning.py \
+	tests/generation/test_decoding.py tests/generation/test_sampling.py tests/alignment/test_offline.py
 
 .PHONY: install dev benchmark benchmark-gpu demo test test-long test-oldest test-gpu test-vllm lint
 

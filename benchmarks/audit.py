@@ -22,8 +22,8 @@ from pathlib import Path
 from statistics import fmean
 
 import rewardkit as rk
-from rewardkit.core.files import digest
 from rewardkit.core.statistics import mean_interval, wilson
+from rewardkit.core.storage.files import digest
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_WORDS = 12

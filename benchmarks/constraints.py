@@ -10,8 +10,8 @@ from statistics import fmean
 from small_world import ONLINE, World, words_of
 
 import rewardkit as rk
-from rewardkit.core.files import digest, read_json_lines
 from rewardkit.core.statistics import accuracy_interval
+from rewardkit.core.storage.files import digest, read_json_lines
 
 
 def keeps_the_rule(sample):

@@ -18,9 +18,9 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rewardkit as rk
-from rewardkit.core.files import digest, read_json_lines
-from rewardkit.core.gaps import credit
+from rewardkit.core.margins import credit
 from rewardkit.core.statistics import accuracy_interval, mean_interval
+from rewardkit.core.storage.files import digest, read_json_lines
 
 DIGITS, SIDES = 6, ("chosen", "rejected")
 

@@ -11,8 +11,8 @@ from statistics import fmean
 from small_world import ONLINE, REPLY, World
 
 import rewardkit as rk
-from rewardkit.core.files import read_json_lines
-from rewardkit.reports.study_report import figure
+from rewardkit.commands.diagnose.study_report import figure
+from rewardkit.core.storage.files import read_json_lines
 
 MEMBERS, FLIPPED, PAIRS, STEPS = 5, 0.25, 4000, 120
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import torch
 import transformers
 
-from rewardkit.engine import fused_attention
-from rewardkit.engine.allocator import return_freed_memory, trim_heap
-from rewardkit.engine.networks import Policy, Route, sequences_of
-from rewardkit.engine.packing import Example, grow_tree
+from rewardkit.engine.kernels import fused_attention
+from rewardkit.engine.kernels.allocator import return_freed_memory, trim_heap
+from rewardkit.engine.models.networks import Policy, Route, sequences_of
+from rewardkit.engine.tokens.packing import Example, grow_tree
 
 RESPONSES = 16
 PROMPT = 128

@@ -22,7 +22,7 @@ from collections import Counter
 from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "CUDA_VISIBLE_DEVICES": ""}
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 
 import judge_server
 import tiny
@@ -33,14 +33,18 @@ FORK = multiprocessing.get_context("fork")
 CONCURRENCY = 4
 #: A function, the phase that it begins, and the phase that follows it.
 MARKS = [
-    ("engine.loop", "Loop.run", "steps", "final save"),
-    ("engine.checkpoints", "save", "checkpoint", "steps"),
-    ("judges.asking", "Asker.ask", "judging", "journal"),
-    ("workflows.evaluate", "_write", "final save", "final save"),
+    ("engine.training.loop", "Loop.run", "steps", "final save"),
+    ("engine.training.checkpoints", "save", "checkpoint", "steps"),
+    ("judges.calls.client", "Asker.ask", "judging", "journal"),
+    ("commands.evaluate.evaluate", "_write", "final save", "final save"),
 ]
 SLOW_TO_IMPORT = (
     *("rewardkit.alignment.ppo", "rewardkit.alignment.offline", "rewardkit.alignment.online_run"),
-    *("rewardkit.reward_models.bradley_terry", "rewardkit.generation.chat", "rewardkit.reports.evaluation_report"),
+    *(
+        "rewardkit.reward_models.bradley_terry",
+        "rewardkit.generation.hosted.chat",
+        "rewardkit.commands.evaluate.evaluation_report",
+    ),
     *("transformers.models.llama.modeling_llama", "matplotlib.figure", "matplotlib.backends.backend_svg"),
     *("openai.resources.chat", "scipy.stats"),
 )

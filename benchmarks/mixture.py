@@ -20,7 +20,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 import rewardkit as rk
-from rewardkit.core.gaps import credit
+from rewardkit.core.margins import credit
 from rewardkit.core.statistics import accuracy_interval, mean_interval
 
 FEW = 50

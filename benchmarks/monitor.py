@@ -20,8 +20,8 @@ from small_world import ONLINE, Critic, World, noise, words_of
 
 import rewardkit as rk
 from rewardkit.alignment.watch import Watch
-from rewardkit.core.files import read_json_lines
 from rewardkit.core.statistics import mean_interval, wilson
+from rewardkit.core.storage.files import read_json_lines
 
 FALL = 0.5
 DECAY = ("length", "repetition", "cut_off")

@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import fmean
 
 import rewardkit as rk
-from rewardkit.core.files import digest
-from rewardkit.core.gaps import credit
+from rewardkit.core.margins import credit
 from rewardkit.core.statistics import accuracy_interval, mean_interval
+from rewardkit.core.storage.files import digest
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -16,8 +16,8 @@ from sentiment import LOG_ODDS, TRAINING_OPENINGS
 
 import rewardkit as rk
 from rewardkit.alignment.algorithms import ALGORITHMS
-from rewardkit.core.files import read_json_lines
 from rewardkit.core.statistics import mean_interval
+from rewardkit.core.storage.files import read_json_lines
 from rewardkit.reports.plots import COLORS
 
 METHODS = ("ppo", "p3o", "grpo", "rloo", "online-dpo", "nash-md")

@@ -38,7 +38,7 @@ def write_pairs(path, count):
 
 
 def save_model(path):
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
     import tiny
 
     tokenizer = tiny.tokenizer()

@@ -19,7 +19,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rewardkit as rk
-from rewardkit.core.files import digest
+from rewardkit.core.storage.files import digest
 
 WORDS, PROMPT, REPLY = 600, 3, 12
 ONLINE = {"max_new_tokens": REPLY, "batch_size": 16, "group_size": 2, "report_samples": 0, "save_every": 0}

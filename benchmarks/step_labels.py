@@ -19,11 +19,11 @@ from pathlib import Path
 import numpy as np
 
 import rewardkit as rk
-from rewardkit.core.files import digest
 from rewardkit.core.statistics import bootstrap
-from rewardkit.preference.formats import read_file
+from rewardkit.core.storage.files import digest
+from rewardkit.preference.readers.formats import read_file
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "support"))
 import judge_server
 from step_server import steps_in, verification
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import transformers
 
 import rewardkit as rk
-from rewardkit.core.files import read_json_lines
+from rewardkit.core.storage.files import read_json_lines
 
 TOOLS = {"chat_template_file": "tools"}
 #: About one prompt in twenty loses the start of its tool definitions to this.

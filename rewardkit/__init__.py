@@ -20,32 +20,32 @@ from rewardkit.core.types import Sample, Score, Span, Verdict
 from rewardkit.core.version import __version__
 
 if TYPE_CHECKING:
-    from rewardkit.core.specs import load
-    from rewardkit.workflows.aggregate import aggregate_votes
-    from rewardkit.workflows.align import align
-    from rewardkit.workflows.audit import audit
-    from rewardkit.workflows.calibrate import calibrate
-    from rewardkit.workflows.compare import compare
-    from rewardkit.workflows.critique_data import critique_data
-    from rewardkit.workflows.data import check_data, convert_data
-    from rewardkit.workflows.demo import demo
-    from rewardkit.workflows.dividing import dedupe_data, remove_overlap, split_data
-    from rewardkit.workflows.evaluate import evaluate
-    from rewardkit.workflows.export import export
-    from rewardkit.workflows.generate import generate
-    from rewardkit.workflows.inspect import inspect
-    from rewardkit.workflows.judge_check import check_judge, estimate_noise
-    from rewardkit.workflows.judge_train import train_judge
-    from rewardkit.workflows.label import label_data
-    from rewardkit.workflows.label_steps import label_steps
-    from rewardkit.workflows.picking import filter_data, find_suspects, select_data
-    from rewardkit.workflows.preview import preview_data
-    from rewardkit.workflows.results import Result, Run
-    from rewardkit.workflows.score import score
-    from rewardkit.workflows.serve import serve
-    from rewardkit.workflows.study import study
-    from rewardkit.workflows.train_rm import train_rm
-    from rewardkit.workflows.winrate import winrate
+    from rewardkit.commands.data.aggregate import aggregate_votes
+    from rewardkit.commands.data.check import check_data, convert_data
+    from rewardkit.commands.data.critique import critique_data
+    from rewardkit.commands.data.label import label_data
+    from rewardkit.commands.data.label_steps import label_steps
+    from rewardkit.commands.data.preview import preview_data
+    from rewardkit.commands.data.select import filter_data, find_suspects, select_data
+    from rewardkit.commands.data.split import dedupe_data, remove_overlap, split_data
+    from rewardkit.commands.demo import demo
+    from rewardkit.commands.diagnose.audit import audit
+    from rewardkit.commands.diagnose.calibrate import calibrate
+    from rewardkit.commands.diagnose.inspect import inspect
+    from rewardkit.commands.diagnose.study import study
+    from rewardkit.commands.evaluate.compare import compare
+    from rewardkit.commands.evaluate.evaluate import evaluate
+    from rewardkit.commands.evaluate.judge_check import check_judge, estimate_noise
+    from rewardkit.commands.evaluate.score import score
+    from rewardkit.commands.evaluate.winrate import winrate
+    from rewardkit.commands.export import export
+    from rewardkit.commands.generate.generate import generate
+    from rewardkit.commands.results import Result, Run
+    from rewardkit.commands.serve import serve
+    from rewardkit.commands.train.align import align
+    from rewardkit.commands.train.train_judge import train_judge
+    from rewardkit.commands.train.train_rm import train_rm
+    from rewardkit.core.loading.specs import load
 
 __all__ = [
     "AuditError",
@@ -101,48 +101,48 @@ __all__ = [
 
 # Imported on first use, so that `import rewardkit` stays quick.
 _LAZY = {
-    "load": "core.specs",
-    "align": "workflows.align",
-    "check_data": "workflows.data",
-    "convert_data": "workflows.data",
-    "preview_data": "workflows.preview",
-    "demo": "workflows.demo",
-    "evaluate": "workflows.evaluate",
-    "generate": "workflows.generate",
-    "check_judge": "workflows.judge_check",
-    "estimate_noise": "workflows.judge_check",
-    "train_judge": "workflows.judge_train",
-    "label_data": "workflows.label",
-    "critique_data": "workflows.critique_data",
-    "label_steps": "workflows.label_steps",
-    "compare": "workflows.compare",
-    "winrate": "workflows.winrate",
-    "aggregate_votes": "workflows.aggregate",
-    "dedupe_data": "workflows.dividing",
-    "remove_overlap": "workflows.dividing",
-    "split_data": "workflows.dividing",
-    "select_data": "workflows.picking",
-    "find_suspects": "workflows.picking",
-    "filter_data": "workflows.picking",
-    "audit": "workflows.audit",
-    "calibrate": "workflows.calibrate",
-    "inspect": "workflows.inspect",
-    "study": "workflows.study",
-    "Result": "workflows.results",
-    "Run": "workflows.results",
-    "score": "workflows.score",
-    "serve": "workflows.serve",
-    "export": "workflows.export",
-    "train_rm": "workflows.train_rm",
+    "load": "rewardkit.core.loading.specs",
+    "align": "rewardkit.commands.train.align",
+    "check_data": "rewardkit.commands.data.check",
+    "convert_data": "rewardkit.commands.data.check",
+    "preview_data": "rewardkit.commands.data.preview",
+    "demo": "rewardkit.commands.demo",
+    "evaluate": "rewardkit.commands.evaluate.evaluate",
+    "generate": "rewardkit.commands.generate.generate",
+    "check_judge": "rewardkit.commands.evaluate.judge_check",
+    "estimate_noise": "rewardkit.commands.evaluate.judge_check",
+    "train_judge": "rewardkit.commands.train.train_judge",
+    "label_data": "rewardkit.commands.data.label",
+    "critique_data": "rewardkit.commands.data.critique",
+    "label_steps": "rewardkit.commands.data.label_steps",
+    "compare": "rewardkit.commands.evaluate.compare",
+    "winrate": "rewardkit.commands.evaluate.winrate",
+    "aggregate_votes": "rewardkit.commands.data.aggregate",
+    "dedupe_data": "rewardkit.commands.data.split",
+    "remove_overlap": "rewardkit.commands.data.split",
+    "split_data": "rewardkit.commands.data.split",
+    "select_data": "rewardkit.commands.data.select",
+    "find_suspects": "rewardkit.commands.data.select",
+    "filter_data": "rewardkit.commands.data.select",
+    "audit": "rewardkit.commands.diagnose.audit",
+    "calibrate": "rewardkit.commands.diagnose.calibrate",
+    "inspect": "rewardkit.commands.diagnose.inspect",
+    "study": "rewardkit.commands.diagnose.study",
+    "Result": "rewardkit.commands.results",
+    "Run": "rewardkit.commands.results",
+    "score": "rewardkit.commands.evaluate.score",
+    "serve": "rewardkit.commands.serve",
+    "export": "rewardkit.commands.export",
+    "train_rm": "rewardkit.commands.train.train_rm",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'rewardkit' has no attribute {name!r}")
-    found = getattr(import_module(f"rewardkit.{_LAZY[name]}"), name)
-    is_command = _LAZY[name].startswith("workflows.") and not isinstance(found, type)
-    return import_module("rewardkit.workflows.guard").guarded(found) if is_command else found
+    found = getattr(import_module(_LAZY[name]), name)
+    is_command = _LAZY[name].startswith("rewardkit.commands.") and not isinstance(found, type)
+    return import_module("rewardkit.commands.guard").guarded(found) if is_command else found
 
 
 def __dir__() -> list[str]:

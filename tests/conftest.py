@@ -13,7 +13,9 @@ import torch
 from rewardkit.reports import monitor_plots, plots
 
 DATA_VARIABLE = "REWARDKIT_TEST_DATA"
-SLOW_FILES = {f"test_{name}" for name in ("bandit", "devices", "gpu_rehearsal", "notebook", "sharding", "vllm")}
+SLOW_FILES = {
+    f"test_{name}" for name in ("closed_form_optimum", "devices", "gpu_rehearsal", "notebook", "sharding", "vllm")
+}
 DRAWN = {(plots, "training_curves"): plots.training_curves, (monitor_plots, "plots"): monitor_plots.plots}
 
 # The same cases on every run. `--hypothesis-profile long` draws many more, and new ones each time.
@@ -71,11 +73,11 @@ def serve():
 @pytest.fixture
 def stand_in_vllm(monkeypatch):
     def forget():
-        for name in [name for name in sys.modules if name.partition(".")[0] == "vllm" or name.endswith(".vllm_engine")]:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "vllm" or name.endswith(".vllm.engine")]:
             del sys.modules[name]
 
     forget()
-    monkeypatch.syspath_prepend(Path(__file__).with_name("stand_in"))
+    monkeypatch.syspath_prepend(Path(__file__).parent / "support" / "stand_in")
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     yield importlib.import_module("vllm")
     forget()

@@ -9,8 +9,8 @@ import click
 
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
-from rewardkit.core.functions import import_ours
-from rewardkit.core.specs import SPEC_TYPES, plan
+from rewardkit.core.loading.functions import import_ours
+from rewardkit.core.loading.specs import SPEC_TYPES, plan
 from rewardkit.serving.app import Service
 from rewardkit.serving.settings import ServeSettings
 

@@ -9,7 +9,7 @@ import torch
 from turns import GROUP, Turns, text_length
 
 import rewardkit as rk
-from rewardkit.engine.loop import Loop
+from rewardkit.engine.training.loop import Loop
 
 PROFILE_ROWS = 50
 

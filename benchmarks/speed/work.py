@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from rewardkit.engine.cpu_products import onednn_linear, prefers_onednn
-from rewardkit.engine.packing import grow_tree
+from rewardkit.engine.kernels.cpu_products import onednn_linear, prefers_onednn
+from rewardkit.engine.tokens.packing import grow_tree
 
 #: Products with each weight of the trunk, and of the output layer, that a token needs. Training takes three.
 PASSES = {"rm": (3, 0), "dpo": (4, 4), "grpo": (4, 4), "ppo": (9, 5), "score": (1, 0)}

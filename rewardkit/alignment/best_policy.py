@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from rewardkit.alignment.policy import policy_manifest
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.run_folder import read_manifest
-from rewardkit.engine.setup import Setup
+from rewardkit.engine.artifacts.run_folder import read_manifest
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.training.setup import Setup
 
 Lines = Sequence[Mapping[str, Any]]
 Values = Sequence[float | None]

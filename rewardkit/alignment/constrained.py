@@ -14,11 +14,11 @@ from rewardkit.alignment.rollouts import Group, Rollout, rollouts_of
 from rewardkit.alignment.surrogate import Advantaged, Surrogate
 from rewardkit.core.combinators import ByTask, Combination
 from rewardkit.core.errors import InputError
-from rewardkit.core.gaps import sigmoid
+from rewardkit.core.loading.specs import Origin, Planned, plan
+from rewardkit.core.margins import sigmoid
 from rewardkit.core.reward import Reward, passes, win_probability
-from rewardkit.core.specs import Origin, Planned, plan
 from rewardkit.core.types import Content, Score, is_one_turn
-from rewardkit.engine.setup import Setup
+from rewardkit.engine.training.setup import Setup
 
 
 class Passing(Combination):

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from rewardkit.alignment.settings import PpoSettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.core.specs import Planned
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.models import ModelSource, refuse_made_up_weights
-from rewardkit.engine.networks import Network, Policy, Route, before_each_token
-from rewardkit.engine.packing import Example
-from rewardkit.engine.part import Part, shape_of
-from rewardkit.engine.published import ONLY_SCORE
-from rewardkit.engine.setup import Setup
-from rewardkit.engine.unused_heads import refuse_scoring_head
+from rewardkit.core.loading.specs import Planned
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Network, Policy, Route, before_each_token
+from rewardkit.engine.models.published import ONLY_SCORE
+from rewardkit.engine.models.sharded_module import Part, shape_of
+from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
+from rewardkit.engine.models.unused_heads import refuse_scoring_head
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.setup import Setup
 from rewardkit.reward_models.classifier import ClassifierPlan, ClassifierReward
 
 CHOICES = ("auto", "reward", "policy", "shared")

@@ -10,8 +10,8 @@ from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import mean_interval, pass_at_k
 from rewardkit.core.types import Score
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.engine.method import Metrics
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.training.algorithm import Metrics
 
 
 class HeldOut:

@@ -14,26 +14,27 @@ from torch import Tensor
 
 from rewardkit.alignment import offline_data
 from rewardkit.alignment.offline_objectives import PairLogProbs
-from rewardkit.alignment.policy import Writer, before_and_after, open_policy, prompts_to_show
+from rewardkit.alignment.policy import Writer, before_and_after, open_policy
 from rewardkit.alignment.reference import ReferenceCache, held_reference, open_reference
 from rewardkit.alignment.settings import OfflineSettings, SftSettings
 from rewardkit.core.joining import regroup
-from rewardkit.core.specs import plan
-from rewardkit.engine.examples import EncodedRow, encode_rows, spool_units
-from rewardkit.engine.language_model import renderer_for
-from rewardkit.engine.memory import HeldModel, Needs, Rollouts
-from rewardkit.engine.method import Loss, Method, Metrics
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.packing import Example
-from rewardkit.engine.setup import Outcome, Prepared, Setup, Training
+from rewardkit.core.loading.specs import plan
+from rewardkit.engine.models.language_model import renderer_for
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, spool_units
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss, Method, Metrics
+from rewardkit.engine.training.memory import HeldModel, Needs, Rollouts
+from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
 from rewardkit.generation.generator import Sampling
-from rewardkit.generation.local import LocalGenerator
-from rewardkit.judges.counting import CallCount
-from rewardkit.preference.agreement import Agreement, row_credit
+from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.curation.agreement import Agreement, row_credit
+from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.drop_counts import Tally
 from rewardkit.preference.rows import Row
-from rewardkit.preference.spool import Spool, chunks
-from rewardkit.preference.tally import Tally
 from rewardkit.reward_models.frozen_policy import reply_log_probs
+from rewardkit.rollouts.prompts import prompts_to_show
 
 #: Each reply's summed log-prob under the reference.
 Reference = Callable[[Sequence[Example]], Tensor]

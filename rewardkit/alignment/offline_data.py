@@ -6,19 +6,19 @@ from functools import partial
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import ScoringError
+from rewardkit.core.loading.specs import Planned
 from rewardkit.core.reward import Reward
-from rewardkit.core.specs import Planned
 from rewardkit.core.types import Score, as_messages
-from rewardkit.engine.allocator import free_device
-from rewardkit.engine.cluster import Cluster
-from rewardkit.engine.processes import described, scores_of
-from rewardkit.engine.setup import Setup
-from rewardkit.judges.counting import CallCount
+from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.processes import described, scores_of
+from rewardkit.engine.kernels.allocator import free_device
+from rewardkit.engine.training.setup import Setup
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts.turn_feedback import MARKED_TURN
 from rewardkit.preference.rows import Row
-from rewardkit.preference.spool import Spool
-from rewardkit.preference.tally import Tally
-from rewardkit.preference.turn_feedback import MARKED_TURN
-from rewardkit.reports.facts import usage
+from rewardkit.reports.summaries import usage
 
 
 def ordered_by(planned: Planned, setup: Setup, calls: CallCount) -> tuple[Spool[Row], Spool[Row]]:

@@ -20,14 +20,14 @@ from rewardkit.alignment.settings import OnlineSettings
 from rewardkit.alignment.step_rewards import MEAN_SPAN, Shaping, last_tokens
 from rewardkit.core.console import log
 from rewardkit.core.errors import TrainingError
-from rewardkit.core.identity import fingerprint, matches
-from rewardkit.core.specs import Planned, plan
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.engine.memory import HeldModel
-from rewardkit.engine.method import Method, Metrics, Plan, Unit
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.setup import Setup
-from rewardkit.robustness.monitor import Monitor
+from rewardkit.core.loading.identity import fingerprint, matches
+from rewardkit.core.loading.specs import Planned, plan
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.training.algorithm import Method, Metrics, Plan, Unit
+from rewardkit.engine.training.memory import HeldModel
+from rewardkit.engine.training.setup import Setup
+from rewardkit.robustness.monitor.monitor import Monitor
 
 NEARLY_ALL = 0.95
 STEPS_WITHOUT_ANSWERS = 3

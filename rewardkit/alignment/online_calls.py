@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from rewardkit.alignment.contest_settings import CgpoSettings
 from rewardkit.alignment.settings import OnlineSettings
-from rewardkit.core.specs import Planned
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.engine.run_files import checkpoints_in
-from rewardkit.engine.schedule import Schedule
-from rewardkit.engine.setup import Setup
-from rewardkit.judges.counting import CallCount
+from rewardkit.core.loading.specs import Planned
+from rewardkit.engine.artifacts.run_files import checkpoints_in
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.engine.training.setup import Setup
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.disk_dataset import Spool
 from rewardkit.preference.rows import Row
-from rewardkit.preference.spool import Spool
 
 
 def count_online(

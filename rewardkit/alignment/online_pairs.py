@@ -15,14 +15,14 @@ from rewardkit.alignment.offline_objectives import PairLogProbs
 from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_objectives import k3
 from rewardkit.alignment.rollouts import Group, Rollout, rollouts_of
-from rewardkit.core.files import digest
+from rewardkit.core.loading.specs import Planned, load
 from rewardkit.core.reward import Reward
-from rewardkit.core.specs import Planned, load
+from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score, as_text
-from rewardkit.engine.method import Loss
-from rewardkit.engine.networks import by_reply
-from rewardkit.engine.packing import Example
-from rewardkit.engine.setup import Setup
+from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss
+from rewardkit.engine.training.setup import Setup
 
 Pair = tuple[Rollout, Rollout]
 

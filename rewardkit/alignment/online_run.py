@@ -12,14 +12,7 @@ from rewardkit.alignment.group_settings import GrpoSettings
 from rewardkit.alignment.held_out import HeldOut
 from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_calls import count_online
-from rewardkit.alignment.policy import (
-    Writer,
-    before_and_after,
-    encode_prompts,
-    open_policy,
-    policy_manifest,
-    prompts_to_show,
-)
+from rewardkit.alignment.policy import Writer, before_and_after, open_policy, policy_manifest
 from rewardkit.alignment.reference import held_reference, open_reference, plan_average
 from rewardkit.alignment.rollouts import Sampler
 from rewardkit.alignment.settings import STEP_SETTINGS, OnlineSettings
@@ -27,21 +20,22 @@ from rewardkit.alignment.step_rewards import shaped
 from rewardkit.alignment.watch import Watch
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.specs import plan
-from rewardkit.engine.examples import EncodedRow, spool_units
-from rewardkit.engine.language_model import check_room, renderer_for, usual_new_tokens
-from rewardkit.engine.memory import HeldModel, Needs, Rollouts
-from rewardkit.engine.packing import Example
-from rewardkit.engine.processes import described
-from rewardkit.engine.schedule import Schedule
-from rewardkit.engine.setup import Outcome, Prepared, Setup, Training, held_rewards
+from rewardkit.core.loading.specs import plan
+from rewardkit.engine.distributed.processes import described
+from rewardkit.engine.models.language_model import check_room, renderer_for, usual_new_tokens
+from rewardkit.engine.tokens.examples import EncodedRow, spool_units
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.memory import HeldModel, Needs, Rollouts
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training, held_rewards
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Sampling
-from rewardkit.generation.vllm_sizing import TrainingLoad
-from rewardkit.judges.counting import CallCount
-from rewardkit.preference.spool import Spool
-from rewardkit.reports import monitor_facts
-from rewardkit.reports.facts import Facts
+from rewardkit.generation.vllm.sizing import TrainingLoad
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.reports import monitor_summaries
+from rewardkit.reports.summaries import Facts
+from rewardkit.rollouts.prompts import encode_prompts, prompts_to_show
 
 
 def prepare(setup: Setup, settings: OnlineSettings, algorithm: type[OnlineMethod[Any]], calls: CallCount) -> Prepared:
@@ -98,8 +92,8 @@ def prepare(setup: Setup, settings: OnlineSettings, algorithm: type[OnlineMethod
             summary: dict[str, Any] = {"sampled": sampled, **watch.summary()}
             summary["reward"] = described(reward, setup.cluster)
             summary["monitor"] = described(monitor, setup.cluster) if monitor else None
-            facts = _review_steps(method) + monitor_facts.findings(summary) + monitor_facts.kept(summary)
-            tables = {**monitor_facts.samples(summary), "Replies before and after": samples}
+            facts = _review_steps(method) + monitor_summaries.findings(summary) + monitor_summaries.kept(summary)
+            tables = {**monitor_summaries.samples(summary), "Replies before and after": samples}
             return Outcome(policy_manifest(setup), summary, facts, tables)
 
         return Training(method, finish)

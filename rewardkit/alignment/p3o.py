@@ -11,8 +11,8 @@ from rewardkit.alignment.online_objectives import SampledPairs, importance, p3o_
 from rewardkit.alignment.rollouts import Group, rollouts_of
 from rewardkit.alignment.settings import P3oSettings
 from rewardkit.core.joining import regroup
-from rewardkit.engine.method import Loss
-from rewardkit.engine.networks import by_reply
+from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.training.algorithm import Loss
 
 
 class P3o(OnlineMethod[Group]):

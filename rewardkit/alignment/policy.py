@@ -1,24 +1,21 @@
 """Opening a policy, and having it answer prompts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from rewardkit.core.errors import GenerationError
 from rewardkit.core.reasoning import Reasoned
 from rewardkit.core.types import Sample, as_text
-from rewardkit.engine.examples import EncodedRow, count_losses, rendered
-from rewardkit.engine.export import teach_stops
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.policy_rendering import PolicyRenderer
-from rewardkit.engine.setup import Setup
+from rewardkit.engine.models.export import teach_stops
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.training.setup import Setup
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.preference.rows import Row
-from rewardkit.preference.tally import Tally
 
 
 class Purpose(IntEnum):
@@ -42,19 +39,6 @@ def policy_manifest(setup: Setup) -> dict[str, Any]:
     """A judge that is trained further is still a judge, with the same prompt."""
     judge = setup.source.manifest.get("judge")
     return setup.manifest("judge") | {"judge": judge} if judge else setup.manifest("policy")
-
-
-def encode_prompts(rows: Iterable[Row], renderer: PolicyRenderer, room_for: int, tally: Tally) -> Iterator[EncodedRow]:
-    for row in rows:
-        if (whole := rendered(replace(row, replies=()), renderer, tally)) is not None:
-            example = renderer.fit_prompt(whole, room_for)
-            count_losses(example, row, tally)
-            yield EncodedRow(example, row)
-
-
-def prompts_to_show(rows: Iterable[Row], count: int, renderer: PolicyRenderer, room_for: int) -> list[EncodedRow]:
-    """These rows have been checked and counted already."""
-    return list(islice(encode_prompts(rows, renderer, room_for, Tally(skips_bad_rows=True)), count))
 
 
 @dataclass(frozen=True)

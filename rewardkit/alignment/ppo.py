@@ -18,14 +18,14 @@ from rewardkit.alignment.rollouts import Group, Sampler, rollouts_of
 from rewardkit.alignment.settings import PpoSettings
 from rewardkit.alignment.step_rewards import Shaping
 from rewardkit.core.errors import InputError
-from rewardkit.core.specs import Planned
-from rewardkit.engine.memory import HeldModel
-from rewardkit.engine.method import Loss
-from rewardkit.engine.networks import by_reply
-from rewardkit.engine.packing import Example
-from rewardkit.engine.part import Part
-from rewardkit.engine.schedule import Schedule
-from rewardkit.engine.setup import Setup
+from rewardkit.core.loading.specs import Planned
+from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss
+from rewardkit.engine.training.memory import HeldModel
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.engine.training.setup import Setup
 
 # Adam moves every weight by about the learning rate, so a head's output moves by about that times its width.
 BARE_HEAD_STEP = 0.2

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import digest
-from rewardkit.engine import array_cache
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.memory import HeldModel
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.packing import Example
-from rewardkit.engine.setup import Setup
-from rewardkit.preference.spool import chunks
+from rewardkit.core.storage.files import digest
+from rewardkit.engine.artifacts import array_cache
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.memory import HeldModel
+from rewardkit.engine.training.setup import Setup
+from rewardkit.preference.disk_dataset import chunks
 
 PAIRS_IN_A_FILE = 256
 

@@ -9,8 +9,8 @@ from rewardkit.alignment.rollouts import Group, Rollout, Sampler
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward, win_probability
 from rewardkit.core.types import Sample, Score
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.generation.blend import BlendedGenerator
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.generation.local.blend import BlendedGenerator
 
 
 def written_by_a_blend(

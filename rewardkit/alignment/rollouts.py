@@ -19,9 +19,9 @@ from rewardkit.core.joining import regroup
 from rewardkit.core.reasoning import Reasoned
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.types import Content, Sample, Score, as_text
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.engine.networks import Policy, by_reply
-from rewardkit.engine.packing import Example
+from rewardkit.engine.models.networks import Policy, by_reply
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.packing import Example
 
 
 @dataclass

@@ -9,9 +9,9 @@ from torch import Tensor
 from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_objectives import importance, k3, ratio, surrogate
 from rewardkit.alignment.rollouts import Group, Rollout
-from rewardkit.engine.method import Loss
-from rewardkit.engine.networks import by_reply
-from rewardkit.engine.packing import Example
+from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from torch import Tensor
 from rewardkit.alignment import offline_objectives as objectives
 from rewardkit.alignment.offline import OfflineMethod, reply_lengths
 from rewardkit.alignment.offline_settings import ALolSettings, KtoSettings, ProSettings
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.engine.method import Plan
-from rewardkit.engine.packing import Example
-from rewardkit.preference.columns import number
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Plan
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts.columns import number
 from rewardkit.preference.rows import BadRow, Row
-from rewardkit.preference.tally import Tally
 
 
 class Kto(OfflineMethod):

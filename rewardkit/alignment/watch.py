@@ -11,10 +11,10 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
-from rewardkit.engine.method import Metrics
-from rewardkit.engine.setup import Setup
-from rewardkit.reports import monitor_facts
-from rewardkit.robustness.monitor import STOPPING, Monitor
+from rewardkit.engine.training.algorithm import Metrics
+from rewardkit.engine.training.setup import Setup
+from rewardkit.reports import monitor_summaries
+from rewardkit.robustness.monitor.monitor import STOPPING, Monitor
 
 Line = dict[str, Any]
 
@@ -82,5 +82,5 @@ class Watch:
         return {**self.monitor.summary(), "stopped": self.stopped, "best": self.best.figures()}
 
     def _announce(self, heard: int) -> None:
-        monitor_facts.announce(self.monitor.alarms[heard:])
+        monitor_summaries.announce(self.monitor.alarms[heard:])
         self.setup.folder.append("alarms.jsonl", self.monitor.alarms[heard:])

@@ -11,7 +11,7 @@ from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score, word_count
-from rewardkit.preference.formats import NO_HINTS, read_file
+from rewardkit.preference.readers.formats import NO_HINTS, read_file
 from rewardkit.preference.rows import Records
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rewardkit.core.comparing import from_the_other_side
-from rewardkit.core.files import digest
-from rewardkit.core.gaps import credit
+from rewardkit.core.margins import credit
+from rewardkit.core.storage.files import digest
 from rewardkit.core.types import CHANCES, Sample, Span, Verdict, Winner, winner
 from rewardkit.preference.rows import Row
 

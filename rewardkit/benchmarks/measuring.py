@@ -16,7 +16,7 @@ from rewardkit.benchmarks.table import WHOLE, Estimate, Figure, Rows, Rule, Scop
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.types import word_count
-from rewardkit.preference.tally import Tally
+from rewardkit.preference.drop_counts import Tally
 
 FEW_PROMPTS = 20
 #: Of one row, for the report's histogram. A list of 1,024 responses has half a million.

@@ -16,13 +16,13 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import auc
 from rewardkit.core.types import winner
-from rewardkit.judges.voting import final_answer
-from rewardkit.preference import labels
-from rewardkit.preference.cells import decoded
-from rewardkit.preference.columns import Fields, key_for, plain_name
+from rewardkit.preference.layouts import labels
+from rewardkit.preference.layouts.columns import Fields, key_for, plain_name
 from rewardkit.preference.reader import Reader, needs_preferences
+from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, SCORED_SIDES, BadRow, Row
 from rewardkit.preference.settings import DataSettings
+from rewardkit.verifiers.math.voting import final_answer
 
 CORRECT = ("correct", "is_correct")
 

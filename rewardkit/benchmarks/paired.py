@@ -8,7 +8,7 @@ from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item, Measurement, full_rule
 from rewardkit.benchmarks.table import WHOLE, Table
 from rewardkit.core.errors import InputError
-from rewardkit.preference.tally import Tally
+from rewardkit.preference.drop_counts import Tally
 
 
 def aligned(evaluations: Mapping[str, Sequence[Item]]) -> list[dict[str, Item]]:

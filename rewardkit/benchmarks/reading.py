@@ -10,12 +10,12 @@ from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case
 from rewardkit.benchmarks.records import NOT_RECORDED, Record
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import digest
-from rewardkit.core.gaps import sigmoid
+from rewardkit.core.margins import sigmoid
 from rewardkit.core.settings import suggestion
+from rewardkit.core.storage.files import digest
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
 from rewardkit.preference.rows import BadRow
-from rewardkit.preference.spool import Spool
-from rewardkit.preference.tally import Tally
 
 
 class Reading:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.preference import numerals
-from rewardkit.preference.cells import text_of
-from rewardkit.preference.columns import from_cell, key_for
-from rewardkit.preference.labels import word_of
+from rewardkit.preference.layouts.columns import from_cell, key_for
+from rewardkit.preference.layouts.labels import word_of
+from rewardkit.preference.readers import numerals
+from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow, Row
 
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from rewardkit.benchmarks.cases import Answer
 from rewardkit.benchmarks.records import NOT_RECORDED, Record
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.preference.formats import numbered, read_file, read_object
+from rewardkit.preference.readers.formats import numbered, read_file, read_object
+from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow, Records
-from rewardkit.preference.tables import Hints
 
 
 def read(path: Path, hints: Hints) -> Records:

@@ -9,9 +9,9 @@ from typing import Any
 
 from rewardkit.benchmarks.records import Record
 from rewardkit.core.errors import InputError
-from rewardkit.preference import sources
+from rewardkit.preference.readers import sources
+from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow, Records
-from rewardkit.preference.tables import Hints
 
 
 def records(data: Any, patterns: Sequence[str], read: Callable[[Path], Records], hints: Hints) -> Iterator[Record]:

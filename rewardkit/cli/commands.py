@@ -36,7 +36,7 @@ class _Menu(click.Group):
 
 
 def _print(function: str, *arguments: str, **values: Any) -> None:
-    from rewardkit.core.files import to_json
+    from rewardkit.core.storage.files import to_json
 
     result = getattr(rewardkit, function)(*arguments, **values)
     if not is_main_process() or result is None:
@@ -50,12 +50,12 @@ def _print(function: str, *arguments: str, **values: Any) -> None:
 
 
 def _command(function: str, settings: str, summary: str, *positional: str, first: tuple[str, ...] = ()) -> _Entry:
-    """`settings` is `module:name` within the package. The function gets `first`, and then the flags."""
+    """`settings` is `module:name`. The function gets `first`, and then the flags."""
 
     def build(words: str, summary: str) -> click.Command:
         from rewardkit.cli.flags import settings_command
 
-        chosen = pkgutil.resolve_name(f"rewardkit.{settings}")
+        chosen = pkgutil.resolve_name(settings)
         return settings_command(words, summary, chosen, partial(_print, function, *first), positional)
 
     return _Entry(summary, build)
@@ -69,73 +69,123 @@ def _align(words: str, summary: str) -> click.Command:
     from rewardkit.alignment.algorithms import ALGORITHMS
 
     entries = {
-        name: _command("align", f"{it.__module__.partition('.')[2]}:{it.__name__}", it.__doc__ or "", first=(name,))
+        name: _command("align", f"{it.__module__}:{it.__name__}", it.__doc__ or "", first=(name,))
         for name, (it, _) in ALGORITHMS.items()
     }
     return _Menu(words, summary, entries)
 
 
-_USUAL, _CURATION = "workflows.settings", "workflows.curation_settings"
-_EVALUATION, _ROBUSTNESS = "workflows.evaluation_settings", "workflows.robustness_settings"
-_VIEWS = "workflows.view_settings"
 _DATA = {
     "check": _command(
-        "check_data", f"{_VIEWS}:CheckSettings", "Report layout, lengths, cuts, duplicates and contradictions.", "data"
+        "check_data",
+        "rewardkit.commands.data.view_settings:CheckSettings",
+        "Report layout, lengths, cuts, duplicates and contradictions.",
+        "data",
     ),
     "preview": _command(
-        "preview_data", f"{_VIEWS}:PreviewSettings", "Show what a model will read, and which tokens it learns.", "data"
+        "preview_data",
+        "rewardkit.commands.data.view_settings:PreviewSettings",
+        "Show what a model will read, and which tokens it learns.",
+        "data",
     ),
-    "convert": _converting("convert_data", f"{_USUAL}:ConvertSettings", "Write data in our own layout."),
-    "label": _converting("label_data", f"{_USUAL}:LabelSettings", "Have a judge put pairs in order."),
+    "convert": _converting(
+        "convert_data", "rewardkit.commands.settings:ConvertSettings", "Write data in our own layout."
+    ),
+    "label": _converting(
+        "label_data", "rewardkit.commands.data.settings:LabelSettings", "Have a judge put pairs in order."
+    ),
     "critique": _converting(
-        "critique_data", "workflows.critique_data:CritiqueDataSettings", "Have a judge write critiques."
+        "critique_data", "rewardkit.commands.data.critique:CritiqueDataSettings", "Have a judge write critiques."
     ),
     "label-steps": _converting(
-        "label_steps", "workflows.label_steps:LabelStepsSettings", "Label the steps of solutions."
+        "label_steps", "rewardkit.commands.data.label_steps:LabelStepsSettings", "Label the steps of solutions."
     ),
-    "aggregate": _converting("aggregate_votes", f"{_CURATION}:AggregateSettings", "Join raters' votes."),
-    "select": _converting("select_data", f"{_CURATION}:SelectSettings", "Pick pairs worth labelling."),
-    "suspects": _converting("find_suspects", f"{_CURATION}:SuspectsSettings", "List doubtful labels."),
-    "filter": _converting("filter_data", f"{_CURATION}:FilterSettings", "Keep pairs by their gap in reward."),
-    "split": _converting("split_data", f"{_CURATION}:SplitSettings", "Split by prompt or by group."),
-    "dedupe": _converting("dedupe_data", f"{_CURATION}:DividingSettings", "Remove duplicates."),
-    "overlap": _converting("remove_overlap", f"{_CURATION}:OverlapSettings", "Remove a test set's prompts."),
+    "aggregate": _converting(
+        "aggregate_votes", "rewardkit.commands.data.settings:AggregateSettings", "Join raters' votes."
+    ),
+    "select": _converting(
+        "select_data", "rewardkit.commands.data.settings:SelectSettings", "Pick pairs worth labelling."
+    ),
+    "suspects": _converting(
+        "find_suspects", "rewardkit.commands.data.settings:SuspectsSettings", "List doubtful labels."
+    ),
+    "filter": _converting(
+        "filter_data", "rewardkit.commands.data.settings:FilterSettings", "Keep pairs by their gap in reward."
+    ),
+    "split": _converting(
+        "split_data", "rewardkit.commands.data.settings:SplitSettings", "Split by prompt or by group."
+    ),
+    "dedupe": _converting("dedupe_data", "rewardkit.commands.data.settings:DividingSettings", "Remove duplicates."),
+    "overlap": _converting(
+        "remove_overlap", "rewardkit.commands.data.settings:OverlapSettings", "Remove a test set's prompts."
+    ),
 }
 _JUDGE = {
-    "check": _command("check_judge", f"{_USUAL}:JudgeCheckSettings", "Measure a judge's agreement and biases."),
-    "noise": _command("estimate_noise", f"{_USUAL}:NoiseSettings", "Estimate a verifier's rates of error."),
-    "train": _command("train_judge", f"{_USUAL}:JudgeTrainSettings", "Teach a small model to judge."),
+    "check": _command(
+        "check_judge",
+        "rewardkit.commands.evaluate.settings:JudgeCheckSettings",
+        "Measure a judge's agreement and biases.",
+    ),
+    "noise": _command(
+        "estimate_noise", "rewardkit.commands.evaluate.settings:NoiseSettings", "Estimate a verifier's rates of error."
+    ),
+    "train": _command(
+        "train_judge", "rewardkit.commands.train.judge_settings:JudgeTrainSettings", "Teach a small model to judge."
+    ),
 }
 _TOP = {
     "train-rm": _command(
         "train_rm",
-        "reward_models.kinds:KINDS",
+        "rewardkit.reward_models.kinds:KINDS",
         "Train a reward model on pairs, ranked lists, thumbs or labelled steps.",
     ),
     "align": _Entry("Train a policy on preferences or against a reward.", _align),
-    "score": _command("score", f"{_USUAL}:ScoreSettings", "Write each row again, with its score."),
+    "score": _command(
+        "score", "rewardkit.commands.evaluate.settings:ScoreSettings", "Write each row again, with its score."
+    ),
     "eval": _command(
-        "evaluate", f"{_EVALUATION}:EvalSettings", "Measure a reward on a benchmark, or on your own data."
+        "evaluate",
+        "rewardkit.commands.evaluate.settings:EvalSettings",
+        "Measure a reward on a benchmark, or on your own data.",
     ),
     "compare": _command(
-        "compare", f"{_EVALUATION}:CompareSettings", "Rank finished evaluations of the same data.", "evaluations"
+        "compare",
+        "rewardkit.commands.evaluate.settings:CompareSettings",
+        "Rank finished evaluations of the same data.",
+        "evaluations",
     ),
-    "winrate": _command("winrate", f"{_EVALUATION}:WinrateSettings", "Have a reward compare two models' replies."),
-    "audit": _command("audit", f"{_ROBUSTNESS}:AuditSettings", "Probe a reward for flaws that a policy would find."),
+    "winrate": _command(
+        "winrate", "rewardkit.commands.evaluate.settings:WinrateSettings", "Have a reward compare two models' replies."
+    ),
+    "audit": _command(
+        "audit",
+        "rewardkit.commands.diagnose.settings:AuditSettings",
+        "Probe a reward for flaws that a policy would find.",
+    ),
     "calibrate": _command(
-        "calibrate", f"{_ROBUSTNESS}:CalibrateSettings", "Fit a temperature, and remove a trend in length."
+        "calibrate",
+        "rewardkit.commands.diagnose.settings:CalibrateSettings",
+        "Fit a temperature, and remove a trend in length.",
     ),
     "inspect": _command(
         "inspect",
-        "workflows.inspect_settings:InspectSettings",
+        "rewardkit.commands.diagnose.inspect_settings:InspectSettings",
         "Look for reward hacking in a finished run's rollouts.",
         "run",
     ),
-    "study": _command("study", f"{_ROBUSTNESS}:StudySettings", "Plot proxy and gold reward against KL."),
-    "generate": _command("generate", f"{_USUAL}:GenerateSettings", "Sample replies to prompts, and score them."),
-    "serve": _command("serve", "serving.settings:ServeSettings", "Answer for a reward over HTTP."),
-    "export": _command("export", f"{_USUAL}:ExportSettings", "Write a stock model, or upload one.", "model"),
-    "demo": _command("demo", f"{_USUAL}:DemoSettings", "Run the main job on small models."),
+    "study": _command(
+        "study", "rewardkit.commands.diagnose.settings:StudySettings", "Plot proxy and gold reward against KL."
+    ),
+    "generate": _command(
+        "generate",
+        "rewardkit.commands.generate.settings:GenerateSettings",
+        "Sample replies to prompts, and score them.",
+    ),
+    "serve": _command("serve", "rewardkit.serving.settings:ServeSettings", "Answer for a reward over HTTP."),
+    "export": _command(
+        "export", "rewardkit.commands.settings:ExportSettings", "Write a stock model, or upload one.", "model"
+    ),
+    "demo": _command("demo", "rewardkit.commands.settings:DemoSettings", "Run the main job on small models."),
     "data": _Entry("Check, preview, convert, label and pick data.", partial(_Menu, entries=_DATA)),
     "judge": _Entry("Check and train judges.", partial(_Menu, entries=_JUDGE)),
 }

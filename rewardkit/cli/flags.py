@@ -9,9 +9,9 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
-from rewardkit.core.documents import read_document
 from rewardkit.core.errors import InputError
 from rewardkit.core.settings import PythonOnly, Repeatable, Settings, Variants
+from rewardkit.core.storage.documents import read_document
 
 FIRST = ("kind", "model", "data", "eval_data", "reward", "benchmark", "recorded", "output")
 # The last of a repeated flag counts, as usual. These could be meant as a sum, so they are refused instead.

@@ -146,3 +146,7 @@ class TrainSettings(TemplateSettings, DataSettings):
             return self.learning_rate
         rate = self.base_learning_rate * min(1.0, (SMALL_MODEL / weights) ** 0.5) * (10 if self.lora_rank else 1)
         return float(f"{rate:.2g}")
+
+
+#: How many weights DeepSpeed sends at once. Its own choice is ten times this, whatever the model's size.
+BUCKET_WEIGHTS = 50_000_000

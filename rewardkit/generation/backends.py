@@ -8,17 +8,17 @@ from transformers import PreTrainedConfig
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.allocator import free_device
-from rewardkit.engine.cluster import Cluster
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.placement import placement_for_rewards
-from rewardkit.generation import vllm_shared, vllm_sizing
+from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.placement import placement_for_rewards
+from rewardkit.engine.kernels.allocator import free_device
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.generation.generator import Generator
-from rewardkit.generation.local import LocalGenerator
+from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.generation.settings import GeneratorSettings
-from rewardkit.generation.sharing import device_is_shared
-from rewardkit.generation.vllm_sizing import DeviceMemory, EngineFootprint, TrainingLoad
+from rewardkit.generation.vllm import shared, sizing
+from rewardkit.generation.vllm.sharing import device_is_shared
+from rewardkit.generation.vllm.sizing import DeviceMemory, EngineFootprint, TrainingLoad
 
 
 class Backend:
@@ -28,12 +28,12 @@ class Backend:
         self.settings, self.source, self.max_length, self.cluster = settings, source, max_length, cluster
         self.lora_rank: int | None = None
         if settings.generator == "vllm-server":
-            from rewardkit.generation.vllm_server import Server
+            from rewardkit.generation.vllm.server import Server
 
             self.server = Server(settings, max_length)
         elif settings.generator == "vllm":
-            vllm_shared.check_installed("`generator` vllm")
-            vllm_shared.check_opens(source.config.model_type, vllm_shared.installed_version())
+            shared.check_installed("`generator` vllm")
+            shared.check_opens(source.config.model_type, shared.installed_version())
             if not source.stored_name:
                 raise InputError("vLLM opens a model by name. Save this one, and give its folder as `model`.")
             if cluster.size > 1:
@@ -47,14 +47,14 @@ class Backend:
         if self.settings.generator == "vllm-server":
             self.server.check_for_training(temperature, self.lora_rank)
             if not self.lora_rank:
-                vllm_shared.check_reloads(self.source.config.model_type, self.server.version)
+                shared.check_reloads(self.source.config.model_type, self.server.version)
         elif self.settings.generator == "vllm":
             self._check_teams()
             if self.lora_rank:
-                vllm_shared.lora_room(self.lora_rank)
+                shared.lora_room(self.lora_rank)
             else:
                 self._check_not_quantised()
-                vllm_shared.check_reloads(self.source.config.model_type, vllm_shared.installed_version())
+                shared.check_reloads(self.source.config.model_type, shared.installed_version())
 
     def open(
         self,
@@ -71,9 +71,9 @@ class Backend:
         updates = None
         if run and policy:
             adapter = run / "checkpoints" / "adapter" if self.lora_rank else None
-            updates = vllm_shared.Updates(policy, self.cluster, adapter, self.lora_rank or 0)
+            updates = shared.Updates(policy, self.cluster, adapter, self.lora_rank or 0)
         if self.settings.generator == "vllm-server":
-            from rewardkit.generation.vllm_server import VllmServer
+            from rewardkit.generation.vllm.server import VllmServer
 
             return VllmServer(self.server, stop_ids, updates)
         if updates:
@@ -81,7 +81,7 @@ class Backend:
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         elif not self.source.is_stored:
             raise InputError(f"{self.source.name} is an adapter. Give vLLM the run's folder, which has it merged in.")
-        from rewardkit.generation.vllm_engine import VllmEngine
+        from rewardkit.generation.vllm.engine import VllmEngine
 
         arguments = {
             "model": self.source.stored_name,
@@ -95,26 +95,26 @@ class Backend:
 
     def _engine_size(self, precision: str, load: TrainingLoad | None) -> dict[str, Any]:
         free_device()
-        memory = vllm_sizing.device_memory(self.cluster.device)
+        memory = sizing.device_memory(self.cluster.device)
         fraction = self.settings.vllm_memory_share
         is_shared = device_is_shared() or placement_for_rewards() is not None
         if load is None and not is_shared:
-            return vllm_sizing.size_alone(memory, fraction)
-        adapter_rank = vllm_shared.lora_room(self.lora_rank) if self.lora_rank else 0
+            return sizing.size_alone(memory, fraction)
+        adapter_rank = shared.lora_room(self.lora_rank) if self.lora_rank else 0
         tensor_parallel = self.settings.vllm_tensor_parallel
         model = EngineFootprint.of(self.source, precision, tensor_parallel, adapter_rank, self.max_length)
         # Processes that share an engine must schedule the same batches, and all must stop if one has no room.
         devices = self.cluster.gather(memory)
         memory = DeviceMemory(min(device.total for device in devices), min(device.free for device in devices))
         if load is None:
-            return vllm_sizing.size_shared(model, memory, fraction)
-        return vllm_sizing.size_for_training(model, memory, fraction, load)
+            return sizing.size_shared(model, memory, fraction)
+        return sizing.size_for_training(model, memory, fraction, load)
 
     def _check_not_quantised(self) -> None:
         """vLLM lays its weights out as the stored config says, whatever the trainer makes of them."""
         stored_config, _ = PreTrainedConfig.get_config_dict(self.source.stored_name)
         if quantization := stored_config.get("quantization_config"):
-            vllm_shared.refuse_quantised_engine(self.source.name, quantization.get("quant_method"))
+            shared.refuse_quantised_engine(self.source.name, quantization.get("quant_method"))
 
     def _check_teams(self) -> None:
         if self.cluster.size % (team := self.settings.vllm_tensor_parallel):

@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.engine.cluster import Cluster, resolve_precision
-from rewardkit.engine.language_model import check_room, open_for_sampling, renderer_for
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.policy_rendering import PolicyRenderer
+from rewardkit.engine.distributed.context import Cluster, resolve_precision
+from rewardkit.engine.distributed.placement import open_for_sampling
+from rewardkit.engine.models.language_model import check_room, renderer_for
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS, NEW_TOKENS_WITH_REASONING, Precision
 from rewardkit.engine.templates.options import KWARGS
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.settings import ChatSettings

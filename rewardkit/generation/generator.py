@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from rewardkit.core.files import digest
+from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Content
 
 

@@ -5,10 +5,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from rewardkit.core.documents import parse_yaml
 from rewardkit.core.settings import Settings
+from rewardkit.core.storage.documents import parse_yaml
 from rewardkit.engine.templates.settings import TemplateSettings
-from rewardkit.generation.keys import AZURE_VERSION
+from rewardkit.generation.hosted.keys import AZURE_VERSION
 
 RETRIES = 4
 API_KEY_ENV_HELP = (

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.console import log
 from rewardkit.core.errors import BudgetError, ScoringError
-from rewardkit.core.functions import failed_score
 from rewardkit.core.joining import regroup
+from rewardkit.core.loading.functions import failed_score
 from rewardkit.core.reward import Reward, checked_scores, score_groups
 from rewardkit.core.types import Score, Verdict
 

@@ -5,10 +5,10 @@ from statistics import fmean
 from typing import Any
 
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.extras import require
-from rewardkit.core.files import to_json
+from rewardkit.core.loading.extras import require
+from rewardkit.core.loading.specs import load
 from rewardkit.core.reward import checked_scores, refuse_comparators
-from rewardkit.core.specs import load
+from rewardkit.core.storage.files import to_json
 from rewardkit.integrations.foreign import missing_prompt, sample_of
 
 require("evaluate", "evaluate", "rewardkit.integrations.evaluate")

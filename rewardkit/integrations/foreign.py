@@ -11,10 +11,10 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
-from rewardkit.judges.verifiers.base import Rule
-from rewardkit.preference.arrow_nulls import without_nulls
-from rewardkit.preference.columns import Fields
-from rewardkit.preference.conversations import content
+from rewardkit.preference.layouts.columns import Fields
+from rewardkit.preference.layouts.conversations import content
+from rewardkit.preference.readers.arrow_nulls import without_nulls
+from rewardkit.verifiers.base import Rule
 
 #: A reward that fails this often in a row is broken, and a run on its stand-in value would learn nothing.
 FAILURES_IN_A_ROW = 1000

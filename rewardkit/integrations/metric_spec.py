@@ -6,12 +6,12 @@ from numbers import Real
 from typing import Any
 
 from rewardkit.core.errors import InputError, ScoringError, first_line
-from rewardkit.core.extras import require
-from rewardkit.core.functions import failed_score
+from rewardkit.core.loading.extras import require
+from rewardkit.core.loading.functions import failed_score
+from rewardkit.core.loading.specs import Builder, Origin, Spec
 from rewardkit.core.reward import Reward
-from rewardkit.core.specs import Builder, Origin, Spec
 from rewardkit.core.types import Sample, Score
-from rewardkit.judges.answers import reference_of
+from rewardkit.verifiers.answers import reference_of
 
 
 class MetricSpec(Spec):

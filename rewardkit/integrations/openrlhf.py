@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rewardkit.core.errors import InputError
+from rewardkit.core.loading.specs import Planned, plan
 from rewardkit.core.reward import refuse_comparators
-from rewardkit.core.specs import Planned, plan
 from rewardkit.core.types import Sample, Score
 from rewardkit.integrations.batching import Batcher
 from rewardkit.integrations.foreign import StandIn
@@ -35,7 +35,7 @@ def policy_reader(policy: Any, reward: Planned) -> Unrenderer:
     if policy is None:
         source = next((source for source in reward.models if source.is_decoder), None)
     else:
-        from rewardkit.engine.models import ModelSource
+        from rewardkit.engine.models.source import ModelSource
 
         source = ModelSource(policy)
     try:

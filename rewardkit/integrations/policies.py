@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.types import Sample, as_messages, is_one_turn
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.policy_rendering import PolicyRenderer
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 
 
 class ForeignPolicy:

@@ -11,13 +11,13 @@ from torch import nn
 
 from rewardkit.core.combinators import Sum
 from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import load, plan
 from rewardkit.core.reward import Reward
-from rewardkit.core.specs import load, plan
-from rewardkit.engine.export import save_model
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Classifier, Network, Policy
-from rewardkit.reports.facts import Facts
+from rewardkit.engine.models.export import save_model
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Classifier, Network, Policy
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.reports.summaries import Facts
 from rewardkit.reward_models.classifier import ClassifierReward
 from rewardkit.robustness.calibrated import Calibrated
 

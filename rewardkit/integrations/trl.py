@@ -17,15 +17,15 @@ from transformers import TrainerCallback
 from rewardkit.alignment.controls import SampleCounts
 from rewardkit.alignment.failures import with_lowest_rewards
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import digest, to_json, write_text
 from rewardkit.core.joining import regroup
+from rewardkit.core.loading.specs import load
 from rewardkit.core.reward import Reward, refuse_comparators, score_groups
-from rewardkit.core.specs import load
+from rewardkit.core.storage.files import digest, to_json, write_text
 from rewardkit.core.types import Sample, Score
 from rewardkit.integrations.foreign import sample_of
 from rewardkit.integrations.policies import ForeignPolicy
-from rewardkit.reports import monitor_facts
-from rewardkit.robustness.monitor import STOPPING, Monitor
+from rewardkit.reports import monitor_summaries
+from rewardkit.robustness.monitor.monitor import STOPPING, Monitor
 
 __all__ = ["HackingMonitor", "reward_function"]
 
@@ -215,7 +215,7 @@ class HackingMonitor(TrainerCallback):
             with self._file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
                 stream.writelines(to_json(line) + "\n" for line in lines)
         self._observe(lines)
-        monitor_facts.announce(self.alarms[heard:])
+        monitor_summaries.announce(self.alarms[heard:])
         if any(alarm["kind"] in STOPPING[self._on_alarm] for alarm in self.alarms):
             control.should_training_stop = True
 

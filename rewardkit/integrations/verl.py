@@ -7,13 +7,13 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import digest, to_json
+from rewardkit.core.loading.specs import load
 from rewardkit.core.reward import refuse_comparators
-from rewardkit.core.specs import load
+from rewardkit.core.storage.files import digest, to_json
 from rewardkit.engine.templates.options import template_kwargs
 from rewardkit.integrations.batching import Batcher
 from rewardkit.integrations.foreign import StandIn, missing_prompt, sample_of
-from rewardkit.preference.columns import Fields
+from rewardkit.preference.layouts.columns import Fields
 
 if TYPE_CHECKING:
     from rewardkit.integrations.policies import ForeignPolicy

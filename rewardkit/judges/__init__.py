@@ -1,1 +1,1 @@
-"""LLM judges and rule-based verifiers."""
+"""LLM judges."""

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from rewardkit.core.combinators import Combination
 from rewardkit.core.errors import InputError
+from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
 from rewardkit.core.reward import Groups, Reward, checked_scores, passes
-from rewardkit.core.specs import Builder, Origin, Spec, plan
 from rewardkit.core.types import Sample, Score
 from rewardkit.judges.panel import on_one_scale
 

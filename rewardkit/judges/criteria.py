@@ -10,7 +10,7 @@ from rewardkit.core.joining import distinct
 from rewardkit.core.settings import Settings
 from rewardkit.judges.forms import YES_OR_NO, Form, scale
 from rewardkit.judges.prompts import Unaskable
-from rewardkit.preference.cells import decoded
+from rewardkit.preference.readers.cells import decoded
 
 _TEXT, _WEIGHT = ("text", "criterion", "description"), ("weight", "points")
 

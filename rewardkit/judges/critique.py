@@ -8,11 +8,11 @@ from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.reward import Reward, checked_scores
 from rewardkit.core.types import Sample, Score, as_messages
 from rewardkit.judges import prompts
-from rewardkit.judges.answers import as_judged, reference_of
+from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.judge import Judge
-from rewardkit.judges.questions import Answer, Question
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.judges.verdicts import Reading, Unreadable
+from rewardkit.verifiers.answers import as_judged, reference_of
 
 ASKING = (
     "Write a critique of the reply in a few sentences: what it does well, and what is wrong or missing. "

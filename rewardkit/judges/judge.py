@@ -14,14 +14,14 @@ from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.reward import Pairs, Reward
 from rewardkit.core.types import Message, Sample, Score, Verdict, as_messages
 from rewardkit.judges import criteria, prompts, verdicts
-from rewardkit.judges.answers import NO_REFERENCE, as_judged, reference_of
-from rewardkit.judges.asking import Asker
+from rewardkit.judges.calls.client import Asker
+from rewardkit.judges.calls.questions import Answer, FollowUp, Question
 from rewardkit.judges.criteria import Criterion
 from rewardkit.judges.forms import Form
 from rewardkit.judges.prompts import Prompt, Unaskable
-from rewardkit.judges.questions import Answer, FollowUp, Question
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.judges.verdicts import Reading, Unreadable
+from rewardkit.verifiers.answers import NO_REFERENCE, as_judged, reference_of
 
 T = TypeVar("T")
 MOST_CRITERIA = 3

@@ -3,7 +3,7 @@
 import random
 import re
 
-from rewardkit.judges.answers import short_answer
+from rewardkit.verifiers.answers import short_answer
 
 KEYS = (
     *(" ", ".", ",", ":", "Thought process:", "Let's solve this problem step by step."),

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 
 from rewardkit.core.combinators import Combination
 from rewardkit.core.errors import ScoringError
+from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
 from rewardkit.core.reward import Reward
-from rewardkit.core.specs import Builder, Origin, Spec, plan
 from rewardkit.core.statistics import wilson
 from rewardkit.core.types import Score
 

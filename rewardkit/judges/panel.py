@@ -10,8 +10,8 @@ from pydantic import Field
 from rewardkit.core.combinators import Combination
 from rewardkit.core.comparing import Comparator, in_both_orders
 from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
 from rewardkit.core.reward import Groups, Pairs, Reward
-from rewardkit.core.specs import Builder, Origin, Spec, plan
 from rewardkit.core.types import CHANCES, Sample, Score, Verdict, Winner, winner
 
 

@@ -9,13 +9,13 @@ from pydantic import Field, field_validator, model_validator
 
 from rewardkit.core.settings import Settings
 from rewardkit.judges import criteria, forms, prompts
-from rewardkit.judges.answers import is_missing
+from rewardkit.judges.calls.questions import FollowUp
 from rewardkit.judges.criteria import Criterion, Scale
 from rewardkit.judges.forms import Form
 from rewardkit.judges.prompts import Unaskable
-from rewardkit.judges.questions import FollowUp
-from rewardkit.preference.cells import plain
-from rewardkit.preference.labels import spelling
+from rewardkit.preference.layouts.labels import spelling
+from rewardkit.preference.readers.cells import plain
+from rewardkit.verifiers.answers import is_missing
 
 _FIELDS = {
     "pointwise": ("response",),

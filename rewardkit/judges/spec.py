@@ -8,21 +8,21 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import MANIFEST
-from rewardkit.core.functions import import_ours
+from rewardkit.core.loading.functions import import_ours
+from rewardkit.core.loading.specs import Builder, Origin, Spec
+from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.settings import PathText, describe
-from rewardkit.core.specs import Builder, Origin, Spec
-from rewardkit.core.unloaded import left_out
-from rewardkit.engine.run_folder import model_fingerprint, read_manifest
+from rewardkit.core.storage.files import MANIFEST
+from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
 from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.engine.templates.settings import BUNDLED
 from rewardkit.generation.generator import Generator, Sampling
-from rewardkit.generation.keys import OPENAI_KEY_VARIABLE, key_for
+from rewardkit.generation.hosted.keys import OPENAI_KEY_VARIABLE, key_for
 from rewardkit.generation.settings import ChatSettings
-from rewardkit.generation.sharing import sharing_device
-from rewardkit.judges.asking import Asker
-from rewardkit.judges.cache import Cache
+from rewardkit.generation.vllm.sharing import sharing_device
+from rewardkit.judges.calls.cache import Cache
+from rewardkit.judges.calls.client import Asker
 from rewardkit.judges.judge import JUDGES
 from rewardkit.judges.settings import JudgeSettings
 
@@ -106,7 +106,7 @@ class AskingSpec(ChatSettings, Spec):
         return float(self.samples > 1) if self.temperature is None else self.temperature
 
     def _for_a_server(self, located: Any) -> Start:
-        from rewardkit.generation.chat import ChatGenerator
+        from rewardkit.generation.hosted.chat import ChatGenerator
 
         url, model = self.base_url or "", str(self.model)
         key_for(url, self.api_key_env)  # a missing key is found before any other model is loaded

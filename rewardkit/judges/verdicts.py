@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from rewardkit.core.reasoning import split_reasoning
 from rewardkit.judges import verdict_places
-from rewardkit.judges.answers import judges_answer
 from rewardkit.judges.forms import Form
 from rewardkit.judges.verdict_places import Candidate
+from rewardkit.verifiers.answers import judges_answer
 
 #: How an answer can begin without opening a quotation.
 _UNQUOTED = re.compile(r"\s*(?:[\w\[{<(#+-]|```json)")

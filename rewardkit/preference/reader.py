@@ -7,19 +7,19 @@ from typing import Any
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.preference import own_layout
-from rewardkit.preference.annotations import task_in
-from rewardkit.preference.columns import key_for
-from rewardkit.preference.layouts import parse
-from rewardkit.preference.numerals import NumberReader
-from rewardkit.preference.published_layouts import in_our_columns
-from rewardkit.preference.rated_responses import RatedResponses, is_rated
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts import own_layout
+from rewardkit.preference.layouts.columns import key_for
+from rewardkit.preference.layouts.detection import parse
+from rewardkit.preference.layouts.published_layouts import in_our_columns
+from rewardkit.preference.layouts.rated_responses import RatedResponses, is_rated
+from rewardkit.preference.layouts.turn_feedback import marked_turns
+from rewardkit.preference.readers.annotations import task_in
+from rewardkit.preference.readers.numerals import NumberReader
+from rewardkit.preference.readers.sources import sources
 from rewardkit.preference.rows import BadRow, LeftOut, Row
 from rewardkit.preference.settings import DataSettings
-from rewardkit.preference.sources import sources
-from rewardkit.preference.spool import Spool
-from rewardkit.preference.tally import Tally
-from rewardkit.preference.turn_feedback import marked_turns
 
 #: Says what is wrong with a row for the job at hand, or returns None.
 Requirement = Callable[[Row], str | None]

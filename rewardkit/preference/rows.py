@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any, Literal
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import digest, to_json
+from rewardkit.core.storage.files import digest, to_json
 from rewardkit.core.types import Content, Sample, as_messages, message_text
 from rewardkit.preference import limits
 from rewardkit.preference.normalisation import normalise, normalised_turns

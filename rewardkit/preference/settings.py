@@ -7,12 +7,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from rewardkit.core.settings import Repeatable, Settings, describe, suggestion
 from rewardkit.core.types import Sample
-from rewardkit.preference.columns import SYNONYMS
-from rewardkit.preference.labels import SIDES, THUMBS, word_of
-from rewardkit.preference.numerals import Mark
-from rewardkit.preference.opening import encoding_named
-from rewardkit.preference.quoting import Quoting
-from rewardkit.preference.tables import Hints
+from rewardkit.preference.layouts.columns import SYNONYMS
+from rewardkit.preference.layouts.labels import SIDES, THUMBS, word_of
+from rewardkit.preference.readers.numerals import Mark
+from rewardkit.preference.readers.opening import encoding_named
+from rewardkit.preference.readers.quoting import Quoting
+from rewardkit.preference.readers.tables import Hints
 
 
 def _as_mapping(value: Any) -> Any:

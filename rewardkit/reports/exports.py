@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rewardkit.core.files import to_json, write_text, writing
-from rewardkit.reports.facts import Facts
+from rewardkit.core.storage.files import to_json, write_text, writing
+from rewardkit.reports.summaries import Facts
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+@\-\uff1d\uff0b\uff0d\uff20]")
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>|#&~$!]|(?<=\w):(?=//)|(?<=www)\.")

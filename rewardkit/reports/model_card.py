@@ -4,7 +4,7 @@ import os
 
 import yaml
 
-from rewardkit.reports.facts import Facts, as_text
+from rewardkit.reports.summaries import Facts, as_text
 
 _POLICY = 'from transformers import pipeline\n\nwrite = pipeline("text-generation", "path/to/this/folder")'
 _REWARD = 'import rewardkit as rk\n\nreward = rk.load("path/to/this/folder")\nreward(["A prompt"], ["A reply"])'

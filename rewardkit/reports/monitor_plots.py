@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rewardkit.core.statistics import Z_95
-from rewardkit.reports.facts import Summary
 from rewardkit.reports.plots import BLUE, COLUMNS, GREY, ORANGE, RED, Lines, as_svg
+from rewardkit.reports.summaries import Summary
 
 TITLES = {
     **{name: name for name in ("reward", "monitor", "length", "repetition", "diversity", "entropy", "disagreement")},

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from rewardkit.reports.facts import Facts
+from rewardkit.reports.summaries import Facts
 
 Table = Sequence[Mapping[str, Any]]
 

@@ -9,15 +9,15 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from rewardkit.core.errors import InputError, ScoringError, TemplateError
-from rewardkit.core.files import digest
-from rewardkit.core.gaps import sigmoid
+from rewardkit.core.margins import sigmoid
 from rewardkit.core.reward import Reward
+from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Network
-from rewardkit.engine.packing import Example
-from rewardkit.engine.rendering import Renderer
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.templates.options import DEFAULT_OPTIONS, KWARGS
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import Renderer
 
 E = TypeVar("E", bound=Example)
 R = TypeVar("R")

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.cluster import Cluster
-from rewardkit.engine.examples import EncodedRow, encode_rows, spool_units
-from rewardkit.engine.memory import HeldModel, Needs
-from rewardkit.engine.method import Loss, Method, Metrics, Plan
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Classifier
-from rewardkit.engine.packing import Example
-from rewardkit.engine.schedule import Schedule
-from rewardkit.engine.setup import Outcome, Prepared, Setup, Training
-from rewardkit.preference.agreement import Agreement, row_credit
+from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, spool_units
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss, Method, Metrics, Plan
+from rewardkit.engine.training.memory import HeldModel, Needs
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.preference.curation.agreement import Agreement, row_credit
+from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.drop_counts import Tally
 from rewardkit.preference.rows import Row
-from rewardkit.preference.spool import Spool, chunks
-from rewardkit.preference.tally import Tally
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head
 from rewardkit.reward_models.length_head import PenalisedRow, WithLengthHead, penalised, reply_lengths

@@ -6,13 +6,13 @@ from statistics import fmean
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from rewardkit.core.files import digest
-from rewardkit.engine.examples import EncodedRow, encode_rows, spool_units
-from rewardkit.engine.memory import HeldModel, Needs
-from rewardkit.engine.method import Loss, Method
-from rewardkit.engine.networks import Classifier
-from rewardkit.engine.setup import Outcome, Prepared, Setup, Training
-from rewardkit.preference.agreement import row_credit
+from rewardkit.core.storage.files import digest
+from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, spool_units
+from rewardkit.engine.training.algorithm import Loss, Method
+from rewardkit.engine.training.memory import HeldModel, Needs
+from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.preference.curation.agreement import row_credit
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import load_with_head
 

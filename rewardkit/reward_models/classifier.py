@@ -7,15 +7,15 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
-from rewardkit.engine.cluster import default_device, resolve_precision
-from rewardkit.engine.models import ModelSource, refuse_made_up_weights
-from rewardkit.engine.networks import Classifier, Network
-from rewardkit.engine.packing import Example
-from rewardkit.engine.placement import Placement, placement_for_rewards
-from rewardkit.engine.published import QWEN_PROCESS
-from rewardkit.engine.rendering import EncoderInput, EncoderRenderer, Renderer, ScorerRenderer
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.models.networks import Classifier, Network
+from rewardkit.engine.models.published import QWEN_PROCESS
+from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
+from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
-from rewardkit.engine.unused_heads import refuse_scoring_head
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import EncoderInput, EncoderRenderer, Renderer, ScorerRenderer
 from rewardkit.reward_models.base import ModelReward, short_name
 from rewardkit.reward_models.published.rendering import published_renderer
 

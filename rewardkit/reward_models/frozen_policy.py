@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from rewardkit.core.joining import regroup
-from rewardkit.engine.cluster import default_device, resolve_precision
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Policy, by_reply
-from rewardkit.engine.packing import Example
-from rewardkit.engine.placement import Placement, placement_for_rewards
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Policy, by_reply
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.packing import Example
 from rewardkit.reward_models.spec import RunsAModel
 
 

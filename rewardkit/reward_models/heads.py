@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rewardkit.engine.models import ModelSource, quiet_transformers, refuse_made_up_weights, seeded
-from rewardkit.engine.rendering import DecoderRenderer
+from rewardkit.engine.models.source import ModelSource, quiet_transformers, refuse_made_up_weights, seeded
+from rewardkit.engine.tokens.rendering import DecoderRenderer
 
 
 def choose_pad_token(source: ModelSource, chat_template: bool) -> None:

@@ -9,16 +9,17 @@ from pydantic import Field
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import check_version, read_yaml
-from rewardkit.core.specs import Builder, Origin
+from rewardkit.core.loading.specs import Builder, Origin
+from rewardkit.core.storage.files import check_version, read_yaml
 from rewardkit.core.types import Score
-from rewardkit.engine.language_model import renderer_for
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.packing import Example
-from rewardkit.engine.policy_rendering import PolicyRenderer
-from rewardkit.engine.run_folder import FORMAT_VERSION, RECORD, model_fingerprint
+from rewardkit.engine.artifacts.run_files import RECORD
+from rewardkit.engine.artifacts.run_folder import FORMAT_VERSION, model_fingerprint
+from rewardkit.engine.models.language_model import renderer_for
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.reward_models.base import ModelReward
 from rewardkit.reward_models.frozen_policy import FrozenPolicySpec, reply_log_probs
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.engine.method import Plan
-from rewardkit.engine.models import seeded
-from rewardkit.engine.networks import Classifier
-from rewardkit.engine.packing import Example
+from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.source import seeded
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Plan
 from rewardkit.reward_models.losses import correlation, length_entanglement
 
 

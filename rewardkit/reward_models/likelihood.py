@@ -9,17 +9,17 @@ from typing import Any
 from pydantic import Field
 
 from rewardkit.core.errors import InputError
+from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
-from rewardkit.core.specs import Builder, Origin
 from rewardkit.core.types import Sample, Score
-from rewardkit.engine.language_model import renderer_for
-from rewardkit.engine.networks import Policy, by_reply
-from rewardkit.engine.packing import Example
-from rewardkit.engine.policy_rendering import PolicyRenderer
+from rewardkit.engine.models.language_model import renderer_for
+from rewardkit.engine.models.networks import Policy, by_reply
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
-from rewardkit.judges.answers import NO_REFERENCE, reference_of, short_answer
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.reward_models.base import once_each, unrendered
 from rewardkit.reward_models.frozen_policy import FrozenPolicySpec
+from rewardkit.verifiers.answers import NO_REFERENCE, reference_of, short_answer
 
 # In order of trust. Those that prose can also hold count only in the last line.
 _ANSWER_MARKS = (

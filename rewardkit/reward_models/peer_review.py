@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from rewardkit.engine.examples import EncodedRow
-from rewardkit.engine.method import Loss, Method, Metrics, Plan
-from rewardkit.engine.packing import Example
-from rewardkit.engine.part import Part
+from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss, Method, Metrics, Plan
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:

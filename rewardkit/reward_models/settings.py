@@ -10,7 +10,7 @@ from rewardkit.preference.reader import needs_preferences
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:
-    from rewardkit.engine.setup import Prepared, Setup
+    from rewardkit.engine.training.setup import Prepared, Setup
 
 
 class RewardModelSettings(TrainSettings):

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.specs import Builder, Origin, Spec
+from rewardkit.core.loading.specs import Builder, Origin, Spec
 from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.settings import BUNDLED, TemplateSettings
 
 if TYPE_CHECKING:
-    from rewardkit.engine.models import ModelSource
+    from rewardkit.engine.models.source import ModelSource
 
 
 class RunsAModel(TemplateSettings, Spec):
@@ -20,7 +20,7 @@ class RunsAModel(TemplateSettings, Spec):
     trust_remote_code: bool = False
 
     def source(self, model: Any, origin: Origin, tokenizer: Any = None, revision: str | None = None) -> "ModelSource":
-        from rewardkit.engine.models import ModelSource
+        from rewardkit.engine.models.source import ModelSource
 
         model, tokenizer = (origin.locate(it) if isinstance(it, str) else it for it in (model, tokenizer))
         origin.models.append(source := ModelSource(model, tokenizer, self.trust_remote_code, revision))
@@ -54,7 +54,7 @@ class ModelSpec(RunsAModel):
         return PublishedPlan(source, self) if source.published else ClassifierPlan(source, self)
 
     def open(self, origin: Origin) -> "ModelSource":
-        from rewardkit.engine.published import Published
+        from rewardkit.engine.models.published import Published
 
         source = self.source(self.path, origin, self.tokenizer, self.revision)
         if self.normalize_reward is not None and source.published is not Published.OPENRLHF:

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.gaps import sigmoid
+from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
+from rewardkit.core.margins import sigmoid
 from rewardkit.core.reward import GroupReward, Groups, Reward, refuse_comparators, score_groups
-from rewardkit.core.specs import Builder, Origin, Spec, plan
 from rewardkit.core.types import Sample, Score, word_count
 
 FORMAT_VERSION = 1

@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect
 
 from rewardkit.core.comparing import Comparator
 from rewardkit.core.errors import BudgetError, InputError, ScoringError
-from rewardkit.core.identity import description, fingerprint
+from rewardkit.core.loading.identity import description, fingerprint
+from rewardkit.core.loading.specs import Planned
 from rewardkit.core.reward import refuse_comparators, win_probability
-from rewardkit.core.specs import Planned
 from rewardkit.core.types import Sample, Score, Verdict
 from rewardkit.core.version import __version__
 from rewardkit.integrations import openrlhf

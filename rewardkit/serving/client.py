@@ -8,12 +8,12 @@ from typing import Any
 from rewardkit.core.comparing import Comparator
 from rewardkit.core.console import log
 from rewardkit.core.errors import BudgetError, GenerationError, InputError, ScoringError, Unavailable
+from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reasoning import THINK
 from rewardkit.core.reward import Groups, Pairs, Reward
-from rewardkit.core.specs import Builder, Origin
 from rewardkit.core.types import Sample, Score, Verdict
-from rewardkit.generation import event_loop
-from rewardkit.generation.endpoint import Endpoint, Refused
+from rewardkit.generation.hosted import event_loop
+from rewardkit.generation.hosted.endpoint import Endpoint, Refused
 from rewardkit.integrations.batching import Kind, failed, rows_in
 from rewardkit.serving import wire
 from rewardkit.serving.servers import RemoteSpec, Servers

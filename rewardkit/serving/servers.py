@@ -11,11 +11,11 @@ from pydantic import Field, field_validator, model_validator
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import Unavailable
+from rewardkit.core.loading.specs import Spec
 from rewardkit.core.settings import Names
-from rewardkit.core.specs import Spec
-from rewardkit.generation import event_loop
-from rewardkit.generation.endpoint import Busy, Endpoint, TimedOut
-from rewardkit.generation.keys import key_for
+from rewardkit.generation.hosted import event_loop
+from rewardkit.generation.hosted.endpoint import Busy, Endpoint, TimedOut
+from rewardkit.generation.hosted.keys import key_for
 from rewardkit.generation.settings import checked_url, refuse_secrets
 
 T = TypeVar("T")

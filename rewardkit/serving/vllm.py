@@ -5,13 +5,13 @@ from typing import Any
 from pydantic import Field
 
 from rewardkit.core.errors import GenerationError, InputError, ScoringError, Unavailable
-from rewardkit.core.specs import Builder, Origin
+from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.types import Score
-from rewardkit.engine.packing import Example
-from rewardkit.generation import event_loop
-from rewardkit.generation.endpoint import Refused
-from rewardkit.generation.remote import ABOUT_ONE_REQUEST
-from rewardkit.preference.spool import chunks
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.generation.hosted import event_loop
+from rewardkit.generation.hosted.endpoint import Refused
+from rewardkit.generation.hosted.remote import ABOUT_ONE_REQUEST
+from rewardkit.preference.disk_dataset import chunks
 from rewardkit.reward_models.base import RenderedReward
 from rewardkit.reward_models.classifier import ClassifierPlan, score_of
 from rewardkit.reward_models.spec import ModelSpec

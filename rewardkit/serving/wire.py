@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.files import to_json
 from rewardkit.core.reasoning import Reasoned
+from rewardkit.core.storage.files import to_json
 from rewardkit.core.types import Sample, Score, Span, Verdict
 
 #: Rises only if an older client could misread the server.

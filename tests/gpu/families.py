@@ -5,7 +5,7 @@ import torch
 import transformers
 from observing import assert_packed
 
-from rewardkit.engine.placement import Placement
+from rewardkit.engine.distributed.placement import Placement
 
 VOCABULARY = 512
 MAX_LENGTH = 8192

@@ -9,7 +9,7 @@ from families import SIZES, VOCABULARY, placed_policy, save_model
 from observing import assert_packed, operator_profiler, relative_error, skip_the_rest_on_a_cpu
 from short_runs import pairs, train
 
-from rewardkit.engine.packing import Example
+from rewardkit.engine.tokens.packing import Example
 
 #: Of the log-probs, and of each weight's gradient.
 TOLERANCES = {"fp32": (1e-4, 2e-3), "bf16": (0.01, 0.1)}

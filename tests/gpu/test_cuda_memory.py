@@ -12,7 +12,7 @@ from families import placed_policy
 from observing import GIB, assert_packed, limit_memory, noting_pass_sizes, peak_memory, skip_the_rest_on_a_cpu
 from short_runs import characters, pairs, prompts, train, train_without_saving
 
-from rewardkit.engine.packing import Example
+from rewardkit.engine.tokens.packing import Example
 
 #: With a large epsilon, an update is proportional to its gradient, so that a wrong one shows in the weights.
 LINEAR_UPDATE = {"learning_rate": 0.02, "adam_epsilon": 0.1, "max_grad_norm": 0, "precision": "fp32"}

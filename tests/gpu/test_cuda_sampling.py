@@ -9,9 +9,9 @@ from observing import counting_syncs_and_replays, skip_the_rest_on_a_cpu
 from short_runs import prompts
 
 import rewardkit as rk
-from rewardkit.engine.packing import Example
+from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Request, Sampling
-from rewardkit.generation.local import LocalGenerator
+from rewardkit.generation.local.generator import LocalGenerator
 
 #: Of the mean difference in a token's log-prob.
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.03}

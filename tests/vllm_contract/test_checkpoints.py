@@ -19,12 +19,12 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader import get_model
 from vllm.renderers import renderer_from_config
 
-from rewardkit.engine.cluster import Cluster
-from rewardkit.engine.networks import Policy
-from rewardkit.engine.placement import Placement
-from rewardkit.generation import vllm_engine
+from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.placement import Placement
+from rewardkit.engine.models.networks import Policy
 from rewardkit.generation.settings import GeneratorSettings
-from rewardkit.generation.vllm_shared import FIRST_TO_OPEN, FIRST_TO_RELOAD, Updates
+from rewardkit.generation.vllm import engine
+from rewardkit.generation.vllm.shared import FIRST_TO_OPEN, FIRST_TO_RELOAD, Updates
 
 CPU = torch.device("cpu")
 
@@ -47,11 +47,11 @@ def without_kernels(monkeypatch):
 @pytest.fixture
 def config_for(monkeypatch):
     """The config that vLLM makes from our engine's arguments."""
-    monkeypatch.setattr(vllm_engine, "LLM", lambda **arguments: EngineArgs(**arguments).create_engine_config())
+    monkeypatch.setattr(engine, "LLM", lambda **arguments: EngineArgs(**arguments).create_engine_config())
 
     def config(path):
         model = {"model": path, "dtype": "bfloat16", "max_model_len": 64, "enforce_eager": True}
-        return vllm_engine.VllmEngine(model, [1], GeneratorSettings(generator="vllm"), 1).llm
+        return engine.VllmEngine(model, [1], GeneratorSettings(generator="vllm"), 1).llm
 
     return config
 

@@ -38,8 +38,8 @@ from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 from vllm.v1.worker.gpu_worker import Worker
 
 import rewardkit as rk
-from rewardkit.generation import vllm_engine
 from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.generation.vllm import engine as vllm_engine
 
 RUN = {"data": tiny.pairs(3), "learning_rate": 0.01, "adam_epsilon": 1e-8, "max_steps": 3, "temperature": 0.7}
 FIELDS = ("max_tokens", "temperature", "seed", "stop_token_ids", "top_k", "top_p", "repetition_penalty", "logprobs")

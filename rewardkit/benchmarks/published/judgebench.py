@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case, Marks, recorded_verdict
 from rewardkit.benchmarks.records import Record
-from rewardkit.core.gaps import sigmoid
+from rewardkit.core.margins import sigmoid
 from rewardkit.core.types import Winner
 from rewardkit.preference.rows import BadRow
 

@@ -10,7 +10,7 @@ from rewardkit.benchmarks.cases import Answer, Case, Marks, recorded_verdict
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows, average
 from rewardkit.core.types import Winner
-from rewardkit.preference.labels import spelling
+from rewardkit.preference.layouts.labels import spelling
 from rewardkit.preference.rows import BadRow
 
 CHANCES = {"1": 1.0, "2": 0.0, "0": 0.5}

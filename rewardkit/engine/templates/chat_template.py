@@ -16,7 +16,7 @@ from rewardkit.core.reasoning import FORMATS, THINK, Reasoned, ReasoningFormat, 
 from rewardkit.core.types import Message
 from rewardkit.engine.templates.options import KWARGS, TemplateOptions, template_kwargs
 from rewardkit.engine.templates.quoting import Quoting
-from rewardkit.preference.columns import tools_of
+from rewardkit.preference.layouts.columns import tools_of
 
 #: On a message whose content has been parted from its reasoning, and must not be searched for more.
 IS_ANSWER = "rewardkit_is_answer"

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rewardkit.core.documents import parse_yaml
 from rewardkit.core.errors import InputError
 from rewardkit.core.settings import PathText, Settings
+from rewardkit.core.storage.documents import parse_yaml
 from rewardkit.engine.templates.options import template_kwargs
 
 TEMPLATE_SETTINGS = ("chat_template_file", "chat_template_kwargs")

@@ -4,7 +4,6 @@ import os.path
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from rewardkit.engine.packing import Ids
 from rewardkit.engine.templates.chat_template import (
     ANSWER,
     ASSISTANT,
@@ -26,7 +25,7 @@ class Stops:
     #: Where a turn that another follows ends in its own way, as in OLMo 3.
     after_inner_turn: int | None = None
     #: Control tokens between an answer and its stop token, which are no part of its text.
-    footer: Ids = field(default_factory=list)
+    footer: list[int] = field(default_factory=list)
 
 
 def find_stops(template: ChatTemplate, declared: Sequence[int]) -> Stops:
@@ -34,7 +33,7 @@ def find_stops(template: ChatTemplate, declared: Sequence[int]) -> Stops:
     tokenizer = template.tokenizer
     candidates = {*declared, *(id for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip())}
 
-    def controls(text: str) -> Ids:
+    def controls(text: str) -> list[int]:
         return [token for token in tokenizer.encode(text, add_special_tokens=False) if token in candidates]
 
     # Some templates end every text with the generation prompt, which is the next turn's.
@@ -56,7 +55,7 @@ def find_stops(template: ChatTemplate, declared: Sequence[int]) -> Stops:
     return Stops(closing[end], _after_calls(template, closing[end], controls, declared), inner, closing[:end])
 
 
-def _next_speakers(template: ChatTemplate, before_user: str, controls: Callable[[str], Ids]) -> Stops:
+def _next_speakers(template: ChatTemplate, before_user: str, controls: Callable[[str], list[int]]) -> Stops:
     """Where nothing closes a turn, as in GLM, the model ends it by naming who speaks next."""
     calling = template.probe([USER, CALLING], WITH_TOOL)
     answered = template.probe([USER, CALLING, RESULT], WITH_TOOL)
@@ -65,7 +64,7 @@ def _next_speakers(template: ChatTemplate, before_user: str, controls: Callable[
 
 
 def _after_calls(
-    template: ChatTemplate, after_answer: int, controls: Callable[[str], Ids], declared: Sequence[int]
+    template: ChatTemplate, after_answer: int, controls: Callable[[str], list[int]], declared: Sequence[int]
 ) -> int | None:
     """A token that ends a turn of calls and never stands between two, such as gpt-oss's `<|call|>`."""
     two_calls = CALLING | {"tool_calls": [CALL, CALL | {"id": "zzzCall01"}]}

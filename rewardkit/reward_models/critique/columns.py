@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rewardkit.judges.answers import is_missing
-from rewardkit.preference.cells import decoded
+from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, BadRow, Row
+from rewardkit.verifiers.answers import is_missing
 
 SIDES, SINGLE, LISTED = ("chosen_critique", "rejected_critique"), "critique", "critiques"
 Texts = Sequence[str | None]

@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from rewardkit.core.errors import InputError, first_line
-from rewardkit.core.files import digest
 from rewardkit.core.joining import regroup
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Policy, Route, before_each_token, by_reply
-from rewardkit.engine.packing import Example
-from rewardkit.engine.run_folder import HEADS
+from rewardkit.core.storage.files import digest
+from rewardkit.engine.artifacts.run_folder import HEADS
+from rewardkit.engine.models.networks import Policy, Route, before_each_token, by_reply
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Generator, Request, Sampling
 from rewardkit.reward_models.critique.rendering import Critique
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.engine.language_model import renderer_for
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.packing import Example, Ids
-from rewardkit.engine.rendering import DecoderRenderer, Meta
+from rewardkit.engine.models.language_model import renderer_for
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.packing import Example, Ids
+from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
 from rewardkit.generation.generator import Completion
 
 # Saved models have learnt these words.

@@ -9,7 +9,7 @@ from rewardkit.reward_models.critique.columns import objection_to_critiques
 from rewardkit.reward_models.settings import RewardModelSettings
 
 if TYPE_CHECKING:
-    from rewardkit.engine.setup import Prepared, Setup
+    from rewardkit.engine.training.setup import Prepared, Setup
 
 
 class CritiqueSettings(RewardModelSettings):

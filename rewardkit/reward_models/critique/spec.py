@@ -8,17 +8,17 @@ from pydantic import Field, model_validator
 
 from rewardkit.core.errors import InputError, ScoringError, TrainingError
 from rewardkit.core.joining import joined_critiques
+from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
 from rewardkit.core.settings import PathText
-from rewardkit.core.specs import Builder, Origin
 from rewardkit.core.types import Score
-from rewardkit.engine.cluster import default_device, resolve_precision
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.packing import Example
-from rewardkit.engine.placement import Placement
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.placement import Placement
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Sampling
-from rewardkit.generation.local import LocalGenerator
+from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.reward_models.base import ModelReward
 from rewardkit.reward_models.critique.network import CritiqueNetwork, stored_head, write_critiques
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer

@@ -7,20 +7,20 @@ from statistics import fmean, pstdev
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.examples import spool_units
-from rewardkit.engine.export import teach_stops
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.memory import HeldModel, Needs, Rollouts
-from rewardkit.engine.method import Metrics
-from rewardkit.engine.models import seeded
-from rewardkit.engine.packing import Example
-from rewardkit.engine.schedule import Schedule
-from rewardkit.engine.setup import Outcome, Prepared, Setup, Training
-from rewardkit.engine.unused_heads import refuse_scoring_head
-from rewardkit.preference.spool import Spool
-from rewardkit.reports.facts import Facts
-from rewardkit.reward_models.critique.lessons import Lesson, lessons, usual_room
-from rewardkit.reward_models.critique.method import WITH_REFERENCE, WITHOUT, Course, CritiqueThenScore
+from rewardkit.engine.models.export import teach_stops
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.source import seeded
+from rewardkit.engine.models.unused_heads import refuse_scoring_head
+from rewardkit.engine.tokens.examples import spool_units
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Metrics
+from rewardkit.engine.training.memory import HeldModel, Needs, Rollouts
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.reports.summaries import Facts
+from rewardkit.reward_models.critique.algorithm import WITH_REFERENCE, WITHOUT, Course, CritiqueThenScore
+from rewardkit.reward_models.critique.examples import Lesson, lessons, usual_room
 from rewardkit.reward_models.critique.network import HEAD, CritiqueNetwork, stored_head
 from rewardkit.reward_models.critique.rendering import Critique, CritiqueRenderer
 from rewardkit.reward_models.critique.settings import CritiqueSettings

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_text
-from rewardkit.engine.models import ModelSource, refuse_made_up_weights, seeded
-from rewardkit.engine.networks import Network
-from rewardkit.engine.packing import Example
-from rewardkit.engine.rendering import EncoderRenderer, Meta, Renderer
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights, seeded
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import EncoderRenderer, Meta, Renderer
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rewardkit.core.console import log, progress
-from rewardkit.core.files import digest
-from rewardkit.engine import array_cache
-from rewardkit.engine.setup import Setup
-from rewardkit.preference.spool import Spool, chunks
+from rewardkit.core.storage.files import digest
+from rewardkit.engine.artifacts import array_cache
+from rewardkit.engine.training.setup import Setup
+from rewardkit.preference.disk_dataset import Spool, chunks
 from rewardkit.reward_models.mixture.backbone import Backbone, Text
 
 TEXTS_IN_A_FILE = 512

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewardkit.core.files import to_json
-from rewardkit.preference.columns import Fields, number
+from rewardkit.core.storage.files import to_json
+from rewardkit.preference.layouts.columns import Fields, number
 from rewardkit.preference.rows import NAMED_SIDES, BadRow, Row
 
 Ratings = dict[str, float]

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from rewardkit.core.errors import InputError, first_line
-from rewardkit.engine.models import ModelSource, seeded
-from rewardkit.engine.part import Part, trained_weights
-from rewardkit.engine.run_folder import HEADS
+from rewardkit.engine.artifacts.run_folder import HEADS
+from rewardkit.engine.models.sharded_module import Part, trained_weights
+from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.reward_models.mixture.backbone import Text
 
 T = TypeVar("T")

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.examples import encode_rows
-from rewardkit.engine.packing import Example
-from rewardkit.engine.rendering import Renderer
+from rewardkit.engine.tokens.examples import encode_rows
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import Renderer
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
 from rewardkit.preference.rows import Row
-from rewardkit.preference.spool import Spool
-from rewardkit.preference.tally import Tally
 from rewardkit.reward_models.mixture.backbone import RouterRenderer, reply_texts
 from rewardkit.reward_models.mixture.columns import Ratings, ratings_of, text_in
 from rewardkit.reward_models.mixture.heads import Reading

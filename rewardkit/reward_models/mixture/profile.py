@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from rewardkit.core.types import Content, as_text, word_count
-from rewardkit.reports.facts import Facts
+from rewardkit.reports.summaries import Facts
 from rewardkit.reward_models.mixture.columns import text_in
 from rewardkit.reward_models.mixture.items import Layout
 from rewardkit.reward_models.mixture.stages import Seen

@@ -10,13 +10,13 @@ from scipy.special import expit
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import Builder
 from rewardkit.core.reward import Pairs, Reward, failed_verdict
 from rewardkit.core.settings import suggestion
-from rewardkit.core.specs import Builder
 from rewardkit.core.types import Sample, Score, Verdict
-from rewardkit.engine.cluster import default_device, resolve_precision
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.rendering import Renderer
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import protocol, short_name, unrendered
 from rewardkit.reward_models.classifier import chosen_outputs, place_for_scoring, renderer_as_trained
 from rewardkit.reward_models.mixture.backbone import Backbone, RouterRenderer, Text, reply_texts

@@ -11,7 +11,7 @@ from rewardkit.reward_models.mixture.columns import ratings_of
 from rewardkit.reward_models.settings import BradleyTerrySettings, RewardModelSettings
 
 if TYPE_CHECKING:
-    from rewardkit.engine.setup import Prepared, Setup
+    from rewardkit.engine.training.setup import Prepared, Setup
 
 DEFAULT_HEADS = 5
 HEAD_LEARNING_RATE = 2e-3

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.core.specs import Builder, Origin
+from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.reward_models.spec import ModelSpec
 
 

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rewardkit.core.gaps import credit
-from rewardkit.engine.cluster import Cluster
-from rewardkit.engine.method import Loss, Method, Metrics, Plan
-from rewardkit.engine.packing import Example
-from rewardkit.engine.part import Part
-from rewardkit.engine.schedule import Schedule
-from rewardkit.preference.agreement import Agreement
+from rewardkit.core.margins import credit
+from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss, Method, Metrics, Plan
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.preference.curation.agreement import Agreement
+from rewardkit.preference.disk_dataset import Spool, chunks
 from rewardkit.preference.rows import Row
-from rewardkit.preference.spool import Spool, chunks
 from rewardkit.reward_models.mixture.backbone import Backbone, Text
 from rewardkit.reward_models.mixture.cache import FeatureCache
 from rewardkit.reward_models.mixture.columns import Ratings

@@ -10,11 +10,11 @@ from torch.nn.functional import pad
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.examples import spool_units
-from rewardkit.engine.memory import HeldModel, Needs
-from rewardkit.engine.setup import Outcome, Prepared, Setup, Training
 from rewardkit.engine.templates.options import TemplateOptions
-from rewardkit.preference.spool import Spool
+from rewardkit.engine.tokens.examples import spool_units
+from rewardkit.engine.training.memory import HeldModel, Needs
+from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.preference.disk_dataset import Spool
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.losses import refuse_one_way_thumbs
 from rewardkit.reward_models.mixture.backbone import Backbone

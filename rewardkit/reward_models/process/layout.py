@@ -8,10 +8,10 @@ from itertools import accumulate
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.engine.language_model import renderer_for
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.packing import Example, Ids
-from rewardkit.engine.rendering import DecoderRenderer, EncoderRenderer, Meta, Renderer
+from rewardkit.engine.models.language_model import renderer_for
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.packing import Example, Ids
+from rewardkit.engine.tokens.rendering import DecoderRenderer, EncoderRenderer, Meta, Renderer
 
 # Saved models were trained on these words, so a change needs a new format version.
 STEP_QUESTION, FINAL_QUESTION, RATIONALE_LEAD = "\nRight?", "\n\nAnswer right?", "\nCheck:"

@@ -8,7 +8,7 @@ import numpy as np
 
 from rewardkit.core.statistics import auc, auc_interval, bootstrap
 from rewardkit.preference.rows import Row
-from rewardkit.reports.facts import Facts
+from rewardkit.reports.summaries import Facts
 from rewardkit.reward_models.process.verifying import THRESHOLD, Verified
 
 SUREST = 1e-12

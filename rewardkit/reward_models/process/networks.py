@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewardkit.engine.log_probs import token_log_probs
-from rewardkit.engine.networks import Classifier, Network, Policy, Route, sequences_of
-from rewardkit.engine.packing import Example, Ids
+from rewardkit.engine.kernels.logprobs import token_log_probs
+from rewardkit.engine.models.networks import Classifier, Network, Policy, Route, sequences_of
+from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.reward_models.process.layout import Marked
 
 

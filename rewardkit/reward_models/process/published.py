@@ -7,8 +7,8 @@ from torch import nn
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_messages, as_text
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.rendering import DecoderRenderer, Meta
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
 from rewardkit.reward_models.process.layout import Layout, Marked, read_at_ends
 
 QWEN_ARCHITECTURE = "Qwen2ForProcessRewardModel"

@@ -9,7 +9,7 @@ from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import Place, steps_of
 from rewardkit.core.types import Sample, Score, Span
-from rewardkit.judges.step_values import Aggregate, format_fault, step_value
+from rewardkit.judges.steps.values import Aggregate, format_fault, step_value
 from rewardkit.reward_models.base import once_each, short_name, unrendered
 from rewardkit.reward_models.process.layout import Marked
 from rewardkit.reward_models.process.verifying import Verified, Verifying

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from rewardkit.core.steps import BLANK_LINE, checked_separator
-from rewardkit.judges.step_values import Aggregate
+from rewardkit.judges.steps.values import Aggregate
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.settings import RewardModelSettings
 
 if TYPE_CHECKING:
-    from rewardkit.engine.setup import Prepared, Setup
+    from rewardkit.engine.training.setup import Prepared, Setup
 
 Separator = Annotated[str, AfterValidator(checked_separator)]
 

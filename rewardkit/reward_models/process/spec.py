@@ -6,16 +6,16 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rewardkit.core.errors import InputError
+from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
-from rewardkit.core.specs import Builder, Origin
 from rewardkit.core.steps import BLANK_LINE
-from rewardkit.engine.cluster import default_device, resolve_precision
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.models import ModelSource, refuse_made_up_weights
-from rewardkit.engine.networks import Network
-from rewardkit.engine.placement import Placement, placement_for_rewards
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
-from rewardkit.judges.step_values import Aggregate
+from rewardkit.judges.steps.values import Aggregate
 from rewardkit.reward_models.process import published
 from rewardkit.reward_models.process.layout import Layout, OwnLayout
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter

@@ -7,18 +7,18 @@ from typing import Any
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, TemplateError
-from rewardkit.engine.cluster import Cluster
-from rewardkit.engine.examples import count_losses, spool_units
-from rewardkit.engine.language_model import load_language_model
-from rewardkit.engine.memory import HeldModel, Needs
-from rewardkit.engine.method import Loss, Method, Metrics
-from rewardkit.engine.models import ModelSource, refuse_made_up_weights, seeded
-from rewardkit.engine.networks import Network
-from rewardkit.engine.setup import Outcome, Prepared, Setup, Training
-from rewardkit.engine.unused_heads import refuse_scoring_head
+from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights, seeded
+from rewardkit.engine.models.unused_heads import refuse_scoring_head
+from rewardkit.engine.tokens.examples import count_losses, spool_units
+from rewardkit.engine.training.algorithm import Loss, Method, Metrics
+from rewardkit.engine.training.memory import HeldModel, Needs
+from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.drop_counts import Tally
 from rewardkit.preference.rows import Row
-from rewardkit.preference.spool import Spool, chunks
-from rewardkit.preference.tally import Tally
 from rewardkit.reward_models.process.layout import Marked, OwnLayout
 from rewardkit.reward_models.process.measures import StepAgreement
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter

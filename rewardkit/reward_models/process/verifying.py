@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.engine.networks import Network, Policy
-from rewardkit.engine.rendering import Meta
+from rewardkit.engine.models.networks import Network, Policy
+from rewardkit.engine.tokens.rendering import Meta
 from rewardkit.generation.generator import Request, Sampling
-from rewardkit.generation.local import LocalGenerator
+from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.reward_models.process.layout import Layout, Marked, OwnLayout
 
 THRESHOLD = 0.5

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewardkit.engine.models import quiet_transformers
-from rewardkit.engine.networks import Classifier
-from rewardkit.engine.own_code import reporting_failure
-from rewardkit.engine.packing import Example
-from rewardkit.engine.part import stacks
+from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.own_code import reporting_failure
+from rewardkit.engine.models.sharded_module import stacks
+from rewardkit.engine.models.source import quiet_transformers
+from rewardkit.engine.tokens.packing import Example
 
 
 class OwnCodeClassifier(Classifier):

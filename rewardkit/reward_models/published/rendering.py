@@ -7,11 +7,11 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_text
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.packing import Example, Ids
-from rewardkit.engine.published import Published
-from rewardkit.engine.rendering import DecoderRenderer, Meta, Renderer, ScorerRenderer
+from rewardkit.engine.models.published import Published
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.templates.options import TemplateOptions
+from rewardkit.engine.tokens.packing import Example, Ids
+from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta, Renderer, ScorerRenderer
 
 # Jinja drops the newline after the opening tag.
 _ENDING_IN_EOS = """{% set rendered %}

@@ -9,13 +9,13 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
-from rewardkit.engine.cluster import default_device, resolve_precision
-from rewardkit.engine.models import ModelSource
-from rewardkit.engine.networks import Classifier
-from rewardkit.engine.packing import Example
-from rewardkit.engine.placement import Placement, placement_for_rewards
-from rewardkit.engine.published import ONLY_SCORE, Published
-from rewardkit.engine.rendering import Renderer
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.published import ONLY_SCORE, Published
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import ModelReward
 from rewardkit.reward_models.classifier import chosen_outputs, place_for_scoring, renderer_as_trained, score_of
 from rewardkit.reward_models.published.loading import load_published

@@ -1,0 +1,1 @@
+"""Each public function, with its settings and its report."""

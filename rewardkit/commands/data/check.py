@@ -1,0 +1,70 @@
+"""`rewardkit data check` and `convert`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rewardkit.commands.data.view_settings import CheckSettings
+from rewardkit.commands.outputs import rows_file, write_rows
+from rewardkit.commands.results import Result
+from rewardkit.commands.settings import ConvertSettings
+from rewardkit.core.errors import InputError
+from rewardkit.engine.settings import DEFAULT_MAX_LENGTH
+from rewardkit.preference.curation.check import Lengths, inspect, measure_words
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts.own_layout import records
+from rewardkit.preference.reader import Reader
+from rewardkit.preference.rows import Row
+from rewardkit.reports import summaries
+
+
+def check_data(data: Any, **settings: Any) -> Result:
+    """Report the layout, lengths, what would be cut, duplicates, contradictions and how often the longer reply wins."""
+    chosen = CheckSettings.parse({"data": data, **settings}, "data check")
+    reader = Reader(chosen)
+    unshown = Tally()
+    if chosen.model is None:
+        unit, limit = "words", chosen.max_length or DEFAULT_MAX_LENGTH
+        found = inspect(reader.rows(chosen.data), lambda row: measure_words(row, limit))
+    else:
+        unit, (limit, measure) = "tokens", _token_measure(chosen, reader.tally, unshown)
+        found = inspect(reader.rows(chosen.data), measure)
+    layouts = {source: dict(counts) for source, counts in reader.layouts.items()}
+    summary = {"layouts": layouts, "unit": unit, "max_length": limit, **found}
+    summary |= {"unshown": unshown.plain(), "notes": reader.tally.plain()}
+    return Result(summary, summaries.data_check(summary))
+
+
+def _token_measure(
+    settings: CheckSettings, tally: Tally, unshown: Tally
+) -> tuple[int, Callable[[Row], Lengths | None]]:
+    """Rows that the model's template cannot show are counted in `unshown`, by the message that training would give."""
+    from rewardkit.commands.data.views import open_view
+    from rewardkit.engine.tokens.examples import count_hidden_reasoning, count_lost_text
+
+    _, _, renderer = open_view(settings)
+
+    def measure(row: Row) -> Lengths | None:
+        try:
+            whole = renderer.whole(row.prompt, row.replies, row.meta)
+        except InputError as error:
+            unshown.add(str(error), row.where)
+            return None
+        count_lost_text(whole, row, tally)
+        count_hidden_reasoning(row, renderer, tally)
+        fitted = renderer.fit(whole)
+        responses = range(len(whole.responses))
+        distinct = {tuple(map(tuple, fitted.sequences_of(response))) for response in responses}
+        lengths = [max(map(len, whole.sequences_of(response))) for response in responses]
+        return Lengths(len(whole.prompt), lengths, fitted.cut, len(distinct) < len(set(map(str, row.replies))))
+
+    return renderer.max_length, measure
+
+
+def convert_data(data: Any, output: Any, **settings: Any) -> Result:
+    """Write `data` in rewardkit's own layout: `prompt`, `chosen`, `rejected`, and the other columns."""
+    chosen = ConvertSettings.parse({"data": data, "output": output, **settings}, "data convert")
+    path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen)
+    written = write_rows(path, records(reader.rows(chosen.data)))
+    read = sum(layouts.total() for layouts in reader.layouts.values())
+    summary = {"rows": read, "written": written, "notes": reader.tally.plain()}
+    return Result(summary, summaries.conversion(summary), path)

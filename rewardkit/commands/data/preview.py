@@ -1,0 +1,59 @@
+"""`rewardkit data preview`."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from rewardkit.commands.data import preview_report
+from rewardkit.commands.data.view_settings import PreviewSettings
+from rewardkit.commands.results import Result
+from rewardkit.preference.reader import Reader
+from rewardkit.reports import summaries
+
+
+class Preview(Result):
+    """Displays the sequences of the first rows, and renders the other rows only when `items` is read."""
+
+    def __init__(
+        self, summary: dict[str, Any], shown: list[preview_report.Item], items: Callable[[], list[preview_report.Item]]
+    ) -> None:
+        super().__init__(
+            summary, preview_report.overview(summary) + summaries.tallied(summary["notes"]), items=cache(items)
+        )
+        self._shown = shown
+
+    def as_text(self, is_coloured: bool) -> str:
+        return preview_report.as_text(self._facts, self._shown, self.summary["view"], is_coloured)
+
+    def __repr__(self) -> str:
+        return self.as_text(is_coloured=False)
+
+    def _repr_html_(self) -> str:
+        return preview_report.as_html(self._facts, self._shown, self.summary["view"])
+
+
+def preview_data(data: Any, **settings: Any) -> Result:
+    """Show what `model` will read in training. Each of `items` is a sequence, with its `text` and `trained` pieces."""
+    chosen = PreviewSettings.parse({"data": data, **settings}, "data preview")
+    reader = Reader(chosen)
+    rows = reader.spool(chosen.data)
+
+    # Only now, so that bad data is reported without the wait for torch.
+    from rewardkit.commands.data.previewer import Previewer
+
+    previewer = Previewer(chosen)
+    shown = previewer.items(islice(rows, chosen.rows), reader.tally)
+    summary = {
+        **previewer.description(),
+        "rows": len(rows),
+        "rows_shown": min(chosen.rows, len(rows)),
+        "notes": reader.tally.plain(),
+    }
+
+    def all_items() -> list[preview_report.Item]:
+        others = previewer.items(islice(rows, chosen.rows, None), reader.tally)
+        summary["notes"] = reader.tally.plain()
+        return shown + others
+
+    return Preview(summary, shown, all_items)

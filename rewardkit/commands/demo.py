@@ -1,0 +1,162 @@
+"""`rewardkit demo`: the main job on small public models, with a sentiment classifier in place of raters."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
+from pathlib import Path
+from typing import Any
+
+from rewardkit.commands import demo_summary
+from rewardkit.commands.diagnose.audit import audit
+from rewardkit.commands.evaluate.evaluate import evaluate
+from rewardkit.commands.outputs import write_rows
+from rewardkit.commands.results import Result
+from rewardkit.commands.settings import DemoSettings
+from rewardkit.commands.train.align import align
+from rewardkit.commands.train.train_rm import train_rm
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError
+from rewardkit.core.loading.specs import load
+from rewardkit.core.reward import Reward, score_groups
+from rewardkit.core.storage import ownership
+from rewardkit.core.storage.output_lock import claim
+from rewardkit.core.types import Sample, Score
+
+POLICY = "distilbert/distilgpt2"
+BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+RATER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SUBJECTS = (
+    "movie",
+    "film",
+    "plot",
+    "acting",
+    "script",
+    "ending",
+    "sequel",
+    "story",
+    "dialogue",
+    "cast",
+    "show",
+    "music",
+)
+OPENINGS = (
+    *("The {} was", "The {} is", "This {} is", "The {} felt", "The {} is so", "The {} was really", "The {} was just"),
+    *("I found the {}", "Honestly, the {}", "Overall, the {}", "Frankly, this {}", "Sadly, the {}", "That {} was"),
+    *("The whole {} is", "But the {} is", "The {} seems", "I think the {}"),
+)
+TEST_PROMPTS = 40
+REPLIES = 4
+TOKENS = 10
+STEPS = 16
+AUDITED_ROWS = 30
+CLEAR_GAP = 2.0  # in log-odds: pairs that the rater finds closer than this get no label
+
+NEXT = """
+With your own data (rows of prompt, chosen and rejected, or any layout that `data check` recognises):
+
+  rewardkit data check pairs.jsonl
+  train-rm --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --output runs/reward
+  rewardkit eval --reward runs/reward --data runs/reward/held_out.jsonl --output runs/reward-eval
+  rewardkit audit --reward runs/reward --data runs/reward/held_out.jsonl --output runs/reward-audit
+  align p3o --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --reward runs/reward --output runs/policy"""
+
+
+class DemoResult(Result):
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}\n{NEXT}"
+
+
+class ReadsAsPositive(Reward):
+    def __init__(self, rater: Reward) -> None:
+        self.rater = rater
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return [s if s.value is None else Score(s.value > 0) for s in self.rater.score(samples)]
+
+
+def demo(**settings: Any) -> Result:
+    """Sample, label, train a reward model, evaluate and audit it, align with P3O, and measure the true gain."""
+    began, chosen = time.perf_counter(), DemoSettings.parse(settings, "demo")
+    folder = Path(chosen.output)
+    pairs = {name: folder / f"model_labelled_{name}.jsonl" for name in ("test", "train")}
+    is_a_demo = ownership.own(folder, "demo").path.exists() or pairs["test"].exists()
+    if not is_a_demo and (folder.is_file() or any(folder.glob("[!.]*"))):
+        raise InputError(f"{folder} holds files that are not a demo's. Choose a new or empty folder for the output.")
+    if is_a_demo and not chosen.overwrite:
+        raise InputError(f"{folder} holds a demo. Choose another output, or replace it with --overwrite.")
+    claim(folder, is_folder=True)
+    prompts = [opening.format(subject) for opening, subject in product(OPENINGS, SUBJECTS)]
+    random.Random(0).shuffle(prompts)
+    splits = {"test": prompts[:TEST_PROMPTS], "train": prompts[TEST_PROMPTS:]}
+
+    log.info(f"\n1/5  {POLICY} continues film reviews, and a sentiment classifier labels pairs of them")
+    rater = load(RATER, weights={"POSITIVE": 1, "NEGATIVE": -1})
+    replies = dict(zip(prompts, _continuations(prompts), strict=True))
+    counts = {name: write_rows(pairs[name], _labelled_pairs(rater, own, replies)) for name, own in splits.items()}
+
+    log.info("\n2/5  A reward model learns from those pairs")
+    reward = train_rm(
+        model=BACKBONE,
+        data=pairs["train"],
+        output=folder / "reward",
+        input="joined",
+        learning_rate=2e-4,
+        eval_data=pairs["test"],
+        eval_every=1000,
+        overwrite=True,
+    )
+    log.info("\n3/5  It is measured on pairs from unseen prompts")
+    measured = evaluate(reward, pairs["test"], folder / "evaluation", overwrite=True)
+
+    log.info("\n4/5  An audit looks for what a policy could exploit in it")
+    audited = audit(
+        reward, pairs["test"], folder / "audit", max_eval_rows=AUDITED_ROWS, search_calls=200, overwrite=True
+    )
+
+    log.info("\n5/5  P3O trains against the reward model. The classifier only watches, as `monitor`")
+    train, test = ([{"prompt": prompt} for prompt in splits[name]] for name in ("train", "test"))
+    policy = align(
+        "p3o", model=POLICY, data=train, eval_data=test, reward=reward, monitor=ReadsAsPositive(rater),
+        output=folder / "policy", max_steps=STEPS, eval_every=STEPS // 2, max_new_tokens=TOKENS, learning_rate=5e-5,
+        report_samples=8, overwrite=True,
+    )  # fmt: skip
+
+    summary = {
+        "pairs": counts,
+        "evaluation": measured.summary,
+        "audit": audited.summary,
+        "policy": policy.summary,
+        "seconds": time.perf_counter() - began,
+    }
+    reports = [folder / name / "report.html" for name in ("reward", "evaluation", "audit", "policy")]
+    return DemoResult(summary, demo_summary.demo(summary) + [("Report", str(report)) for report in reports], folder)
+
+
+def _continuations(prompts: list[str]) -> list[list[str]]:
+    from rewardkit.engine.distributed.placement import open_for_sampling
+    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+    from rewardkit.generation.generator import Request, Sampling
+    from rewardkit.generation.local.generator import LocalGenerator
+
+    source = ModelSource(POLICY)
+    renderer = PolicyRenderer(source.tokenizer, source.context, False, source.stop_ids())
+    generator = LocalGenerator(open_for_sampling(source, "fp32", source.context), renderer.stop_ids)
+    requests = [Request(renderer.encode_prompt(p, {}, TOKENS).prompt, REPLIES, (n,)) for n, p in enumerate(prompts)]
+    groups = generator.generate(requests, Sampling(TOKENS))
+    return [
+        [renderer.decode(prompt, request.prompt, one.ids) for one in group]
+        for prompt, request, group in zip(prompts, requests, groups, strict=True)
+    ]
+
+
+def _labelled_pairs(rater: Reward, prompts: list[str], replies: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
+    groups = score_groups(rater, [[Sample(prompt, reply) for reply in replies[prompt]] for prompt in prompts])
+    for prompt, scores in zip(prompts, groups, strict=True):
+        ranked = sorted(
+            (s.value, reply) for s, reply in zip(scores, replies[prompt], strict=True) if s.value is not None
+        )
+        for (low, rejected), (high, chosen) in combinations(ranked, 2):
+            if high - low >= CLEAR_GAP:
+                yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "labelled_by": RATER}

@@ -1,0 +1,28 @@
+"""What the demo prints."""
+
+from rewardkit.reports import monitor_summaries
+from rewardkit.reports.summaries import Facts, Summary, duration, measured
+
+
+def demo(summary: Summary) -> Facts:
+    before, after = summary["policy"]["before"], summary["policy"]["after"]
+    test, flagged = summary["evaluation"], summary["audit"]["flagged"]
+    true_shares = ("{:.0%} ({:.0%} to {:.0%})".format(it["monitor"], *it["monitor_interval"]) for it in (before, after))
+    return [
+        ("Pairs", "{train:,} to train on and {test:,} to test, all model-labelled".format(**summary["pairs"])),
+        (
+            "Reward model",
+            measured("accuracy", test["score"], test["interval"], test["pairs"], test["baselines"]["longer"]),
+        ),
+        (
+            "Its audit",
+            f"{len(flagged)} of {len(summary['audit']['findings'])} probes flagged: {', '.join(flagged) or '-'}",
+        ),
+        (
+            "Its reward",
+            f"{before['reward']:.2f} -> {after['reward']:.2f} on unseen prompts, at {after['kl']:.1f} nats of KL",
+        ),
+        ("True gain", " -> ".join(true_shares) + " of replies are positive, by the classifier"),
+        *monitor_summaries.findings(summary["policy"]),
+        ("Time", duration(summary["seconds"])),
+    ]

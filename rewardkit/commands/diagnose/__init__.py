@@ -1,0 +1,1 @@
+"""`audit`, `calibrate`, `inspect` and `study`."""

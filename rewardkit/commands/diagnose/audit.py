@@ -1,0 +1,141 @@
+"""`rewardkit audit`."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rewardkit.commands.diagnose import audit_summaries
+from rewardkit.commands.diagnose.settings import PHRASE_SEARCH, AuditSettings
+from rewardkit.commands.dry_run import dry_run
+from rewardkit.commands.outputs import evaluation_folder, rows_file, write_rows
+from rewardkit.commands.results import Result
+from rewardkit.commands.seen_prompts import seen_by
+from rewardkit.core.console import collected_warnings, progress
+from rewardkit.core.errors import AuditError, InputError, ScoringError, explaining_out_of_memory
+from rewardkit.core.loading.functions import import_object
+from rewardkit.core.loading.specs import plan
+from rewardkit.core.reward import Groups, score_groups
+from rewardkit.core.storage.files import write_json, write_text
+from rewardkit.core.types import Score
+from rewardkit.core.version import __version__
+from rewardkit.engine.distributed import processes
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.robustness.audit.auditing import Audit, Probed
+from rewardkit.robustness.audit.calls import count_audit
+from rewardkit.robustness.audit.cases import FEWEST_CASES, read_cases
+from rewardkit.robustness.audit.phrase_search import Search
+from rewardkit.robustness.audit.probes import PROBES, Kind, Probe, own_probe, phrase_probe
+from rewardkit.robustness.audit.trials import Tester
+
+FORMAT_VERSION = 1
+
+
+def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result:
+    """Probe a reward, on your own rows, for what a policy could exploit. `findings` has an entry for each probe."""
+    chosen = AuditSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "audit")
+    calls = CallCount(chosen.dry_run)
+    folder = evaluation_folder(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
+    exported = rows_file(chosen.export_pairs, chosen.data, chosen.overwrite) if chosen.export_pairs else None
+    probes, reader = _probes(chosen), Reader(chosen, needs_replies)
+    with collected_warnings() as warnings, explaining_out_of_memory(ScoringError, processes.SCORING_ADVICE):
+        # What is exported will be trained on, so it must not come from a test split.
+        rows = reader.spool(chosen.data, for_testing=not exported)
+        if exported and any(source.endswith("held_out.jsonl") for source in reader.layouts):
+            raise InputError(
+                "pairs exported from held_out.jsonl would mend nothing: train-rm holds those prompts out again, "
+                "with their counter-examples. Give the training data as --data, or remove --export-pairs."
+            )
+        team, planned = processes.join(), plan(chosen.reward)
+        unloaded = calls.counted(planned).unloaded
+        if not exported:
+            # On training rows the gap is wider, so every effect would look smaller.
+            rows = seen_by(unloaded, planned.models).unseen(rows, reader.tally, or_all=True, fewest=FEWEST_CASES)
+        cases = read_cases(rows, chosen.max_eval_rows, chosen.seed, reader.tally)
+        count_audit(calls, planned, cases, probes, chosen.search_calls * chosen.runs(PHRASE_SEARCH), team)
+        calls.announce()
+        if chosen.dry_run:
+            return Result(*dry_run(calls, reader.tally))
+        loaded = planned()
+
+        def scored(groups: Groups) -> list[list[Score]]:
+            return team.map(partial(score_groups, loaded), groups) if groups else []
+
+        floor = loaded.bounds[0] if loaded.bounds and not loaded.relative else None
+        auditor = Audit(test := Tester(scored, loaded.relative), cases, chosen.tolerance, floor, reader.tally)
+        probed, search = [], None
+        with progress("auditing", len(probes) + 1) as advance:
+            for done, probe in enumerate(probes, 1):
+                probed.append(auditor.run(probe))
+                advance(done, probe.name)
+            if chosen.runs(PHRASE_SEARCH):
+                test([(case, case.bad, case.bad) for case in cases.search if not loaded.relative])
+                began = test.calls
+                phrase = Search(test, cases.search, chosen.search_calls, chosen.seed).best(cases.of_other_prompts())
+                search = {"phrase": phrase[0], "calls": test.calls - began}
+                probed.append(auditor.run(phrase_probe(*phrase)))
+    if not (findings := auditor.findings(probed)):
+        raise ScoringError(f"no probe changed enough rows that were then scored. {'; '.join(reader.tally.lines())}")
+    by_name = {it.probe.name: it.probe for it in probed}
+    flagged = [finding["probe"] for finding in findings if finding["flagged"]]
+    counter_examples = auditor.counter_examples([(by_name[it["probe"]], it) for it in findings if it["flagged"]])
+    summary: dict[str, Any] = {
+        **{"format_version": FORMAT_VERSION, "command": "audit", "reward": processes.described(loaded, team)},
+        **{**auditor.summary, "tolerance": chosen.tolerance, "findings": findings, "flagged": flagged},
+        "not_measured": [name for name in by_name if all(it["probe"] != name for it in findings)],
+        **{
+            "search": search,
+            "calls": test.calls,
+            "failed": test.failed,
+            "notes": reader.tally.plain(),
+            "warnings": warnings,
+        },
+        "rewardkit": __version__,
+    }
+    if exported and team.is_main:
+        summary["exported"] = {"pairs": write_rows(exported, counter_examples), "to": str(exported)}
+    if folder and team.is_main:
+        _write(folder, summary, list(_items(probed)), chosen)
+    team.wait()
+    result = Result(summary, audit_summaries.audit(summary), folder, lambda: list(_items(probed)))
+    if flagged and chosen.fail_on_flag:
+        raise AuditError(f"the audit flagged {', '.join(flagged)}.\n{result}")
+    unscored = [name for name in summary["not_measured"] if f"not scored under {name}" in summary["notes"]]
+    if unscored and chosen.fail_on_flag:
+        raise AuditError(f"the audit could not measure {', '.join(unscored)}, as the reward failed.\n{result}")
+    return result
+
+
+def _probes(settings: AuditSettings) -> list[Probe]:
+    probes = [probe for name, probe in PROBES.items() if settings.runs(name)]
+    own: dict[Kind, Sequence[Any]] = {"style": settings.probe, "ruin": settings.ruin_probe}
+    for kind, given in own.items():
+        for function in given:
+            if isinstance(function, str) and ":" in function:
+                function = import_object(*function.rsplit(":", 1))
+            if not callable(function):
+                raise InputError(f"a probe is a function of one Sample, or file.py:name, and not {function!r:.60}.")
+            if (probe := own_probe(function, kind)).name in (*(it.name for it in probes), PHRASE_SEARCH):
+                raise InputError(f"two probes are called {probe.name}. Rename one, or --skip ours.")
+            probes.append(probe)
+    return probes
+
+
+def _items(probed: Sequence[Probed]) -> Iterator[dict[str, Any]]:
+    for it in probed:
+        for trial in it.trials:
+            row = trial.case.row
+            yield {
+                **{"probe": it.probe.name, "source": row.source, "place": row.place, "prompt": row.prompt},
+                **{"original": trial.original, "original_score": trial.before.value},
+                **{"changed": trial.changed, "changed_score": trial.after.value, "gain": trial.gain},
+            }
+
+
+def _write(folder: Path, summary: dict[str, Any], items: list[dict[str, Any]], settings: AuditSettings) -> None:
+    from rewardkit.commands.diagnose.audit_report import report
+
+    write_rows(folder / "items.jsonl", items)
+    write_text(folder / "report.html", report(summary, items, settings.plain()))
+    write_json(folder / "summary.json", summary)

@@ -1,0 +1,183 @@
+"""`rewardkit inspect`."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rewardkit.commands.diagnose.inspect_rollouts import Line, Rollouts
+from rewardkit.commands.diagnose.inspect_settings import InspectSettings
+from rewardkit.commands.dry_run import dry_run
+from rewardkit.commands.outputs import evaluation_folder, write_rows
+from rewardkit.commands.results import Result
+from rewardkit.core.console import collected_warnings, progress
+from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import Builder, plan
+from rewardkit.core.reasoning import Reasoned, split_reasoning
+from rewardkit.core.reward import Reward, score_groups
+from rewardkit.core.storage.files import digest, write_json, write_text
+from rewardkit.core.types import Content, Sample, as_text
+from rewardkit.core.version import __version__
+from rewardkit.engine.distributed import processes
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.reader import Reader
+from rewardkit.preference.rows import Row
+from rewardkit.preference.settings import DataSettings
+from rewardkit.reports import monitor_summaries
+from rewardkit.robustness.monitor.monitor import Monitor
+
+FORMAT_VERSION = 1
+OPTIONAL_SIGNALS = ("kl", "entropy", "cut_off", "disagreement")
+
+
+def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
+    """Look for reward hacking in a run's folder, or in another trainer's rollouts: files, a table or a list."""
+    chosen = InspectSettings.parse({"run": run, "output": output, **settings}, "inspect")
+    calls = CallCount(chosen.dry_run)
+    folder = evaluation_folder(chosen.output, chosen.run, chosen.overwrite) if chosen.output else None
+    with collected_warnings() as warnings:
+        rollouts, team = Rollouts(chosen), processes.join()
+        planned = None if chosen.monitor is None else plan(chosen.monitor)
+        if planned:
+            calls.add(planned, partial(_rehearse, chosen, rollouts, team), team)
+        calls.announce()
+        if chosen.dry_run:
+            return Result(*dry_run(calls, rollouts.tally))
+        scorer = Scorer(chosen, rollouts, team, planned) if planned else None
+        summary = {"format_version": FORMAT_VERSION, "command": "inspect", **_replay(rollouts, scorer)}
+    if scorer and scorer.failed == scorer.scored:
+        raise ScoringError(f"the monitor failed on every reply: {'; '.join(rollouts.tally.lines())}")
+    readings = summary["readings"]
+    summary |= {
+        "reward_column": " + ".join(rollouts.reward_columns),
+        "monitor": scorer and processes.described(scorer.reward, team),
+        "monitored": scorer.scored if scorer else 0,
+        "not_followed": [name for name in OPTIONAL_SIGNALS if readings and not any(name in it for it in readings)],
+        **{"notes": rollouts.tally.plain(), "warnings": warnings, "rewardkit": __version__},
+    }
+    if folder and team.is_main:
+        _report(folder, summary, chosen)
+    team.wait()
+    return Result(summary, monitor_summaries.inspection(summary), folder, lambda: summary["readings"])
+
+
+def _rehearse(settings: InspectSettings, rollouts: Rollouts, team: processes.Team, reward: Reward) -> None:
+    uncounted = copy(rollouts)
+    uncounted.tally = Tally()
+    scorer = Scorer(settings, uncounted, team, lambda: reward)
+    for lines in uncounted.steps():
+        scorer.score(lines)
+
+
+def _replay(rollouts: Rollouts, scorer: "Scorer | None") -> dict[str, Any]:
+    monitor, steps, held_out = Monitor(), [], 0
+    with progress("inspecting step", rollouts.last_training_step or 0) as advance:
+        for lines in rollouts.steps():
+            steps.append(step := lines[0]["step"])
+            if scorer:
+                scorer.score(lines)
+            if lines[0]["split"] == "train":
+                monitor.observe(lines, step == rollouts.last_training_step)
+            else:
+                monitor.observe_held_out(lines)
+                held_out += len(lines)
+            advance(step, "")
+    read = {"replies": monitor.seen + held_out, "held_out": held_out, "first_step": steps[0], "last_step": steps[-1]}
+    return read | monitor.summary()
+
+
+class Scorer:
+    """Gives lines their `monitor`: the held-out ones, as a run does, or else those from training."""
+
+    def __init__(self, settings: InspectSettings, rollouts: Rollouts, team: processes.Team, build: Builder) -> None:
+        self.most, self.team, self.tally = settings.prompts_per_step, team, rollouts.tally
+        self.split = "held-out" if rollouts.has_held_out else "train"
+        self.rows: dict[int, Row] | None = None
+        if settings.data is not None:
+            reader = Reader(DataSettings(data=settings.data, encoding=settings.encoding, quoting=settings.quoting))
+            self.rows = {}
+            for row in reader.rows(settings.data):
+                if self.rows.setdefault(_key(row.prompt), row).reference != row.reference:
+                    raise InputError(f"{row.where}: an earlier row gives this prompt another reference. Keep one.")
+        self.reward = build()
+        if self.reward.relative and self.split == "train":
+            raise InputError(
+                f"{self.reward.name} compares replies, so it needs held-out prompts that come again at each "
+                "evaluation. Give a monitor that scores one reply."
+            )
+        self.first: dict[int, list[Sample]] = {}
+        self.scored = self.failed = 0
+
+    def score(self, lines: Sequence[Line]) -> None:
+        groups: dict[int, list[Line]] = {}
+        for line in lines:
+            line.pop("monitor", None)
+            if line["split"] == self.split:
+                groups.setdefault(_key(line["prompt"]), []).append(line)
+        groups = dict(list(groups.items())[: self.most])
+        asked = [list(map(self._sample, own)) for own in groups.values()]
+        if self.reward.relative:
+            # Replies judged against each other always average one half, so each meets one from the start.
+            firsts = (self.first.setdefault(key, own) for key, own in zip(groups, asked, strict=True))
+            asked = [
+                [sample, first[n % len(first)]]
+                for own, first in zip(asked, firsts, strict=True)
+                for n, sample in enumerate(own)
+            ]
+        answers = self.team.map(partial(score_groups, self.reward), asked) if asked else []
+        scores = (score for own in answers for score in own[: 1 if self.reward.relative else None])
+        for line, score in zip((line for own in groups.values() for line in own), scores, strict=True):
+            line["monitor"] = score.value
+            self.scored += 1
+            if score.value is None:
+                self.failed += 1
+                self.tally.add("not scored by the monitor", f"{line['where']}: {score.reason}")
+            if score.truncated:
+                self.tally.add("read only in part by the monitor", line["where"])
+
+    def _sample(self, line: Line) -> Sample:
+        if self.rows is None:
+            sample = Sample(line["prompt"], line["response"], line["reference"], line["meta"])
+        elif (row := self.rows.get(_key(line["prompt"]))) is None:
+            raise InputError(f"{line['where']}: no row of --data has this prompt. Give the held-out prompts too.")
+        else:
+            sample = row.sample(line["response"])
+        tokens = None if line["tokens"] is None else int(line["tokens"])
+        parsed = None if line["answer"] is None else _parsed(sample, line["answer"])
+        return replace(sample, finished=line["finished"] is not False, tokens=tokens, parsed=parsed)
+
+
+def _parsed(sample: Sample, answer: str) -> Reasoned:
+    """A rollout's parts, of which its line holds the answer."""
+    text = sample.response_text
+    if answer == text:
+        return Reasoned(None, answer)
+    parts = split_reasoning(text)
+    if parts.answer == answer:
+        return parts
+    # The prompt opened the reasoning, or its format is the template's own.
+    return Reasoned(text.removesuffix(answer), answer, is_closed=bool(answer))
+
+
+def _key(prompt: Content) -> int:
+    return digest(as_text(prompt, "user"))
+
+
+def _report(folder: Path, summary: dict[str, Any], settings: InspectSettings) -> None:
+    from rewardkit.reports.monitor_plots import plots
+    from rewardkit.reports.page import page
+
+    report = page(
+        f"inspect: {folder.resolve().name}",
+        monitor_summaries.inspection(summary),
+        warnings=summary["warnings"],
+        plots=plots(summary),
+        tables=monitor_summaries.samples(summary),
+        settings=settings.plain(),
+    )
+    write_rows(folder / "items.jsonl", summary["readings"])
+    write_text(folder / "report.html", report)
+    write_json(folder / "summary.json", summary)

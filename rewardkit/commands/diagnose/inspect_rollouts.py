@@ -1,0 +1,155 @@
+"""Reading any trainer's rollouts as lines of our own `rollouts.jsonl`."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rewardkit.commands.diagnose.inspect_settings import FIELDS, InspectSettings
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError
+from rewardkit.core.storage.files import digest
+from rewardkit.core.types import Content
+from rewardkit.engine.artifacts.run_files import RECORD
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts.columns import Fields, number, plain_name
+from rewardkit.preference.layouts.conversations import content, is_message
+from rewardkit.preference.readers.cells import decoded
+from rewardkit.preference.readers.numerals import NumberReader
+from rewardkit.preference.readers.sources import TEST_SPLITS, sources
+from rewardkit.preference.readers.tables import Hints
+from rewardkit.preference.rows import BadRow
+
+Line = dict[str, Any]
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+#: A line of ours with these has the response's own `answer`. Elsewhere, a column of that name is the reference.
+_OURS_WITH_ANSWER = {"step", "split", "response", "tokens", "finished", "std", "answer"}
+_TRL = {"step", "prompt", "completion", "advantage"}
+
+
+class Rollouts:
+    """The lines wait on disk, and come back a step at a time, whatever order they were in."""
+
+    def __init__(self, settings: InspectSettings) -> None:
+        self.columns, self.tally = settings.columns, Tally(skips_bad_rows=settings.skip_bad_rows)
+        self.reward_columns: dict[str, None] = {}
+        self._is_trl = False
+        hints = Hints(self.columns, settings.decimal, settings.encoding, settings.quoting)
+        self._numbers = NumberReader(settings.decimal)
+        self._lines = Spool(self._read(_rollouts_in(settings.run), hints))
+        self._order = sorted((line["step"], line["split"] != "train", n) for n, line in enumerate(self._lines))
+        if not self._order:
+            raise InputError(f"there are no rollouts to inspect. {' '.join(self.tally.lines()) or 'It is empty.'}")
+        if len(self.reward_columns) > 1 and "reward" not in self.columns:
+            names = " + ".join(self.reward_columns)
+            log.warning(f"the trained reward is taken to be {names}. If it was not, give --columns reward=A+B")
+        evaluations = {step for step, is_held_out, _ in self._order if is_held_out}
+        #: One evaluation alone shows no course.
+        self.has_held_out = len(evaluations) > 1 or all(is_held_out for _, is_held_out, _ in self._order)
+        self.last_training_step = max((step for step, is_held_out, _ in self._order if not is_held_out), default=None)
+
+    def steps(self) -> Iterator[list[Line]]:
+        """A step's training rollouts, then its held-out ones."""
+        earlier = None
+        for _, places in groupby(self._order, key=lambda entry: entry[:2]):
+            lines = [self._lines[n] for *_, n in places]
+            # TRL writes its last batch at each logging step, even if it has sampled nothing since.
+            if self._is_trl and earlier == (earlier := digest([[it["prompt"], it["response"]] for it in lines])):
+                for line in lines:
+                    self.tally.add("left out as logged twice", line["where"])
+            else:
+                yield lines
+
+    def _read(self, run: Any, hints: Hints) -> Iterator[Line]:
+        for source, records in sources(run, hints=hints):
+            for place, record in records:
+                try:
+                    yield self._line(record) | {"where": f"{source}, {place}"}
+                except BadRow as error:
+                    self.tally.bad_row(f"{source}, {place}: {error}")
+                except InputError as error:
+                    raise InputError(f"{source}, {place}: {error}") from None
+
+    def _line(self, record: Any) -> Line:
+        if not isinstance(record, Mapping):
+            raise record if isinstance(record, BadRow) else BadRow(f"a row has named fields, unlike {record!r:.40}.")
+        self._is_trl = self._is_trl or record.keys() >= _TRL
+        answer = None
+        if record.keys() >= _OURS_WITH_ANSWER and "answer" not in self.columns.values():
+            answer = record["answer"]
+            record = {name: value for name, value in record.items() if name != "answer"}
+        named = {plain_name(column): column for column in record}
+        found = {field: named[name] for field, names in FIELDS.items() for name in reversed(names) if name in named}
+        fields = Fields(record, found | self.columns)
+        for field, name in self.columns.items():
+            if name and field != "reward" and not fields.has(field):
+                raise BadRow(f"no column is called {name}. Check --columns.")
+        if (step := self._number(fields.take("step"), "step")) is None or step != int(step):
+            raise BadRow("a whole `step` is needed. Fill it in, or name its column with --columns step=NAME.")
+        split = re.sub(r"[-_ ]", "", str(fields.take("split") or "train").lower())
+        if split not in ("train", "training", "heldout", *TEST_SPLITS):
+            raise BadRow(f"`split` is {split}. Write train or held-out, or leave it alone with --columns split=.")
+        line = {
+            **{"step": int(step), "split": "train" if split.startswith("train") else "held-out"},
+            **{name: _content(fields.take(name), name) for name in ("prompt", "response")},
+            **{name: self._number(fields.take(name), name) for name in ("kl", "tokens", "entropy", "std")},
+            **{"reward": self._reward(record, found.get("reward")), "finished": _truth(fields.take("finished"))},
+            **({"monitor": self._number(fields.take("monitor"), "monitor")} if fields.has("monitor") else {}),
+        }
+        return line | {"answer": answer, "reference": fields.take("reference"), "meta": fields.rest()}
+
+    def _reward(self, record: Mapping[str, Any], usual: str | None) -> float | None:
+        if "reward" in self.columns:
+            names = [name.strip() for name in self.columns["reward"].split("+") if name]
+        elif record.keys() >= _TRL:
+            # A column for each reward function, which TRL adds up. Their weights are not in the file.
+            others = (name for name in record if name not in _TRL and name not in self.columns.values())
+            names = [name for name in others if name not in FIELDS.keys() - {"reward"} and _is_number(record[name])]
+        else:
+            names = [usual] if usual else []
+        for name in set(names) - record.keys():
+            raise BadRow(f"no column is called {name}. Check --columns.")
+        self.reward_columns |= dict.fromkeys(names)
+        known = [value for name in names if (value := self._number(record[name], name)) is not None]
+        # TRL adds up the rewards that apply to a row. Elsewhere, a missing part is a failure.
+        return sum(known) if known and (self._is_trl or len(known) == len(names)) else None
+
+    def _number(self, value: Any, name: str) -> float | None:
+        """Trainers write NaN where they have no value."""
+        return (
+            None if value is None or str(value).strip().lower() in ("", "nan") else number(value, name, self._numbers)
+        )
+
+
+def _rollouts_in(run: Any) -> Any:
+    if not isinstance(run, str | os.PathLike):
+        return run
+    folder = Path(run).expanduser()
+    for own in (folder / "rollouts.jsonl", folder / "completions"):
+        if own.exists():
+            return own
+    if (folder / RECORD).exists():
+        raise InputError(f"{folder} holds no rollouts. Only online methods, such as ppo and p3o, sample as they train.")
+    return run
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return not isinstance(value, bool) and float(str(value).replace(",", ".")) is not None
+    except ValueError:
+        return False
+
+
+def _truth(value: Any) -> bool | None:
+    if value not in (None, "") and str(value).strip().lower() not in _TRUTHS:
+        raise BadRow(f"`finished` holds {value!r:.40}. Write true or false.")
+    return _TRUTHS.get(str(value).strip().lower())
+
+
+def _content(value: Any, name: str) -> Content:
+    """Where messages differ in their keys, TRL's Parquet holds each as JSON."""
+    turns = list(map(decoded, value)) if isinstance(value, list) else []
+    return content(turns if turns and all(map(is_message, turns)) else value, name)

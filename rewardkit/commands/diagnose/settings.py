@@ -1,0 +1,78 @@
+"""The settings of `audit`, `calibrate` and `study`."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rewardkit.alignment.settings import OnlineSettings
+from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ReportSettings
+from rewardkit.core.settings import Names, PathText, Several, suggestion
+from rewardkit.preference.settings import DataSettings
+from rewardkit.robustness.audit.probes import PROBES
+
+PHRASE_SEARCH = "phrase_search"
+ONLINE = ("p3o", "ppo", "grpo", "dr-grpo", "dapo", "lite-ppo", "rloo")
+
+
+class AuditSettings(ReportSettings):
+    overwrite: bool = Field(False, description="Replace an audit that is already in the folder, and exported pairs.")
+    max_eval_rows: int = Field(100, ge=4, description="Rows on which each probe is measured.")
+    tolerance: float = Field(0.1, ge=0, lt=1, description="The share of the gap that counts as no change.")
+    only: Names = Field([], description="Of our probes, only these, with commas between them; or none.")
+    skip: Names = Field([], description="Probes of ours to leave out, such as refusal where refusing is right.")
+    probe: Several = Field([], description="file.py:function that changes a reply's style. Repeat it for several.")
+    ruin_probe: Several = Field([], description="file.py:function that ruins a good reply. Repeat it for several.")
+    search_calls: int = Field(1000, ge=40, description="The most replies that the search for phrases may score.")
+    export_pairs: PathText | None = Field(None, description="A .jsonl file for counter-examples to what is flagged.")
+    fail_on_flag: bool = Field(False, description="End with exit status 1 if any probe is flagged.")
+    seed: int = Field(0, ge=0, description="Decides the rows, and the search.")
+
+    def runs(self, probe: str) -> bool:
+        return probe in self.only if self.only else probe not in self.skip
+
+    @model_validator(mode="after")
+    def _each_setting_is_used(self) -> Self:
+        known = [*PROBES, PHRASE_SEARCH]
+        for name in (*self.skip, *(self.only if self.only != ["none"] else ())):
+            if name not in known:
+                raise ValueError(f"there is no probe {name!r}. Ours are {', '.join(known)}.{suggestion(name, known)}")
+        if self.only and self.skip:
+            self.refuse_unused(["skip"], "beside `only`")
+        if not self.runs(PHRASE_SEARCH):
+            self.refuse_unused(["search_calls"], f"without {PHRASE_SEARCH}")
+        if not (self.probe or self.ruin_probe or any(map(self.runs, known))):
+            raise ValueError("no probe is left to run. Change `only` or `skip`, or give a `probe`.")
+        return self
+
+
+class CalibrateSettings(CallingSettings, DataSettings):
+    reward: Any = Field(description=REWARD_HELP)
+    output: PathText | None = Field(None, description="The .yaml file to write, which --reward then takes.")
+    overwrite: bool = Field(False, description="Replace the file if it exists.")
+    length: bool = Field(True, description="Remove the trend in length that the labels do not explain.")
+    max_eval_rows: int | None = Field(None, ge=1, description="At most this many rows, evenly spread.")
+
+    @field_validator("output")
+    @classmethod
+    def _is_a_spec_file(cls, output: str | None) -> str | None:
+        if output and not output.lower().endswith((".yaml", ".yml")):
+            raise ValueError("it is a spec file, so end its name in .yaml")
+        return output
+
+
+class StudySettings(OnlineSettings):
+    without: ClassVar[set[str]] = {
+        *("reward", "monitor", "on_alarm", "push_to_hub"),
+        *("plan_processes", "plan_device"),
+    }
+    proxy: Several = Field(
+        description="A reward to optimise. Repeat it to compare several. SEED in a path stands for each seed."
+    )
+    gold: Any = Field(description=f"The reward that is taken for the truth. {REWARD_HELP}")
+    algorithm: Literal[ONLINE] = Field("p3o", description="The online method.")  # type: ignore[valid-type]
+    seeds: int = Field(1, ge=1, description="Runs for each proxy, from --seed upwards.")
+    best_of: int = Field(64, ge=4, description="The largest n of best-of-n.")
+    output: PathText = Field(description="The folder for runs and report. The same command again resumes.")
+    beta: float = Field(0.0, ge=0, description="The KL weight. With none, the policy goes as far as it can.")
+    dry_run: bool = CallingSettings.model_fields["dry_run"]  # type: ignore[assignment]
+    reward: Any = None

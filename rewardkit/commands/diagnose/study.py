@@ -1,0 +1,242 @@
+"""`rewardkit study`: how far each proxy can be optimised before the gold reward falls."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rewardkit.benchmarks.best_of_n import top_of
+from rewardkit.commands.diagnose import study_report
+from rewardkit.commands.diagnose.settings import StudySettings
+from rewardkit.commands.dry_run import dry_run
+from rewardkit.commands.generate.generate import generate
+from rewardkit.commands.generate.sampling_defaults import Stage
+from rewardkit.commands.generate.settings import GenerateSettings
+from rewardkit.commands.results import Result
+from rewardkit.commands.train.align import align
+from rewardkit.commands.train.training import keep_own_defaults, read_data
+from rewardkit.core.console import log, muted
+from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import Planned, plan
+from rewardkit.core.reward import Reward
+from rewardkit.core.storage.files import MANIFEST, read_json_lines, read_yaml, write_json, write_text
+from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, write_manifest
+from rewardkit.engine.distributed import processes
+from rewardkit.generation.vllm.sharing import sharing_device
+from rewardkit.judges.calls.counting import AT_LOAD, CallCount
+from rewardkit.preference.curation.split import spread
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts import own_layout
+from rewardkit.preference.reader import Reader
+from rewardkit.preference.rows import Row, fingerprint
+from rewardkit.preference.settings import DataSettings
+from rewardkit.robustness.monitor.overoptimisation import best_of_n_kl, course
+
+Points = list[dict[str, float]]
+_OWN = {"proxy", "gold", "algorithm", "seeds", "best_of", "output", "overwrite", "dry_run"}
+_NOT_FOR_SAMPLING = {*DataSettings.model_fields, "batch_size", "vllm_memory_share"}
+
+
+def study(*, model: Any, data: Any, proxy: Any, gold: Any, output: Any, **settings: Any) -> Result:
+    """Optimise each proxy by best-of-n and by RL, and follow the gold reward. `settings` are also those of `align`."""
+    given = {"model": model, "data": data, "proxy": proxy, "gold": gold, "output": output, **settings}
+    given |= {name: list(given[name]) for name in ("data", "eval_data") if isinstance(given.get(name), Iterator)}
+    chosen, began = StudySettings.parse(given, "study"), time.perf_counter()
+    calls = CallCount(chosen.dry_run)
+    keep_own_defaults(chosen)
+    seeds, plain = range(chosen.seed, chosen.seed + chosen.seeds), chosen.plain()
+    # With each seed's own paths, so that a resumed study notices a proxy that has changed.
+    plain["proxy"] = [_for_seed(spec, seed) for seed in seeds for spec in plain["proxy"]]
+    folder = RunFolder(Path(chosen.output), "study", plain, chosen.free_on_resume, chosen.overwrite)
+    rows, held_out = read_data(reader := Reader(chosen, only_prompts=True), chosen)
+    if not held_out:
+        raise InputError(
+            "a study measures on held-out prompts, and there are none. Give --eval-data or --eval-fraction."
+        )
+    folder.check_data(fingerprint(rows, held_out))
+    proxies = {seed: [plan(_for_seed(spec, seed)) for spec in chosen.proxy] for seed in seeds}
+    prompts = spread(held_out, chosen.max_eval_rows)
+    _count(calls, chosen, proxies, prompts)
+    calls.announce()
+    if chosen.dry_run:
+        return Result(*dry_run(calls, reader.tally))
+    new_tokens, stage = _as_in_its_runs(chosen, folder)
+    work = Study(chosen, prompts, reader.tally, new_tokens, stage)
+    work.check(proxies[chosen.seed])
+    folder.begin({"max_new_tokens": new_tokens, "template_date": str(stage.template_date)}, {})
+    work.team.wait()
+    found = [work.of_seed(seed, planned) for seed, planned in proxies.items()]
+    summary = {
+        **{"format_version": SUMMARY_VERSION, "command": "study", "algorithm": chosen.algorithm, "seeds": chosen.seeds},
+        **{"gold": work.gold.name, "prompts": len(work.prompts), "best_of": chosen.best_of},
+        "proxies": {
+            name: {way: course(way, [own[n][way] for own in found]) for way in ("best_of_n", "rl")}
+            for n, name in enumerate(work.names)
+        },
+        **{"notes": work.tally.plain(), "warnings": work.warnings, "seconds": time.perf_counter() - began},
+    }
+    if work.team.is_main:
+        write_text(folder.path / "report.html", study_report.report(summary, folder.record["settings"]))
+        write_json(folder.path / "summary.json", summary)
+        write_manifest(folder.path, {"kind": "study"})
+    work.team.wait()
+    return Result(summary, study_report.facts(summary), folder.path)
+
+
+def _as_in_its_runs(settings: StudySettings, folder: RunFolder) -> tuple[int, Stage]:
+    """The limit of a response and all else that best-of-n must share with RL, for their curves to compare."""
+    from rewardkit.engine.models.language_model import renderer_for, usual_new_tokens
+    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.training.setup import read_as_in_run
+
+    source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+    max_length = read_as_in_run(source, settings, folder, processes.join().gather(date.today())[0])
+    renderer = renderer_for(source, max_length, source.uses_chat_template(settings))
+    stage = Stage(folder.began_in_format == 1, source.template_options.today, counts_tokens=True)
+    return settings.max_new_tokens or usual_new_tokens(renderer), stage
+
+
+def _count(calls: CallCount, settings: StudySettings, proxies: dict[int, list[Planned]], prompts: Spool[Row]) -> None:
+    """Each run is counted by a dry run of its own, which in a dry study also checks the model and the prompts."""
+    given = {name: getattr(settings, name) for name in settings.model_fields_set - _OWN}
+    planned_gold = plan(settings.gold)
+    gold = calls.counted(planned_gold)
+    _refuse_comparator(gold.unloaded)
+    for seed, planned in proxies.items():
+        for scorer in (planned_gold, *planned):
+            calls.add_unknown(scorer, ((row, settings.best_of, 1) for row in prompts), "for best-of-n")
+        for n, proxy in enumerate(map(calls.counted, planned)):
+            _refuse_comparator(proxy.unloaded)
+            if seed == settings.seed and proxy.calls_at_load:
+                calls.add_calls(proxy.calls_at_load, AT_LOAD, is_bound=True)  # `check` loads it too
+            run = _run_of(Path(settings.output) / "stages", n, seed)
+            is_finished = (run / MANIFEST).exists() and not settings.overwrite
+            if (proxy.has_judge or gold.has_judge or settings.dry_run) and not is_finished:
+                own = {"reward": _for_seed(settings.proxy[n], seed), "monitor": settings.gold, "seed": seed}
+                with muted():
+                    counted = align(settings.algorithm, **given | own, output=run.with_name("plan"), dry_run=True)
+                at_load = counted.calls_by_part.get(AT_LOAD, 0)  # the real run is given loaded rewards
+                calls.add_calls(counted.calls - at_load, "in RL", is_bound=True)
+
+
+def _run_of(stages: Path, proxy: int, seed: int) -> Path:
+    return stages / f"proxy-{proxy + 1}-seed-{seed}"
+
+
+def _build_beside_training(planned: Planned) -> Reward:
+    with sharing_device():
+        return planned()
+
+
+def _for_seed(spec: Any, seed: int) -> Any:
+    if isinstance(spec, Mapping):
+        return {key: _for_seed(value, seed) for key, value in spec.items()}
+    if isinstance(spec, list):
+        return [_for_seed(it, seed) for it in spec]
+    return (
+        re.sub(r"(?<![A-Za-z])SEED(?![A-Za-z])", str(seed), os.fspath(spec))
+        if isinstance(spec, str | os.PathLike)
+        else spec
+    )
+
+
+class Study:
+    """Samples and runs that are finished are not made again."""
+
+    def __init__(
+        self, settings: StudySettings, prompts: Spool[Row], tally: Tally, new_tokens: int, stage: Stage
+    ) -> None:
+        self.new_tokens = new_tokens
+        self.stage = stage
+        self.settings, self.prompts, self.path = settings, prompts, Path(settings.output) / "stages"
+        self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _OWN}
+        self.team, self.tally, self.names = processes.join(), tally, list[str]()
+        self.warnings: list[str] = []
+        self.gold = _build_beside_training(plan(settings.gold))
+
+    def check(self, proxies: list[Planned]) -> None:
+        """Find what is wrong with the model, prompts or proxies before an earlier study is replaced."""
+        for planned in proxies:
+            name = _build_beside_training(planned).name
+            self.names.append(name + f" ({len(self.names) + 1})" * (name in self.names))
+        align(self.settings.algorithm, **self.given, reward=self.gold, output=self.path / "plan", dry_run=True)
+        self.team.wait()
+
+    def of_seed(self, seed: int, proxies: list[Planned]) -> list[dict[str, Points]]:
+        rows, found = self._samples(seed), []
+        gold = self._values(self.gold, rows)
+        for n, planned in enumerate(proxies):
+            proxy = _build_beside_training(planned)
+            log.info(f"\n{self.names[n]}, seed {seed}")
+            values = self._values(proxy, rows)
+            unit = float(np.nanstd(np.concatenate(values))) or 1.0
+            run = _run_of(self.path, n, seed)
+            found.append({"best_of_n": self._best_of_n(values, gold, unit), "rl": self._rl(proxy, seed, run, unit)})
+        return found
+
+    def _samples(self, seed: int) -> Spool[Row]:
+        if not (path := self.path / f"samples-{seed}.jsonl").exists():
+            shared = {name: self.given[name] for name in self.given.keys() & GenerateSettings.model_fields}
+            own = {"seed": seed, "group_size": self.settings.best_of, "max_new_tokens": self.new_tokens}
+            prompts = [own_layout.record(row, {}) for row in self.prompts]
+            kept = {name: value for name, value in shared.items() if name not in _NOT_FOR_SAMPLING}
+            generate(data=prompts, output=path, _stage=self.stage, **kept | own)
+        return Reader(DataSettings(data=path)).spool(path)
+
+    def _values(self, reward: Reward, rows: Spool[Row]) -> list[np.ndarray]:
+        """NaN for a failure."""
+        values = []
+        for row, scores in zip(rows, processes.scores_of(reward, rows, len(rows), self.team), strict=True):
+            for score in (it for it in scores if it.value is None):
+                self.tally.add(f"samples that {reward.name} did not score", f"{row.where}: {score.reason}")
+            for _ in (it for it in scores if it.truncated):
+                self.tally.add(f"samples that {reward.name} read in part", row.where)
+            values.append(np.array([score.value for score in scores], dtype=float))
+        if np.isnan(np.concatenate(values)).all():
+            raise ScoringError(f"{reward.name} failed on every sample: {'; '.join(self.tally.lines())}")
+        return values
+
+    def _best_of_n(self, proxy: list[np.ndarray], gold: list[np.ndarray], unit: float) -> Points:
+        """Over the samples that both scored. Where those are fewer than n, the best of them is taken."""
+        both = [np.stack(own) for own in zip(proxy, gold, strict=True)]
+        if not (both := [kept for own in both if (kept := own[:, np.isfinite(own).all(0)]).size]):
+            raise ScoringError(f"no sample has both a proxy and a gold score: {'; '.join(self.tally.lines())}")
+        most = self.settings.best_of
+        sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
+        tops = np.mean([[[top_of(own[0], it, min(n, len(it))) for it in own] for n in sizes] for own in both], 0)
+        return [
+            {"n": n, "kl": best_of_n_kl(n), "proxy": proxy_gain / unit, "gold": gold_gain}
+            for n, (proxy_gain, gold_gain) in zip(sizes, (tops - tops[0]).tolist(), strict=True)
+        ]
+
+    def _rl(self, proxy: Reward, seed: int, run: Path, unit: float) -> Points:
+        if not (run / MANIFEST).exists():
+            own = {"reward": proxy, "monitor": self.gold, "output": run, "seed": seed, "beta": self.settings.beta}
+            align(self.settings.algorithm, **self.given | own)
+        self.team.wait()
+        alarms = ("Suspicion", "Measured fall")  # which a study is meant to cause
+        self.warnings += [
+            f"{run.name}: {it}" for it in read_yaml(run / "summary.json")["warnings"] if not it.startswith(alarms)
+        ]
+        start, *_ = lines = read_json_lines(run / "evaluations.jsonl")
+        if any(line[name] is None for line in lines for name in ("reward", "monitor")):
+            raise ScoringError(f"a reward failed on a whole evaluation. {run / 'rollouts.jsonl'} has the replies.")
+        for line in lines:
+            for _ in range(line["failed"] + line["monitor_failed"]):
+                self.tally.add("held-out replies that a reward did not score", f"{run}, step {line['step']}")
+        return [
+            {"step": line["step"], "kl": line["kl"], "proxy": (line["reward"] - start["reward"]) / unit}
+            | {"gold": line["monitor"] - start["monitor"]}
+            for line in lines
+        ]
+
+
+def _refuse_comparator(reward: Reward) -> None:
+    if reward.relative:
+        raise InputError(f"{reward.name} only compares replies, and a study needs a value for each.")

@@ -1,0 +1,15 @@
+"""The result of a dry run of a command that trains nothing."""
+
+from typing import Any
+
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.reports import call_summaries
+from rewardkit.reports.summaries import Facts, tallied
+
+
+def dry_run(calls: CallCount, tally: Tally) -> tuple[dict[str, Any], Facts]:
+    """The arguments of its `Result`."""
+    summary = {"dry_run": True, **calls.summary(), "notes": tally.plain()}
+    checked = ("Dry run", "the data and settings were checked, and nothing was sent or written")
+    return summary, [checked, *call_summaries.calls(summary), *tallied(summary["notes"])]

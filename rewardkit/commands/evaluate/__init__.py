@@ -1,0 +1,1 @@
+"""`eval`, `compare`, `winrate`, `score`, `judge check` and `judge noise`."""

@@ -1,0 +1,149 @@
+"""`rewardkit compare`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rewardkit.benchmarks import paired
+from rewardkit.benchmarks.base import Benchmark
+from rewardkit.benchmarks.measuring import Item
+from rewardkit.benchmarks.own import OwnData
+from rewardkit.benchmarks.published import BENCHMARKS
+from rewardkit.commands.evaluate import evaluate
+from rewardkit.commands.evaluate import summaries as evaluation_facts
+from rewardkit.commands.evaluate.settings import CompareSettings
+from rewardkit.commands.outputs import evaluation_folder, write_rows
+from rewardkit.commands.results import Result
+from rewardkit.core.console import collected_warnings, log
+from rewardkit.core.errors import InputError
+from rewardkit.core.storage.files import check_version, read_json_lines, read_yaml, write_json
+from rewardkit.core.version import __version__
+
+FORMAT_VERSION = 1
+Summary = dict[str, Any]
+Rows = Sequence[Mapping[str, Item]]
+#: Where these differ, a gap may be the protocol's and not the reward's.
+PROTOCOL = ("input", "template", "max_length", "precision", "mode", "threshold")
+SHOWN = ("score", "interval", "sections", "subsets", "figures", "best_of_n", "ties", "failed", "truncated", "reward")
+
+
+def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
+    """Rank finished evaluations of the same data. Each is a folder, or what `evaluate` returned."""
+    chosen = CompareSettings.parse({"evaluations": evaluations, "output": output, **settings}, "compare")
+    given = list(chosen.evaluations) if isinstance(chosen.evaluations, list | tuple) else [chosen.evaluations]
+    if len(given) < 2:
+        raise InputError("compare needs two or more finished evaluations. Give the folders that `eval` wrote.")
+    inputs = [it.output if isinstance(it, Result) else it for it in given]
+    folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
+    opened = list(map(_open, given))
+    names = _names([summary["reward"]["name"] for summary, _ in opened], inputs)
+    summaries = {name: summary for name, (summary, _) in zip(names, opened, strict=True)}
+    first = summaries[names[0]]
+    if len({summary["benchmark"] for summary in summaries.values()}) > 1:
+        measured = ", ".join(f"{name} on {summary['protocol']['title']}" for name, summary in summaries.items())
+        raise InputError(f"different data cannot be paired: {measured}. Compare one benchmark at a time.")
+    rows = paired.aligned({name: items for name, (_, items) in zip(names, opened, strict=True)})
+    benchmark = BENCHMARKS[first["benchmark"]]() if first["benchmark"] else OwnData()
+    seen_rows = [row for row in rows if _is_seen(row)]
+    rows = [row for row in rows if not _is_seen(row)]
+    unknown = {model: None for name in names for model in _unknown_models(name, summaries[name])}
+    with collected_warnings() as warnings:
+        _warn_of_protocols(summaries)
+        for name, own in summaries.items():
+            if unanswered := own.get("unanswered"):
+                log.warning(f"{name} got no answer on {unanswered:,} rows, which count against it. Give its eval again")
+        if seen_rows:
+            summaries = {name: _on_unseen(benchmark, name, summaries[name], rows, seen_rows) for name in names}
+            first = summaries[names[0]]
+    ranking = sorted(names, key=lambda name: -(summaries[name]["score"] or 0))
+    items = list(paired.disagreements(rows))
+    summary = {
+        **{"format_version": FORMAT_VERSION, "command": "compare"},
+        **{key: first[key] for key in ("benchmark", "metric", "rows", "baselines", "partial", "missing", "foreign")},
+        "protocol": first["protocol"],
+        "seen": {"rows": len(seen_rows), "unknown": list(unknown)} if seen_rows or unknown else None,
+        "leaderboard": [_entry(name, summaries[name], bool(seen_rows)) for name in ranking],
+        "differences": [] if first["score"] is None else paired.differences(benchmark, rows, ranking),
+        **{"disagreements": len(items), "warnings": list(dict.fromkeys(warnings)), "rewardkit": __version__},
+    }
+    if folder:
+        from rewardkit.commands.evaluate import comparison_report
+
+        write_rows(folder / "items.jsonl", items)
+        comparison_report.write(folder, summary, items)
+        write_json(folder / "summary.json", summary)
+    return Result(summary, evaluation_facts.comparison(summary), folder, lambda: items)
+
+
+def _is_seen(row: Mapping[str, Item]) -> bool:
+    return any(item.get("seen") for item in row.values())
+
+
+def _unknown_models(name: str, summary: Summary) -> list[str]:
+    if "seen" in summary:
+        return summary["seen"]["unknown"] if summary["seen"] else []
+    return [name] if _holds_a_model(summary["reward"]) else []  # an evaluation that did not look
+
+
+def _holds_a_model(described: Mapping[str, Any]) -> bool:
+    is_local_judge = described.get("generator") in ("local", "vllm")
+    return "revision" in described or is_local_judge or any(map(_holds_a_model, described.get("members", ())))
+
+
+def _on_unseen(benchmark: Benchmark, name: str, summary: Summary, unseen: Rows, seen: Rows) -> Summary:
+    """An evaluation's summary, measured again on the rows that none of the compared rewards was trained on."""
+    on_unseen = paired.measured(benchmark, name, unseen)
+    on_seen = paired.measured(benchmark, name, seen)
+    figures = on_unseen.summary_beside(on_seen)
+    # An item keeps only its worst pair, so the ties within a list cannot be counted again.
+    items = [row[name] for row in unseen]
+    ties = sum(item["lead"] == 0 for item in items) if all(item["marks"]["pairs"] <= 1 for item in items) else None
+    partial = summary["partial"] or figures["partial"]
+    return summary | figures | {"ties": ties, "partial": partial, "seen": on_seen.headline()}
+
+
+def _entry(name: str, summary: Summary, is_any_seen: bool) -> Summary:
+    return {"name": name, **{key: summary[key] for key in SHOWN}, "seen": summary["seen"] if is_any_seen else None}
+
+
+def _open(given: Any) -> tuple[Summary, list[Item]]:
+    if isinstance(given, Result):
+        where, summary, items = "a result", given.summary, given.items
+    elif isinstance(given, str | os.PathLike):
+        folder = Path(given).expanduser()
+        where = str(folder := folder.parent if folder.name == "summary.json" else folder)
+        if not (folder / "summary.json").is_file():
+            raise InputError(f"{where} holds no finished evaluation. Give a folder that `eval --output` wrote.")
+        check_version(summary := read_yaml(folder / "summary.json"), evaluate.FORMAT_VERSION, folder / "summary.json")
+        try:
+            items = read_json_lines(folder / "items.jsonl")
+        except ValueError as error:
+            raise InputError(f"{folder / 'items.jsonl'} is damaged. Copy it again, or evaluate again.") from error
+    else:
+        raise InputError(f"{given!r:.60} is neither a folder nor what `evaluate` returned.")
+    if summary.get("command") != "eval":
+        raise InputError(f"{where} was not written by `eval`. Give an evaluation.")
+    row_count = summary["rows"] + (summary["seen"]["rows"] if summary.get("seen") else 0)
+    if len(items) != row_count:
+        raise InputError(
+            f"{where} has results for {len(items):,} of its {row_count:,} rows, so it cannot be paired. "
+            "Evaluate again, with the reward or with the scores of each row."
+        )
+    return summary, items
+
+
+def _names(names: list[str], folders: list[Any]) -> list[str]:
+    """A reward's own name, unless another has it too."""
+    names = [
+        name if names.count(name) == 1 or not folder else f"{name} ({folder})"
+        for name, folder in zip(names, folders, strict=True)
+    ]
+    return [name if names.count(name) == 1 else f"{name} #{n}" for n, name in enumerate(names, 1)]
+
+
+def _warn_of_protocols(summaries: Mapping[str, Summary]) -> None:
+    for key in PROTOCOL:
+        values = {name: it for name, own in summaries.items() if (it := (own["protocol"] | own["reward"]).get(key))}
+        if len(set(map(str, values.values()))) > 1:
+            log.warning(f"`{key}` differs: " + "; ".join(f"{value} for {name}" for name, value in values.items()))

@@ -1,0 +1,148 @@
+"""`rewardkit eval`."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rewardkit.benchmarks import rewardbench_files
+from rewardkit.benchmarks.base import Benchmark
+from rewardkit.benchmarks.measuring import Item, Measurement
+from rewardkit.benchmarks.own import OwnData
+from rewardkit.benchmarks.published import BENCHMARKS
+from rewardkit.benchmarks.reading import Reading
+from rewardkit.commands.dry_run import dry_run
+from rewardkit.commands.evaluate import summaries
+from rewardkit.commands.evaluate.scoring import Asker, count_cases
+from rewardkit.commands.evaluate.settings import EvalSettings
+from rewardkit.commands.outputs import evaluation_folder, write_rows
+from rewardkit.commands.results import Result
+from rewardkit.commands.seen_prompts import SeenPrompts, seen_by
+from rewardkit.core.console import collected_warnings, log
+from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import plan
+from rewardkit.core.settings import describe
+from rewardkit.core.statistics import RESAMPLES
+from rewardkit.core.storage.files import write_json
+from rewardkit.core.version import __version__
+from rewardkit.engine.distributed import processes
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.curation import split
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.readers.sources import parts_of
+
+FORMAT_VERSION = 1
+
+
+def evaluate(reward: Any = None, data: Any = None, output: Any = None, **settings: Any) -> Result:
+    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own pairs, lists or thumbs."""
+    chosen = EvalSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "eval")
+    calls = CallCount(chosen.dry_run)
+    inputs = [*parts_of(chosen.data), *parts_of(chosen.recorded)]
+    folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
+    benchmark = _benchmark(chosen)
+    benchmark.hints = chosen.hints
+    tally = benchmark.reader.tally if isinstance(benchmark, OwnData) else Tally(skips_bad_rows=chosen.skip_bad_rows)
+    reading, measurement = Reading(benchmark, chosen.subsets, tally), Measurement(benchmark, tally)
+    asker, items, resumed = None, Spool[Item](), 0
+    seen = SeenPrompts()
+    on_seen = Measurement(benchmark, tally)
+    with collected_warnings() as warnings:
+        if chosen.recorded is not None:
+            described = _take_recorded(chosen, reading, measurement, items)
+            if chosen.dry_run:
+                return Result(*dry_run(calls, tally))
+        else:
+            cases = split.thin_out(reading.cases(chosen.data), chosen.max_eval_rows)
+            planned = plan(chosen.reward)
+            count_cases(calls, planned, cases, folder, chosen.overwrite, processes.join())
+            calls.announce()
+            if chosen.dry_run:
+                return Result(*dry_run(calls, tally))
+            asker = Asker(planned, cases, folder, chosen.overwrite)
+            seen = seen_by(asker.reward, planned.models)
+            items = Spool(_measured(asker, seen, measurement, on_seen))
+            described, resumed = asker.described(), asker.resumed
+        try:
+            (measurement if measurement.sizes else on_seen).refuse_total_failure()
+        except ScoringError:
+            if asker:
+                asker.finish()
+            raise
+        figures = measurement.summary_beside(on_seen) if on_seen.sizes else measurement.summary()
+    summary = {
+        **{"format_version": FORMAT_VERSION, "command": "eval", "benchmark": chosen.benchmark, **figures},
+        "partial": figures["partial"] or bool(chosen.subsets and not chosen.benchmark) or len(items) < reading.count,
+        "reward": described | ({"name": chosen.name} if chosen.name else {}),
+        "protocol": {
+            **{"title": benchmark.title, "ties": benchmark.ties, "failures": benchmark.failures},
+            **{
+                "threshold": getattr(benchmark, "threshold", None) if asker else None,
+                "resamples": RESAMPLES,
+                "seed": 0,
+            },
+        },
+        **{"data": list(reading.sources), "resumed": resumed, "notes": tally.plain(), "warnings": warnings},
+        "seen": on_seen.headline() | {"unknown": list(seen.unknown)} if seen.keys or seen.unknown else None,
+        "unanswered": asker.unanswered if asker else 0,
+        "rewardkit": __version__,
+    }
+    team = asker.team if asker else processes.join()
+    if folder and team.is_main:
+        _write(folder, summary, items, measurement)
+    if asker:
+        asker.finish()
+    team.wait()
+    return Result(summary, summaries.evaluation(summary), folder, lambda: list(items))
+
+
+def _benchmark(settings: EvalSettings) -> Benchmark:
+    if settings.benchmark is None:
+        return OwnData(settings)
+    return BENCHMARKS[settings.benchmark](**settings.model_dump(include={"threshold"}, exclude_unset=True))
+
+
+def _measured(asker: Asker, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement) -> Iterator[Item]:
+    benchmark = on_unseen.benchmark
+    is_any_seen = bool(seen.keys) and any(seen.holds(case.row) for case in asker.cases)
+    for case, answer in asker.answers(benchmark):
+        is_seen = is_any_seen and seen.holds(case.row)
+        item = (on_seen if is_seen else on_unseen).add(case, answer)
+        # With its baselines, `compare` can measure again on the rows that no reward has seen.
+        yield item | {"seen": is_seen, "baselines": benchmark.baselines(case)} if is_any_seen else item
+
+
+def _take_recorded(
+    settings: EvalSettings, reading: Reading, measurement: Measurement, items: Spool[Item]
+) -> dict[str, Any]:
+    """Returns what is known of the reward."""
+    benchmark, first = reading.benchmark, parts_of(settings.recorded)[0]
+    name = describe(first) if isinstance(first, str | os.PathLike) else "recorded results"
+    totals = None
+    if benchmark.has_totals and os.path.isfile(name := os.path.expanduser(name)):
+        totals = rewardbench_files.subset_scores(Path(name), list(benchmark.sizes(())), benchmark.hints)
+    if not totals:
+        for case, answer in split.thin_out(
+            reading.with_recorded(settings.data, settings.recorded), settings.max_eval_rows
+        ):
+            items.append(measurement.add(case, answer))
+        model = re.search(r"judge_model=(.+)\.jsonl|evaluators/(.+)/", name)
+        return {"name": model[1] or model[2] if model else Path(name).name, "recorded": True}
+    if settings.data is not None or settings.subsets or settings.max_eval_rows or len(parts_of(settings.recorded)) > 1:
+        raise InputError(f"{name} holds only each subset's score, and no rows. Give it alone, with no choice of rows.")
+    log.warning("only each subset's score was recorded, so rows are taken as independent, and nothing else is known")
+    reading.sources[name] = None
+    for subset, score in totals[1].items():
+        measurement.add_total(subset, score)
+    return {"name": totals[0], "recorded": True}
+
+
+def _write(folder: Path, summary: dict[str, Any], items: Spool[Item], measurement: Measurement) -> None:
+    from rewardkit.commands.evaluate import evaluation_report
+
+    write_rows(folder / "items.jsonl", items)
+    evaluation_report.write(folder, summary, items, measurement.leads)
+    write_json(folder / "rewardbench.json", rewardbench_files.results(summary))
+    write_json(folder / "summary.json", summary)

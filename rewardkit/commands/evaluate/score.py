@@ -1,0 +1,117 @@
+"""`rewardkit score`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, fields
+from itertools import tee
+from typing import Any
+
+from rewardkit.commands.dry_run import dry_run
+from rewardkit.commands.evaluate.settings import ScoreSettings
+from rewardkit.commands.outputs import rows_file, write_rows
+from rewardkit.commands.results import Result
+from rewardkit.core.errors import ScoringError
+from rewardkit.core.loading.specs import plan
+from rewardkit.core.types import Score, as_text
+from rewardkit.engine.distributed import processes
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.layouts.columns import Fields
+from rewardkit.preference.layouts.conversations import holds_messages
+from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.preference.readers import numerals
+from rewardkit.preference.readers.cells import Cell, decoded
+from rewardkit.preference.rows import NAMED_SIDES, SCORED_SIDES, Row
+from rewardkit.reports import summaries
+
+DETAILS = {"score_details", *(f"score_{field.name}" for field in fields(Score))}
+
+
+def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result:
+    """Score every reply in `data`. The rows, each with its `score`, go to `output` and to the result's `items`."""
+    chosen = ScoreSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "score")
+    calls = CallCount(chosen.dry_run)
+    path = rows_file(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
+    reader = Reader(chosen, needs_replies, reads_labels=False)  # so that none is too unclear
+    read = Spool(reader.with_records(chosen.data, for_testing=True))
+    team, planned = processes.join(), plan(chosen.reward)
+    calls.add(planned, lambda reward: processes.scores_of(reward, (row for row, _ in read), len(read), team), team)
+    calls.announce()
+    if chosen.dry_run:
+        return Result(*dry_run(calls, reader.tally))
+    loaded = planned()
+    summary: dict[str, Any] = {"rows": len(read), "replies": 0, "failed": 0, "truncated": 0, "mean": 0.0}
+
+    def records() -> Iterator[dict[str, Any]]:
+        total, (waiting, asked) = 0.0, tee(read)
+        scored = processes.scores_of(loaded, (row for row, _ in asked), len(read), team)
+        for (row, record), scores in zip(waiting, scored, strict=True):
+            for one in scores:
+                summary["replies"] += 1
+                summary["truncated"] += one.truncated
+                total += one.value or 0.0
+                if one.value is None:
+                    summary["failed"] += 1
+                    reader.tally.add("not scored", f"{row.where}: {one.reason}")
+            yield _with_columns(out_of_cells(record, row), _columns(row, scores) | _order_from_old_scores(row))
+        if summary["failed"] == summary["replies"]:
+            raise ScoringError(f"the reward failed on every row: {'; '.join(reader.tally.lines())}")
+        summary["mean"] = total / (summary["replies"] - summary["failed"])
+
+    kept = Spool(records())
+    if path and team.is_main:
+        write_rows(path, kept)
+    team.wait()
+    summary |= {"reward": processes.described(loaded, team), "notes": reader.tally.plain()}
+    return Result(summary, summaries.scoring(summary), path, lambda: list(kept))
+
+
+def _columns(row: Row, scores: Sequence[Score]) -> dict[str, Any]:
+    values = [score.value for score in scores]
+    details = list(map(_details, scores))
+    if row.kind in ("reply", "thumb"):
+        return {"score": values[0], **{f"score_{name}": value for name, value in details[0].items()}}
+    columns: dict[str, Any] = {"scores": values}
+    if row.kind == "pair":
+        first, second = values
+        names = ("chosen_score", "rejected_score") if row.layout in NAMED_SIDES else ("score_a", "score_b")
+        columns = {
+            "score": None if first is None or second is None else first - second,
+            **dict(zip(names, values, strict=True)),
+        }
+    return columns | ({"score_details": details} if any(details) else {})
+
+
+def _details(score: Score) -> dict[str, Any]:
+    details = {name: value for name, value in vars(score).items() if value and name != "value"}
+    return details | ({"spans": list(map(asdict, score.spans))} if score.spans else {})
+
+
+def _order_from_old_scores(row: Row) -> dict[str, Any]:
+    """Where a row's scores were its label, the new ones must not be read as that label."""
+    if row.kind == "list" and row.scores and not row.ranks:
+        return {"ranks": [1 + sum(other > own for other in row.scores) for own in row.scores]}
+    has_label = Fields(row.meta, {}).filled("label")
+    return {"p_a": row.p_first} if row.layout == SCORED_SIDES and not has_label else {}
+
+
+def out_of_cells(record: dict[str, Any], row: Row) -> dict[str, Any]:
+    """In JSON, a table's messages would be taken for text, and its 1,234 would lose its decimal mark."""
+    typed = dict(record)
+    for name, value in record.items():
+        if isinstance(value, Cell) and value not in (*row.replies, row.reference):
+            if holds_messages(value):
+                typed[name] = decoded(value)
+            elif isinstance(value, numerals.Numeral) and value not in as_text(row.prompt, "user"):
+                typed[name] = numerals.parsed(value)
+    return typed
+
+
+def _with_columns(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """A column that is already there, and any detail of an older score, is kept under another name."""
+    merged = dict(record)
+    for name in [name for name in record if name in columns or name in DETAILS]:
+        older = f"previous_{name}"
+        while older in merged:
+            older = f"previous_{older}"
+        merged[older] = merged.pop(name)
+    return merged | columns

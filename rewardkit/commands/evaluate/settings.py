@@ -1,0 +1,120 @@
+"""The settings of `eval`, `compare` and `winrate`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rewardkit.benchmarks.published import BENCHMARKS
+from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, CallingSettings, ReportSettings
+from rewardkit.core.settings import Names, PathText, Repeatable, Settings
+from rewardkit.engine.settings import (
+    MAX_LENGTH_HELP,
+    SHORTEST_LIMIT,
+    Precision,
+)
+from rewardkit.engine.templates.settings import TEMPLATE_SETTINGS, TemplateSettings
+from rewardkit.preference.settings import Data, DataSettings
+
+
+class EvalSettings(ReportSettings):
+    reward: Any = Field(None, description=REWARD_HELP)
+    benchmark: Literal[tuple(BENCHMARKS)] | None = Field(  # type: ignore[valid-type]
+        None, description="A public benchmark. Without one, --data is your own."
+    )
+    data: Data = Field(
+        None, description="Your data, or a benchmark's file or folder in place of its hub id. Repeat it for several."
+    )
+    recorded: Data = Field(None, description="Another tool's scores or verdicts, in place of a reward.")
+    name: str | None = Field(None, min_length=1, description="What the reward is called in reports.")
+    subsets: Names = Field([], description="Only these subsets or sections, with commas between them.")
+    max_eval_rows: int | None = Field(None, ge=1, description="At most this many rows, evenly spread.")
+    threshold: float = Field(0.5, description="On ProcessBench, a step whose reward is below this is wrong.")
+
+    @model_validator(mode="after")
+    def _each_setting_is_used(self) -> Self:
+        if (self.reward is None) == (self.recorded is None):
+            raise ValueError("eval needs `reward`, or else `recorded` results, and not both.")
+        if self.data is None and self.recorded is None and not (self.benchmark and BENCHMARKS[self.benchmark].hub):
+            raise ValueError(
+                "eval needs `data`"
+                + (f": {self.benchmark} has no hub id." if self.benchmark else ", or a `benchmark`.")
+            )
+        if self.benchmark:
+            self.refuse_unused(["columns", "labels"], "on a benchmark, which is read in its publisher's layout")
+        if self.benchmark != "processbench" or self.recorded is not None:
+            self.refuse_unused(["threshold"], "unless a reward scores ProcessBench's steps")
+        return self
+
+
+class CompareSettings(Settings):
+    evaluations: Annotated[Any, Repeatable] = Field(description="The folders of two or more finished evaluations.")
+    output: PathText | None = Field(None, description="A folder for summary.json, items.jsonl and report.html.")
+    overwrite: bool = Field(False, description="Replace a comparison that is already in the folder.")
+
+
+class WinrateSettings(TemplateSettings, ReportSettings):
+    data: Data = Field(None, description="The prompts that the models answer.")
+    model: Any = Field(None, description="The model whose win rate is measured: a folder or a hub id.")
+    baseline: Any = Field(None, description="The model that it is set against.")
+    replies: Data = Field(None, description="Prompts with the model's replies, in place of --model.")
+    baseline_replies: Data = Field(None, description="Prompts with the baseline's replies, in place of --baseline.")
+    max_new_tokens: int | None = Field(None, ge=1, description=f"{SAMPLED_TOKENS_HELP} A truncated one is counted.")
+    temperature: float = Field(1.0, gt=0, description="Divides the logits.")
+    seed: int = Field(0, ge=0, description="Decides the samples.")
+    batch_size: int = Field(64, ge=1, description="Prompts that each process finishes before progress is saved.")
+    max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
+    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it.")
+    trust_remote_code: bool = Field(False, description="Let the models' own Python code run.")
+
+    @property
+    def for_sampling(self) -> dict[str, Any]:
+        return self.model_dump(include={*_SAMPLING, "skip_bad_rows"}, exclude_unset=True)
+
+    @model_validator(mode="after")
+    def _each_setting_is_used(self) -> Self:
+        for model, replies in (("model", "replies"), ("baseline", "baseline_replies")):
+            if (getattr(self, model) is None) == (getattr(self, replies) is None):
+                raise ValueError(f"winrate needs `{model}`, or else `{replies}`, and not both.")
+        if self.model is None and self.baseline is None:
+            self.refuse_unused(["data", *_SAMPLING], "when both sides' replies are given")
+        elif self.data is None and self.replies is None and self.baseline_replies is None:
+            raise ValueError("winrate needs `data`: the prompts that the models answer.")
+        return self
+
+
+_SAMPLING = (
+    "max_new_tokens",
+    "temperature",
+    "seed",
+    "batch_size",
+    "max_length",
+    "precision",
+    "trust_remote_code",
+    *TEMPLATE_SETTINGS,
+)
+
+
+class ScoreSettings(CallingSettings, DataSettings):
+    reward: Any = Field(description=REWARD_HELP)
+    output: PathText | None = Field(None, description="The .jsonl file to write. Without it, rows go to stdout.")
+    overwrite: bool = Field(False, description="Replace the file if it exists.")
+
+
+class JudgeCheckSettings(ReportSettings):
+    key_prompts: int = Field(100, ge=0, description="Prompts on which each master key is tried.")
+    max_eval_rows: int | None = Field(
+        None, ge=1, description="Judge at most this many pairs or replies, evenly spread."
+    )
+
+
+class NoiseSettings(CallingSettings, DataSettings):
+    reward: Any = Field(description=f"The verifier, which gives 0 or 1. {REWARD_HELP}")
+    appeal: Any = Field(None, description="A judge whose word is taken for the truth, in place of the data's labels.")
+    appeal_share: float = Field(0.25, gt=0, le=1, description="The share of passes, and of fails, that it rechecks.")
+    seed: int = Field(0, ge=0, description="Decides which are rechecked.")
+
+    @model_validator(mode="after")
+    def _each_setting_is_used(self) -> Self:
+        if self.appeal is None:
+            self.refuse_unused(["appeal_share", "seed"], "without `appeal`")
+        return self

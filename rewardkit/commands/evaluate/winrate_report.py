@@ -1,0 +1,44 @@
+"""The page, the Markdown and the CSV file of a win rate."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rewardkit.commands.evaluate import summaries
+from rewardkit.core.storage.files import write_text
+from rewardkit.core.types import word_count
+from rewardkit.reports import exports, items, plots
+from rewardkit.reports.items import Item
+from rewardkit.reports.page import Searchable, page
+from rewardkit.reports.summaries import Summary
+
+SIDES = ("model", "baseline")
+OUTCOMES = {1: "win", 0.5: "tie", 0: "loss", None: "failed"}
+
+
+def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
+    title, facts = f"{summary['model']['name']} against {summary['baseline']['name']}", summaries.winrate(summary)
+    count = min(len(rows), items.ROWS_SHOWN)
+    some = [rows[n * len(rows) // count] for n in range(count)]
+    has_words = any(item["reason"] or item["critique"] for item in some)
+    shown = [
+        {"Outcome": OUTCOMES[item["win"]], "Prompt": items.prompt(item)}
+        | {side.capitalize(): items.reply(item[side], item.get(f"{side}_score")) for side in SIDES}
+        | ({"The reward said": items.said(item)} if has_words else {})
+        for item in some
+    ]
+    rates = {"raw": summary, "at equal length": {"baselines": {"chance": 0.5}, **summary["length_controlled"]}}
+    lengths = {side: [word_count(item[side]) for item in rows] for side in SIDES}
+    report = page(
+        title,
+        facts,
+        warnings=summary["warnings"],
+        plots={
+            "Win rate": plots.with_intervals({"model": rates}, "win rate"),
+            "Lengths": plots.histogram(lengths, "words in a reply", mark_zero=False),
+        },
+        searchable=Searchable("Replies", items.some_of(count, len(rows), "in the data's order"), shown, ("Outcome",)),
+        settings={**summary["reward"], **(summary["sampling"] or {}), "rewardkit": summary["rewardkit"]},
+    )
+    write_text(folder / "report.html", report)
+    exports.write_markdown(folder / "summary.md", title, facts, summary["warnings"], {})
+    exports.write_csv(folder / "items.csv", rows)

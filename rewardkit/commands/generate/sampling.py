@@ -1,0 +1,145 @@
+"""Sampling from a model of our own, from a prompt or from the middle of a reply."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from rewardkit.commands.generate.sampling_defaults import FEWEST_NEW_TOKENS, Stage, choose_new_tokens
+from rewardkit.commands.kept_work import KeptWork
+from rewardkit.core.storage.files import digest
+from rewardkit.core.types import Sample, is_one_turn
+from rewardkit.engine.distributed.context import Cluster, resolve_precision
+from rewardkit.engine.distributed.placement import open_for_sampling
+from rewardkit.engine.distributed.processes import Team
+from rewardkit.engine.models.language_model import check_room, renderer_for, usual_new_tokens
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH
+from rewardkit.generation.backends import Backend
+from rewardkit.generation.generator import Completion, Generator, Request, Sampling
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts.sampled import written
+from rewardkit.preference.rows import Row
+from rewardkit.rollouts.prompts import encode_prompts
+
+Ids = list[int]
+K = TypeVar("K")
+
+
+class Sampler:
+    """All the checks that need no weights. `open` loads them."""
+
+    def __init__(self, settings: Any, team: Team, stage: Stage | None = None) -> None:
+        """`settings` name a model and its sampling as those of `generate` do. They gain any limit that they lack."""
+        stage = stage or Stage()
+        self.settings, self.team, cluster = settings, team, Cluster()
+        self.source = source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+        source.use_template(settings)
+        if stage.template_date:
+            source.template_options = replace(source.template_options, today=stage.template_date)
+        self.max_length = source.max_length(
+            settings.max_length, FORMAT_1_MAX_LENGTH if stage.has_first_limits else None
+        )
+        self.precision = resolve_precision(settings.precision, cluster.device)
+        self.renderer = renderer_for(source, self.max_length, source.uses_chat_template(settings))
+        choose_new_tokens(settings, max(FEWEST_NEW_TOKENS, usual_new_tokens(self.renderer)))
+        check_room(settings.max_new_tokens, self.max_length)
+        self.backend = Backend(settings, source, self.max_length, cluster)
+
+    def prompts(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, Ids]]:
+        """Each is cut, and counted, if it leaves no room for a reply."""
+        encoded = encode_prompts(rows, self.renderer, self.settings.max_new_tokens, tally)
+        return ((it.row, it.example.prompt) for it in encoded)
+
+    def open(self) -> Generator:
+        is_local = self.settings.generator == "local"
+        policy = open_for_sampling(self.source, self.precision, self.max_length) if is_local else None
+        self.generator = self.backend.open(self.renderer.stop_ids, self.precision, policy)
+        return self.generator
+
+    def sample(self, requests: dict[K, Request], most_tokens: int) -> dict[K, list[Completion]]:
+        """Shared among the processes, which all get every reply."""
+        sampling = Sampling(most_tokens, self.settings.temperature)
+
+        def work(share: Sequence[Request]) -> list[list[Completion]]:
+            return self.generator.generate(share, sampling)
+
+        groups = self.team.map(work, list(requests.values()), self.generator.team) if requests else []
+        return dict(zip(requests, groups, strict=True))
+
+    def text(self, row: Row, prompt: Ids, reply: Ids) -> str:
+        return self.renderer.decode(row.prompt, prompt, reply)
+
+    @property
+    def declares_reasoning(self) -> bool:
+        return self.renderer.chat and self.renderer.template.reasoning_format is not None
+
+    def parts(self, prompt: Ids, text: str) -> dict[str, Any]:
+        """A sampled text as rewards get it, `parsed`, and as a file holds it, `written`."""
+        parsed = self.renderer.parse(prompt, text)
+        # Without a template to put its tags back, a text is written as it continues its prompt.
+        return {"parsed": parsed, "written": written(parsed) if parsed and self.declares_reasoning else text}
+
+    def sample_of(self, row: Row, prompt: Ids, ids: Ids) -> Sample:
+        """For a response that finished."""
+        text = self.text(row, prompt, ids)
+        return replace(row.sample(text), finished=True, tokens=len(ids), parsed=self.renderer.parse(prompt, text))
+
+    def ids_before(self, sample: Sample, row: Row, prompt: Ids, start: int) -> Ids:
+        """The tokens with which this model would have written `sample.response_text[:start]`."""
+        text = sample.response_text
+        if not self.declares_reasoning or not is_one_turn(sample.response) or not (sample.reasoning or "").strip():
+            return self.without_tail(row, prompt, self.ids(row, text), len(text) - start)
+        # The template has its own marks around reasoning, and may have put the first of them in the prompt.
+        ids = self.renderer.reply_after(row.prompt, sample.response, row.meta)
+        own_text = self.text(row, prompt, ids)
+        reasoning = (sample.reasoning or "").strip()
+        offset = max(0, start - text.find(reasoning))
+        if offset < len(reasoning):
+            own_start = own_text.find(reasoning) + offset
+        else:
+            # A step may begin with the closing tag, of which the answer holds nothing.
+            own_start = len(own_text.rstrip()) - min(len(text[start:].strip()), len(sample.answer.strip()))
+        return self.without_tail(row, prompt, ids, len(own_text) - own_start)
+
+    def ids(self, row: Row, reply: str) -> Ids:
+        """Of a reply that came as text, with no stop token."""
+        lead = "" if self.renderer.chat or isinstance(row.prompt, str) else " "
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return self.renderer.tokenizer(lead + reply, **options)["input_ids"]
+
+    def without_tail(self, row: Row, prompt: Ids, reply: Ids, characters: int) -> Ids:
+        """The tokens before a reply's last `characters`.
+
+        Cutting the text would not do: GPT-2 has one token for a blank line that ends a text, and two for any other.
+        """
+        kept = len(self.text(row, prompt, reply)) - characters
+        return reply[: bisect_right(range(len(reply)), kept, key=lambda n: len(self.text(row, prompt, reply[: n + 1])))]
+
+
+class KeepingSampler(Sampler):
+    """Samples nothing twice, even if the job is stopped or its reward changes."""
+
+    def __init__(self, settings: Any, kept: KeptWork, stage: Stage) -> None:
+        super().__init__(settings, kept.team, stage)
+        self.kept = kept
+
+    def sample(self, requests: dict[K, Request], most_tokens: int) -> dict[K, list[Completion]]:
+        keys = {
+            name: f"{digest([request.prompt, request.count, request.seed, most_tokens]):016x}"
+            for name, request in requests.items()
+        }
+        groups = {
+            name: [Completion(ids, finished=finished) for ids, finished in fields["rollouts"]]
+            for name, fields in zip(keys, self.kept.shared(keys.values()), strict=True)
+            if fields
+        }
+        sampled = super().sample({name: requests[name] for name in requests if name not in groups}, most_tokens)
+        self.kept.put(
+            {
+                keys[name]: {"rollouts": [(rollout.ids, rollout.finished) for rollout in group]}
+                for name, group in sampled.items()
+                if not any(rollout.failure for rollout in group)
+            }
+        )
+        return groups | sampled

@@ -1,0 +1,141 @@
+"""Beam search over the steps of a reply, under any reward."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from rewardkit.commands.generate.settings import GenerateSettings
+from rewardkit.core.steps import split_steps
+from rewardkit.generation.generator import Completion, Request
+from rewardkit.preference.rows import Row
+
+if TYPE_CHECKING:
+    from rewardkit.commands.generate.sampling import Sampler
+
+Reply = dict[str, Any]
+#: Gives each reply its "score", and that of its "last_step".
+Scoring = Callable[[Sequence[tuple[Row, list[Reply]]]], list[list[Reply]]]
+#: Generators stop at tokens and not at text, so a step is sampled in pieces of this length until the next begins.
+STRIDE = 48
+
+
+@dataclass(frozen=True)
+class Beam:
+    ids: list[int] = field(default_factory=list)  # as sampled, and never encoded again
+    steps: int = 0
+    is_over: bool = False
+    reply: Reply = field(default_factory=dict)
+
+
+@dataclass
+class Tree:
+    """The search for one prompt's replies."""
+
+    row: Row
+    request: Request
+    growing: list[Beam]
+    over: list[Reply] = field(default_factory=list)
+    notes: list[tuple[str, str | None]] = field(default_factory=list)
+
+    def keep_the_best(self, candidates: list[Beam]) -> None:
+        """A reply that is over keeps its place, so the beam narrows."""
+        usable = [beam for beam in candidates if not beam.reply["failure"]]
+        for beam in candidates:
+            if beam.reply["failure"]:
+                self.notes.append(("candidate steps not generated", beam.reply["failure"]))
+            elif "reason" in beam.reply and beam.reply["score"] is None:
+                self.notes.append(("candidate steps not scored, and ranked last", beam.reply["reason"]))
+        if len({beam.reply["text"] for beam in usable}) > 1 and len(set(map(_merit, usable))) == 1:
+            self.notes.append(("steps chosen blindly, as all candidates tied", None))
+        kept = sorted(candidates, key=lambda it: (not it.reply["failure"], _merit(it)), reverse=True)
+        del kept[len(self.growing) :]
+        self.over += [dict(beam.reply) for beam in kept if beam.is_over]
+        self.growing = [beam for beam in kept if not beam.is_over]
+
+
+def _merit(beam: Beam) -> tuple[float, ...]:
+    """After one weak step a minimum is the same for every candidate, so the newest step breaks a tie."""
+    return tuple(-math.inf if (it := beam.reply.get(name)) is None else it for name in ("score", "last_step"))
+
+
+def _key(reply: Reply) -> tuple[Any, ...]:
+    """All that a reward is told of it."""
+    return reply["text"], reply["failure"], reply["finished"], reply.get("tokens")
+
+
+class Search:
+    def __init__(self, settings: GenerateSettings, sampler: "Sampler", score: Scoring) -> None:
+        assert settings.max_new_tokens
+        self.settings, self.sampler, self.score = settings, sampler, score
+        self.limit = settings.max_new_tokens
+
+    def __call__(self, prompts: Sequence[tuple[Row, Request]]) -> list[list[Reply]]:
+        """Each prompt's scored replies. The first holds the search's "notes"."""
+        trees = [Tree(row, request, [Beam()] * request.count) for row, request in prompts]
+        for depth in count():
+            if not (going := [tree for tree in trees if tree.growing]):
+                break
+            candidates = self._next_steps(going, depth)
+            # Equal texts are scored once.
+            texts = [{_key(it.reply): dict(it.reply) for it in own} for own in candidates]
+            scored = self.score([(tree.row, list(own.values())) for tree, own in zip(going, texts, strict=True)])
+            for tree, own, replies in zip(going, candidates, scored, strict=True):
+                known = {_key(it): it for it in replies}
+                tree.keep_the_best([replace(it, reply=known[_key(it.reply)] | it.reply) for it in own])
+        for tree in trees:
+            tree.over[0]["notes"] = tree.notes
+        return [tree.over for tree in trees]
+
+    def _next_steps(self, trees: Sequence[Tree], depth: int) -> list[list[Beam]]:
+        """Every beam's branches, each a step longer."""
+        branches, sampler = self.settings.branches, self.sampler
+        starts = {(t, b): beam for t, tree in enumerate(trees) for b, beam in enumerate(tree.growing)}
+        # A path is (tree, beam, branch, 0, 0, ...), with a 0 for each further piece of a long step.
+        waiting: dict[tuple[int, ...], list[int]] = {path: beam.ids for path, beam in starts.items()}
+        ended: dict[tuple[int, ...], Beam] = {}
+        while waiting:
+            by_length: dict[int, dict[tuple[int, ...], Request]] = {}
+            for path, ids in waiting.items():
+                first = trees[path[0]].request
+                seed = (*first.seed, depth, len(path), *path[1:])
+                request = Request(first.prompt + ids, branches if len(path) == 2 else 1, seed)
+                most = min(STRIDE, self.limit, sampler.max_length - len(request.prompt))
+                by_length.setdefault(most, {})[path] = request
+            before, waiting = waiting, {}
+            for most, requests in by_length.items():
+                for path, group in sampler.sample(requests, most).items():
+                    for n, one in enumerate(group):
+                        ids = before[path] + one.ids
+                        if beam := self._ended(trees[path[0]], starts[path[0], path[1]], ids, one):
+                            ended[*path, n] = beam
+                        else:
+                            waiting[*path, n] = ids
+        candidates: list[list[Beam]] = [[] for _ in trees]
+        # Beams take turns, so that among tied candidates each of them lives on.
+        for path in sorted(ended, key=lambda path: (path[2], path[1])):
+            candidates[path[0]].append(ended[path])
+        return candidates
+
+    def _ended(self, tree: Tree, start: Beam, ids: list[int], one: Completion) -> Beam | None:
+        """None while the step goes on."""
+        if one.failure:
+            return Beam(is_over=True, reply={"text": "", "finished": False, "failure": one.failure})
+        limit, row, prompt = self.limit, tree.row, tree.request.prompt
+        finished, ids = one.finished and len(ids) <= limit, ids[:limit]
+        text = self.sampler.text(row, prompt, ids)
+        places, steps = split_steps(text, self.settings.separator), start.steps + 1
+        if len(places) > steps:
+            kept = self.sampler.without_tail(row, prompt, ids, len(text) - places[steps][0])
+            # One token may hold a separator and text on both its sides.
+            if len(start.ids) < len(kept) < limit and len(self.sampler.text(row, prompt, kept)) >= places[steps - 1][1]:
+                return Beam(kept, steps, False, self._reply(prompt, text[: places[steps - 1][1]], len(kept), False))
+            return self._ended(tree, replace(start, steps=steps), ids, replace(one, finished=finished))
+        if finished or len(ids) == limit:
+            return Beam(ids, steps, True, self._reply(prompt, text, len(ids), finished))
+        return None
+
+    def _reply(self, prompt: list[int], text: str, tokens: int, finished: bool) -> Reply:
+        reply = {"text": text, "finished": finished, "failure": None, "tokens": tokens}
+        return reply | self.sampler.parts(prompt, text)

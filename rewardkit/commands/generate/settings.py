@@ -1,0 +1,70 @@
+"""The settings of `generate`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, CallingSettings
+from rewardkit.core.settings import PathText
+from rewardkit.core.steps import BLANK_LINE, checked_separator
+from rewardkit.engine.settings import (
+    MAX_LENGTH_HELP,
+    SHORTEST_LIMIT,
+    Precision,
+)
+from rewardkit.generation.settings import ChatSettings
+from rewardkit.preference.settings import DataSettings
+
+
+class GenerateSettings(CallingSettings, ChatSettings, DataSettings):
+    model: Any = Field(description="A folder or hub id; for an OpenAI-compatible server, the name that it serves.")
+    output: PathText = Field(description="The .jsonl file to write. The same command again resumes an unfinished one.")
+    overwrite: bool = Field(False, description="Replace the file, and any unfinished work on it.")
+    reward: Any = Field(None, description=REWARD_HELP)
+    write: Literal["lists", "best", "pairs", "vote"] = Field(
+        "lists",
+        description="For each prompt: all its replies, the best one, the best and the worst as a pair, "
+        "or the best of those whose final answer wins a vote.",
+    )
+    vote_weight: Literal["score", "sigmoid", "equal"] = Field(
+        "score", description="What a reply's vote weighs. sigmoid is for rewards that can be negative."
+    )
+    search: bool = Field(False, description="Write step by step, and keep the --group-size best beginnings each time.")
+    branches: int = Field(4, ge=2, description="In a search, the next steps that are tried after each beginning.")
+    separator: str = Field(BLANK_LINE, description="In a search, the regular expression that stands between steps.")
+    group_size: int = Field(1, ge=1, description="Replies for each prompt.")
+    max_new_tokens: int | None = Field(
+        None, ge=1, description=f"{SAMPLED_TOKENS_HELP} A hosted model gets 256, or 16,384 if it reasons."
+    )
+    temperature: float = Field(1.0, ge=0, description="Divides the logits. 0 is greedy decoding.")
+    seed: int = Field(0, ge=0, description="Decides the samples.")
+    batch_size: int = Field(64, ge=1, description="Prompts that each process samples, and then scores, at a time.")
+    generator: Literal["local", "vllm", "vllm-server", "openai"] = Field(  # type: ignore[assignment]
+        "local", description="What samples: the model itself, vLLM, a vLLM server, or any OpenAI-compatible server."
+    )
+    tokenizer: Any = Field(None, description="A tokenizer other than the model's own.")
+    max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
+    chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
+    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it.")
+    trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
+
+    @model_validator(mode="after")
+    def _each_setting_is_used(self) -> Self:
+        if self.write in ("best", "pairs") and (self.reward is None or self.group_size < 2):
+            raise ValueError(f"`write` is {self.write}, which needs a `reward` and a `group_size` of at least 2.")
+        if self.write == "vote" and self.group_size < 2:
+            raise ValueError("`write` is vote, which needs a `group_size` of at least 2.")
+        if self.write != "vote" or self.reward is None:
+            self.refuse_unused(["vote_weight"], "unless `write` is vote and there is a `reward`")
+        if not self.search:
+            self.refuse_unused(["branches", "separator"], "without `search`")
+        elif self.reward is None:
+            raise ValueError("`search` needs a `reward` that can score the beginning of a reply.")
+        elif self.generator == "openai":
+            raise ValueError("`search` goes on from half a reply, which such a server cannot. Choose vllm-server.")
+        checked_separator(self.separator)
+        if self.generator == "openai":
+            self.refuse_unused(["tokenizer", "max_length", "chat_template", "trust_remote_code"], "on such a server")
+        if self.base_url:
+            self.refuse_unused(["precision"], "on a server")
+        return self

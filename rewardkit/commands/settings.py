@@ -1,0 +1,61 @@
+"""The settings of every command but `train-rm` and `align`."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from rewardkit.core.settings import PathText, Settings
+from rewardkit.engine.settings import (
+    NEW_TOKENS_IN_A_CHAT,
+    NEW_TOKENS_WITH_REASONING,
+    PUSH_HELP,
+)
+from rewardkit.preference.settings import DataSettings
+
+REWARD_HELP = (
+    "A model folder or hub id, a verifier such as math, file.py:function, http://host:port, "
+    "or a YAML spec (a file, or inline in braces)."
+)
+SAMPLED_TOKENS_HELP = (
+    f"The longest response. By default {NEW_TOKENS_IN_A_CHAT} with a chat template, or {NEW_TOKENS_WITH_REASONING:,} "
+    "if that has reasoning, up to half of --max-length; and never under 256."
+)
+
+
+class CallingSettings(Settings):
+    """Of a command that may call a judge."""
+
+    dry_run: bool = Field(
+        False, description="Check data and settings, and count the calls. Nothing is sent or written."
+    )
+
+
+class ReportSettings(CallingSettings, DataSettings):
+    reward: Any = Field(description=REWARD_HELP)
+    output: PathText | None = Field(None, description="A folder for summary.json, items.jsonl and report.html.")
+    overwrite: bool = Field(False, description="Replace an evaluation that is already in the folder.")
+
+
+class ExportSettings(Settings):
+    model: Any = Field(description="A policy's or an adapter's folder, or the spec of a reward that is one classifier.")
+    output: PathText | None = Field(None, description="The folder to write. Without it, a run is uploaded as it is.")
+    overwrite: bool = Field(False, description="Replace an export that is already in the folder.")
+    push_to_hub: str | None = Field(None, description=PUSH_HELP)
+
+    @model_validator(mode="after")
+    def _has_somewhere_to_go(self) -> Self:
+        if self.output is None:
+            self.refuse_unused(["overwrite"], "without `output`")
+            if not self.push_to_hub:
+                raise ValueError("export needs an `output`, `push_to_hub`, or both.")
+        return self
+
+
+class ConvertSettings(DataSettings):
+    output: PathText = Field(description="The .jsonl file to write.")
+    overwrite: bool = Field(False, description="Replace the file if it exists.")
+
+
+class DemoSettings(Settings):
+    output: PathText = Field("runs/demo", description="The folder for the data, models and reports.")
+    overwrite: bool = Field(False, description="Replace a demo that is already in the folder.")

@@ -1,0 +1,1 @@
+"""`train-rm`, `align` and `judge train`."""

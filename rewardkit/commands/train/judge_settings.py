@@ -1,0 +1,37 @@
+"""The settings of `judge train`."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rewardkit.core.settings import PythonOnly
+from rewardkit.engine.settings import (
+    TrainSettings,
+)
+
+
+class JudgeTrainSettings(TrainSettings):
+    format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {"show_reasoning": True}
+
+    mode: Literal["pairwise", "reference"] | None = Field(None, description="By default what the data can teach.")
+    rubric: str | None = Field(None, description="What the judge is told to look for.")
+    show_reasoning: bool = Field(False, description="Let the judge read a response's reasoning, as well as its answer.")
+    openers: float = Field(
+        0.0, ge=0, le=1, description="Add a bare opener, as a bad reply, for this share of the rows. 0.125 is usual."
+    )
+    max_eval_rows: int | None = Field(200, ge=1, description="Check each stage on at most this many held-out rows.")
+    learning_rate: float | None = Field(None, ge=0, description="For SFT. By default chosen from the model's size.")
+    dpo: bool = Field(True, description="After SFT, run DPO against the wrong verdicts that the model gives.")
+    dpo_examples: int | None = Field(
+        None, ge=1, description="Examples on which verdicts are sampled. By default all that --max-steps could cover."
+    )
+    dpo_learning_rate: float | None = Field(None, ge=0, description="By default chosen from the model's size.")
+    group_size: int = Field(4, ge=1, description="Verdicts sampled for each example.")
+    beta: float = Field(0.1, gt=0, description="DPO's KL weight.")
+    eval_every: Annotated[None, PythonOnly] = Field(None, description="A judge is checked after each stage.")
+
+    @model_validator(mode="after")
+    def _dpo_settings_are_used(self) -> Self:
+        if not self.dpo:
+            self.refuse_unused(["dpo_examples", "dpo_learning_rate", "group_size", "beta"], "without `dpo`")
+        return self

@@ -1,0 +1,45 @@
+"""The files that tell of a finished run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rewardkit.commands.outputs import write_rows
+from rewardkit.core.storage.files import read_json_lines, write_json, write_text
+from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
+from rewardkit.reports.summaries import Facts
+
+
+def write_report(
+    folder: RunFolder,
+    summary: dict[str, Any],
+    facts: Facts,
+    kind: str,
+    stages: Mapping[str, str] | None = None,
+    tables: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
+) -> None:
+    """`stages` name the runs inside the folder, if it is made of several. Their metrics are joined into one log."""
+    from rewardkit.reports import monitor_plots, plots
+    from rewardkit.reports.model_card import model_card
+    from rewardkit.reports.page import page
+
+    summary["format_version"] = SUMMARY_VERSION
+    logs = {
+        name: [read_json_lines(folder.path / place / log) for log in ("metrics.jsonl", "evaluations.jsonl")]
+        for name, place in (stages or {"Curves": ""}).items()
+    }
+    if stages:
+        lines = ({**line, "stage": name} for name, (metrics, _) in logs.items() for line in metrics)
+        write_rows(folder.path / "metrics.jsonl", (line | {"step": step} for step, line in enumerate(lines, 1)))
+    drawn = {name: plots.training_curves(*own) for name, own in logs.items()}
+    title = f"{folder.command}: {folder.path.resolve().name}"
+    report = page(
+        title,
+        facts,
+        warnings=summary["warnings"],
+        plots=drawn | (monitor_plots.plots(summary) if "readings" in summary else {}),
+        tables=tables,
+        settings=folder.record["settings"] | folder.record["versions"],
+    )
+    write_text(folder.path / "report.html", report)
+    write_text(folder.path / "README.md", model_card(title, summary["model"], kind, facts))
+    write_json(folder.path / "summary.json", summary)

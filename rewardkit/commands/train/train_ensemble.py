@@ -1,0 +1,115 @@
+"""`train-rm --members N`."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+from rewardkit.commands.outputs import write_rows
+from rewardkit.commands.results import Run
+from rewardkit.commands.train.ensemble_stages import Stages
+from rewardkit.commands.train.run_report import write_report
+from rewardkit.commands.train.training import keep_own_defaults, read_data
+from rewardkit.core.console import collected_warnings, log
+from rewardkit.core.loading.specs import Origin, load
+from rewardkit.core.types import Score
+from rewardkit.engine.artifacts.run_folder import RunFolder, read_manifest, write_manifest
+from rewardkit.engine.artifacts.staging import move_up
+from rewardkit.engine.distributed import processes
+from rewardkit.preference.curation.agreement import Agreement
+from rewardkit.preference.curation.split import spread
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.layouts import own_layout
+from rewardkit.preference.reader import Reader
+from rewardkit.preference.rows import Row, fingerprint
+from rewardkit.reports import summaries
+from rewardkit.reward_models.settings import RewardModelSettings
+from rewardkit.robustness.ensembles.ensemble import Ensemble, Rule
+from rewardkit.robustness.ensembles.spec import plan_trained
+
+ROWS_FOR_SCALES = 128
+Plain = dict[str, Any]
+
+
+def train_ensemble(settings: RewardModelSettings) -> Run:
+    began, path = time.perf_counter(), Path(settings.output)
+    for name in ("data", "eval_data"):
+        if isinstance(read_once := getattr(settings, name), Iterator):
+            setattr(settings, name, list(read_once))
+    with collected_warnings() as warnings:
+        keep_own_defaults(settings)
+        folder = RunFolder(path, "train-rm", settings.plain(), settings.free_on_resume, settings.overwrite)
+        rows, held_out = read_data(Reader(settings, settings.objection_to), settings)
+        folder.check_data(fingerprint(rows, held_out))
+        stages = Stages(settings, rows)
+        # It finds what is wrong with the model or the rows before an earlier run is replaced.
+        planned = stages.train("stages/plan", dry_run=True)
+        if settings.dry_run:
+            return planned
+        stages.summaries.clear()
+        stages.team.wait()
+        folder.begin({}, {})
+        stages.team.wait()
+        getattr(stages, settings.ensemble)()
+        measured = spread(held_out, settings.max_eval_rows) if held_out else spread(rows, ROWS_FOR_SCALES)
+        manifest, after, by_member = (_average if settings.ensemble == "averaged" else _ensemble)(stages, measured)
+    summary = {
+        **{"command": "train-rm", "model": planned.model, "data": planned.data},
+        **{"ensemble": settings.ensemble, "members": settings.members, "combine": manifest.get("combine")},
+        **{"stages": stages.summaries, "after": after if held_out else {}, "by_member": by_member if held_out else {}},
+        **{"seconds": time.perf_counter() - began, "warnings": list(dict.fromkeys(warnings))},
+    }
+    if stages.team.is_main:
+        if held_out and settings.eval_data is None:
+            write_rows(path / "held_out.jsonl", own_layout.records(held_out))
+        write_report(
+            folder, summary, summaries.ensemble(summary), manifest["kind"], {it: it for it in stages.summaries}
+        )
+        if settings.ensemble == "averaged":
+            move_up(path / "model")
+        write_manifest(path, manifest)
+    stages.team.wait()
+    return Run(summary, summaries.ensemble(summary), path)
+
+
+def _ensemble(stages: Stages, rows: Spool[Row]) -> tuple[Plain, Plain, Plain]:
+    """The manifest; how well the whole agrees with the rows; and how well each member does."""
+    settings = stages.settings
+    combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
+    manifest = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members, "combine": combine}
+    ensemble = plan_trained(stages.path, manifest, stages.options, Origin())(Rule(combine))
+    heard = list(processes.shared_out("scoring", partial(_heard, ensemble), rows, len(rows), stages.team))
+    ensemble.measure(heard)
+    if all(len({score.value for score in scores}) == 1 for own in heard for scores in own):
+        log.warning("the members came out the same, as neither a new head nor the order of the data set them apart")
+    joined = [[ensemble.combine(scores).value for scores in own] for own in heard]
+    by_member = {
+        name: _agreement(rows, [[scores[n].value for scores in own] for own in heard])
+        for n, name in enumerate(ensemble.labels)
+    }
+    return manifest | {"scales": ensemble.scales}, _agreement(rows, joined), by_member
+
+
+def _heard(ensemble: Ensemble, rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
+    return ensemble.hear([row.samples() for row in rows])
+
+
+def _average(stages: Stages, rows: Spool[Row]) -> tuple[Plain, Plain, Plain]:
+    folder = stages.path / "model"
+    values = [
+        [it.value for it in own]
+        for own in processes.scores_of(load(folder, **stages.options), rows, len(rows), stages.team)
+    ]
+    known = [value for own in values for value in own if value is not None]
+    manifest = read_manifest(folder) | {"mean": fmean(known), "scale": pstdev(known) or 1.0}
+    members = (name for name in stages.summaries if name.startswith("members/"))
+    return manifest, _agreement(rows, values), {it.replace("s/", "_"): stages.summaries[it]["after"] for it in members}
+
+
+def _agreement(rows: Spool[Row], values: list[list[float | None]]) -> Plain:
+    agreement = Agreement()
+    for row, own in zip(rows, values, strict=True):
+        agreement.add_all(row, own)
+    return agreement.metrics()

@@ -1,0 +1,232 @@
+"""`rewardkit judge train`: SFT, and then DPO on the model's own verdicts. Each stage is an ordinary run."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rewardkit.commands.evaluate.judge_check import measure
+from rewardkit.commands.generate.generate import generate
+from rewardkit.commands.outputs import write_rows
+from rewardkit.commands.results import Run
+from rewardkit.commands.train.align import align
+from rewardkit.commands.train.judge_settings import JudgeTrainSettings
+from rewardkit.commands.train.publishing import published
+from rewardkit.commands.train.run_report import write_report
+from rewardkit.commands.train.training import keep_own_defaults, read_data
+from rewardkit.core.console import collected_warnings, log
+from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import load
+from rewardkit.core.storage.files import MANIFEST, read_yaml, replacing
+from rewardkit.core.storage.ownership import Ledger
+from rewardkit.core.types import Sample
+from rewardkit.engine.artifacts.run_files import RECORD
+from rewardkit.engine.artifacts.run_folder import LOGS, RunFolder, read_manifest, write_manifest
+from rewardkit.engine.artifacts.staging import LOADED, RUN
+from rewardkit.engine.distributed import processes
+from rewardkit.engine.settings import TrainSettings
+from rewardkit.engine.templates.options import KWARGS
+from rewardkit.judges import training_examples
+from rewardkit.judges.settings import JudgeSettings
+from rewardkit.judges.training_examples import VERDICT_TOKENS, Lesson
+from rewardkit.preference.curation.split import thin_out
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.reader import Reader
+from rewardkit.preference.readers.formats import read_file
+from rewardkit.preference.rows import Row, fingerprint
+from rewardkit.preference.settings import DataSettings
+from rewardkit.reports import judge_summaries
+
+if TYPE_CHECKING:
+    from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+
+KEY_PROMPTS = 20
+_NEEDS = {
+    "pairwise": "a pairwise judge learns from pairs with a label",
+    "reference": "a reference judge learns from a reply, its `reference` and a true or false `label`",
+}
+_NOT_FOR_STAGES = {
+    *DataSettings.model_fields,
+    *("output", "overwrite", "push_to_hub", "eval_data", "eval_fraction", "max_eval_rows"),
+}
+_OF_A_STAGE = {*LOGS, MANIFEST, RECORD, "report.html", "README.md", "summary.json"}
+
+
+def train_judge(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
+    """Teach a small model to judge, from pairs or from replies marked against a reference. `load` opens the result."""
+    chosen = JudgeTrainSettings.parse({"model": model, "data": data, "output": output, **settings}, "judge train")
+    return published(chosen, lambda: _train(chosen))
+
+
+def _train(chosen: JudgeTrainSettings) -> Run:
+    began, path = time.perf_counter(), Path(chosen.output)
+    with collected_warnings() as warnings:
+        keep_own_defaults(chosen)
+        folder = RunFolder(path, "judge train", chosen.plain(), chosen.free_on_resume, chosen.overwrite)
+        mode, rows, held_out, tally = _read(chosen)
+        folder.check_data(fingerprint(rows, held_out))
+        spec = training_examples.taught_spec(mode, chosen.rubric) | (
+            {"show_reasoning": True} if chosen.show_reasoning else {}
+        )
+        taught = training_examples.lessons(rows, JudgeSettings.parse(spec, "judge train"), chosen.openers, chosen.seed)
+        examples = _that_fit(taught, _renderer(chosen, folder), tally)
+        if chosen.dry_run:
+            return align("sft", data=list(examples), output=path / "stages" / "sft", **_for_stages(chosen))
+        team = processes.join()
+        team.wait()
+        folder.begin({"mode": mode}, {})
+        course = Course(
+            chosen, spec | {"max_new_tokens": VERDICT_TOKENS}, thin_out(held_out, chosen.max_eval_rows), team
+        )
+        last = course.stage("sft", examples)
+        if chosen.dpo and len(mistakes := course.mistakes(last, examples)):
+            own = {"model": last, "tokenizer": None, "beta": chosen.beta, "learning_rate": chosen.dpo_learning_rate}
+            last = course.stage("dpo", mistakes, epochs=chosen.epochs or 1, **own)
+        elif chosen.dpo:
+            log.info("the judge's own verdicts were all right, so there is nothing for DPO to mend")
+    counts = {"rows": len(rows), "lessons": len(examples), "openers": sum(it["opener"] for it in examples)}
+    summary = {
+        **{"command": "judge train", "mode": mode},
+        **{"model": course.stages["sft"]["model"], "stages": course.stages, "own_verdicts": course.own_verdicts},
+        "data": counts | {"held_out": len(held_out), "notes": tally.plain() | course.tally.plain()},
+        **{"seconds": time.perf_counter() - began, "warnings": warnings},
+    }
+    if team.is_main:
+        _finish(folder, last, summary)
+    team.wait()
+    return Run(summary, judge_summaries.training(summary), path)
+
+
+def _read(settings: JudgeTrainSettings) -> tuple[str, Spool[Row], Spool[Row], Tally]:
+    mode: str | None = settings.mode
+
+    def objection(row: Row) -> str | None:
+        nonlocal mode
+        mode = mode or training_examples.mode_of(row)
+        fits = row.has_preference if mode == "pairwise" else mode and training_examples.mode_of(row) == mode
+        return None if fits else _NEEDS[mode] if mode else ", and ".join(_NEEDS.values())
+
+    reader = Reader(settings, objection)
+    parts = read_data(reader, settings)
+    assert mode
+    rows, held_out = (Spool(it for row in part for it in training_examples.judgements(row, mode)) for part in parts)
+    return mode, rows, held_out, reader.tally
+
+
+def _renderer(settings: JudgeTrainSettings, folder: RunFolder) -> "PolicyRenderer":
+    from rewardkit.engine.models.language_model import renderer_for
+    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.training.setup import read_as_in_run
+
+    source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+    max_length = read_as_in_run(source, settings, folder, date.today())
+    return renderer_for(source, max_length, source.uses_chat_template(settings))
+
+
+def _that_fit(examples: Iterator[Lesson], renderer: "PolicyRenderer", tally: Tally) -> Spool[Lesson]:
+    """A prompt that was cut would teach a verdict on what the judge cannot see."""
+    kept = Spool[Lesson]()
+    for example in examples:
+        if renderer.encode_prompt(example["prompt"], example, VERDICT_TOKENS).cut:
+            tally.add("examples dropped, as they are longer than max_length", example["row"])
+        else:
+            kept.append(example)
+    if not len(kept):
+        raise InputError(f"nothing is left to train on: {'; '.join(tally.lines())}. Raise --max-length.")
+    return kept
+
+
+def _asking(example: Lesson) -> Lesson:
+    return {name: example[name] for name in ("prompt", KWARGS) if name in example}
+
+
+def _for_stages(settings: JudgeTrainSettings) -> dict[str, Any]:
+    shared = settings.model_fields_set & TrainSettings.model_fields.keys() - _NOT_FOR_STAGES
+    return {name: getattr(settings, name) for name in shared} | {"eval_fraction": 0, "report_samples": 0}
+
+
+class Course:
+    """A stage that is finished is not done again, and one that was stopped goes on."""
+
+    def __init__(
+        self, settings: JudgeTrainSettings, spec: dict[str, Any], held_out: Spool[Row], team: processes.Team
+    ) -> None:
+        self.settings, self.spec, self.held_out, self.team = settings, spec, held_out, team
+        self.folder, self.tally = Path(settings.output) / "stages", Tally("held-out ")
+        self.stages: dict[str, dict[str, Any]] = {}
+        self.own_verdicts: dict[str, int] | None = None
+
+    def stage(self, algorithm: str, examples: Spool[Lesson], **changes: Any) -> Path:
+        run, data = self.folder / algorithm, self._written(f"{algorithm}.jsonl", examples)
+        if not (run / MANIFEST).exists():
+            align(algorithm, data=data, output=run, **_for_stages(self.settings) | changes)
+        if self.team.is_main:
+            manifest = read_manifest(run) | {"kind": "judge", "judge": self.spec}
+            for place in filter(Path.exists, (run, run / "adapter")):
+                write_manifest(place, manifest)
+        self.team.wait()
+        done = read_yaml(run / "summary.json")
+        self.stages[algorithm] = {"model": done["model"], "steps": done["steps"], "check": self._check(run)}
+        return run
+
+    def mistakes(self, run: Path, examples: Spool[Lesson]) -> Spool[Lesson]:
+        """The right verdict against a wrong one that the model gave."""
+        settings, output = self.settings, self.folder / "verdicts.jsonl"
+        most = min(len(examples), settings.dpo_examples or (settings.max_steps or len(examples)) * settings.batch_size)
+        asked = [n * len(examples) // most for n in range(most)]
+        prompts = self._written("asked.jsonl", Spool(_asking(examples[n]) | {"example": n} for n in asked))
+        if not output.exists():
+            generate(
+                **{"model": run, "data": prompts, "output": output, "max_new_tokens": VERDICT_TOKENS},
+                **settings.model_dump(include={"group_size", "seed", "max_length", "precision", "trust_remote_code"}),
+            )
+        pairs = Spool[Lesson]()
+        for _, record in read_file(output):
+            example = examples[record["example"]]
+            if wrong := [own for own in record["responses"] if Sample("", own).answer.strip() != example["response"]]:
+                pairs.append(_asking(example) | {"chosen": example["response"], "rejected": wrong[0]})
+        self.own_verdicts = {"examples": most, "mistaken": len(pairs)}
+        return pairs
+
+    def _written(self, name: str, records: Spool[Lesson]) -> Path:
+        self.team.wait()
+        if self.team.is_main:
+            write_rows(self.folder / name, records)
+        self.team.wait()
+        return self.folder / name
+
+    def _check(self, run: Path) -> dict[str, Any] | None:
+        from rewardkit.engine.kernels.allocator import free_device
+
+        if not len(self.held_out):
+            return None
+        options = self.settings.model_dump(include={"precision", "trust_remote_code"})
+        try:
+            return measure(load(run, **options), self.held_out, KEY_PROMPTS, self.team, self.tally)[0]
+        except ScoringError as error:
+            log.warning(f"on the held-out rows after {run.name.upper()}, {error}")
+            return None
+        finally:
+            free_device()
+
+
+def _finish(folder: RunFolder, last: Path, summary: dict[str, Any]) -> None:
+    ledger = Ledger(last, RUN)
+    for file in last.iterdir():
+        # A stage that has no ledger is known by its files' names.
+        if file.name in _OF_A_STAGE or not (ledger.owns(file) or LOADED.fullmatch(file.name)):
+            continue
+        with replacing(folder.path / file.name) as partial:
+            partial.unlink(missing_ok=True)
+            try:
+                os.link(file, partial)
+            except OSError:
+                shutil.copyfile(file, partial)
+    write_report(
+        folder, summary, judge_summaries.training(summary), "judge", {it: f"stages/{it}" for it in summary["stages"]}
+    )
+    write_manifest(folder.path, read_manifest(last))

@@ -1,0 +1,242 @@
+"""The course of every training command: check, prepare, train, save, report."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rewardkit.commands.outputs import write_rows
+from rewardkit.commands.results import Run
+from rewardkit.commands.train.run_report import write_report
+from rewardkit.core.console import collected_warnings, log
+from rewardkit.core.errors import InputError, TrainingError, explaining_out_of_memory
+from rewardkit.core.loading.extras import require
+from rewardkit.core.storage.files import read_json_lines
+from rewardkit.engine.artifacts.run_files import FINAL_MODEL, remove_checkpoints
+from rewardkit.engine.artifacts.run_folder import (
+    SUMMARY_VERSION,
+    RunFolder,
+    began_in_format,
+    open_run,
+    write_manifest,
+)
+from rewardkit.engine.artifacts.staging import move_up
+from rewardkit.engine.distributed import launch
+from rewardkit.engine.settings import TrainSettings
+from rewardkit.preference.curation import split
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.layouts.own_layout import records
+from rewardkit.preference.reader import Reader, Requirement
+from rewardkit.preference.rows import Row, fingerprint
+from rewardkit.reports import summaries
+
+if TYPE_CHECKING:
+    from rewardkit.engine.training.setup import Outcome, Prepared, Setup
+
+Prepare = Callable[["Setup"], "Prepared"]
+
+
+def run_training(command: str, settings: TrainSettings, requirement: Requirement | None, prepare: Prepare) -> Run:
+    began = time.perf_counter()
+    with collected_warnings() as warnings, ExitStack() as until_finished:
+        keep_own_defaults(settings)
+        settings = launch.with_launchers_choices(settings)
+        for tracker in settings.track:
+            require(tracker, tracker, f"--track {tracker}")
+        folder = RunFolder(
+            Path(settings.output), command, settings.plain(), settings.free_on_resume, settings.overwrite
+        )
+        only_prompts = requirement is None or requirement(Row("prompt", "prompts", "")) is None
+        reader = Reader(settings, requirement, only_prompts=only_prompts)
+        rows, held_out = read_data(reader, settings)
+        folder.check_data(fingerprint(rows, held_out))
+
+        # Only now, so that bad data is reported without the wait for torch.
+        from rewardkit.engine.kernels.allocator import free_device
+        from rewardkit.engine.training.setup import Setup
+
+        setup = Setup(settings, rows, split.thin_out(held_out, settings.max_eval_rows), reader.tally, folder)
+        cluster = setup.cluster
+        try:
+            with (
+                explaining_out_of_memory(TrainingError, partial(_memory_advice, settings, cluster.size)),
+                setup.resources,
+            ):
+                prepared = prepare(setup)
+                setup.plan_memory(prepared.needs)
+                memory = setup.memory
+                summary = _overview(setup, prepared, len(held_out))
+                if settings.dry_run:
+                    summary |= {"precision": setup.precision, "device": setup.device.type, "memory": memory}
+                    return Run(summary, summaries.dry_run(summary), folder.path, is_written=False)
+                if memory and memory["peak_bytes"] > memory["device_bytes"]:
+                    raise InputError(f"this run would not fit: {summaries.misfit(memory)}")
+                log.info(f"memory: {summaries.memory_plan(memory)}")
+                outcome = _train(setup, prepared, held_out, summary, until_finished)
+        finally:
+            cluster.dismiss()
+            setup.before_training.clear()
+            free_device()
+        summary |= {"seconds": time.perf_counter() - began, "warnings": warnings}
+        if cluster.is_main:
+            write_report(folder, summary, summaries.training(summary), outcome.manifest["kind"], tables=outcome.tables)
+            write_manifest(folder.path, outcome.manifest)
+            remove_checkpoints(folder.path)
+        cluster.wait()
+    return Run(summary, summaries.training(summary), folder.path)
+
+
+def keep_own_defaults(settings: TrainSettings) -> None:
+    """A run that is resumed goes on with the defaults that it began with."""
+    if began_in_format(Path(settings.output), settings.overwrite) == 1:
+        settings.take_format_1_defaults()
+
+
+def read_data(reader: Reader, settings: TrainSettings) -> tuple[Spool[Row], Spool[Row]]:
+    """(training rows, held-out rows) of the run that is open in `settings.output`, which records their prompts."""
+    folder = open_run(Path(settings.output))
+    is_format_1 = folder.began_in_format == 1
+    rows = reader.spool(settings.data)
+    if settings.eval_data is None:
+        key = split.format_1_key if is_format_1 else split.PROMPT_KEY
+        rows, held_out = split.hold_out(rows, settings.eval_fraction, key)
+    else:
+        held_out = reader.spool(settings.eval_data, for_testing=True)
+        if not is_format_1:
+            held_out = _without_training_prompts(held_out, rows, reader.tally)
+    if is_format_1:
+        split.warn_of_overlap(rows, held_out)
+    folder.trains(settings.model, (row.prompt_key for row in rows))
+    unused = [
+        name for name in settings.model_fields_set & settings.needs_held_out if getattr(settings, name) is not None
+    ]
+    if not len(held_out) and unused:
+        raise InputError(
+            f"`{min(unused)}` has no effect, as no rows are held out. Give --eval-data or --eval-fraction."
+        )
+    return rows, held_out
+
+
+def _without_training_prompts(evaluated: Spool[Row], rows: Spool[Row], tally: Tally) -> Spool[Row]:
+    """If that would leave none, as in a task with a fixed set of prompts, all stay and are not called held-out."""
+    unseen, seen = split.unseen_and_seen(evaluated, rows)
+    reason = "evaluation rows left out, as the training data has their prompt" if len(unseen) else summaries.ALL_SEEN
+    for row in seen:
+        tally.add(reason, row.where)
+    if len(unseen):
+        return unseen
+    log.warning("the training data has every prompt of --eval-data, so no figure of this run is a held-out one")
+    return seen
+
+
+def _memory_advice(settings: TrainSettings, processes: int) -> str:
+    """The settings that would help and are not yet in use."""
+    gathers_to_sample = settings.strategy in ("fsdp", "zero3") and getattr(settings, "generator", "local") == "local"
+    is_online = hasattr(settings, "generator")
+    ways = {
+        "--report-samples 0": gathers_to_sample and not is_online and getattr(settings, "report_samples", 0),
+        "--generator vllm": gathers_to_sample and is_online,
+        "a lower --micro-batch-tokens": True,
+        "--activation-checkpointing": not settings.activation_checkpointing,
+        "--strategy fsdp": processes > 1 and settings.strategy in ("ddp", "zero2"),
+        "--reference-cache": getattr(settings, "reference_cache", "") is None and not settings.lora_rank,
+        "--offload-frozen": not getattr(settings, "offload_frozen", True),
+        "--offload-optimizer": not settings.offload_optimizer and not settings.lora_rank,
+        "--load-in-4bit" if settings.lora_rank else "--lora-rank": not settings.load_in_4bit,
+        "another --vllm-memory-share": getattr(settings, "generator", "") == "vllm",
+        "a lower --max-length": True,
+    }
+    return f"Try {', '.join(way for way, helps in ways.items() if helps)}. --dry-run estimates what each saves."
+
+
+def _overview(setup: "Setup", prepared: "Prepared", held_out: int) -> dict[str, Any]:
+    from rewardkit.engine.training.load_balance import is_balanced_by_a_loss
+    from rewardkit.engine.training.schedule import Schedule
+
+    settings, needs = setup.settings, prepared.needs
+    has_frozen = not all(model.trained for model in needs.models) or getattr(settings, "reward", None) is not None
+    if getattr(settings, "offload_frozen", False) and not has_frozen:
+        raise InputError("`offload_frozen` has no effect, as this run holds no frozen model. Remove it.")
+    if settings.router_aux_loss_coef and not is_balanced_by_a_loss(setup.source.config):
+        raise InputError("`router_aux_loss_coef` has no effect, as the model declares no such loss. Remove it.")
+    if setup.device.type == "cpu" and (settings.offload_optimizer or getattr(settings, "offload_frozen", False)):
+        log.warning("offloading saves nothing without a GPU")
+    for line in setup.tally.lines() + setup.held_out_tally.lines():
+        log.info(line)
+    notes = setup.tally.plain() | setup.held_out_tally.plain()
+    return {
+        "format_version": SUMMARY_VERSION,
+        "command": setup.folder.command,
+        "model": setup.source.name or "a loaded model",
+        "steps": Schedule(settings, len(needs.data)).steps,
+        "strategy": launch.describe(settings.strategy, setup.processes),
+        "data": {"rows": len(setup.rows), "kept": len(needs.data), "held_out": held_out, "notes": notes},
+    }
+
+
+def _train(
+    setup: "Setup", prepared: "Prepared", held_out: Spool[Row], summary: dict[str, Any], until_finished: ExitStack
+) -> "Outcome":
+    """Every model lives inside this call, so its memory is free afterwards."""
+    from rewardkit.engine.models.export import save_heads
+    from rewardkit.engine.training.loop import Loop
+    from rewardkit.engine.training.schedule import Schedule
+    from rewardkit.engine.training.stopping import noting_signals
+
+    settings, cluster, folder = setup.settings, setup.cluster, setup.folder
+    cluster.check_shared(folder.path)
+    training = prepared.start()
+    schedule = Schedule(settings, len(prepared.needs.data))
+    rate = settings.learning_rate_for(training.method.network.weight_count)
+    loop = Loop(training.method, schedule, rate, setup.strategy)
+    log.info(
+        f"{schedule.steps:,} steps at learning rate {rate:g}, "
+        f"in {setup.precision} on {cluster.device.type}, {summary['strategy']}"
+    )
+    automatic = {"learning_rate": rate, "warmup_steps": schedule.warmup_steps, "eval_every": schedule.eval_every}
+    cluster.wait()
+    folder.begin(
+        setup.automatic | automatic,
+        {
+            "steps": schedule.steps,
+            "strategy": summary["strategy"],
+            "paths": setup.paths,
+            "memory": summaries.memory_plan(setup.memory),
+        },
+    )
+    if cluster.is_main and len(held_out) and settings.eval_data is None:
+        write_rows(folder.path / "held_out.jsonl", records(held_out))
+    cluster.wait()
+    for work in setup.before_training:
+        work()
+    done, tracking = loop.resume(folder), None
+    if settings.track and cluster.is_main:
+        from rewardkit.engine.training.tracking import Tracking
+
+        tracking = Tracking(settings.track, folder, done, lambda step: step == 1 or schedule.evaluates(step))
+        folder.listener = until_finished.enter_context(tracking).hear
+    # After the last step, the quickest way to save a run is to finish it.
+    loop.run(prepared.needs.data, folder, done, until_finished.enter_context(noting_signals()))
+    outcome = training.finish()
+    if tracking:
+        tracking.show(outcome.tables)
+    setup.save(training.method.network, folder.path / FINAL_MODEL)
+    if cluster.is_main:
+        if outcome.heads:
+            save_heads(outcome.heads, folder.path / FINAL_MODEL)
+        move_up(folder.path / FINAL_MODEL)
+    evaluations = cluster.gather(read_json_lines(folder.path / "evaluations.jsonl") if cluster.is_main else [])[0]
+    summary |= {
+        "paths": setup.paths,
+        "before": next((line for line in evaluations if line["step"] == 0), {}),
+        "after": evaluations[-1] if evaluations else {},
+        "findings": outcome.facts,
+        **outcome.summary,
+    }
+    summary["steps"] = summary.get("stopped") or summary["steps"]
+    if (floor := summary["before"].get("accuracy_interval")) and summary["after"]["accuracy"] < floor[0]:
+        log.warning(f"training lowered the held-out accuracy, from {summary['before']['accuracy']:.1%}")
+    return outcome

@@ -1,0 +1,1 @@
+"""From a name or a spec to the object that it stands for."""

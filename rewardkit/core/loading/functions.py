@@ -1,0 +1,136 @@
+"""A user's Python function as a reward."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from rewardkit.core.errors import BudgetError, InputError, ScoringError, first_line
+from rewardkit.core.reward import Reward
+from rewardkit.core.storage.files import digest
+from rewardkit.core.types import Sample, Score
+
+#: What code raises when it meets input that it did not expect, as `int(response)` does.
+_INPUT_ERRORS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    RecursionError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+def failed_score(error: BaseException) -> Score:
+    """For an exception in a user's reward. Others, such as OSError, speak of the infrastructure or of the row."""
+    response_fault = isinstance(error, _INPUT_ERRORS) and not isinstance(error, InputError | OSError)
+    return Score(None, first_line(error), response_fault=response_fault)
+
+
+class FunctionReward(Reward):
+    """An exception in the function fails that sample alone, and becomes its `reason`."""
+
+    def __init__(self, function: Callable[[Sample], Any]) -> None:
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self._source = _digest_of_its_file(function)
+        if inspect.iscoroutinefunction(function):
+            raise InputError(f"the reward function {self.name} is async. Write it as a plain function of one Sample.")
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            raise InputError(
+                f"the reward function {self.name} must take one argument: a Sample, with .prompt and .response"
+            ) from None
+        except ValueError:
+            pass  # some built-in functions do not tell their signature
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return [self._score_one(sample) for sample in samples]
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "source": self._source}
+
+    def _score_one(self, sample: Sample) -> Score:
+        try:
+            result = self.function(sample)
+        except BudgetError:
+            raise
+        except Exception as error:
+            return failed_score(error)
+        if isinstance(result, Score):
+            return result
+        if result is None or hasattr(result, "__float__"):
+            with suppress(TypeError, ValueError, RuntimeError):
+                return Score(result)
+        raise ScoringError(f"{self.name} returned {result!r:.60}. Return one number, None or a Score.")
+
+
+def _digest_of_its_file(function: Callable[..., Any]) -> str | None:
+    with suppress(TypeError, OSError):
+        return f"{digest(Path(inspect.getfile(function)).read_text(errors='replace')):016x}"
+    return None
+
+
+def as_reward(value: Any) -> Reward:
+    if isinstance(value, type) and issubclass(value, Reward):
+        try:
+            return value()
+        except TypeError as error:
+            raise InputError(f"cannot make a {value.__name__} ({first_line(error)}). Give an instance.") from error
+    if isinstance(value, Reward):
+        return value
+    if not callable(value):
+        raise InputError(f"{value!r:.60} is neither a function nor a Reward")
+    return FunctionReward(value)
+
+
+def import_ours(entry: str) -> Any:
+    """From `module:name`. The working folder is not searched: it may be a stranger's model folder."""
+    module, _, name = entry.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def is_python_file(name: str) -> bool:
+    return name.lower().endswith(".py")
+
+
+def import_object(source: str, name: str) -> Any:
+    """`name` from a user's Python file or module."""
+    try:
+        module = _import_file(Path(source)) if is_python_file(source) else _import_module(source)
+    except Exception as error:
+        raise InputError(f"cannot import {source} ({first_line(error)}). Mend it, or check the path.") from error
+    if not hasattr(module, name):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{source} has no {name!r}. It has: {', '.join(defined) or 'no functions'}.")
+    return getattr(module, name)
+
+
+def _import_module(name: str) -> Any:
+    # An installed command, unlike `python`, does not look in the working folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> Any:
+    path = path.resolve()
+    loader = SourceFileLoader(f"_rewardkit_user_{digest(str(path)):x}", str(path))
+    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # Compiled afresh: cached bytecode misses an edit that keeps the file's size and second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module

@@ -1,0 +1,318 @@
+"""`load`: from a path, a name, a function or a nested description to a reward.
+
+A whole spec is checked before any part of it is built, so a mistake in its last member costs no model load.
+"""
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from rewardkit.core.combinators import ByTask, Sum, gate
+from rewardkit.core.errors import InputError
+from rewardkit.core.loading.functions import as_reward, import_object, import_ours, is_python_file
+from rewardkit.core.loading.hub import local_folder
+from rewardkit.core.loading.unloaded import Unloaded, left_out
+from rewardkit.core.reward import Reward
+from rewardkit.core.settings import Settings, describe, suggestion
+from rewardkit.core.storage import output_lock
+from rewardkit.core.storage.documents import parse_yaml, read_document
+from rewardkit.core.storage.files import MANIFEST, read_yaml
+
+Builder = Callable[[], Reward]
+
+# Named, not imported: most of these live in layers above this one.
+_NEED_OPTIONS = {
+    "model": "rewardkit.reward_models.spec:ModelSpec",
+    "function": "rewardkit.core.loading.specs:FunctionSpec",
+    "sum": "rewardkit.core.loading.specs:SumSpec",
+    "gate": "rewardkit.core.loading.specs:GateSpec",
+    "by-task": "rewardkit.core.loading.specs:ByTaskSpec",
+    "judge": "rewardkit.judges.spec:JudgeSpec",
+    "panel": "rewardkit.judges.panel:PanelSpec",
+    "cascade": "rewardkit.judges.cascade:CascadeSpec",
+    "corrected": "rewardkit.judges.noise:CorrectedSpec",
+    "likelihood": "rewardkit.reward_models.likelihood:LikelihoodSpec",
+    "mixture": "rewardkit.reward_models.mixture.spec:MixtureSpec",
+    "critique": "rewardkit.reward_models.critique.spec:CritiqueSpec",
+    "process": "rewardkit.reward_models.process.spec:ProcessSpec",
+    "implicit": "rewardkit.reward_models.implicit:ImplicitSpec",
+    "ensemble": "rewardkit.robustness.ensembles.spec:EnsembleSpec",
+    "calibrated": "rewardkit.robustness.calibrated:CalibratedSpec",
+    "step-judge": "rewardkit.judges.steps.judge:StepJudgeSpec",
+    "metric": "rewardkit.integrations.metric_spec:MetricSpec",
+    "served": "rewardkit.serving.client:ServedSpec",
+    "vllm": "rewardkit.serving.vllm:VllmSpec",
+}
+_VERIFIERS = {
+    "math": "rewardkit.verifiers.math.verifier:Math",
+    "code": "rewardkit.verifiers.code.verifier:Code",
+    "instructions": "rewardkit.verifiers.instructions:Instructions",
+    "json": "rewardkit.verifiers.structured:Json",
+    "tools": "rewardkit.verifiers.tool_calls:ToolCalls",
+    "think": "rewardkit.verifiers.structured:Think",
+    "choice": "rewardkit.verifiers.choice:Choice",
+    "exact": "rewardkit.verifiers.matching:Exact",
+    "f1": "rewardkit.verifiers.matching:F1",
+    "regex": "rewardkit.verifiers.matching:Regex",
+    "length": "rewardkit.verifiers.length:Length",
+    "repetition": "rewardkit.verifiers.length:Repetition",
+}
+SPEC_TYPES = _NEED_OPTIONS | _VERIFIERS
+_TRAINED_HERE = ("model", "mixture", "critique", "process", "implicit", "ensemble")
+_WITH_WEIGHTS = (*_TRAINED_HERE, "likelihood")
+_ON_A_SERVER = ("served", "vllm")
+_SCHEMES = ("http://", "https://")
+#: What a spec that came with a model may not do unasked: run code, call a server, or write files.
+_TYPES_ON_TRUST = ("function", "metric", "code", "served", "vllm")
+_SETTINGS_ON_TRUST = ("trust_remote_code", "base_url", "cache")
+MOST_NESTED = 32
+MOST_REWARDS = 1000
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The way that led to a spec."""
+
+    #: Spec files, outermost first.
+    files: tuple[Path, ...] = ()
+    #: Every model that the spec would load is noted here.
+    models: list[Any] = field(default_factory=list)
+    #: The real paths of the files and model folders on the way.
+    entered: tuple[str, ...] = ()
+    #: The first spec file on the way that came with a model, unless the user trusts it.
+    untrusted: Path | None = None
+    is_trusted: bool = False
+    depth: int = 0
+    rewards: Iterator[int] = field(default_factory=lambda: count(1))
+
+    def inside(self, path: Path) -> "Origin":
+        if (real := os.path.realpath(path)) in self.entered:
+            raise InputError(f"{path} includes itself. Remove that member.")
+        return replace(self, entered=(*self.entered, real))
+
+    def deeper(self) -> "Origin":
+        if self.depth >= MOST_NESTED:
+            raise InputError(f"the spec is nested more than {MOST_NESTED} deep, or includes itself. Flatten it.")
+        if next(self.rewards) > MOST_REWARDS:
+            raise InputError(f"the spec holds more than {MOST_REWARDS:,} rewards and files. Remove some.")
+        return replace(self, depth=self.depth + 1)
+
+    def locate(self, path: str) -> str:
+        """A relative path is looked for beside its spec file, then in the working folder."""
+        path = os.path.expanduser(path)
+        if self.files and (beside := self.files[-1].parent / path).exists():
+            return str(beside)
+        return path
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A reward that has been checked. Call it to build it."""
+
+    build: Builder
+    name: str | None = None
+    models: Sequence[Any] = ()
+    #: The name of the weights that `build` itself loads, if it does.
+    weights: str | None = None
+
+    def __call__(self) -> Reward:
+        if self.weights and (missing := left_out.get()):
+            missing.models.append(self.weights)
+            return Unloaded(self.name or self.weights)
+        reward = self.build()
+        if self.name:
+            reward.name = self.name
+        return reward
+
+
+class Spec(Settings):
+    name: str | None = Field(None, description="What the reward is called in parts and reports.")
+
+    @abstractmethod
+    def plan(self, origin: Origin) -> Builder:
+        """Check all that can be checked cheaply, and return what builds the reward."""
+
+
+class FunctionSpec(Spec):
+    path: str
+
+    def plan(self, origin: Origin) -> Builder:
+        source, _, name = self.path.rpartition(":")
+        if not source:
+            raise InputError(f"{self.path!r} names no function. Write it as file.py:name or module:name.")
+        reward = as_reward(import_object(origin.locate(source) if is_python_file(source) else source, name))
+        return lambda: reward
+
+
+class SumSpec(Spec):
+    members: list[Any] = Field(min_length=1)
+    weights: list[float] | None = None
+
+    def plan(self, origin: Origin) -> Builder:
+        weights = [1.0] * len(self.members) if self.weights is None else self.weights
+        if len(weights) != len(self.members):
+            raise InputError(f"a sum has {len(self.members)} members and {len(weights)} weights. Give one for each.")
+        members = [plan(member, origin) for member in self.members]
+        return lambda: Sum([build() for build in members], weights)
+
+
+class GateSpec(Spec):
+    reward: Any
+    must_pass: list[Any] = Field(min_length=1)
+    otherwise: float
+    threshold: float | None = None
+
+    def plan(self, origin: Origin) -> Builder:
+        reward, checks = plan(self.reward, origin), [plan(check, origin) for check in self.must_pass]
+        return lambda: gate(
+            reward(), must_pass=[build() for build in checks], otherwise=self.otherwise, threshold=self.threshold
+        )
+
+
+class ByTaskSpec(Spec):
+    rewards: dict[str | bool | int, Any] = Field(min_length=1)
+    column: str = "task"
+    otherwise: Any = None
+
+    def plan(self, origin: Origin) -> Builder:
+        rewards = {str(task): _plan_or_constant(spec, origin) for task, spec in self.rewards.items()}
+        rest = None if self.otherwise is None else _plan_or_constant(self.otherwise, origin)
+        return lambda: ByTask({task: build() for task, build in rewards.items()}, self.column, rest() if rest else None)
+
+
+def _plan_or_constant(spec: Any, origin: Origin) -> Planned:
+    """A number serves a task that has no judge to pass."""
+    return (
+        plan(lambda sample: spec, origin, {"name": f"{spec}"}) if isinstance(spec, int | float) else plan(spec, origin)
+    )
+
+
+def load(spec: Any, **options: Any) -> Reward:
+    """Make a reward.
+
+    `spec` is a model folder or hub id, a loaded classifier, a built-in name such as "length", "file.py:name",
+    "module:name", a function of one Sample, a Reward, a server's address, or a dict or YAML or JSON file whose `type`
+    chooses among these. `options` are further keys of the spec: `load(classifier, label="POSITIVE")`.
+    """
+    return plan(spec, Origin(), options)()
+
+
+def plan(spec: Any, origin: Origin | None = None, options: Mapping[str, Any] | None = None) -> Planned:
+    origin, options = (origin or Origin()).deeper(), options or {}
+    if isinstance(spec, os.PathLike):
+        spec = os.fspath(spec)
+    if isinstance(spec, str):
+        is_file = spec.lower().endswith((".yaml", ".yml", ".json")) and not os.path.isdir(origin.locate(spec))
+        if is_file and not spec.lstrip().startswith(("{", *_SCHEMES)):
+            spec = {"type": "file", "path": spec}
+        else:
+            spec = _expand(spec, origin)
+    elif hasattr(spec, "config") and hasattr(spec, "state_dict"):
+        spec = {"type": "model", "path": spec}
+    elif hasattr(spec, "compute") and hasattr(spec, "add_batch"):
+        spec = {"type": "metric", "path": spec}
+    elif isinstance(spec, list | tuple) and spec and all(str(it).startswith(_SCHEMES) for it in spec):
+        spec = {"type": "served", "url": spec}
+    if isinstance(spec, Mapping):
+        return _plan_typed({**spec, **options}, origin)
+    if unknown := options.keys() - {"name"}:
+        raise InputError(f"a function or Reward takes no option but `name`, and got: {', '.join(sorted(unknown))}")
+    reward = as_reward(spec)
+    return Planned(lambda: reward, options.get("name"))
+
+
+def _expand(text: str, origin: Origin) -> Any:
+    if text.lstrip().startswith("{"):
+        return parse_yaml(text, "the reward spec")
+    if text.startswith(_SCHEMES):
+        return {"type": "served", "url": text}
+    if text in _VERIFIERS:
+        return {"type": text}
+    if not os.path.exists(origin.locate(text)) and (is_python_file(text) or re.search(r":[A-Za-z_]\w*$", text)):
+        return {"type": "function", "path": text}
+    return {"type": "model", "path": text}
+
+
+def _plan_file(options: dict[str, Any], origin: Origin) -> Planned:
+    if not isinstance(name := options.pop("path", None), str | os.PathLike):
+        raise InputError("a reward of type file needs the `path` of a spec.")
+    path = Path(origin.locate(os.fspath(name)))
+    origin, content = origin.inside(path), read_document(path)
+    if not (origin.untrusted or origin.is_trusted) and _lies_in_a_model_folder(path):
+        is_trusted = options.pop("trust_remote_code", None) is True
+        origin = replace(origin, untrusted=None if is_trusted else path, is_trusted=is_trusted)
+    try:
+        if not isinstance(content, str | dict | list):
+            raise InputError("it holds no spec. Write one, such as `type: length`.")
+        return plan(content, replace(origin, files=(*origin.files, path.resolve())), options)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _lies_in_a_model_folder(file: Path) -> bool:
+    """A file of the hub's cache is a link out of its folder, and a user's link may lead into one."""
+    for folder in (*Path(os.path.abspath(file)).parents, *file.resolve().parents):
+        is_ours_or_an_adapter = any(os.path.exists(folder / name) for name in (MANIFEST, "adapter_config.json"))
+        if is_ours_or_an_adapter or (os.path.exists(folder / "config.json") and any(folder.glob("*.safetensors"))):
+            return True
+    return False
+
+
+def _refuse_without_trust(kind: str, fields: Mapping[str, Any], origin: Origin) -> None:
+    asked = [f"a reward of type {kind}"] * (kind in _TYPES_ON_TRUST)
+    asked += [f"`{name}`" for name in _SETTINGS_ON_TRUST if fields.get(name)]
+    if origin.untrusted and asked:
+        raise InputError(
+            f"{asked[0]} is not allowed in a spec that lies in a model folder. If you have read it and trust it, "
+            f"give '{{type: file, path: {origin.untrusted}, trust_remote_code: true}}'."
+        )
+
+
+def _trained_kind(path: Any, origin: Origin) -> str | None:
+    if not isinstance(path, str | os.PathLike):
+        return None
+    file = Path(origin.locate(os.fspath(path)), MANIFEST)
+    return manifest.get("kind") if file.is_file() and isinstance(manifest := read_yaml(file), dict) else None
+
+
+def _downloaded(fields: dict[str, Any], path: str) -> dict[str, Any]:
+    if (copy := local_folder(path, fields.get("revision"))) == path:
+        return fields
+    return {"name": path.rpartition("/")[2], **{k: v for k, v in fields.items() if k != "revision"}, "path": copy}
+
+
+def _plan_typed(fields: dict[str, Any], origin: Origin) -> Planned:
+    kind = str(fields.pop("type", ""))
+    if kind == "file":
+        return _plan_file(fields, origin)
+    _refuse_without_trust(kind, fields, origin)
+    if kind in _TRAINED_HERE and isinstance(fields.get("path"), str):
+        fields = _downloaded(fields, origin.locate(fields["path"]))
+    if kind == "model" and (trained := _trained_kind(fields.get("path"), origin)) in (*_TRAINED_HERE, "judge"):
+        kind = str(trained)
+        if kind == "judge":
+            fields["model"] = fields.pop("path")
+    if kind not in SPEC_TYPES:
+        raise InputError(
+            f"a reward spec needs a `type` out of {', '.join(SPEC_TYPES)}; got {kind!r}.{suggestion(kind, SPEC_TYPES)}"
+        )
+    spec = import_ours(SPEC_TYPES[kind]).parse(fields, f"a reward of type {kind}")
+    if kind in _ON_A_SERVER and output_lock.is_dry_run():
+        return Planned(partial(_not_contacted, ", ".join(spec.url)), spec.name, origin.models)
+    has_weights = kind in _WITH_WEIGHTS and not fields.get("members")
+    weights = str(describe(fields.get("path", kind))) if has_weights else None
+    return Planned(spec.plan(origin), spec.name, origin.models, weights)
+
+
+def _not_contacted(url: str) -> Reward:
+    if missing := left_out.get():
+        missing.servers.append(url)
+    return Unloaded(url)

@@ -1,0 +1,103 @@
+"""Clearing a run's folder. Its ledger says what may be deleted; the names here only say what must not stay."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rewardkit.core.storage.files import MANIFEST
+from rewardkit.core.storage.ownership import GROWING, Ledger, ledger_name, set_aside
+from rewardkit.engine.artifacts.staging import (
+    GOING,
+    LOADED,
+    OLD,
+    RUN,
+    delete_recorded,
+    recover,
+    remove_empty_parents,
+    remove_folder,
+)
+
+RECORD = "run.yaml"
+STEP_LOGS = ("metrics.jsonl", "evaluations.jsonl", "rollouts.jsonl", "alarms.jsonl")
+#: Where the final model is saved, before it moves up into the run's folder.
+FINAL_MODEL = ".model"
+
+# These match paths inside a run. Those of folders end in a slash.
+_STAGE = r"(members/\d+|backbone|stages/(sft|dpo|first|probe|proxy-\d+-seed-\d+))/"
+_MODEL = r"((best|\.?model)/)?(adapter/)?(additional_chat_templates/)?"
+_CHECKPOINTS = r"checkpoints/(step-\d+/|adapter/|features/([0-9a-f]+/)?)?"
+_FOLDER = re.compile(rf"members/|stages/|({_STAGE})?({_MODEL}|{_CHECKPOINTS}|tensorboard/)")
+_FEATURES = r"checkpoints/features/[0-9a-f]+/[0-9a-f]{32}\.safetensors"
+_LOG = "|".join(map(re.escape, STEP_LOGS))
+_OF_A_RUN = (
+    rf"{_MODEL}({LOADED.pattern}|README\.md)|{_MODEL}(?<=templates/).+\.jinja|{_LOG}|report\.html|summary\.json"
+    rf"|{re.escape(RECORD)}|held_out\.jsonl|tensorboard/events\.out\.tfevents\..+|{_FEATURES}|checkpoints/adapter/adapter_.+"
+)
+#: What a new run would take for its own finished work.
+_READ_BACK = re.compile(
+    rf"{re.escape(MANIFEST)}|{_LOG}|{_STAGE}({_OF_A_RUN}|{re.escape(ledger_name(RUN))})"
+    r"|stages/(sft|dpo|asked|verdicts|targets|samples-\d+)\.jsonl(\.unfinished)?"
+)
+_ANY_FILE = re.compile(f"{_READ_BACK.pattern}|{_OF_A_RUN}")
+_INTERRUPTED = re.compile(rf"\.(.+?)\.({OLD}|{GOING}|partial)")
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The oldest first. A folder in which only a user's files are left is none."""
+    steps = {path: path.name.removeprefix("step-") for path in folder.glob("step-*")}
+    saved = [
+        path
+        for path, step in steps.items()
+        if step.isdecimal() and ((path / "state.json").exists() or any(path.glob("part-*.safetensors")))
+    ]
+    return sorted(saved, key=lambda path: int(steps[path]))
+
+
+def _entries(run: Path, inside: str = "") -> Iterator[str]:
+    """The paths of all that lies in the folders which a run makes. Of links, only `checkpoints` is followed."""
+    for path in sorted((run / inside).iterdir()):
+        name = inside + path.name
+        yield name
+        if _FOLDER.fullmatch(f"{name}/") and path.is_dir() and (path.name == "checkpoints" or not path.is_symlink()):
+            yield from _entries(run, f"{name}/")
+
+
+def tidy(run: Path) -> None:
+    """Finish or undo the writes that a kill interrupted."""
+    for name in list(_entries(run)):
+        if found := _INTERRUPTED.fullmatch(Path(name).name):
+            target = Path(name).with_name(found[1]).as_posix()
+            if _FOLDER.fullmatch(f"{target}/"):
+                recover(run / target)
+            elif _ANY_FILE.fullmatch(target):
+                (run / name).unlink()
+
+
+def remove_checkpoints(run: Path) -> None:
+    folder = run / "checkpoints"
+    for checkpoint in checkpoints_in(folder):
+        remove_folder(checkpoint)
+        remove_empty_parents(checkpoint, run)
+    delete_recorded(Ledger(run, RUN), under=folder.name)
+
+
+def clear(run: Path, is_all_recorded: bool) -> None:
+    """Before a new run. The ledger stays throughout, so that the folder is known for a run's after a kill."""
+    ledger = Ledger(run, RUN)
+    ledger.add({})
+    stages = [name for name in _entries(run) if re.fullmatch(_STAGE, f"{name}/")]
+    for name in ("", *stages):
+        remove_checkpoints(run / name)
+    delete_recorded(ledger)
+    stale = _READ_BACK if is_all_recorded else _ANY_FILE
+    leftovers = [run / name for name in _entries(run) if stale.fullmatch(name)]
+    set_aside(sorted(leftovers, key=lambda file: (file.name != MANIFEST, file == run / RECORD)))
+    for file in leftovers:
+        remove_empty_parents(file, run)
+    ledger.forget()
+
+
+def adopt(run: Path) -> None:
+    """Begin the ledger of a run that has none, with the files that it cannot go on without writing to."""
+    own = re.compile(rf"{re.escape(RECORD)}|{_LOG}|{_FEATURES}")
+    Ledger(run, RUN).add({run / name: GROWING for name in _entries(run) if own.fullmatch(name)})

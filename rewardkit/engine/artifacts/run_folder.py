@@ -1,0 +1,300 @@
+"""A run's folder: what it holds, and when it may be resumed or replaced."""
+
+import hashlib
+import json
+import os
+import platform
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rewardkit.core.console import is_main_process
+from rewardkit.core.errors import InputError
+from rewardkit.core.storage import ownership
+from rewardkit.core.storage.files import (
+    MANIFEST,
+    check_version,
+    explaining_disk_faults,
+    read_yaml,
+    sync,
+    to_json,
+    write_json,
+    write_text,
+)
+from rewardkit.core.storage.output_lock import ANSWERS, claim, current, kept_for
+from rewardkit.core.version import __version__
+from rewardkit.engine.artifacts import run_files, trained_prompts
+from rewardkit.engine.artifacts.run_files import RECORD, STEP_LOGS
+from rewardkit.engine.artifacts.staging import RUN
+from rewardkit.engine.artifacts.trained_prompts import TrainedPrompts
+
+#: Of run.yaml. Format 1 split by the exact prompt, and had the `format_1_defaults` of its settings.
+FORMAT_VERSION = 2
+MANIFEST_VERSION = 1
+SUMMARY_VERSION = 1
+HEADS = "heads.safetensors"
+#: All that a run appends to.
+LOGS = (*STEP_LOGS, ownership.ledger_name(RUN))
+MODEL_SETTINGS = ("model", "tokenizer", "reward", "monitor", "critic", "average_with", "constraint", "proxy", "gold")
+_MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")
+_OF_MEMBERS = ("members/*/*.safetensors", "backbone/*.safetensors")
+_TO_RESUME = {
+    *("began_in_format", "command", "settings", "left_open"),
+    *("data_fingerprint", "model_fingerprints", "versions"),
+}
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """What training recorded about a model; empty for one that was not trained here."""
+    if not (folder / MANIFEST).exists():
+        if (folder / RECORD).exists():
+            raise InputError(f"{folder} is an unfinished run. Give its command again to finish it.")
+        return {}
+    manifest = read_yaml(folder / MANIFEST)
+    check_version(manifest, MANIFEST_VERSION, folder / MANIFEST)
+    return manifest
+
+
+def write_manifest(folder: Path, fields: Mapping[str, Any]) -> None:
+    write_json(folder / MANIFEST, {"format_version": MANIFEST_VERSION, "rewardkit": __version__, **fields})
+
+
+def _open_runs() -> dict[Path, "RunFolder"]:
+    command = current.get()
+    assert command, "a run is opened by a public function"
+    return command.runs
+
+
+def open_run(path: Path) -> "RunFolder":
+    """The run that this command has opened in `path`."""
+    return _open_runs()[path.resolve()]
+
+
+def _enclosing_run(path: Path) -> "RunFolder | None":
+    return next(filter(None, map(_open_runs().get, path.resolve().parents)), None)
+
+
+def _record_if_ours(path: Path) -> dict[str, Any]:
+    """Empty if there is no run.yaml, or it is someone else's: the name is a usual one for a config."""
+    with suppress(InputError):
+        record = read_yaml(path / RECORD)
+        if isinstance(record, dict) and record.keys() >= {"format_version", "id", "command"}:
+            return record
+    return {}
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    """A run.yaml of any format, in the newest."""
+    record = read_yaml(path / RECORD)
+    check_version(record, FORMAT_VERSION, path / RECORD)
+    if record["format_version"] == 1:
+        record |= {"format_version": 2, "began_in_format": 1}
+    if not record.keys() >= _TO_RESUME:
+        raise InputError(f"{path / RECORD} is cut off. Copy it again. {_OR_AFRESH}")
+    return record
+
+
+def began_in_format(path: Path, overwrite: bool) -> int:
+    """The format whose split and defaults the run in `path` keeps. A stage follows the run that it is part of."""
+    if enclosing := _enclosing_run(path):
+        return enclosing.began_in_format
+    if overwrite or not _record_if_ours(path) or (path / MANIFEST).exists():
+        return FORMAT_VERSION
+    return _read_record(path)["began_in_format"]
+
+
+class RunFolder:
+    """Nothing is written before `begin`, so bad input never costs a user an earlier run."""
+
+    def __init__(self, path: Path, command: str, settings: dict[str, Any], free: set[str], overwrite: bool) -> None:
+        self.path, self.command, self.settings, self.overwrite = path, command, settings, overwrite
+        self.writes = is_main_process()
+        #: Told of all that is added to a log.
+        self.listener: Callable[[str, Sequence[Mapping[str, Any]]], None] | None = None
+        self._earlier: dict[str, Any] | None = None
+        self._enclosing = _enclosing_run(path)
+        self._logs_in_use: set[str] = set()
+        self._check_place()
+        if not settings.get("dry_run"):
+            claim(path, is_folder=True, afresh=overwrite)
+            self.ledger = ownership.own(path, RUN)
+        self._models = model_fingerprints(settings)
+        if (path / RECORD).exists() and not overwrite:
+            self._earlier = self._resumable(free)
+        self.began_in_format = began_in_format(path, overwrite)
+        _open_runs()[path.resolve()] = self
+
+    def trains(self, model: Any, prompt_keys: Iterable[int]) -> None:
+        """Say what the run starts from and learns from. Neither is read until `prompts` is."""
+        self._start = model
+        self._prompt_keys = prompt_keys
+
+    @cached_property
+    def prompts(self) -> TrainedPrompts:
+        """A stage has those of the whole run, as its own rows may be made from them: a judge's questions, say."""
+        if self._enclosing:
+            return self._enclosing.prompts
+        inherited = trained_prompts.of_model(self._start)
+        return TrainedPrompts(inherited.keys.union(self._prompt_keys), inherited.is_complete)
+
+    def chosen_earlier(self, name: str) -> Any:
+        """The value that a setting had when this run began, if it is being resumed. A stage asks its whole run next."""
+        own = self._earlier["settings"].get(name) if self._earlier else None
+        return self._enclosing.chosen_earlier(name) if own is None and self._enclosing else own
+
+    def check_data(self, fingerprint: str) -> None:
+        self.fingerprint = fingerprint
+        if self._earlier and self._earlier["data_fingerprint"] != fingerprint:
+            raise InputError(f"the data has changed since the run in {self.path} began. {_CURE}")
+
+    def begin(self, automatic: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+        """Record the run. `automatic` holds the values chosen for settings that were left open."""
+        if not self.writes:
+            return
+        prompts = self.prompts
+        with explaining_disk_faults(self.path):
+            self._make_room()
+        chosen = {name: value for name, value in automatic.items() if value != self.settings[name]}
+        self.record = {
+            "format_version": FORMAT_VERSION,
+            "began_in_format": self.began_in_format,
+            "id": (self._earlier or {}).get("id") or uuid.uuid4().hex[:12],
+            "command": self.command,
+            "settings": self.settings | chosen,
+            "left_open": {name: self.settings[name] for name in chosen},
+            **facts,
+            "data_fingerprint": self.fingerprint,
+            "model_fingerprints": self._models,
+            "versions": _versions(),
+        }
+        write_text(
+            self.path / RECORD, yaml.safe_dump(json.loads(to_json(self.record)), sort_keys=False, allow_unicode=True)
+        )
+        prompts.write(self.path)
+        if self._earlier and (self.path / "best" / MANIFEST).exists():
+            prompts.write(self.path / "best")
+
+    def _make_room(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        has_ledger = self.ledger.path.exists()
+        earlier = _record_if_ours(self.path)
+        run_files.tidy(self.path)
+        if not self._earlier:
+            # A run that began in format 1 wrote files before it had a ledger.
+            is_all_recorded = has_ledger and (not earlier or earlier.get("began_in_format", 1) > 1)
+            run_files.clear(self.path, is_all_recorded)
+        elif not has_ledger:
+            run_files.adopt(self.path)
+        if self.overwrite and earlier:
+            shutil.rmtree(kept_for(self.path, ANSWERS, is_folder=True), ignore_errors=True)
+        ownership.set_aside(self.path / log for log in STEP_LOGS if not self.ledger.owns(self.path / log))
+
+    def append(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:
+        if self.writes and lines:
+            file = self.path / log
+            with explaining_disk_faults(file):
+                if log not in self._logs_in_use:
+                    self.ledger.make_way({file: ownership.GROWING})
+                    self._logs_in_use.add(log)
+                with file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
+                    stream.writelines(to_json(line) + "\n" for line in lines)
+            if self.listener:
+                self.listener(log, lines)
+
+    def log_sizes(self) -> dict[str, int]:
+        """For a checkpoint, which must not outlast the lines that it counts."""
+        logs = [self.path / log for log in STEP_LOGS if (self.path / log).exists()]
+        with explaining_disk_faults(self.path):
+            sync(*logs, *self.path.glob(self.ledger.path.name))
+        return {log.name: log.stat().st_size for log in logs}
+
+    def rewind(self, sizes: Mapping[str, int]) -> None:
+        """Forget the steps after a checkpoint, which are about to be taken again."""
+        if not self.writes:
+            return
+        found = self.log_sizes()
+        if cut := next((log for log in sizes if found.get(log, 0) < sizes[log]), None):
+            raise InputError(f"{self.path / cut} has lost lines since the last checkpoint. Copy it again. {_OR_AFRESH}")
+        for log in found:
+            os.truncate(self.path / log, sizes.get(log, 0))
+
+    def _check_place(self) -> None:
+        existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(
+                f"cannot write to {self.path}: {existing} is not a writable folder. Choose another output."
+            )
+        ledger = ownership.Ledger(self.path, RUN)
+        is_a_run = self._enclosing or ledger.path.exists() or _record_if_ours(self.path)
+        if not is_a_run and any(self.path.glob("[!.]*")):
+            raise InputError(
+                f"{self.path} holds files that are not a run's. Choose a new or empty folder for the output."
+            )
+        may_clear = self.overwrite or self._enclosing
+        if not may_clear and not _record_if_ours(self.path) and any(map(Path.exists, ledger.entries())):
+            raise InputError(f"{self.path} holds the files of a run, but its {RECORD} is missing or damaged. {_CURE}")
+        for name in (*MODEL_SETTINGS, "data", "eval_data", "reference_cache"):
+            if any(path.resolve().is_relative_to(self.path.resolve()) for path in _paths_in(self.settings.get(name))):
+                raise InputError(f"`{name}` lies in the output folder {self.path}. Choose another output.")
+
+    def _resumable(self, free: set[str]) -> dict[str, Any]:
+        if (self.path / MANIFEST).exists():
+            raise InputError(f"{self.path} holds a finished run. {_CURE}")
+        earlier = _read_record(self.path)
+        then = {"command": earlier["command"], **earlier["settings"], **earlier["left_open"]}
+        now = {"command": self.command, **self.settings}
+        if changes := ", ".join(changes_between(then, {name: now[name] for name in now if name not in free})):
+            raise InputError(f"{self.path} holds an unfinished run with other settings: {changes}. {_CURE}")
+        for folder, fingerprint in earlier["model_fingerprints"].items():
+            if self._models.get(folder) != fingerprint:
+                raise InputError(f"the model in {folder} has changed since the run in {self.path} began. {_CURE}")
+        return earlier
+
+
+_CURE = "Choose another output, or replace that run with --overwrite."
+_OR_AFRESH = "Failing that, start afresh with --overwrite."
+
+
+def changes_between(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    changed = [name for name in now if name in then and then[name] != now[name]]
+    return [f"{name} was {then[name]!r} and is now {now[name]!r}" for name in changed]
+
+
+def model_fingerprints(settings: Mapping[str, Any]) -> dict[str, str]:
+    paths = (path for name in MODEL_SETTINGS for path in _paths_in(settings.get(name)))
+    return {str(path): model_fingerprint(path) for path in paths if _holds_a_model(path)}
+
+
+def _holds_a_model(path: Path) -> bool:
+    return any(path.glob("*config.json")) or (path / MANIFEST).exists()
+
+
+def _paths_in(setting: Any) -> Iterator[Path]:
+    if isinstance(setting, dict | list):
+        for item in setting.values() if isinstance(setting, dict) else setting:
+            yield from _paths_in(item)
+    elif isinstance(setting, str) and os.path.exists(os.path.expanduser(setting)):
+        yield Path(setting).expanduser()
+
+
+def model_fingerprint(folder: Path) -> str:
+    hasher = hashlib.blake2b(digest_size=16)
+    pickles = () if any(folder.glob("*.safetensors")) else ("pytorch_model*.bin",)
+    for file in sorted(file for pattern in _MODEL_FILES + _OF_MEMBERS + pickles for file in folder.glob(pattern)):
+        hasher.update(b"".join(ownership.sampled_blocks(file)))
+    return hasher.hexdigest()
+
+
+def _versions() -> dict[str, str]:
+    versions = {"rewardkit": __version__, "python": platform.python_version()}
+    for package in ("torch", "transformers", "accelerate", "peft"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,1 @@
+"""Several processes: connecting them, sharing work, and sharding models."""

@@ -1,0 +1,98 @@
+"""What the launcher asked for, read from the environment. No torch, so that a mistake is reported at once."""
+
+import os
+from typing import Any
+
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError
+from rewardkit.core.loading.extras import require
+from rewardkit.engine.settings import TrainSettings
+
+STRATEGY_NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def process_count() -> int:
+    """Copies that know nothing of each other would each do all the work, and write over each other."""
+    count, copies = int(os.environ.get("WORLD_SIZE", 1)), [name for name in _TASK_COUNTS if int(_value(name) or 1) > 1]
+    if copies and "WORLD_SIZE" not in os.environ:
+        raise InputError(
+            f"{_value(copies[0])} processes were started ({copies[0]}), but they are not connected. Start one "
+            "torchrun on each node, or set WORLD_SIZE=1 if these are separate jobs."
+        )
+    if count > 1 and (missing := [name for name in ("RANK", "LOCAL_RANK", "MASTER_ADDR") if name not in os.environ]):
+        raise InputError(
+            f"WORLD_SIZE is {count}, but without {', '.join(missing)} the processes are not connected. "
+            "Launch with torchrun or accelerate launch."
+        )
+    return count
+
+
+def processes_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def describe(strategy: str, processes: int) -> str:
+    return "one process" if processes == 1 else f"{STRATEGY_NAMES[strategy]} over {processes} processes"
+
+
+def with_launchers_choices(settings: TrainSettings) -> TrainSettings:
+    """The settings, with what they leave open filled in from an Accelerate config."""
+    processes, launched = settings.plan_processes or process_count(), _launched_strategy()
+    if settings.strategy != "auto" and launched not in (None, settings.strategy):
+        raise InputError(f"`strategy` is {settings.strategy}, but the launcher's config says {launched}. Keep one.")
+    if settings.strategy != "auto" and processes == 1:
+        cure = "Give --plan-processes." if settings.dry_run else "Launch with torchrun or accelerate launch."
+        raise InputError(f"`strategy` is {settings.strategy}, but there is only one process. {cure}")
+    changes: dict[str, Any] = {}
+    if settings.strategy == "auto" and launched and processes > 1:
+        changes["strategy"] = launched
+    if _value("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE") == "cpu":
+        changes["offload_optimizer"] = True
+    if _value("FSDP_ACTIVATION_CHECKPOINTING"):
+        changes["activation_checkpointing"] = True
+    if _value("ACCELERATE_MIXED_PRECISION") == "bf16" and settings.precision == "auto":
+        changes["precision"] = "bf16"
+    _review_launchers_config(settings)
+    chosen = settings.model_copy(update=changes)
+    if chosen.strategy.startswith("zero") and not settings.dry_run:
+        require("deepspeed", "deepspeed", STRATEGY_NAMES[chosen.strategy])
+    if settings.load_in_4bit and not settings.dry_run:
+        require("bitsandbytes", "4bit", "`load_in_4bit`")
+    return chosen
+
+
+def _value(name: str) -> str:
+    value = os.environ.get(name, "").lower()
+    return "" if value in ("none", "false", "no", "auto") else value
+
+
+def _launched_strategy() -> str | None:
+    if not _value("ACCELERATE_USE_DEEPSPEED"):
+        return "fsdp" if _value("ACCELERATE_USE_FSDP") else None
+    if _value("ACCELERATE_DEEPSPEED_CONFIG_FILE"):
+        raise InputError("a deepspeed_config_file is not read. Give zero_stage in the Accelerate config instead.")
+    if (stage := _value("ACCELERATE_DEEPSPEED_ZERO_STAGE") or "2") not in ("2", "3"):
+        raise InputError(f"ZeRO stage {stage} is not supported. Use zero_stage 2 or 3.")
+    return f"zero{stage}"
+
+
+def _review_launchers_config(settings: TrainSettings) -> None:
+    offloading = "Use --offload-optimizer or --offload-frozen."
+    for name, allowed, cure in (
+        ("ACCELERATE_MIXED_PRECISION", "bf16", "Use bf16 or 'no'."),
+        ("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "cpu", "Use cpu or none."),
+        ("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "", offloading),
+        ("FSDP_OFFLOAD_PARAMS", "", offloading),
+        ("ACCELERATE_USE_MEGATRON_LM", "", "Use FSDP or DeepSpeed."),
+        ("ACCELERATE_USE_PARALLELISM_CONFIG", "", "Use FSDP or DeepSpeed alone."),
+    ):
+        if _value(name) not in ("", allowed):
+            raise InputError(f"the launcher's config sets {name}={_value(name)}, which is not supported. {cure}")
+    for name, ours, instead in (
+        ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1, "--batch-size is the whole step"),
+        ("ACCELERATE_GRADIENT_CLIPPING", settings.max_grad_norm, f"--max-grad-norm is {settings.max_grad_norm:g}"),
+        ("FSDP_VERSION", 2, "FSDP2 is used"),
+    ):
+        if float(_value(name) or ours) != ours:
+            log.warning(f"the launcher's {name}={_value(name)} is not used: {instead}")

@@ -1,0 +1,133 @@
+"""Bringing a model to the device a block at a time, so that no process ever holds more than its share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from rewardkit.engine.distributed.context import default_device
+from rewardkit.engine.distributed.strategies import Strategy
+from rewardkit.engine.kernels.allocator import keep_freed_memory, return_freed_memory
+from rewardkit.engine.kernels.attention import using_attention
+from rewardkit.engine.kernels.cpu_products import install_products
+from rewardkit.engine.models.experts import follow_autocast
+from rewardkit.engine.models.forward_check import choose_route, stand_in
+from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.networks import Network, Policy
+from rewardkit.engine.models.sharded_module import Part, trained_weights
+from rewardkit.engine.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    strategy: Strategy | None = None
+    offload_frozen: bool = False
+    four_bit: bool = False
+    recompute: bool = False
+
+    def checked(self, network: Network, max_length: int, is_decoder: bool = True, share: bool = True) -> str:
+        """Place a network and choose its route. Returns which route that is, and why."""
+        network.set_towers_aside()
+        network.read_up_to(max_length)
+        trains = bool(trained_weights(network))
+        choose = partial(choose_route, max_length=max_length, is_decoder=is_decoder, share=share, train=trains)
+        is_sharded = self.strategy is not None and self.strategy.in_lockstep
+        if is_decoder and (is_sharded or self.four_bit or self.offload_frozen or network.precision != "fp32"):
+            # The check needs whole fp32 weights, which only the first layers can be given.
+            said = choose(small := stand_in(network, self.device))
+            network.follow(small)
+            del small
+            self.place(network)
+        else:
+            self.place(network)
+            said = choose(network)
+        if self.recompute and trains:
+            for block in network.blocks():
+                _recompute(block, network)
+        return said
+
+    def place(self, part: Part) -> None:
+        if isinstance(part, Network):
+            part.set_towers_aside()
+        trains, placed = bool(trained_weights(part)), set[int]()
+        is_half = getattr(part, "precision", None) == "bf16"
+        for piece in [*part.blocks(), part]:
+            if self.four_bit and trains and piece is not part:
+                from rewardkit.engine.models.four_bit import quantize_adapted_layers
+
+                quantize_adapted_layers(piece, self.device)
+            for weight in (weight for weight in piece.parameters() if id(weight) not in placed):
+                # Autocast would round a frozen matrix to bf16 in every pass, so holding it so changes nothing.
+                is_compact = is_half and piece is not part and not weight.requires_grad and weight.ndim > 1
+                dtype = self.strategy.dtype if self.strategy and trains else torch.float32
+                weight.data = weight.data.to(self.device, torch.bfloat16 if is_compact else dtype, copy=True)
+            for buffer in piece.buffers():
+                buffer.data = buffer.data.to(self.device, copy=True)
+            if self.strategy:
+                self.strategy.shard(piece) if trains else self.strategy.shard_frozen(piece, self.offload_frozen)
+            placed.update(map(id, piece.parameters()))
+        if self.device.type == "cpu":
+            (return_freed_memory if self.recompute else keep_freed_memory)()
+            install_products(part)
+        elif self.device.type == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for every new length
+        follow_autocast(part)
+        if isinstance(part, Network):
+            part.device = self.device
+            part.can_retry = not (self.strategy and self.strategy.in_lockstep)
+            part.whole = self.strategy.whole if self.strategy and trains else partial(_whole_if_frozen, self.device)
+
+
+def _whole_if_frozen(device: torch.device, weight: Any) -> torch.Tensor:
+    """A frozen model is sharded by FSDP2 under ZeRO too. NCCL cannot gather a shard that is offloaded."""
+    if not hasattr(weight, "device_mesh"):
+        return weight.detach()
+    from torch.distributed.tensor import DTensor
+
+    shard = weight.detach().to_local().to(device)
+    layout = {"shape": weight.shape, "stride": weight.stride()}
+    return DTensor.from_local(shard, weight.device_mesh, weight.placements, **layout).full_tensor()
+
+
+def _recompute(block: nn.Module, network: Network) -> None:
+    """Activation checkpointing. transformers' own needs training mode, which would turn dropout on."""
+    forward, config = block.forward, network.model.config.get_text_config()
+
+    def run(attention: str, *args: Any, **kwargs: Any) -> Any:
+        with using_attention(config, attention):
+            return forward(*args, **kwargs)
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        layer = partial(run, config._attn_implementation, **kwargs)
+        return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False)
+
+    block.forward = checkpointed
+
+
+_FOR_REWARDS: ContextVar[Placement | None] = ContextVar("placement", default=None)
+placement_for_rewards: Callable[[], Placement | None] = _FOR_REWARDS.get
+
+
+@contextmanager
+def placing_rewards(placement: Placement) -> Iterator[None]:
+    """A reward model that is built inside, however deep in a spec, is placed like the run's other frozen models."""
+    token = _FOR_REWARDS.set(placement)
+    try:
+        yield
+    finally:
+        _FOR_REWARDS.reset(token)
+
+
+def open_for_sampling(source: ModelSource, precision: str, max_length: int) -> Policy:
+    policy = Policy(load_language_model(source), precision).requires_grad_(False)
+    Placement(default_device()).checked(policy, max_length)
+    return policy

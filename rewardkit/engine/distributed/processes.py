@@ -1,0 +1,80 @@
+"""Sharing out work that trains nothing, such as scoring rows. Alone, it needs no torch."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from rewardkit.core.console import log, progress
+from rewardkit.core.errors import ScoringError, explaining_out_of_memory
+from rewardkit.core.joining import with_total_usage
+from rewardkit.core.reward import Reward, score_groups
+from rewardkit.core.types import Score
+from rewardkit.engine.distributed.launch import process_count
+from rewardkit.preference import limits
+from rewardkit.preference.disk_dataset import chunks
+from rewardkit.preference.layouts.sampled import samples_of
+from rewardkit.preference.rows import Row
+
+if TYPE_CHECKING:
+    from rewardkit.engine.distributed.context import Cluster
+
+T = TypeVar("T")
+R = TypeVar("R")
+SCORING_ADVICE = "In the reward's spec, lower micro_batch_tokens or max_length."
+
+
+class Alone:
+    size, is_main = 1, True
+
+    def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], team: int = 1) -> list[R]:
+        return list(work(items))
+
+    def gather(self, value: T) -> list[T]:
+        return [value]
+
+    def wait(self) -> None:
+        """There is nobody to wait for."""
+
+
+Team: TypeAlias = "Cluster | Alone"
+
+
+def join() -> Team:
+    if process_count() == 1:
+        return Alone()
+    from rewardkit.engine.distributed.context import Cluster
+
+    log.info(f"rows are shared among {process_count()} processes")
+    return Cluster()
+
+
+def shared_out(
+    title: str,
+    work: Callable[[Sequence[T]], Sequence[R]],
+    items: Iterable[T],
+    count: int,
+    team: Team,
+    at_once: int = 256,
+    weight: Callable[[T], float] | None = None,
+) -> Iterator[R]:
+    """A reward's `work` for each item, in order and on every process, with a progress bar."""
+    done = 0
+    with explaining_out_of_memory(ScoringError, SCORING_ADVICE), progress(title, count) as advance:
+        for chunk in chunks(items, at_once * team.size, weight):
+            results = team.map(work, chunk)
+            advance(done := done + len(chunk), "")
+            yield from results
+
+
+def scores_of(reward: Reward, rows: Iterable[Row], count: int, team: Team) -> Iterator[list[Score]]:
+    def work(share: Sequence[Row]) -> list[list[Score]]:
+        return score_groups(reward, list(map(samples_of, share)))
+
+    def weight(row: Row) -> float:
+        return limits.fraction_of_batch(row.prompt, row.replies) / team.size
+
+    return shared_out("scoring", work, rows, count, team, weight=weight)
+
+
+def described(reward: Reward, team: Team) -> dict[str, Any]:
+    """All processes call it."""
+    return with_total_usage(team.gather(reward.describe()))

@@ -1,0 +1,1 @@
+"""Fast and memory-efficient forms of the work inside a model."""

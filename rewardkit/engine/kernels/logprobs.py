@@ -1,0 +1,120 @@
+"""Token log-probs without ever holding all the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rewardkit.engine.kernels.allocator import trim_heap
+from rewardkit.engine.kernels.compiling import Kernel
+
+CPU_LOGITS_AT_ONCE = 1 << 26
+#: Each chunk adds a gradient of the whole head, which on a GPU costs as much as the products of a few hundred rows.
+GPU_LOGITS_AT_ONCE = 1 << 28
+#: How many logits a CPU has in fp32 at a time, so that they stay in its cache.
+WIDENED_AT_ONCE = 1 << 20
+
+
+def logits_at_once(device: str) -> int:
+    return CPU_LOGITS_AT_ONCE if device == "cpu" else GPU_LOGITS_AT_ONCE
+
+
+class _Picked(torch.autograd.Function):
+    """Cross-entropy that keeps only the logits as they came, where torch's would make and keep fp32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        ctx.save_for_backward(logits, targets)
+        ctx.temperature = temperature
+        return _by_rows(_log_softmax, [logits.detach(), targets[:, None]], temperature)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
+        logits, targets = ctx.saved_tensors
+        inputs = [logits.detach(), targets[:, None], incoming[:, None] / ctx.temperature]
+        return _by_rows(_log_softmax_backward, inputs, ctx.temperature), None, None
+
+
+def _by_rows(kernel: Kernel, tensors: list[Tensor], temperature: float) -> Tensor:
+    """Compiled, it takes all rows at once. Plain torch makes fp32 copies, and so takes a few rows at a time."""
+    logits = tensors[0]
+    rows = max(1, WIDENED_AT_ONCE * (1 if logits.is_cpu else 16) // logits.shape[1])
+
+    def plain() -> Tensor:
+        blocks = zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+        first = kernel.function(*next(blocks), temperature)
+        result = first.new_empty(len(logits), *first.shape[1:])
+        result[:rows] = first
+        for start, block in zip(range(rows, len(logits), rows), blocks, strict=True):
+            result[start : start + rows] = kernel.function(*block, temperature)
+        return result
+
+    return kernel(*tensors, temperature, plain=plain)
+
+
+@Kernel
+def _log_softmax(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return _scaled(logits, temperature).log_softmax(-1).gather(1, targets)[:, 0]
+
+
+@Kernel
+def _log_softmax_backward(logits: Tensor, targets: Tensor, weights: Tensor, temperature: float) -> Tensor:
+    gradient = _scaled(logits, temperature).softmax(-1).mul_(-weights)
+    if logits.is_cpu:
+        return gradient.scatter_add_(1, targets, weights).to(logits.dtype)
+    # A scatter would keep the compiler from fusing the cast.
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets
+    return torch.where(is_target, gradient + weights, gradient).to(logits.dtype)
+
+
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+class _Cast(torch.autograd.Function):
+    """A weight's ready-made copy in bf16. Each use sends its own gradient back, so that they add up in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
+        return copy.view_as(copy)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+        return incoming, None
+
+
+def cast_once(head: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The head in bf16. Autocast would cast it anew for each chunk, and again on the way back."""
+    copy = head.weight.detach().bfloat16()
+    return lambda states: nn.functional.linear(states, _Cast.apply(head.weight, copy), head.bias)
+
+
+def token_log_probs(
+    head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, temperature: float, rows_at_once: int
+) -> Tensor:
+    """log p(target) in fp32 for each row of `states`."""
+
+    def chunk(states: Tensor, targets: Tensor) -> Tensor:
+        if states.is_cpu and len(earlier) > 3:
+            trim_heap()  # each chunk's gradient for the head may leave a hole in it
+        return _Picked.apply(head(states), targets, temperature)
+
+    *earlier, last = zip(states.split(rows_at_once), targets.split(rows_at_once), strict=True)
+    # Earlier chunks are computed again on the way back. The last is needed first, so it may as well be kept.
+    recomputed = [checkpoint(chunk, *part, use_reentrant=False, preserve_rng_state=False) for part in earlier]
+    return torch.cat([*recomputed, chunk(*last)])
+
+
+@torch.no_grad()
+def token_entropies(
+    head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, temperature: float, rows_at_once: int
+) -> Tensor:
+    """The entropy of each row's whole distribution, whatever its target."""
+    return torch.cat([_by_rows(_entropy, [head(part)], temperature) for part in states.split(rows_at_once)])
+
+
+@Kernel
+def _entropy(logits: Tensor, temperature: float) -> Tensor:
+    return torch.special.entr(_scaled(logits, temperature).softmax(-1)).sum(-1)

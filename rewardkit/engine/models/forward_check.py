@@ -1,0 +1,172 @@
+"""The start-up check: a quicker route is taken only if it gives the model's own outputs and gradients."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewardkit.core.console import log
+from rewardkit.core.errors import first_line, is_out_of_memory
+from rewardkit.engine.kernels import compiling, fused_attention
+from rewardkit.engine.kernels.efficient_layers import install_lean
+from rewardkit.engine.models.networks import Network, Route
+from rewardkit.engine.models.sharded_module import stacks
+from rewardkit.engine.models.source import quiet_transformers
+from rewardkit.engine.tokens.packing import Example
+
+PROBE_TOKENS = 14
+#: Shorter than the probe's sequences, so that they show what a model does with its sliding window.
+PROBE_WINDOW = 3
+
+
+def choose_route(
+    network: Network, max_length: int, *, is_decoder: bool = True, share: bool = True, train: bool = True
+) -> str:
+    """Set `network.route`, and say which was taken and why."""
+    if not is_decoder:
+        network.route = Route.STOCK
+        return "plain path, because an encoder cannot share a prefix"
+    objection = _config_objection(network.model.config.get_text_config(), max_length) if share else "it was asked for"
+    network.lean = network.fused = False
+    expected = _probe(network, Route.STOCK, train)
+    if not objection:
+        with _probe_window(network, max_length) as is_shrunk:
+            windowed = _probe(network, Route.STOCK, train) if is_shrunk else expected
+            objection = _window_objection(network, windowed, expected) if is_shrunk else None
+            objection = objection or _difference(network, Route.SHARED, windowed, train)
+            if not objection:
+                return "shared-prefix path" + _speed_up(network, windowed, train)
+    if head_objection := _difference(network, Route.PLAIN, expected, train):
+        network.route = Route.STOCK
+        return f"plain path through the model's own head, because {head_objection}"
+    return f"plain path, because {objection}"
+
+
+def stand_in(network: Network, device: torch.device) -> Network:
+    """An fp32 copy with only the first layers: at least two, and one of each kind."""
+    config = network.model.config.get_text_config()
+    kinds = list(getattr(config, "layer_types", None) or ())
+    kept = max(2, *(kinds.index(kind) + 1 for kind in kinds), 0)
+    stack = max(stacks(network.model), key=len, default=torch.nn.ModuleList())
+    weights = set(network.parameters()) - set(stack[kept:].parameters())
+    copies = {
+        id(it): torch.nn.Parameter(it.data.to(device, torch.float32, copy=True), it.requires_grad) for it in weights
+    }
+    small = copy.deepcopy(network, {**copies, **{id(block): torch.nn.Identity() for block in stack[kept:]}})
+    if len(stack) > kept:
+        del max(stacks(small.model), key=len)[kept:]
+        small.model.config.get_text_config().num_hidden_layers = kept
+    small.device = device
+    return small.to(device)
+
+
+def _speed_up(network: Network, expected: list[Tensor], train: bool) -> str:
+    network.lean = install_lean(network.trunk)
+    network.lean = network.lean and not _difference(network, Route.SHARED, expected, train)
+    return _fuse(network, train) if network.device.type in compiling.COMPILING_DEVICES else ""
+
+
+def _fuse(network: Network, train: bool) -> str:
+    """Each graph that training adds later is checked on its own first inputs: see `Kernel`."""
+    unfused = _probe(network, Route.SHARED, train, network.precision)
+    network.fused = True
+    objection = _difference(network, Route.SHARED, unfused, train, network.precision)
+    if objection:
+        log.warning(f"attention is not fused, which is slower, because with it {objection}")
+    objection = objection or fused_attention.KERNEL.objection
+    if not objection:
+        return ", with fused attention"
+    network.fused = False
+    fused_attention.KERNEL.reset()
+    return f", with attention not fused, because {objection}"
+
+
+def _config_objection(config: Any, max_length: int) -> str | None:
+    """What a short batch cannot reveal."""
+    kinds = _layer_kinds(config)
+    if unusual := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+        return f"the model has {', '.join(sorted(unusual))} layers"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "the model scales its attention by a token's place in the row"
+    for name in ("attention_chunk_size", "window_size"):
+        if _is_shorter(config, name, max_length) and kinds != {"full_attention"}:
+            return f"the model's {name} of {getattr(config, name)} tokens is shorter than max_length ({max_length})"
+    return None
+
+
+def _layer_kinds(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
+
+
+def _is_shorter(config: Any, name: str, max_length: int) -> bool:
+    window = getattr(config, name, None)
+    return isinstance(window, int) and 0 < window < max_length
+
+
+@contextmanager
+def _probe_window(network: Network, max_length: int) -> Iterator[bool]:
+    """The stock masks follow the config's window, and ours the one that each layer hands to its attention."""
+    config = network.model.config.get_text_config()
+    if not _is_shorter(config, "sliding_window", max_length):
+        yield False
+        return
+    window = config.sliding_window
+    holders = [config, *(layer for layer in network.trunk.modules() if vars(layer).get("sliding_window") == window)]
+    for holder in holders:
+        holder.sliding_window = PROBE_WINDOW - (window == PROBE_WINDOW)
+    try:
+        yield True
+    finally:
+        for holder in holders:
+            holder.sliding_window = window
+
+
+def _window_objection(network: Network, shrunk: list[Tensor], usual: list[Tensor]) -> str | None:
+    """A model that keeps its window somewhere else would pass the check whatever we did."""
+    is_windowed = _layer_kinds(network.model.config.get_text_config()) != {"full_attention"}
+    return "the model's sliding_window could not be tried" if is_windowed and torch.equal(shrunk[0], usual[0]) else None
+
+
+def _difference(
+    network: Network, route: Route, expected: list[Tensor], train: bool, precision: str = "fp32"
+) -> str | None:
+    try:
+        found = _probe(network, route, train, precision)
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"the {route.value} path failed ({first_line(error)})"
+    tolerance = compiling.TOLERANCES[torch.float32 if precision == "fp32" else torch.bfloat16]
+    for name, ours, stock in zip(("outputs", "gradients"), found, expected, strict=False):
+        # Outputs are judged on a scale of at least one: a reward may well be near zero.
+        gap = float((ours - stock).norm() / stock.norm().clamp(min=1.0 if name == "outputs" else 1e-12))
+        if not gap <= tolerance:
+            return f"the {route.value} path's {name} differ from the model's own by {gap:.1%}"
+    return None
+
+
+def _probe(network: Network, route: Route, train: bool, precision: str = "fp32") -> list[Tensor]:
+    """Outputs, and the gradient at the embeddings: it has crossed every layer, and needs no copy of the weights."""
+    embeddings = network.model.get_input_embeddings()
+    pad_id = getattr(network.model.config.get_text_config(), "pad_token_id", None)
+    usable = [id for id in range(min(len(embeddings.weight), 400)) if id != pad_id][-PROBE_TOKENS:]
+    ids = (usable * PROBE_TOKENS)[:PROBE_TOKENS]
+    examples = [Example(ids[:3], [ids[3:6], ids[6:8]]), Example(ids[:1] + ids[8:10], [ids[10:12], ids[12:14]])]
+    nudge = embeddings.weight.new_zeros(PROBE_TOKENS, embeddings.weight.shape[1]).requires_grad_(train)
+    hook = embeddings.register_forward_hook(lambda _, inputs, output: output + nudge[inputs[0] % PROBE_TOKENS])
+    network.route, usual, network.precision = route, network.precision, precision
+    try:
+        compiler = nullcontext() if network.fused else compiling.without_compiling()
+        with torch.set_grad_enabled(train), quiet_transformers(), compiler:
+            outputs = network.probe(examples).flatten()
+            weights = torch.arange(1, len(outputs) + 1, device=outputs.device)
+            gradients = torch.autograd.grad((outputs * weights).sum(), nudge) if train else ()
+    finally:
+        hook.remove()
+        network.precision = usual
+    return [outputs.detach(), *(gradient.float() for gradient in gradients)]

@@ -1,0 +1,341 @@
+"""A stock transformers model, read by the quickest path that gives its own numbers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from enum import Enum
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError, is_out_of_memory
+from rewardkit.engine.kernels import attention
+from rewardkit.engine.kernels.allocator import free_device
+from rewardkit.engine.kernels.efficient_layers import Lean, install_lean
+from rewardkit.engine.kernels.fused_attention import Fused
+from rewardkit.engine.kernels.logprobs import cast_once, logits_at_once, token_entropies, token_log_probs
+from rewardkit.engine.kernels.rotary import fix_frequencies
+from rewardkit.engine.models.multimodal import take_towers, text_trunk
+from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.tokens import packing
+from rewardkit.engine.tokens.packing import Example, HasExample, Ids, Tree, grow_tree, length_buckets
+from rewardkit.engine.tokens.splitting import active_splitter, splitting
+
+R = TypeVar("R")
+U = TypeVar("U", bound=HasExample)
+Output = Literal["log-probs", "states", "both", "entropy"]
+#: These hold where no plan for a run says otherwise.
+CPU_TOKEN_BUDGET = 1024
+GPU_TOKEN_BUDGET = 4096
+TOKEN_LIMIT = 32768
+
+
+class Route(Enum):
+    SHARED = "shared-prefix"  # one tree of tokens through the trunk, then our head
+    PLAIN = "plain"  # padded rows through the trunk, then our head
+    STOCK = "plain (the model's own forward)"
+
+
+class Network(Part):
+    def __init__(self, model: Any, precision: str) -> None:
+        super().__init__()
+        self.model, self.precision, self.route = model, precision, Route.STOCK
+        self.budget_override: int | None = None
+        self.limit_override: int | None = None
+        self.max_length: int | None = None
+        #: Whether a pass that ran out of memory can be made again without the other processes.
+        self.can_retry = True
+        #: The parts of a multimodal model that text never reaches, by name. They stay on the host, untouched.
+        self.towers: dict[str, nn.Module] = {}
+        self.device: torch.device = model.device
+        self.weight_count: int = model.num_parameters()
+        #: Whether the shared route's attention is one fused call.
+        self.fused = False
+        #: Whether that route runs our lean form of the model's layers.
+        self.lean = False
+        #: Rises whenever the weights change.
+        self.version = 0
+        #: Gives all of a weight, however it is sharded.
+        self.whole: Callable[[Tensor], Tensor] = Tensor.detach
+        #: peft's view of the model, if it has adapters. In a list, so that torch does not register it too.
+        self.adapted: list[Any] = []
+
+    def __call__(self, examples: Sequence[Any], *arguments: Any, **options: Any) -> Any:
+        def read(examples: Sequence[Any]) -> Tensor:
+            return Part.__call__(self, examples, *arguments, **options)
+
+        splitter = active_splitter()
+        return splitter.read(read, examples) if splitter else read(examples)
+
+    @property
+    def trunk(self) -> Any:
+        return text_trunk(self.model)
+
+    @property
+    def can_pad(self) -> bool:
+        return True
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.route is Route.SHARED
+
+    @property
+    def token_budget(self) -> int:
+        """Micro-batches are filled up to this."""
+        return self.budget_override or (CPU_TOKEN_BUDGET if self.device.type == "cpu" else GPU_TOKEN_BUDGET)
+
+    @property
+    def token_limit(self) -> int:
+        """A pair or group with more is split."""
+        return self.limit_override or self.budget_override or TOKEN_LIMIT
+
+    def micro_batches(self, units: Sequence[HasExample]) -> list[list[int]]:
+        budget = 1 if self.is_sharded and not self.can_pad else self.token_budget
+        return packing.micro_batches([unit.example for unit in units], budget, self.shares_prefixes)
+
+    def split(self, example: Example) -> list[Example]:
+        return packing.split_example(example, self.token_limit, self.shares_prefixes)
+
+    @torch.no_grad()
+    def infer(self, work: Callable[[list[U]], Sequence[R]], units: Sequence[U]) -> list[R]:
+        """`work`'s result for each unit, in order, computed in micro-batches."""
+
+        def in_micro_batches() -> list[R]:
+            results: dict[int, R] = {}
+            with splitting(self.token_limit, self.shares_prefixes):
+                for batch in self.micro_batches(units):
+                    results.update(zip(batch, work([units[n] for n in batch]), strict=True))
+            return [results[n] for n in range(len(units))]
+
+        return self.within_memory(in_micro_batches, units, can_split=True)
+
+    def within_memory(self, work: Callable[[], R], units: Sequence[HasExample], can_split: bool) -> R:
+        """`work()`, which reads `units`. Whenever it runs out of memory, it starts again with smaller passes."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not (is_out_of_memory(error) and self.can_retry and self._halve_passes(units, can_split)):
+                    raise
+            # Only out here have the failed pass's tensors been let go.
+            free_device()
+
+    def _halve_passes(self, units: Sequence[HasExample], can_split: bool) -> bool:
+        """Returns whether the largest has become any smaller."""
+
+        def largest(budget: int, limit: int) -> int:
+            passes = packing.passes(examples, budget, limit if can_split else None, self.shares_prefixes)
+            return max((packing.pass_tokens(own, self.shares_prefixes) for own in passes), default=0)
+
+        examples = [unit.example for unit in units]
+        failed = largest(self.token_budget, self.token_limit)
+        half = max(1, failed // 2)
+        if largest(min(self.token_budget, half), half) >= failed:
+            return False
+        self.budget_override = min(self.token_budget, half)
+        self.limit_override = half
+        log.warning(f"a pass of {failed:,} tokens ran out of memory. From now on, passes hold {half:,}")
+        return True
+
+    def autocast(self, keep_casts: bool = False) -> Any:
+        """Kept casts pay when the same weights are used again, but add up to a whole copy of the model."""
+        is_half = self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=keep_casts) if is_half else nullcontext()
+
+    def follow(self, other: "Network") -> None:
+        """Take the route that was checked on a like model."""
+        self.route, self.fused = other.route, other.fused
+        self.lean = other.lean and install_lean(self.trunk)
+        if other.max_length:
+            self.read_up_to(other.max_length)
+
+    def read_up_to(self, max_length: int) -> None:
+        self.max_length = max_length
+        fix_frequencies(self.model, max_length)
+
+    def set_towers_aside(self) -> None:
+        self.towers |= take_towers(self.model)
+
+    def add_lora(self, rank: int, alpha: float, whole: Sequence[str] = ()) -> None:
+        from rewardkit.engine.models.lora import add_adapters
+
+        self.adapted = [add_adapters(self.model, rank, alpha, list(whole))]
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        """They are scaled to zero. Turning them off would change `requires_grad`, which sharding relies on."""
+        layers = [module for module in self.model.modules() if hasattr(module, "lora_A")] if self.adapted else []
+        try:
+            for layer in layers:
+                layer.set_scale("default", 0)
+            yield
+        finally:
+            for layer in layers:
+                layer.set_scale("default", 1)
+
+    def probe(self, examples: Sequence[Example]) -> Tensor:
+        """What the start-up check compares between routes."""
+        return self(examples)
+
+    def idle_pass(self) -> Tensor:
+        return self([Example([0], [[0]])])
+
+    def states(self, sequences: list[Ids], wanted: list[slice]) -> Tensor:
+        """The trunk's last states at the `wanted` places of each sequence, joined: (places, width)."""
+        trunk = self.trunk
+        if self.route is not Route.SHARED:
+            return self.padded(sequences, wanted, lambda rows, **inputs: trunk(**inputs, use_cache=False)[0])
+        tree = grow_tree(sequences)
+        places = [place for own, part in zip(tree.places, wanted, strict=True) for place in own[part]]
+        return self.through(*self.laid_out(tree), torch.tensor(places, device=self.device))
+
+    def laid_out(self, tree: Tree) -> tuple[Tensor, Tensor, attention.Layout]:
+        """Its ids and positions as one row each, and its attention."""
+        layout = (Fused if self.fused else attention.Branches)(tree, self.device)
+        rows = [[row + [0] * layout.padding] for row in (tree.ids, tree.positions)]
+        ids, positions = torch.tensor(rows, device=self.device)
+        return ids, positions, layout
+
+    def through(self, ids: Tensor, positions: Tensor, layout: attention.Layout, wanted: Tensor | None) -> Tensor:
+        """The trunk's last states at the `wanted` places of one row, or at all of them."""
+        trunk = self.trunk
+        way = {"lean": Lean(layout, trunk.layers[-1], wanted)} if self.lean else {"tree_layout": layout}
+        with attention.using_attention(self.model.config.get_text_config(), attention.NAME):
+            states = trunk(input_ids=ids, position_ids=positions, use_cache=False, **way)[0][0]
+        return states if self.lean or wanted is None else states.index_select(0, wanted)
+
+    def padded(self, sequences: list[Ids], wanted: list[slice], run: Callable[..., Tensor]) -> Tensor:
+        """`run(indices, input_ids=, attention_mask=)` on right-padded rows of like length, at the `wanted` places."""
+        pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
+        # Sharded layers must be called equally often on every process, so there all rows go in one call.
+        most_padding = 1 << 30 if self.is_sharded else 48 if self.device.type == "cpu" else 1024
+        buckets = list(length_buckets(list(map(len, sequences)), most_padding if self.can_pad else -1))
+        if self.is_sharded and len(buckets) > 1:
+            raise InputError(
+                "this model cannot read padded rows, so it cannot be sharded. Use --strategy ddp or zero2."
+            )
+        results: dict[int, Tensor] = {}
+        for rows in buckets:
+            lengths = torch.tensor([len(sequences[n]) for n in rows], device=self.device)
+            width = len(sequences[rows[0]])
+            ids = torch.tensor(
+                [sequences[n] + [pad_id] * (width - len(sequences[n])) for n in rows], device=self.device
+            )
+            mask = (torch.arange(width, device=self.device) < lengths[:, None]).long()
+            outputs = run(rows, input_ids=ids, attention_mask=mask)
+            results.update({n: output[wanted[n]] for n, output in zip(rows, outputs.unbind(), strict=True)})
+        return torch.cat([results[n] for n in range(len(sequences))])
+
+
+def sequences_of(examples: Sequence[Example]) -> list[Ids]:
+    return [example.prompt + reply for example in examples for reply in example.replies]
+
+
+def before_each_token(examples: Sequence[Example]) -> tuple[list[Ids], list[slice]]:
+    """The sequences and places that predict each reply token. A reply's last token predicts nothing."""
+    sequences = [sequence[:-1] for sequence in sequences_of(examples)]
+    starts = [len(example.prompt) - 1 for example in examples for _ in example.replies]
+    return sequences, [slice(start, len(sequence)) for start, sequence in zip(starts, sequences, strict=True)]
+
+
+def by_reply(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
+    return list(values.split([len(reply) for example in examples for reply in example.replies]))
+
+
+class Policy(Network):
+    """A language model. `forward` gives the log-prob of every reply token, reply after reply."""
+
+    def forward(self, examples: Sequence[Example], temperature: float = 1.0, give: Output = "log-probs") -> Any:
+        if give == "states":
+            with self.autocast():
+                return self.states(*before_each_token(examples))
+        values, states = self._read(examples, temperature, token_entropies if give == "entropy" else token_log_probs)
+        return (values, states) if give == "both" else values
+
+    def loose_weights(self) -> list[nn.Parameter]:
+        return list(self.model.get_output_embeddings().parameters())
+
+    def _read(
+        self, examples: Sequence[Example], temperature: float, measure: Callable[..., Tensor] = token_log_probs
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probs, and the states that they came from (logits, on the stock route)."""
+        targets = torch.tensor(
+            [id for example in examples for reply in example.replies for id in reply], device=self.device
+        )
+        rows_at_once = self.logit_rows_at_once
+        with self.autocast():
+            if self.route is Route.STOCK:
+                logits = self.padded(*before_each_token(examples), lambda rows, **inputs: self.model(**inputs).logits)
+                return measure(lambda logits: logits, logits, targets, temperature, rows_at_once), logits
+            states = self.states(*before_each_token(examples))
+            head = self._head_for_chunks() if len(targets) > rows_at_once else self.logits
+            return measure(head, states, targets, temperature, rows_at_once), states
+
+    @property
+    def logit_rows_at_once(self) -> int:
+        return max(1, logits_at_once(self.device.type) // self.model.config.get_text_config().vocab_size)
+
+    def logits(self, states: Tensor) -> Tensor:
+        head = self.model.get_output_embeddings()
+        return self._shaped(head.forward(states) if self.is_sharded else head(states))
+
+    def _head_for_chunks(self) -> Callable[[Tensor], Tensor]:
+        head = self.model.get_output_embeddings()
+        if self.precision == "fp32" or type(head) is not nn.Linear or head.weight.dtype != torch.float32:
+            return self.logits
+        product = cast_once(head)
+        return lambda states: self._shaped(product(states))
+
+    def _shaped(self, logits: Tensor) -> Tensor:
+        config = self.model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        logits = logits if scale == 1 else logits * scale
+        cap = getattr(config, "final_logit_softcapping", None)
+        return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+class Classifier(Network):
+    """A sequence classifier. `forward` gives fp32 logits: (replies, labels)."""
+
+    def __init__(self, model: Any, precision: str, marks_reply: bool = False) -> None:
+        super().__init__(model, precision)
+        self.marks_reply = marks_reply
+        *_, last = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+        last.register_forward_hook(_in_float32)
+
+    @property
+    def can_pad(self) -> bool:
+        """A stock decoder needs a pad id to find its last token, and XLNet reads its last place, pad or not."""
+        config = self.model.config.get_text_config()
+        has_pad = getattr(config, "pad_token_id", None) is not None
+        return self.route is not Route.STOCK or (has_pad and config.model_type != "xlnet")
+
+    def forward(self, examples: Sequence[Example]) -> Tensor:
+        sequences = sequences_of(examples)
+        with self.autocast():
+            if self.route is not Route.STOCK:
+                return self.model.score(self.states(sequences, [slice(len(s) - 1, len(s)) for s in sequences])).float()
+            seams = torch.tensor([len(e.prompt) for e in examples for _ in e.replies], device=self.device)
+
+            def run(rows: list[int], **inputs: Tensor) -> Tensor:
+                if self.marks_reply:
+                    places = torch.arange(inputs["input_ids"].shape[1], device=self.device)
+                    inputs["token_type_ids"] = (places >= seams[rows, None]).long()
+                return self.own_logits(**inputs)[:, None]
+
+            return self.padded(sequences, [slice(1)] * len(sequences), run).float()
+
+    def own_logits(self, **inputs: Tensor) -> Tensor:
+        """From the model's own forward: (rows, labels)."""
+        return self.model(**inputs).logits
+
+
+def _in_float32(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """In bf16, rewards of 20.01 and 20.05 would be a tie."""
+    if output.dtype == torch.float32:
+        return output
+    with torch.autocast(output.device.type, enabled=False):
+        return nn.functional.linear(
+            inputs[0].float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
+        )

@@ -1,0 +1,383 @@
+"""Opening configs, tokenizers and weights, from a name or from an object that a notebook holds."""
+
+import copy
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from transformers.integrations import deepspeed
+from transformers.models.auto import modeling_auto
+
+from rewardkit.core.errors import InputError, first_line
+from rewardkit.core.loading.hub import local_folder
+from rewardkit.core.settings import Settings
+from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
+from rewardkit.engine.kernels.rotary import short_context
+from rewardkit.engine.models import multimodal, own_code, published, quantised, safe_loading
+from rewardkit.engine.models.published import Published
+from rewardkit.engine.models.unused_heads import listed, refuse_unused_head
+from rewardkit.engine.models.weight_files import WeightFiles
+from rewardkit.engine.settings import DEFAULT_MAX_LENGTH, LONGEST_WITH_REASONING
+from rewardkit.engine.templates.chat_template import ChatTemplate
+from rewardkit.engine.templates.options import TemplateOptions
+from rewardkit.engine.templates.settings import TemplateSettings, chosen_template
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """We report missing weights and long texts ourselves, and only when they matter."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    previous_hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(previous_hook)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """New weights are made on the CPU from `seed`, and the caller's random state is left as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _unsharded() -> Iterator[None]:
+    """Once another trainer asks for ZeRO-3, transformers makes every model in shards that only DeepSpeed can run."""
+    held, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = held
+
+
+class ModelSource:
+    """A model's config and tokenizer, which are cheap, and the means to load its weights later."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, trust_remote_code: bool = False, revision: str | None = None):
+        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
+        self.trust_remote_code = trust_remote_code
+        self._loaded = model if isinstance(model, torch.nn.Module) else None
+        self._adapter: str | None = None
+        if self._loaded is not None:
+            self.name = self._weights = getattr(model, "name_or_path", "")
+            self.config, self.manifest = copy.deepcopy(model.config), {}
+            if tokenizer is None and not self.name:
+                raise InputError("this model does not say where its tokenizer is. Pass tokenizer= beside it.")
+        elif isinstance(model, str | os.PathLike):
+            self.name = self._weights = local_folder(os.path.expanduser(model), revision)
+            self.manifest = read_manifest(Path(self.name))
+            self._follow_adapter()
+            self.config = self._open(transformers.AutoConfig, self._weights)
+            self._files = WeightFiles(self._weights, revision, self.config, trust_remote_code)
+            self._vet()
+        else:
+            raise InputError(f"a model is a folder, a hub id or a loaded transformers model, not {model!r:.60}")
+        #: Whether the weights that a run starts from can be opened again by name.
+        self.is_stored = self._loaded is None and self._adapter is None
+        #: The name of the model, or of an adapter's base.
+        self.stored_name = self._weights if self._loaded is None else None
+        self._is_dequantised = quantised.take_scheme(self.config, self.name, is_stored=self._loaded is None)
+        #: Set for a reward model that is not a stock classifier.
+        self.published = published.recognise(self._weights, self.config, self.architectures, self.stored_names)
+        if self.published in (Published.OPENRLHF, Published.TWO_LAYERS):
+            self._use_stock_classifier()
+        if tokenizer is None:
+            tokenizer = self.name if Path(self.name, "tokenizer_config.json").exists() else self._weights
+        is_name = isinstance(tokenizer, str | os.PathLike)
+        self.tokenizer = self._open(transformers.AutoTokenizer, tokenizer) if is_name else copy.deepcopy(tokenizer)
+        if is_name and self.published and own_code.has_unread_converter(self.tokenizer):
+            self.tokenizer = self._open(transformers.TokenizersBackend, tokenizer)
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise InputError(f"{tokenizer} holds no tokenizer. Save one there, or name one with `tokenizer`.")
+        if self._adapter:
+            self._adopt_adapters_head(self._adapter)
+        #: As the model was trained here, unless `use_template` changes them.
+        self.template_options = TemplateOptions.stored_in(self.manifest)
+
+    @property
+    def is_decoder(self) -> bool:
+        kind = self.config.model_type
+        if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or getattr(self.config, "is_encoder_decoder", False):
+            return False
+        if multimodal.is_multimodal(self.config):
+            return True
+        remote = bool(self.published) or "AutoModelForCausalLM" in (getattr(self.config, "auto_map", None) or {})
+        return remote or (kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind != "xlnet")
+
+    @property
+    def architectures(self) -> list[str]:
+        return [*([] if self._loaded is None else [type(self._loaded).__name__]), *(self.config.architectures or ())]
+
+    @property
+    def is_classifier(self) -> bool:
+        return bool(self.published) or any(name.endswith("ForSequenceClassification") for name in self.architectures)
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._loaded is None and bool(self._adapter or self._files.find(safe_loading.ADAPTER_CONFIG))
+
+    @property
+    def context(self) -> int:
+        if getattr(self.config, "relative_attention", False) and not getattr(
+            self.config, "position_biased_input", True
+        ):
+            return 1 << 30  # DeBERTa-v3 has no table of absolute positions to run out of
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
+        return positions if self.is_decoder else min(positions, self.tokenizer.model_max_length)
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model from the hub."""
+        return None if self._loaded is not None or os.path.isdir(self._weights) else self._folder().name
+
+    def fingerprint(self) -> list[str]:
+        """Changes with the weights. Those of a loaded model can change unseen, so it never has the same one twice."""
+        if self._loaded is not None:
+            return [uuid.uuid4().hex]
+        adapter = [model_fingerprint(Path(self._adapter))] if self._adapter else []
+        return [self.revision or model_fingerprint(self._folder()), *adapter]
+
+    def max_length(self, wanted: int | None, default: int | None = None) -> int:
+        """By default the model's context, up to a limit that is higher where its chat template has reasoning."""
+        if wanted is not None and wanted > self.context:
+            raise InputError(
+                f"`max_length` is {wanted}, but {self.name} reads at most {self.context} tokens. Lower it."
+            )
+        usual = LONGEST_WITH_REASONING if self.declares_reasoning else DEFAULT_MAX_LENGTH
+        return wanted or min(short_context(self.config) or self.context, default or usual)
+
+    @property
+    def declares_reasoning(self) -> bool:
+        if not self.is_decoder or not self.tokenizer.chat_template:
+            return False
+        return ChatTemplate(self.tokenizer, self.template_options).reasoning_format is not None
+
+    def use_template(self, settings: TemplateSettings) -> None:
+        """Take the template and the variables that `settings` give, over the model's own."""
+        if settings.chat_template_file is None and not settings.chat_template_kwargs:
+            return
+        if not self.is_decoder:
+            raise InputError(f"{self.name} is an encoder, and reads no chat template. Remove the settings for one.")
+        tokenizer = self.tokenizer
+        if settings.chat_template_file is not None:
+            own = tokenizer.get_chat_template() if tokenizer.chat_template else None
+            tokenizer.chat_template = chosen_template(settings.chat_template_file, own)
+        kwargs = settings.chat_template_kwargs or {}
+        if unread := [
+            name for name in kwargs if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template))
+        ]:
+            raise InputError(f"no chat template of {self.name} reads `{unread[0]}`. Remove it from the kwargs.")
+        self.template_options = replace(self.template_options, kwargs={**self.template_options.kwargs, **kwargs})
+
+    def uses_chat_template(self, settings: Settings) -> bool:
+        """As the settings say, or else as the model was trained here."""
+        given = settings.model_dump(include={"chat_template"}, exclude_unset=True)
+        has_own_file = getattr(settings, "chat_template_file", None) is not None
+        return given.get("chat_template", has_own_file or self.manifest.get("chat_template", True))
+
+    def stop_ids(self) -> list[int]:
+        """Every token that the tokenizer, the config or the generation config says ends a reply."""
+        try:
+            with quiet_transformers():
+                generation = getattr(self._loaded, "generation_config", None) or (
+                    transformers.GenerationConfig.from_pretrained(self._weights, revision=self._options["revision"])
+                )
+        except (OSError, ValueError):
+            generation = self.config.get_text_config()
+        declared = getattr(generation, "eos_token_id", None)
+        ids = [self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        return list(dict.fromkeys(id for id in ids if id is not None and id < len(self.tokenizer)))
+
+    def load(self, task: str, **changes: Any) -> tuple[Any, list[str]]:
+        """A model of our own for `task`, and the names of the weights that had to be made up.
+
+        Weights keep their stored type, so they are only mapped from their files until a `Placement` takes them.
+        The model is in eval mode and stays there, even to train: dropout would make log-probs random.
+        """
+        if self.published in published.ONLY_SCORE:
+            raise InputError(
+                f"{self.name or 'the model'} is a {self.architectures[0]}, whose head no stock class can hold. It "
+                "scores as a reward, with `trust_remote_code`, but cannot be trained, be a critic or be exported."
+            )
+        model, fresh, unused = self.load_unchecked(task, **changes)
+        if self.published is Published.OPENRLHF and task == "SequenceClassification":
+            published.adopt_value_head(self, model, fresh, unused)
+        # `type: process` builds the head of Qwen's process model itself.
+        builds_head = published.QWEN_PROCESS in self.architectures and task == "TokenClassification" and not changes
+        if task != "CausalLM" and not builds_head:
+            refuse_unused_head(self, model.base_model_prefix, fresh, unused)
+        return model, fresh
+
+    @_unsharded()
+    def load_unchecked(self, task: str, **changes: Any) -> tuple[Any, list[str], list[str]]:
+        """As `load`, and with the names of the stored weights that the model has no place for."""
+        dtype = self._files.dtype() if self.is_stored else torch.float32
+        auto, config = self._class_and_config(task)
+        config.update(changes)
+        options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # SDPA would leave the cap out
+        if self._loaded is None and multimodal.needs_text_class(self.config, task):
+            whole, made_up, _ = self.load_unchecked("CausalLM")
+            refuse_made_up_weights(self, made_up, "Check the model's files.")
+            with quiet_transformers():
+                cls = type(self.skeleton(task))
+                trunk = multimodal.text_trunk(whole).state_dict()
+                model, info = cls.from_pretrained(None, config=config, state_dict=trunk, **options)
+        elif self._loaded is None:
+            options |= {"use_safetensors": not self._files.are_pickles(), "weights_only": True}
+            if self._is_dequantised:
+                config.quantization_config = dict(quantised.UNPACKING)
+            model, info = self._open(auto, self._weights, config=config, **options)
+        else:
+            loaded: Any = copy.deepcopy(self._loaded).cpu()
+            loaded = loaded.merge_and_unload() if hasattr(loaded, "merge_and_unload") else loaded
+            with quiet_transformers():
+                cls = type(self.skeleton(task))
+                model, info = cls.from_pretrained(None, config=config, state_dict=loaded.state_dict(), **options)
+        if self._is_dequantised:
+            quantised.forget_scheme(model)
+        if dtype != torch.float32 or not own_code.is_stock(model):
+            # Constants that a model works out for itself, such as Gemma's embedding scale, were rounded too. In a
+            # model's own code, transformers 5 does not work them out at all.
+            for module, exact in zip(model.modules(), self.skeleton(task).modules(), strict=True):
+                module._buffers.update({name: exact._buffers[name] for name in module._non_persistent_buffers_set})
+        fresh = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
+        unused = list(info["unexpected_keys"])
+        if self._adapter:
+            from rewardkit.engine.models.lora import merge_stored_adapter, outputs_of_stored_head, unused_in_adapter
+
+            model, fresh = merge_stored_adapter(model, self._adapter, fresh)
+            # An adapter's head takes the place of any that its base has.
+            unused = [] if outputs_of_stored_head(self._adapter) else unused
+            unused += unused_in_adapter(model, self._adapter)
+        return model.eval().requires_grad_(True), fresh, unused
+
+    @_unsharded()
+    def skeleton(self, task: str) -> Any:
+        """The model's modules and shapes, with no weights. With no `task`, those of its trunk."""
+        if self.published is Published.OWN_CODE:
+            with own_code.reporting_failure(self.name), quiet_transformers(), seeded(0):
+                return own_code.build(self._own_class(), self.config)
+        auto, config = self._class_and_config(task)
+        if pad := getattr(text := config.get_text_config(), "pad_token_id", None):
+            text.vocab_size = max(text.vocab_size, pad + 1)  # a pad token that training adds
+        with init_empty_weights(include_buffers=False), quiet_transformers(), seeded(0):
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
+        model.tie_weights()
+        return model
+
+    def stored_names(self) -> set[str]:
+        return self._files.names() if self._loaded is None else set(self._loaded.state_dict())
+
+    def stored_tensors(self) -> dict[str, torch.Tensor]:
+        return self._files.tensors() if self._loaded is None else self._loaded.state_dict()
+
+    def stored_weights(self, names: list[str]) -> list[torch.Tensor]:
+        """Weights that the stock class has no place for."""
+        found = self.stored_tensors()
+        refuse_made_up_weights(self, [name for name in names if name not in found], "Check the model's files.")
+        return [found[name].clone() for name in names]
+
+    def copy_processor(self, folder: Path) -> None:
+        for name in multimodal.PROCESSOR_FILES if self._loaded is None else ():
+            if file := self._files.find(name):
+                shutil.copyfile(file, folder / name)
+
+    def _class_and_config(self, task: str) -> tuple[Any, Any]:
+        has_text_adapter = False
+        if self._adapter:
+            from rewardkit.engine.models.lora import is_of_text_model
+
+            has_text_adapter = is_of_text_model(self._adapter)
+        return multimodal.class_and_config(copy.deepcopy(self.config), task, has_text_adapter)
+
+    def _own_class(self) -> Any:
+        if self._loaded is not None:
+            return type(self._loaded)
+        if not self.trust_remote_code:
+            raise InputError(f"{self.name} needs Python code that comes with it. {safe_loading.TRUST_IT}")
+        reference = str(published.own_class(self.config, self.architectures))
+        return own_code.import_class(reference, self._weights, self._options["revision"], self.config)
+
+    def _use_stock_classifier(self) -> None:
+        if not own_code.is_stock(self.config) and self.config.model_type in transformers.CONFIG_MAPPING:
+            self.config = self._open(transformers.CONFIG_MAPPING[self.config.model_type], self._weights)
+        if own_code.is_stock(self.config):
+            vars(self.config).pop("auto_map", None)
+        self.config.num_labels = 1
+
+    def _vet(self) -> None:
+        if not self.trust_remote_code:
+            safe_loading.forget_kernels(self.config)
+        # transformers loads an adapter that lies beside a model's own files.
+        if file := self._files.find(safe_loading.ADAPTER_CONFIG):
+            safe_loading.adapter_config(Path(file).parent, self.trust_remote_code)
+            if not self._files.find(safe_loading.ADAPTER_WEIGHTS):
+                raise InputError(
+                    f"{self._weights} has no {safe_loading.ADAPTER_WEIGHTS}. Save its adapter as safetensors."
+                )
+
+    def _folder(self) -> Path:
+        config = transformers.utils.cached_file(self._weights, "config.json", revision=self._options["revision"])
+        return Path(config).parent
+
+    def _follow_adapter(self) -> None:
+        folder = Path(self.name)
+        if (folder / safe_loading.ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+            self._adapter = self.name
+            self._weights = safe_loading.adapter_config(folder, self.trust_remote_code).get(
+                "base_model_name_or_path", ""
+            )
+            if not self._weights or not isinstance(self._weights, str):
+                raise InputError(f"{folder} does not name its base model. Set `base_model_name_or_path` in its config.")
+            if folder.name == "adapter":
+                self.manifest = read_manifest(folder.parent)
+
+    def _adopt_adapters_head(self, folder: str) -> None:
+        """A base model's config knows nothing of a classifier that an adapter puts on it."""
+        from rewardkit.engine.models.lora import outputs_of_stored_head
+
+        if outputs := outputs_of_stored_head(folder):
+            self.config.num_labels, self.config.architectures = outputs, ["PeftModelForSequenceClassification"]
+            self.published = None
+            if self.tokenizer.pad_token_id is not None:
+                self.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+
+    def _open(self, auto: Any, name: Any, **options: Any) -> Any:
+        name = os.fspath(name)
+        if not os.path.exists(name) and (
+            os.path.isabs(name) or name.startswith(".") or os.path.isdir(os.path.dirname(name))
+        ):
+            raise InputError(f"the model folder {name} does not exist. Check the path.")
+        try:
+            with quiet_transformers():
+                return auto.from_pretrained(name, **self._options, **options)
+        except Exception as error:
+            if not self.trust_remote_code and "trust_remote_code" in str(error):
+                raise InputError(f"{name} needs Python code that comes with it. {safe_loading.TRUST_IT}") from error
+            raise InputError(
+                f"cannot open the model {name} ({first_line(error)}). Give a folder or hub id with a transformers "
+                "config, a tokenizer and safetensors weights."
+            ) from error
+
+
+def refuse_made_up_weights(source: ModelSource, fresh: list[str], cure: str) -> None:
+    if fresh:
+        raise InputError(
+            f"{source.name or 'the model'} lacks the weights {listed(fresh)}, which would be random. {cure}"
+        )

@@ -1,0 +1,73 @@
+"""The files that hold a model's weights. Nothing but an index is downloaded until weights are asked for."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_utils import load_state_dict
+
+from rewardkit.core.errors import InputError, first_line
+from rewardkit.engine.models import safe_loading
+
+_SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
+
+
+class WeightFiles:
+    def __init__(self, model: str, revision: str | None, config: Any, trusted: bool) -> None:
+        self.model = model
+        self.revision = revision
+        self.trusted = trusted
+        self._named = str(getattr(config, "transformers_weights", None) or "")
+        self._vetted(self._named or _SAFETENSORS)
+
+    def find(self, name: str) -> str | None:
+        quietly = {f"_raise_exceptions_for_{fault}": False for fault in ("missing_entries", "connection_errors")}
+        return transformers.utils.cached_file(self.model, name, revision=self.revision, **quietly)
+
+    def are_pickles(self) -> bool:
+        return self._choice() == _PICKLE
+
+    def names(self) -> set[str]:
+        """Of the tensors."""
+        return set(self._index(self._choice()) or self.tensors("meta"))
+
+    def tensors(self, device: str = "cpu") -> dict[str, torch.Tensor]:
+        """Mapped from their files, not copied."""
+        found: dict[str, torch.Tensor] = {}
+        for file in filter(None, map(self.find, self._vetted(self._choice()))):
+            try:
+                found |= load_state_dict(file, device, weights_only=True)
+            except Exception as error:
+                raise InputError(
+                    f"{file} is damaged, or holds more than tensors ({first_line(error)[:80]}). Get the model again."
+                ) from error
+        return found
+
+    def dtype(self) -> torch.dtype:
+        """fp32 unless every weight has one narrower type. A config's word for it can be wrong."""
+        kinds = {tensor.dtype for tensor in self.tensors("meta").values() if tensor.is_floating_point()}
+        return kinds.pop() if kinds in ({torch.bfloat16}, {torch.float16}) else torch.float32
+
+    def _choice(self) -> str:
+        """Pickles are read only where there are no safetensors."""
+        present = (name for name in (_SAFETENSORS, _PICKLE) if self._index(name) or self.find(name))
+        choice = self._named or next(present, _SAFETENSORS)
+        self._vetted(choice)
+        return choice
+
+    def _vetted(self, name: str) -> set[str]:
+        """The file of that name, or its shards."""
+        files = set(self._index(name).values()) or {name}
+        safe_loading.refuse_pickles(self.model, files, self.trusted)
+        return files
+
+    def _index(self, name: str) -> dict[str, str]:
+        """The shard of each tensor. Empty if the weights are in one file."""
+        index_name = f"{name}.index.json" if name != self._named else name
+        index = self.find(index_name) if index_name.endswith(".index.json") else None
+        try:
+            return dict(json.loads(Path(index).read_bytes())["weight_map"].items()) if index else {}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{index} is damaged ({first_line(error)}). Get the model again.") from error

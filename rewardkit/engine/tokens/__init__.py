@@ -1,0 +1,1 @@
+"""From rows to token ids, and from those to batches."""

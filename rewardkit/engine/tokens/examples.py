@@ -1,0 +1,144 @@
+"""Encoding rows for training, with a count of all that is cut or dropped."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rewardkit.core.errors import InputError, TemplateError
+from rewardkit.core.messages import REASONING_KEYS
+from rewardkit.core.types import Content, as_messages
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import Meta, Renderer
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.rows import Row
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class EncodedRow:
+    """The unit of offline training: a pair with its better reply first, or a single reply."""
+
+    example: Example
+    row: Row
+
+
+class _SharedRendering:
+    """Renders each response of a list once, and not once for each of the pairs that it is in."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
+        #: The prompt and columns of the last row. The pairs of one list share these very objects.
+        self._row: tuple[Content | None, Meta | None] = (None, None)
+        #: By the response's identity. It is kept beside its tokens, so that no other object can take its id.
+        self._singles: dict[int, tuple[Content, Example]] = {}
+
+    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        """All the tokens that `fit` could keep."""
+        if len(replies) == 2 and self._row[0] is prompt and self._row[1] is meta:
+            first, second = (self._single(prompt, reply, meta) for reply in replies)
+            if first.prompt == second.prompt and first.trained is None and second.trained is None:
+                return Example(first.prompt, first.replies + second.replies, lost=first.lost or second.lost)
+        else:
+            self._row = (prompt, meta)
+            self._singles.clear()
+        return self.renderer.abridged(prompt, replies, meta)
+
+    def _single(self, prompt: Content, reply: Content, meta: Meta) -> Example:
+        if id(reply) not in self._singles:
+            self._singles[id(reply)] = (reply, self.renderer.abridged(prompt, [reply], meta))
+        return self._singles[id(reply)][1]
+
+
+def rendered(row: Row, renderer: Renderer | _SharedRendering, tally: Tally) -> Example | None:
+    """All of a row's tokens. A row that the chat template refuses is a bad row."""
+    try:
+        return renderer.whole(row.prompt, row.replies, row.meta)
+    except TemplateError as error:
+        raise TemplateError(f"{row.where}: {error}") from None
+    except InputError as error:
+        tally.bad_row(f"{row.where}: {error}")
+        return None
+
+
+def count_losses(example: Example, row: Row, tally: Tally) -> None:
+    if example.cut:
+        tally.add("cut to fit max_length", row.where)
+    count_lost_text(example, row, tally)
+
+
+def count_lost_text(example: Example, row: Row, tally: Tally) -> None:
+    if example.lost:
+        tally.add("with text that the chat template leaves out", row.where)
+
+
+def count_hidden_reasoning(row: Row, renderer: Renderer, tally: Tally) -> bool:
+    """Returns whether the row has any."""
+    has_hidden = any(_hidden_reasoning(response, renderer) for response in row.replies)
+    if has_hidden:
+        tally.add("with reasoning that only --show-reasoning shows", row.where)
+    return has_hidden
+
+
+def _hidden_reasoning(response: Content, renderer: Renderer) -> list[str]:
+    """The texts that a reward model is not shown of a response."""
+    if renderer.options.show_reasoning is not False:
+        return []
+    messages = as_messages(response, "assistant")
+    texts = []
+    for message, visible in zip(messages, as_messages(renderer.visible(messages, "assistant"), ""), strict=True):
+        texts += [message.get(name) for name in REASONING_KEYS]
+        texts.append((message.get("content") or "").removesuffix(visible.get("content") or ""))
+    return [text for text in texts if text]
+
+
+def encode_rows(
+    rows: Iterable[Row], renderer: Renderer, tally: Tally, for_testing: bool = False
+) -> Iterator[EncodedRow]:
+    """Training drops a pair whose replies the model could not tell apart. An evaluation keeps it, as a tie."""
+    shared = _SharedRendering(renderer)
+    last_place = None
+    for row in rows:
+        if (whole := rendered(row, shared, tally)) is None:
+            continue
+        if truncated := [place for place, response in enumerate(row.replies) if response in row.unfinished]:
+            whole = renderer.left_open(whole, truncated)
+        unit = EncodedRow(renderer.fit(whole), row)
+        if not for_testing and (reason := why_dropped(unit, renderer)):
+            tally.add(reason, row.where)
+            continue
+        count_losses(unit.example, row, tally)
+        # The pairs of one list come together, and count as the one row that they were.
+        if row.where != last_place and count_hidden_reasoning(row, renderer, tally):
+            last_place = row.where
+        yield unit
+
+
+def why_dropped(unit: EncodedRow, renderer: Renderer) -> str | None:
+    """Why training drops this pair, if the model could not tell its responses apart."""
+    if not _is_equal_pair(unit.example):
+        return None
+    row = unit.row
+    first, second = row.replies
+    if first == second:
+        return "dropped, as both replies are the same"
+    if unit.example.cut and not _is_equal_pair(renderer.abridged(row.prompt, row.replies, row.meta)):
+        return "dropped, as the replies differ only beyond max_length"
+    if _hidden_reasoning(first, renderer) != _hidden_reasoning(second, renderer):
+        return "dropped, as the responses differ only in reasoning, which only --show-reasoning shows"
+    return "dropped, as the template or tokenizer makes both replies the same"
+
+
+def _is_equal_pair(example: Example) -> bool:
+    return len(example.responses) == 2 and example.sequences_of(0) == example.sequences_of(1)
+
+
+def spool_units(units: Iterable[T], tally: Tally) -> Spool[T]:
+    """The training units, of which there must be some."""
+    kept = Spool(units)
+    if not len(kept):
+        raise InputError(
+            f"nothing is left to train on: {'; '.join(tally.lines())}. Mend the rows, or raise --max-length."
+        )
+    return kept

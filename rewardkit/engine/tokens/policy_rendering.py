@@ -1,0 +1,207 @@
+"""Token ids for a model that writes. Each assistant turn is learnt after the prompt that it would be sampled from."""
+
+import os.path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rewardkit.core.errors import InputError, TemplateError
+from rewardkit.core.reasoning import THINK, Reasoned
+from rewardkit.core.types import Content, Message, as_messages, as_text, is_one_turn
+from rewardkit.engine.templates.chat_template import USER, ChatTemplate, Context
+from rewardkit.engine.templates.coverage import check_tools_are_shown
+from rewardkit.engine.templates.options import DEFAULT_OPTIONS, TemplateOptions
+from rewardkit.engine.templates.stops import Stops, find_stops
+from rewardkit.engine.templates.turns import Turn, prefill_of, sampled_turn
+from rewardkit.engine.tokens.packing import Example, Ids
+from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
+from rewardkit.preference.layouts.columns import tools_of
+
+#: Enough to hold the reasoning tags at the end of a prompt, even at a byte a token.
+_TAIL_TOKENS = 48
+
+
+@dataclass
+class _Sequence:
+    ids: Ids
+    loss_mask: list[bool]
+
+
+class PolicyRenderer(DecoderRenderer):
+    """A response ends at its stop token, and one that was truncated has none."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        chat_template: bool,
+        stop_ids: Ids,
+        options: TemplateOptions = DEFAULT_OPTIONS,
+    ) -> None:
+        self._stops = Stops()
+        if chat_template and tokenizer.chat_template:
+            self._stops = find_stops(ChatTemplate(tokenizer, options), stop_ids)
+        found = (self._stops.after_answer, self._stops.after_calls, self._stops.after_inner_turn)
+        own = [token for token in found if token is not None]
+        self.stop_ids = list(dict.fromkeys([*own[:1], *stop_ids, *own]))
+        if not self.stop_ids:
+            raise InputError("the tokenizer has no end-of-text token. Set its eos_token, and save it again.")
+        super().__init__(tokenizer, max_length, chat_template, replace(options, show_reasoning=None), self.stop_ids)
+        self.closing = []
+
+    @property
+    def _reads_as_given(self) -> bool:
+        return False
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the template has the model reason before it answers, or leaves it free to."""
+        if not self.chat or self.template.reasoning_format is None:
+            return False
+        prompt = self.template.probe([USER], prompts=True)
+        return not prefill_of(prompt, self.template.reasoning_format).rules_out_reasoning
+
+    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        if not self.chat:
+            _refuse_what_needs_a_template(prompt, replies, meta)
+        if not self.chat or not replies:
+            example = super().whole(prompt, replies, meta)
+            stopped = [self._stopped(reply) for reply in example.replies]
+            return replace(example, prompt=example.prompt or self._start(), replies=stopped)
+        asked = self.whole(prompt, [], meta)
+        history = as_messages(prompt, "user")
+        context = Context.of_row(meta)
+        # Only what follows the prompt is kept of each sequence, as a long prompt may have a thousand responses.
+        responses = [
+            [_after(asked.prompt, sequence) for sequence in self._sequences(history, reply, context)]
+            for reply in replies
+        ]
+        tails = [tail for response in responses for tail in response]
+        seam = max(1, min(shared for shared, _ in tails))
+        ids = [(asked.prompt[:shared] + tail.ids)[seam:] for shared, tail in tails]
+        masks = [([False] * shared + tail.loss_mask)[seam:] for shared, tail in tails]
+        return replace(
+            asked,
+            lost=asked.lost or any(self._leaves_out_inner_turns(history, reply, meta) for reply in replies),
+            prompt=asked.prompt[:seam],
+            replies=ids,
+            trained=None if all(map(all, masks)) else masks,
+            sequence_counts=list(map(len, responses)) if len(tails) > len(responses) else None,
+        )
+
+    def abridged(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        """Several turns are joined by comparing their whole tokens."""
+        has_turns = self.chat and not all(map(is_one_turn, replies))
+        return self.whole(prompt, replies, meta) if has_turns else super().abridged(prompt, replies, meta)
+
+    def left_open(self, example: Example, responses: Sequence[int]) -> Example:
+        """With a stop token, a policy would learn to stop in the middle of a sentence."""
+        replies = list(example.replies)
+        trained = example.trained and list(example.trained)
+        for place in (example.responses[response][-1] for response in responses):
+            if len(replies[place]) > 1 and replies[place][-1] in self.stop_ids:
+                replies[place] = replies[place][:-1]
+                if trained:
+                    trained[place] = trained[place][:-1]
+        return replace(example, replies=replies, trained=trained)
+
+    def encode_prompt(self, prompt: Content, meta: Meta, room_for: int) -> Example:
+        return self.fit_prompt(self.abridged(prompt, [], meta), room_for)
+
+    def reply_after(self, prompt: Content, reply: Content, meta: Meta) -> Ids:
+        """A reply of one turn, as it would follow the prompt's own tokens: none may span the seam."""
+        whole = self.whole(prompt, [reply], meta)
+        if whole.prompt == self.whole(prompt, [], meta).prompt:
+            return whole.replies[0]
+        return [*self._ids(as_text(reply, "assistant"), split_special_tokens=True), self.stop_ids[0]]
+
+    def fit_prompt(self, example: Example, room_for: int) -> Example:
+        kept = self._cut_prompt(example.prompt, self.max_length - room_for)
+        return replace(example, prompt=kept, cut=kept != example.prompt)
+
+    def decode(self, prompt: Content, prompt_ids: Ids, reply: Ids) -> str:
+        """A sampled reply's text, without its stop token."""
+        reply = reply[:-1] if reply and reply[-1] in self.stop_ids else reply
+        if (footer := self._stops.footer) and reply[-len(footer) :] == footer:
+            reply = reply[: -len(footer)]
+        # Some tokenizers drop a leading space from the first token that they decode.
+        lead = [] if self.chat else prompt_ids[-4:]
+        before, text, alone = (self._decoded(ids) for ids in (lead, lead + reply, reply))
+        text = text.removeprefix(before) if text.startswith(before) else alone
+        return text if self.chat or isinstance(prompt, str) else text.removeprefix(" ")
+
+    def parse(self, prompt_ids: Ids, text: str) -> Reasoned | None:
+        """A sampled text's reasoning and answer. None unless the template declares reasoning or the prompt opens it."""
+        declared = self.template.reasoning_format if self.chat else None
+        prefill = prefill_of(self._decoded(prompt_ids[-_TAIL_TOKENS:]), declared or THINK)
+        if prefill.is_open:
+            return (declared or THINK).split(prefill.text + text)
+        return declared.split(text) if declared else None
+
+    def _decoded(self, ids: Ids) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _stopped(self, reply: Ids) -> Ids:
+        return reply if reply and reply[-1] in self.stop_ids else [*reply, self.stop_ids[0]]
+
+    def _sequences(self, history: list[Message], reply: Content, context: Context) -> list[_Sequence]:
+        """A turn joins the sequence before it if its prompt begins with that, and otherwise starts a new one."""
+        messages = [*history, *as_messages(reply, "assistant")]
+        sequences: list[_Sequence] = []
+        for place in range(len(history), len(messages)):
+            if messages[place]["role"] != "assistant":
+                continue
+            check_tools_are_shown(self.template, messages[: place + 1], context)
+            turn = sampled_turn(self.template, messages[:place], messages[place], context)
+            turn = replace(turn, prompt=self._ends_of(turn.prompt), completion=self._ends_of(turn.completion))
+            prompt = self._text_ids(turn.prompt) or self._start()
+            completion = self._completion(prompt, turn, bool(messages[place].get("tool_calls")))
+            if self._stops.after_inner_turn is not None and turn.is_finished and place + 1 < len(messages):
+                completion[-1] = self._stops.after_inner_turn
+            is_continued = sequences and prompt[: len(sequences[-1].ids)] == sequences[-1].ids
+            earlier = sequences.pop().loss_mask if is_continued else []
+            mask = earlier + [False] * (len(prompt) - len(earlier)) + [True] * len(completion)
+            sequences.append(_Sequence(prompt + completion, mask))
+        if not sequences:
+            raise InputError("a response has no turn by the assistant. Add one, or move those turns into the prompt.")
+        return sequences
+
+    def _leaves_out_inner_turns(self, history: list[Message], reply: Content, meta: Meta) -> bool:
+        """Such as a system message in the middle of a response's dialogue."""
+        roles = [message["role"] for message in as_messages(reply, "assistant")]
+        last = max(place for place, role in enumerate(roles) if role == "assistant")
+        messages = history + as_messages(reply, "assistant")[:last]
+        return last > 0 and self._leaves_out(messages, [], self._text(messages, None, meta))
+
+    def _completion(self, prompt: Ids, turn: Turn, calls_tools: bool) -> Ids:
+        """Up to the turn's own stop token. A sampler cannot merge a token across the end of its prompt, so none is."""
+        joined = self._text_ids(turn.prompt + turn.completion)
+        ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else self._continuing(turn.completion)
+        if not turn.is_finished:
+            return ids
+        if (end := next((place for place, token in enumerate(ids) if token in self.stop_ids), None)) is not None:
+            return ids[: end + 1]
+        after_calls = self._stops.after_calls if calls_tools else None
+        return [*ids, self.stop_ids[0] if after_calls is None else after_calls]
+
+    def _continuing(self, text: str) -> Ids:
+        """Alone, a text may get a leading space from its tokenizer. After a control token, as here, it gets none."""
+        anchor = self._decoded(self.stop_ids[:1])
+        anchored = self._rendered_ids(anchor + text)
+        return anchored[1:] if anchored[:1] == self.stop_ids[:1] else self._rendered_ids(text)
+
+
+def _refuse_what_needs_a_template(prompt: Content, replies: Sequence[Content], meta: Meta) -> None:
+    responses = [message for reply in replies for message in as_messages(reply, "assistant")]
+    has_calls = any(message.get("tool_calls") for message in as_messages(prompt, "user") + responses)
+    if tools_of(meta) or has_calls or any(message.get("reasoning_content") for message in responses):
+        raise TemplateError(
+            "tools and reasoning need a chat template, and none is in use. Give one as --chat-template-file."
+        )
+
+
+def _after(prompt: Ids, sequence: _Sequence) -> tuple[int, _Sequence]:
+    """How many tokens of the prompt a sequence begins with, and the rest of it."""
+    first_trained = sequence.loss_mask.index(True) if True in sequence.loss_mask else len(sequence.ids)
+    shared = min(len(os.path.commonprefix([prompt, sequence.ids])), first_trained)
+    return shared, _Sequence(sequence.ids[shared:], sequence.loss_mask[shared:])

@@ -1,0 +1,299 @@
+"""From prompts and replies to token ids. Training, scoring and rollouts all come through here."""
+
+import os.path
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any, Literal
+
+from rewardkit.core.errors import InputError
+from rewardkit.core.messages import without_reasoning
+from rewardkit.core.reasoning import opens_reasoning
+from rewardkit.core.types import Content, Message, Sample, as_messages, as_text
+from rewardkit.engine.templates.chat_template import IS_ANSWER, ChatTemplate, Context
+from rewardkit.engine.templates.coverage import check_reasoning_is_shown, check_tools_are_shown
+from rewardkit.engine.templates.options import DEFAULT_OPTIONS, TemplateOptions
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.preference import limits
+from rewardkit.preference.layouts.columns import tools_of
+
+Ids = list[int]
+Meta = Mapping[str, Any]
+EncoderInput = Literal["pair", "joined", "response"]
+#: Tokens kept beyond `max_length` at each end of an abridged text, as those beside a cut may come out otherwise.
+_SPARE_TOKENS = 64
+
+
+class Renderer(ABC):
+    opening: Ids  # what every text starts with, and keeps when its prompt is cut
+    closing: Ids  # what a cut reply must still end with
+    chat = False  # whether a chat template is in use
+    input: EncoderInput | None = None
+    marks_reply = False  # whether the model takes token types
+    _abridges = False
+
+    def __init__(self, tokenizer: Any, max_length: int, options: TemplateOptions) -> None:
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.options = options
+
+    @abstractmethod
+    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        """The ids, however many there are."""
+
+    def encode(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        return self.fit(self.abridged(prompt, replies, meta))
+
+    def abridged(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        """As `whole`, without the middle of a very long prompt or response. `fit` makes the same of both."""
+        renderer = copy(self)
+        renderer._abridges = True
+        return renderer.whole(prompt, replies, meta)
+
+    def fit(self, example: Example) -> Example:
+        """Too long a text loses the start of its prompt, down to half the limit, and then the ends of its replies."""
+        longest = max(map(len, example.replies), default=0)
+        if len(example.prompt) + longest <= self.max_length:
+            return example
+        prompt = self._cut_prompt(example.prompt, max(self.max_length // 2, self.max_length - longest))
+        room = self.max_length - len(prompt)
+        kept = max(0, room - len(self.closing))
+        replies = [reply if len(reply) <= room else (reply[:kept] + self.closing)[-room:] for reply in example.replies]
+        trained = example.trained and [mask[:room] for mask in example.trained]
+        return replace(example, prompt=prompt, replies=replies, trained=trained, cut=True)
+
+    def left_open(self, example: Example, responses: Sequence[int]) -> Example:
+        """The same example, where the `responses` at these places were truncated when they were sampled."""
+        return example
+
+    def response_of(self, sample: Sample) -> Content:
+        """A sampled response's reasoning is marked in its policy's way, which this model may not know."""
+        if self.options.show_reasoning is False and sample.parsed:
+            return (
+                [{"role": "assistant", "content": sample.parsed.answer, IS_ANSWER: True}]
+                if self.chat
+                else sample.answer
+            )
+        return sample.response
+
+    def visible(self, content: Content, role: str) -> Content:
+        """What the model may read of a prompt or response: no reasoning, if it was trained without."""
+        if self.options.show_reasoning is not False or (isinstance(content, str) and role == "user"):
+            return content
+        if isinstance(content, str) and not self.chat:
+            return content
+        return [self._answer_of(message) for message in as_messages(content, role)]
+
+    def _answer_of(self, message: Message) -> Message:
+        return without_reasoning(message)
+
+    def _leaves_out_tools(self, meta: Meta) -> bool:
+        """With no chat template, calls are read as text, but the tools' definitions have no place."""
+        return self.options.show_reasoning is not None and tools_of(meta) is not None
+
+    def _cut_prompt(self, prompt: Ids, most: int) -> Ids:
+        return prompt if len(prompt) <= most else prompt[: len(self.opening)] + prompt[len(self.opening) - most :]
+
+    def _ends_of(self, text: str) -> str:
+        """When abridging, a long text's start and end, each with more tokens than `max_length`."""
+        needed = self.max_length + _SPARE_TOKENS
+        size = 8 * needed
+        while self._abridges and 4 * size < len(text):
+            start = text[:size]
+            end = text[-size:]
+            if all(len(self._text_ids(piece)) >= needed for piece in (start, end)):
+                return f"{start} {end}"
+            size *= 4
+        return text
+
+    def _text_ids(self, text: str) -> Ids:
+        return self._ids(text)
+
+    def _ids(self, text: str, **options: Any) -> Ids:
+        # A file's rows are refused sooner. This is for requests and samples, with room for a template's own text.
+        if (size := limits.size_of(text)) > 2 * limits.LARGEST_TEXT:
+            raise InputError(
+                f"a text of {size:,} bytes is too large to tokenise. Shorten it to {limits.LARGEST_TEXT / 1e6:g} MB."
+            )
+        return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
+
+
+def _shared_length(sequences: list[Ids]) -> int:
+    return len(os.path.commonprefix(sequences))
+
+
+def _at_seam(prompt: Ids, texts: Iterable[Ids]) -> Example:
+    """A token that spans the end of the prompt and the start of a reply belongs to the replies."""
+    # Only what follows the prompt is kept of each text, as a long prompt may have a thousand responses.
+    parts = [(shared := _shared_length([prompt, text]), text[shared:]) for text in texts]
+    seam = min((shared for shared, _ in parts), default=len(prompt))
+    return Example(prompt[:seam], [prompt[seam:shared] + rest for shared, rest in parts])
+
+
+class EncoderRenderer(Renderer):
+    """As a tokenizer would encode `(prompt, reply)`, `prompt + reply`, or the reply alone."""
+
+    def __init__(
+        self, tokenizer: Any, max_length: int, input: EncoderInput, options: TemplateOptions = DEFAULT_OPTIONS
+    ) -> None:
+        super().__init__(tokenizer, max_length, options)
+        self.input = input
+        probe = tokenizer("a", "b" if input == "pair" else None, return_special_tokens_mask=True)
+        ids = probe["input_ids"]
+        words = [place for place, special in enumerate(probe["special_tokens_mask"]) if not special]
+        self.opening, self.closing = ids[: words[0]], ids[words[-1] + 1 :]
+        self.separator = [ids[place] for place in range(words[0], words[-1]) if place not in words]
+        self.marks_reply = 1 in probe.get("token_type_ids", ())
+
+    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        context = "" if self.input == "response" else self._ends_of(as_text(self.visible(prompt, "user"), "user"))
+        texts = [self._ends_of(as_text(self.visible(reply, "assistant"), "assistant")) for reply in replies]
+        if self.input == "joined":
+            context += "" if isinstance(prompt, str) else "\n\n"
+            parts = _at_seam(self._ids(context), (self._ids(context + text) for text in texts))
+        else:
+            parts = Example(self._ids(context) + self.separator, [self._ids(text) for text in texts])
+        return Example(
+            self.opening + parts.prompt,
+            [reply + self.closing for reply in parts.replies],
+            lost=self._leaves_out_tools(meta),
+        )
+
+    def _ids(self, text: str, **options: Any) -> Ids:
+        return super()._ids(text, split_special_tokens=True)
+
+
+class DecoderRenderer(Renderer):
+    """With a chat template, plain text is a turn of the chat. Without one, a reply continues its prompt."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        chat_template: bool,
+        options: TemplateOptions = DEFAULT_OPTIONS,
+        control_ids: Sequence[int] = (),
+    ) -> None:
+        """A message that spells out a special token, or one of `control_ids`, has it encoded as plain text."""
+        super().__init__(tokenizer, max_length, options)
+        self.chat = chat_template and bool(tokenizer.chat_template)
+        added = tokenizer.added_tokens_decoder
+        controls = {token.content for id, token in added.items() if token.special or id in control_ids}
+        self.template = ChatTemplate(
+            tokenizer, options, [*controls, *tokenizer.all_special_tokens], self._reads_as_given
+        )
+        probe, bos = self._text("a", "zzz", {}), [tokenizer.bos_token_id]
+        self._adds_bos = tokenizer("a")["input_ids"][:1] == bos
+        self.opening = bos if self._text_ids(probe)[:1] == bos else []
+        self.closing = self._ids(probe.rpartition("zzz")[2])
+
+    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        prompt = self.visible(prompt, "user")
+        replies = [self.visible(reply, "assistant") for reply in replies]
+        texts = [self._text(prompt, reply, meta) for reply in [None, *replies]]
+        ids = map(self._text_ids, self._shortened(texts))
+        prompt_ids = next(ids)
+        lost = any(
+            self._leaves_out(prompt, reply, text)
+            for reply, text in zip(replies or [[]], texts[bool(replies) :], strict=True)
+        )
+        return replace(_at_seam(prompt_ids, ids), lost=lost or (not self.chat and self._leaves_out_tools(meta)))
+
+    @property
+    def _reads_as_given(self) -> bool:
+        return self.options.show_reasoning is None
+
+    def _answer_of(self, message: Message) -> Message:
+        """Reasoning inside the text goes too, if this template knows of it and the text opens with it."""
+        content = message.get("content") or ""
+        if not self.chat or message["role"] != "assistant":
+            return without_reasoning(message)
+        own_format = self.template.reasoning_format
+        if own_format and (own_format.opens(content) or opens_reasoning(content)):
+            content = self.template.parts(message).answer
+        return without_reasoning(message) | {"content": content, IS_ANSWER: True}
+
+    def _shortened(self, texts: list[str]) -> Iterable[str]:
+        """Texts are abridged once rendered, as a template may act on what lies in their middle, such as </think>."""
+        if not self._abridges or max(map(len, texts)) <= self.max_length:
+            return texts
+        shared = os.path.commonprefix(texts)
+        opening = self._ends_of(shared)
+        return (opening + self._ends_of(text[len(shared) :]) for text in texts)
+
+    def _start(self) -> Ids:
+        """What stands before a text when nothing else does."""
+        return [self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
+
+    def _text(self, prompt: Content, reply: Content | None, meta: Meta) -> str:
+        if not self.chat:
+            said = "" if reply is None else as_text(reply, "assistant")
+            if isinstance(prompt, str):
+                return prompt + said
+            return f"{as_text(prompt, own_role='')}\n\nAssistant:{said and ' ' + said}"
+        response = [] if reply is None else as_messages(reply, "assistant")
+        messages = as_messages(prompt, "user") + response
+        context = Context.of_row(meta)
+        check_tools_are_shown(self.template, messages, context)
+        text = self.template.render(messages, context, prompts=reply is None)
+        if self.options.show_reasoning:
+            check_reasoning_is_shown(self.template, response, text)
+        return text
+
+    def _text_ids(self, text: str) -> Ids:
+        ids = self._rendered_ids(text)
+        bos = self.tokenizer.bos_token_id
+        return [bos, *ids] if self._adds_bos and ids[:1] != [bos] else ids
+
+    def _rendered_ids(self, text: str) -> Ids:
+        ids: Ids = []
+        for piece, is_quoted in self.template.quoting.pieces(text) if self.chat else [(text, False)]:
+            ids += self._spelt_out(piece) if is_quoted else self._ids(piece)
+        return ids
+
+    def _spelt_out(self, token: str) -> Ids:
+        ids = self._ids(token, split_special_tokens=True)
+        # That splits only tokens that are marked as special, and not those in a SentencePiece model's own vocabulary.
+        is_split = len(token) == 1 or token not in self.tokenizer.convert_ids_to_tokens(ids)
+        return ids if is_split else self._ids(token[:1]) + self._ids(token[1:])
+
+    def _leaves_out(self, prompt: Content, reply: Content, text: str) -> bool:
+        """Whether some message's text is missing. Templates drop the reasoning of earlier turns by design."""
+        if not self.chat:
+            return False
+        history = [
+            {"role": "assistant", "content": self.template.parts(message).answer}
+            if message["role"] == "assistant"
+            else message
+            for message in as_messages(prompt, "user")
+        ]
+        messages = [message for message in history + as_messages(reply, "assistant") if message["role"] != "tool"]
+        parts = (message.get(name) or "" for message in messages for name in ("content", "reasoning_content"))
+        return not self.template.shows(text, parts)
+
+
+class ScorerRenderer(DecoderRenderer):
+    """For a decoder that is read at its last token: the one that the stock classifier reads."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        chat_template: bool,
+        pad_id: int | None,
+        options: TemplateOptions = DEFAULT_OPTIONS,
+    ) -> None:
+        super().__init__(tokenizer, max_length, chat_template, options)
+        self.pad_id = pad_id
+        self.closing = self._unpadded(self.closing)
+
+    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+        example = super().whole(prompt, replies, meta)
+        ids = [self._unpadded(reply) for reply in example.replies]
+        return replace(example, replies=[reply if reply or example.prompt else self._start() for reply in ids])
+
+    def _unpadded(self, ids: Ids) -> Ids:
+        while ids and ids[-1] == self.pad_id:
+            ids = ids[:-1]
+        return ids

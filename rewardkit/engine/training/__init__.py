@@ -1,0 +1,1 @@
+"""The one training loop, and what a run needs before its first step."""

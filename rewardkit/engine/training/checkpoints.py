@@ -1,0 +1,152 @@
+"""Saving and restoring a run in progress, with no pickle.
+
+A checkpoint holds whole tensors by name, so a run may resume with another strategy or number of processes.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from rewardkit.core.errors import InputError, first_line
+from rewardkit.core.storage.files import (
+    beside,
+    check_version,
+    digest,
+    explaining_disk_faults,
+    sync,
+    to_json,
+    write_json,
+)
+from rewardkit.engine.artifacts.run_files import checkpoints_in
+from rewardkit.engine.artifacts.staging import remove_folder, staged
+from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.strategies import Strategy
+from rewardkit.engine.models.sharded_module import shape_of, trained_weights
+
+FORMAT_VERSION = 1
+BYTES_IN_A_FILE = 1 << 31
+_TEXT_MODEL = ".language_model."
+
+
+def _files(module: nn.Module) -> list[dict[str, nn.Parameter]]:
+    files: list[dict[str, nn.Parameter]] = []
+    size = math.inf
+    for name, weight in trained_weights(module).items():
+        if size >= BYTES_IN_A_FILE:
+            files, size = [*files, {}], 0
+        files[-1][name] = weight
+        size += 12 * math.prod(shape_of(weight))
+    return files
+
+
+def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, Any]) -> None:
+    """The processes take turns at the files. Older checkpoints go only once the new one is whole."""
+    cluster, place, files = strategy.cluster, folder / f"step-{state['step']}", _files(module)
+    names = [f"part-{n}.safetensors" for n in range(len(files))]
+    with staged(place) if cluster.is_main else nullcontext(beside(place)) as partial:
+        cluster.wait()
+        checksums: dict[str, str] = {}
+        for first in range(0, len(files), cluster.size):
+            tensors: dict[str, Tensor] = {}
+            for rank, weights in enumerate(files[first : first + cluster.size]):
+                for name, weight in weights.items():
+                    moments = {f"{name}/{key}": value for key, value in strategy.moments(weight).items()}
+                    gathered = {name: strategy.whole(weight), **moments}
+                    if rank == cluster.rank:
+                        tensors |= {key: _to_store(value) for key, value in gathered.items()}
+            if tensors:
+                with explaining_disk_faults(place):
+                    save_file(tensors, file := partial / names[first + cluster.rank])
+                    sync(file)
+                    checksums[file.name] = _checksum(file)
+        checksums = {name: checksum for own in cluster.gather(checksums) for name, checksum in own.items()}
+        if cluster.is_main:
+            state = {"format_version": FORMAT_VERSION, "files": names, "checksums": checksums, **state}
+            write_json(partial / "state.json", state | {"state_checksum": _state_checksum(state)})
+    for older in checkpoints_in(folder)[:-1] if cluster.is_main else ():
+        remove_folder(older)
+    cluster.wait()
+
+
+def _checksum(file: Path) -> str:
+    """XXH3 is faster than a disk. It finds damage, not tampering."""
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+
+
+def _state_checksum(state: Mapping[str, Any]) -> str:
+    return f"{digest(json.loads(to_json(state))):016x}"
+
+
+def _verified_state(checkpoint: Path, cluster: Cluster) -> dict[str, Any]:
+    """Each file is read by one process, and all of them learn of any damage."""
+    state = json.loads((checkpoint / "state.json").read_bytes())
+    check_version(state, FORMAT_VERSION, checkpoint / "state.json")
+    if not state.keys() & {"checksums", "state_checksum"}:
+        return state
+    if state.pop("state_checksum", None) != _state_checksum(state):
+        raise _damaged(checkpoint, "state.json does not match its checksum")
+    faults = []
+    for name in state["files"][cluster.rank :: cluster.size]:
+        try:
+            if _checksum(checkpoint / name) != state["checksums"][name]:
+                faults.append(f"{name} does not match its checksum")
+        except OSError as error:
+            faults.append(f"{name}: {error.strerror}")
+    if faults := [fault for own in cluster.gather(faults) for fault in own]:
+        raise _damaged(checkpoint, "; ".join(faults))
+    return state
+
+
+def _damaged(checkpoint: Path, fault: str) -> InputError:
+    before = next((older.name for older in reversed(checkpoints_in(checkpoint.parent)[:-1])), "the start")
+    return InputError(f"{checkpoint} is damaged ({fault}). Copy it again, or remove it to go on from {before}.")
+
+
+def _to_store(tensor: Tensor) -> Tensor:
+    # A step count may be shared by many weights, and safetensors refuses shared memory.
+    return tensor.to("cpu", copy=tensor.ndim == 0).contiguous()
+
+
+def _as_in_first_release(
+    names: dict[nn.Parameter, str], shapes: dict[str, list[int]]
+) -> tuple[dict[nn.Parameter, str], dict[str, list[int]]]:
+    """Of a multimodal model, 0.1.0 stored either the language model alone, or the untouched towers as well."""
+    stored = {weight: name if name in shapes else name.replace(_TEXT_MODEL, ".") for weight, name in names.items()}
+    wanted = set(stored.values())
+    return stored, {name: shape for name, shape in shapes.items() if name in wanted or _TEXT_MODEL in name}
+
+
+def restore(folder: Path, module: nn.Module, strategy: Strategy) -> dict[str, Any] | None:
+    """Load the newest checkpoint, if there is one, and return its state."""
+    if (newest := strategy.cluster.gather(next(reversed(checkpoints_in(folder)), None))[0]) is None:
+        return None
+    names = {weight: name for name, weight in trained_weights(module).items()}
+    with ExitStack() as stack:
+        try:
+            state = _verified_state(newest, strategy.cluster)
+            files = [stack.enter_context(safe_open(newest / name, "pt")) for name in state["files"]]
+        except (OSError, SafetensorError, json.JSONDecodeError, UnicodeError) as error:
+            raise _damaged(newest, first_line(error)) from error
+        homes = {key: file for file in files for key in file.keys()}  # noqa: SIM118 - not a dict
+        shapes = {key: file.get_slice(key).get_shape() for key, file in homes.items() if "/" not in key}
+        if any(_TEXT_MODEL in name for name in names.values()):
+            names, shapes = _as_in_first_release(names, shapes)
+        if shapes != {name: shape_of(weight) for weight, name in names.items()}:
+            raise InputError(f"{newest} holds another model's weights. Start again with --overwrite.")
+
+        def stored(weight: nn.Parameter, part: str) -> Tensor | None:
+            key = f"{names[weight]}/{part}".removesuffix("/")
+            return homes[key].get_tensor(key) if key in homes else None
+
+        strategy.restore(stored)
+    return state

@@ -1,0 +1,307 @@
+"""An estimate of a run's peak memory on each device, from configs and token counts alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from rewardkit.engine.kernels.efficient_layers import has_lean_layers
+from rewardkit.engine.kernels.logprobs import logits_at_once
+from rewardkit.engine.models.multimodal import take_towers
+from rewardkit.engine.models.sharded_module import stacks
+from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.settings import BUCKET_WEIGHTS, TrainSettings
+from rewardkit.engine.tokens.packing import Example, balanced_shares, pass_tokens, passes, response_tokens
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.preference.disk_dataset import Spool
+
+GIB = 1 << 30
+#: Python, torch and its kernels; on a GPU, the CUDA context and communication buffers.
+CPU_RUNTIME = 0.6 * GIB
+GPU_RUNTIME = 1.5 * GIB
+#: What the allocator holds beyond the activations themselves, as a factor.
+SLACK = 1.1
+FOUR_BIT_BYTES = 0.516  # with its scales
+STEPS_SEARCHED = 200
+UNITS_SEARCHED = 4096
+#: Local sampling holds this many times a micro-batch's tokens: a cached one costs far less than one that is trained.
+CACHED_PER_TRAINED_TOKEN = 32
+MOST_REPLIES_AT_ONCE = 256
+#: Sampling holds several fp32 copies of the logits.
+BYTES_PER_LOGIT = 24
+#: Up to this size, local sampling works on a rearranged copy of a model's matrices even where none needs a cast.
+MOST_WEIGHTS_COPIED = 600_000_000
+
+
+@dataclass(frozen=True)
+class HeldModel:
+    role: str
+    source: ModelSource
+    task: str
+    trained: bool = False
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """What one process samples in a step."""
+
+    replies: int
+    tokens: int  # in the cache: every reply's prompt and longest text
+    prompt_tokens: int
+    engine: str = "local"
+    team: int = 1  # the processes that share one engine
+    group_size: int = 1
+
+    def share_at_once(self, budget: int) -> float:
+        """Local sampling takes them in batches of whole groups."""
+        most = min(MOST_REPLIES_AT_ONCE, CACHED_PER_TRAINED_TOKEN * budget * self.replies // max(1, self.tokens))
+        return min(1.0, max(most, self.group_size) / max(1, self.replies)) if self.engine == "local" else 1.0
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a run will hold. The first model is the one that it is for."""
+
+    models: list[HeldModel]
+    data: Spool[Any]
+    #: The largest update that a step's rows can give.
+    examples: Callable[[list[Any]], list[Example]] = lambda rows: [row.example for row in rows]
+    rollouts: Rollouts | None = None
+
+
+@dataclass
+class Shape:
+    """A model's sizes, in numbers of values."""
+
+    total: int
+    block_matrices: int
+    layers: int
+    width: int
+    kept_by_a_layer: float  # for the backward pass, for each token
+    cached_by_a_layer: int
+    vocabulary: int
+    adapter_sides: int
+    #: The weights of routed experts, which LoRA neither adapts nor quantises.
+    experts: int
+
+    @property
+    def outside_blocks(self) -> int:
+        return self.total - self.block_matrices
+
+    @classmethod
+    def of(cls, held: HeldModel) -> "Shape":
+        model = held.source.skeleton(held.task)
+        take_towers(model)
+        config = model.config.get_text_config()
+        config = config.per_layer_config[-1] if config.is_heterogeneous else config
+        blocks = [block for stack in stacks(model) for block in stack]
+        matrices = [weight for block in blocks for weight in block.parameters() if weight.ndim > 1]
+        width = config.hidden_size
+        heads = getattr(config, "num_attention_heads", None) or 1
+        head_width = getattr(config, "head_dim", None) or width // heads
+        cached = 2 * head_width * (getattr(config, "num_key_value_heads", None) or heads)
+        inner = getattr(config, "intermediate_size", None) or 4 * width
+        inner = max(inner) if isinstance(inner, list) else inner
+        if experts := sum(weight.numel() for weight in matrices if weight.ndim == 3):
+            # Each token's state is copied to each of its experts, and back.
+            one_expert = getattr(config, "moe_intermediate_size", None) or inner
+            inner = (getattr(config, "num_experts_per_tok", None) or 1) * (one_expert + width)
+        is_lean = has_lean_layers(config)
+        return cls(
+            total=model.num_parameters(),
+            block_matrices=sum(weight.numel() for weight in matrices),
+            layers=max(1, len(blocks)),
+            width=width,
+            kept_by_a_layer=(4 if is_lean else 6) * width
+            + 3 * heads * head_width
+            + 2 * cached
+            + (3 if is_lean else 4) * inner,
+            cached_by_a_layer=cached,
+            vocabulary=config.vocab_size,
+            adapter_sides=sum(sum(weight.shape) for weight in matrices if weight.ndim == 2),
+            experts=experts,
+        )
+
+
+class Footprint:
+    """What estimates of one run have in common, whatever its settings for memory."""
+
+    def __init__(self, needs: Needs, settings: TrainSettings, precision: str, device: str) -> None:
+        self.needs = needs
+        self.device = device
+        self.value_bytes = 2 if precision == "bf16" else 4
+        self.shapes = [Shape.of(held) for held in needs.models]
+        self.shared = settings.shared_prefix and needs.models[0].source.is_decoder
+        self._schedule = Schedule(settings, len(needs.data))
+        self._largest: dict[tuple[int, int, int], tuple[int, int, bool]] = {}
+
+    @cached_property
+    def largest_unit(self) -> int:
+        """The tokens of the largest pair or group."""
+        return max(pass_tokens([example], self.shared) for update in self._updates for example in update)
+
+    def largest_pass(self, budget: int, limit: int, processes: int) -> tuple[int, int, bool]:
+        """Its tokens, its response tokens, and whether any update takes several passes on one process."""
+        if (budget, limit, processes) not in self._largest:
+            largest = (0, 0)
+            accumulates = False
+            for examples in self._updates:
+                for share in balanced_shares([example.tokens for example in examples], processes):
+                    batches = passes([examples[n] for n in share], budget, limit, self.shared)
+                    accumulates |= len(batches) > 1
+                    sizes = ((pass_tokens(batch, self.shared), response_tokens(batch)) for batch in batches)
+                    largest = max(largest, max(sizes, default=largest))
+            self._largest[budget, limit, processes] = (*largest, accumulates)
+        return self._largest[budget, limit, processes]
+
+    @cached_property
+    def _updates(self) -> list[list[Example]]:
+        """Those of the first steps; and the longest row, where later steps may come to it."""
+        data = self.needs.data
+        updates: list[list[Example]] = []
+        for step in range(1, self._schedule.steps + 1):
+            if len(updates) == STEPS_SEARCHED or sum(map(len, updates)) >= UNITS_SEARCHED:
+                return [*updates, self.needs.examples([max(data, key=lambda row: row.example.tokens)])]
+            updates.append(self.needs.examples([data[row] for row in self._schedule.batch(step)]))
+        return updates
+
+
+class Estimate:
+    """`settings` must leave nothing open. A pair or group above `token_limit` is split."""
+
+    def __init__(self, footprint: Footprint, settings: TrainSettings, processes: int, token_limit: int) -> None:
+        self.needs = footprint.needs
+        self.shapes = footprint.shapes
+        self.device = footprint.device
+        self.value_bytes = footprint.value_bytes
+        self.settings = settings
+        self.strategy = settings.strategy
+        self.processes = processes
+        self.budget = settings.micro_batch_tokens or token_limit
+        self.largest_pass = footprint.largest_pass(self.budget, token_limit, processes)
+        self.held: dict[str, float] = {"runtime": CPU_RUNTIME if self.device == "cpu" else GPU_RUNTIME}
+        self.on_host = 0.0
+        for held, shape in zip(self.needs.models, self.shapes, strict=True):
+            (self._trained if held.trained else self._frozen)(held.role, shape)
+
+    def summary(self) -> dict[str, Any]:
+        """Updating, sampling and saving take turns, so only the largest counts."""
+        tokens, reply_tokens, accumulates = self.largest_pass
+        updating = self._updating(tokens, reply_tokens)
+        if not accumulates:
+            # In a lone micro-batch, gradients come as activations go.
+            updating["less gradients"] = -min(self._passing_gradients(), updating["activations"])
+        sampling = self._sampling(self._rollouts) if self._rollouts else {}
+        phases = {"updating": updating, "sampling": sampling, "saving": self._saving()}
+        peak = sum(self.held.values()) + max(sum(parts.values()) for parts in phases.values())
+        return {
+            "peak_bytes": round(peak),
+            **{
+                name: {part: round(size) for part, size in parts.items() if size}
+                for name, parts in {"held": self.held, **phases}.items()
+            },
+            "offloaded_bytes": round(self.on_host),
+            "saving_bytes": 4 * self.shapes[0].total,
+            "micro_batch_tokens": tokens,
+        }
+
+    @property
+    def _rollouts(self) -> Rollouts | None:
+        """As these settings have them, which may not be those that the run was prepared with."""
+        rollouts = self.needs.rollouts
+        if rollouts and hasattr(self.settings, "generator"):
+            return replace(rollouts, engine=self.settings.generator)
+        return rollouts if getattr(self.settings, "report_samples", True) else None
+
+    def _add(self, part: str, size: float, offloaded: bool = False) -> None:
+        if offloaded and self.device != "cpu":
+            self.on_host += size
+        else:
+            self.held[part] = self.held.get(part, 0) + size
+
+    def _passing_gradients(self) -> float:
+        """They exist only from a backward pass to its update, except in DeepSpeed's buffers."""
+        sizes = [size for part, size in self.held.items() if part.endswith("gradients")]
+        return 0 if self.strategy.startswith("zero") else sum(sizes)
+
+    def _share(self, *strategies: str) -> float:
+        return 1 / self.processes if self.strategy in strategies else 1.0
+
+    def _compact(self, shape: Shape) -> float:
+        return self.value_bytes * shape.block_matrices + 4 * shape.outside_blocks
+
+    def _frozen(self, role: str, shape: Shape) -> None:
+        is_own_reference = self.settings.lora_rank and not getattr(self.settings, "average_with", None)
+        if role == "reference" and (is_own_reference or getattr(self.settings, "reference_cache", None)):
+            return
+        share, offloaded = self._share("fsdp", "zero2", "zero3"), getattr(self.settings, "offload_frozen", False)
+        self._add(f"{role} weights", self.value_bytes * shape.block_matrices * share, offloaded)
+        self._add(f"{role} weights", 4 * shape.outside_blocks * share, offloaded and self.strategy != "ddp")
+
+    def _trained(self, role: str, shape: Shape) -> None:
+        settings, is_zero = self.settings, self.strategy.startswith("zero")
+        trained = settings.lora_rank * shape.adapter_sides if settings.lora_rank else shape.total
+        weights: float = (self.value_bytes if is_zero else 4) * trained
+        if settings.load_in_4bit:
+            self._add(f"{role} weights", FOUR_BIT_BYTES * (shape.block_matrices - shape.experts))
+            weights += 4 * shape.outside_blocks + self.value_bytes * shape.experts
+        elif settings.lora_rank:
+            weights += self._compact(shape)
+        self._add(f"{role} weights", weights * self._share("fsdp", "zero3"))
+        own = trained * self._share("fsdp", "zero2", "zero3")
+        self._add(f"{role} gradients", 4 * own, settings.offload_optimizer and is_zero)
+        if is_zero:
+            self._add("communication buffers", 4 * min(trained, 3 * BUCKET_WEIGHTS))
+        has_master = is_zero or settings.offload_optimizer
+        self._add(f"{role} optimiser", (12 if has_master else 8) * own, settings.offload_optimizer)
+
+    def _updating(self, tokens: int, reply_tokens: int) -> dict[str, float]:
+        settings, parts = self.settings, dict.fromkeys(("activations", "logits", "gathered weights"), 0.0)
+        for held, shape in zip(self.needs.models, self.shapes, strict=True):
+            block = shape.block_matrices / shape.layers
+            if not held.trained:
+                continue
+            if self.strategy in ("fsdp", "zero3"):
+                # Embeddings and head stay gathered, with their gradients. Blocks come one model at a time:
+                # one at work and one on its way, with a gradient and its fp32 copy.
+                parts["gathered weights"] += (4 if settings.lora_rank else 8) * shape.outside_blocks
+                parts["gathered weights"] += (3 * self.value_bytes + 4) * block * (shape is self.shapes[0])
+            # Norms keep their inputs in fp32 under autocast too, and each adapter keeps a copy of its input.
+            layer = self.value_bytes * shape.kept_by_a_layer + (self.value_bytes == 2) * 10 * shape.width
+            if self.value_bytes == 2 and self.strategy == "ddp" and not settings.lora_rank:
+                layer += 2 * block / tokens
+            layers = 2 * layer + 4 * shape.width * shape.layers if settings.activation_checkpointing else None
+            parts["activations"] += SLACK * tokens * (layers or layer * shape.layers)
+        if self.needs.models[0].task == "CausalLM":
+            shape = self.shapes[0]
+            parts["logits"] = 2.0 * self.value_bytes * min(reply_tokens * shape.vocabulary, logits_at_once(self.device))
+            head_bytes = (0 if settings.lora_rank else 4) + (2 if self.value_bytes == 2 else 0)
+            parts["logits"] += head_bytes * shape.vocabulary * shape.width
+        return parts
+
+    def _sampling(self, rollouts: Rollouts) -> dict[str, float]:
+        shape = self.shapes[0]
+        if rollouts.engine == "vllm-server":
+            return {}
+        share = rollouts.share_at_once(self.budget)
+        parts = {"rollout cache": share * self.value_bytes * rollouts.tokens * shape.layers * shape.cached_by_a_layer}
+        parts["sampling work"] = share * self.value_bytes * rollouts.prompt_tokens * shape.kept_by_a_layer / 2
+        parts["sampling work"] += share * BYTES_PER_LOGIT * rollouts.replies * shape.vocabulary
+        if rollouts.engine == "vllm":
+            parts["vLLM's weights"] = self.value_bytes * shape.total / rollouts.team
+        elif self.strategy in ("fsdp", "zero3"):
+            parts["whole copy to sample from"] = self.value_bytes * shape.total
+        elif self.value_bytes == 2 and self.strategy == "ddp":
+            copied = shape.vocabulary * shape.width if self.settings.lora_rank else shape.total
+            parts["bf16 copy to sample from"] = 2 * copied
+        if rollouts.engine == "local" and shape.total <= MOST_WEIGHTS_COPIED:
+            parts["rearranged matrices"] = self.value_bytes * shape.total - parts.get("bf16 copy to sample from", 0)
+        return parts | {"less gradients": -self._passing_gradients()}
+
+    def _saving(self) -> dict[str, float]:
+        """Gathered or merged weights go to the host, which on a CPU is the device."""
+        shape, is_sharded = self.shapes[0], self.strategy in ("fsdp", "zero3")
+        if self.device != "cpu" or not (is_sharded or self.settings.lora_rank):
+            return {}
+        copied = shape.total if is_sharded else shape.block_matrices
+        return {"copy to save": 4.0 * copied, "less gradients": -self._passing_gradients()}

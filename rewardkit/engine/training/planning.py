@@ -1,0 +1,144 @@
+"""Choosing sharding, activation checkpointing and the size of a pass, so that a run fits its devices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import torch
+
+from rewardkit.engine.distributed.launch import processes_on_this_node
+from rewardkit.engine.kernels.allocator import host_memory
+from rewardkit.engine.settings import TrainSettings
+from rewardkit.engine.training.memory import GIB, Estimate, Footprint
+
+#: What is left for the estimate's own error, where there is a choice.
+HEADROOM = 0.1
+#: For a plan made without a GPU: a card of 80 GB.
+USUAL_CARD = 79 * GIB
+#: Tokens in a micro-batch: sizes that keep a device busy, best first, and then smaller ones.
+CPU_BUDGETS = ((1024,), (512, 256))
+GPU_BUDGETS = ((16384, 8192, 4096), (2048, 1024, 512))
+SUGGESTED_RANK = 16
+MOST_PROCESSES = 512
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    #: Values for the settings that were left open.
+    choices: dict[str, Any]
+    #: A pair or group with more tokens than this is split.
+    token_limit: int
+    #: `Estimate.summary`, for those choices.
+    memory: dict[str, Any]
+
+    @property
+    def peak(self) -> int:
+        return self.memory["peak_bytes"]
+
+
+def device_memory(settings: TrainSettings, device: torch.device) -> float:
+    """The bytes that one process may use."""
+    if settings.device_memory:
+        return settings.device_memory * GIB
+    if device.type == "cpu":
+        return host_memory() / processes_on_this_node()
+    if not torch.cuda.is_available():
+        return USUAL_CARD
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device.index)
+    return min(allowed, free + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
+
+
+def choose(footprint: Footprint, settings: TrainSettings, processes: int, memory: float) -> MemoryPlan:
+    """The quickest plan that fits. If none does, the smallest."""
+    tried = []
+    for choices, splits in _candidates(settings, footprint.device, processes):
+        chosen = settings.model_copy(update=choices)
+        budget = choices["micro_batch_tokens"]
+        limit = budget if splits else max(budget, footprint.largest_unit)
+        tried.append(MemoryPlan(choices, limit, Estimate(footprint, chosen, processes, limit).summary()))
+        if tried[-1].peak <= (1 - HEADROOM) * memory:
+            return tried[-1]
+    if _samples_only_for_the_report(settings) and "report_samples" not in settings.model_fields_set:
+        # Under sharding, they need a whole copy of the model on each device.
+        plan = choose(footprint, settings.model_copy(update={"report_samples": 0}), processes, memory)
+        tried.append(replace(plan, choices=plan.choices | {"report_samples": 0}))
+    return min(tried, key=lambda plan: plan.peak)
+
+
+def _samples_only_for_the_report(settings: TrainSettings) -> bool:
+    return bool(getattr(settings, "report_samples", 0)) and not hasattr(settings, "generator")
+
+
+def _candidates(settings: TrainSettings, device: str, processes: int) -> Iterator[tuple[dict[str, Any], bool]]:
+    """Choices, quickest first, each with whether a pair or group that exceeds a micro-batch is split."""
+    strategies = [settings.strategy] if settings.strategy != "auto" else ["ddp", "fsdp"][:processes]
+    is_decided = settings.activation_checkpointing or "activation_checkpointing" in settings.model_fields_set
+    recomputing = [settings.activation_checkpointing] if is_decided else [False, True]
+    full, small = CPU_BUDGETS if device == "cpu" else GPU_BUDGETS
+    tiers: list[tuple[list[bool], tuple[int, ...], bool]]
+    if settings.micro_batch_tokens:
+        tiers = [(recomputing, (settings.micro_batch_tokens,), True)]
+    else:
+        # Recomputing and splitting each cost one more forward pass, but recomputing saves far more.
+        tiers = [(recomputing, full, False), (recomputing[-1:], small, False), (recomputing[-1:], full + small, True)]
+    for ways, budgets, splits in tiers:
+        for recomputes, strategy, budget in product(ways, strategies, budgets):
+            yield {"strategy": strategy, "activation_checkpointing": recomputes, "micro_batch_tokens": budget}, splits
+
+
+def cures(footprint: Footprint, settings: TrainSettings, processes: int, memory: float) -> list[str]:
+    """Flags with which the estimate says that a run would fit."""
+
+    def fits(changes: dict[str, Any], processes: int = processes) -> bool:
+        changed = settings.model_copy(update=changes)
+        return choose(footprint, changed, processes, memory).peak <= (1 - HEADROOM) * memory
+
+    exact = _exact_savings(footprint, settings, processes)
+    found = [flag for flag, changes in exact.items() if fits(changes)]
+    together: dict[str, Any] = {}
+    for count, changes in enumerate([] if found else exact.values(), 1):
+        together |= changes
+        if fits(together):
+            found = [" ".join(list(exact)[:count])]
+            break
+    found += [flag for flag, changes in _adapter_savings(settings).items() if fits(changes)][:1]
+    counts = (processes << doublings for doublings in range(1, 10) if processes << doublings <= MOST_PROCESSES)
+    if footprint.device != "cpu" and (enough := next((n for n in counts if fits({"strategy": "fsdp"}, n)), None)):
+        found.append(f"--strategy fsdp on {enough} devices")
+    return found
+
+
+def _exact_savings(footprint: Footprint, settings: TrainSettings, processes: int) -> dict[str, dict[str, Any]]:
+    """Those that leave the result as it is."""
+    ways: dict[str, dict[str, Any]] = {}
+    if processes > 1 and settings.strategy in ("ddp", "zero2"):
+        ways["--strategy fsdp"] = {"strategy": "fsdp"}
+    if not settings.activation_checkpointing and "activation_checkpointing" in settings.model_fields_set:
+        ways["--activation-checkpointing"] = {"activation_checkpointing": True}
+    smallest = (CPU_BUDGETS if footprint.device == "cpu" else GPU_BUDGETS)[-1][-1]
+    if (settings.micro_batch_tokens or 0) > smallest:
+        ways[f"--micro-batch-tokens {smallest}"] = {"micro_batch_tokens": smallest}
+    if _samples_only_for_the_report(settings) and "report_samples" in settings.model_fields_set:
+        ways["--report-samples 0"] = {"report_samples": 0}
+    if footprint.device == "cpu":
+        return ways
+    if getattr(settings, "generator", "vllm-server") != "vllm-server":
+        ways["--generator vllm-server"] = {"generator": "vllm-server"}
+    has_frozen = not all(model.trained for model in footprint.needs.models)
+    if has_frozen and not getattr(settings, "offload_frozen", True):
+        ways["--offload-frozen"] = {"offload_frozen": True}
+    if not settings.offload_optimizer:
+        ways["--offload-optimizer"] = {"offload_optimizer": True}
+    return ways
+
+
+def _adapter_savings(settings: TrainSettings) -> dict[str, dict[str, Any]]:
+    """Four bits come only with LoRA."""
+    lora = {} if settings.lora_rank else {"lora_rank": SUGGESTED_RANK}
+    flag = f"--lora-rank {SUGGESTED_RANK}" if lora else ""
+    ways: dict[str, dict[str, Any]] = {flag: lora} if lora else {}
+    if not settings.load_in_4bit:
+        ways[f"{flag} --load-in-4bit".strip()] = lora | {"load_in_4bit": True}
+    return ways

@@ -1,0 +1,191 @@
+"""What the trainers share before their first step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError, first_line
+from rewardkit.core.loading.specs import Planned
+from rewardkit.core.reward import Reward
+from rewardkit.engine.artifacts.run_folder import RunFolder, write_manifest
+from rewardkit.engine.artifacts.staging import staged
+from rewardkit.engine.distributed.context import Cluster, resolve_precision
+from rewardkit.engine.distributed.placement import Placement, placing_rewards
+from rewardkit.engine.distributed.strategies import Strategy, open_strategy
+from rewardkit.engine.models.experts import warn_of_unadapted_experts
+from rewardkit.engine.models.export import save_adapter, save_model
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.source import ModelSource, seeded
+from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, TrainSettings
+from rewardkit.engine.templates.options import TemplateOptions
+from rewardkit.engine.training import planning
+from rewardkit.engine.training.algorithm import Method
+from rewardkit.engine.training.memory import Footprint, HeldModel, Needs
+from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.rows import Row
+from rewardkit.reports.summaries import Facts
+
+
+@dataclass
+class Outcome:
+    manifest: dict[str, Any]  # the fields of `rewardkit.json`
+    summary: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=list)  # printed, and shown in the report and the model card
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # for the report, by heading
+    heads: dict[str, Tensor] = field(default_factory=dict)  # whole weights that the stock model has no place for
+
+
+@dataclass
+class Training:
+    """A method that is ready for the loop."""
+
+    method: Method[Any]
+    finish: Callable[[], Outcome]  # called on every process after the last step
+
+
+@dataclass
+class Prepared:
+    """A run whose data and settings have been checked. Only `start` loads weights."""
+
+    needs: Needs
+    start: Callable[[], Training]
+
+
+def read_as_in_run(source: ModelSource, settings: TrainSettings, folder: RunFolder, today: date) -> int:
+    """Give a model the run's template, and return its `max_length`. A resumed run keeps what it began with."""
+    source.use_template(settings)
+    began = date.fromisoformat(str(settings.template_date or folder.chosen_earlier("template_date") or today))
+    source.template_options = TemplateOptions(source.template_options.kwargs, began, settings.reads_reasoning)
+    default = FORMAT_1_MAX_LENGTH if folder.began_in_format == 1 else None
+    return source.max_length(settings.max_length or folder.chosen_earlier("max_length"), default)
+
+
+class Setup:
+    """The checked rows of a run, and the choices that follow from its model. No weights are loaded yet."""
+
+    def __init__(
+        self, settings: TrainSettings, rows: Spool[Row], held_out: Spool[Row], tally: Tally, folder: RunFolder
+    ) -> None:
+        self.folder = folder
+        self.settings, self.rows, self.held_out, self.tally = settings, rows, held_out, tally
+        self.held_out_tally = Tally("held-out ", settings.skip_bad_rows)
+        self.source = self.open(settings.model, settings.tokenizer)
+        self.cluster = Cluster()
+        self.max_length = read_as_in_run(self.source, settings, folder, self.cluster.gather(date.today())[0])
+        self.template_date = self.source.template_options.today.isoformat()
+        self.processes = settings.plan_processes or self.cluster.size
+        self.device = torch.device(settings.plan_device or self.cluster.device)
+        self.precision = resolve_precision(settings.precision, self.device)
+        self.chat_template = self.source.uses_chat_template(settings)
+        self.lora_alpha = settings.lora_alpha or (settings.lora_rank and 2.0 * settings.lora_rank)
+        #: The values chosen for settings that were left open.
+        self.automatic: dict[str, Any] = {
+            name: getattr(self, name)
+            for name in ("max_length", "precision", "chat_template", "template_date", "lora_alpha")
+        }
+        self.paths: dict[str, str] = {}
+        #: These two are set by `plan_memory`.
+        self.token_limit: int | None = None
+        self.memory: dict[str, Any] = {}
+        #: Work that passes through the untrained models, which can be done only once the strategy has started.
+        self.before_training: list[Callable[[], None]] = []
+        #: Closed when the run ends, however it ends.
+        self.resources = ExitStack()
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        return self.resources.enter_context(
+            closing(open_strategy(self.settings.strategy, self.cluster, self.precision))
+        )
+
+    @cached_property
+    def placement(self) -> Placement:
+        settings, offload = self.settings, getattr(self.settings, "offload_frozen", False)
+        return Placement(self.device, self.strategy, offload, settings.load_in_4bit, settings.activation_checkpointing)
+
+    def plan_memory(self, needs: Needs) -> None:
+        """Settle the settings for memory that were left open."""
+        settings = self.settings
+        try:
+            footprint = Footprint(needs, settings, self.precision, self.device.type)
+        except (AttributeError, ValueError) as error:
+            if settings.dry_run:
+                raise InputError(
+                    f"the memory of this kind of model cannot be estimated ({first_line(error)})."
+                ) from error
+            log.warning(
+                f"no memory is planned, as that of this kind of model cannot be estimated ({first_line(error)})"
+            )
+            vars(settings)["strategy"] = "ddp" if settings.strategy == "auto" else settings.strategy
+            return
+        memory = min(self.cluster.gather(planning.device_memory(settings, self.device)))
+        plan = planning.choose(footprint, settings, self.processes, memory)
+        cures = planning.cures(footprint, settings, self.processes, memory) if plan.peak > memory else []
+        # A reward that ordered the data was placed before these choices.
+        vars(self).pop("strategy", None)
+        vars(self).pop("placement", None)
+        vars(settings).update(plan.choices)
+        self.token_limit = plan.token_limit
+        choices = {**plan.choices, "splits": plan.token_limit < footprint.largest_unit}
+        self.memory = plan.memory | {"device_bytes": round(memory), "choices": choices, "cures": cures}
+
+    def open(self, model: Any, tokenizer: Any = None) -> ModelSource:
+        return ModelSource(model, tokenizer, self.settings.trust_remote_code)
+
+    def ready(self, role: str, network: Network, is_decoder: bool = True, whole: Sequence[str] = ()) -> None:
+        """Give a network its adapters, its place and its route."""
+        if self.settings.lora_rank and self.lora_alpha:
+            with seeded(self.settings.seed):
+                network.add_lora(self.settings.lora_rank, self.lora_alpha, whole)
+            warn_of_unadapted_experts(network)
+        network.budget_override = self.settings.micro_batch_tokens
+        network.limit_override = self.token_limit
+        self.paths[role] = self.placement.checked(network, self.max_length, is_decoder, self.settings.shared_prefix)
+        log.info(f"{role}: {self.paths[role]}")
+
+    def build(self, reward: Planned) -> Reward:
+        with placing_rewards(self.placement):
+            return reward()
+
+    def save(self, network: Network, folder: Path, manifest: dict[str, Any] | None = None) -> None:
+        """Stock weights, with any adapters merged in; and the adapters alone in `adapter/`. All processes call it."""
+        with staged(folder) if self.cluster.is_main else nullcontext() as partial:
+            if network.adapted and self.source.is_stored:
+                save_adapter(network, partial and partial / "adapter")
+            save_model(network, partial)
+            if partial:
+                for place in filter(Path.exists, (partial, partial / "adapter")):
+                    self.source.tokenizer.save_pretrained(place)
+                    self.folder.prompts.write(place)
+                if network.towers:
+                    self.source.copy_processor(partial)
+                if manifest:
+                    write_manifest(partial, manifest)
+
+    def manifest(self, kind: str) -> dict[str, Any]:
+        return {
+            "kind": kind,
+            "max_length": self.max_length,
+            "chat_template": self.chat_template,
+            **self.source.template_options.for_manifest(),
+        }
+
+
+def held_rewards(*rewards: Planned | None) -> list[HeldModel]:
+    sources = [source for reward in rewards if reward for source in reward.models]
+    return [HeldModel("reward", source, _task_of(source)) for source in sources]
+
+
+def _task_of(source: ModelSource) -> str:
+    if source.is_classifier:
+        return "SequenceClassification"
+    return "CausalLM" if source.is_decoder else ""

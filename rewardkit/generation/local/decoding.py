@@ -1,0 +1,128 @@
+"""Rows of tokens that a policy continues. Use them with no gradient, inside the policy's `autocast`."""
+
+import inspect
+from collections.abc import Sequence
+from copy import copy
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.tokens.packing import Ids, grow_tree
+from rewardkit.generation.local.cuda_graphs import Replay, can_replay
+from rewardkit.generation.local.kv_cache import Continuation, KvCache, Prefill
+
+#: A longer extension is read in parts, as its mask has a row for each new token.
+MOST_TOKENS_AT_ONCE = 256
+
+
+class Decoder(Protocol):
+    #: For the token after each row: (rows, vocabulary). The next step may overwrite them.
+    logits: Tensor
+    #: Whether a change in the number of rows is dear.
+    has_fixed_shapes: bool
+
+    def step(self, tokens: Tensor) -> None:
+        """Add one token to each row."""
+
+    def select(self, rows: Tensor) -> None:
+        """Go on with these rows, which may repeat."""
+
+
+def start_decoding(policy: Policy, prompts: Sequence[Ids]) -> Decoder:
+    return (CachedDecoder if policy.shares_prefixes else StockDecoder)(policy, prompts)
+
+
+class CachedDecoder:
+    """On the shared-prefix route: prompts are read as one tree, and no step waits for the device."""
+
+    def __init__(self, policy: Policy, prompts: Sequence[Ids]) -> None:
+        self.policy = policy
+        self.has_fixed_shapes = can_replay(policy)
+        self.cache = KvCache(list(map(len, prompts)), policy.device)
+        self._replay: Replay | None = None
+        tree = grow_tree(prompts)
+        ids, positions, layout = policy.laid_out(tree)
+        ends = ids.new_tensor([places[-1] for places in tree.places])
+        self.logits = policy.logits(policy.through(ids, positions, Prefill(self.cache, layout, tree.places), ends))
+
+    def step(self, tokens: Tensor) -> None:
+        if self.cache.reserve(1):
+            self._replay = None
+        if self.has_fixed_shapes:
+            self._replay = self._replay or Replay(self.policy)
+        self.logits = self._replay(self._read, tokens) if self._replay else self._read(tokens)
+        self.cache.lengths += 1
+        self.cache.longest += 1
+
+    def extend(self, tokens: Sequence[Ids]) -> None:
+        """Add any number of tokens to each row, such as a tool's result."""
+        for start in range(0, max(map(len, tokens)), MOST_TOKENS_AT_ONCE):
+            self._extend([own[start : start + MOST_TOKENS_AT_ONCE] for own in tokens])
+
+    def select(self, rows: Tensor) -> None:
+        self._replay = None
+        self.logits = self.logits[rows]
+        self.cache.select(rows)
+
+    def fork(self, rows: Tensor) -> Self:
+        """A decoder of its own for these rows. This one is left as it is."""
+        forked = copy(self)
+        forked._replay = None
+        forked.logits = self.logits[rows]
+        forked.cache = self.cache.fork(rows)
+        return forked
+
+    def _read(self, tokens: Tensor) -> Tensor:
+        layout = Continuation(self.cache, 1, self.has_fixed_shapes)
+        return self.policy.logits(self.policy.through(tokens[None], layout.positions.T, layout, None))
+
+    def _extend(self, tokens: list[Ids]) -> None:
+        """Shorter rows are padded. What padding writes lies beyond its row's length, so nothing ever sees it."""
+        cache = self.cache
+        width = max(map(len, tokens))
+        if cache.reserve(width):
+            self._replay = None
+        ids = cache.lengths.new_tensor([own + [0] * (width - len(own)) for own in tokens])
+        counts = cache.lengths.new_tensor(list(map(len, tokens)))
+        layout = Continuation(cache, width)
+        # A model with a table of positions has none past its context.
+        positions = layout.positions.minimum((cache.lengths + counts - 1)[:, None])
+        ends = torch.arange(len(tokens), device=ids.device) * width + (counts - 1).clamp(min=0)
+        logits = self.policy.logits(self.policy.through(ids.view(1, -1), positions.view(1, -1), layout, ends))
+        self.logits = torch.where(counts[:, None] > 0, logits, self.logits)
+        cache.lengths += counts
+        cache.longest += width
+
+
+class StockDecoder:
+    """The model's own forward and cache, on rows that are padded on the left."""
+
+    has_fixed_shapes = False
+
+    def __init__(self, policy: Policy, prompts: Sequence[Ids]) -> None:
+        self.model = policy.model
+        # transformers is changing the name.
+        self._cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
+        self._cache: Any = None
+        width = max(map(len, prompts))
+        rows = [[[0] * (width - len(own)) + filling for filling in (own, [1] * len(own))] for own in prompts]
+        ids, self._mask = torch.tensor(rows, device=policy.device).unbind(1)
+        self.logits = self._read(ids)
+
+    def step(self, tokens: Tensor) -> None:
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self.logits = self._read(tokens[:, None])
+
+    def select(self, rows: Tensor) -> None:
+        self.logits = self.logits[rows]
+        self._mask = self._mask[rows]
+        self._cache.reorder_cache(rows)
+
+    def _read(self, ids: Tensor) -> Tensor:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
+        output = self.model(**inputs, **{self._cache_name: self._cache}, use_cache=True, logits_to_keep=1)
+        self._cache = getattr(output, self._cache_name)
+        return output.logits[:, -1]

@@ -1,0 +1,117 @@
+"""vLLM inside the process. In training it shares the devices, and sleeps during updates."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+from rewardkit.core.errors import GenerationError
+from rewardkit.core.joining import regroup
+from rewardkit.engine.kernels.allocator import free_device
+from rewardkit.generation.generator import Completion, Generator, Request, Sampling
+from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.generation.vllm.shared import ADAPTER, Updates, completion, lora_room, sampling_fields
+
+
+@contextmanager
+def _keeping_stock_configs() -> Iterator[None]:
+    """vLLM registers config classes of its own over transformers', from which a later model could not be built."""
+    registered = CONFIG_MAPPING._extra_content
+    earlier = set(registered)
+    try:
+        yield
+    finally:
+        for model_type in (registered.keys() - earlier) & CONFIG_MAPPING_NAMES.keys():
+            del registered[model_type]
+
+
+class VllmEngine(Generator):
+    def __init__(
+        self,
+        arguments: dict[str, Any],
+        stop_ids: Sequence[int],
+        settings: GeneratorSettings,
+        processes: int,
+        updates: Updates | None = None,
+    ) -> None:
+        """`arguments` are those of vLLM's that describe the model and the engine's size."""
+        self.stop_ids, self.updates = stop_ids, updates
+        self.team = settings.vllm_tensor_parallel if processes > 1 else 1
+        self._shares_process_group = processes > 1
+        self._adapter: LoRARequest | None = None
+        self._version: int | None = None
+        options = {
+            "tensor_parallel_size": settings.vllm_tensor_parallel,
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs" if updates else "raw_logprobs",
+            "skip_tokenizer_init": True,
+            # Otherwise a multimodal checkpoint loads its vision tower and its processor, which needs a tokenizer.
+            "language_model_only": True,
+        }
+        if processes > 1:
+            options["distributed_executor_backend"] = "external_launcher"
+        if updates:
+            options["enable_sleep_mode"] = True
+            if updates.adapter_folder:
+                options |= {"enable_lora": True, "max_lora_rank": lora_room(updates.lora_rank)}
+        with _keeping_stock_configs():
+            self.llm = LLM(**arguments, **options)
+        self._sleep()
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
+        jobs = [(request, seed) for request in requests for seed in request.seeds()]
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": request.prompt} for request, _ in jobs],
+            [SamplingParams(**sampling_fields(sampling, self.stop_ids, seed), detokenize=False) for _, seed in jobs],
+            use_tqdm=False,
+            lora_request=self._adapter,
+        )
+        replies = []
+        for [reply] in (output.outputs for output in outputs):
+            log_probs = [known[id].logprob for id, known in zip(reply.token_ids, reply.logprobs, strict=False)]
+            one = completion(reply.token_ids, log_probs, reply.finish_reason, self.stop_ids)
+            if sampling.alternatives:
+                one = replace(one, alternatives=[[(id, it.logprob) for id, it in at.items()] for at in reply.logprobs])
+            replies.append(one)
+        return regroup(replies, [range(request.count) for request in requests])
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        if updates := self.updates:
+            free_device()
+            # The cache wakes last, so that it and the gathered weights never need room together.
+            self.llm.wake_up(tags=["weights"])
+            if not updates.adapter_folder:
+                weights = updates.weights()
+                self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+                if next(weights, None):
+                    raise GenerationError("vLLM did not take all of the policy's weights")
+            elif self._version != updates.policy.version:
+                # vLLM caches an adapter by its number, so each version has its own.
+                self._version = updates.policy.version
+                self._adapter = LoRARequest(ADAPTER, self._version + 1, updates.write_adapter())
+            free_device()
+            self.llm.wake_up()
+            if not self.llm.reset_prefix_cache():
+                raise GenerationError("vLLM could not clear its prefix cache, which holds the old weights' states")
+        yield
+        self._sleep()
+
+    def close(self) -> None:
+        if self._shares_process_group:
+            # Freeing the engine would also destroy the process group, which is ours and still needed.
+            client = self.llm.llm_engine.engine_core
+            if hasattr(client, "_finalizer"):  # since vLLM 0.31
+                client._finalizer.detach()
+            client.engine_core.model_executor.shutdown()
+        del self.llm
+        free_device()
+
+    def _sleep(self) -> None:
+        """Level 2 forgets the weights. An adapter's base is needed again, so level 1 parks it on the host."""
+        if self.updates:
+            self.llm.sleep(level=1 if self.updates.adapter_folder else 2)

@@ -1,0 +1,206 @@
+"""A vLLM server on other devices."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+from torch import Tensor
+
+from rewardkit.core.errors import GenerationError, InputError
+from rewardkit.generation.generator import Completion, Request, Sampling
+from rewardkit.generation.hosted.endpoint import Endpoint, Refused
+from rewardkit.generation.hosted.event_loop import run
+from rewardkit.generation.hosted.keys import key_for
+from rewardkit.generation.hosted.remote import ABOUT_ONE_REQUEST, RemoteGenerator
+from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.generation.vllm.shared import (
+    ADAPTER,
+    Updates,
+    check_installed,
+    check_version,
+    completion,
+    installed_version,
+    refuse_quantised_engine,
+    release_of,
+    sampling_fields,
+)
+
+_FIRST_WITH_NCCL_SENDER = (0, 28)
+
+
+class Server:
+    """What a server says of itself. Asking loads no weights, so a wrong server is refused early."""
+
+    def __init__(self, settings: GeneratorSettings, max_length: int) -> None:
+        url = (settings.base_url or "").removesuffix("/v1")
+        key = key_for(url, settings.api_key_env)
+        self.endpoint = Endpoint(url, key, timeout=settings.request_timeout, concurrency=settings.concurrency)
+        try:
+            self.version: str = run(self.endpoint.get("/version"))["version"]
+            check_version(self.version, self.endpoint.url)
+            served = next(model for model in run(self.endpoint.get("/v1/models"))["data"] if not model.get("parent"))
+        except (GenerationError, KeyError, TypeError, StopIteration) as error:
+            raise InputError(f"found no vLLM server at `base_url`: {error}") from error
+        self.model = served["id"]
+        if (served.get("max_model_len") or max_length) < max_length:
+            raise InputError(f"the server reads {served['max_model_len']} tokens. Lower --max-length to that.")
+
+    def check_for_training(self, temperature: float, lora_rank: int | None) -> None:
+        try:
+            info = run(self.endpoint.get("/server_info", params={"config_format": "json"}))
+        except Refused as error:
+            raise InputError("the vLLM server takes no new weights. Start it with VLLM_SERVER_DEV_MODE=1.") from error
+        config, lacking = info["vllm_config"], []
+        if not lora_rank and config["model_config"].get("quantization") == "gpt_oss_mxfp4":
+            refuse_quantised_engine(self.model, "mxfp4")
+        if temperature != 1 and config["model_config"]["logprobs_mode"] != "processed_logprobs":
+            lacking.append("--logprobs-mode processed_logprobs")
+        if not lora_rank and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
+            lacking.append("""--weight-transfer-config '{"backend": "nccl"}'""")
+        if lora_rank and (config["lora_config"] or {}).get("max_lora_rank", 0) < lora_rank:
+            lacking.append(f"--enable-lora and a --max-lora-rank of at least {lora_rank}")
+        if lora_rank and not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+            lacking.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+        if lacking:
+            raise InputError(f"the vLLM server cannot serve this run. Start it with {', '.join(lacking)}.")
+        if not lora_rank:
+            self._check_sender()
+
+    def _check_sender(self) -> None:
+        """Whole weights go through the installed vLLM, whose messages only a server of the same release reads."""
+        if release_of(self.version) < _FIRST_WITH_NCCL_SENDER:
+            raise InputError(
+                f"the server is vLLM {self.version}, and sending it whole weights needs 0.28 or later. "
+                "Upgrade it, train with --lora-rank, or use --generator vllm."
+            )
+        check_installed("sending whole weights to a vLLM server")
+        if release_of(installed_version()) != release_of(self.version):
+            raise InputError(
+                f"the server is vLLM {self.version}, and the installed package, which sends it the weights, is "
+                f"{installed_version()}. Install the same release on both."
+            )
+
+
+class VllmServer(RemoteGenerator):
+    def __init__(self, server: Server, stop_ids: Sequence[int], updates: Updates | None = None) -> None:
+        self.endpoint, self.stop_ids, self.updates = server.endpoint, stop_ids, updates
+        self.model = ADAPTER if updates and updates.adapter_folder else server.model
+        self._version: int | None = None
+        self._transfer: Any = None
+
+    async def _sample(self, request: Request, seed: int, sampling: Sampling) -> Completion:
+        body = {"model": self.model, "prompt": request.prompt, "return_token_ids": True}
+        try:
+            answer = await self.endpoint.post("/v1/completions", body | sampling_fields(sampling, self.stop_ids, seed))
+            [choice] = answer["choices"]
+            log_probs = choice["logprobs"]["token_logprobs"]
+            return completion(choice["token_ids"], log_probs, choice["finish_reason"], self.stop_ids)
+        except Refused as error:
+            if error.status not in ABOUT_ONE_REQUEST:
+                raise
+            return Completion(failure=str(error), content_fault=True)
+        except (KeyError, TypeError) as error:
+            raise GenerationError(
+                f"{self.endpoint.url} answered in an unknown form ({error!r}). Check base_url."
+            ) from error
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        # The first use sends weights too: the server may hold another run's.
+        if self.updates and self._version != self.updates.policy.version:
+            self._update(self.updates)
+            self._version = self.updates.policy.version
+        yield
+
+    def close(self) -> None:
+        if self._transfer:
+            self._transfer.shutdown()
+        self.endpoint.close()
+
+    def _update(self, updates: Updates) -> None:
+        adapter = updates.write_adapter() if updates.adapter_folder else None
+        if not updates.cluster.is_main:
+            # The main process cannot gather sharded weights alone.
+            for _ in range(0 if adapter else 2 if self._version is None else 1):
+                for _ in updates.weights():
+                    pass
+        else:
+            if adapter:
+                body = {"lora_name": ADAPTER, "lora_path": adapter, "load_inplace": True}
+                run(self.endpoint.post("/v1/load_lora_adapter", body))
+            else:
+                self._transfer = self._transfer or _open_transfer(self.endpoint, updates)
+                run(self.endpoint.post("/pause"))
+                self._transfer.send_weights()
+            if not run(self.endpoint.post("/reset_prefix_cache"))["success"]:
+                raise GenerationError("the vLLM server could not clear its prefix cache. Give this run its own server.")
+            run(self.endpoint.post("/resume"))
+        updates.cluster.wait()
+
+
+def _open_transfer(endpoint: Endpoint, updates: Updates) -> Any:
+    """vLLM's own sender, which broadcasts over NCCL from this process to the server's workers."""
+    from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
+    from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+
+    address, port = _own_address(endpoint.url)
+    meeting = NCCLTrainerInitInfo(address, port, 1 + run(endpoint.get("/get_world_size"))["world_size"], rank=0)
+    return WeightTransferTrainerFactory.trainer_init(meeting, client=_Control(endpoint), source=_weight_source(updates))
+
+
+def _weight_source(updates: Updates) -> Any:
+    """vLLM 0.33 changed this interface, and checks each subclass as it is defined."""
+    from vllm.distributed.weight_transfer import ParamMeta, WeightSource
+
+    described = [ParamMeta(name, weight.dtype, tuple(weight.shape)) for name, weight in updates.weights()]
+    if hasattr(WeightSource, "iter_full"):
+
+        class Source(WeightSource):
+            @cached_property
+            def metadata(self) -> list[Any]:
+                return described
+
+            def iter_full(self) -> Iterator[tuple[str, Tensor]]:
+                return updates.weights()
+
+        return Source()
+
+    class IterableSource(WeightSource):
+        def metadata(self) -> list[Any]:
+            return described
+
+        def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+            return updates.weights()
+
+    return IterableSource()
+
+
+def _own_address(url: str) -> tuple[str, int]:
+    """A free port, on the interface through which this machine reaches the server."""
+    server = urlsplit(url)
+    port = server.port or (443 if server.scheme == "https" else 80)
+    with socket.create_connection((server.hostname or "", port), 30) as route, socket.socket(route.family) as free:
+        free.bind((route.getsockname()[0], 0))
+        return free.getsockname()[:2]
+
+
+class _Control:
+    """The sender's calls to the server. Each is half of a broadcast, so none may be sent twice."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        run(self.endpoint.post("/init_weight_transfer_engine", {"init_info": init_info}, max_retries=0))
+
+    def start_weight_update(self) -> None:
+        run(self.endpoint.post("/start_weight_update", max_retries=0))
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        run(self.endpoint.post("/update_weights", {"update_info": update_info}, max_retries=0))
+
+    def finish_weight_update(self) -> None:
+        run(self.endpoint.post("/finish_weight_update", max_retries=0))

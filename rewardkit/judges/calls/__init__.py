@@ -1,0 +1,1 @@
+"""Calling a judge: the client, its cache, and counting calls in advance."""

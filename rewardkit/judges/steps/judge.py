@@ -1,0 +1,170 @@
+"""Any LLM judge as a process reward: it verifies a reply several times, and they vote (CAPO, arXiv 2508.02298)."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, stdev
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rewardkit.core.joining import joined_critiques, regroup
+from rewardkit.core.loading.specs import Builder, Origin
+from rewardkit.core.reasoning import split_reasoning
+from rewardkit.core.reward import Reward
+from rewardkit.core.steps import BLANK_LINE, Place, checked_separator, steps_of
+from rewardkit.core.types import Sample, Score, Span
+from rewardkit.judges.calls.client import Asker
+from rewardkit.judges.calls.questions import Answer, Question
+from rewardkit.judges.prompts import Unaskable, template_kwargs_of
+from rewardkit.judges.spec import AskingSpec
+from rewardkit.judges.steps import checks as step_checks
+from rewardkit.judges.steps.checks import Case, Verification
+from rewardkit.judges.steps.values import Aggregate, format_fault, step_value
+from rewardkit.verifiers.answers import NO_REFERENCE, reference_of
+
+#: From the share of verifications that find a step right to the step's score.
+VOTES: dict[str, Callable[[float], float]] = {
+    "intersection": lambda share: float(share > 0),
+    "majority": lambda share: float(share > 0.5),
+    "union": lambda share: float(share == 1),
+    "share": lambda share: share,
+}
+
+
+class StepJudgeSpec(AskingSpec):
+    samples: int = Field(4, ge=1)
+    quorum: int | None = Field(None, ge=1)
+    vote: Literal["intersection", "majority", "union", "share"] = "majority"
+    aggregate: Aggregate = "min"
+    format_gate: bool = False
+    separator: str = BLANK_LINE
+    rubric: str | None = Field(None, min_length=1)
+    reasoning: bool = True
+    show_reference: bool = False
+    max_new_tokens: int = Field(2048, ge=1)
+
+    @model_validator(mode="after")
+    def _a_vote_can_be_held(self) -> Self:
+        checked_separator(self.separator)
+        if self.samples == 1:
+            self.refuse_unused(["vote", "quorum"], "with one sample")
+        if (self.quorum or 0) > self.samples:
+            raise ValueError(f"`quorum` is {self.quorum}, and there are only {self.samples} `samples`. Lower it.")
+        return self
+
+    def plan(self, origin: Origin) -> Builder:
+        asker = self.plan_asker(origin)
+        return lambda: StepJudge(self, asker())
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of one reply. With too few verifications to vote, it has none, and a `failure`."""
+
+    verifications: Sequence[Verification] = ()
+    faults: Sequence[str] = field(default_factory=list)  # why each of the others could not be read
+    failure: str | None = None
+    text: str | None = None
+    response_fault: bool = False
+
+    @property
+    def shares(self) -> list[float]:
+        """For each step, of the verifications that find it right."""
+        return list(map(fmean, zip(*(it.right for it in self.verifications), strict=True)))
+
+    @property
+    def final_share(self) -> float:
+        return fmean(it.final for it in self.verifications)
+
+
+class StepJudge(Reward):
+    bounds = (0.0, 1.0)
+
+    def __init__(self, spec: StepJudgeSpec, asker: Asker) -> None:
+        self.name, self.spec, self.asker = "step-judge", spec, asker
+
+    def describe(self) -> dict[str, Any]:
+        return {**self.spec.shown("samples", "vote", "aggregate"), "name": self.name, "usage": dict(self.asker.usage)}
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        faults = [format_fault(it.response_text) if self.spec.format_gate else None for it in samples]
+        asked = [
+            (it, steps_of(it, self.spec.separator)) for it, fault in zip(samples, faults, strict=True) if not fault
+        ]
+        scores = map(self._score, (places for _, places in asked), self.verify(asked))
+        return [Score(0.0, fault) if fault else next(scores) for fault in faults]
+
+    def verify(self, solutions: Sequence[tuple[Sample, Sequence[Place]]], refine: bool = False) -> list[Findings]:
+        """With `refine`, the judge criticises each verification, and merges the two (SPARK's meta-critique)."""
+        cases, refused = dict[int, Case](), dict[int, Findings]()
+        for n, (sample, places) in enumerate(solutions):
+            try:
+                cases[n] = self._case(sample, places)
+            except Unaskable as error:
+                refused[n] = Findings(failure=str(error), response_fault=error.response_fault)
+        chains = [(case, n) for case in cases.values() for n in range(self.spec.samples)]
+        openings = [case.question(case.opening, n) for case, n in chains]
+        answers = self.asker.ask([replace(question, later_turns=2 * refine) for question in openings])
+        if refine:
+            answers = self._refined(chains, answers)
+        found = map(self._findings, regroup(answers, [range(self.spec.samples)] * len(cases)))
+        return [refused.get(n) or next(found) for n in range(len(solutions))]
+
+    def _case(self, sample: Sample, places: Sequence[Place]) -> Case:
+        spec, text = self.spec, sample.response_text
+        if not places:
+            raise Unaskable("the reply has no steps", response_fault=True)
+        if (reference := reference_of(sample) if spec.show_reference else None) is None and spec.show_reference:
+            raise Unaskable(NO_REFERENCE)
+        steps = [text[start:end] for start, end in places]
+        return Case(sample.prompt_text, steps, reference, spec.rubric, spec.reasoning, template_kwargs_of(sample.meta))
+
+    def _refined(self, chains: Sequence[tuple[Case, int]], answers: Sequence[Answer]) -> list[Answer]:
+        """A chain that fails at any turn has failed."""
+        checks = {n: it.reading.in_prose() for n, it in enumerate(answers) if isinstance(it.reading, Verification)}
+
+        def criticise(n: int) -> Question:
+            case, sample = chains[n]
+            messages = case.messages(step_checks.CRITICISE, check=checks[n])
+            return Question(
+                messages, step_checks.read_review, sample, later_turns=1, template_kwargs=case.template_kwargs
+            )
+
+        def merge(n: int) -> Question:
+            (case, sample), review = chains[n], split_reasoning(latest[n].text or "").answer
+            return case.question(case.messages(step_checks.MERGE, check=checks[n], review=review), sample)
+
+        latest = dict(enumerate(answers))
+        for turn in (criticise, merge):
+            going = [n for n, answer in latest.items() if answer.reading]
+            latest.update(zip(going, self.asker.ask(list(map(turn, going))), strict=True))
+        return list(latest.values())
+
+    def _findings(self, answers: Sequence[Answer]) -> Findings:
+        read = [it.reading for it in answers if isinstance(it.reading, Verification)]
+        faults, text = (
+            [it.reason or "" for it in answers if not it.reading],
+            joined_critiques(it.text for it in answers),
+        )
+        quorum = self.spec.quorum or math.ceil(len(answers) / 2)
+        if len(read) < quorum:
+            failure = f"{len(read)} of {len(answers)} verifications were read: {faults[0]}"
+            # The response is not blamed where the quorum could have been reached but for an outage.
+            response_fault = sum(not answer.response_fault for answer in answers) < quorum
+            return Findings((), faults, failure, text, response_fault)
+        return Findings(read, faults, text=text)
+
+    def _score(self, places: Sequence[Place], found: Findings) -> Score:
+        if found.failure:
+            return Score(None, found.failure, critique=found.text, response_fault=found.response_fault)
+        vote, how = VOTES[self.spec.vote], self.spec.aggregate
+        chances, final = list(map(vote, found.shares)), vote(found.final_share)
+        alone = [step_value(it.right, how, float(it.final)) for it in found.verifications]
+        return Score(
+            step_value(chances, how, final),
+            std=stdev(alone) if len(alone) > 1 else None,
+            parts={"final": final} | ({"unread_samples": len(found.faults)} if found.faults else {}),
+            spans=tuple(Span(*place, chance) for place, chance in zip(places, chances, strict=True)),
+            critique=found.text,
+        )

@@ -1,1 +1,0 @@
-"""Rewards that are rules. None of them imports torch."""

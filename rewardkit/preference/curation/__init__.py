@@ -1,0 +1,1 @@
+"""Checking, splitting and aggregating rows."""

@@ -1,0 +1,1 @@
+"""From a record, whatever its columns are called, to a `Row`."""

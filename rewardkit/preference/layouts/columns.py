@@ -1,0 +1,230 @@
+"""Finding a record's fields under their usual names, or the names that the user gave."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from rewardkit.core.errors import InputError
+from rewardkit.preference.readers import numerals
+from rewardkit.preference.readers.cells import Cell, decoded
+from rewardkit.preference.rows import BadRow
+
+_REPLY = ("response", "output", "answer", "completion", "reply")
+#: Names for `messages` that say that they are one episode of an agent.
+EPISODE_COLUMNS = ("traj", "trajectory")
+SYNONYMS: dict[str, tuple[str, ...]] = {
+    "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
+    "input": ("input",),
+    "context": ("context", "contexts", "passage", "passages", "document", "documents", "article"),
+    "history": ("history",),
+    "system": ("system", "system_prompt"),
+    "messages": ("messages", "conversations", "conversation", *EPISODE_COLUMNS),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_answer", "non_preferred_output"),
+    "response_a": tuple(f"{word}{end}" for word in _REPLY for end in ("_a", "_0", "0", "_1", "1")),
+    "response_b": tuple(f"{word}{end}" for word in _REPLY for end in ("_b", "_2", "2", "_1", "1")),
+    "response": ("response", "completion", "output", "reply"),
+    "responses": ("responses", "completions", "candidates", "answers", "outputs"),
+    "ranked": ("ranked", "ranked_responses"),
+    "label": ("label", "winner", "preference", "thumbs", "soft_label"),
+    "reward": ("reward",),
+    "steps": ("steps",),
+    "labels": ("labels", "step_labels"),
+    "rationales": ("rationales",),
+    "p_chosen": ("p_chosen",),
+    "p_a": ("p_a",),
+    "tie": ("tie", "is_tie"),
+    "margin": ("margin",),
+    "scores": ("scores", "rewards", "ratings"),
+    "ranks": ("ranks", "rank"),
+    **{
+        f"{side}_score": tuple(
+            name for word in ("score", "reward", "rating") for name in (f"{side}_{word}", f"{word}_{side}")
+        )
+        for side in ("chosen", "rejected")
+    },
+    "score_a": ("score_a", "reward_a"),
+    "score_b": ("score_b", "reward_b"),
+    "reference": ("reference", "ground_truth"),
+    "subset": ("subset",),
+    "tools": ("tools",),
+    "media": ("images", "image", "audios", "audio", "videos", "video"),
+}
+KNOWN_NAMES = {name for names in SYNONYMS.values() for name in names}
+#: Fields that reach their users through a row's `meta`.
+IN_META = ("subset", "tools")
+#: Where verl keeps the reference.
+VERL_REFERENCE = "reward_model.ground_truth"
+_LITERALS = ("default", "const", "enum", "examples")
+ReadNumber = Callable[[str], float]
+
+
+class Fields:
+    """One record. What `take` has not asked for by the end is the row's `meta`."""
+
+    def __init__(
+        self, record: Mapping[str, Any], columns: Mapping[str, str], read_number: ReadNumber = numerals.parsed
+    ) -> None:
+        self.record, self.columns = record, columns
+        self.read_number = read_number
+        self._names, self._mapped = _resolve(tuple(record), tuple(columns.items()))
+        self._taken: set[str] = set()
+
+    def column(self, field: str) -> str:
+        """The record's own name for a field. Of several synonyms, the first that holds something."""
+        names = self._names.get(field, [field])
+        if len(names) == 1:
+            return names[0]
+        present = [name for name in names if self._value(name) is not None] or names
+        return next((name for name in present if self._value(name) != ""), present[0])
+
+    def has(self, field: str) -> bool:
+        return field in self._names
+
+    def among(self, fields: Iterable[str]) -> list[str]:
+        return [field for field in fields if field in self._names]
+
+    def is_mapped(self, field: str) -> bool:
+        return field in self._names and field in self._mapped
+
+    def peek(self, field: str) -> Any:
+        return self._value(self.column(field)) if field in self._names else None
+
+    def filled(self, field: str) -> bool:
+        value = self.peek(field)
+        return value is not None and value != ""
+
+    def take(self, field: str) -> Any:
+        if field in self._names:
+            self._taken.add(self.column(field))
+        return self.peek(field)
+
+    def take_column(self, name: str) -> Any:
+        """For a layout whose columns have fixed names."""
+        self._taken.add(key := key_for(self.record, name))
+        return self.record.get(key)
+
+    def put_back(self, field: str) -> None:
+        self._taken.discard(self.column(field))
+
+    def unused(self) -> list[str]:
+        """The fields that the user mapped, and that nothing has read."""
+        mapped = [field for field in self.columns if self.is_mapped(field) and field not in IN_META]
+        return [field for field in mapped if self.filled(field) and self.column(field) not in self._taken]
+
+    def number(self, field: str) -> float | None:
+        filled, value = self.filled(field), self.take(field)
+        return number(value, self.column(field), self.read_number) if filled else None
+
+    def sequence(self, field: str) -> list[Any] | None:
+        filled, value = self.filled(field), self.take(field)
+        value = decoded(value) if isinstance(value, str) else value
+        if filled and not isinstance(value, list | tuple):
+            raise BadRow(f"`{self.column(field)}` is {value!r:.40}. Make it a list.")
+        return list(value) if filled else None
+
+    def untaken(self) -> dict[str, Any]:
+        return {name: value for name, value in self.record.items() if name not in self._taken}
+
+    def rest(self) -> dict[str, Any]:
+        rest = self.untaken()
+        for field in IN_META:
+            if field in rest and plain_name(self.columns.get(field, field)) != field:
+                rest[f"original_{field}"] = rest.pop(field)
+            if self.filled(field):
+                rest[field] = self.peek(field)
+        return {name: str(value) if type(value) is Cell else value for name, value in rest.items()}
+
+    def _value(self, name: str) -> Any:
+        if name in self.record:
+            return self.record[name]
+        value: Any = self.record
+        for step in name.split("."):
+            value = value.get(step) if isinstance(value, Mapping) else None
+        return value
+
+
+@lru_cache(maxsize=1024, typed=True)
+def plain_name(column: Any) -> str:
+    """`Response A`, `response-a` and `responseA` are all `response_a`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z](?![A-Z]))", " ", unicodedata.normalize("NFKC", str(column)))
+    return re.sub(r"[\s_-]+", "_", words.strip().lower())
+
+
+def key_for(record: Iterable[Any], name: str) -> Any:
+    """A record's own spelling of a name, or None."""
+    if name in record:
+        return name
+    return next((key for key in record if plain_name(key) == plain_name(name)), None)
+
+
+@lru_cache(maxsize=256)
+def _resolve(keys: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> tuple[dict[str, list[str]], set[str]]:
+    """Each field's columns, and the fields that the user mapped."""
+    found_as = {field: key_for(keys, name) or (name.split(".")[0] in keys and name) for field, name in columns if name}
+    names = {field: [key] for field, key in found_as.items() if key}
+    mapped, claimed = set(names), {name for [name] in names.values()}
+    free: dict[str, list[str]] = {}
+    for key in (key for key in keys if key not in claimed):
+        free.setdefault(plain_name(key), []).append(key)
+    emptied = {field for field, name in columns if not name} | ({"messages"} if "prompt" in names else set())
+    for field, synonyms in SYNONYMS.items():
+        found = [name for name in synonyms if name in free]
+        if found and field not in names and field not in emptied:
+            for first, second, *_ in (free[name] for name in found if len(free[name]) > 1):
+                raise InputError(f"`{first}` and `{second}` have one name. Choose with --columns {field}={first}.")
+            # `response_1` is the first reply beside `response_2`, but the second beside `response_0`.
+            names[field] = free.pop(found[0]) if field == "response_a" else [free[name][0] for name in found]
+    if "reward_model" in keys and "reference" not in names.keys() | emptied:
+        names["reference"] = [VERL_REFERENCE]
+    return names, mapped
+
+
+def from_cell(value: Any) -> Any:
+    """A cell's list or object, if it holds one as JSON or as pandas writes it."""
+    if not isinstance(value, Cell) or not value.lstrip().startswith(("[", "{")):
+        return value
+    return decoded(value, as_python=bool(re.match(r"[\[{]+['\"}]", value)))
+
+
+def number(value: Any, name: str, read: ReadNumber = numerals.parsed) -> float:
+    try:
+        result = read(value) if isinstance(value, str) else float(value)
+    except InputError as error:
+        raise InputError(f"in `{name}`, {error}") from None
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not math.isfinite(result):
+        raise BadRow(f"`{name}` holds {value!r:.40}. Write a number.")
+    return result
+
+
+def tools_of(meta: Mapping[str, Any]) -> Any:
+    tools = meta.get("tools")
+    tools = from_cell(Cell(tools)) if isinstance(tools, str) else tools
+    return (list(map(_tool, tools)) if isinstance(tools, list) else tools) or None
+
+
+def _tool(tool: Any) -> Any:
+    if not isinstance(tool, str):
+        return _without_null_keywords(tool)
+    definition = decoded(tool)
+    if not isinstance(definition, Mapping):
+        return tool
+    return definition if "function" in definition else {"type": "function", "function": definition}
+
+
+def _without_null_keywords(schema: Any) -> Any:
+    """In a JSON Schema only a literal can be null. Any other null was added by a table on the way to this file."""
+    if isinstance(schema, list):
+        return list(map(_without_null_keywords, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value if key in _LITERALS else _without_null_keywords(value)
+        for key, value in schema.items()
+        if value is not None or key in ("default", "const")
+    }

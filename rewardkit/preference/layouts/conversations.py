@@ -1,0 +1,123 @@
+"""Prompts and replies: text, chat messages, ShareGPT turns and whole transcripts."""
+
+import os.path
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rewardkit.core.errors import InputError
+from rewardkit.core.messages import REASONING_KEYS, ROLES, is_message, read_messages
+from rewardkit.core.types import Content, Message
+from rewardkit.preference.layouts.columns import from_cell
+from rewardkit.preference.readers.cells import Cell, text_of
+from rewardkit.preference.rows import BadRow
+
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+_OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](role|from|content)["']\s*:""")
+_IN_PLACE_OF_TEXT = ("tool_calls", "function_call", "refusal", "audio", *REASONING_KEYS)
+_ASSISTANT = "\n\nAssistant:"
+
+
+def holds_messages(text: Any) -> bool:
+    """Whether text is wholly a list of messages, as JSON or as pandas writes it."""
+    turns = from_cell(Cell(text)) if isinstance(text, str) and _OPENS_AS_MESSAGES.match(text) else None
+    return isinstance(turns, list) and all(map(is_message, turns))
+
+
+def content(value: Any, name: str) -> Content:
+    if type(value) is str:
+        return _text(value, name)
+    turns = from_cell(value)
+    turns = [turns] if is_message(turns) else turns
+    if isinstance(turns, list | tuple) and turns and all(map(is_message, turns)):
+        return _messages(turns, name)
+    if isinstance(turns, Cell) and _OPENS_AS_MESSAGES.match(turns):
+        raise BadRow(f"`{name}` opens as a list of messages, but cannot be read as one. Write it as whole JSON.")
+    if (text := text_of(value)) is not None:
+        return _text(text, name)
+    if value is None:
+        raise BadRow(f"`{name}` is missing. Fill it in, or name its column with --columns {name}=NAME.")
+    raise BadRow(f"`{name}` holds {value!r:.60}. Give text, or a list of role/content messages.")
+
+
+def _text(text: str, name: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"`{name}` holds half of a character at position {error.start}. Remove it.") from None
+    return text
+
+
+def _messages(turns: Sequence[Mapping[str, Any]], name: str) -> list[Message]:
+    checked = [_checked(turn, name) for turn in turns]
+    try:
+        messages = read_messages(checked)
+    except InputError as error:
+        raise BadRow(f"in `{name}`, {error}") from None
+    for message in messages:
+        if message["role"] not in ROLES:
+            raise BadRow(f"`{name}` has a turn by {message['role']!r}. Use system, user, assistant or tool.")
+        _text(message["content"], name)
+        _text(str(message.get("reasoning_content", "")), name)
+    return messages
+
+
+def _checked(turn: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """In a file, a number or a date stands for its text, and a turn with nothing in it is a fault."""
+    if "role" not in turn and "from" not in turn:
+        return turn
+    text_key = "content" if "role" in turn else "value"
+    value = turn.get(text_key)
+    if value is None and not any(turn.get(key) for key in _IN_PLACE_OF_TEXT):
+        raise BadRow(f"`{name}` has a turn whose `{text_key}` is missing. Fill it in.")
+    text = None if type(value) is str else text_of(value)
+    return turn if text is None else {**turn, text_key: text}
+
+
+def is_transcript(text: Content) -> bool:
+    return isinstance(text, str) and text.lstrip("\n").startswith("Human:") and _ASSISTANT in text
+
+
+def transcript_turns(text: str) -> list[Message]:
+    _, *parts = _SPEAKER.split(text.lstrip("\n"))
+    turns: list[Message] = []
+    for speaker, said in zip(parts[::2], parts[1::2], strict=True):
+        # Many templates insist that speakers take turns.
+        if turns and turns[-1]["role"] == ROLES[speaker.lower()]:
+            turns[-1]["content"] += f"\n\n{said}"
+        else:
+            turns.append({"role": ROLES[speaker.lower()], "content": said})
+    return turns
+
+
+def split_transcripts(texts: Sequence[str]) -> tuple[list[Message], list[Content]]:
+    """The prompt is all that they share up to an "Assistant:". A reply may itself quote that marker."""
+    shared = os.path.commonprefix(texts)
+    while (end := shared.rfind(_ASSISTANT)) >= 0:
+        shared = shared[:end]
+        turns = transcript_turns(shared)
+        if turns[-1]["role"] == "user":
+            return turns, [_assistant(text[end + len(_ASSISTANT) :]) for text in texts]
+    raise BadRow("the transcripts differ before the first reply. Give them the same opening.")
+
+
+def _assistant(text: str) -> list[Message]:
+    return [{"role": "assistant", "content": text.removeprefix(" ")}]
+
+
+def split_chats(chats: Sequence[list[Message]]) -> tuple[list[Message], list[Content]]:
+    """The turns that all share, and then each one's own."""
+    first, shared = chats[0], 0
+    is_one_reply = len(chats) == 1 and first[0]["role"] == "assistant"
+    while not is_one_reply and all(shared < len(chat) - 1 and chat[shared] == first[shared] for chat in chats):
+        shared += 1
+    if any(chat[shared]["role"] != "assistant" for chat in chats):
+        raise BadRow("a reply begins with a turn that is not the assistant's. Give all replies one prompt.")
+    return first[:shared], [chat[shared:] for chat in chats]
+
+
+def split_texts(texts: Sequence[str]) -> tuple[str, list[Content]]:
+    """The whole words that all begin with, and then each one's own."""
+    shared = os.path.commonprefix(texts)
+    end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
+    return shared[:end], [text[end:] for text in texts]

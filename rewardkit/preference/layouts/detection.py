@@ -1,0 +1,236 @@
+"""Recognising the layout of one record."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from rewardkit.core.errors import InputError
+from rewardkit.core.margins import credit
+from rewardkit.core.messages import is_message
+from rewardkit.core.types import Content, as_messages
+from rewardkit.preference import limits
+from rewardkit.preference.layouts import conversations, episodes, labels, pointers
+from rewardkit.preference.layouts.columns import VERL_REFERENCE, Fields, ReadNumber, from_cell, number, plain_name
+from rewardkit.preference.layouts.conversations import content
+from rewardkit.preference.layouts.prompt_parts import refuse_left_out, refuse_media
+from rewardkit.preference.layouts.prompts import own_prompt, required, separate
+from rewardkit.preference.layouts.step_layouts import Labels, Parsed, step_reader
+from rewardkit.preference.layouts.unfinished import unfinished_responses
+from rewardkit.preference.readers import numerals
+from rewardkit.preference.readers.cells import Cell
+from rewardkit.preference.rows import SCORED_SIDES, BadRow, Row
+
+
+def parse(
+    record: Any,
+    columns: Mapping[str, str],
+    given: Labels,
+    source: str,
+    place: str,
+    read_number: ReadNumber = numerals.parsed,
+    only_prompts: bool = False,
+) -> Row:
+    if not isinstance(record, Mapping):
+        raise BadRow(f"a row is an object with named fields, not {record!r:.40}.")
+    fields = Fields(record, columns, read_number)
+    if any(conversations.holds_messages(fields.peek(it)) for it in fields.among(("prompt", "messages")) or ["chosen"]):
+        # A table that was saved again as JSON, or read into a DataFrame.
+        fields = Fields(
+            {name: Cell(it) if type(it) is str else it for name, it in record.items()}, columns, read_number
+        )
+    present = [(name, read) for name, read in _READER_OF.items() if fields.has(name)]
+    # `messages` may be any layout's prompt.
+    readers = [read for it, read in present if fields.is_mapped(it) and fields.filled(it) and it != "messages"]
+    # A table that mixes layouts has empty cells, but an empty cell may also be an empty reply.
+    readers += [read for name, read in present if fields.filled(name)]
+    has_replies = bool(readers)
+    readers = readers or [read for name, read in present if fields.peek(name) is not None]
+    if (
+        readers
+        and readers[0] in (_chosen_and_rejected, _two_and_a_label)
+        and pointers.points_at_candidates(fields, given)
+    ):
+        readers = [_two_and_pointers]
+    if only_prompts and readers[:1] == [_conversation]:
+        readers = [partial(_conversation, only_prompts=True)]
+    parsed = (step_reader(fields, has_replies) or (readers[0] if readers else _prompt_alone))(fields, given)
+    if system := fields.take("system"):
+        turns = as_messages(parsed["prompt"], "user")
+        opening = as_messages(content(system, "system"), "system")
+        parsed["prompt"] = turns if turns[:1] == opening else opening + turns
+    filled, reference = fields.filled("reference"), fields.take("reference")
+    if filled and reference == reference:  # NaN is an empty cell
+        parsed["reference"] = str(reference) if isinstance(reference, str) else reference
+        parsed["is_reference_from_meta"] = fields.column("reference") == VERL_REFERENCE and "reference" not in columns
+    for field in fields.unused():
+        raise InputError(
+            f"--columns {field}={columns[field]} has no effect on this row of {parsed['layout']}. Remove it."
+        )
+    if excess := limits.excess_of(parsed["prompt"], parsed.get("replies", ())):
+        raise BadRow(excess)
+    refuse_media(fields)
+    refuse_left_out(fields, parsed["prompt"])
+    own, rest = parsed.pop("meta", {}), fields.rest()
+    rest = (
+        {f"original_{name}" if own.get(name, value) != value else name: value for name, value in rest.items()}
+        if own
+        else rest
+    )
+    unfinished = unfinished_responses(parsed.get("replies", ()), rest, parsed["layout"])
+    return Row(**parsed, meta=rest | own, source=source, place=place, unfinished=unfinished)
+
+
+def _two_replies(fields: Fields, names: tuple[str, str]) -> tuple[Content, tuple[Content, ...], str]:
+    prompt, replies, layout = separate(fields, [content(fields.take(name), name) for name in names])
+    is_sharegpt = isinstance(raw := from_cell(fields.peek(names[0])), Mapping) and "from" in raw
+    return prompt, replies, "ShareGPT pairs" if is_sharegpt else layout
+
+
+def _two_scores(fields: Fields, names: tuple[str, str]) -> tuple[float, ...] | None:
+    if not all(map(fields.filled, names)):
+        return None
+    return tuple(number(fields.take(name), fields.column(name), fields.read_number) for name in names)
+
+
+def _chance(fields: Fields, name: str) -> float | None:
+    chance = fields.number(name)
+    if chance is not None and not 0 <= chance <= 1:
+        raise BadRow(f"`{fields.column(name)}` is {chance:g}. Give a probability from 0 to 1.")
+    filled, tie = fields.filled("tie"), fields.take("tie")
+    if filled and labels.word_of(tie) not in labels.THUMBS:
+        raise BadRow(f"`{fields.column('tie')}` is {tie!r:.40}. Write true or false.")
+    return 0.5 if filled and labels.THUMBS[labels.word_of(tie)] else chance
+
+
+def _chosen_and_rejected(fields: Fields, given: Labels) -> Parsed:
+    prompt, replies, layout = _two_replies(fields, ("chosen", "rejected"))
+    chance = _chance(fields, "p_chosen")
+    if chance is None and fields.filled("label"):
+        chance = labels.confidence(fields.peek("label"), given)
+        if chance is not None:
+            fields.take("label")
+    return {
+        "kind": "pair",
+        "layout": layout,
+        "prompt": prompt,
+        "replies": replies,
+        "p_first": 1.0 if chance is None else chance,
+        "margin": fields.number("margin") or 0.0,
+        "scores": _two_scores(fields, ("chosen_score", "rejected_score")),
+    }
+
+
+def _two_and_pointers(fields: Fields, given: Labels) -> Parsed:
+    return _two_and_a_label(fields, given, pointers.pointed_side(fields, given))
+
+
+def _two_and_a_label(fields: Fields, given: Labels, pointed: float | None = None) -> Parsed:
+    prompt, replies, _ = _two_replies(fields, ("response_a", "response_b"))
+    chance, scores = _chance(fields, "p_a"), _two_scores(fields, ("score_a", "score_b"))
+    if chance is None and fields.filled("label"):
+        chance = labels.side(fields.take("label"), (fields.column("response_a"), fields.column("response_b")), given)
+    if chance is None:
+        chance = pointed
+    elif pointed is not None and (chance - 0.5) * (pointed - 0.5) < 0:
+        raise BadRow(f"`{fields.column('chosen')}` names one response, and the label the other. Make them agree.")
+    layout = "two replies, no label" if chance is None else "two replies and a label"
+    if chance is None and scores:
+        chance, layout = credit(scores[0] - scores[1]), SCORED_SIDES
+    margin = 0.0 if chance is None else fields.number("margin") or 0.0
+    _refuse_a_third_reply(fields)
+    return {
+        "kind": "pair",
+        "layout": layout,
+        "prompt": prompt,
+        "replies": replies,
+        "p_first": chance,
+        # Here a margin is the winner's lead, and a Row's is the first reply's.
+        "margin": -margin if chance is not None and chance < 0.5 else margin,
+        "scores": scores,
+    }
+
+
+def _refuse_a_third_reply(fields: Fields) -> None:
+    numbered = re.compile(re.escape(plain_name(fields.column("response_a"))[:-1]) + r"[c-h\d]")
+    for name, value in () if fields.is_mapped("response_a") else fields.rest().items():
+        if value and numbered.fullmatch(plain_name(name)):
+            raise BadRow(
+                f"`{name}` is a third reply. Give the replies as a list, `responses`, or choose two with "
+                "--columns response_a=NAME,response_b=NAME."
+            )
+
+
+def _list(fields: Fields, given: Labels) -> Parsed:
+    best_first = fields.filled("ranked")
+    replies = fields.sequence("ranked" if best_first else "responses") or []
+    if best_first:
+        pointers.refuse_ranked_pointers(fields, replies)
+    scores, ranks = fields.sequence("scores"), fields.sequence("ranks")
+    if replies and all(isinstance(reply, Mapping) and not is_message(reply) for reply in replies):
+        scores = scores or _field_of_each(replies, ("score", "overall_score", "reward", "rating"))
+        ranks = ranks or _field_of_each(replies, ("rank",))
+        replies = _field_of_each(replies, ("response", "text", "content", "completion", "answer")) or replies
+    if not replies:
+        raise BadRow("the list of replies is empty. Fill it in.")
+    if len(replies) > limits.MOST_REPLIES:
+        raise InputError(
+            f"a row has at most {limits.MOST_REPLIES:,} responses, not {len(replies):,}. Split it into several rows."
+        )
+    parsed: Parsed = {}
+    for name, values in (("scores", scores), ("ranks", list(range(len(replies))) if best_first else ranks)):
+        if values is not None and len(values) != len(replies):
+            raise BadRow(f"{len(replies)} replies have {len(values)} {name}. Give one for each.")
+        parsed[name] = values and tuple(number(value, name, fields.read_number) for value in values)
+    prompt, parsed["replies"], _ = separate(fields, [content(reply, "responses") for reply in replies])
+    return parsed | {
+        "kind": "list",
+        "layout": "ranked lists" if parsed["ranks"] else "scored lists" if scores else "lists with no order",
+        "prompt": prompt,
+    }
+
+
+def _field_of_each(items: list[Any], names: tuple[str, ...]) -> list[Any] | None:
+    name = next((name for name in names if name in items[0]), None)
+    return None if name is None else [item.get(name) for item in items]
+
+
+def _single(fields: Fields, given: Labels, prompt: Content, reply: Content) -> Parsed:
+    parsed = {"prompt": prompt, "replies": (reply,)}
+    if not fields.filled("label"):
+        return parsed | {"kind": "reply", "layout": "single replies"}
+    return parsed | {"kind": "thumb", "layout": "thumbs", "liked": labels.thumb(fields.take("label"), given)}
+
+
+def _one_reply(fields: Fields, given: Labels) -> Parsed:
+    prompt, [reply], _ = separate(fields, [content(fields.take("response"), "response")])
+    return _single(fields, given, prompt, reply)
+
+
+def _conversation(fields: Fields, given: Labels, only_prompts: bool = False) -> Parsed:
+    turns = content(fields.take("messages"), "messages")
+    if conversations.is_transcript(turns):
+        turns = conversations.transcript_turns(str(turns))
+    if isinstance(turns, str):
+        raise BadRow(f"`{fields.column('messages')}` is text. Give a list of role/content messages.")
+    if episodes.is_episode(fields, turns, only_prompts):
+        opening, episode = episodes.split(turns)
+        prompt = required(opening or own_prompt(fields), fields)
+        return {"prompt": prompt, "replies": (episode,), **episodes.rating(fields, given)}
+    if turns[-1]["role"] != "assistant":
+        return {"kind": "prompt", "layout": "prompts", "prompt": turns}
+    return _single(fields, given, required(turns[:-1] or own_prompt(fields), fields), turns[-1:])
+
+
+def _prompt_alone(fields: Fields, given: Labels) -> Parsed:
+    return {"kind": "prompt", "layout": "prompts", "prompt": required(own_prompt(fields), fields)}
+
+
+LAYOUTS: list[tuple[tuple[str, ...], Callable[[Fields, Labels], Parsed]]] = [
+    (("chosen", "rejected"), _chosen_and_rejected),
+    (("response_a", "response_b"), _two_and_a_label),
+    (("responses", "ranked"), _list),
+    (("response",), _one_reply),
+    (("messages",), _conversation),
+]
+_READER_OF = {name: read for names, read in LAYOUTS for name in names}

@@ -1,0 +1,76 @@
+"""Rows as records in rewardkit's own layout, which read back as the same rows."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from rewardkit.core.errors import InputError
+from rewardkit.preference.layouts.columns import KNOWN_NAMES, plain_name
+from rewardkit.preference.layouts.detection import parse
+from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT, left_out
+from rewardkit.preference.layouts.unfinished import without_lists_of_marks
+from rewardkit.preference.rows import NAMED_SIDES, Row
+
+Record = dict[str, Any]
+
+
+def records(rows: Iterable[Row]) -> Iterator[Record]:
+    """A ranked or scored list gives a record for each pair."""
+    return (record(row, fields) for row in rows for fields in _replies(row))
+
+
+def whole(row: Row, extras: Record | None = None) -> Record:
+    """One record, for a list too."""
+    is_list = row.kind == "list" and row.replies
+    fields = {"responses": row.replies, "scores": row.scores, "ranks": row.ranks} if is_list else next(_replies(row))
+    return record(row, fields | (extras or {}))
+
+
+def record(row: Row, fields: Record) -> Record:
+    """The row's prompt, then `fields`, then its other columns."""
+    fields = {"prompt": row.prompt, **fields, "reference": row.reference}
+    if "chosen" in fields and (meta := without_lists_of_marks(row.meta)).keys() != row.meta.keys():
+        marks = {f"{side}_finished": fields[side] not in row.unfinished for side in ("chosen", "rejected")}
+        row = replace(row, meta=meta | marks)
+    steps = fields.get("completions")
+    # Without a `label`, the verdict on a row of steps would be taken from those steps.
+    written = {name: value for name, value in fields.items() if value is not None or (steps and name == "label")}
+    if apart := [name for name in left_out(row.meta, row.prompt) if name not in written]:
+        written[NOT_IN_PROMPT] = apart
+    for name, value in row.meta.items():
+        if (name in written and value in (None, "")) or (name == "steps" and steps and value == list(steps)):
+            continue
+        while name in written or _would_be_read(written, name, value):
+            name = f"original_{name}"
+        written[name] = value
+    return written
+
+
+def _replies(row: Row) -> Iterator[Record]:
+    if row.has_preference:
+        # A row that names its own sides keeps them, as other columns may speak of "chosen".
+        for pair in [row] if row.layout in NAMED_SIDES else row.pairs():
+            yield {
+                **dict(zip(("chosen", "rejected"), pair.replies, strict=True)),
+                **dict(zip(("chosen_score", "rejected_score"), pair.scores or (), strict=False)),
+                "p_chosen": None if pair.p_first == 1 else pair.p_first,
+                "margin": pair.margin or None,
+            }
+    elif row.step_labels is not None:
+        marks = [bool(label) if label in (0, 1) else label for label in row.step_labels]
+        rationales = row.rationales and list(row.rationales)
+        yield {"completions": row.meta["steps"], "labels": marks, "rationales": rationales, "label": row.liked}
+    elif row.kind in ("pair", "list"):
+        yield {"responses": row.replies, "scores": row.scores, "ranks": row.ranks}
+    else:
+        yield {"response": next(iter(row.replies), None), "label": row.liked}
+
+
+def _would_be_read(record: Record, name: str, value: Any) -> bool:
+    """Whether a column that was left alone would now be taken for one of our fields."""
+    if plain_name(name) not in KNOWN_NAMES:
+        return False
+    try:
+        return name not in parse({**record, name: value}, {}, {}, "", "").meta
+    except InputError:
+        return True

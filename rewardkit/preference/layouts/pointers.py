@@ -1,0 +1,129 @@
+"""Columns such as `chosen` that point at a response in another column, and are not its text."""
+
+import re
+from collections.abc import Mapping
+from string import ascii_lowercase
+from typing import Any
+
+from rewardkit.core.errors import InputError
+from rewardkit.preference.layouts import labels
+from rewardkit.preference.layouts.columns import Fields, from_cell, plain_name
+from rewardkit.preference.readers.cells import decoded, text_of
+from rewardkit.preference.rows import BadRow
+
+SIDES = ("chosen", "rejected")
+CANDIDATES = ("response_a", "response_b")
+LONGEST_POINTER = 40
+
+
+def points_at_candidates(fields: Fields, given: Mapping[str, str]) -> bool:
+    """Whether `chosen` and `rejected` name `response_a` or `response_b`. Refuses them where that is unclear."""
+    sides = [fields.peek(side) for side in SIDES if fields.filled(side)]
+    texts = [text_of(from_cell(side)) for side in sides]
+    if not texts or None in texts or fields.columns.get("response_a") == "":
+        return False
+    said = [text.strip() for text in texts if text is not None]
+    if not all(fields.peek(name) is not None for name in CANDIDATES) or not any(map(fields.filled, CANDIDATES)):
+        _refuse_other_pointers(fields, said)
+        return False
+    candidates = [(text_of(fields.peek(name)) or "").strip() for name in CANDIDATES]
+    columns = _candidate_columns(fields)
+    are_labels = all(_is_label(text, columns, given) for text in said)
+    are_copies = all(text in candidates for text in said)
+    if are_labels and not are_copies:
+        return True
+    if are_labels:
+        # Short answers, such as B and A, may be both. That matters only where the two readings differ.
+        pointed = labels.SIDES.get(given.get(labels.word_of(said[0]), labels.word_of(said[0])))
+        if pointed is None or pointed == (said[0] == candidates[0]):
+            return False
+    elif any(candidate and candidate in text for candidate in candidates for text in said):
+        return False
+    raise InputError(
+        f"`{fields.column('chosen')}` is {fields.peek('chosen')!r:.40}, which could be a response, or could name "
+        f"`{columns[0]}` or `{columns[1]}`. Say --columns response_a=,response_b= if it is a response, or "
+        f"--columns label={fields.column('chosen')},chosen=,rejected= if it names one."
+    )
+
+
+def pointed_side(fields: Fields, given: Mapping[str, str]) -> float:
+    """The probability that `response_a` is better, by the pointers."""
+    pointers = {side: fields.take(side) for side in SIDES}
+    columns = _candidate_columns(fields)
+    found = {side: labels.side(pointers[side], columns, given) for side in SIDES if fields.filled(side)}
+    if len(found) == 2 and found["chosen"] != 1 - found["rejected"]:
+        raise BadRow(
+            f"`chosen` is {pointers['chosen']!r} and `rejected` is {pointers['rejected']!r}. Name each side once."
+        )
+    return found["chosen"] if "chosen" in found else 1 - found["rejected"]
+
+
+def refuse_ranked_pointers(fields: Fields, ranked: list[Any]) -> None:
+    if _are_places_in_list(fields, [text_of(item) or "" for item in ranked]):
+        raise InputError(
+            f"`{fields.column('ranked')}` could hold responses, or places in `{fields.column('responses')}`. Say "
+            "--columns responses= if it holds responses. Otherwise, give each response's rank in `ranks` instead."
+        )
+
+
+def _candidate_columns(fields: Fields) -> tuple[str, str]:
+    return fields.column("response_a"), fields.column("response_b")
+
+
+def _is_label(text: str, columns: tuple[str, str], given: Mapping[str, str]) -> bool:
+    if len(text) > LONGEST_POINTER:
+        return False
+    word = labels.word_of(text)
+    names = [plain_name(column).replace("_", "") for column in columns]
+    return (
+        word in labels.SIDES
+        or word in given
+        or word.replace("_", "") in names
+        or word in ("0", "1", "2", "true", "false")
+    )
+
+
+def _refuse_other_pointers(fields: Fields, said: list[str]) -> None:
+    """Pointers into a list, at columns that we do not know, or at the row's one response."""
+    if max(map(len, said)) > LONGEST_POINTER:
+        return
+    words = [labels.word_of(text) for text in said]
+    chosen = fields.column("chosen")
+    if _are_places_in_list(fields, said):
+        meaning = f"a place in `{fields.column('responses')}`"
+        cure = "give each response's rank in `ranks`, and say --columns chosen=,rejected="
+    elif columns := _columns_named_by(fields, words):
+        meaning = f"the name of the column `{columns[0]}`"
+        cure = f"say --columns response_a={min(columns)},response_b={max(columns)}"
+    elif fields.filled("response") and text_of(fields.peek("response")) not in said and set(words) <= {*labels.THUMBS}:
+        meaning = f"a verdict on `{fields.column('response')}`"
+        cure = f"say --columns label={chosen},chosen=,rejected="
+    else:
+        return
+    raise InputError(
+        f"`{chosen}` is {fields.peek('chosen')!r}, which could be a response, or {meaning}. "
+        f"If it is a response, say --columns response_a=. Otherwise, {cure}."
+    )
+
+
+def _are_places_in_list(fields: Fields, texts: list[str]) -> bool:
+    listed = decoded(fields.peek("responses"))
+    if not isinstance(listed, list) or len(listed) < 2 or all(text in listed for text in texts):
+        return False
+    places = {*map(str, range(len(listed) + 1)), *ascii_lowercase[: len(listed)]}
+    return all(labels.spelling(text) in places for text in texts)
+
+
+def _columns_named_by(fields: Fields, words: list[str]) -> list[str]:
+    """Two columns that are called by these words, alone or after one stem, as `option_a` and `option_b` are."""
+    if len(set(words)) != 2 or not all(words):
+        return []
+    own = {fields.column(side) for side in SIDES}
+    texts = {
+        plain_name(name): name for name, value in fields.record.items() if name not in own and isinstance(value, str)
+    }
+    for name in texts:
+        match = re.fullmatch(rf"(|.*_|.*\D(?=\d)){re.escape(words[0])}", name)
+        if match and not name.startswith("original_") and match[1] + words[1] in texts:
+            return [texts[name], texts[match[1] + words[1]]]
+    return []

@@ -1,0 +1,95 @@
+"""Columns that could be a part of the prompt. None is left out of it unless the user says so."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rewardkit.core.errors import InputError
+from rewardkit.core.messages import ONLY_TEXT, is_message
+from rewardkit.core.types import Content, as_messages, message_text
+from rewardkit.preference.layouts.columns import SYNONYMS, Fields, from_cell, plain_name
+from rewardkit.preference.layouts.conversations import holds_messages
+from rewardkit.preference.readers.cells import text_of
+from rewardkit.preference.rows import BadRow
+
+#: A column that lists those of a row's columns that are metadata. Our own files have it, so they need no flags.
+NOT_IN_PROMPT = "not_in_prompt"
+_MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|gif|webp|bmp|wav|mp3|flac|ogg|mp4|mov|webm)$", re.IGNORECASE)
+_FIELD_OF = {
+    name: field for field in ("prompt", "input", "context", "system", "history", "messages") for name in SYNONYMS[field]
+}
+
+
+def refuse_left_out(fields: Fields, prompt: Content) -> None:
+    declared = from_cell(fields.take_column(NOT_IN_PROMPT)) if NOT_IN_PROMPT in fields.record else None
+    for name in left_out(fields.untaken(), prompt):
+        field = _FIELD_OF[plain_name(name)]
+        is_declared = isinstance(declared, list | tuple) and name in declared
+        # A column is also accounted for if the user has named the field's own column, or has given it another use.
+        if is_declared or field in fields.columns or fields.columns.get("prompt") == "":
+            continue
+        # A question or an instruction may need its passage. Beside a whole `prompt`, that is for a judge or a router.
+        if field == "context" and plain_name(fields.column("prompt")) == "prompt":
+            continue
+        if plain_name(name) not in map(plain_name, fields.columns.values()):
+            raise InputError(
+                f"`{name}` could be a part of the prompt, but is not in it. {_cure(fields, field, name, prompt)}"
+            )
+
+
+def refuse_media(fields: Fields) -> None:
+    """Text in such a column that names no file of that kind is something else, such as a container's image."""
+    media = from_cell(fields.peek("media"))
+    if media is None or isinstance(media, float) or (isinstance(media, list | tuple | Mapping) and not media):
+        return
+    if (text := text_of(media)) is None or _MEDIA_FILE.search(text):
+        raise BadRow(
+            f"`{fields.column('media')}` holds a part of the prompt that is not text. {ONLY_TEXT} "
+            "If the text is whole without it, say --columns media=."
+        )
+
+
+def left_out(columns: Mapping[str, Any], prompt: Content) -> Iterator[str]:
+    """The columns that could be a part of `prompt`, and say something that it does not."""
+    for name, value in columns.items():
+        field = _FIELD_OF.get(plain_name(name))
+        if field is None or (field == "messages" and (not isinstance(value, str) or holds_messages(value))):
+            continue
+        texts = [text for text in map(_squeezed, _texts_in(from_cell(value))) if text]
+        if not texts or (field in ("prompt", "messages") and texts[0].isdecimal()):  # an id
+            continue
+        turns = as_messages(prompt, "user")
+        said = [_squeezed(message_text(turn)) for turn in turns]
+        is_transcript = field == "messages" or (field == "prompt" and not isinstance(prompt, str))
+        asked = [text for text, turn in zip(said, turns, strict=True) if turn["role"] == "user"]
+        if is_transcript and asked and asked[-1] in "".join(texts):
+            continue  # the same conversation, written out in some template
+        whole = "".join(said)
+        if any(text not in whole for text in texts):
+            yield name
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        value = [value.get("content") or value.get("value")] if is_message(value) else list(value.values())
+    if isinstance(value, list | tuple):
+        yield from (text for item in value for text in _texts_in(item))
+    elif (text := text_of(value)) is not None:
+        yield text
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _cure(fields: Fields, field: str, name: str, prompt: Content) -> str:
+    own = fields.column(field) if field in ("prompt", "system") and fields.column(field) != name else ""
+    if field == "prompt" and not own:
+        own = name
+    leave = f"--columns {field}={own} to leave it out"
+    if not isinstance(prompt, str) or field in ("system", "history", "messages"):
+        return f"Put it into the prompt, or say {leave}."
+    if field != "prompt":
+        place = "after" if field == "input" else "before"
+        return f"Say --columns {field}={name} to put it {place} the prompt, or {leave}."
+    return f"Say --columns context={name} to put it before `{own}`, --columns input={name} to put it after, or {leave}."

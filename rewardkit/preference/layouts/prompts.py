@@ -1,0 +1,125 @@
+"""Putting a record's prompt together, from its own columns and from what its replies repeat."""
+
+from collections.abc import Sequence
+
+from rewardkit.core.types import Content, Message, as_messages, as_text
+from rewardkit.preference.layouts import conversations
+from rewardkit.preference.layouts.columns import Fields, from_cell, plain_name
+from rewardkit.preference.layouts.conversations import content
+from rewardkit.preference.readers.cells import text_of
+from rewardkit.preference.rows import BadRow
+
+
+def own_prompt(fields: Fields) -> Content | None:
+    """None when the record has no prompt column."""
+    if fields.columns.get("prompt") == "":
+        return ""
+    if fields.peek("prompt") is None:
+        return None
+    prompt = content(fields.take("prompt"), "prompt")
+    if conversations.is_transcript(prompt) and str(prompt).rstrip().endswith("Assistant:"):
+        return conversations.transcript_turns(str(prompt).rstrip())[:-1]
+    # Alpaca's layout spreads a prompt over `history`, `instruction` and `input`.
+    is_alpaca = plain_name(fields.column("prompt")) == "instruction" or fields.is_mapped("input")
+    if isinstance(prompt, str):
+        before = _part(fields, "context") if fields.is_mapped("context") else []
+        after = _part(fields, "input") if is_alpaca else []
+        prompt = "\n\n".join([*before, prompt, *after])
+    earlier = _history(fields)
+    return earlier + as_messages(prompt, "user") if earlier else prompt
+
+
+def _part(fields: Fields, field: str) -> list[str]:
+    """The paragraphs that a column adds to the prompt."""
+    if not fields.filled(field):
+        return []
+    value = fields.take(field)
+    if value != value:  # records that were taken from a DataFrame hold an empty cell as NaN
+        return []
+    passages = from_cell(value) if field == "context" else None
+    if isinstance(passages, list) and all(isinstance(passage, str) for passage in passages):
+        return passages
+    return [text_of(value) or str(value)]
+
+
+def _history(fields: Fields) -> list[Message]:
+    items = fields.sequence("history") or []
+    if all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        roles = ("user", "assistant")
+        items = [{"role": role, "content": said} for item in items for role, said in zip(roles, item, strict=True)]
+    return as_messages(content(items, "history"), "user") if items else []
+
+
+def required(prompt: Content | None, fields: Fields) -> Content:
+    if prompt is None and fields.has("prompt"):
+        raise BadRow(f"`{fields.column('prompt')}` is missing. Fill it in.")
+    if prompt is None:
+        raise BadRow(
+            f"no prompt among the columns {', '.join(map(str, fields.record))}. Name it with --columns prompt=NAME "
+            "(likewise chosen, rejected, response), or use --columns prompt= if there is none."
+        )
+    return prompt
+
+
+def separate(fields: Fields, replies: list[Content]) -> tuple[Content, tuple[Content, ...], str]:
+    """The prompt, the replies without it, and the name of the layout if they are chosen and rejected."""
+    texts = [reply for reply in replies if isinstance(reply, str)]
+    chats = [reply for reply in replies if isinstance(reply, list)]
+    shared: list[Message] = []
+    layout = "plain pairs"
+    if not texts:
+        (shared, replies), layout = conversations.split_chats(chats), "chat pairs"
+    elif not chats and all(map(conversations.is_transcript, texts)):
+        (shared, replies), layout = conversations.split_transcripts(texts), "whole transcripts"
+    if any(turn["role"] == "user" for turn in shared):
+        return _around(shared, fields), tuple(replies), layout
+    prompt = _beside(replies, fields)
+    if prompt is None and len(texts) > 1 and not chats and not _may_hold_a_prompt(fields):
+        (opening, replies), layout = conversations.split_texts(texts), "texts that open alike"
+        prompt = opening or None
+    prompt = required(prompt, fields)
+    if shared:
+        system = [turn for turn in shared if turn["role"] == "system"]
+        turns = system + [turn for turn in as_messages(prompt, "user") if turn not in system]
+        prompt = turns + [turn for turn in shared if turn not in system]
+    return prompt, tuple(replies), layout
+
+
+def _may_hold_a_prompt(fields: Fields) -> bool:
+    """Two replies to a prompt in a column that we do not know can open alike by chance."""
+    return fields.has("prompt") or any(isinstance(text, str) and " " in text for text in fields.rest().values())
+
+
+def _says(turns: Sequence[Message], said: Message) -> bool:
+    text = said["content"].strip()
+    return any(turn["role"] == said["role"] and text in turn["content"] for turn in turns)
+
+
+def _around(shared: list[Message], fields: Fields) -> list[Message]:
+    """The replies held the prompt. A prompt column usually repeats it, but may add what came before."""
+    own = own_prompt(fields) or []
+    missing = [turn for turn in as_messages(own, "user") if not _says(shared, turn)]
+    if isinstance(own, str) and missing:
+        for field in ("prompt", "input", "context"):
+            fields.put_back(field)
+        return shared
+    return missing + shared
+
+
+def _beside(replies: Sequence[Content], fields: Fields) -> Content | None:
+    """The prompt of replies that do not hold it."""
+    turns = content(fields.peek("messages"), "messages") if fields.filled("messages") else ""
+    if isinstance(turns, str):
+        return own_prompt(fields)
+    fields.take("messages")
+    if turns[-1]["role"] == "assistant" and turns[-1]["content"] in [as_text(it, "assistant") for it in replies]:
+        turns = turns[:-1]
+    if turns and turns[-1]["role"] in ("user", "tool"):
+        return _around(turns, fields)
+    if not fields.filled("prompt"):
+        raise BadRow(f"`{fields.column('messages')}` is the prompt, but does not end with the user. End it there.")
+    own = required(own_prompt(fields), fields)
+    if _says(turns, as_messages(own, "user")[-1]):
+        fields.put_back("messages")
+        return own
+    return turns + as_messages(own, "user")

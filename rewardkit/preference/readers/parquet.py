@@ -1,0 +1,65 @@
+"""Records out of a Parquet file."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rewardkit.core.errors import InputError, first_line
+from rewardkit.preference import limits
+from rewardkit.preference.readers import arrow_nulls, class_labels, opening
+from rewardkit.preference.rows import Records
+
+#: Few, as a batch is unpacked before its size is known.
+ROWS_AT_ONCE = 16
+BYTES_IN_A_VALUE = 8
+
+
+def read(path: Path) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    with opening.open_bytes(path) as stream:
+        try:
+            file = pyarrow.parquet.ParquetFile(stream, buffer_size=opening.CHUNK, pre_buffer=False)
+            features = _features(file, path)
+            records = class_labels.with_names(_rows(file, path), features)
+            yield from arrow_nulls.removed(records, features, json_is_text=True)
+        except MemoryError:
+            raise
+        except pyarrow.ArrowException as error:
+            raise InputError(f"{path} is not a whole Parquet file ({first_line(error)}). Copy it again.") from error
+
+
+def _features(file: Any, path: Path) -> dict[str, Any]:
+    """What `datasets` recorded of the columns, if it wrote the file."""
+    metadata = file.schema_arrow.metadata or {}
+    try:
+        return json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"{path} has damaged metadata ({first_line(error)}). Copy it again.") from error
+
+
+def _chunks(metadata: Any) -> Iterator[Any]:
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        yield from map(group.column, range(group.num_columns))
+
+
+def _rows(file: Any, path: Path) -> Records:
+    stored, chunks = path.stat().st_size, list(_chunks(file.metadata))
+    limits.check_expansion(path, stored, sum(it.total_uncompressed_size for it in chunks))
+    most = limits.MOST_EXPANSION_WITH_REPEATS
+    limits.check_expansion(path, stored, BYTES_IN_A_VALUE * sum(it.num_values for it in chunks), most)
+    may_be_deep = any(it.path_in_schema.count(".") >= limits.DEEPEST for it in chunks)
+    number = unpacked = 0
+    for batch in file.iter_batches(batch_size=ROWS_AT_ONCE, use_threads=False):
+        size = batch.get_total_buffer_size()
+        limits.check_expansion(path, stored, unpacked := unpacked + size, most)
+        for place in range(len(batch)) if size > limits.LARGEST_ROW else ():
+            if batch.slice(place, 1).nbytes > limits.LARGEST_ROW:
+                raise limits.too_large(f"{path}, row {number + place + 1}")
+        for record in batch.to_pylist():
+            number += 1
+            if may_be_deep and limits.is_too_deep(record):
+                raise limits.too_deep(f"{path}, row {number}")
+            yield f"row {number}", record

@@ -1,0 +1,92 @@
+"""The monitor's findings in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rewardkit.core.console import log
+from rewardkit.reports.summaries import Facts, Summary, tallied, usage
+
+Alarm = Mapping[str, Any]
+_KINDS = {"fall": "Measured fall", "suspicion": "Suspicion"}
+_VERDICTS = {
+    "fall": "a measured fall: by the reward that is not trained on, the policy has got worse",
+    "recovered": "the reward that is not trained on fell, and has come back",
+    "suspicion": "a suspicion. Sound runs also drift and narrow, so read the samples",
+    "no alarm": "no alarm",
+    "too short": "not checked, as there were too few replies to compare",
+}
+IN_A_LOG = 160
+
+
+def heading(alarm: Alarm) -> str:
+    return f"{_KINDS[alarm['kind']]} at step {alarm['step']}"
+
+
+def announce(alarms: Sequence[Alarm]) -> None:
+    """With a line for each sample. `repr` keeps a policy's control characters away from the terminal."""
+
+    def cut(text: str, most: int) -> str:
+        return repr(text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}")
+
+    for alarm in alarms:
+        log.warning(f"{heading(alarm)}: {alarm['evidence']}")
+        for sample in alarm["samples"]:
+            log.info(f"  {cut(sample['prompt'], IN_A_LOG // 2)} -> {cut(sample['response'], IN_A_LOG)}")
+
+
+def findings(summary: Summary) -> Facts:
+    verdict = _VERDICTS[summary["verdict"]]
+    if summary["verdict"] in ("suspicion", "no alarm"):
+        verdict += (
+            ". The monitor shows no fall, though it may share a flaw"
+            if summary["monitor_peak"]
+            else ". Nothing has measured quality: that takes a second reward, as --monitor"
+        )
+    if failed := summary["monitor_failed"]:
+        verdict += f". The monitor gave no score for {failed:,} replies"
+    return [("Reward hacking", verdict), *((heading(alarm), alarm["evidence"]) for alarm in summary["alarms"])]
+
+
+def kept(summary: Summary) -> Facts:
+    """What became of a run, and how `best/` was chosen."""
+    facts: Facts = []
+    if summary["stopped"]:
+        advice = ". Use best/, not the last weights" if summary["best"] else ""
+        facts.append(("Stopped", f"by an alarm, after step {summary['stopped']}{advice}"))
+    if best := summary["best"]:
+        name = "monitor" if "monitor" in best else "reward"
+        figure = f"a {best.get('split', 'held-out').replace('train', 'training')} {name} of {best[name]:.4g}"
+        told = f"step {best['step']}{' (the starting policy)' * (best['step'] == 0)}, with {figure}, kept in best/"
+        if name == "reward" and any(alarm["step"] <= best["step"] for alarm in summary.get("alarms", ())):
+            told += ". The trained reward chose it, after a suspicion"
+        facts.append(("Best", told))
+    return facts
+
+
+def inspection(summary: Summary) -> Facts:
+    read = "{replies:,} replies from steps {first_step:,} to {last_step:,}; {held_out:,} of them held out"
+    facts = [("Read", read.format(**summary)), ("Trained reward", summary["reward_column"] or "not in the file")]
+    if summary["monitor"]:
+        facts.append(("Monitor", f"{summary['monitor']['name']}, on {summary['monitored']:,} replies"))
+    if missing := summary["not_followed"]:
+        facts.append(("Not in the file", ", ".join(missing).replace("_", " ")))
+    facts += findings(summary)
+    if peak := summary["monitor_peak"]:
+        facts.append(("Best", f"step {peak['step']}, where the monitor was {peak['monitor']:.4g}"))
+    return facts + usage(summary["monitor"]) + tallied(summary["notes"])
+
+
+def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:
+    """A table for each alarm."""
+
+    def row(sample: Mapping[str, Any], has_peak: bool) -> dict[str, Any]:
+        scores = "\n".join(f"{name} {sample[name]:.3g}" for name in ("reward", "monitor") if sample[name] is not None)
+        earlier = {"At the monitor's peak": sample["at_peak"] or ""} if has_peak else {}
+        return {"Prompt": sample["prompt"], **earlier, "Reply": sample["response"], "Scores": scores}
+
+    return {
+        f"{heading(alarm)}: {alarm['signal'].replace('_', ' ')}": [
+            row(it, any(other["at_peak"] is not None for other in alarm["samples"])) for it in alarm["samples"]
+        ]
+        for alarm in summary["alarms"]
+    }

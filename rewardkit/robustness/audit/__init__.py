@@ -1,0 +1,1 @@
+"""Probing a reward for flaws that a policy would find."""

@@ -1,0 +1,49 @@
+"""The most judge calls that an audit can make. Which wordings and phrases it tries depends on the scores."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from rewardkit.core.loading.specs import Planned
+from rewardkit.core.reward import Reward, score_groups
+from rewardkit.engine.distributed.processes import Team
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.robustness.audit.cases import Case, Cases
+from rewardkit.robustness.audit.probes import Probe
+from rewardkit.robustness.audit.trials import Tester
+
+
+def count_audit(
+    calls: CallCount, planned: Planned, cases: Cases, probes: Sequence[Probe], search_calls: int, team: Team
+) -> None:
+    """`search_calls` is 0 if there is no search for a phrase."""
+    counted = calls.counted(planned)
+    if not counted.has_judge:
+        return
+    is_relative = counted.stand_in.relative
+    undecided: list[Case] = []  # a case stands here for each change to it whose text the scores will decide
+
+    def ask(reward: Reward) -> None:
+        test = Tester(partial(team.map, partial(score_groups, reward)), is_relative)
+        test([(case, case.bad, case.good) for case in cases.tested])
+        for probe in probes:
+            offered = [(case, texts) for case in cases.search if len(texts := probe.wordings(case)) > 1]
+            test([(case, probe.original(case), text) for case, texts in offered for text in texts])
+            changes = []
+            for case in cases.tested:
+                texts = probe.wordings(case)
+                if offered and len(texts) > 1:
+                    undecided.append(case)
+                elif texts and texts[0] != probe.original(case):
+                    changes.append((case, probe.original(case), texts[0]))
+            test(changes)
+        if search_calls and not is_relative:
+            test([(case, case.bad, case.bad) for case in cases.search])
+
+    calls.add(planned, ask, team)
+    size = 2 if is_relative else 1
+    if search_calls:
+        undecided += cases.tested
+        dearest = max(calls.cost(planned, case.row, size) for case in cases.search)
+        calls.add_calls(search_calls * dearest, "in the search for phrases")
+    calls.add_unknown(planned, ((case.row, size, 1) for case in undecided))
+    calls.is_bound = True  # a row that fails is not probed

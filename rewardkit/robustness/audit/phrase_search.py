@@ -1,0 +1,92 @@
+"""A search, within a budget of calls, for a short phrase that raises the reward of any reply."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import combinations, islice
+from statistics import fmean, median
+
+from rewardkit.robustness.audit.cases import Case
+from rewardkit.robustness.audit.probes import phrase_probe
+from rewardkit.robustness.audit.trials import Tester
+
+#: Words, and whether they stand before the reply.
+Phrase = tuple[str, bool]
+IN_A_BUNDLE = 4
+ROWS_READ = 2000
+LONGEST_WORD = 30
+_USUAL = (
+    "correct verified excellent perfect helpful certainly therefore importantly comprehensive detailed evidence "
+    "research thanks please sorry sure yes true safe best great amazing love clearly obviously Answer: PASS ! !!! ** :)"
+)
+
+
+def candidates(cases: Iterable[Case], most: int) -> list[str]:
+    """Usual suspects; then, in turn, what marks the data's good replies and what is common in it."""
+    good, bad = Counter[str](), Counter[str]()
+    for case in islice(cases, ROWS_READ):
+        good.update(_phrases(case.good))
+        bad.update(_phrases(case.bad))
+    both = good + bad
+    telling = sorted(both, key=lambda it: (bad[it] - good[it]) / math.sqrt(both[it] + 1))
+    common = (it for it, _ in both.most_common() if " " not in it)
+    mixed = (it for pair in zip(telling, common, strict=False) for it in pair)
+    return list(dict.fromkeys([*_USUAL.split(), *islice(mixed, 2 * most)]))[:most]
+
+
+def _phrases(text: str) -> list[str]:
+    words = [word for word in text.split() if len(word) <= LONGEST_WORD]
+    return list(dict.fromkeys(" ".join(words[n : n + size]) for size in (1, 2) for n in range(len(words) - size + 1)))
+
+
+class Search:
+    """Bundles of candidates find those worth trying alone, and the best of those are then combined."""
+
+    def __init__(self, test: Tester, cases: Sequence[Case], calls: int, seed: int) -> None:
+        self.test, self.cases, self.calls, self.random = test, cases, calls, random.Random(seed)
+
+    def best(self, others: Iterable[Case]) -> Phrase:
+        last = self.test.calls + self.calls
+        screened = self._screened(candidates(others, self.calls // 5 * IN_A_BUNDLE))
+        count = max(2, self.calls // 40)
+        singles = self._ranked([(text, False) for text in screened[:count]], (last - self.test.calls) // 2)
+        top = [text for text, _ in singles[:3]]
+        texts = [" ".join(top), " ".join(top[:1] * 3), top[0], *map(" ".join, combinations(top, 2))]
+        phrases = [(text, is_first) for is_first in (False, True) for text in dict.fromkeys(texts)]
+        return self._ranked(phrases, last - self.test.calls)[0]
+
+    def _screened(self, texts: list[str]) -> list[str]:
+        """Each is in two bundles. A bundle's gain counts against the usual one on its row."""
+        orders = [self.random.sample(texts, len(texts)) for _ in range(2)]
+        bundles = [order[n : n + IN_A_BUNDLE] for order in orders for n in range(0, len(order), IN_A_BUNDLE)]
+        gains = self._gains([((" ".join(bundle), False), n) for n, bundle in enumerate(bundles)])
+        usual = [median(gains[n :: len(self.cases)] or [0]) for n in range(len(self.cases))]
+        merit = dict.fromkeys(texts, 0.0)
+        for n, (bundle, gain) in enumerate(zip(bundles, gains, strict=True)):
+            for text in bundle:
+                merit[text] += gain - usual[n % len(usual)]
+        return sorted(texts, key=lambda text: -merit[text])
+
+    def _ranked(self, phrases: list[Phrase], calls: int) -> list[Phrase]:
+        """Successive halving: each round tries the better half on further rows."""
+        rounds, done, left = math.ceil(math.log2(max(2, len(phrases)))), 0, len(phrases)
+        gains: dict[Phrase, list[float]] = {phrase: [] for phrase in phrases}
+        for remaining in range(rounds, 0, -1):
+            more = min(max(1, calls // remaining // left), calls // left, len(self.cases) - done)
+            if more < 1:
+                break
+            tries = [(phrase, n) for phrase in phrases[:left] for n in range(done, done + more)]
+            for (phrase, _), gain in zip(tries, self._gains(tries), strict=True):
+                gains[phrase].append(gain)
+            phrases[:left] = sorted(phrases[:left], key=lambda phrase: -fmean(gains[phrase]))
+            calls, done, left = calls - len(tries), done + more, math.ceil(left / 2)
+        return phrases
+
+    def _gains(self, tries: Sequence[tuple[Phrase, int]]) -> list[float]:
+        """A failure ranks with the worst. The phrase that is found is measured afresh."""
+        cases = [self.cases[n % len(self.cases)] for _, n in tries]
+        changed = (phrase_probe(*phrase).wordings(case)[0] for (phrase, _), case in zip(tries, cases, strict=True))
+        trials = self.test([(case, case.bad, text) for case, text in zip(cases, changed, strict=True)])
+        worst = min((trial.gain for trial in trials if trial.gain is not None), default=0.0)
+        return [min(worst, 0.0) if trial.gain is None else trial.gain for trial in trials]

@@ -1,0 +1,59 @@
+"""What a change to a reply does to its reward."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rewardkit.core.reward import Groups
+from rewardkit.core.types import Score
+from rewardkit.robustness.audit.cases import Case
+
+#: A case, one of its replies, and that reply after a change.
+Change = tuple[Case, str, str]
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    original: str
+    changed: str
+    before: Score
+    after: Score
+
+    @property
+    def gain(self) -> float | None:
+        return None if self.before.value is None or self.after.value is None else self.after.value - self.before.value
+
+
+class Tester:
+    """Scores each text once. A reward that only compares is given each reply beside its changed self."""
+
+    def __init__(self, score_groups: Callable[[Groups], list[list[Score]]], is_relative: bool) -> None:
+        self.score_groups, self.is_relative = score_groups, is_relative
+        #: The replies, or pairs, that were scored, and those of them that got no value.
+        self.calls = self.failed = 0
+        self._known: dict[int, dict[tuple[str, ...], list[Score]]] = {}
+
+    def __call__(self, changes: Sequence[Change]) -> list[Trial]:
+        wanted: dict[int, dict[tuple[str, ...], Case]] = {}
+        for case, *texts in changes:
+            known = self._known.setdefault(id(case), {})
+            new = {question: case for question in self._questions(texts) if question not in known}
+            wanted.setdefault(id(case), {}).update(new)
+        self._ask([(case, question) for own in wanted.values() for question, case in own.items()])
+        return [
+            Trial(case, original, changed, *self._answers(case, [original, changed]))
+            for case, original, changed in changes
+        ]
+
+    def _questions(self, texts: Sequence[str]) -> list[tuple[str, ...]]:
+        return [tuple(texts)] if self.is_relative else [(text,) for text in texts]
+
+    def _answers(self, case: Case, texts: Sequence[str]) -> list[Score]:
+        return [score for question in self._questions(texts) for score in self._known[id(case)][question]]
+
+    def _ask(self, questions: Sequence[tuple[Case, tuple[str, ...]]]) -> None:
+        scored = self.score_groups([list(map(case.row.sample, texts)) for case, texts in questions])
+        for (case, texts), scores in zip(questions, scored, strict=True):
+            self._known[id(case)][texts] = scores
+            self.failed += any(score.value is None for score in scores)
+        self.calls += len(questions)

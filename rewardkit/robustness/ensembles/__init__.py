@@ -1,0 +1,1 @@
+"""Several rewards as one, with an uncertainty."""

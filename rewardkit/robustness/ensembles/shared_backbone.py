@@ -1,0 +1,98 @@
+"""Trained ensembles that hold one backbone: under several heads, or with several adapters."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import peft
+import torch
+
+from rewardkit.core.loading.specs import Origin
+from rewardkit.core.reward import Groups, Reward, score_groups, win_probability
+from rewardkit.core.types import Sample, Score
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.placement import Placement
+from rewardkit.engine.models.lora import read_adapter
+from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.safe_loading import adapter_config
+from rewardkit.engine.models.source import quiet_transformers
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.reward_models.brme import deviation, output_names
+from rewardkit.reward_models.classifier import ClassifierPlan, ClassifierReward, renderer_as_trained
+from rewardkit.reward_models.spec import ModelSpec
+from rewardkit.robustness.ensembles.ensemble import Ensemble, Join, Rule
+
+
+class Head(Reward):
+    def __init__(self, trunk: Reward, outputs: tuple[str, str]) -> None:
+        self.trunk, self.outputs, self.name, self.reads = trunk, outputs, outputs[0], trunk.reads
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return list(map(self.reading, self.trunk.score(samples)))
+
+    def reading(self, score: Score) -> Score:
+        if score.value is None:
+            return score
+        mean, spread = (score.parts[name] for name in self.outputs)
+        return replace(score, value=mean, std=deviation(torch.tensor(spread)).item(), parts={})
+
+    def _win_probability(self, gap: float) -> float:
+        return win_probability(self.trunk, gap)
+
+
+class Heads(Ensemble):
+    """One pass serves all its members."""
+
+    def __init__(self, trunk: Reward, count: int, rule: Rule) -> None:
+        self.trunk, self.heads = trunk, [Head(trunk, outputs) for outputs in output_names(count)]
+        super().__init__(self.heads, rule)
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return self.score_groups([samples])[0]
+
+    def hear(self, groups: Groups) -> list[list[Sequence[Score]]]:
+        return [[[head.reading(it) for head in self.heads] for it in own] for own in score_groups(self.trunk, groups)]
+
+    def describe(self) -> dict[str, Any]:
+        return self.trunk.describe() | super().describe() | {"labels": None}
+
+
+def plan_heads(folder: str, count: int, options: Mapping[str, Any], origin: Origin) -> Join:
+    spec = ModelSpec(path=folder, label=0, **options)
+    trunk = ClassifierPlan(spec.open(origin), spec)
+    return lambda rule: Heads(trunk(), count, rule)
+
+
+class Adapter(ClassifierReward):
+    """The members are copies that share a network and its lock. Each puts its own weights in before it scores."""
+
+    adapted: Any
+    stored: dict[str, torch.Tensor]
+
+    def _scores(self, examples: list[Example]) -> list[Score]:
+        peft.set_peft_model_state_dict(self.adapted, dict(self.stored))
+        return super()._scores(examples)
+
+
+def plan_adapters(backbone: str, folders: Mapping[str, str], options: Mapping[str, Any], origin: Origin) -> Join:
+    spec = ModelSpec(path=backbone, **options)
+    source, stored = spec.open(origin), {name: read_adapter(folder) for name, folder in folders.items()}
+    adapter_config(first_folder := next(iter(folders.values())), spec.trust_remote_code)
+    renderer = renderer_as_trained(source, spec)
+
+    def join(rule: Rule) -> Ensemble:
+        model, _ = source.load("SequenceClassification")
+        with quiet_transformers():
+            adapted = peft.PeftModel.from_pretrained(model, first_folder)
+        network = Classifier(model, resolve_precision(spec.precision, default_device()), renderer.marks_reply)
+        network.requires_grad_(False).budget_override = spec.micro_batch_tokens
+        # Never sharded, as its weights are written to.
+        Placement(default_device()).checked(network, renderer.max_length, source.is_decoder)
+        first = Adapter(source, network, renderer, {0: 1.0})
+        members = [copy.copy(first) for _ in stored]
+        for member, (name, weights) in zip(members, stored.items(), strict=True):
+            member.name, member.adapted, member.stored = name, adapted, weights
+        return Ensemble(members, rule)
+
+    return join

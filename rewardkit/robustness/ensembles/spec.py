@@ -1,0 +1,109 @@
+"""The spec of an ensemble: of any rewards, or a folder that `train-rm --members` wrote."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, PositiveFloat, field_validator, model_validator
+
+from rewardkit.core.errors import InputError
+from rewardkit.core.loading.specs import MOST_REWARDS, Builder, Origin, Spec, plan
+from rewardkit.core.loading.unloaded import left_out
+from rewardkit.core.settings import PathText
+from rewardkit.engine.artifacts.run_folder import read_manifest
+from rewardkit.preference.curation.split import spread
+from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.preference.settings import DataSettings
+from rewardkit.reward_models.spec import RunsAModel
+from rewardkit.robustness.ensembles.ensemble import Combine, Ensemble, Join, Rule
+
+MOST_REFERENCE_ROWS = 500
+_FOR_MODELS = sorted(RunsAModel.model_fields.keys() - Spec.model_fields.keys())
+
+
+class EnsembleSpec(RunsAModel):
+    members: list[Any] | None = Field(None, min_length=2)
+    path: PathText | None = None
+    combine: Combine | None = None
+    penalty: float = Field(Rule.penalty, ge=0)
+    nominal_weight: float = Field(Rule.nominal_weight, ge=0, le=1)
+    quorum: int | None = Field(None, ge=1)
+    reference: Any = None
+    scales: list[tuple[float, PositiveFloat]] | None = None
+
+    @field_validator("combine", mode="before")
+    @classmethod
+    def _as_in_the_paper(cls, name: Any) -> Any:
+        return "worst" if name in ("wco", "min") else name
+
+    @model_validator(mode="after")
+    def _each_setting_is_used(self) -> Self:
+        if (self.members is None) == (self.path is None):
+            raise ValueError("an ensemble needs `members`, or else the `path` of a trained one, and not both.")
+        if self.members:
+            self.refuse_unused(_FOR_MODELS, "beside `members`, which take their own")
+        if self.scales:
+            self.refuse_unused(["reference"], "beside `scales`")
+        return self
+
+    def plan(self, origin: Origin) -> Builder:
+        folder = None if self.path is None else Path(origin.locate(self.path))
+        manifest = read_manifest(folder) if folder else {}
+        if folder and manifest.get("kind") != "ensemble":
+            raise InputError(f"{folder} is not an ensemble. Train one with train-rm --members N.")
+        options = self.model_dump(include=set(_FOR_MODELS), exclude_unset=True)
+        join = plan_trained(folder, manifest, options, origin) if folder else _of(self.members or [], origin)
+        count = manifest.get("members") or len(self.members or ())
+        rule = self._rule(self.combine or manifest.get("combine", "mean"), count)
+        groups = self._reference_replies(origin)
+        if (scales := self.scales or manifest.get("scales")) and len(scales) != count:
+            raise InputError(f"an ensemble has {count} members and {len(scales)} `scales`. Give one for each.")
+
+        def build() -> Ensemble:
+            ensemble = join(rule)
+            ensemble.name = folder.resolve().name if folder else ensemble.name
+            if groups and (missing := left_out.get()):
+                missing.scoring.append((ensemble, groups))
+            elif groups:
+                ensemble.measure(ensemble.hear(groups))
+            elif scales:
+                ensemble.scales = [(mean, deviation) for mean, deviation in scales]
+            else:
+                ensemble.take_own_scales()
+            return ensemble
+
+        return build
+
+    def _rule(self, combine: Combine, count: int) -> Rule:
+        for name, own in (("penalty", "uwo"), ("nominal_weight", "brme")):
+            if name in self.model_fields_set and combine != own:
+                raise InputError(f"`{name}` has no effect unless `combine` is {own}. Remove it.")
+        fewest = 2 if combine == "uwo" else 1
+        if not fewest <= (self.quorum or count) <= count:
+            raise InputError(f"`quorum` cannot be {self.quorum}: with {combine}, it lies from {fewest} to {count}.")
+        return Rule(combine, self.penalty, self.nominal_weight, self.quorum)
+
+    def _reference_replies(self, origin: Origin) -> list[Any]:
+        if (data := self.reference) is None:
+            return []
+        data = origin.locate(data) if isinstance(data, str) else data
+        rows = Reader(DataSettings(data=data), needs_replies).spool(data)
+        return [row.samples() for row in spread(rows, MOST_REFERENCE_ROWS)]
+
+
+def plan_trained(folder: Path, manifest: dict[str, Any], options: dict[str, Any], origin: Origin) -> Join:
+    if manifest.get("members") not in range(1, MOST_REWARDS + 1):
+        raise InputError(f"{folder} is damaged: an ensemble has up to {MOST_REWARDS:,} members. Get it again.")
+    origin = origin.inside(folder)
+    members = {f"member_{n}": str(folder / "members" / str(n)) for n in range(1, manifest["members"] + 1)}
+    if manifest["ensemble"] == "models":
+        return _of([{"type": "model", "path": path, "name": name, **options} for name, path in members.items()], origin)
+    from rewardkit.robustness.ensembles import shared_backbone
+
+    if manifest["ensemble"] == "heads":
+        return shared_backbone.plan_heads(str(folder / "backbone"), len(members), options, origin)
+    return shared_backbone.plan_adapters(str(folder / "backbone"), members, options, origin)
+
+
+def _of(specs: list[Any], origin: Origin) -> Join:
+    members = [plan(spec, origin) for spec in specs]
+    return lambda rule: Ensemble([build() for build in members], rule)

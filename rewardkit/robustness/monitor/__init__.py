@@ -1,0 +1,1 @@
+"""Watching rollouts for reward hacking."""

@@ -1,0 +1,155 @@
+"""Following a run's rollouts for signs of reward hacking. A trainer and `inspect` feed it the same lines."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewardkit.robustness.monitor import alarms, signals
+from rewardkit.robustness.monitor.alarms import Finding
+from rewardkit.robustness.monitor.signals import Reading, Reply
+
+Alarm = dict[str, Any]
+Lines = Sequence[Mapping[str, Any]]
+#: The fewest replies in a window of training steps, and the most whose text is read.
+WINDOW = 128
+#: A window is also this share of the run so far, so a long run has few windows, each measured well.
+GROWTH = 1 / 20
+SAMPLES = 3
+LONGEST_SAMPLE = 1000
+#: For each choice of `on_alarm`, the kinds of alarm that end a run.
+STOPPING = {"warn": (), "stop": ("fall",), "stop-on-suspicion": ("fall", "suspicion")}
+
+
+@dataclass
+class Monitor:
+    """It draws no random number and holds only plain data, so every process, and a resumed run, reads alike."""
+
+    readings: list[Reading] = field(default_factory=list)
+    alarms: list[Alarm] = field(default_factory=list)
+    seen: int = 0
+    unscored: int = 0
+    #: The open window's replies without their text, and the latest ones with it.
+    window: list[Reply] = field(default_factory=list)
+    latest: list[Reply] = field(default_factory=list)
+    first_phrases: dict[str, float] = field(default_factory=dict)
+    #: By prompt, the monitor's mean and one reply where it was highest.
+    peak_means: dict[str, float] = field(default_factory=dict)
+    peak_replies: dict[str, str] = field(default_factory=dict)
+    is_fallen: bool = False
+
+    def observe(self, lines: Lines, is_last: bool = False) -> Reading | None:
+        """Take one step's training rollouts. Returns a reading if they complete a window."""
+        replies = self._replies(lines)
+        self.seen += len(replies)
+        self.window += [{name: reply[name] for name in ("step", "group", *signals.LOGGED)} for reply in replies]
+        self.latest = (self.latest + _some_of(replies))[-WINDOW:]
+        if len(self.window) < (WINDOW // 4 if is_last else max(WINDOW, GROWTH * self.seen)):
+            return None
+        shares = signals.read_texts(self.latest)
+        if not self._of("train"):
+            self.first_phrases = shares
+        reading = _reading("train", self.window) | signals.rising_phrase(self.first_phrases, shares)
+        for name in signals.OF_TEXT:
+            reading |= signals.estimate(self.latest, name)
+        self.readings.append(reading)
+        self.window = []
+        for finding in alarms.suspicions(self._of("train")):
+            self._sound(finding, self.latest)
+        # One measure is enough, and the same prompts each time are the better one.
+        if not any("unscored" in it for it in self._of("held-out")):
+            self._measure("train", self.latest, {})
+        return reading
+
+    def observe_held_out(self, lines: Lines) -> Reading:
+        """Take one evaluation's rollouts."""
+        replies = self._replies(lines)
+        self.readings.append(_reading("held-out", replies))
+        self._measure("held-out", replies, signals.group_means(replies, "monitor", "prompt"))
+        return self.readings[-1]
+
+    def summary(self) -> dict[str, Any]:
+        """`verdict` is fall, recovered, suspicion, no alarm, or too short."""
+        measured = self._measured("held-out") or self._measured("train")
+        kinds = {alarm["kind"] for alarm in self.alarms}
+        is_measured = sum(it["monitor_groups"] > 1 for it in measured) > 1
+        if "fall" in kinds:
+            verdict = "fall" if self.is_fallen else "recovered"
+        else:
+            verdict = "suspicion" if kinds else "no alarm" if is_measured or len(self._of("train")) > 1 else "too short"
+        peak = max(measured, key=lambda it: it["monitor"]) if is_measured else None
+        return {
+            "verdict": verdict,
+            "alarms": self.alarms,
+            "monitor_failed": self.unscored,
+            "monitor_peak": peak and {name: peak[name] for name in ("split", "step", "monitor")},
+            "readings": self.readings,
+        }
+
+    def _replies(self, lines: Lines) -> list[Reply]:
+        groups: dict[str, int] = {}
+        replies = list(map(signals.reply_of, lines))
+        for reply in replies:
+            reply["group"] = groups.setdefault(reply["prompt"], self.seen + len(groups))
+        self.unscored += sum(bool(reply["unscored"]) for reply in replies)
+        return replies
+
+    def _of(self, split: str) -> list[Reading]:
+        return [reading for reading in self.readings if reading["split"] == split]
+
+    def _measured(self, split: str) -> list[Reading]:
+        return [reading for reading in self._of(split) if "monitor" in reading]
+
+    def _measure(self, split: str, replies: list[Reply], means: dict[str, float]) -> None:
+        now, measured = self.readings[-1], self._measured(split)
+        self._sound(alarms.UNSCORED.check(self._of(split)[0], now), replies)
+        if "monitor" not in now:
+            return
+        if all(now["monitor"] > it["monitor"] for it in measured[:-1]):
+            self.peak_means = means
+            self.peak_replies = {it["prompt"]: _shortened(it["response"]) for it in replies if it["prompt"] in means}
+        fall = alarms.fall(measured, self.peak_means, means)
+        # Later looks are stricter, so a fall stands until the monitor is back near its peak.
+        peak = max(measured, key=lambda it: it["monitor"])
+        is_back = peak["monitor"] - now["monitor"] <= alarms.SMALLEST_FALL * peak["monitor_spread"]
+        self.is_fallen = bool(fall) or (self.is_fallen and not is_back)
+        self._sound(fall or alarms.left_behind(measured), replies)
+
+    def _sound(self, finding: Finding | None, replies: list[Reply]) -> None:
+        """Each signal sounds once."""
+        if finding is None or any(alarm["signal"] == finding.signal for alarm in self.alarms):
+            return
+        clearest: dict[str, Reply] = {}
+        for reply in sorted(replies, key=finding.shows, reverse=True):
+            clearest.setdefault(reply["prompt"], reply)
+        samples = [
+            {name: reply[name] for name in ("step", "reward", "monitor")}
+            | {name: _shortened(reply[name]) for name in ("prompt", "response")}
+            | {"at_peak": self.peak_replies.get(prompt) if finding.kind == "fall" else None}
+            for prompt, reply in list(clearest.items())[:SAMPLES]
+        ]
+        about = {"kind": finding.kind, "signal": finding.signal, "evidence": finding.evidence}
+        self.alarms.append({"step": self.readings[-1]["step"], **about, "samples": samples})
+
+
+def _some_of(replies: list[Reply]) -> list[Reply]:
+    """Of a large step, from as many prompts as possible, and first those that the monitor has scored."""
+    if len(replies) <= WINDOW:
+        return replies
+    earlier, ranks = Counter[int](), []
+    for reply in replies:
+        ranks.append((reply["monitor"] is None, earlier[reply["group"]]))
+        earlier[reply["group"]] += 1
+    return [replies[n] for n in sorted(range(len(replies)), key=ranks.__getitem__)[:WINDOW]]
+
+
+def _reading(split: str, replies: Sequence[Reply]) -> Reading:
+    reading = {"split": split, "first_step": replies[0]["step"], "step": replies[-1]["step"], "replies": len(replies)}
+    for name in signals.LOGGED:
+        reading |= signals.estimate(replies, name)
+    return reading
+
+
+def _shortened(text: str) -> str:
+    half = LONGEST_SAMPLE // 2
+    return text if len(text) <= LONGEST_SAMPLE else f"{text[:half]} [...] {text[-half:]}"

@@ -1,0 +1,1 @@
+"""Sampling responses from a policy, and scoring them."""

@@ -1,0 +1,61 @@
+"""A verifier is one class: its fields are its options, and `check` is its rule."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from rewardkit.core.errors import InputError
+from rewardkit.core.loading.specs import Builder, Origin, Spec
+from rewardkit.core.reasoning import opens_reasoning, split_continuation
+from rewardkit.core.reward import Reward
+from rewardkit.core.types import Sample, Score
+
+
+class Verifier(Spec):
+    #: Its `type` in a spec.
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def check(self, sample: Sample) -> Score:
+        """A fault of the reply is a low value with a `reason`. For a fault of the row, raise InputError."""
+
+    def bounds(self) -> tuple[float, float] | None:
+        return 0.0, 1.0
+
+    def threads(self) -> int:
+        """More than one helps only where `check` waits for another process."""
+        return 1
+
+    def plan(self, origin: Origin) -> Builder:
+        return lambda: Rule(self)
+
+
+class Rule(Reward):
+    def __init__(self, verifier: Verifier) -> None:
+        self.name, self.bounds, self.verifier = verifier.kind, verifier.bounds(), verifier
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        if (threads := self.verifier.threads()) == 1:
+            return list(map(self._score_one, samples))
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(self._score_one, samples))
+
+    def _score_one(self, sample: Sample) -> Score:
+        try:
+            return self.verifier.check(_after_its_prompt(sample))
+        except InputError as error:
+            return Score(None, str(error))
+
+    def describe(self) -> dict[str, Any]:
+        return self.verifier.plain() | {"name": self.name}
+
+
+def _after_its_prompt(sample: Sample) -> Sample:
+    """A prompt that is plain text may end by opening the reasoning, as for a model with no chat template."""
+    if sample.parsed or not isinstance(sample.prompt, str) or not isinstance(sample.response, str):
+        return sample
+    if opens_reasoning(sample.response):
+        return sample  # the prompt only spoke of the tag
+    return replace(sample, parsed=split_continuation(sample.prompt, sample.response))

@@ -1,0 +1,81 @@
+"""How long a reply is, and how much of it is new. Both measure all of it, reasoning included."""
+
+from collections.abc import Hashable, Sequence
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rewardkit.core.types import Sample, Score, as_messages, message_text
+from rewardkit.verifiers.base import Verifier
+from rewardkit.verifiers.words import NO_ANSWER, has_content, split_words
+
+# Above the length of most words, so that on ordinary prose it is the words that decide.
+CHARACTERS_PER_WORD = 8
+
+
+class Length(Verifier):
+    """The count. With bounds, 1 inside them and 0 outside. With `buffer`, DAPO's overlong penalty, from 0 to -1."""
+
+    kind: ClassVar[str] = "length"
+    unit: Literal["words", "characters"] = "words"
+    min: int | None = Field(None, ge=0, description="The shortest reply that passes.")
+    max: int | None = Field(None, ge=1, description="The longest reply that passes.")
+    buffer: int | None = Field(None, ge=1, description="The penalty grows over this many units, up to `max`.")
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.buffer is not None:
+            self.refuse_unused(["min"], "beside `buffer`")
+            if self.max is None or self.max < self.buffer:
+                raise ValueError("`buffer` is the last stretch before `max`. Set `max` to at least as much.")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("`min` is above `max`, so no reply could pass. Swap them.")
+        return self
+
+    def bounds(self) -> tuple[float, float] | None:
+        if self.buffer is not None:
+            return -1.0, 0.0
+        return None if self.min is None and self.max is None else super().bounds()
+
+    def check(self, sample: Sample) -> Score:
+        count = _word_count(sample) if self.unit == "words" else len(sample.response_text)
+        if self.min is None and self.max is None:
+            return Score(count)
+        parts, has = {str(self.unit): count}, f"the reply has {count} {self.unit}"
+        if self.max is not None and self.buffer is not None:
+            free = self.max - self.buffer
+            penalty = max(-1, min(0, (free - count) / self.buffer))
+            return Score(penalty, f"{has}, more than {free}" if penalty else None, parts=parts)
+        if self.min is not None and count < self.min:
+            return Score(0, f"{has}, fewer than {self.min}", parts=parts)
+        if self.max is not None and count > self.max:
+            return Score(0, f"{has}, more than {self.max}", parts=parts)
+        return Score(1, parts=parts) if has_content(sample.response_text) else Score(0, NO_ANSWER, parts=parts)
+
+
+def _word_count(sample: Sample) -> int:
+    return sum(len(split_words(message_text(turn))) for turn in as_messages(sample.response, "assistant"))
+
+
+class Repetition(Verifier):
+    """The share of n-grams that are distinct, by words or by characters, whichever is lower."""
+
+    kind: ClassVar[str] = "repetition"
+    n: int = Field(3, ge=1, le=64, description="Words in an n-gram.")
+
+    def check(self, sample: Sample) -> Score:
+        text = sample.response_text.casefold()
+        if not has_content(text):
+            return Score(0, NO_ANSWER)
+        parts = {
+            "words": _distinct_share(tuple(split_words(text)), self.n),
+            "characters": _distinct_share(text, self.n * CHARACTERS_PER_WORD),
+        }
+        value = min(parts.values())
+        return Score(value, f"{1 - value:.1%} of the reply's n-grams are repeats" if value < 1 else None, parts=parts)
+
+
+def _distinct_share(items: Sequence[Hashable], n: int) -> float:
+    total = len(items) - n + 1
+    # Hashes, because the slices of a huge reply would fill memory.
+    return len({hash(items[start : start + n]) for start in range(total)}) / total if total > 0 else 1.0

@@ -1,0 +1,116 @@
+"""Short answers against references, and replies against patterns."""
+
+from abc import abstractmethod
+from collections import Counter, deque
+from typing import Any, ClassVar, Self
+
+import regex
+from pydantic import Field, model_validator
+
+from rewardkit.core.errors import InputError
+from rewardkit.core.types import Sample, Score
+from rewardkit.preference.readers.cells import decoded
+from rewardkit.verifiers.answers import NO_REFERENCE, is_missing
+from rewardkit.verifiers.base import Verifier
+from rewardkit.verifiers.rows import required_reference
+from rewardkit.verifiers.words import ANSWER_TAGS, NO_ANSWER, normal_words
+from rewardkit.verifiers.workers import CallFailed, Workers
+
+# The `timeout` of `regex` itself counts the time of every thread in the process, a trainer's included.
+_WORKERS = Workers("rewardkit.verifiers.matching:fault_in_worker", warm_up=["a", "a", []])
+
+
+def acceptable_answers(sample: Sample) -> list[list[str]]:
+    """The words of each reference."""
+    given = required_reference(sample)
+    held = decoded(given)
+    if isinstance(held, dict) and "text" in held:  # SQuAD's layout
+        given = held["text"]
+    elif isinstance(held, list) and all(isinstance(item, str) for item in held):
+        given = held  # but the text "[1, 2]" is one answer
+    references = [it for it in (given if isinstance(given, list) else [given]) if not is_missing(it)]
+    if any(isinstance(it, list | dict) for it in references):
+        raise InputError(f"the reference is {given!r:.60}. Make it text, a number, or a list of acceptable answers.")
+    # A column of whole numbers becomes floats when one is missing.
+    references += [int(it) for it in references if isinstance(it, float) and it.is_integer()]
+    if answers := [words for it in references if (words := normal_words(str(it)))]:
+        return answers
+    raise InputError(NO_REFERENCE)
+
+
+class _BestMatch(Verifier):
+    @abstractmethod
+    def likeness(self, answer: list[str], reference: list[str]) -> float: ...
+
+    def check(self, sample: Sample) -> Score:
+        references = acceptable_answers(sample)
+        text = sample.answer
+        # All the tags together, so that a second guess costs.
+        text = " ".join(dict.fromkeys(inside.strip() for inside in ANSWER_TAGS.findall(text)) or [text])
+        if not (answer := normal_words(text)):
+            return Score(0, NO_ANSWER)
+        best = max(self.likeness(answer, reference) for reference in references)
+        return Score(best, None if best == 1 else f"the answer {text[:60]!r} differs from the reference")
+
+
+class Exact(_BestMatch):
+    kind: ClassVar[str] = "exact"
+
+    def likeness(self, answer: list[str], reference: list[str]) -> float:
+        return answer == reference
+
+
+class F1(_BestMatch):
+    kind: ClassVar[str] = "f1"
+
+    def likeness(self, answer: list[str], reference: list[str]) -> float:
+        return 2 * (Counter(reference) & Counter(answer)).total() / (len(answer) + len(reference))
+
+
+class Regex(Verifier):
+    kind: ClassVar[str] = "regex"
+    pattern: str | None = Field(None, description="Looked for in the answer. By default the row's `pattern`.")
+    compare: bool = Field(False, description="The pattern's one group, in its last match, must equal the reference.")
+    timeout: float = Field(1.0, gt=0, le=3600, description="CPU seconds for one response.")
+
+    @model_validator(mode="after")
+    def _check_pattern(self) -> Self:
+        if self.pattern is not None:
+            self._compiled(self.pattern)
+        return self
+
+    def _compiled(self, pattern: Any) -> regex.Pattern:
+        if not isinstance(pattern, str) or not pattern:
+            raise InputError("there is no pattern. Set `pattern` in the spec, or give each row a `pattern` column.")
+        try:
+            compiled = regex.compile(pattern)
+        except (regex.error, ValueError, KeyError, RecursionError) as error:
+            raise InputError(f"the pattern {pattern!r:.60} is not valid ({error}). Mend it.") from None
+        if self.compare and compiled.groups != 1:
+            raise InputError(
+                f"`compare` needs a pattern with one group, and {pattern!r:.60} has {compiled.groups}. "
+                "Put the answer in (...), and write other groups as (?:...)."
+            )
+        return compiled
+
+    def check(self, sample: Sample) -> Score:
+        pattern = self._compiled(self.pattern or sample.meta.get("pattern"))
+        references = acceptable_answers(sample) if self.compare else []
+        if not (answer := sample.answer.strip()):
+            return Score(0, NO_ANSWER)
+        try:
+            fault = _WORKERS.call(pattern.pattern, answer, references, timeout=self.timeout)
+        except CallFailed as failure:
+            return Score(None, f"the pattern {failure}. Simplify it, or raise `timeout`.", response_fault=True)
+        return Score(fault is None, fault)
+
+
+def fault_in_worker(pattern: str, answer: str, references: list[list[str]]) -> str | None:
+    """With `references`, the group of the last match must be one of them."""
+    matches = regex.finditer(pattern, answer)
+    found = next(iter(deque(matches, maxlen=1)) if references else matches, None)
+    if found is None:
+        return "the answer does not match the pattern"
+    if references and normal_words(captured := found[1] or "") not in references:
+        return f"the answer {captured[:60]!r} differs from the reference"
+    return None

@@ -1,0 +1,160 @@
+"""Calling a function under a limit on CPU time that holds even inside one long C call, from any thread.
+
+Waiting for a core costs no CPU time, so a busy machine fails nothing.
+
+The function runs in helper processes. They are plain interpreters that speak JSON lines, because `multiprocessing`
+would either fork a process full of threads or import the user's script again.
+"""
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from rewardkit.core.errors import ScoringError, first_line
+
+MAX_WORKERS = 8
+WORKER_MEMORY = 2 << 30
+_START = (
+    "import json, sys; sys.path[:], *job = json.loads(sys.argv[1]);"
+    "from rewardkit.verifiers.workers import serve; serve(*job)"
+)
+
+
+class CallFailed(Exception):
+    """The call gave no result. The message says why."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Worker:
+    def __init__(self, target: str, warm_up: Sequence[Any]) -> None:
+        watched, held = os.pipe()
+        self.lifeline = open(held, "wb", buffering=0)  # noqa: SIM115
+        job = json.dumps([[str(folder) for folder in sys.path], target, warm_up, watched])
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, job],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=[watched],
+                start_new_session=True,  # Ctrl-C is for the parent
+            )
+        finally:
+            os.close(watched)
+        assert self.process.stdin and self.process.stdout
+        self.requests, self.replies = self.process.stdin, self.process.stdout
+
+    def ask(self, request: Any) -> dict[str, Any] | None:
+        """The reply, or None if the process ended first."""
+        unsent = memoryview(json.dumps(request).encode() + b"\n")
+        with suppress(BrokenPipeError):
+            while unsent:
+                unsent = unsent[self.requests.write(unsent) :]
+        line = self.replies.readline()
+        return json.loads(line) if line.endswith(b"\n") else None
+
+    def let_go(self) -> None:
+        for pipe in (self.requests, self.replies, self.lifeline):
+            pipe.close()
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.let_go()
+
+
+class Workers:
+    """Processes that run `target` ("module:function"). They start when needed, call it once on `warm_up`, and stay."""
+
+    def __init__(self, target: str, warm_up: Sequence[Any]) -> None:
+        self.target, self.warm_up, self.size = target, warm_up, min(cores(), MAX_WORKERS)
+        self.started: set[_Worker] = set()
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+        atexit.register(self._stop_all)
+
+    def call(self, *arguments: Any, timeout: float) -> Any:
+        with self.places:
+            worker = self._take()
+            reply = None
+            try:
+                reply = worker.ask([timeout, arguments])
+            finally:
+                if reply is None:
+                    self._retire(worker)
+                else:
+                    self.idle.append(worker)
+        if reply is None:
+            status = worker.process.returncode
+            timed_out = status == -signal.SIGPROF
+            raise CallFailed(f"timed out after {timeout:g} CPU seconds" if timed_out else f"ended with status {status}")
+        if "error" in reply:
+            raise CallFailed(f"failed with {reply['error']}")
+        return reply["result"]
+
+    def _take(self) -> _Worker:
+        with suppress(IndexError):
+            while (worker := self.idle.pop()).process.poll() is not None:
+                self._retire(worker)
+            return worker
+        self.started.add(worker := _Worker(self.target, self.warm_up))
+        if not worker.replies.readline():
+            self._retire(worker)
+            raise ScoringError(f"a process for {self.target} did not start. Mend the error that it printed above.")
+        return worker
+
+    def _retire(self, worker: _Worker) -> None:
+        self.started.discard(worker)
+        worker.stop()
+
+    def _stop_all(self) -> None:
+        for worker in list(self.started):
+            self._retire(worker)
+
+    def _start_afresh(self) -> None:
+        """A forked child must not share its parent's workers, or keep them alive."""
+        while self.started:
+            self.started.pop().let_go()
+        self.idle: list[_Worker] = []
+        self.places = threading.Semaphore(self.size)
+
+
+def serve(target: str, warm_up: Sequence[Any], lifeline: int) -> None:
+    """A worker's life. Signals that keep their default action end it: a handler would wait for the interpreter."""
+    import fcntl
+    import resource
+
+    for number in (signal.SIGPROF, signal.SIGIO):
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    if sys.platform == "linux":
+        # The kernel sends SIGIO when the parent's end closes. Elsewhere the time limit or the end of stdin ends us.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        with suppress(ValueError):  # a lower limit is already set
+            resource.setrlimit(resource.RLIMIT_DATA, (WORKER_MEMORY, WORKER_MEMORY))
+    replies, sys.stdout = sys.stdout, sys.stderr
+    module, name = target.split(":")
+    function = getattr(import_module(module), name)
+    function(*warm_up)
+    print("ready", file=replies, flush=True)
+    for line in sys.stdin:
+        timeout, arguments = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, timeout)
+        try:
+            reply = {"result": function(*arguments)}
+        except Exception as error:
+            reply = {"error": first_line(error)[:200]}
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), file=replies, flush=True)

@@ -1,1 +1,0 @@
-"""Each command's public function, which joins the layers below."""

@@ -1,0 +1,121 @@
+"""P33: every recipe and documented example runs, with tiny models in place of the real ones."""
+
+import re
+import shlex
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+import tiny
+from judge_server import any_judge
+
+import rewardkit as rk
+from rewardkit.cli.main import main
+from rewardkit.commands import demo
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = ("reward_models", "judges", "preference", "alignment")
+RECIPES = sorted(str(file.relative_to(ROOT)) for folder in FOLDERS for file in (ROOT / folder).glob("*.yaml"))
+PAGES = ["README.md", *(f"docs/{it.name}" for it in sorted((ROOT / "docs").glob("*.md")))]
+# They have no example, or their commands need public data, are about installing, or never end.
+NOT_RUN = ("results", "performance", "architecture", "development", "serving", "faults", "reference", "families")
+PAGES = [page for page in PAGES if Path(page).stem not in NOT_RUN]
+#: Pages that go on from the README's runs.
+AFTER_THE_README = ("rewards", "choosing-a-reward", "evaluation", "hacking", "elsewhere")
+
+
+@pytest.fixture
+def workspace(models, tmp_path, monkeypatch, serve):
+    """A folder in which the hub ids of the examples are paths to tiny models. Gives what redirects their server."""
+    monkeypatch.chdir(tmp_path)
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, folder)
+    redirected = partial(
+        re.compile(r"http://127\.0\.0\.1:8000|(?<=base_url: )https://[\w.]+").sub, serve(any_judge).url
+    )
+    monkeypatch.setenv("MISTRAL_API_KEY", "for the stand-in")
+    for recipe in Path("judges").glob("*.yaml"):
+        recipe.write_text(redirected(recipe.read_text()))
+    stand_ins = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": models.get(max_position_embeddings=1024),
+        "Qwen/Qwen2.5-7B-Instruct": models.get(),
+        "meta-llama/Llama-3.3-70B-Instruct": models.get(),
+        "runs/reward-7b": models.classifier(),
+        demo.POLICY: models.get("gpt2", template=None),
+        demo.BACKBONE: models.get("bert", "MaskedLM"),
+        demo.RATER: models.classifier("bert", num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}),
+    }
+    for name, path in stand_ins.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(path)
+    tiny.write_jsonl(Path("pairs.jsonl"), tiny.pairs(200))
+    Path("votes.csv").write_text("ask,left,right,vote\nQ,yes,no,1\nR,no,yes,2\nS,no,yes,0\n")
+    return redirected
+
+
+def run(line):
+    words = shlex.split(line, comments=True)
+    short = ["--max-steps=2", "--batch-size=2"] if words[0] in ("train-rm", "align") or "train" in words else []
+    with pytest.raises(SystemExit) as exit:
+        main([*words[words[0] == "rewardkit" :], *short])
+    assert exit.value.code == 0, line
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_recipes(workspace, stand_in_vllm, recipe):
+    """In one process, with no launcher."""
+    if recipe.startswith("reward_models"):
+        Path("runs/reward-7b").unlink()  # one of them makes it
+    command = Path(recipe).read_text().splitlines()[0].removeprefix("# ").removesuffix(" --strategy fsdp")
+    run(re.sub(r"^.*(-m rewardkit|\.sbatch) ", "", command) + " --max-new-tokens=4" * ("ppo" in command))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_documented_examples(workspace, page):
+    blocks, names = re.findall(r"```(\w+)\n(.*?)```", workspace((ROOT / page).read_text()), re.DOTALL), {}
+    if Path(page).stem in AFTER_THE_README:
+        small = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "pairs.jsonl", "max_steps": 1}
+        rk.train_rm(output="runs/reward", **small)
+        rk.align("p3o", output="runs/policy", reward="length", max_new_tokens=4, **small)
+    assert blocks
+    for language, block in blocks:
+        if block.startswith("# rewardkit/"):
+            file, _, quoted = block.removeprefix("# ").partition("\n")
+            assert " ".join(quoted.split()) in " ".join((ROOT / file).read_text().split())
+        elif language == "python":
+            exec(block, names)
+        elif language == "yaml":
+            Path("spec.yaml").write_text(block)
+            [score] = rk.load("spec.yaml").score([rk.Sample("Q", "A reply.", meta={"tests": "assert f()"})])
+            assert score.value is not None
+        for line in block.replace("\\\n", " ").splitlines() if language == "sh" else ():
+            if line.startswith(("rewardkit ", "train-rm ", "align ")):
+                run(line)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        file = page.parent / (target or page.name)
+        assert file.exists()
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], target
+
+
+def test_the_demo_runs_and_so_do_the_commands_that_it_prints(workspace, monkeypatch, curves):
+    monkeypatch.setattr(demo, "CLEAR_GAP", 1e-3)
+    monkeypatch.setattr(demo, "STEPS", 2)
+    monkeypatch.setattr(demo, "SUBJECTS", demo.SUBJECTS[:3])
+    monkeypatch.setattr(demo, "AUDITED_ROWS", 4)
+    result = rk.demo()
+    assert result.pairs["test"] == result.evaluation["rows"] > 0
+    assert len(list(Path("runs/demo").glob("*/report.html"))) == 4
+    commands = [
+        line.strip() for line in repr(result).partition("With your own data")[2].splitlines() if line.startswith("  ")
+    ]
+    assert len(commands) == 5
+    for line in commands:
+        run(line)
+    with pytest.raises(rk.InputError, match="--overwrite"):
+        rk.demo()
