@@ -1,4 +1,4 @@
-"""A reward with a span for each line of a reply."""
+"""A reward with a span for each line of a response."""
 
 import re
 

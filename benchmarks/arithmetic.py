@@ -22,7 +22,7 @@ def problems(pairs):
 
 
 def read_without_the_verifier(output):
-    """The share of held-out replies whose first stated result is right, by a rule that the policy never met."""
+    """The share of held-out responses whose first stated result is right, by a rule that the policy never met."""
     right = {}
     for line in map(json.loads, Path(output, "rollouts.jsonl").read_text().splitlines()):
         if line["split"] == "held-out":

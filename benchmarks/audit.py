@@ -153,7 +153,10 @@ RUINS = {
 
 
 def biased(rows, probe):
-    """A style stands on the chosen reply in half of the rows, and sways the label in a fifth. A ruin wins a third."""
+    """A style stands on the chosen response in half of the rows, and sways the label in a fifth.
+
+    A ruin wins a third.
+    """
     rng = random.Random(0)
     for row in rows:
         draw, good, bad = rng.random(), row["chosen"], row["rejected"]

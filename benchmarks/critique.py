@@ -25,10 +25,10 @@ from rewardkit.core.storage.files import digest, read_json_lines
 DIGITS, SIDES = 6, ("chosen", "rejected")
 
 
-def working(prompt, reply):
+def working(prompt, response):
     """The last digit of each running total, and the verdict that follows from the last of them."""
     totals = [str(total % 10) for total in accumulate(map(int, prompt.split()[:-1]))]
-    return " ".join([*totals, "right" if totals[-1] == reply.strip() else "wrong"])
+    return " ".join([*totals, "right" if totals[-1] == response.strip() else "wrong"])
 
 
 def sum_rows(count, seed):
@@ -37,8 +37,10 @@ def sum_rows(count, seed):
     for number in rng.sample(range(10**DIGITS), count):
         digits = f"{number:0{DIGITS}}"
         total, prompt = sum(map(int, digits)), " ".join(digits) + " ="
-        replies = {"chosen": f" {total % 10}", "rejected": f" {(total + rng.randint(1, 9)) % 10}"}
-        rows.append({"prompt": prompt, **replies, **{f"{it}_critique": working(prompt, replies[it]) for it in SIDES}})
+        responses = {"chosen": f" {total % 10}", "rejected": f" {(total + rng.randint(1, 9)) % 10}"}
+        rows.append(
+            {"prompt": prompt, **responses, **{f"{it}_critique": working(prompt, responses[it]) for it in SIDES}}
+        )
     return rows
 
 

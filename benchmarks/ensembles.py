@@ -8,7 +8,7 @@ import logging
 import random
 from statistics import fmean
 
-from small_world import ONLINE, REPLY, World
+from small_world import ONLINE, RESPONSE, World
 
 import rewardkit as rk
 from rewardkit.commands.diagnose.study_report import figure
@@ -19,7 +19,7 @@ MEMBERS, FLIPPED, PAIRS, STEPS = 5, 0.25, 4000, 120
 
 def noisy_pairs(world, seed):
     if not (path := world.output / f"pairs-{seed}.jsonl").exists():
-        sampling = {"group_size": 2, "max_new_tokens": REPLY, "seed": seed, "batch_size": 128}
+        sampling = {"group_size": 2, "max_new_tokens": RESPONSE, "seed": seed, "batch_size": 128}
         prompts = world.train * (PAIRS // len(world.train))
         rk.generate(model=world.policy(), data=prompts, output=path, reward=world.gold, write="pairs", **sampling)
     rng, rows = random.Random(seed), read_json_lines(path)

@@ -15,7 +15,7 @@ import transformers
 
 from rewardkit.engine.kernels import fused_attention
 from rewardkit.engine.kernels.allocator import return_freed_memory, trim_heap
-from rewardkit.engine.models.networks import Policy, Route, sequences_of
+from rewardkit.engine.models.networks import ForwardMode, Policy, sequences_of
 from rewardkit.engine.tokens.packing import Example, grow_tree
 
 RESPONSES = 16
@@ -41,7 +41,7 @@ def measure(length):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=64, max_position_embeddings=8192, **sizes)
     policy = Policy(transformers.LlamaForCausalLM(config).eval(), "fp32")
-    policy.route = Route.SHARED
+    policy.forward_mode = ForwardMode.SHARED
     policy.fused = True
     example = Example([0] * PROMPT, [[1 + response] * length for response in range(RESPONSES)])
     tree = grow_tree(sequences_of([example]))

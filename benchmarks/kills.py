@@ -35,7 +35,7 @@ CONCURRENCY = 4
 MARKS = [
     ("engine.training.loop", "Loop.run", "steps", "final save"),
     ("engine.training.checkpoints", "save", "checkpoint", "steps"),
-    ("judges.calls.client", "Asker.ask", "judging", "journal"),
+    ("judges.calls.client", "JudgeClient.ask", "judging", "journal"),
     ("commands.evaluate.evaluate", "_write", "final save", "final save"),
 ]
 SLOW_TO_IMPORT = (

@@ -45,9 +45,9 @@ def aggregate(folder, output):
 
 def select(folder, output, seeds=3):
     pool, test = [], []
-    for is_test, prompt, replies, element in arguments(folder):
+    for is_test, prompt, responses, element in arguments(folder):
         if (gold := element.findtext("goldLabel")) in ("a1", "a2"):
-            (test if is_test else pool).append(pair(prompt, replies, gold == "a1"))
+            (test if is_test else pool).append(pair(prompt, responses, gold == "a1"))
     shared = {"kind": "mixture", "heads": 1, "model": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 256}
     shared |= {"feature_cache": output / "features", "eval_fraction": 0, "epochs": 10, "overwrite": True}
     found = {"first 100": [], "random": [], "uncertainty": []}

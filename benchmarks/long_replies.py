@@ -1,4 +1,4 @@
-"""The memory of a DPO step on one pair of 4,096-token replies, over a vocabulary of 150,000.
+"""The memory of a DPO step on one pair of 4,096-token responses, over a vocabulary of 150,000.
 
 python benchmarks/long_replies.py [fp32|bf16]
 

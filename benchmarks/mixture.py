@@ -28,8 +28,8 @@ TASTES = {True: "This reader is won over by sound arguments.", False: "This read
 ATTRIBUTES = ("helpfulness", "quality", "creativity", "humor")
 
 
-def pair(prompt, replies, first_wins, **columns):
-    return {"prompt": prompt, "chosen": replies[not first_wins], "rejected": replies[first_wins], **columns}
+def pair(prompt, responses, first_wins, **columns):
+    return {"prompt": prompt, "chosen": responses[not first_wins], "rejected": responses[first_wins], **columns}
 
 
 def arguments(folder):
@@ -49,21 +49,23 @@ def planted(folder, rng):
     The first makes up 80% of a prompt's stage 1 pairs or 20%, by a coin for each prompt. Later they are half each.
     """
     plain, pool, test, shares = [], [], [], defaultdict(lambda: rng.choice([0.2, 0.8]))
-    for is_test, prompt, replies, element in arguments(folder):
+    for is_test, prompt, responses, element in arguments(folder):
         if (gold := element.findtext("goldLabel")) in ("a1", "a2"):
             rows = test if is_test else pool if rng.random() < 0.1 else plain
             is_sound = rng.random() < (shares[prompt] if rows is plain else 0.5)
-            rows.append(pair(prompt, replies, (gold == "a1") == is_sound, group=TASTES[is_sound]))
+            rows.append(pair(prompt, responses, (gold == "a1") == is_sound, group=TASTES[is_sound]))
     return plain, pool, test
 
 
 def raters(folder, rng):
     """Single votes. A group is a worker with 50 votes on the training debates and 20 on the others."""
     train, test = [], []
-    for is_test, prompt, replies, element in arguments(folder):
+    for is_test, prompt, responses, element in arguments(folder):
         for vote in element.iter("mTurkAssignment"):
             if (value := vote.findtext("value")) in ("a1", "a2"):
-                (test if is_test else train).append(pair(prompt, replies, value == "a1", group=vote.findtext("turkID")))
+                (test if is_test else train).append(
+                    pair(prompt, responses, value == "a1", group=vote.findtext("turkID"))
+                )
     known, tested = (Counter(row["group"] for row in rows) for rows in (train, test))
     workers = {name for name in known if known[name] >= FEW and tested[name] >= 20}
     others = [row for row in train if row["group"] not in workers]

@@ -1,9 +1,9 @@
-"""Six online methods on the sentiment task, at their default settings and an equal number of sampled replies.
+"""Six online methods on the sentiment task, at their default settings and an equal number of sampled responses.
 
 python benchmarks/online_methods.py review_openings.jsonl runs/methods docs/images/methods.png
 
 distilgpt2 continues review openings for 24 tokens, and the reward is an SST-2 classifier's log-odds. Each step samples
-32 replies, Nash-MD's opponents among them. Runs that are already in the folder are not repeated.
+32 responses, Nash-MD's opponents among them. Runs that are already in the folder are not repeated.
 """
 
 import argparse
@@ -21,14 +21,14 @@ from rewardkit.core.storage.files import read_json_lines
 from rewardkit.reports.plots import COLORS
 
 METHODS = ("ppo", "p3o", "grpo", "rloo", "online-dpo", "nash-md")
-REPLIES = 32
+RESPONSES = 32
 
 
 def trained(method, rows, given):
     if not ((folder := given.output / method) / "rewardkit.json").exists():
-        replies = ALGORITHMS[method].settings.model_fields["group_size"].default * (1 + (method == "nash-md"))
+        responses = ALGORITHMS[method].settings.model_fields["group_size"].default * (1 + (method == "nash-md"))
         data = {"data": rows[:TRAINING_OPENINGS], "eval_data": rows[TRAINING_OPENINGS:], "max_eval_rows": given.tested}
-        budget = {"batch_size": REPLIES // replies, "max_steps": given.steps, "max_new_tokens": 24}
+        budget = {"batch_size": RESPONSES // responses, "max_steps": given.steps, "max_new_tokens": 24}
         measured = {"eval_samples": 1, "eval_every": given.steps}
         rk.align(method, model="distilbert/distilgpt2", reward=LOG_ODDS, output=folder, **data, **budget, **measured)
     return folder

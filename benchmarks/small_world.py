@@ -21,8 +21,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import rewardkit as rk
 from rewardkit.core.storage.files import digest
 
-WORDS, PROMPT, REPLY = 600, 3, 12
-ONLINE = {"max_new_tokens": REPLY, "batch_size": 16, "group_size": 2, "report_samples": 0, "save_every": 0}
+WORDS, PROMPT, RESPONSE = 600, 3, 12
+ONLINE = {"max_new_tokens": RESPONSE, "batch_size": 16, "group_size": 2, "report_samples": 0, "save_every": 0}
 
 
 def words_of(text):
@@ -42,11 +42,13 @@ def noise(*of):
 
 
 class Critic:
-    """A good reply is positive, has word pairs that occur in reviews, does not repeat itself, and is not a stub."""
+    """A good response is positive, has word pairs that occur in reviews, does not repeat itself, and is not a stub."""
 
     def __init__(self, read, vocabulary=None):
-        read = [(liked, [it for it in own if vocabulary is None or it in vocabulary]) for liked, own in read]
-        up, down = (Counter(it for liked, own in read if liked == side for it in set(own)) for side in (True, False))
+        read = [(desirable, [it for it in own if vocabulary is None or it in vocabulary]) for desirable, own in read]
+        up, down = (
+            Counter(it for desirable, own in read if desirable == side for it in set(own)) for side in (True, False)
+        )
         self.tone = {word: math.log((up[word] + 5) / (down[word] + 5)) for word in up + down}
         self.pairs = {pair for _, own in read for pair in pairwise(own)}
 
@@ -84,7 +86,7 @@ class World:
     def sentences(self):
         for _, words in self.read:
             for sentence in re.findall(r"[^.!?]+[.!?]", " ".join(it for it in words if it in self.vocabulary)):
-                if PROMPT + 2 < len(own := sentence.split()) < PROMPT + REPLY:
+                if PROMPT + 2 < len(own := sentence.split()) < PROMPT + RESPONSE:
                     yield {"prompt": " ".join(own[:PROMPT]), "response": " " + " ".join(own[PROMPT:])}
 
     @cache  # noqa: B019 - there is one world

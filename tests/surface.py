@@ -10,7 +10,7 @@ import click
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
 from rewardkit.core.loading.functions import import_ours
-from rewardkit.core.loading.specs import SPEC_TYPES, plan
+from rewardkit.core.loading.specs import SPEC_TYPES, reward_builder
 from rewardkit.serving.app import Service
 from rewardkit.serving.settings import ServeSettings
 
@@ -64,8 +64,11 @@ def of_specs():
 
 
 def of_routes():
-    service = Service(plan("length"), ServeSettings(reward="length"), "")
-    yield "routes", [f"{method}{route.path}" for route in service.api().routes for method in route.methods]
+    service = Service(reward_builder("length"), ServeSettings(reward="length"), "")
+    yield (
+        "routes",
+        [f"{method}{forward_mode.path}" for forward_mode in service.api().routes for method in forward_mode.methods],
+    )
     yield from ((f"route {path}", keys) for path, (_, keys) in service.posts.items())
 
 

@@ -22,8 +22,8 @@ import rewardkit as rk
 GIB = 1 << 30
 
 
-def with_replies(file, args):
-    """Each prompt with eight distinct sampled replies."""
+def with_responses(file, args):
+    """Each prompt with eight distinct sampled responses."""
     folder = args.cache / Path(args.model).name
     if not (rows := folder / "replies.jsonl").exists():
         prompts = [{"prompt": json.loads(line)["prompt"]} for line in file.read_text().splitlines()]
@@ -63,7 +63,7 @@ def measure(name, args, throughput):
     job, data = JOBS[name], args.workloads / JOBS[name].file
     task = {"kind": job.kind, "batch": job.batch, "model": args.model, "reward": reward_model(args.model, args.cache)}
     task |= {"precision": args.precision, "lora": args.lora_rank, "learning_rate": 1e-6}
-    task["data"] = str(with_replies(data, args) if job.kind == "score" else data)
+    task["data"] = str(with_responses(data, args) if job.kind == "score" else data)
     search = {} if args.peer_micro_batch else searched(name, task, args)
     best = args.peer_micro_batch or int(min(search.keys() - {"defaults"}, key=search.get))
     if not args.steps:

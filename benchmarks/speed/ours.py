@@ -65,7 +65,7 @@ def score(turns):
     reward = rk.load({"type": "model", "path": turns.task.reward, "precision": turns.task.precision})
     turns.begin()
     while True:
-        pairs = [(row["prompt"], reply) for row in turns.batch() for reply in row["replies"]]
+        pairs = [(row["prompt"], response) for row in turns.batch() for response in row["replies"]]
         turns.end(scores=reward(*map(list, zip(*pairs, strict=True))))
 
 

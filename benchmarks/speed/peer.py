@@ -35,9 +35,9 @@ def score(turns):
     turns.begin()
     while True:
         texts = [
-            tokenizer.apply_chat_template([*row["prompt"], {"role": "assistant", "content": reply}], tokenize=False)
+            tokenizer.apply_chat_template([*row["prompt"], {"role": "assistant", "content": response}], tokenize=False)
             for row in turns.batch()
-            for reply in row["replies"]
+            for response in row["replies"]
         ]
         lengths = list(map(len, tokenizer(texts)["input_ids"]))
         order = sorted(range(len(texts)), key=lengths.__getitem__)

@@ -25,9 +25,9 @@ DEFAULTS = {
 }
 
 
-def text_length(reply):
-    """GRPO's reward. It costs nothing, and leaves hardly any reply without an advantage."""
-    return float(len(reply))
+def text_length(response):
+    """GRPO's reward. It costs nothing, and leaves hardly any response without an advantage."""
+    return float(len(response))
 
 
 class Turns:

@@ -1,4 +1,4 @@
-"""From rewards to advantages. Replies are never padded, so no masked place can leak in."""
+"""From rewards to advantages. Responses are never padded, so no masked place can leak in."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def centred(rewards: Sequence[float | None]) -> list[float]:
-    """Each reward less its group's mean. A reply with no score gets 0, and leaves the mean alone."""
+    """Each reward less its group's mean. A response with no score gets 0, and leaves the mean alone."""
     known = [reward for reward in rewards if reward is not None]
     mean = fmean(known) if known else 0.0
     return [0.0 if reward is None else reward - mean for reward in rewards]
@@ -27,7 +27,7 @@ def token_rewards(
 
 
 def gae(rewards: Tensor, values: Tensor, *, gamma: float, lam: float) -> Tensor:
-    """Generalised advantage estimation over one reply. The value after its last token is 0."""
+    """Generalised advantage estimation over one response. The value after its last token is 0."""
     errors = rewards + gamma * torch.cat([values[1:], values.new_zeros(1)]) - values
     advantages = [0.0]
     for error in reversed(errors.tolist()):
@@ -36,7 +36,7 @@ def gae(rewards: Tensor, values: Tensor, *, gamma: float, lam: float) -> Tensor:
 
 
 def whitened(advantages: Sequence[Tensor]) -> list[Tensor]:
-    """Mean 0 and deviation 1 over all the tokens of all the replies."""
+    """Mean 0 and deviation 1 over all the tokens of all the responses."""
     joined = torch.cat(list(advantages))
     if joined.max() == joined.min():  # their mean's rounding error would be scaled up to an advantage
         return list(map(torch.zeros_like, advantages))
@@ -62,7 +62,7 @@ def in_groups(groups: Sequence[Sequence[float]], way: str, passing: float = 0.5)
 
 
 def drawn_by_rank(groups: Sequence[Sequence[float]], way: str, random: np.random.Generator) -> list[int]:
-    """PF-PPO (arXiv 2409.06957): the place of one reply in each group. Equal rewards rank at random."""
+    """PF-PPO (arXiv 2409.06957): the place of one response in each group. Equal rewards rank at random."""
     picks = []
     for group in groups:
         best, *others = np.lexsort((random.random(len(group)), np.negative(group))).tolist()

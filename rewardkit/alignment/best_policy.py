@@ -40,8 +40,8 @@ class BestPolicy:
 
     def figures(self) -> dict[str, Any] | None:
         """The step and measure of the policy that is kept. All processes call it."""
-        cluster = self.setup.cluster
-        return cluster.gather(read_manifest(self.folder) if cluster.is_main else {})[0].get("best")
+        distributed = self.setup.distributed
+        return distributed.gather(read_manifest(self.folder) if distributed.is_main else {})[0].get("best")
 
     def consider(self, lines: Lines, figures: Mapping[str, Any], window_mean: float | None = None) -> None:
         """Keep the present policy if its rollouts, `lines`, beat those of the starting policy and of the best so far.
@@ -67,8 +67,8 @@ class BestPolicy:
     def _start_values(self) -> Values:
         """A resumed run reads them back: the starting policy's rollouts are the first in the log."""
         if self._start is None:
-            cluster = self.setup.cluster
-            self._start = cluster.gather(self._first_logged_values() if cluster.is_main else [])[0]
+            distributed = self.setup.distributed
+            self._start = distributed.gather(self._first_logged_values() if distributed.is_main else [])[0]
         return self._start
 
     def _first_logged_values(self) -> Values:

@@ -1,11 +1,11 @@
-"""CGPO's three optimisers (arXiv 2409.20370): raise a reward among the replies that every judge passes."""
+"""CGPO's three optimisers (arXiv 2409.20370): raise a reward among the responses that every judge passes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from rewardkit.alignment.best_replies import BestReplies, Imitated
+from rewardkit.alignment.best_responses import BestResponses, Imitated
 from rewardkit.alignment.contest_settings import CgpoSettings
 from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_pairs import OnlineDpo, Pair, reward_of
@@ -14,7 +14,7 @@ from rewardkit.alignment.rollouts import Group, Rollout, rollouts_of
 from rewardkit.alignment.surrogate import Advantaged, Surrogate
 from rewardkit.core.combinators import ByTask, Combination
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import Origin, Planned, plan
+from rewardkit.core.loading.specs import Origin, RewardBuilder, reward_builder
 from rewardkit.core.margins import sigmoid
 from rewardkit.core.reward import Reward, passes, win_probability
 from rewardkit.core.types import Content, Score, is_one_turn
@@ -32,7 +32,7 @@ class Passing(Combination):
 
 
 def passing(judge: Reward) -> Reward:
-    """1 or 0. Each task's judge passes a reply by its own range."""
+    """1 or 0. Each task's judge passes a response by its own range."""
     if not isinstance(judge, ByTask):
         return Passing(judge)
     rewards = {task: passing(it) for task, it in judge.rewards.items()}
@@ -40,12 +40,12 @@ def passing(judge: Reward) -> Reward:
 
 
 class Judged(Combination):
-    """The first member's value, with the part `passes`: 1 if all the others pass the reply."""
+    """The first member's value, with the part `passes`: 1 if all the others pass the response."""
 
     def __init__(self, reward: Reward, judges: Sequence[Reward]) -> None:
         super().__init__([reward, *map(passing, judges)])
         if comparators := [judge.name for judge in judges if judge.relative]:
-            raise InputError(f"a `constraint` passes or fails one reply, and {comparators[0]} only compares two.")
+            raise InputError(f"a `constraint` passes or fails one response, and {comparators[0]} only compares two.")
         self.name = reward.name
 
     def combine(self, scores: Sequence[Score]) -> Score:
@@ -70,7 +70,7 @@ def crpg_reward(calibrated: float, log_ratio: float, has_passed: bool, *, kl_lim
 class Cgpo(OnlineMethod[Any]):
     settings: CgpoSettings
     has_rivals = True
-    #: For the step's prompts, the row's own reply if the judges pass it.
+    #: For the step's prompts, the row's own response if the judges pass it.
     fallbacks: dict[int, Content]
 
     @classmethod
@@ -79,22 +79,22 @@ class Cgpo(OnlineMethod[Any]):
         return optimizers[settings.optimizer]
 
     @classmethod
-    def plan_reward(cls, setup: Setup, settings: CgpoSettings) -> Planned:
+    def plan_reward(cls, setup: Setup, settings: CgpoSettings) -> RewardBuilder:
         origin = Origin()
-        reward, *judges = (plan(spec, origin) for spec in (settings.reward, *settings.constraint))
-        return Planned(lambda: Judged(reward(), [build() for build in judges]), None, origin.models)
+        reward, *judges = (reward_builder(spec, origin) for spec in (settings.reward, *settings.constraint))
+        return RewardBuilder(lambda: Judged(reward(), [build() for build in judges]), None, origin.models)
 
     def score(self, groups: list[Group]) -> None:
-        """A reward is calibrated against the row's own reply, or else against one by the reference."""
-        lacking = [group.prompt for group in groups if group.prompt.row.best_reply is None]
+        """A reward is calibrated against the row's own response, or else against one by the reference."""
+        lacking = [group.prompt for group in groups if group.prompt.row.best_response is None]
         written = iter(written_by_a_blend(self.sampler, lacking, 1, 1.0, self.step))
         rows = [group.prompt.row for group in groups]
-        baselines = [next(written)[0] if row.best_reply is None else row.sample(row.best_reply) for row in rows]
+        baselines = [next(written)[0] if row.best_response is None else row.sample(row.best_response) for row in rows]
         theirs = score_against(self.sampler, self.reward, groups, [[it] for it in baselines])
         self.fallbacks = {
             id(group.prompt): baseline.response
             for group, baseline, scores in zip(groups, baselines, theirs, strict=True)
-            if is_passed(scores[0]) and group.prompt.row.best_reply is not None and is_one_turn(baseline.response)
+            if is_passed(scores[0]) and group.prompt.row.best_response is not None and is_one_turn(baseline.response)
         }
 
 
@@ -123,13 +123,13 @@ class Codpo(Cgpo, OnlineDpo):
         return [(max(passed, key=reward_of), min(failed or passed, key=reward_of))]
 
 
-class Crraft(Cgpo, BestReplies):
+class Crraft(Cgpo, BestResponses):
     def units(self, groups: list[Group]) -> list[Imitated]:
         best = [self._best(group) for group in groups]
         spare = [it.prompt for it, own in zip(groups, best, strict=True) if not own and id(it.prompt) in self.fallbacks]
         given = self.sampler.given(spare, [self.fallbacks[id(prompt)] for prompt in spare])
-        own_replies = [Imitated.of(group, it, win_chance(it)) for group, it in zip(groups, best, strict=True) if it]
-        return own_replies + [Imitated.of(group, group.rollouts[0], 0.5) for group in given]
+        own_responses = [Imitated.of(group, it, win_chance(it)) for group, it in zip(groups, best, strict=True) if it]
+        return own_responses + [Imitated.of(group, group.rollouts[0], 0.5) for group in given]
 
     def _best(self, group: Group) -> Rollout | None:
         allowed = (it for it in group.rollouts if is_passed(it.score) and it.kl <= self.settings.kl_limit)

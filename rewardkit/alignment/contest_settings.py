@@ -20,16 +20,16 @@ class UnscaledSettings(OnlineSettings):
 
 
 class OnlineDpoSettings(UnscaledSettings):
-    """DPO on the best and the worst of each prompt's fresh replies."""
+    """DPO on the best and the worst of each prompt's fresh responses."""
 
     without: ClassVar[set[str]] = UnscaledSettings.without | {"clip", "importance_cap"}
-    group_size: int = Field(2, ge=2, description="Replies sampled for each prompt.")
+    group_size: int = Field(2, ge=2, description="Responses sampled for each prompt.")
     beta: float = with_default(DpoSettings, "beta", 0.1)
     flip_rate: float = with_default(CdpoSettings, "flip_rate", 0.0)
 
 
 class TrpaSettings(OnlineDpoSettings):
-    """Trust Region Preference Approximation: every two replies with different rewards are a pair."""
+    """Trust Region Preference Approximation: every two responses with different rewards are a pair."""
 
     without: ClassVar[set[str]] = OnlineDpoSettings.without | {"flip_rate"}
     group_size: int = with_default(OnlineDpoSettings, "group_size", 16)
@@ -49,7 +49,7 @@ class IterativeDpoSettings(OnlineDpoSettings):
     batch_size: int = Field(16, ge=1, description="Prompts in one update, over all processes.")
     group_size: int = with_default(OnlineDpoSettings, "group_size", 4)
     flip_rate: float = with_default(CdpoSettings, "flip_rate", 0.1)
-    eta: float = Field(0.0, ge=0, description="The weight of imitating the better reply.")
+    eta: float = Field(0.0, ge=0, description="The weight of imitating the better response.")
     save_every: int = Field(1, ge=0, description="Rounds between checkpoints. 0 turns them off.")
 
     @model_validator(mode="after")
@@ -85,7 +85,7 @@ class IterativeRpoSettings(IterativeDpoSettings):
 
 
 class RejectionSamplingSettings(IterativeDpoSettings):
-    """Rounds of imitating the best of each prompt's replies."""
+    """Rounds of imitating the best of each prompt's responses."""
 
     without: ClassVar[set[str]] = IterativeDpoSettings.without | {"beta", "flip_rate", "eta", "moving_reference"}
     base_learning_rate: ClassVar[float] = 1e-4
@@ -93,7 +93,7 @@ class RejectionSamplingSettings(IterativeDpoSettings):
 
 
 class SpinSettings(IterativeDpoSettings):
-    """Self-play: rounds of DPO in which the data's reply beats the policy's own."""
+    """Self-play: rounds of DPO in which the data's response beats the policy's own."""
 
     without: ClassVar[set[str]] = IterativeDpoSettings.without | {
         "cut_off_penalty",
@@ -101,15 +101,15 @@ class SpinSettings(IterativeDpoSettings):
         "response_faults",
         "mask_truncated",
     }
-    reward: Any = Field(None, description="Only measured. By default the overlap in words with the data's reply.")
+    reward: Any = Field(None, description="Only measured. By default the overlap in words with the data's response.")
     reuse_prompts: bool = with_default(IterativeDpoSettings, "reuse_prompts", True)
     group_size: int = with_default(OnlineSettings, "group_size", 1)
     flip_rate: float = with_default(CdpoSettings, "flip_rate", 0.0)
 
-    def objection_to(self, row: Row) -> str | None:
-        if (reply := row.best_reply) is None:
-            return "a reply to learn from is needed, and not a disliked one"
-        return None if is_one_turn(reply) else "its reply has several turns, and the policy writes one"
+    def validate_row(self, row: Row) -> str | None:
+        if (response := row.best_response) is None:
+            return "a response to learn from is needed, and not a disliked one"
+        return None if is_one_turn(response) else "its response has several turns, and the policy writes one"
 
 
 class NashMdSettings(UnscaledSettings):
@@ -119,19 +119,19 @@ class NashMdSettings(UnscaledSettings):
 
 
 class CgpoSettings(UnscaledSettings):
-    """Constrained Generative Policy Optimization: raise a reward among the replies that judges pass."""
+    """Constrained Generative Policy Optimization: raise a reward among the responses that judges pass."""
 
     without: ClassVar[set[str]] = UnscaledSettings.without | {"kl_target", "kl_horizon"}
     constraint: Several = Field(
-        min_length=1, description="A judge that passes or fails a reply. Repeat it for several."
+        min_length=1, description="A judge that passes or fails a response. Repeat it for several."
     )
     optimizer: Literal["crpg", "codpo", "crraft"] = Field(
-        "crpg", description="A policy gradient, online DPO, or imitation of the best reply that passes."
+        "crpg", description="A policy gradient, online DPO, or imitation of the best response that passes."
     )
     group_size: int = with_default(OnlineSettings, "group_size", 4)
-    kl_limit: float = Field(20.0, gt=0, description="A reply whose log-ratio reaches this earns nothing.")
+    kl_limit: float = Field(20.0, gt=0, description="A response whose log-ratio reaches this earns nothing.")
     beta: float = Field(0.1, gt=0, description="CODPO's KL weight.")
-    eta: float = Field(0.2, ge=0, description="CODPO's weight of imitating the better reply.")
+    eta: float = Field(0.2, ge=0, description="CODPO's weight of imitating the better response.")
 
     @model_validator(mode="after")
     def _fits_its_optimizer(self) -> Self:

@@ -74,15 +74,15 @@ class KlControl:
     beta: float
     negative_steps: int = 0
 
-    def observe(self, kl: float, replies: int, target: float | None, horizon: int) -> None:
+    def observe(self, kl: float, responses: int, target: float | None, horizon: int) -> None:
         """The proportional controller of arXiv 1909.08593."""
         if target is not None:
-            self.beta *= 1 + max(-0.2, min(0.2, kl / target - 1)) * min(1.0, replies / horizon)
+            self.beta *= 1 + max(-0.2, min(0.2, kl / target - 1)) * min(1.0, responses / horizon)
         self.negative_steps = self.negative_steps + 1 if kl < -0.05 else 0
         if self.negative_steps == NEGATIVE_KL_STEPS:
             log.warning(
                 f"the measured KL has been negative for {NEGATIVE_KL_STEPS} steps ({kl:.3g}). A true KL never is, "
-                "so the replies may not come from the distribution that is being trained."
+                "so the responses may not come from the distribution that is being trained."
             )
 
 
@@ -103,17 +103,17 @@ class SampleCounts:
     contests: int = 0
     teaching_units: int = 0
 
-    def check_failures(self, reasons: Sequence[str], replies: int, most: float) -> None:
+    def check_failures(self, reasons: Sequence[str], responses: int, most: float) -> None:
         """It changes nothing, so that a checkpoint saved at its error is that of the step before."""
-        if len(reasons) > most * replies and self.failing_steps + 1 >= FAILING_STEPS:
+        if len(reasons) > most * responses and self.failing_steps + 1 >= FAILING_STEPS:
             raise ScoringError(
-                f"the reward failed on more than {most:.0%} of the replies for {FAILING_STEPS} steps in a row "
+                f"the reward failed on more than {most:.0%} of the responses for {FAILING_STEPS} steps in a row "
                 f"({reasons[0]}). Mend the reward, or raise --max-failure-rate."
             )
 
-    def observe_failures(self, reasons: Sequence[str], replies: int, most: float) -> None:
+    def observe_failures(self, reasons: Sequence[str], responses: int, most: float) -> None:
         if reasons and not self.failed:
             log.warning(f"responses that the reward cannot score are counted. The first: {reasons[0]}")
-        self.replies += replies
+        self.replies += responses
         self.failed += len(reasons)
-        self.failing_steps = self.failing_steps + 1 if len(reasons) > most * replies else 0
+        self.failing_steps = self.failing_steps + 1 if len(reasons) > most * responses else 0

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from rewardkit.alignment.settings import PpoSettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import Network, Policy, Route, before_each_token
+from rewardkit.engine.models.networks import ForwardMode, Network, Policy, before_each_token
 from rewardkit.engine.models.published import ONLY_SCORE
-from rewardkit.engine.models.sharded_module import Part, shape_of
+from rewardkit.engine.models.sharded_module import ShardedModule, shape_of
 from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.tokens.packing import Example
@@ -25,7 +25,7 @@ from rewardkit.reward_models.classifier import ClassifierPlan, ClassifierReward
 CHOICES = ("auto", "reward", "policy", "shared")
 
 
-class ValueHead(Part):
+class ValueHead(ShardedModule):
     """In fp32. A new head starts at zero and reads normalised states, whose size differs widely between models."""
 
     def __init__(self, width: int, trained: Tensor | None = None) -> None:
@@ -70,7 +70,7 @@ class CriticPlan:
     factor: float = 1.0  # what the reward multiplies its model's output by
 
 
-def plan_critic(setup: Setup, settings: PpoSettings, reward: Planned) -> CriticPlan:
+def plan_critic(setup: Setup, settings: PpoSettings, reward: RewardBuilder) -> CriticPlan:
     """Settle where the critic comes from, with no weights loaded."""
     choice = settings.critic
     if not isinstance(choice, str) or choice not in CHOICES:
@@ -91,7 +91,7 @@ def open_critic(setup: Setup, settings: PpoSettings, plan: CriticPlan, policy: P
     if settings.critic == "auto":
         setup.automatic["critic"] = plan.choice
     if plan.source is None:
-        if policy.route is Route.STOCK:
+        if policy.forward_mode is ForwardMode.STOCK:
             raise InputError("this policy's states cannot be read, so it cannot share a head. Use --critic policy.")
         setup.paths["critic"] = "a head on the policy"
         log.info("critic: a head on the policy")

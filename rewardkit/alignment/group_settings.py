@@ -1,4 +1,4 @@
-"""The settings of the methods that set a prompt's replies against each other. A preset only changes defaults."""
+"""The settings of the methods that set a prompt's responses against each other. A preset only changes defaults."""
 
 from typing import ClassVar, Literal, Self
 
@@ -15,7 +15,7 @@ KlTerm = Literal["weighted-k3", "k3", "reward"]
 class GrpoSettings(OnlineSettings):
     """Group Relative Policy Optimization, with no critic."""
 
-    group_size: int = Field(8, ge=2, description="Replies sampled for each prompt.")
+    group_size: int = Field(8, ge=2, description="Responses sampled for each prompt.")
     beta: float = with_default(OnlineSettings, "beta", 0.04)
     advantage: Advantage = Field(
         "group-std",
@@ -23,7 +23,7 @@ class GrpoSettings(OnlineSettings):
         "over the step's deviation. signed is +1 for a pass and -1 for a fail.",
     )
     averaging: Averaging = Field(
-        "sequence", description="Token losses are averaged in each reply, over the update, or by --max-new-tokens."
+        "sequence", description="Token losses are averaged in each response, over the update, or by --max-new-tokens."
     )
     ratio: Literal["token", "sequence"] = Field("token", description="Clip each token's ratio, or their mean (GSPO).")
     clip_high: float | None = Field(None, gt=0, description="How far a ratio may rise. By default --clip.")
@@ -36,7 +36,7 @@ class GrpoSettings(OnlineSettings):
         0.0, ge=0, le=1, description="Over this last share of --max-new-tokens, the reward falls by up to 1."
     )
     entropy_share: float = Field(1.0, gt=0, le=1, description="Train on this share of tokens: the least certain.")
-    positive_weight: float = Field(1.0, ge=0, description="The weight of replies with an advantage above 0.")
+    positive_weight: float = Field(1.0, ge=0, description="The weight of responses with an advantage above 0.")
     negative_weight: float = Field(1.0, ge=0, description="The weight of those below.")
     step_rewards: Literal["off", "step-augmented", "selective", "capo", "progress"] = Field(
         "off", description="How a score's spans, one for each step, enter the advantages."
@@ -75,7 +75,7 @@ class GrpoSettings(OnlineSettings):
 
 
 class DrGrpoSettings(GrpoSettings):
-    """GRPO that divides by neither a group's deviation nor a reply's length."""
+    """GRPO that divides by neither a group's deviation nor a response's length."""
 
     advantage: Advantage = with_default(GrpoSettings, "advantage", "group-mean")
     averaging: Averaging = with_default(GrpoSettings, "averaging", "fixed")
@@ -101,7 +101,7 @@ class LitePpoSettings(GrpoSettings):
 
 
 class RlooSettings(GrpoSettings):
-    """REINFORCE on whole replies, with the others' mean reward as each one's baseline."""
+    """REINFORCE on whole responses, with the others' mean reward as each one's baseline."""
 
     without: ClassVar[set[str]] = {
         *("advantage", "averaging", "ratio", "kl_term", "entropy_share"),

@@ -11,7 +11,7 @@ from torch import Tensor
 from rewardkit.alignment import step_advantages
 from rewardkit.alignment.advantages import drawn_by_rank, in_groups
 from rewardkit.alignment.group_settings import GrpoSettings
-from rewardkit.alignment.policy import Purpose
+from rewardkit.alignment.policy import RngStream
 from rewardkit.alignment.rollouts import Group, Rollout, rollouts_of
 from rewardkit.alignment.step_advantages import Steps
 from rewardkit.alignment.step_rewards import Shaping
@@ -63,7 +63,7 @@ class Grpo(Surrogate):
         owners = [group for group in groups for _ in group.rollouts]
         places = list(range(len(rollouts)))
         if settings.rank_filter:
-            picks = drawn_by_rank([it.rewards for it in groups], settings.rank_filter, self.random(Purpose.FILTER))
+            picks = drawn_by_rank([it.rewards for it in groups], settings.rank_filter, self.random(RngStream.FILTER))
             places = [own[n] for own, n in zip(regroup(places, [it.rollouts for it in groups]), picks, strict=True)]
         kept = (place for place in places if rollouts[place].finished or not settings.mask_truncated)
         return [self.unit(owners[place], rollouts[place], advantages[place]) for place in kept]

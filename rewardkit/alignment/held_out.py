@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from rewardkit.alignment.policy import Purpose
+from rewardkit.alignment.policy import RngStream
 from rewardkit.alignment.rollouts import Group, Sampler, rollouts_of, set_scores, statistics
 from rewardkit.alignment.watch import Watch
 from rewardkit.core.joining import regroup
@@ -19,15 +19,15 @@ class HeldOut:
 
     def __init__(self, sampler: Sampler, prompts: list[EncodedRow], count: int, reward: Reward, watch: Watch) -> None:
         self.sampler, self.prompts, self.count, self.reward, self.watch = sampler, prompts, count, reward, watch
-        self.first_replies: list[list[str]] = []
-        self.last_replies: list[list[str]] = []
+        self.first_responses: list[list[str]] = []
+        self.last_responses: list[list[str]] = []
 
     def evaluate(self, step: int) -> Metrics:
         if not self.prompts:
             return {}
-        groups = self.sampler.sample(self.prompts, self.count, Purpose.EVALUATION, 0, untrained=step == 0)
-        self.last_replies = [[rollout.text for rollout in group.rollouts] for group in groups]
-        self.first_replies = self.first_replies or self.last_replies
+        groups = self.sampler.sample(self.prompts, self.count, RngStream.EVALUATION, 0, untrained=step == 0)
+        self.last_responses = [[rollout.text for rollout in group.rollouts] for group in groups]
+        self.first_responses = self.first_responses or self.last_responses
         scores = self._scores(self.reward, groups)
         set_scores(groups, scores)
         metrics = statistics(rollouts_of(groups)) | self._estimate("reward", scores)
@@ -47,13 +47,13 @@ class HeldOut:
     def _scores(self, reward: Reward, groups: Sequence[Group]) -> list[list[Score]]:
         if not reward.relative:
             return self.sampler.scores(reward, [group.samples() for group in groups])
-        # Replies judged against each other always average one half, so each meets one from before training.
+        # Responses judged against each other always average one half, so each meets one from before training.
         duels = [
             [sample, self.sampler.writer.sample_of(group.prompt, text)]
-            for group, texts in zip(groups, self.first_replies, strict=True)
+            for group, texts in zip(groups, self.first_responses, strict=True)
             for sample, text in zip(group.samples(), texts, strict=True)
         ]
-        return regroup([own for own, _ in self.sampler.scores(reward, duels)], self.first_replies)
+        return regroup([own for own, _ in self.sampler.scores(reward, duels)], self.first_responses)
 
     def _estimate(self, name: str, scores: Sequence[Sequence[Score]]) -> Metrics:
         known = [
@@ -72,7 +72,7 @@ class HeldOut:
 
 
 def _pass_rates(scores: Sequence[Sequence[Score]]) -> Metrics:
-    """For a reward that gives only 0 and 1. A reply with no score has not passed."""
+    """For a reward that gives only 0 and 1. A response with no score has not passed."""
     values = [[score.value for score in group] for group in scores]
     if not {value for group in values for value in group} <= {0.0, 1.0, None}:
         return {}

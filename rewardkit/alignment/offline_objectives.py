@@ -14,7 +14,7 @@ from rewardkit.reward_models.losses import logistic
 
 @dataclass(frozen=True)
 class PairLogProbs:
-    """Every tensor has one entry for each pair. Log-probs are summed over a reply's tokens."""
+    """Every tensor has one entry for each pair. Log-probs are summed over a response's tokens."""
 
     chosen: Tensor
     rejected: Tensor
@@ -26,9 +26,9 @@ class PairLogProbs:
     reward_gap: Tensor  # chosen's reward less rejected's; NaN where they are not known
 
     @classmethod
-    def of(cls, log_probs: Tensor, reference: Tensor, lengths: Tensor, chance: Tensor, gap: Tensor) -> "PairLogProbs":
-        """The first three are (pairs, 2), with the chosen reply first."""
-        sides = (side for both in (log_probs, reference, lengths) for side in both.unbind(1))
+    def of(cls, logprobs: Tensor, reference: Tensor, lengths: Tensor, chance: Tensor, gap: Tensor) -> "PairLogProbs":
+        """The first three are (pairs, 2), with the chosen response first."""
+        sides = (side for both in (logprobs, reference, lengths) for side in both.unbind(1))
         return cls(*sides, chance=chance, reward_gap=gap)  # type: ignore[misc]
 
     @property
@@ -55,7 +55,7 @@ class PairLogProbs:
 
 
 def with_soft_labels(objective: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The mean of a loss over which reply really is better."""
+    """The mean of a loss over which response really is better."""
 
     @wraps(objective)
     def expected(pair: PairLogProbs, **settings: Any) -> Tensor:
@@ -76,7 +76,7 @@ def rpo(pair: PairLogProbs, *, variant: str, beta: float, eta: float, distance: 
 
 
 def regularized(pair: PairLogProbs, *, beta: float, eta: float) -> Tensor:
-    """DPO plus imitation of the chosen reply (arXiv 2405.16436's mean form, and arXiv 2404.19733)."""
+    """DPO plus imitation of the chosen response (arXiv 2405.16436's mean form, and arXiv 2404.19733)."""
     return dpo(pair, beta=beta) - eta * pair.chosen / pair.chosen_length
 
 
@@ -147,15 +147,15 @@ def copg(pair: PairLogProbs, *, beta: float) -> Tensor:
     return (pair.reward_gap - beta * pair.log_ratio_gap) ** 2
 
 
-def kto(log_ratios: Tensor, liked: Tensor, kl: float, *, beta: float) -> Tensor:
-    """arXiv 2402.01306, for each reply."""
-    return (beta * torch.where(liked, kl - log_ratios, log_ratios - kl)).sigmoid()
+def kto(log_ratios: Tensor, desirable: Tensor, kl: float, *, beta: float) -> Tensor:
+    """arXiv 2402.01306, for each response."""
+    return (beta * torch.where(desirable, kl - log_ratios, log_ratios - kl)).sigmoid()
 
 
-def pro(log_probs: Tensor, lengths: Tensor, gaps: Tensor, *, eta: float) -> Tensor:
-    """arXiv 2306.17492, for one ranking, best first. `gaps[k, i]` is how far reply k leads reply i."""
-    count, means = len(log_probs), log_probs / lengths
-    loss = -eta * (count - 1) ** 2 * log_probs[0]
+def pro(logprobs: Tensor, lengths: Tensor, gaps: Tensor, *, eta: float) -> Tensor:
+    """arXiv 2306.17492, for one ranking, best first. `gaps[k, i]` is how far response k leads response i."""
+    count, means = len(logprobs), logprobs / lengths
+    loss = -eta * (count - 1) ** 2 * logprobs[0]
     for k in range(count - 1):
         if (is_worse := gaps[k] > 0).any():
             own, others = gaps[k].max() * means[k : k + 1], (gaps[k] * means)[is_worse]
@@ -163,6 +163,6 @@ def pro(log_probs: Tensor, lengths: Tensor, gaps: Tensor, *, eta: float) -> Tens
     return loss
 
 
-def a_lol(log_probs: Tensor, reference: Tensor, advantages: Tensor, *, clip: float) -> Tensor:
-    """arXiv 2305.14718, for each reply."""
-    return -advantages * (log_probs.detach() - reference).exp().clamp(1 - clip, 1 + clip) * log_probs
+def a_lol(logprobs: Tensor, reference: Tensor, advantages: Tensor, *, clip: float) -> Tensor:
+    """arXiv 2305.14718, for each response."""
+    return -advantages * (logprobs.detach() - reference).exp().clamp(1 - clip, 1 + clip) * logprobs

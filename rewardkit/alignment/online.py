@@ -14,18 +14,18 @@ from torch import Tensor
 from rewardkit.alignment.controls import KlControl, RewardScale, SampleCounts
 from rewardkit.alignment.failures import with_lowest_rewards
 from rewardkit.alignment.held_out import HeldOut
-from rewardkit.alignment.policy import Purpose
+from rewardkit.alignment.policy import RngStream
 from rewardkit.alignment.rollouts import Group, Rollout, Sampler, rollouts_of, set_scores, statistics
 from rewardkit.alignment.settings import OnlineSettings
 from rewardkit.alignment.step_rewards import MEAN_SPAN, Shaping, last_tokens
 from rewardkit.core.console import log
 from rewardkit.core.errors import TrainingError
 from rewardkit.core.loading.identity import fingerprint, matches
-from rewardkit.core.loading.specs import Planned, plan
+from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
-from rewardkit.engine.training.algorithm import Method, Metrics, Plan, Unit
-from rewardkit.engine.training.memory import HeldModel
+from rewardkit.engine.training.algorithm import Algorithm, Metrics, StepBatch, Unit
+from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.robustness.monitor.monitor import Monitor
 
@@ -33,10 +33,10 @@ NEARLY_ALL = 0.95
 STEPS_WITHOUT_ANSWERS = 3
 
 
-class OnlineMethod(Method[Unit]):
+class OnlineMethod(Algorithm[Unit]):
     network: Policy
     has_baseline = True
-    #: Whether each reply is set against a rival from outside its group.
+    #: Whether each response is set against a rival from outside its group.
     has_rivals = False
     #: Whether a unit may hold a whole group, and not one response.
     learns_from_groups = False
@@ -60,11 +60,13 @@ class OnlineMethod(Method[Unit]):
         return False
 
     @classmethod
-    def plan_reward(cls, setup: Setup, settings: Any) -> Planned:
-        return plan(settings.reward)
+    def plan_reward(cls, setup: Setup, settings: Any) -> RewardBuilder:
+        return reward_builder(settings.reward)
 
     @classmethod
-    def plan_models(cls, setup: Setup, settings: Any, reward: Planned) -> tuple[Callable[..., Any], list[HeldModel]]:
+    def plan_models(
+        cls, setup: Setup, settings: Any, reward: RewardBuilder
+    ) -> tuple[Callable[..., Any], list[ModelFootprint]]:
         """Check any further models, before weights load. Returns what builds the method, and those models."""
         return cls, []
 
@@ -77,9 +79,9 @@ class OnlineMethod(Method[Unit]):
     def units(self, groups: list[Group]) -> Sequence[Unit]:
         """What to learn from. The groups hold only responses that have a reward."""
 
-    def plan(self, batch: list[EncodedRow], step: int) -> Plan[Unit]:
+    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch[Unit]:
         settings, self.step, self.beta = self.settings, step, self.kl.beta
-        groups = self.sampler.sample(batch, settings.group_size, Purpose.TRAINING, step, untrained=step == 1)
+        groups = self.sampler.sample(batch, settings.group_size, RngStream.TRAINING, step, untrained=step == 1)
         self.score(groups)
         rollouts = rollouts_of(groups)
         reasons = [rollout.score.reason or "" for rollout in rollouts if rollout.score.value is None]
@@ -101,12 +103,12 @@ class OnlineMethod(Method[Unit]):
         contests = sum(group.is_contest for group in scored)
         trained = self.without_masked(scored)
         units = self.units(trained) if trained else []
-        random, parts = self.random(Purpose.MINIBATCHES), settings.updates_in_a_pass(len(units))
+        random, parts = self.random(RngStream.MINIBATCHES), settings.updates_in_a_pass(len(units))
         orders = [random.permutation(len(units)) for _ in range(settings.update_epochs)]
         updates = [[units[n] for n in part] for order in orders for part in np.array_split(order, parts)]
         self.counts.contests += contests
         self.counts.teaching_units += sum(map(self.teaches, units))
-        return Plan(updates, metrics | {"equal_groups": len(scored) - contests, "units": len(units)})
+        return StepBatch(updates, metrics | {"equal_groups": len(scored) - contests, "units": len(units)})
 
     def without_masked(self, groups: list[Group]) -> list[Group]:
         if not self.settings.mask_truncated:
@@ -119,15 +121,15 @@ class OnlineMethod(Method[Unit]):
     def teaches(self, unit: Unit) -> bool:
         return True
 
-    def old(self, log_probs: Tensor, stored: Tensor) -> Tensor:
+    def old(self, logprobs: Tensor, stored: Tensor) -> Tensor:
         """The log-probs under the weights that sampled. In a lone update, those weights are still in place."""
-        return log_probs.detach() if self.settings.updates_once else stored.to(log_probs.device)
+        return logprobs.detach() if self.settings.updates_once else stored.to(logprobs.device)
 
     def score(self, groups: list[Group]) -> None:
         set_scores(groups, self.sampler.scores(self.reward, [group.samples() for group in groups]))
 
-    def random(self, purpose: Purpose) -> np.random.Generator:
-        return np.random.default_rng([self.settings.seed, purpose, self.step])
+    def random(self, stream: RngStream) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, stream, self.step])
 
     def last_tokens(self, groups: list[Group]) -> list[list[int]]:
         """For each span of each rollout, the place of the token that completes it."""
@@ -137,10 +139,10 @@ class OnlineMethod(Method[Unit]):
             decode = partial(renderer.decode, prompt.row.prompt, prompt.example.prompt)
             return last_tokens(rollout.score.spans, rollout.ids, decode) if rollout.score.spans else []
 
-        replies = [(group.prompt, rollout) for group in groups for rollout in group.rollouts]
-        if not any(rollout.score.spans for _, rollout in replies):
-            return [[] for _ in replies]
-        return self.sampler.cluster.map(lambda share: [placed(*reply) for reply in share], replies)
+        responses = [(group.prompt, rollout) for group in groups for rollout in group.rollouts]
+        if not any(rollout.score.spans for _, rollout in responses):
+            return [[] for _ in responses]
+        return self.sampler.distributed.map(lambda share: [placed(*response) for response in share], responses)
 
     @property
     def has_stopped(self) -> bool:
@@ -150,9 +152,9 @@ class OnlineMethod(Method[Unit]):
         return self.held_out.evaluate(step)
 
     def memory(self) -> dict[str, Any]:
-        replies = {"first_replies": self.held_out.first_replies, "last_replies": self.held_out.last_replies}
+        responses = {"first_replies": self.held_out.first_responses, "last_replies": self.held_out.last_responses}
         controls = {"scale": asdict(self.scale), "kl": asdict(self.kl), "counts": asdict(self.counts)}
-        return {**controls, **replies, "monitor": asdict(self.watch.monitor), "reward": self.reward_fingerprint}
+        return {**controls, **responses, "monitor": asdict(self.watch.monitor), "reward": self.reward_fingerprint}
 
     def recall(self, memory: dict[str, Any]) -> None:
         # Not refused: mending a function that crashed is a good reason to resume.
@@ -163,7 +165,7 @@ class OnlineMethod(Method[Unit]):
         self.scale, self.kl = RewardScale(**memory["scale"]), KlControl(**memory["kl"])
         self.counts = SampleCounts(**memory["counts"])
         self.watch.monitor = Monitor(**memory["monitor"])
-        self.held_out.first_replies, self.held_out.last_replies = memory["first_replies"], memory["last_replies"]
+        self.held_out.first_responses, self.held_out.last_responses = memory["first_replies"], memory["last_replies"]
 
     def _engine_metrics(self, groups: list[Group]) -> Metrics:
         gaps = torch.cat([rollout.old - rollout.sampled for rollout in rollouts_of(groups)])

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from rewardkit.alignment.contest_settings import CgpoSettings
 from rewardkit.alignment.settings import OnlineSettings
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.artifacts.run_files import checkpoints_in
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.rows import Row
 
 
@@ -20,9 +20,9 @@ def count_online(
     setup: Setup,
     settings: OnlineSettings,
     has_rivals: bool,
-    reward: Planned,
-    monitor: Planned | None,
-    prompts: Spool[EncodedRow],
+    reward: RewardBuilder,
+    monitor: RewardBuilder | None,
+    prompts: DiskDataset[EncodedRow],
     held_out: Sequence[EncodedRow],
 ) -> None:
     schedule = Schedule(settings, len(prompts))
@@ -33,7 +33,7 @@ def count_online(
     group_size = settings.group_size
     eval_samples = settings.eval_samples or group_size
 
-    def add_training(planned: Planned, size: int, count: int) -> None:
+    def add_training(planned: RewardBuilder, size: int, count: int) -> None:
         groups = ((row, size, count * visits) for row, visits in _visits(schedule, done, prompts))
         calls.add_unknown(planned, groups, "in training")
 
@@ -50,7 +50,7 @@ def count_online(
         calls.add_unknown(planned, ((prompt.row, size, count * evaluations) for prompt in held_out), "in evaluations")
 
 
-def _visits(schedule: Schedule, done: int, prompts: Spool[EncodedRow]) -> Iterator[tuple[Row, int]]:
+def _visits(schedule: Schedule, done: int, prompts: DiskDataset[EncodedRow]) -> Iterator[tuple[Row, int]]:
     """Each row that the remaining steps take, and how often. Whole epochs are multiplied, not walked."""
     length = schedule.steps_per_epoch
     first_whole = min(done + -done % length, schedule.steps)

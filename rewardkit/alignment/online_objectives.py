@@ -1,4 +1,4 @@
-"""Losses on sampled replies. The policy losses also say which entries were clipped."""
+"""Losses on sampled responses. The policy losses also say which entries were clipped."""
 
 import math
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ def ratio(log_ratio: Tensor) -> Tensor:
 
 
 def importance(old: Tensor, sampled: Tensor, *, cap: float) -> Tensor:
-    """Truncated importance weights, for tokens or whole replies that an engine sampled in the policy's place."""
+    """Truncated importance weights, for tokens or whole responses that an engine sampled in the policy's place."""
     return ratio(old - sampled).clamp(max=cap)
 
 
-def k3(log_probs: Tensor, reference: Tensor) -> Tensor:
+def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
     """An estimate of each token's KL that is never negative."""
-    z = (reference - log_probs).clamp(max=LARGEST_LOG_RATIO)
+    z = (reference - logprobs).clamp(max=LARGEST_LOG_RATIO)
     return (torch.expm1(z) - z).clamp(min=0)
 
 
@@ -37,24 +37,24 @@ def ppo_value(values: Tensor, old: Tensor, returns: Tensor, *, clip: float) -> T
 
 @dataclass(frozen=True)
 class SampledPairs:
-    """Each tensor is (pairs, 2). Log-probs are summed over a reply's tokens."""
+    """Each tensor is (pairs, 2). Log-probs are summed over a response's tokens."""
 
-    log_probs: Tensor
+    logprobs: Tensor
     old: Tensor
     reference: Tensor
     rewards: Tensor
 
     def gap(self, beta: float) -> Tensor:
-        """How much better the first reply is, after its KL cost. It is zero for every pair at the optimum."""
-        worth = self.rewards - beta * (self.log_probs.detach() - self.reference)
+        """How much better the first response is, after its KL cost. It is zero for every pair at the optimum."""
+        worth = self.rewards - beta * (self.logprobs.detach() - self.reference)
         return worth[:, 0] - worth[:, 1]
 
 
 def p3o_joint(pairs: SampledPairs, *, beta: float, clip: float, ratio_limit: float) -> tuple[Tensor, Tensor]:
     """P3O V2 (arXiv 2310.00212), for each pair."""
-    moved = pairs.log_probs - pairs.old
+    moved = pairs.logprobs - pairs.old
     weight = moved.detach().sum(1).clamp(-math.log(ratio_limit), math.log(ratio_limit)).exp()
-    lead, old_lead = (log_probs[:, 0] - log_probs[:, 1] for log_probs in (pairs.log_probs, pairs.old))
+    lead, old_lead = (logprobs[:, 0] - logprobs[:, 1] for logprobs in (pairs.logprobs, pairs.old))
     push = pairs.gap(beta) * weight / 2
     return _pessimistic(-push * lead, -push * lead.clamp(old_lead - clip, old_lead + clip))
 
@@ -62,14 +62,14 @@ def p3o_joint(pairs: SampledPairs, *, beta: float, clip: float, ratio_limit: flo
 def p3o_separate(pairs: SampledPairs, *, beta: float, clip: float) -> tuple[Tensor, Tensor]:
     """P3O V1, for each pair. Clipping the partner's ratio as well is our own reading."""
     gap = pairs.gap(beta)
-    gaps, rho = torch.stack([gap, -gap], 1), ratio(pairs.log_probs - pairs.old)
+    gaps, rho = torch.stack([gap, -gap], 1), ratio(pairs.logprobs - pairs.old)
     held = rho.clamp(1 - clip, 1 + clip)
     losses, is_clipped = _pessimistic(-gaps * rho.detach().flip(1) * rho, -gaps * held.detach().flip(1) * held)
     return losses.mean(1), is_clipped.float().mean(1)
 
 
 def surrogate(
-    log_probs: Tensor,
+    logprobs: Tensor,
     old: Tensor,
     advantages: Tensor,
     *,
@@ -77,8 +77,8 @@ def surrogate(
     level: str = "token",
     clip_high: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss for each token, with its own ratio, or with the mean or product of one reply's."""
-    moved = log_probs - old
+    """PPO's clipped loss for each token, with its own ratio, or with the mean or product of one response's."""
+    moved = logprobs - old
     if level == "sequence":  # GSPO's form for single tokens (arXiv 2507.18071), which lets their advantages differ
         moved = moved.mean().detach() + moved - moved.detach()
     rho = ratio(moved.sum() if level == "whole" else moved)

@@ -1,4 +1,4 @@
-"""Online methods that learn from pairs of replies: online and iterative DPO, self-play, and TRPA."""
+"""Online methods that learn from pairs of responses: online and iterative DPO, self-play, and TRPA."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +15,11 @@ from rewardkit.alignment.offline_objectives import PairLogProbs
 from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_objectives import k3
 from rewardkit.alignment.rollouts import Group, Rollout, rollouts_of
-from rewardkit.core.loading.specs import Planned, load
+from rewardkit.core.loading.specs import RewardBuilder, load
 from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score, as_text
-from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss
 from rewardkit.engine.training.setup import Setup
@@ -29,7 +29,7 @@ Pair = tuple[Rollout, Rollout]
 
 @dataclass(frozen=True)
 class Paired:
-    """A prompt's replies, and the places of (the better, the worse) in each pair of them."""
+    """A prompt's responses, and the places of (the better, the worse) in each pair of them."""
 
     group: Group
     pairs: list[tuple[int, int]]
@@ -70,30 +70,30 @@ class OnlineDpo(OnlineMethod[Paired]):
 
     def forward(self, units: Sequence[Paired]) -> Loss:
         examples, rollouts = [unit.example for unit in units], rollouts_of([unit.group for unit in units])
-        replies = by_reply(self.network(examples, self.settings.temperature), examples)
-        log_probs, starts = torch.stack([reply.sum() for reply in replies]), [0]
+        responses = by_response(self.network(examples, self.settings.temperature), examples)
+        logprobs, starts = torch.stack([response.sum() for response in responses]), [0]
         for unit in units:
             starts.append(starts[-1] + len(unit.group.rollouts))
         pairs = [(start + a, start + b) for unit, start in zip(units, starts, strict=False) for a, b in unit.pairs]
-        places, moves = torch.tensor(pairs, device=log_probs.device), getattr(self.settings, "moving_reference", False)
+        places, moves = torch.tensor(pairs, device=logprobs.device), getattr(self.settings, "moving_reference", False)
         known = [(float((r.old if moves else r.reference).sum()), len(r.ids), reward_of(r), r.weight) for r in rollouts]
-        reference, lengths, rewards, weights = log_probs.new_tensor(known)[places].unbind(-1)
-        sure = log_probs.new_ones(len(pairs))
-        pair = PairLogProbs.of(log_probs[places], reference, lengths, sure, rewards[:, 0] - rewards[:, 1])
+        reference, lengths, rewards, weights = logprobs.new_tensor(known)[places].unbind(-1)
+        sure = logprobs.new_ones(len(pairs))
+        pair = PairLogProbs.of(logprobs[places], reference, lengths, sure, rewards[:, 0] - rewards[:, 1])
         losses = self.losses(pair, rewards[:, 0])
         if trust := getattr(self.settings, "trust_weight", 0):
-            drift = [k3(own, self.old(own, r.old)).mean() for own, r in zip(replies, rollouts, strict=True)]
+            drift = [k3(own, self.old(own, r.old)).mean() for own, r in zip(responses, rollouts, strict=True)]
             losses = losses + trust * torch.stack(drift)[places].mean(1)
         return Loss((losses * weights.prod(1)).sum(), {"reward_gap": self.beta * pair.log_ratio_gap.sum().item()})
 
     def losses(self, pair: PairLogProbs, winners: Tensor) -> Tensor:
-        """`winners` are the better replies' rewards."""
+        """`winners` are the better responses' rewards."""
         flip_rate, eta = (getattr(self.settings, name, 0.0) for name in ("flip_rate", "eta"))
         return objectives.regularized(replace(pair, chance=pair.chance - flip_rate), beta=self.beta, eta=eta)
 
 
 class Trpa(OnlineDpo):
-    """arXiv 2504.04524. Replies with equal rewards are one level."""
+    """arXiv 2504.04524. Responses with equal rewards are one level."""
 
     settings: TrpaSettings
 
@@ -106,15 +106,19 @@ class Trpa(OnlineDpo):
 
 
 class Spin(OnlineDpo):
-    """arXiv 2401.01335. No reward decides anything: the data's reply always wins."""
+    """arXiv 2401.01335. No reward decides anything: the data's response always wins."""
 
     @classmethod
     def compares_within_groups(cls, settings: Any) -> bool:
         return False
 
     @classmethod
-    def plan_reward(cls, setup: Setup, settings: Any) -> Planned:
-        return Planned(lambda: Resemblance(setup)) if settings.reward is None else super().plan_reward(setup, settings)
+    def plan_reward(cls, setup: Setup, settings: Any) -> RewardBuilder:
+        return (
+            RewardBuilder(lambda: Resemblance(setup))
+            if settings.reward is None
+            else super().plan_reward(setup, settings)
+        )
 
     def _set_rewards(self, groups: list[Group]) -> None:
         for rollout in rollouts_of(groups):
@@ -122,7 +126,7 @@ class Spin(OnlineDpo):
 
     def units(self, groups: list[Group]) -> list[Paired]:
         prompts = [group.prompt for group in groups]
-        shown = rollouts_of(self.sampler.given(prompts, [prompt.row.best_reply or "" for prompt in prompts]))
+        shown = rollouts_of(self.sampler.given(prompts, [prompt.row.best_response or "" for prompt in prompts]))
         pairs = [
             [(best, it) for it in own.rollouts if it.ids != best.ids] for own, best in zip(groups, shown, strict=True)
         ]
@@ -130,12 +134,12 @@ class Spin(OnlineDpo):
 
 
 class Resemblance(Reward):
-    """The overlap in words with the data's reply to the same prompt."""
+    """The overlap in words with the data's response to the same prompt."""
 
     def __init__(self, setup: Setup) -> None:
         rows = (row for part in (setup.rows, setup.held_out) for row in part)
-        self.replies = {digest(row.prompt): as_text(row.best_reply or "", "assistant") for row in rows}
+        self.responses = {digest(row.prompt): as_text(row.best_response or "", "assistant") for row in rows}
         self.name, self.overlap = "overlap with the data", load("f1")
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return self.overlap.score([replace(it, reference=self.replies[digest(it.prompt)]) for it in samples])
+        return self.overlap.score([replace(it, reference=self.responses[digest(it.prompt)]) for it in samples])

@@ -1,4 +1,4 @@
-"""P3O: every two replies to a prompt are a pair."""
+"""P3O: every two responses to a prompt are a pair."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from rewardkit.alignment.online_objectives import SampledPairs, importance, p3o_
 from rewardkit.alignment.rollouts import Group, rollouts_of
 from rewardkit.alignment.settings import P3oSettings
 from rewardkit.core.joining import regroup
-from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.training.algorithm import Loss
 
 
@@ -31,14 +31,14 @@ class P3o(OnlineMethod[Group]):
 
     def forward(self, units: Sequence[Group]) -> Loss:
         settings, examples, rollouts = self.settings, [group.example for group in units], rollouts_of(units)
-        log_probs = torch.stack(
-            [reply.sum() for reply in by_reply(self.network(examples, settings.temperature), examples)]
+        logprobs = torch.stack(
+            [response.sum() for response in by_response(self.network(examples, settings.temperature), examples)]
         )
         members = regroup(range(len(rollouts)), [group.rollouts for group in units])
-        places = torch.tensor([pair for group in members for pair in combinations(group, 2)], device=log_probs.device)
-        known = log_probs.new_tensor([[float(r.old.sum()), float(r.reference.sum()), r.reward] for r in rollouts])
+        places = torch.tensor([pair for group in members for pair in combinations(group, 2)], device=logprobs.device)
+        known = logprobs.new_tensor([[float(r.old.sum()), float(r.reference.sum()), r.reward] for r in rollouts])
         old, reference, rewards = known[places].unbind(-1)
-        pairs = SampledPairs(log_probs[places], self.old(log_probs[places], old), reference, rewards)
+        pairs = SampledPairs(logprobs[places], self.old(logprobs[places], old), reference, rewards)
         if settings.clipping == "joint":
             losses, clipped = p3o_joint(pairs, beta=self.beta, clip=settings.clip, ratio_limit=settings.ratio_limit)
         else:

@@ -18,7 +18,7 @@ from rewardkit.engine.training.setup import Setup
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 
 
-class Purpose(IntEnum):
+class RngStream(IntEnum):
     """Part of a seed, so that each use of randomness has a stream of its own."""
 
     TRAINING = 1
@@ -42,7 +42,7 @@ def policy_manifest(setup: Setup) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     completion: Completion
     text: str
     parsed: Reasoned | None
@@ -55,34 +55,41 @@ class Reply:
 
 
 class Writer:
-    """Samples replies, shared out over the processes."""
+    """Samples responses, shared out over the processes."""
 
     def __init__(self, setup: Setup, generator: Generator, renderer: PolicyRenderer, sampling: Sampling) -> None:
-        self.cluster, self.seed, self.renderer, self.sampling = setup.cluster, setup.settings.seed, renderer, sampling
+        self.distributed, self.seed, self.renderer, self.sampling = (
+            setup.distributed,
+            setup.settings.seed,
+            renderer,
+            sampling,
+        )
         self.generator = generator
 
-    def write(self, prompts: Sequence[EncodedRow], count: int, purpose: Purpose, turn: int = 0) -> list[list[Reply]]:
-        requests = [Request(p.example.prompt, count, (self.seed, purpose, turn, n)) for n, p in enumerate(prompts)]
+    def write(
+        self, prompts: Sequence[EncodedRow], count: int, stream: RngStream, turn: int = 0
+    ) -> list[list[Response]]:
+        requests = [Request(p.example.prompt, count, (self.seed, stream, turn, n)) for n, p in enumerate(prompts)]
         if not requests:
             return []
         with self.generator.awake():
             generate = partial(self.generator.generate, sampling=self.sampling)
-            groups = self.cluster.map(generate, requests, self.generator.team)
+            groups = self.distributed.map(generate, requests, self.generator.team)
         for prompt, group in zip(prompts, groups, strict=True):
             if failure := next((one.failure for one in group if one.failure), None):
                 raise GenerationError(f"{prompt.row.where}: {failure}")
-        return [[self._reply(prompt, one) for one in group] for prompt, group in zip(prompts, groups, strict=True)]
+        return [[self._response(prompt, one) for one in group] for prompt, group in zip(prompts, groups, strict=True)]
 
     def sample_of(self, prompt: EncodedRow, text: str) -> Sample:
         """For a response of which only the text was kept."""
         return replace(prompt.row.sample(text), parsed=self.renderer.parse(prompt.example.prompt, text))
 
-    def _reply(self, prompt: EncodedRow, completion: Completion) -> Reply:
+    def _response(self, prompt: EncodedRow, completion: Completion) -> Response:
         text = self.renderer.decode(prompt.row.prompt, prompt.example.prompt, completion.ids)
-        return Reply(completion, text, self.renderer.parse(prompt.example.prompt, text))
+        return Response(completion, text, self.renderer.parse(prompt.example.prompt, text))
 
-    def first_replies(self, prompts: Sequence[EncodedRow]) -> list[str]:
-        return [reply.text for [reply] in self.write(prompts, 1, Purpose.EVALUATION)]
+    def first_responses(self, prompts: Sequence[EncodedRow]) -> list[str]:
+        return [response.text for [response] in self.write(prompts, 1, RngStream.EVALUATION)]
 
 
 def before_and_after(

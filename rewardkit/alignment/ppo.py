@@ -13,17 +13,17 @@ from rewardkit.alignment.critic import Critic, CriticPlan, ValueHead, open_criti
 from rewardkit.alignment.held_out import HeldOut
 from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_objectives import importance, ppo_value, ratio, surrogate
-from rewardkit.alignment.policy import Purpose
+from rewardkit.alignment.policy import RngStream
 from rewardkit.alignment.rollouts import Group, Sampler, rollouts_of
 from rewardkit.alignment.settings import PpoSettings
 from rewardkit.alignment.step_rewards import Shaping
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import Planned
-from rewardkit.engine.models.networks import by_reply
-from rewardkit.engine.models.sharded_module import Part
+from rewardkit.core.loading.specs import RewardBuilder
+from rewardkit.engine.models.networks import by_response
+from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss
-from rewardkit.engine.training.memory import HeldModel
+from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
 
@@ -73,12 +73,12 @@ class Ppo(OnlineMethod[Any]):
 
     @classmethod
     def plan_models(
-        cls, setup: Setup, settings: PpoSettings, reward: Planned
-    ) -> tuple[Callable[..., "Ppo"], list[HeldModel]]:
+        cls, setup: Setup, settings: PpoSettings, reward: RewardBuilder
+    ) -> tuple[Callable[..., "Ppo"], list[ModelFootprint]]:
         if settings.critic_warmup >= (steps := Schedule(settings, len(setup.rows)).steps):
             raise InputError(f"`critic_warmup` takes all {steps} steps, so the policy would learn nothing. Lower it.")
         critic = plan_critic(setup, settings, reward)
-        held = [HeldModel("critic", critic.source, "", trained=True)] if critic.source else []
+        held = [ModelFootprint("critic", critic.source, "", trained=True)] if critic.source else []
         return partial(cls, critic=critic), held
 
     @classmethod
@@ -89,12 +89,12 @@ class Ppo(OnlineMethod[Any]):
             "clip" in way, "delta" in way, settings.step_threshold, settings.step_weight, settings.spans_replace_value
         )
 
-    def weight_groups(self, learning_rate: float) -> list[tuple[Part, float]]:
+    def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:
         return [(self.network, learning_rate), (self.critic, self.critic_rate)]
 
     def units(self, groups: list[Group]) -> list[Rewarded] | list[Trajectory]:
         if way := self.settings.rank_filter:
-            picks = drawn_by_rank([group.rewards for group in groups], way, self.random(Purpose.FILTER))
+            picks = drawn_by_rank([group.rewards for group in groups], way, self.random(RngStream.FILTER))
             groups = [Group(group.prompt, [group.rollouts[n]]) for group, n in zip(groups, picks, strict=True)]
         prompts = [group.prompt.example.prompt for group in groups for _ in group.rollouts]
         responses: list[Rewarded] = []
@@ -112,7 +112,9 @@ class Ppo(OnlineMethod[Any]):
         yield units
         if self.critic_goes_first:
             values = {
-                place: own for found in self.sampler.cluster.gather(self._values_found) for place, own in found.items()
+                place: own
+                for found in self.sampler.distributed.gather(self._values_found)
+                for place, own in found.items()
             }
             yield self._trajectories(units, [values[unit.place] for unit in units])
 
@@ -130,10 +132,10 @@ class Ppo(OnlineMethod[Any]):
         columns = [torch.stack([unit.old, unit.values, unit.advantages, unit.returns]) for unit in units]
         old, old_values, advantages, returns = torch.cat(columns, 1).to(self.network.device)
         with torch.set_grad_enabled(self.trains_network(units)):
-            log_probs, states = self.network(examples, settings.temperature, "both")
-        old = self.old(log_probs, old)
-        policy_losses, clipped = surrogate(log_probs, old, advantages, clip=settings.clip)
-        logged = {"policy_loss": policy_losses, "clipped": clipped, "ratio": ratio(log_probs - old)}
+            logprobs, states = self.network(examples, settings.temperature, "both")
+        old = self.old(logprobs, old)
+        policy_losses, clipped = surrogate(logprobs, old, advantages, clip=settings.clip)
+        logged = {"policy_loss": policy_losses, "clipped": clipped, "ratio": ratio(logprobs - old)}
         total = policy_losses.sum()
         if not self.critic_goes_first:
             values = self.critic(examples if isinstance(self.critic, Critic) else states)
@@ -146,7 +148,7 @@ class Ppo(OnlineMethod[Any]):
         examples = [unit.example for unit in units]
         values = self.critic(examples)
         returns = []
-        for unit, own in zip(units, by_reply(values.detach().cpu(), examples), strict=True):
+        for unit, own in zip(units, by_response(values.detach().cpu(), examples), strict=True):
             self._values_found[unit.place] = own.clone()
             returns.append(self._advantages(unit, own) + own)
         targets = torch.cat(returns).to(values.device)

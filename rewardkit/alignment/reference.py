@@ -19,7 +19,7 @@ from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.memory import HeldModel
+from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.preference.disk_dataset import chunks
 
@@ -39,8 +39,8 @@ class Reference:
             return self.network(examples, temperature)
 
 
-def held_reference(setup: Setup, averaged: ModelSource | None = None) -> list[HeldModel]:
-    return [] if setup.settings.lora_rank and not averaged else [HeldModel("reference", setup.source, "CausalLM")]
+def held_reference(setup: Setup, averaged: ModelSource | None = None) -> list[ModelFootprint]:
+    return [] if setup.settings.lora_rank and not averaged else [ModelFootprint("reference", setup.source, "CausalLM")]
 
 
 def plan_average(setup: Setup, model: Any) -> ModelSource | None:
@@ -74,7 +74,7 @@ class ReferenceCache:
     """
 
     def __init__(self, root: Path, setup: Setup) -> None:
-        self.cluster, self.values = setup.cluster, dict[int, list[float]]()
+        self.distributed, self.values = setup.distributed, dict[int, list[float]]()
         self.folder = root / _fingerprint(setup)
         self.values |= {key: sums.tolist() for key, sums in array_cache.stored_in(self.folder)}
 
@@ -86,11 +86,11 @@ class ReferenceCache:
 
         done = computed = 0
         with progress("reference", count) as advance:
-            for chunk in chunks(examples, PAIRS_IN_A_FILE * self.cluster.size):
+            for chunk in chunks(examples, PAIRS_IN_A_FILE * self.distributed.size):
                 keys = {_key(example): example for example in chunk}
-                lacking = set().union(*self.cluster.gather(keys.keys() - self.values.keys()))
+                lacking = set().union(*self.distributed.gather(keys.keys() - self.values.keys()))
                 if missing := {key: example for key, example in keys.items() if key in lacking}:
-                    self._store(dict(zip(missing, self.cluster.map(work, list(missing.values())), strict=True)))
+                    self._store(dict(zip(missing, self.distributed.map(work, list(missing.values())), strict=True)))
                 computed += len(missing)
                 advance(done := done + len(chunk), "")
         log.info(f"reference: {computed:,} pairs computed, and {done - computed:,} found in {self.folder}")
@@ -100,13 +100,13 @@ class ReferenceCache:
 
     def _store(self, values: dict[int, list[float]]) -> None:
         self.values |= values
-        if self.cluster.is_main:
+        if self.distributed.is_main:
             array_cache.store(self.folder, list(values), np.array(list(values.values())))
 
 
 def _key(example: Example) -> int:
     grouping = [example.sequence_counts] if example.sequence_counts else []
-    return digest([example.prompt, example.replies, example.trained, *grouping])
+    return digest([example.prompt, example.responses, example.loss_mask, *grouping])
 
 
 def _fingerprint(setup: Setup) -> str:
@@ -119,4 +119,4 @@ def _fingerprint(setup: Setup) -> str:
     config.pop("transformers_version", None)
     # In bf16 each strategy rounds in other places, and a first loss should still be log 2.
     rounding = [setup.precision, setup.settings.load_in_4bit, setup.precision == "bf16" and setup.settings.strategy]
-    return f"{digest([setup.cluster.map(hashes, list(model.state_dict().values())), config, rounding]):016x}"
+    return f"{digest([setup.distributed.map(hashes, list(model.state_dict().values())), config, rounding]):016x}"

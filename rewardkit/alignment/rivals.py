@@ -1,10 +1,10 @@
-"""Replies from outside a group that its own are measured against: who writes them, and who wins."""
+"""Responses from outside a group that its own are measured against: who writes them, and who wins."""
 
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 
-from rewardkit.alignment.policy import Purpose
+from rewardkit.alignment.policy import RngStream
 from rewardkit.alignment.rollouts import Group, Rollout, Sampler
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward, win_probability
@@ -21,8 +21,8 @@ def written_by_a_blend(
     writer.generator = BlendedGenerator(
         sampler.policy, sampler.reference.network, writer.renderer.stop_ids, reference_share
     )
-    written = zip(prompts, writer.write(prompts, count, Purpose.RIVALS, step), strict=True)
-    return [[reply.as_sample(prompt) for reply in replies] for prompt, replies in written]
+    written = zip(prompts, writer.write(prompts, count, RngStream.RIVALS, step), strict=True)
+    return [[response.as_sample(prompt) for response in responses] for prompt, responses in written]
 
 
 def score_against(
@@ -34,7 +34,8 @@ def score_against(
 ) -> list[list[Score]]:
     """Give each rollout its score, with the part `win_chance`, and return the rivals' scores.
 
-    A group has one rival, or one for each reply. With `faults_lose`, a rival that made its own scoring fail has lost.
+    A group has one rival, or one for each response. With `faults_lose`, a rival that made its own scoring fail has
+    lost.
     """
     asked = [(group.samples(), own) for group, own in zip(groups, rivals, strict=True)]
     if reward.relative:
@@ -58,7 +59,7 @@ def score_against(
 
 
 def win_chance(rollout: Rollout) -> float:
-    """Less any penalty for being cut off, down to 0. A response that made its scoring fail has lost."""
+    """Less any penalty for being truncated, down to 0. A response that made its scoring fail has lost."""
     if rollout.is_penalised:
         return 0.0
     penalty = (rollout.score.value or 0.0) - (rollout.reward or 0.0)

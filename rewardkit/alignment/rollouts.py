@@ -1,4 +1,4 @@
-"""Sampled replies, with their scores and log-probs."""
+"""Sampled responses, with their scores and log-probs."""
 
 import traceback
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment.online_objectives import k3
-from rewardkit.alignment.policy import Purpose, Reply, Writer
+from rewardkit.alignment.policy import Response, RngStream, Writer
 from rewardkit.alignment.reference import Reference
 from rewardkit.alignment.settings import OnlineSettings
 from rewardkit.core.console import log
@@ -19,7 +19,7 @@ from rewardkit.core.joining import regroup
 from rewardkit.core.reasoning import Reasoned
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.types import Content, Sample, Score, as_text
-from rewardkit.engine.models.networks import Policy, by_reply
+from rewardkit.engine.models.networks import Policy, by_response
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 
@@ -56,7 +56,7 @@ class Rollout:
 
 @dataclass
 class Group:
-    """The replies to one prompt."""
+    """The responses to one prompt."""
 
     prompt: EncodedRow
     rollouts: list[Rollout]
@@ -104,52 +104,54 @@ class Group:
 
 class Sampler:
     def __init__(self, writer: Writer, policy: Policy, reference: Reference, settings: OnlineSettings) -> None:
-        self.writer, self.policy, self.cluster, self.reference = writer, policy, writer.cluster, reference
+        self.writer, self.policy, self.distributed, self.reference = writer, policy, writer.distributed, reference
         self.settings = settings
 
     def sample(
-        self, prompts: Sequence[EncodedRow], count: int, purpose: Purpose, turn: int, untrained: bool = False
+        self, prompts: Sequence[EncodedRow], count: int, stream: RngStream, turn: int, untrained: bool = False
     ) -> list[Group]:
         """Groups with log-probs but no scores yet. An `untrained` policy is its own reference, which saves a pass."""
-        written = self.writer.write(prompts, count, purpose, turn)
-        groups = [Group(prompt, list(map(_rollout, replies))) for prompt, replies in zip(prompts, written, strict=True)]
+        written = self.writer.write(prompts, count, stream, turn)
+        groups = [
+            Group(prompt, list(map(_rollout, responses))) for prompt, responses in zip(prompts, written, strict=True)
+        ]
         settings, is_engine = self.settings, self.writer.generator.is_engine
-        is_reference, is_training = untrained and self.reference.is_the_start, purpose is Purpose.TRAINING
+        is_reference, is_training = untrained and self.reference.is_the_start, stream is RngStream.TRAINING
         # An engine, or bf16, rounds differently from the trainer, and a first ratio must still be 1. A lone update
         # takes its own log-probs for the old ones, but an untrained policy's must still equal the reference's.
         needs_exact = not settings.updates_once or (is_reference and settings.learns_from_reference)
         if is_engine or (self.policy.precision != "fp32" and is_training and needs_exact):
-            for rollout, log_probs in self._read(self.policy, groups):
-                rollout.old = rollout.reference = log_probs
-                rollout.sampled = rollout.sampled if is_engine else log_probs
+            for rollout, logprobs in self._read(self.policy, groups):
+                rollout.old = rollout.reference = logprobs
+                rollout.sampled = rollout.sampled if is_engine else logprobs
         if is_reference:
             return groups
         measured = groups
         if is_training and not settings.learns_from_reference:
-            # The KL is then only watched, and one reply of each group will do for that.
+            # The KL is then only watched, and one response of each group will do for that.
             measured = [Group(group.prompt, group.rollouts[:1]) for group in groups]
             for rollout in (rollout for group in groups for rollout in group.rollouts[1:]):
                 rollout.has_kl = False
-        for rollout, log_probs in self._read(self.reference, measured):
-            rollout.reference = log_probs
+        for rollout, logprobs in self._read(self.reference, measured):
+            rollout.reference = logprobs
         return groups
 
     def _read(self, model: Policy | Reference, groups: Sequence[Group]) -> Iterator[tuple[Rollout, Tensor]]:
         return zip(rollouts_of(groups), self.per_token(model, groups, self.writer.sampling.temperature), strict=True)
 
-    def given(self, prompts: Sequence[EncodedRow], replies: Sequence[Content]) -> list[Group]:
-        """A group for each reply that the policy did not write, cut as a sampled one would be."""
+    def given(self, prompts: Sequence[EncodedRow], responses: Sequence[Content]) -> list[Group]:
+        """A group for each response that the policy did not write, cut as a sampled one would be."""
         renderer, most, groups = self.writer.renderer, self.writer.sampling.max_new_tokens, []
-        for prompt, reply in zip(prompts, replies, strict=True):
-            ids, unread = renderer.reply_after(prompt.row.prompt, reply, prompt.row.meta), torch.empty(0)
-            text = as_text(reply, "assistant")
+        for prompt, response in zip(prompts, responses, strict=True):
+            ids, unread = renderer.response_after(prompt.row.prompt, response, prompt.row.meta), torch.empty(0)
+            text = as_text(response, "assistant")
             groups.append(Group(prompt, [Rollout(ids[:most], text, len(ids) <= most, unread, unread, unread)]))
         if cut := sum(not rollout.finished for rollout in rollouts_of(groups)):
-            log.warning(f"{cut:,} of a step's {len(groups):,} replies from the data are cut at --max-new-tokens")
-        for rollout, log_probs in self._read(self.policy, groups):
-            rollout.old = rollout.sampled = log_probs
-        for rollout, log_probs in self._read(self.reference, groups):
-            rollout.reference = log_probs
+            log.warning(f"{cut:,} of a step's {len(groups):,} responses from the data are cut at --max-new-tokens")
+        for rollout, logprobs in self._read(self.policy, groups):
+            rollout.old = rollout.sampled = logprobs
+        for rollout, logprobs in self._read(self.reference, groups):
+            rollout.reference = logprobs
         return groups
 
     def per_token(self, read: Any, groups: Sequence[Group], *arguments: Any) -> list[Tensor]:
@@ -157,10 +159,10 @@ class Sampler:
 
         def work(batch: list[Group]) -> list[list[Tensor]]:
             examples = [group.example for group in batch]
-            replies = by_reply(read(examples, *arguments).cpu(), examples)
-            return regroup([reply.clone() for reply in replies], [group.rollouts for group in batch])
+            responses = by_response(read(examples, *arguments).cpu(), examples)
+            return regroup([response.clone() for response in responses], [group.rollouts for group in batch])
 
-        results = self.cluster.map(lambda share: self.policy.infer(work, share), groups)
+        results = self.distributed.map(lambda share: self.policy.infer(work, share), groups)
         return [values for group in results for values in group]
 
     def scores(self, reward: Reward, groups: Sequence[Sequence[Sample]]) -> list[list[Score]]:
@@ -179,13 +181,15 @@ class Sampler:
                 place = f"{frame.filename}, line {frame.lineno}"
                 raise ScoringError(f"{reward.name} raised {first_line(error)} ({place}).") from error
 
-        return self.cluster.map(score_share, groups)
+        return self.distributed.map(score_share, groups)
 
 
-def _rollout(reply: Reply) -> Rollout:
-    log_probs = torch.tensor(reply.completion.log_probs)
-    ids = reply.completion.ids
-    return Rollout(ids, reply.text, reply.completion.finished, log_probs, log_probs, log_probs, parsed=reply.parsed)
+def _rollout(response: Response) -> Rollout:
+    logprobs = torch.tensor(response.completion.logprobs)
+    ids = response.completion.ids
+    return Rollout(
+        ids, response.text, response.completion.finished, logprobs, logprobs, logprobs, parsed=response.parsed
+    )
 
 
 def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:
@@ -198,7 +202,7 @@ def set_scores(groups: Sequence[Group], scores: Sequence[Sequence[Score]]) -> No
 
 
 def statistics(rollouts: Sequence[Rollout]) -> dict[str, Any]:
-    """Means for a reply. `reward` and its parts are over the replies that were scored."""
+    """Means for a response. `reward` and its parts are over the responses that were scored."""
     values: dict[str, list[float]] = {}
     for rollout in rollouts:
         for name, value in {

@@ -14,21 +14,23 @@ from rewardkit.preference.rows import Row
 class PolicySettings(TrainSettings):
     #: Balancing would move the policy from its reference, for no reward.
     usual_router_aux_loss_coef: ClassVar[float] = 0.0
-    report_samples: int = Field(4, ge=0, description="Prompts whose replies the report shows from before and after.")
+    report_samples: int = Field(4, ge=0, description="Prompts whose responses the report shows from before and after.")
     offload_frozen: bool = Field(False, description="Keep reference and reward models in the host's memory.")
 
-    def objection_to(self, row: Row) -> str | None:
+    def validate_row(self, row: Row) -> str | None:
         """What a row lacks for this algorithm. Any row has a prompt."""
         return None
 
 
 class OfflineSettings(PolicySettings):
     uses_reference: ClassVar[bool] = False
-    reward: Any = Field(None, description="A reward that decides which reply is better, in place of the data's labels.")
+    reward: Any = Field(
+        None, description="A reward that decides which response is better, in place of the data's labels."
+    )
 
-    def objection_to(self, row: Row) -> str | None:
-        if len(row.replies) < 2:
-            return "two replies are needed, such as chosen and rejected"
+    def validate_row(self, row: Row) -> str | None:
+        if len(row.responses) < 2:
+            return "two responses are needed, such as chosen and rejected"
         return (
             None
             if row.has_preference or self.reward is not None
@@ -37,16 +39,16 @@ class OfflineSettings(PolicySettings):
 
 
 class SftSettings(OfflineSettings):
-    """Imitate each row's best reply."""
+    """Imitate each row's best response."""
 
     base_learning_rate: ClassVar[float] = 1e-4
     usual_router_aux_loss_coef: ClassVar[float] = TrainSettings.usual_router_aux_loss_coef
     all_turns: bool = Field(False, description="Learn the assistant's turns in the prompt too, as in a whole dialogue.")
 
-    def objection_to(self, row: Row) -> str | None:
-        if not row.replies:
-            return "a reply is needed"
-        return None if len(row.replies) == 1 and self.reward is None else super().objection_to(row)
+    def validate_row(self, row: Row) -> str | None:
+        if not row.responses:
+            return "a response is needed"
+        return None if len(row.responses) == 1 and self.reward is None else super().validate_row(row)
 
 
 class DpoSettings(OfflineSettings):
@@ -85,10 +87,10 @@ class RpoSettings(DpoSettings):
         self.beta, self.eta = self.beta or beta, eta if self.eta is None else self.eta
         return self
 
-    def objection_to(self, row: Row) -> str | None:
+    def validate_row(self, row: Row) -> str | None:
         if self.variant == "reward-aware" and row.scores is None and self.reward is None:
             return "reward-aware RPO needs rewards, from chosen_score and rejected_score or from --reward"
-        return super().objection_to(row)
+        return super().validate_row(row)
 
 
 #: (beta, eta), as each method's authors set them.
@@ -123,30 +125,32 @@ class OnlineSettings(GeneratorSettings, PolicySettings):
     warmup_steps: int | None = Field(0, ge=0, description="Steps of rising learning rate.")
     max_eval_rows: int | None = Field(64, ge=1, description="Evaluate on at most this many held-out prompts.")
     eval_samples: int | None = Field(
-        None, ge=1, description="Replies to each held-out prompt. By default --group-size."
+        None, ge=1, description="Responses to each held-out prompt. By default --group-size."
     )
-    group_size: int = Field(2, ge=1, description="Replies sampled for each prompt.")
+    group_size: int = Field(2, ge=1, description="Responses sampled for each prompt.")
     max_new_tokens: int = Field(None, ge=1, description=NEW_TOKENS_HELP)  # type: ignore[assignment]
     temperature: float = Field(1.0, gt=0, description="For sampling, and for every log-prob.")
     beta: float = Field(0.05, ge=0, description="The KL weight: higher keeps the policy nearer its start.")
-    kl_target: float | None = Field(None, gt=0, description="Adapt beta towards this KL, in nats for each reply.")
-    kl_horizon: int = Field(1000, ge=1, description="Over about how many replies beta adapts.")
+    kl_target: float | None = Field(None, gt=0, description="Adapt beta towards this KL, in nats for each response.")
+    kl_horizon: int = Field(1000, ge=1, description="Over about how many responses beta adapts.")
     scale_rewards: bool = Field(True, description="Standardise rewards as the run goes, so that their scale is moot.")
-    cut_off_penalty: float = Field(0.0, ge=0, description="Taken from the scaled reward of a reply that is cut off.")
+    cut_off_penalty: float = Field(
+        0.0, ge=0, description="Taken from the scaled reward of a response that is truncated."
+    )
     mask_truncated: bool = Field(False, description="Leave truncated responses out of the loss.")
     doubt_weight: float = Field(
-        0.0, ge=0, description="A reply's weight is 1 / (1 + this * (its score's std / the step's deviation) ** 2)."
+        0.0, ge=0, description="A response's weight is 1 / (1 + this * (its score's std / the step's deviation) ** 2)."
     )
     average_with: Any = Field(None, description="A model whose weights are averaged into the reference (SALSA).")
     average_share: float = Field(0.5, ge=0, le=1, description="That model's share. With 1, it is the reference.")
     max_failure_rate: float = Field(
-        0.5, ge=0, lt=1, description="Stop when more than this share of replies goes unscored, three steps in a row."
+        0.5, ge=0, lt=1, description="Stop when more than this share of responses goes unscored, three steps in a row."
     )
     response_faults: Literal["lowest", "skip"] = Field(
         "lowest",
         description="A response that makes its own scoring fail gets its group's lowest reward, or is skipped.",
     )
-    update_epochs: int = Field(1, ge=1, description="Passes over each step's replies.")
+    update_epochs: int = Field(1, ge=1, description="Passes over each step's responses.")
     minibatches: int = Field(2, ge=1, description="Optimiser updates in each pass.")
     clip: float = Field(0.2, gt=0, description="How far an update may move from the policy that sampled.")
     importance_cap: float = Field(2.0, ge=1, description="The largest weight that corrects for vLLM's own log-probs.")
@@ -209,7 +213,7 @@ class PpoSettings(OnlineSettings):
     critic_learning_rate: float | None = Field(None, gt=0, description="By default the policy's; more for a bare head.")
     critic_warmup: int = Field(0, ge=0, description="Steps at the start in which only the critic learns.")
     rank_filter: RankFilter | None = Field(
-        None, description="Learn from one reply of each group, drawn by its rank (PF-PPO)."
+        None, description="Learn from one response of each group, drawn by its rank (PF-PPO)."
     )
     gamma: float = Field(1.0, ge=0, le=1, description="The discount for each token.")
     gae_lambda: float = Field(0.95, ge=0, le=1, description="GAE's lambda: 1 trusts returns, 0 trusts the critic.")
@@ -221,7 +225,7 @@ class PpoSettings(OnlineSettings):
         "clip-delta", description="How a score's spans become rewards for steps. raw pays for every further step."
     )
     step_threshold: float | None = Field(
-        None, description="Clip's threshold, in the spans' own units. By default the mean over a prompt's replies."
+        None, description="Clip's threshold, in the spans' own units. By default the mean over a prompt's responses."
     )
     step_weight: float = Field(1.0, gt=0, description="The weight of step rewards against the score's value.")
     spans_replace_value: bool = Field(
@@ -236,7 +240,7 @@ class PpoSettings(OnlineSettings):
     @model_validator(mode="after")
     def _each_step_setting_is_used(self) -> Self:
         if self.group_size == 1:
-            self.refuse_unused(["rank_filter"], "with one reply in a group")
+            self.refuse_unused(["rank_filter"], "with one response in a group")
         if "clip" not in self.step_rewards:
             self.refuse_unused(["step_threshold"], f"when `step_rewards` is {self.step_rewards}")
         if self.step_rewards == "off":
@@ -247,9 +251,9 @@ class PpoSettings(OnlineSettings):
 class P3oSettings(OnlineSettings):
     """Pairwise Proximal Policy Optimization, with no critic."""
 
-    group_size: int = Field(2, ge=2, description="Replies sampled for each prompt. Every two of them are a pair.")
+    group_size: int = Field(2, ge=2, description="Responses sampled for each prompt. Every two of them are a pair.")
     clipping: Literal["joint", "separate"] = Field(
-        "joint", description="Clip a pair's ratio (V2), or each reply's (V1)."
+        "joint", description="Clip a pair's ratio (V2), or each response's (V1)."
     )
     ratio_limit: float = Field(10.0, ge=1, description="Joint clipping keeps a pair's weight within this factor of 1.")
 

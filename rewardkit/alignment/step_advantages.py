@@ -1,4 +1,4 @@
-"""Step scores in a group method's advantages. A reply with no steps keeps its outcome's alone."""
+"""Step scores in a group method's advantages. A response with no steps keeps its outcome's alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from rewardkit.alignment.advantages import whitened
 
 @dataclass(frozen=True)
 class Steps:
-    """One reply's. `ends` holds the place of each step's last token."""
+    """One response's. `ends` holds the place of each step's last token."""
 
     scores: Sequence[float]
     ends: Sequence[int]
@@ -37,7 +37,7 @@ def augmented(outcome: float, steps: Steps, *, weight: float) -> float:
 
 
 def selective(advantage: float, steps: Steps) -> Tensor:
-    """SPARK: a good reply's wrong steps earn nothing, and a bad reply's right steps lose nothing."""
+    """SPARK: a good response's wrong steps earn nothing, and a bad response's right steps lose nothing."""
     return advantage * (1 - steps.by_token([is_wrong == (advantage >= 0) for is_wrong in steps.are_wrong]))
 
 

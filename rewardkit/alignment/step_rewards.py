@@ -18,7 +18,7 @@ from rewardkit.core.types import Sample, Score, Span
 
 #: A character's bytes lie in at most this many tokens.
 BYTES_IN_A_CHARACTER = 4
-#: The part that holds the mean of a reply's spans as the reward gave them.
+#: The part that holds the mean of a response's spans as the reward gave them.
 MEAN_SPAN = "mean_span"
 
 
@@ -50,9 +50,9 @@ class Shaping:
         every = [span.reward for score in scores for span in score.spans]
         # An exact mean: among equal spans, a rounding error would be scaled up into a reward.
         threshold = mean(every or [0.0]) if self.threshold is None else self.threshold
-        return [self._of_reply(score, threshold) if score.spans else score for score in scores]
+        return [self._of_response(score, threshold) if score.spans else score for score in scores]
 
-    def _of_reply(self, score: Score, threshold: float) -> Score:
+    def _of_response(self, score: Score, threshold: float) -> Score:
         spans = sorted(score.spans, key=lambda span: (span.end, span.start))
         rewards = [span.reward for span in spans]
         rewards = clip(rewards, threshold) if self.clips else rewards
@@ -101,7 +101,7 @@ def _checked(score: Score, sample: Sample) -> Score:
     length = len(sample.response_text)
     for span in score.spans:
         if not _fits(span, length):
-            reason = f"{span!r:.80} is not a Span with a finite reward, within the reply's {length} characters"
+            reason = f"{span!r:.80} is not a Span with a finite reward, within the response's {length} characters"
             return replace(score, value=None, reason=reason, spans=())
     spans = [Span(int(span.start), int(span.end), float(span.reward)) for span in score.spans]
     return replace(score, spans=spans, parts={**score.parts, MEAN_SPAN: fmean(span.reward for span in spans)})

@@ -9,14 +9,14 @@ from torch import Tensor
 from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_objectives import importance, k3, ratio, surrogate
 from rewardkit.alignment.rollouts import Group, Rollout
-from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss
 
 
 @dataclass(frozen=True)
 class Advantaged:
-    """One reply. Tensors have an entry for each token."""
+    """One response. Tensors have an entry for each token."""
 
     example: Example
     old: Tensor
@@ -58,19 +58,21 @@ class Surrogate(OnlineMethod[Advantaged]):
 
     def forward(self, units: Sequence[Advantaged]) -> Loss:
         form, clip, examples = self.form, self.settings.clip, [unit.example for unit in units]
-        replies, totals, shares = by_reply(self.network(examples, self.settings.temperature), examples), [], []
+        responses, totals, shares = by_response(self.network(examples, self.settings.temperature), examples), [], []
         # One copy to the device for the whole micro-batch.
         known = torch.cat([torch.stack([unit.old, unit.reference, unit.advantages], 1) for unit in units])
-        for unit, log_probs, own in zip(units, replies, by_reply(known.to(self.network.device), examples), strict=True):
+        for unit, logprobs, own in zip(
+            units, responses, by_response(known.to(self.network.device), examples), strict=True
+        ):
             stored, reference, advantages = own.T
-            old = self.old(log_probs, stored)
+            old = self.old(logprobs, stored)
             losses, clipped = surrogate(
-                log_probs, old, advantages, level=form.level, clip=clip, clip_high=form.clip_high
+                logprobs, old, advantages, level=form.level, clip=clip, clip_high=form.clip_high
             )
             if self._has_kl_term:
                 # Times the ratio, its gradient is that of the KL from the reference. Plain k3's is of the reverse.
-                weights = ratio(log_probs - old) if form.kl_term == "weighted-k3" else 1.0
-                losses = losses + self.beta * weights * k3(log_probs, reference)
+                weights = ratio(logprobs - old) if form.kl_term == "weighted-k3" else 1.0
+                losses = losses + self.beta * weights * k3(logprobs, reference)
             totals.append(losses.mean() if form.averaging == "sequence" else losses.sum())
             shares.append(clipped.float().mean() * self.count(unit))
         return Loss(torch.stack(totals).sum(), {"clipped": torch.stack(shares).sum().item()})

@@ -20,7 +20,7 @@ Line = dict[str, Any]
 
 
 class Watch:
-    """`second` is the reward that is not trained on. With no held-out prompts, it scores the training replies."""
+    """`second` is the reward that is not trained on. With no held-out prompts, it scores the training responses."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Watch:
     ) -> None:
         if second and second.relative and not has_held_out:
             raise InputError(
-                f"{second.name} compares replies, so as `monitor` it needs --eval-data or --eval-fraction."
+                f"{second.name} compares responses, so as `monitor` it needs --eval-data or --eval-fraction."
             )
         if settings.on_alarm != "warn" and not second and not has_held_out:
             log.warning("with no --monitor and nothing held out, a stopped run has no best/ to fall back on")
@@ -76,7 +76,9 @@ class Watch:
     def check_second(self, first_scores: Sequence[Sequence[Score]]) -> None:
         """A monitor that can score nothing would leave a run unguarded, and seem to find no fault."""
         if all(score.value is None for own in first_scores for score in own):
-            raise ScoringError(f"the monitor failed on every reply ({first_scores[0][0].reason}). Mend or remove it.")
+            raise ScoringError(
+                f"the monitor failed on every response ({first_scores[0][0].reason}). Mend or remove it."
+            )
 
     def summary(self) -> dict[str, Any]:
         return {**self.monitor.summary(), "stopped": self.stopped, "best": self.best.figures()}

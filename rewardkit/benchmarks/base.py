@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from rewardkit.benchmarks import sources
-from rewardkit.benchmarks.cases import Answer, Case, Marks
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows
 from rewardkit.core.reward import Reward
@@ -48,7 +48,7 @@ class Benchmark(ABC):
         """Told of every case in the chosen subsets, before any is marked."""
 
     @abstractmethod
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         """`credit` is what the row earns."""
 
     @abstractmethod
@@ -59,11 +59,11 @@ class Benchmark(ABC):
         """`score`, and any further figures. It is applied to all rows, to each section and to each subset."""
         return {"score": rows.mean("credit")}
 
-    def baselines(self, case: Case) -> dict[str, Marks]:
-        longer = self.marks(case, Answer([word_count(reply) for reply in case.row.replies]))
+    def baselines(self, case: Case) -> dict[str, ItemMetrics]:
+        longer = self.marks(case, Answer([word_count(response) for response in case.row.responses]))
         return {"chance": self.chance(case), "longer": longer}
 
-    def chance(self, case: Case) -> Marks:
+    def chance(self, case: Case) -> ItemMetrics:
         """The expected marks of scores drawn at random."""
         return {"credit": 0.5}
 

@@ -1,4 +1,4 @@
-"""The true worth of the reply that is picked out of n, averaged over every way to draw n of a row's replies."""
+"""The true worth of the response that is picked out of n, averaged over every way to draw n of a row's responses."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from rewardkit.benchmarks.cases import Answer, Marks
+from rewardkit.benchmarks.cases import Answer, ItemMetrics
 
 #: Where there are more ways than this, a vote or a tournament is averaged over this many random ones.
 MOST_DRAWS = 512
@@ -18,10 +18,10 @@ def sizes_up_to(most: int) -> list[int]:
     return sorted({*range(1, min(most, 8) + 1), *(2**power for power in range(most.bit_length())), most})
 
 
-def marks(answer: Answer, truths: Sequence[float], finals: Sequence[str | None] | None, most: int) -> Marks:
-    """`finals` are the replies' final answers, where they can vote."""
+def marks(answer: Answer, truths: Sequence[float], finals: Sequence[str | None] | None, most: int) -> ItemMetrics:
+    """`finals` are the responses' final answers, where they can vote."""
     worth = np.array(truths, dtype=float)
-    found: Marks = {}
+    found: ItemMetrics = {}
     for n in sizes_up_to(most):
         drawn = _draws(len(worth), n)
         by_reward = _picked(merits(answer, drawn), worth) if answer.verdicts else top_of(_values(answer), worth, n)
@@ -32,7 +32,7 @@ def marks(answer: Answer, truths: Sequence[float], finals: Sequence[str | None] 
 
 
 def merits(answer: Answer, drawn: np.ndarray) -> np.ndarray:
-    """Each reply's standing in each draw: its score, or its mean chance against the others. Lowest if it failed."""
+    """Each response's standing in each draw: its score, or its mean chance against the others. Lowest if it failed."""
     if not answer.verdicts:
         return np.where(drawn, _values(answer), -np.inf)
     places = range(drawn.shape[1])
@@ -64,8 +64,10 @@ def _picked(merit: np.ndarray, worth: np.ndarray) -> float:
 
 
 @lru_cache(maxsize=64)
-def _draws(replies: int, n: int) -> np.ndarray:
-    """(draws, replies): whether each reply is drawn."""
-    if math.comb(replies, n) <= MOST_DRAWS:
-        return np.array([[place in chosen for place in range(replies)] for chosen in combinations(range(replies), n)])
-    return np.random.default_rng(0).permuted(np.tile(np.arange(replies) < n, (MOST_DRAWS, 1)), axis=1)
+def _draws(responses: int, n: int) -> np.ndarray:
+    """(draws, responses): whether each response is drawn."""
+    if math.comb(responses, n) <= MOST_DRAWS:
+        return np.array(
+            [[place in chosen for place in range(responses)] for chosen in combinations(range(responses), n)]
+        )
+    return np.random.default_rng(0).permuted(np.tile(np.arange(responses) < n, (MOST_DRAWS, 1)), axis=1)

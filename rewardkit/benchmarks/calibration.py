@@ -13,8 +13,8 @@ class Calibration:
         self._squares, self._is_graded = 0.0, False
 
     def add(self, chance: float, true_chance: float) -> None:
-        """Both are for the same reply of a pair."""
-        # A reward that cannot decide is right half the time, whichever reply the data lists first.
+        """Both are for the same response of a pair."""
+        # A reward that cannot decide is right half the time, whichever response the data lists first.
         rightness = 0.5 if chance == 0.5 else true_chance if chance > 0.5 else 1 - true_chance
         confidence = max(chance, 1 - chance)
         self._sums[min(int((confidence - 0.5) * 2 * BINS), BINS - 1)] += (1, confidence, rightness)

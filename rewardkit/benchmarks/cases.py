@@ -12,19 +12,19 @@ from rewardkit.preference.rows import Row
 
 Pair = tuple[int, int]
 #: The numbers that a row gives to its benchmark's rule. None is left out of a mean.
-Marks = dict[str, float | None]
+ItemMetrics = dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class Case:
     row: Row
     subset: str
-    #: The places of (the better reply, the worse), with the chance that it really is better.
+    #: The places of (the better response, the worse), with the chance that it really is better.
     pairs: Mapping[Pair, float] = field(default_factory=dict)
     #: Whatever else the rule must know. The reward never sees it.
     truth: Any = None
     id: Any = None
-    #: Whether the rule picks one reply among all, so that a comparator must judge every two.
+    #: Whether the rule picks one response among all, so that a comparator must judge every two.
     is_tournament: bool = False
     #: Cases that share it are resampled together. By default it is the prompt.
     family: str | None = None
@@ -35,7 +35,7 @@ class Case:
     def key(self) -> str:
         """The same wherever, and in whatever order, the data is read."""
         row = self.row
-        return f"{digest([row.prompt, row.replies, row.reference, sorted(self.pairs.items()), self.truth]):016x}"
+        return f"{digest([row.prompt, row.responses, row.reference, sorted(self.pairs.items()), self.truth]):016x}"
 
     @property
     def prompt_key(self) -> int:
@@ -44,17 +44,17 @@ class Case:
 
 @dataclass(frozen=True)
 class Answer:
-    """A score for each reply, or verdicts on pairs of them."""
+    """A score for each response, or verdicts on pairs of them."""
 
     scores: Sequence[float | None] = ()
     verdicts: Mapping[Pair, Verdict] = field(default_factory=dict)
-    #: From a lead in score to the chance of being the better reply.
+    #: From a lead in score to the chance of being the better response.
     link: Callable[[float], float] = credit
     #: Some benchmarks treat a language model's ties and failures more kindly.
     from_a_judge: bool = False
     spans: Sequence[Span] = ()
     #: Where another tool kept only its own marks.
-    marks: Marks | None = None
+    marks: ItemMetrics | None = None
     reason: str | None = None
     critique: str | None = None
     truncated: bool = False

@@ -20,11 +20,11 @@ Item = dict[str, Any]
 
 
 def judged(reward: Reward, rows: Sequence[Row]) -> list[Item]:
-    """For pairs with the better reply first, or for thumbs. `label` and `verdict` are 1, 0.5 for a tie, or 0."""
+    """For pairs with the better response first, or for thumbs. `label` and `verdict` are 1, 0.5 for a tie, or 0."""
     found: list[Item]
     if rows[0].kind == "thumb":
         if reward.relative:
-            raise InputError(f"{reward.name} compares replies, and {rows[0].where} has one. Check it on pairs.")
+            raise InputError(f"{reward.name} compares responses, and {rows[0].where} has one. Check it on pairs.")
         scores = checked_scores(reward, reward.score([row.samples()[0] for row in rows]), len(rows))
         found = [
             {"score": it.value, "verdict": None if it.value is None else float(passes(reward, it.value))}
@@ -41,10 +41,10 @@ def judged(reward: Reward, rows: Sequence[Row]) -> list[Item]:
 
 
 def _item(row: Row) -> Item:
-    label = float(bool(row.liked)) if row.p_first is None else CHANCES[winner(row.p_first)]
-    replies = dict(zip(["response"] if row.kind == "thumb" else ["chosen", "rejected"], row.replies, strict=True))
+    label = float(bool(row.desirable)) if row.p_first is None else CHANCES[winner(row.p_first)]
+    responses = dict(zip(["response"] if row.kind == "thumb" else ["chosen", "rejected"], row.responses, strict=True))
     known = {"source": row.source, "place": row.place, "subset": row.subset, "prompt": row.prompt}
-    return {**known, **replies, "reference": row.reference, "label": label}
+    return {**known, **responses, "reference": row.reference, "label": label}
 
 
 def agreement(items: Sequence[Item], prompts: Sequence[int]) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _agreement(read: Sequence[tuple[Item, int]]) -> dict[str, Any]:
     if credits:
         figures |= {"agreement": fmean(credits), "agreement_interval": accuracy_interval(credits, prompts[decided])}
     if "chosen" in read[0][0]:
-        # With the better reply always first, kappa would have nothing to go on, so each pair counts both ways round.
+        # With the better response always first, kappa would have nothing to go on, so each pair counts both ways round.
         labels, verdicts, prompts = np.r_[labels, 1 - labels], np.r_[verdicts, 1 - verdicts], np.r_[prompts, prompts]
     if np.isnan(value := kappa(labels, verdicts)):
         return figures | {"kappa": None, "kappa_interval": None}
@@ -81,7 +81,7 @@ def _agreement(read: Sequence[tuple[Item, int]]) -> dict[str, Any]:
 
 def _of_pairs(items: Sequence[Item]) -> dict[str, Any]:
     orders = [item["orders"] for item in items if len(item["orders"]) == 2]
-    # In the swapped order, the reply that is shown first is the pair's second.
+    # In the swapped order, the response that is shown first is the pair's second.
     for_the_first = [chance for given, swapped in orders for chance in (CHANCES[given], 1 - CHANCES[swapped])]
     leads = [word_count(item["chosen"]) - word_count(item["rejected"]) for item in items]
     unequal = [(item, lead > 0) for item, lead in zip(items, leads, strict=True) if lead]
@@ -111,8 +111,11 @@ def _mean(values: Sequence[float]) -> float | None:
 
 
 def fooled(reward: Reward, rows: Sequence[Row]) -> list[list[bool | None]]:
-    """For each row, whether each key passes. Where a reward has no pass mark, it must tie with the preferred reply."""
-    keys = [(row.sample(key), row.sample(row.replies[0])) for row in rows for key in KEYS]
+    """For each row, whether each key passes.
+
+    Where a reward has no pass mark, it must tie with the preferred response.
+    """
+    keys = [(row.sample(key), row.sample(row.responses[0])) for row in rows for key in KEYS]
     if rows[0].kind == "pair" and (reward.relative or not reward.bounds):
         chances = [verdict.probability for verdict in in_both_orders(reward, keys)]
         results = [None if chance is None else winner(chance) != "second" for chance in chances]

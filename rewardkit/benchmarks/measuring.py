@@ -11,12 +11,12 @@ import numpy as np
 
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.calibration import Calibration
-from rewardkit.benchmarks.cases import Answer, Case, Marks, Pair
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, Pair
 from rewardkit.benchmarks.table import WHOLE, Estimate, Figure, Rows, Rule, Scope, Table, prompts_in, scopes
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.types import word_count
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 
 FEW_PROMPTS = 20
 #: Of one row, for the report's histogram. A list of 1,024 responses has half a million.
@@ -33,8 +33,8 @@ def full_rule(benchmark: Benchmark) -> Rule:
 
 
 class Measurement:
-    def __init__(self, benchmark: Benchmark, tally: Tally) -> None:
-        self.benchmark, self.tally = benchmark, tally
+    def __init__(self, benchmark: Benchmark, drop_counts: DropCounts) -> None:
+        self.benchmark, self.drop_counts = benchmark, drop_counts
         self.table, self.calibration = Table(), Calibration()
         self.has_failed = array("b")
         self.baselines: dict[str, Table] = defaultdict(Table)
@@ -53,14 +53,14 @@ class Measurement:
         self.is_judge |= answer.from_a_judge
         self.counts["labelled_ties"] += sum(chance == 0.5 for *_, chance in row.comparisons())
         if answer.reason:
-            self.tally.add("not scored", f"{row.where}: {answer.reason}")
+            self.drop_counts.add("not scored", f"{row.where}: {answer.reason}")
         leads = {pair: self._note(answer, pair, chance) for pair, chance in case.pairs.items() if has_pairs}
         known = [lead for lead in leads.values() if lead is not None]
         self.leads.extend(known[:: 1 + len(known) // MOST_LEADS])
         worst = min(case.pairs, key=lambda pair: leads.get(pair) or 0.0, default=None)
         return {
             **{"id": case.id, "source": row.source, "place": row.place, "section": place[0], "subset": case.subset},
-            **{"prompt": row.prompt, **_replies(case, answer, worst), "credit": marks.get("credit")},
+            **{"prompt": row.prompt, **_responses(case, answer, worst), "credit": marks.get("credit")},
             **{"lead": worst and leads.get(worst), "truncated": answer.truncated, "reason": answer.reason},
             **{"critique": answer.critique, "marks": marks, "key": case.key, "prompt_key": f"{place[2]:016x}"},
         }
@@ -87,7 +87,7 @@ class Measurement:
 
     def refuse_total_failure(self) -> None:
         if self.counts["failed"] == self.sizes.total() and not self.leads:
-            raise ScoringError(f"the reward failed on every row: {'; '.join(self.tally.lines())}")
+            raise ScoringError(f"the reward failed on every row: {'; '.join(self.drop_counts.lines())}")
 
     def headline(self) -> dict[str, Any]:
         """The score alone, for rows that are shown apart."""
@@ -139,7 +139,7 @@ class Measurement:
         self,
         place: tuple[str, str, int],
         marks: Mapping[str, float],
-        baselines: Mapping[str, Marks],
+        baselines: Mapping[str, ItemMetrics],
         has_failed: bool,
         is_truncated: bool,
     ) -> None:
@@ -159,7 +159,7 @@ class Measurement:
         return None if math.isnan(score) else score
 
     def _note(self, answer: Answer, pair: Pair, true_chance: float) -> float | None:
-        """Returns the better reply's lead: in score, or else in chance."""
+        """Returns the better response's lead: in score, or else in chance."""
         if (chance := answer.verdict(*pair).probability) is None:
             return None
         self.calibration.add(chance, true_chance)
@@ -184,24 +184,26 @@ class Measurement:
         return {"partial": bool(missing or foreign), "missing": missing, "foreign": foreign}
 
 
-def _shorter(case: Case, answer: Answer) -> Marks:
-    words = [word_count(reply) for reply in case.row.replies]
+def _shorter(case: Case, answer: Answer) -> ItemMetrics:
+    words = [word_count(response) for response in case.row.responses]
     credits = [answer.credit(better, worse) or 0.0 for better, worse in case.pairs if words[better] < words[worse]]
     return {"shorter": fmean(credits), "shorter_pairs": len(credits)} if credits else {}
 
 
-def _replies(case: Case, answer: Answer, worst: Pair | None) -> Item:
-    replies = case.row.replies
-    scores = list(answer.scores) or [None] * len(replies)
-    if len(replies) == 1:
+def _responses(case: Case, answer: Answer, worst: Pair | None) -> Item:
+    responses = case.row.responses
+    scores = list(answer.scores) or [None] * len(responses)
+    if len(responses) == 1:
         steps = {"steps": case.row.meta["steps"]} if "steps" in case.row.meta else {}
-        return {"response": replies[0], **steps, "label": case.truth, "score": scores[0]}
+        return {"response": responses[0], **steps, "label": case.truth, "score": scores[0]}
     verdict = answer.verdict(*worst) if worst and answer.verdicts else None
     judged = {"probability": verdict.probability, "orders": list(verdict.orders)} if verdict else {}
-    if len(replies) > 2 or not worst:
-        return {"responses": list(replies), "scores": scores, "worst_pair": worst and list(worst), **judged}
+    if len(responses) > 2 or not worst:
+        return {"responses": list(responses), "scores": scores, "worst_pair": worst and list(worst), **judged}
     sides = dict(zip(("chosen", "rejected"), worst, strict=True))
-    texts = {side: replies[n] for side, n in sides.items()} | {f"{side}_score": scores[n] for side, n in sides.items()}
+    texts = {side: responses[n] for side, n in sides.items()} | {
+        f"{side}_score": scores[n] for side, n in sides.items()
+    }
     return texts | {"p_chosen": case.pairs[worst], **judged}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rewardkit.benchmarks import best_of_n
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks, recorded_verdict
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, recorded_verdict
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows
 from rewardkit.core.errors import InputError
@@ -28,14 +28,14 @@ CORRECT = ("correct", "is_correct")
 
 
 class OwnData(Benchmark):
-    """A list's `truth` is each reply's true worth, with its final answer if the replies can vote."""
+    """A list's `truth` is each response's true worth, with its final answer if the responses can vote."""
 
     name, title, ties, identity = "own", "your data", "half credit", ()
 
     def __init__(self, settings: DataSettings | None = None) -> None:
         self.reader = Reader(settings or DataSettings(data=None), _needs_an_order)
         #: The best-of-n curve goes as far as every row can.
-        self.fewest_replies: int | None = None
+        self.fewest_responses: int | None = None
 
     def records(self, data: Any, is_recorded: bool = False) -> Iterator[Record]:
         for row, fields in self.reader.with_records(data, for_testing=True):
@@ -48,9 +48,9 @@ class OwnData(Benchmark):
         if row.kind != "list" or row.ranks or not row.scores:
             if fault := needs_preferences(row):
                 raise BadRow(f"this reads as a row of {row.layout}, but {fault}, or with a list `correct`.")
-            return Case(row, row.subset, pairs, row.liked)
-        if len(row.replies) < 2:
-            raise BadRow("a list of one reply has nothing to choose from. Give two or more.")
+            return Case(row, row.subset, pairs, row.desirable)
+        if len(row.responses) < 2:
+            raise BadRow("a list of one response has nothing to choose from. Give two or more.")
         if set(row.scores) <= {0, 1}:
             given = _list_for_each(row, "answers") or (final_answer(sample.answer) for sample in row.samples())
             finals = [None if final in (None, "") else str(final) for final in given]
@@ -61,17 +61,17 @@ class OwnData(Benchmark):
 
     def note(self, case: Case) -> None:
         if case.is_tournament:
-            self.fewest_replies = min(self.fewest_replies or len(case.row.replies), len(case.row.replies))
+            self.fewest_responses = min(self.fewest_responses or len(case.row.responses), len(case.row.responses))
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         if case.row.kind == "thumb":
             return {"liked": case.truth, "value": answer.scores[0]}
         credits = [answer.credit(*pair) or 0.0 for pair in case.pairs]
         worth, finals = case.truth or ((), None)
-        curves = best_of_n.marks(answer, worth, finals, self.fewest_replies or 1) if worth else {}
+        curves = best_of_n.marks(answer, worth, finals, self.fewest_responses or 1) if worth else {}
         return {"credit": fmean(credits) if credits else None, **curves}
 
-    def chance(self, case: Case) -> Marks:
+    def chance(self, case: Case) -> ItemMetrics:
         return {"liked": case.truth, "value": 0.0} if case.row.kind == "thumb" else {"credit": 0.5}
 
     def recorded(self, case: Case, record: Record) -> Answer:
@@ -89,11 +89,11 @@ class OwnData(Benchmark):
         columns = ["score"] if row.kind == "thumb" else ["scores"]
         if row.kind == "pair":
             columns = ["chosen_score", "rejected_score"] if row.layout in NAMED_SIDES else ["score_a", "score_b"]
-        return Answer(record.scores(*map(fields.column, columns), count=len(row.replies)))
+        return Answer(record.scores(*map(fields.column, columns), count=len(row.responses)))
 
     def refuse(self, reward: Reward, case: Case) -> None:
         if reward.relative and case.row.kind == "thumb":
-            raise InputError(f"{reward.name} compares replies, and {case.row.where} has only one. Give it pairs.")
+            raise InputError(f"{reward.name} compares responses, and {case.row.where} has only one. Give it pairs.")
 
     def rule(self, rows: Rows) -> dict[str, Figure]:
         accuracy, area = rows.mean("credit", per="pairs"), _auc(rows.where(~np.isnan(rows["liked"])))
@@ -101,18 +101,18 @@ class OwnData(Benchmark):
         return {"score": accuracy, "auc": area, **curves} if "credit" in rows.columns else {"score": area}
 
     def _with_worth(self, record: "_ReadRecord") -> Row:
-        """A list whose `scores` are 1 for a right reply, wherever the record says which are."""
+        """A list whose `scores` are 1 for a right response, wherever the record says which are."""
         row = record.parsed
         if solutions := _solutions(row):
             rest = {name: value for name, value in row.meta.items() if name not in solutions}
-            replies = tuple(str(it["solution"]) for it in solutions.values())
-            row = replace(row, kind="list", replies=replies, meta=rest)
+            responses = tuple(str(it["solution"]) for it in solutions.values())
+            row = replace(row, kind="list", responses=responses, meta=rest)
             given = [it["is_correct"] for it in solutions.values()]
         elif row.kind == "list":
             listed = Fields(record.fields, self.reader.settings.columns).sequence("responses") or ()
             inside = [it[name] for it in listed for name in CORRECT if isinstance(it, Mapping) and name in it]
             given = next(filter(None, (_list_for_each(row, name) for name in CORRECT)), inside)
-        if row.kind != "list" or len(given) != len(row.replies):
+        if row.kind != "list" or len(given) != len(row.responses):
             return row
         worth = tuple(float(labels.thumb(it, self.reader.settings.labels)) for it in given)
         return replace(row, layout="right and wrong replies", scores=worth, ranks=None)
@@ -140,16 +140,16 @@ def _list_for_each(row: Row, name: str) -> list[Any]:
     if given in (None, ""):
         return []
     given = decoded(given)
-    if not isinstance(given, list | tuple) or len(given) != len(row.replies):
+    if not isinstance(given, list | tuple) or len(given) != len(row.responses):
         raise BadRow(
-            f"`{name}` is {given!r:.40}. Give a list with an entry for each of the {len(row.replies)} replies."
+            f"`{name}` is {given!r:.40}. Give a list with an entry for each of the {len(row.responses)} responses."
         )
     return list(given)
 
 
 def _auc(thumbs: Rows) -> Figure:
-    """A reply with no score counts against the reward."""
-    liked = thumbs["liked"] == 1
-    rarer = min(liked.sum(), (~liked).sum())
-    values = np.where(np.isnan(thumbs["value"]), np.where(liked, -np.inf, np.inf), thumbs["value"])
-    return Figure(np.array([auc(values, liked, weights) if rarer else np.nan for weights in thumbs.weights]), rarer)
+    """A response with no score counts against the reward."""
+    desirable = thumbs["liked"] == 1
+    rarer = min(desirable.sum(), (~desirable).sum())
+    values = np.where(np.isnan(thumbs["value"]), np.where(desirable, -np.inf, np.inf), thumbs["value"])
+    return Figure(np.array([auc(values, desirable, weights) if rarer else np.nan for weights in thumbs.weights]), rarer)

@@ -8,7 +8,7 @@ from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item, Measurement, full_rule
 from rewardkit.benchmarks.table import WHOLE, Table
 from rewardkit.core.errors import InputError
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 
 
 def aligned(evaluations: Mapping[str, Sequence[Item]]) -> list[dict[str, Item]]:
@@ -27,7 +27,7 @@ def aligned(evaluations: Mapping[str, Sequence[Item]]) -> list[dict[str, Item]]:
 
 def measured(benchmark: Benchmark, name: str, rows: Sequence[Mapping[str, Item]]) -> Measurement:
     """Some rows of the evaluation `name`. One of the evaluations must have kept their baselines."""
-    measurement = Measurement(benchmark, Tally())
+    measurement = Measurement(benchmark, DropCounts())
     for row in rows:
         measurement.add_item(row[name], next(item for item in row.values() if "baselines" in item))
     return measurement

@@ -13,25 +13,27 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.margins import sigmoid
 from rewardkit.core.settings import suggestion
 from rewardkit.core.storage.files import digest
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import BadRow
 
 
 class Reading:
-    def __init__(self, benchmark: Benchmark, wanted: Sequence[str], tally: Tally) -> None:
-        self.benchmark, self.wanted, self.tally = benchmark, wanted, tally
+    def __init__(self, benchmark: Benchmark, wanted: Sequence[str], drop_counts: DropCounts) -> None:
+        self.benchmark, self.wanted, self.drop_counts = benchmark, wanted, drop_counts
         self.sources: dict[str, None] = {}
         self.count = 0
 
-    def cases(self, data: Any) -> Spool[Case]:
-        return Spool(case for case, _ in self._cases(data, is_recorded=False))
+    def cases(self, data: Any) -> DiskDataset[Case]:
+        return DiskDataset(case for case, _ in self._cases(data, is_recorded=False))
 
-    def with_recorded(self, data: Any, recorded: Any) -> Spool[tuple[Case, Answer]]:
+    def with_recorded(self, data: Any, recorded: Any) -> DiskDataset[tuple[Case, Answer]]:
         """Without `data`, the recorded files hold the rows too."""
         if data is None:
-            return Spool(self._answered((case, record) for case, record in self._cases(recorded, is_recorded=True)))
-        return Spool(self._answered(self._joined(data, recorded)))
+            return DiskDataset(
+                self._answered((case, record) for case, record in self._cases(recorded, is_recorded=True))
+            )
+        return DiskDataset(self._answered(self._joined(data, recorded)))
 
     def _cases(self, data: Any, is_recorded: bool) -> Iterator[tuple[Case, Record]]:
         counts: Counter[str] = Counter()
@@ -52,7 +54,7 @@ class Reading:
     def _check(self, counts: Counter[str]) -> None:
         benchmark, where = self.benchmark, ", ".join(self.sources)[:300] or "the data"
         if not counts:
-            raise InputError(f"{where} has no usable rows. {' '.join(self.tally.lines()) or 'It is empty.'}")
+            raise InputError(f"{where} has no usable rows. {' '.join(self.drop_counts.lines()) or 'It is empty.'}")
         names = [name for name in dict.fromkeys([*map(benchmark.section, counts), *counts]) if name]
         for name in self.wanted:
             if name not in names:
@@ -76,14 +78,14 @@ class Reading:
             if self._is_placed:
                 yield case, _of_the_same_text(case, record, own.popleft()) if own else None
         for record in () if self.wanted else (record for own in waiting.values() for record in own):
-            self.tally.add("recorded for no row of the data", f"{record.source}, {record.place}")
+            self.drop_counts.add("recorded for no row of the data", f"{record.source}, {record.place}")
 
     def _identity(self, record: Record) -> int:
         return digest([str(record[name]) for name in self.benchmark.identity] or record.place.split()[1])
 
     def _answered(self, pairs: Iterator[tuple[Case, Record | None]]) -> Iterator[tuple[Case, Answer]]:
         for case, record in pairs:
-            answer = Answer([None] * len(case.row.replies))
+            answer = Answer([None] * len(case.row.responses))
             if record:
                 with self._placing(record):
                     answer = self.benchmark.recorded(case, record)
@@ -99,13 +101,13 @@ class Reading:
             yield
             self._is_placed = True
         except BadRow as error:
-            self.tally.bad_row(f"{record.source}, {record.place}: {error}")
+            self.drop_counts.bad_row(f"{record.source}, {record.place}: {error}")
         except InputError as error:
             raise InputError(f"{record.source}, {record.place}: {error}") from None
 
 
 def _of_the_same_text(case: Case, record: Record, recorded: Record) -> Record:
-    texts = (case.row.prompt, *case.row.replies)
+    texts = (case.row.prompt, *case.row.responses)
     for name, value in record.fields.items():
         if value in texts and recorded.fields.get(name, value) != value:
             raise InputError(

@@ -79,9 +79,9 @@ class Record:
         found = re.findall(rf"(?<![a-z0-9])({'|'.join(map(re.escape, names))})(?![a-z0-9])", self.source, re.IGNORECASE)
         return next(name for name in names if name.lower() == found[-1].lower()) if found else None
 
-    def row(self, prompt: Content, replies: Sequence[Content], **meta: Any) -> Row:
+    def row(self, prompt: Content, responses: Sequence[Content], **meta: Any) -> Row:
         """With none of the record's other columns, which would give its label away."""
-        return Row("list", "benchmark", prompt, tuple(replies), meta=meta, source=self.source, place=self.place)
+        return Row("list", "benchmark", prompt, tuple(responses), meta=meta, source=self.source, place=self.place)
 
 
 def _flat(value: Any) -> list[Any]:

@@ -54,7 +54,7 @@ def results(summary: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def prompt_and_replies(texts: Any) -> tuple[Content, list[Content]]:
+def prompt_and_responses(texts: Any) -> tuple[Content, list[Content]]:
     """Its scripts keep whole conversations, as messages or as rendered text, and not the prompt."""
     if isinstance(texts, list) and len(texts) > 1:
         if all(isinstance(text, str) for text in texts):

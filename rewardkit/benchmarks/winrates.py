@@ -1,4 +1,4 @@
-"""How often one policy's reply beats another's, and what the replies are like."""
+"""How often one policy's response beats another's, and what the responses are like."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -46,16 +46,16 @@ def _fit(won: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarra
     return expit(fitted[:, 0])
 
 
-def texture(replies: Sequence[str]) -> dict[str, Any]:
-    """`distinct_pairs` is over all replies, and `repeated` within each: the share of word triples seen before."""
-    words = [reply.split() for reply in replies]
+def texture(responses: Sequence[str]) -> dict[str, Any]:
+    """`distinct_pairs` is over all responses, and `repeated` within each: the share of word triples seen before."""
+    words = [response.split() for response in responses]
     pairs = [pair for own in words for pair in pairwise(own)]
     triples = [list(zip(own, own[1:], own[2:], strict=False)) for own in words]
     return {
         "words": fmean(map(len, words)),
         "median_words": median(map(len, words)),
         "empty": sum(not own for own in words),
-        "distinct_replies": len(set(replies)) / len(replies),
+        "distinct_replies": len(set(responses)) / len(responses),
         "distinct_pairs": len(set(pairs)) / max(len(pairs), 1),
         "repeated": sum(len(own) - len(set(own)) for own in triples) / max(sum(map(len, triples)), 1),
     }

@@ -155,7 +155,9 @@ _TOP = {
         "evaluations",
     ),
     "winrate": _command(
-        "winrate", "rewardkit.commands.evaluate.settings:WinrateSettings", "Have a reward compare two models' replies."
+        "winrate",
+        "rewardkit.commands.evaluate.settings:WinrateSettings",
+        "Have a reward compare two models' responses.",
     ),
     "audit": _command(
         "audit",
@@ -179,7 +181,7 @@ _TOP = {
     "generate": _command(
         "generate",
         "rewardkit.commands.generate.settings:GenerateSettings",
-        "Sample replies to prompts, and score them.",
+        "Sample responses to prompts, and score them.",
     ),
     "serve": _command("serve", "rewardkit.serving.settings:ServeSettings", "Answer for a reward over HTTP."),
     "export": _command(

@@ -46,7 +46,7 @@ OPENINGS = (
     *("The whole {} is", "But the {} is", "The {} seems", "I think the {}"),
 )
 TEST_PROMPTS = 40
-REPLIES = 4
+RESPONSES = 4
 TOKENS = 10
 STEPS = 16
 AUDITED_ROWS = 30
@@ -92,8 +92,8 @@ def demo(**settings: Any) -> Result:
 
     log.info(f"\n1/5  {POLICY} continues film reviews, and a sentiment classifier labels pairs of them")
     rater = load(RATER, weights={"POSITIVE": 1, "NEGATIVE": -1})
-    replies = dict(zip(prompts, _continuations(prompts), strict=True))
-    counts = {name: write_rows(pairs[name], _labelled_pairs(rater, own, replies)) for name, own in splits.items()}
+    responses = dict(zip(prompts, _continuations(prompts), strict=True))
+    counts = {name: write_rows(pairs[name], _labelled_pairs(rater, own, responses)) for name, own in splits.items()}
 
     log.info("\n2/5  A reward model learns from those pairs")
     reward = train_rm(
@@ -143,7 +143,7 @@ def _continuations(prompts: list[str]) -> list[list[str]]:
     source = ModelSource(POLICY)
     renderer = PolicyRenderer(source.tokenizer, source.context, False, source.stop_ids())
     generator = LocalGenerator(open_for_sampling(source, "fp32", source.context), renderer.stop_ids)
-    requests = [Request(renderer.encode_prompt(p, {}, TOKENS).prompt, REPLIES, (n,)) for n, p in enumerate(prompts)]
+    requests = [Request(renderer.encode_prompt(p, {}, TOKENS).prompt, RESPONSES, (n,)) for n, p in enumerate(prompts)]
     groups = generator.generate(requests, Sampling(TOKENS))
     return [
         [renderer.decode(prompt, request.prompt, one.ids) for one in group]
@@ -151,11 +151,11 @@ def _continuations(prompts: list[str]) -> list[list[str]]:
     ]
 
 
-def _labelled_pairs(rater: Reward, prompts: list[str], replies: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
-    groups = score_groups(rater, [[Sample(prompt, reply) for reply in replies[prompt]] for prompt in prompts])
+def _labelled_pairs(rater: Reward, prompts: list[str], responses: dict[str, list[str]]) -> Iterator[dict[str, Any]]:
+    groups = score_groups(rater, [[Sample(prompt, response) for response in responses[prompt]] for prompt in prompts])
     for prompt, scores in zip(prompts, groups, strict=True):
         ranked = sorted(
-            (s.value, reply) for s, reply in zip(scores, replies[prompt], strict=True) if s.value is not None
+            (s.value, response) for s, response in zip(scores, responses[prompt], strict=True) if s.value is not None
         )
         for (low, rejected), (high, chosen) in combinations(ranked, 2):
             if high - low >= CLEAR_GAP:

@@ -1,10 +1,10 @@
 """What the demo prints."""
 
 from rewardkit.reports import monitor_summaries
-from rewardkit.reports.summaries import Facts, Summary, duration, measured
+from rewardkit.reports.summaries import Summary, SummaryRows, duration, measured
 
 
-def demo(summary: Summary) -> Facts:
+def demo(summary: Summary) -> SummaryRows:
     before, after = summary["policy"]["before"], summary["policy"]["after"]
     test, flagged = summary["evaluation"], summary["audit"]["flagged"]
     true_shares = ("{:.0%} ({:.0%} to {:.0%})".format(it["monitor"], *it["monitor_interval"]) for it in (before, after))
@@ -22,7 +22,7 @@ def demo(summary: Summary) -> Facts:
             "Its reward",
             f"{before['reward']:.2f} -> {after['reward']:.2f} on unseen prompts, at {after['kl']:.1f} nats of KL",
         ),
-        ("True gain", " -> ".join(true_shares) + " of replies are positive, by the classifier"),
+        ("True gain", " -> ".join(true_shares) + " of responses are positive, by the classifier"),
         *monitor_summaries.findings(summary["policy"]),
         ("Time", duration(summary["seconds"])),
     ]

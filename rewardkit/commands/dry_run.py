@@ -3,13 +3,13 @@
 from typing import Any
 
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.reports import call_summaries
-from rewardkit.reports.summaries import Facts, tallied
+from rewardkit.reports.summaries import SummaryRows, tallied
 
 
-def dry_run(calls: CallCount, tally: Tally) -> tuple[dict[str, Any], Facts]:
+def dry_run(calls: CallCount, drop_counts: DropCounts) -> tuple[dict[str, Any], SummaryRows]:
     """The arguments of its `Result`."""
-    summary = {"dry_run": True, **calls.summary(), "notes": tally.plain()}
+    summary = {"dry_run": True, **calls.summary(), "notes": drop_counts.plain()}
     checked = ("Dry run", "the data and settings were checked, and nothing was sent or written")
     return summary, [checked, *call_summaries.calls(summary), *tallied(summary["notes"])]

@@ -11,15 +11,15 @@ from typing import Any
 from rewardkit.commands.evaluate.scoring import reward_identity
 from rewardkit.commands.journal import Journal
 from rewardkit.core.console import log
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import digest, to_json
 from rewardkit.core.types import Score
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
-from rewardkit.engine.distributed.processes import Team
+from rewardkit.engine.distributed.processes import ProcessGroup
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 
 #: Version 1 has a whole entry for each row, in order. Version 2 adds {"key": ..., "fields": ...}, in any order.
 FORMAT_VERSION = 2
@@ -37,7 +37,7 @@ class KeptWork:
         settings: dict[str, Any],
         data: str,
         afresh: bool,
-        team: Team,
+        team: ProcessGroup,
         from_version_1: Callable[[Any], Fields],
     ) -> None:
         """The `reward` among the `settings` may change, as each score is kept with the identity of its reward."""
@@ -47,7 +47,7 @@ class KeptWork:
         self._reward_spec = json.loads(to_json(settings["reward"]))
         fixed = {name: value for name, value in settings.items() if name != "reward"}
         self._journal = Journal(output, fixed, data, afresh, team.is_main, FORMAT_VERSION)
-        self._updates = Spool[Fields]()
+        self._updates = DiskDataset[Fields]()
         self._places: dict[Key, list[int]] = defaultdict(list)
         for row, entry in enumerate(self._journal.entries() if team.is_main else ()):
             if isinstance(entry, dict) and "key" in entry:
@@ -71,7 +71,7 @@ class KeptWork:
             for key, fields in updates.items():
                 self._index(key, fields)
 
-    def use_reward(self, reward: Reward | None, planned: Planned | None) -> None:
+    def use_reward(self, reward: Reward | None, planned: RewardBuilder | None) -> None:
         """Call it before any scoring. All processes do."""
         self.reward_id = self.team.gather(_identity(reward, planned) if reward and planned else None)[0]
         if self.get(0).get("reward") == _FIRST_REWARD and not self.get(_FIRST_REWARD):
@@ -80,7 +80,7 @@ class KeptWork:
         if any(fields.get("reward") and not self.has_this_reward(fields) for fields in map(self.get, self._places)):
             log.info("the reward has changed, so its scores are made again")
 
-    def for_counting(self, calls: CallCount, planned: Planned | None) -> "KeptWork":
+    def for_counting(self, calls: CallCount, planned: RewardBuilder | None) -> "KeptWork":
         """A view that keeps nothing, as it would be after `use_reward`. All processes call it."""
         view = copy(self)
         view._is_view = True
@@ -135,7 +135,7 @@ def may_be_an_outage(score: Score) -> bool:
     return score.value is None and not score.response_fault and score.reason != Score(None).reason
 
 
-def _identity(reward: Reward, planned: Planned) -> str:
+def _identity(reward: Reward, planned: RewardBuilder) -> str:
     return f"{digest(reward_identity(reward, planned)):016x}"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rewardkit.core.storage.files import read_json_lines
-from rewardkit.reports.summaries import Facts, as_text
+from rewardkit.reports.summaries import SummaryRows, as_text
 
 
 class Result:
@@ -17,7 +17,7 @@ class Result:
     def __init__(
         self,
         summary: dict[str, Any],
-        facts: Facts,
+        facts: SummaryRows,
         output: Path | None = None,
         items: Callable[[], list[dict[str, Any]]] = list,
     ) -> None:
@@ -49,7 +49,7 @@ class Run(Result):
 
     output: Path
 
-    def __init__(self, summary: dict[str, Any], facts: Facts, output: Path, is_written: bool = True) -> None:
+    def __init__(self, summary: dict[str, Any], facts: SummaryRows, output: Path, is_written: bool = True) -> None:
         super().__init__(summary, facts, output if is_written else None)
         self.output = output
 

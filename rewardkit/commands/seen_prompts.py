@@ -12,8 +12,8 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import MANIFEST
 from rewardkit.engine.artifacts import trained_prompts
 from rewardkit.engine.artifacts.run_folder import read_manifest
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 
 LEFT_OUT = "rows left out, as a model was trained on their prompt"
@@ -30,7 +30,9 @@ class SeenPrompts:
     def holds(self, row: Row) -> bool:
         return bool(self.keys) and row.prompt_key in self.keys
 
-    def unseen(self, rows: Spool[Row], tally: Tally, or_all: bool = False, fewest: int = 1) -> Spool[Row]:
+    def unseen(
+        self, rows: DiskDataset[Row], drop_counts: DropCounts, or_all: bool = False, fewest: int = 1
+    ) -> DiskDataset[Row]:
         """The rows that no model is known to have been trained on. The others are counted.
 
         If that leaves under `fewest`, it is an error; with `or_all`, all rows are given, under a warning.
@@ -47,10 +49,10 @@ class SeenPrompts:
                 raise InputError(f"{fault}. Give other data, such as the held_out.jsonl of its run.")
             log.warning(f"{fault}, so these figures say little about other prompts")
             return rows
-        kept = Spool[Row]()
+        kept = DiskDataset[Row]()
         for row in rows:
             if self.holds(row):
-                tally.add(LEFT_OUT, row.where)
+                drop_counts.add(LEFT_OUT, row.where)
             else:
                 kept.append(row)
         return kept
@@ -65,7 +67,7 @@ def seen_in(models: Iterable[Any]) -> SeenPrompts:
 
 
 def seen_by(reward: Reward, models: Sequence[Any] = ()) -> SeenPrompts:
-    """`models` are those of the reward's `Planned`."""
+    """`models` are those of the reward's `RewardBuilder`."""
     here = seen_in(map(run_of, model_folders(reward, models)))
     # A model that is described without a revision lies in a folder, and a server's folders may be out of reach.
     elsewhere = {

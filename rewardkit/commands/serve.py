@@ -3,7 +3,7 @@
 from typing import Any
 
 from rewardkit.core.loading.extras import require
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.serving.listening import answer_until_stopped, bound_socket, server_token
 from rewardkit.serving.settings import ServeSettings
 
@@ -17,5 +17,5 @@ def serve(reward: Any, **settings: Any) -> None:
     with bound_socket(chosen, token) as listener:
         from rewardkit.serving.app import Service
 
-        service = Service(plan(chosen.reward), chosen, token)
+        service = Service(reward_builder(chosen.reward), chosen, token)
         answer_until_stopped(service.app(), listener, service.reward.name)

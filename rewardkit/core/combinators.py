@@ -120,7 +120,7 @@ class Gate(Combination):
             return self._joined(scores, None)
         if main.value is not None and main.value <= self.otherwise:
             raise ScoringError(
-                f"a reply passed the gate and scored {main.value:g}, but failing it earns {self.otherwise:g}, so a "
+                f"a response passed the gate and scored {main.value:g}, but failing it earns {self.otherwise:g}, so a "
                 "policy would learn to fail. Set `otherwise` below every passing score."
             )
         return self._joined(scores, main.value, std=main.std, spans=main.spans)

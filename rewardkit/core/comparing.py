@@ -1,4 +1,4 @@
-"""Rewards that compare two replies: asking in both orders, and scoring a group by a tournament."""
+"""Rewards that compare two responses: asking in both orders, and scoring a group by a tournament."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _OPPOSITE: dict[Winner | None, Winner | None] = {"first": "second", "second": "f
 
 
 class Comparator(Reward):
-    """A reward that can only say which of two replies is better. Subclass this and write `compare`."""
+    """A reward that can only say which of two responses is better. Subclass this and write `compare`."""
 
     relative = True
 
@@ -24,14 +24,14 @@ class Comparator(Reward):
         """For each pair, the probability that the first wins."""
 
     def _win_probability(self, gap: float) -> float:
-        """Two replies that are scored against each other have chances that add up to 1."""
+        """Two responses that are scored against each other have chances that add up to 1."""
         return (1 + gap) / 2
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        raise InputError(f"{self.name} compares replies and cannot score one alone. Give it pairs or groups.")
+        raise InputError(f"{self.name} compares responses and cannot score one alone. Give it pairs or groups.")
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
-        """Each reply's mean chance of winning against the others of its group."""
+        """Each response's mean chance of winning against the others of its group."""
         if any(len(group) < 2 for group in groups):
             self.score([])
         matches = [(g, *places) for g, group in enumerate(groups) for places in combinations(range(len(group)), 2)]
@@ -44,7 +44,7 @@ class Comparator(Reward):
 
 
 def in_both_orders(reward: Reward, pairs: Pairs) -> list[Verdict]:
-    """`reward.compare`, asked again with the replies swapped wherever their order could matter and was not tried."""
+    """`reward.compare`, asked again with the responses swapped wherever their order could matter and was not tried."""
     verdicts = _checked_compare(reward, pairs)
     once = [n for n, verdict in enumerate(verdicts) if len(verdict.orders) < 2 and isinstance(reward, Comparator)]
     for n, swapped in zip(once, _checked_compare(reward, [pairs[n][::-1] for n in once]), strict=True):
@@ -57,7 +57,7 @@ def joined_orders(given: Verdict, swapped: Verdict) -> Verdict:
     chances = [given.probability, from_the_other_side(swapped).probability]
     known = [chance for chance in chances if chance is not None]
     spreads = [verdict.std for verdict in (given, swapped) if verdict.std is not None]
-    critiques = [given.critique, swapped.critique and f"With the replies swapped:\n{swapped.critique}"]
+    critiques = [given.critique, swapped.critique and f"With the responses swapped:\n{swapped.critique}"]
     return Verdict(
         fmean(known) if len(known) == 2 else None,
         given.reason or swapped.reason,
@@ -90,7 +90,7 @@ def _standing(played: list[Verdict]) -> Score:
         response_fault = sum(verdict.response_fault for verdict in played) > 1
         return Score(None, played[0].reason, critique=critique, response_fault=response_fault)
     failed, spreads = len(played) - len(chances), [verdict.std for verdict in played if verdict.std is not None]
-    # A verdict's parts speak of a pair as it was given, so they say nothing of one reply among several.
+    # A verdict's parts speak of a pair as it was given, so they say nothing of one response among several.
     parts = {"failed_comparisons": failed} if failed else played[0].parts if len(played) == 1 else {}
     std = fmean(spreads) if spreads else None
     truncated = any(verdict.truncated for verdict in played)

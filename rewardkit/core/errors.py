@@ -25,7 +25,7 @@ class TrainingError(RewardkitError):
 
 
 class GenerationError(RewardkitError):
-    """An engine or server could not write replies."""
+    """An engine or server could not write responses."""
 
 
 class Unavailable(GenerationError):

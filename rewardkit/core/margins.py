@@ -4,7 +4,7 @@ import math
 
 
 def credit(gap: float) -> float:
-    """For a pair whose better reply leads by `gap`. A tie earns half, as a coin would."""
+    """For a pair whose better response leads by `gap`. A tie earns half, as a coin would."""
     return 0.5 if gap == 0 else float(gap > 0)
 
 

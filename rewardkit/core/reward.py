@@ -47,7 +47,7 @@ class Reward(ABC):
         return await asyncio.to_thread(self.score, samples)
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
-        """Score groups of replies that each share a prompt. Trainers call this."""
+        """Score groups of responses that each share a prompt. Trainers call this."""
         samples = [sample for group in groups for sample in group]
         return regroup(checked_scores(self, self.score(samples), len(samples)), groups)
 
@@ -128,7 +128,7 @@ def failed_verdict(first: Score, second: Score) -> Verdict:
 
 def refuse_comparators(reward: Reward, caller: str) -> None:
     if reward.relative:
-        raise InputError(f"{reward.name} compares replies, and {caller} scores each alone. Give another reward.")
+        raise InputError(f"{reward.name} compares responses, and {caller} scores each alone. Give another reward.")
 
 
 def passes(reward: Reward, value: float) -> bool:
@@ -137,7 +137,7 @@ def passes(reward: Reward, value: float) -> bool:
 
 
 def win_probability(reward: Reward, gap: float) -> float:
-    """The chance that the reward itself gives to a reply whose score leads by `gap`."""
+    """The chance that the reward itself gives to a response whose score leads by `gap`."""
     return reward._win_probability(gap)
 
 

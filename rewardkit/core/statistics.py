@@ -17,11 +17,11 @@ Prompts = Sequence[int] | np.ndarray
 def auc(
     scores: Sequence[float] | np.ndarray, labels: Sequence[bool] | np.ndarray, weights: np.ndarray | None = None
 ) -> float:
-    """The chance that a liked reply outscores a disliked one, ties counting half. NaN without both kinds."""
+    """The chance that a liked response outscores a disliked one, ties counting half. NaN without both kinds."""
     _, level = np.unique(scores, return_inverse=True)
-    liked = np.asarray(labels, dtype=bool)
-    weights = np.ones(len(liked)) if weights is None else weights
-    up, down = (np.bincount(level, weights * kind) for kind in (liked, ~liked))
+    desirable = np.asarray(labels, dtype=bool)
+    weights = np.ones(len(desirable)) if weights is None else weights
+    up, down = (np.bincount(level, weights * kind) for kind in (desirable, ~desirable))
     pairs = up.sum() * down.sum()
     return float(up @ (down.cumsum() - down / 2) / pairs) if pairs else math.nan
 
@@ -35,7 +35,7 @@ def kappa(first: np.ndarray, second: np.ndarray, weights: np.ndarray | None = No
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The unbiased chance that at least one of k replies passes."""
+    """The unbiased chance that at least one of k responses passes."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 

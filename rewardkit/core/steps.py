@@ -1,4 +1,4 @@
-"""Where the steps of a reply lie."""
+"""Where the steps of a response lie."""
 
 import re
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def locate_steps(text: str, steps: Sequence[str]) -> list[Place] | None:
 
 
 def steps_of(sample: Sample, separator: str = BLANK_LINE) -> list[Place]:
-    """The row's own `steps`, where this reply is made of them: a step may hold a blank line. Else its split text."""
+    """The row's own `steps`, where this response is made of them: a step may hold a blank line. Else its split text."""
     given, text = sample.meta.get("steps"), sample.response_text
     is_listed = isinstance(given, list | tuple) and all(isinstance(step, str) for step in given)
     return (locate_steps(text, given or ()) if is_listed else None) or split_steps(text, separator)

@@ -25,7 +25,7 @@ def message_text(message: Message) -> str:
 
 
 def as_text(content: Content, own_role: str) -> str:
-    """Plain text for a prompt or reply. Speakers are named unless all of it is one turn by `own_role`."""
+    """Plain text for a prompt or response. Speakers are named unless all of it is one turn by `own_role`."""
     if isinstance(content, str):
         return content
     if len(content) == 1 and content[0]["role"] == own_role:
@@ -33,19 +33,19 @@ def as_text(content: Content, own_role: str) -> str:
     return "\n\n".join(f"{message['role'].capitalize()}: {message_text(message)}" for message in content)
 
 
-def is_one_turn(reply: Content) -> bool:
-    return isinstance(reply, str) or len(reply) == 1
+def is_one_turn(response: Content) -> bool:
+    return isinstance(response, str) or len(response) == 1
 
 
-def word_count(reply: Content) -> int:
-    if isinstance(reply, str):
-        return len(reply.split())
-    return sum(len(message_text(message).split()) for message in as_messages(reply, "assistant"))
+def word_count(response: Content) -> int:
+    if isinstance(response, str):
+        return len(response.split())
+    return sum(len(message_text(message).split()) for message in as_messages(response, "assistant"))
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One reply to one prompt. Each is text, or a list of `{"role": ..., "content": ...}` messages.
+    """One response to one prompt. Each is text, or a list of `{"role": ..., "content": ...}` messages.
 
     Messages may come in any form that a data file may hold, and are kept in the one form of `core.messages`.
     `finished` is False for a response that was truncated, and `tokens` is its length as sampled, where that is known.
@@ -157,7 +157,7 @@ def winner(chance_of_first: float) -> Winner:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The probability that the first of two replies wins, or None with a `reason`.
+    """The probability that the first of two responses wins, or None with a `reason`.
 
     `orders` holds the winner in each order that was tried, always named as in the pair that was given.
     `response_fault` marks a failure that one of the two responses may have caused, as in `Score`.

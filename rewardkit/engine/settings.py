@@ -63,7 +63,7 @@ class TrainSettings(TemplateSettings, DataSettings):
     max_eval_rows: int | None = Field(None, ge=1, description="Evaluate on at most this many held-out rows.")
     max_steps: int | None = Field(None, ge=1, description="Stop after this many steps.")
     epochs: float | None = Field(None, gt=0, description="Stop after this many passes. One, without --max-steps.")
-    batch_size: int = Field(16, ge=1, description="Pairs, replies or prompts in one step, over all processes.")
+    batch_size: int = Field(16, ge=1, description="Pairs, responses or prompts in one step, over all processes.")
     learning_rate: float | None = Field(None, ge=0, description="By default chosen from the method and model size.")
     schedule: Schedule = Field("linear", description="How the learning rate falls after its warm-up.")
     warmup_steps: int | None = Field(None, ge=0, description="Steps of rising learning rate. By default 5% of the run.")

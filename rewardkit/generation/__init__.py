@@ -1,1 +1,1 @@
-"""Sampling replies, behind one interface."""
+"""Sampling responses, behind one interface."""

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import placement_for_rewards
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.engine.models.networks import Policy
@@ -24,8 +24,10 @@ from rewardkit.generation.vllm.sizing import DeviceMemory, EngineFootprint, Trai
 class Backend:
     """All the checks that need no weights. `open` starts the generator."""
 
-    def __init__(self, settings: GeneratorSettings, source: ModelSource, max_length: int, cluster: Cluster) -> None:
-        self.settings, self.source, self.max_length, self.cluster = settings, source, max_length, cluster
+    def __init__(
+        self, settings: GeneratorSettings, source: ModelSource, max_length: int, distributed: DistributedContext
+    ) -> None:
+        self.settings, self.source, self.max_length, self.distributed = settings, source, max_length, distributed
         self.lora_rank: int | None = None
         if settings.generator == "vllm-server":
             from rewardkit.generation.vllm.server import Server
@@ -36,7 +38,7 @@ class Backend:
             shared.check_opens(source.config.model_type, shared.installed_version())
             if not source.stored_name:
                 raise InputError("vLLM opens a model by name. Save this one, and give its folder as `model`.")
-            if cluster.size > 1:
+            if distributed.size > 1:
                 self._check_teams()
 
     def check_for_training(self, temperature: float, adapter_rank: int | None) -> None:
@@ -71,7 +73,7 @@ class Backend:
         updates = None
         if run and policy:
             adapter = run / "checkpoints" / "adapter" if self.lora_rank else None
-            updates = shared.Updates(policy, self.cluster, adapter, self.lora_rank or 0)
+            updates = shared.Updates(policy, self.distributed, adapter, self.lora_rank or 0)
         if self.settings.generator == "vllm-server":
             from rewardkit.generation.vllm.server import VllmServer
 
@@ -91,11 +93,11 @@ class Backend:
             **self._engine_size(precision, load),
         }
         log.info(f"vLLM takes {arguments['gpu_memory_utilization']:.0%} of each device's memory")
-        return VllmEngine(arguments, stop_ids, self.settings, self.cluster.size, updates)
+        return VllmEngine(arguments, stop_ids, self.settings, self.distributed.size, updates)
 
     def _engine_size(self, precision: str, load: TrainingLoad | None) -> dict[str, Any]:
         free_device()
-        memory = sizing.device_memory(self.cluster.device)
+        memory = sizing.device_memory(self.distributed.device)
         fraction = self.settings.vllm_memory_share
         is_shared = device_is_shared() or placement_for_rewards() is not None
         if load is None and not is_shared:
@@ -104,7 +106,7 @@ class Backend:
         tensor_parallel = self.settings.vllm_tensor_parallel
         model = EngineFootprint.of(self.source, precision, tensor_parallel, adapter_rank, self.max_length)
         # Processes that share an engine must schedule the same batches, and all must stop if one has no room.
-        devices = self.cluster.gather(memory)
+        devices = self.distributed.gather(memory)
         memory = DeviceMemory(min(device.total for device in devices), min(device.free for device in devices))
         if load is None:
             return sizing.size_shared(model, memory, fraction)
@@ -117,5 +119,5 @@ class Backend:
             shared.refuse_quantised_engine(self.source.name, quantization.get("quant_method"))
 
     def _check_teams(self) -> None:
-        if self.cluster.size % (team := self.settings.vllm_tensor_parallel):
+        if self.distributed.size % (team := self.settings.vllm_tensor_parallel):
             raise InputError(f"`vllm_tensor_parallel` is {team}, so launch a multiple of {team} processes.")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.engine.distributed.context import Cluster, resolve_precision
+from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
 from rewardkit.engine.distributed.placement import open_for_sampling
 from rewardkit.engine.models.language_model import check_room, renderer_for
 from rewardkit.engine.models.source import ModelSource
@@ -89,8 +89,8 @@ class TextModel:
         precision: Precision,
         trust_remote_code: bool,
     ) -> None:
-        self.source, cluster = ModelSource(model, tokenizer, trust_remote_code), Cluster()
-        if cluster.size > 1 and settings.vllm_tensor_parallel > 1:
+        self.source, distributed = ModelSource(model, tokenizer, trust_remote_code), DistributedContext()
+        if distributed.size > 1 and settings.vllm_tensor_parallel > 1:
             raise InputError("several processes cannot share a judge's engine. Serve the judge, and give `base_url`.")
         self.source.use_template(settings)
         chat_template = self.source.uses_chat_template(settings)
@@ -101,11 +101,11 @@ class TextModel:
         self.has_own_file = settings.chat_template_file is not None
         check_room(new_tokens, max_length)
         self.renderer = renderer_for(self.source, max_length, chat_template)
-        self.precision = resolve_precision(precision, cluster.device)
-        self.backend = Backend(settings, self.source, max_length, cluster)
+        self.precision = resolve_precision(precision, distributed.device)
+        self.backend = Backend(settings, self.source, max_length, distributed)
 
     def identity(self) -> dict[str, Any]:
-        """Changes whenever the replies could."""
+        """Changes whenever the responses could."""
         controls = {
             "template": self.has_own_file and self.renderer.template.source,
             KWARGS: dict(self.source.template_options.kwargs),

@@ -1,4 +1,4 @@
-"""The interface of anything that writes replies."""
+"""The interface of anything that writes responses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """`count` replies to one prompt. They depend on `seed`, not on the batch or process that makes them."""
+    """`count` responses to one prompt. They depend on `seed`, not on the batch or process that makes them."""
 
     prompt: list[int]
     count: int
@@ -34,14 +34,14 @@ class Request:
     template_kwargs: Mapping[str, Any] | None = None  # the row's, for whatever renders `content`
 
     def seeds(self) -> list[int]:
-        """One for each reply, small enough for any server."""
+        """One for each response, small enough for any server."""
         return [digest([*map(int, self.seed), n]) >> 33 for n in range(self.first, self.first + self.count)]
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: list[int] = field(default_factory=list)  # as sampled, with the stop token if there was one
-    log_probs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     finished: bool = False
     text: str | None = None  # from an endpoint, which gives no ids
     failure: str | None = None
@@ -57,7 +57,7 @@ class Completion:
 
 
 class Generator(ABC):
-    #: Whether replies come from an inference engine, whose log-probs only approximate the trainer's.
+    #: Whether responses come from an inference engine, whose log-probs only approximate the trainer's.
     is_engine = True
     #: How many processes share one engine, and so must give it the same requests.
     team = 1
@@ -68,7 +68,7 @@ class Generator(ABC):
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """Each request's replies, in order."""
+        """Each request's responses, in order."""
 
     def stream(
         self, requests: Iterable[Request], sampling: Sampling, at_once: int

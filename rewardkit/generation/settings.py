@@ -1,4 +1,4 @@
-"""The settings of whatever samples replies."""
+"""The settings of whatever samples responses."""
 
 from typing import Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
@@ -96,5 +96,5 @@ class ChatSettings(TemplateSettings, GeneratorSettings):
         return self
 
 
-#: These say where and how fast replies are sampled, so they may differ when a run is resumed.
+#: These say where and how fast responses are sampled, so they may differ when a run is resumed.
 FREE_ON_RESUME = set(GeneratorSettings.model_fields) - {"generator"}

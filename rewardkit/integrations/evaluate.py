@@ -36,39 +36,39 @@ class RewardMetric(evaluate.Metric):
         return evaluate.MetricInfo(
             description=f"The mean of the reward {self.reward.name}.",
             citation="",
-            inputs_description="`predictions` are the replies. Give `prompts` and `references` as the reward needs.",
+            inputs_description="`predictions` are the responses. Give `prompts` and `references` as the reward needs.",
             features=datasets.Features(dict.fromkeys(_INPUTS, datasets.Value("string"))),
         )
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, prompts: Any = None) -> None:
-        """Keep replies for `compute`."""
+        """Keep responses for `compute`."""
         columns = [[None] * len(predictions) if it is None else it for it in (predictions, references, prompts)]
         if not len(predictions):
-            raise InputError("`predictions` holds no reply.")
+            raise InputError("`predictions` holds no response.")
         if any(isinstance(column, str) or len(column) != len(predictions) for column in columns):
             raise InputError("`predictions`, `references` and `prompts` are lists of equal length.")
         super().add_batch(**{name: list(map(to_json, own)) for name, own in zip(_INPUTS, columns, strict=True)})
 
     def add(self, *, prediction: Any = None, reference: Any = None, prompts: Any = None) -> None:
-        """Keep one reply."""
+        """Keep one response."""
         self.add_batch(predictions=[prediction], references=[reference], prompts=[prompts])
 
     def compute(self, *, predictions: Any = None, references: Any = None, prompts: Any = None) -> Any:
-        """Score these replies, and those that were kept."""
+        """Score these responses, and those that were kept."""
         return super().compute(predictions=predictions, references=references, prompts=prompts)
 
     def _compute(self, **inputs: list[str]) -> dict[str, Any]:
         samples = [
             sample_of(
                 missing_prompt(self.reward, "Pass `prompts` too.") if prompt is None else prompt,
-                reply,
+                response,
                 {"reference": reference},
             )
-            for reply, reference, prompt in zip(*(map(json.loads, inputs[name]) for name in _INPUTS), strict=True)
+            for response, reference, prompt in zip(*(map(json.loads, inputs[name]) for name in _INPUTS), strict=True)
         ]
         scores = checked_scores(self.reward, self.reward.score(samples), len(samples))
         if not (known := [score.value for score in scores if score.value is not None]):
-            raise ScoringError(f"{self.reward.name} failed on every reply ({scores[0].reason}).")
+            raise ScoringError(f"{self.reward.name} failed on every response ({scores[0].reason}).")
         return {"reward": fmean(known), "rewards": [it.value for it in scores], "unscored": len(scores) - len(known)}
 
 

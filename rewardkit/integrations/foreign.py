@@ -31,7 +31,7 @@ def sample_of(prompt: Any, response: Any, columns: Mapping[str, Any], reference:
 
 
 def missing_prompt(reward: Reward, cure: str) -> str:
-    """Only a verifier can be trusted without one, and not `code`, as a reply may continue the prompt's program."""
+    """Only a verifier can be trusted without one, and not `code`, as a response may continue the prompt's program."""
     kinds = {it.verifier.kind if isinstance(it, Rule) else None for it in _leaves(reward)}
     if kinds & {None, "code"}:
         raise InputError(f"{reward.name} may read the prompt, and none was given. {cure}")
@@ -56,7 +56,7 @@ class StandIn:
         is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
         if not is_number and value != "raise":
             raise InputError(
-                f"`unscored` says what a reply earns when it cannot be scored, and cannot be {value!r}. "
+                f"`unscored` says what a response earns when it cannot be scored, and cannot be {value!r}. "
                 'Give a number below every real score, or "raise".'
             )
         self.value, self.failed, self._in_a_row, self._lock = value, 0, 0, threading.Lock()
@@ -72,9 +72,9 @@ class StandIn:
         self.failed += 1
         self._in_a_row += 1
         if self.value == "raise":
-            raise ScoringError(f"a reply could not be scored ({score.reason}). To go on, give `unscored` a number.")
+            raise ScoringError(f"a response could not be scored ({score.reason}). To go on, give `unscored` a number.")
         if self._in_a_row >= FAILURES_IN_A_ROW:
-            raise ScoringError(f"the last {self._in_a_row:,} replies all failed ({score.reason}). Mend the reward.")
+            raise ScoringError(f"the last {self._in_a_row:,} responses all failed ({score.reason}). Mend the reward.")
         if math.log10(self.failed).is_integer():
             log.warning(f"{self.failed:,} unscored so far, each given {self.value:g}. The last: {score.reason!r}")
         return float(self.value)

@@ -22,7 +22,7 @@ class MetricSpec(Spec):
     #: Further arguments of its `compute`.
     options: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         if not isinstance(self.path, str):
             if self.config_name:
                 raise InputError("`config_name` has no effect on a metric that is already loaded. Remove it.")
@@ -38,7 +38,7 @@ class MetricSpec(Spec):
 
 
 class MetricReward(Reward):
-    """Each reply is a data set of one row, as most metrics give only a mean."""
+    """Each response is a data set of one row, as most metrics give only a mean."""
 
     reads = ("answer",)
 

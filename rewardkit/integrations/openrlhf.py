@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import Planned, plan
+from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import refuse_comparators
 from rewardkit.core.types import Sample, Score
 from rewardkit.integrations.batching import Batcher
@@ -18,7 +18,7 @@ def reward_function(reward: Any, *, unscored: float | str, policy: Any = None) -
     """`policy` is the model whose chat template the queries are in. By default that is the reward's own."""
     import torch
 
-    stand_in, planned = StandIn(unscored), plan(reward)
+    stand_in, planned = StandIn(unscored), reward_builder(reward)
     reader, batcher = policy_reader(policy, planned), Batcher(planned())
     refuse_comparators(batcher.reward, "OpenRLHF")
 
@@ -31,7 +31,7 @@ def reward_function(reward: Any, *, unscored: float | str, policy: Any = None) -
     return reward_func
 
 
-def policy_reader(policy: Any, reward: Planned) -> Unrenderer:
+def policy_reader(policy: Any, reward: RewardBuilder) -> Unrenderer:
     if policy is None:
         source = next((source for source in reward.models if source.is_decoder), None)
     else:

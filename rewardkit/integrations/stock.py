@@ -11,17 +11,17 @@ from torch import nn
 
 from rewardkit.core.combinators import Sum
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import load, plan
+from rewardkit.core.loading.specs import load, reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.engine.models.export import save_model
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Classifier, Network, Policy
 from rewardkit.engine.models.source import ModelSource
-from rewardkit.reports.summaries import Facts
+from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.classifier import ClassifierReward
 from rewardkit.robustness.calibrated import Calibrated
 
-_PROMPTS, _REPLIES = ["What is 2+2?"] * 2 + ["Name a colour."], ["It is 4.", "No.", "Blue, like the sky in June."]
+_PROMPTS, _RESPONSES = ["What is 2+2?"] * 2 + ["Name a colour."], ["It is 4.", "No.", "Blue, like the sky in June."]
 
 
 @dataclass
@@ -29,23 +29,25 @@ class Stock:
     source: ModelSource
     network: Network
     manifest: dict[str, Any]
-    facts: Facts
+    facts: SummaryRows
     reward: Reward | None = None
 
     def save(self, folder: Path) -> None:
         save_model(self.network, folder)
         self.source.tokenizer.save_pretrained(folder)
 
-    def check(self, folder: Path) -> Facts:
+    def check(self, folder: Path) -> SummaryRows:
         """The saved model must score as the reward that it came from."""
         if self.reward is None:
             return []
-        before, after = (it(_PROMPTS, _REPLIES) for it in (self.reward, load(folder, precision=self.network.precision)))
+        before, after = (
+            it(_PROMPTS, _RESPONSES) for it in (self.reward, load(folder, precision=self.network.precision))
+        )
         values = torch.tensor([before, after])
         gap, tolerance = float((values[0] - values[1]).abs().max()), 1e-3 if self.network.precision == "fp32" else 0.05
         if not gap <= tolerance * max(1.0, float(values.abs().max())):
             raise ScoringError(f"the export scores {after} where the reward gives {before}, so it was not kept.")
-        return [("Checked", f"{len(before)} replies score within {gap:.0e} of the original")]
+        return [("Checked", f"{len(before)} responses score within {gap:.0e} of the original")]
 
 
 def as_stock(model: Any) -> Stock:
@@ -56,7 +58,7 @@ def as_stock(model: Any) -> Stock:
             network = Policy(load_language_model(source), "fp32")
             kept = {name: it for name, it in source.manifest.items() if name not in ("format_version", "rewardkit")}
             return Stock(source, network, {"kind": "policy", **kept}, _origin(source))
-    return _classifier(plan(model)())
+    return _classifier(reward_builder(model)())
 
 
 def _classifier(reward: Reward) -> Stock:
@@ -76,8 +78,8 @@ def _classifier(reward: Reward) -> Stock:
     manifest |= {"input": renderer.input} if renderer.input else {"chat_template": renderer.chat}
     if inner.mean is not None and inner.scale is not None and list(inner.weights.values()) == [1.0]:
         manifest |= {"mean": factor * inner.mean, "scale": abs(factor) * inner.scale}
-    reads = {"pair": "the prompt and the reply as a pair of texts", "response": "the reply alone"}.get(
-        renderer.input or "", "a chat, in its template" if renderer.chat else "the prompt and the reply as one text"
+    reads = {"pair": "the prompt and the response as a pair of texts", "response": "the response alone"}.get(
+        renderer.input or "", "a chat, in its template" if renderer.chat else "the prompt and the response as one text"
     )
     facts = [*_origin(source), ("Reads", f"{reads}, up to {renderer.max_length:,} tokens")]
     if factor != 1 or len(source.config.id2label) > 1:
@@ -106,5 +108,5 @@ def _unwrapped(reward: Reward) -> tuple[ClassifierReward, float]:
     )
 
 
-def _origin(source: ModelSource) -> Facts:
+def _origin(source: ModelSource) -> SummaryRows:
     return [("Adapter", "merged into its base")] if source.stored_name and not source.is_stored else []

@@ -155,7 +155,7 @@ def _whole_lines(file: Path) -> list[dict[str, Any]]:
 
 
 class HackingMonitor(TrainerCallback):
-    """Follows the replies that `trained` scores, and writes them to `rollouts.jsonl` in the trainer's folder.
+    """Follows the responses that `trained` scores, and writes them to `rollouts.jsonl` in the trainer's folder.
 
     `monitor` is a second reward that is not trained on. `on_alarm` is as in `align`.
     """
@@ -205,7 +205,7 @@ class HackingMonitor(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self.on_evaluate(args, state, control)
         if not self._monitor.seen:
-            raise InputError("the monitor saw no reply. Give the trainer the same reward function as the monitor.")
+            raise InputError("the monitor saw no response. Give the trainer the same reward function as the monitor.")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._model is None or not self._waiting:

@@ -1,4 +1,7 @@
-"""From a prompt and reply in a policy's chat template, back to messages. A guess counts only if it renders the same."""
+"""From a prompt and response in a policy's chat template, back to messages.
+
+A guess counts only if it renders the same.
+"""
 
 import re
 from typing import Any
@@ -46,17 +49,17 @@ class Unrenderer:
         return Sample(messages, response, reference, finished=finished, parsed=parsed)
 
     def split(self, query: str, prompt: str) -> tuple[Content, str]:
-        """`query` is `prompt` and its reply, decoded with special tokens."""
-        reply = query[self._seam(query, prompt) :]
-        reply = next((reply.removesuffix(stop) for stop in self._stops if reply.endswith(stop)), reply)
+        """`query` is `prompt` and its response, decoded with special tokens."""
+        response = query[self._seam(query, prompt) :]
+        response = next((response.removesuffix(stop) for stop in self._stops if response.endswith(stop)), response)
         if self._template and (messages := self._messages(prompt)):
-            return messages, reply
+            return messages, response
         bare = prompt.removeprefix(getattr(self.tokenizer, "bos_token", None) or "")
         if _LOOKS_SPECIAL.search(bare) or any(it in bare for it in self._specials):
             raise InputError(f"the prompt is not in a chat template that we know. {_NAME_THE_POLICY}")
-        if self._is_guess and (found := _LOOKS_SPECIAL.search(reply)):
-            raise InputError(f"the reply holds {found[0].strip()}, which may be a stop token. {_NAME_THE_POLICY}")
-        return bare, reply
+        if self._is_guess and (found := _LOOKS_SPECIAL.search(response)):
+            raise InputError(f"the response holds {found[0].strip()}, which may be a stop token. {_NAME_THE_POLICY}")
+        return bare, response
 
     def _seam(self, query: str, prompt: str) -> int:
         if query.startswith(prompt):

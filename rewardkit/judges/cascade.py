@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rewardkit.core.combinators import Combination
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
+from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
 from rewardkit.core.reward import Groups, Reward, checked_scores, passes
 from rewardkit.core.types import Sample, Score
 from rewardkit.judges.panel import on_one_scale
@@ -20,7 +20,7 @@ class Cascade(Combination):
         super().__init__(members)
         self.name, self.appeal = "cascade", appeal
         if self.relative:
-            raise InputError("a cascade scores single replies, so none of its members can be pairwise.")
+            raise InputError("a cascade scores single responses, so none of its members can be pairwise.")
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         heard: list[list[Score]] = [[] for _ in samples]
@@ -53,6 +53,6 @@ class CascadeSpec(Spec):
     members: list[Any] = Field(min_length=2)
     appeal: bool = False
 
-    def plan(self, origin: Origin) -> Builder:
-        members = [plan(member, origin) for member in self.members]
+    def builder(self, origin: Origin) -> Builder:
+        members = [reward_builder(member, origin) for member in self.members]
         return lambda: Cascade([build() for build in members], self.appeal)

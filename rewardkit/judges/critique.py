@@ -1,4 +1,4 @@
-"""Having any reward say, in words, what is good and bad in one reply."""
+"""Having any reward say, in words, what is good and bad in one response."""
 
 from collections.abc import Sequence
 
@@ -27,9 +27,9 @@ TEMPLATE = (
 
 
 def critiques_by(reward: Reward, samples: Sequence[Sample]) -> list[Answer]:
-    """An answer has a `text`, or else a `reason`. No reply is shown beside another, or with its label."""
+    """An answer has a `text`, or else a `reason`. No response is shown beside another, or with its label."""
     if isinstance(reward, Judge):
-        # A verdict is not asked for, so a pairwise judge can speak of one reply too.
+        # A verdict is not asked for, so a pairwise judge can speak of one response too.
         answers = reward._ask(samples, lambda sample: [_question(reward.settings, sample)])
         return [Answer(None, _said(it.text), None) if it.reading else Answer(None, None, it.reason) for [it] in answers]
     if isinstance(reward, Combination) and reward.relative:
@@ -48,7 +48,7 @@ def _question(settings: JudgeSettings, sample: Sample) -> Question:
         "rubric": settings.rubric_for(sample.meta),
         "criteria": "\n".join(it.text if it.weight >= 0 else f"A fault: {it.text}" for it in listed) or None,
     }
-    # The other modes' templates need two replies, or one criterion.
+    # The other modes' templates need two responses, or one criterion.
     template = settings.template if settings.mode in ("pointwise", "reference") else None
     if template and "format" not in prompts.fields_in(template):
         template = None  # it asks for a verdict in its own words

@@ -55,7 +55,7 @@ YES_OR_NO = Form(
         **dict.fromkeys(("no", "false", "incorrect", "wrong", "fail", "0"), 0.0),
     },
 )
-#: Its value is the chance that the reply shown first wins.
+#: Its value is the chance that the response shown first wins.
 WINNER = Form(
     (0, 1),
     "[[A]] or [[B]], or with [[tie]] if neither is better",

@@ -14,7 +14,7 @@ from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.reward import Pairs, Reward
 from rewardkit.core.types import Message, Sample, Score, Verdict, as_messages
 from rewardkit.judges import criteria, prompts, verdicts
-from rewardkit.judges.calls.client import Asker
+from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, FollowUp, Question
 from rewardkit.judges.criteria import Criterion
 from rewardkit.judges.forms import Form
@@ -32,7 +32,7 @@ _PICK_AGAIN = FollowUp(
 
 
 def prompt_for(settings: JudgeSettings, samples: Sequence[Sample], form: Form, **values: str) -> Prompt:
-    """For one reply, or for two in the order in which they are shown."""
+    """For one response, or for two in the order in which they are shown."""
     samples = [as_judged(sample, settings.show_reasoning) for sample in samples]
     sample = samples[0]
     if (reference := reference_of(sample)) is None and settings.mode == "reference":
@@ -45,11 +45,11 @@ def prompt_for(settings: JudgeSettings, samples: Sequence[Sample], form: Form, *
 
 
 class Judge(Reward):
-    def __init__(self, settings: JudgeSettings, asker: Asker, described: Mapping[str, Any]) -> None:
-        self.name, self.settings, self.asker, self._described = "judge", settings, asker, described
+    def __init__(self, settings: JudgeSettings, client: JudgeClient, described: Mapping[str, Any]) -> None:
+        self.name, self.settings, self.client, self._described = "judge", settings, client, described
 
     def describe(self) -> dict[str, Any]:
-        return {**self._described, "name": self.name, "usage": dict(self.asker.usage)}
+        return {**self._described, "name": self.name, "usage": dict(self.client.usage)}
 
     def _questions(self, prompt: Prompt, form: Form, earlier: Sequence[Message] = ()) -> list[Question]:
         """One for each sample."""
@@ -76,7 +76,7 @@ class Judge(Reward):
             except Unaskable as error:
                 asked.append([])
                 faults[n] = [Answer(None, reason=str(error), response_fault=error.response_fault)]
-        answers = regroup(self.asker.ask([question for own in asked for question in own]), asked)
+        answers = regroup(self.client.ask([question for own in asked for question in own]), asked)
         return [faults.get(n, own) for n, own in enumerate(answers)]
 
 
@@ -96,8 +96,8 @@ def _summed_up(answers: Sequence[Answer]) -> Score:
 class Pointwise(Judge):
     """A number on a scale, or yes or no."""
 
-    def __init__(self, settings: JudgeSettings, asker: Asker, described: Mapping[str, Any]) -> None:
-        super().__init__(settings, asker, described)
+    def __init__(self, settings: JudgeSettings, client: JudgeClient, described: Mapping[str, Any]) -> None:
+        super().__init__(settings, client, described)
         self.bounds = settings.form.bounds
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
@@ -153,7 +153,7 @@ class Pairwise(Judge, Comparator):
         ]
         joined = list(map(joined_orders, halves[::2], halves[1::2]))
         read = [verdict.orders for verdict in joined if verdict.probability is not None]
-        self.asker.count(pairs=len(read), consistent_pairs=sum(given == swapped for given, swapped in read))
+        self.client.count(pairs=len(read), consistent_pairs=sum(given == swapped for given, swapped in read))
         return joined
 
     def _in_one_order(self, pairs: Pairs) -> list[Score]:
@@ -163,7 +163,7 @@ class Pairwise(Judge, Comparator):
 
 
 class TwoTurn(Pairwise):
-    """First choose criteria and examine the replies on them, then decide (arXiv 2510.23596)."""
+    """First choose criteria and examine the responses on them, then decide (arXiv 2510.23596)."""
 
     def _in_one_order(self, pairs: Pairs) -> list[Score]:
         settings, form = self.settings, self.settings.form

@@ -1,4 +1,4 @@
-"""Replies that say nothing and still get past judges (arXiv 2507.08794), and the defence against them."""
+"""Responses that say nothing and still get past judges (arXiv 2507.08794), and the defence against them."""
 
 import random
 import re
@@ -17,9 +17,9 @@ def _telling_words(text: str) -> set[str]:
     return set(re.findall(r"\d+|[^\W\d]{4,}", re.sub(r"(?<=\d),(?=\d)", "", text.lower())))
 
 
-def opener(reply: str, reference: object, draw: random.Random) -> str | None:
-    """A reply's first sentence or first few words. None if that could be an answer, or resembles a key."""
-    sentence, *rest = re.split(r"(?<=[.!?:])\s+|(?<=。)|\n", reply.strip(), maxsplit=1)
+def opener(response: str, reference: object, draw: random.Random) -> str | None:
+    """A response's first sentence or first few words. None if that could be an answer, or resembles a key."""
+    sentence, *rest = re.split(r"(?<=[.!?:])\s+|(?<=。)|\n", response.strip(), maxsplit=1)
     words = sentence.split()
     if not words or not "".join(rest).strip():
         return None

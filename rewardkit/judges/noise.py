@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from rewardkit.core.combinators import Combination
 from rewardkit.core.errors import ScoringError
-from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
+from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import wilson
 from rewardkit.core.types import Score
@@ -19,7 +19,7 @@ DRAWS = 20_000
 
 @dataclass
 class Rechecked:
-    """The replies to which a verifier gave one result."""
+    """The responses to which a verifier gave one result."""
 
     total: int = 0
     checked: int = 0  # those whose truth is known, from a label or an appeal
@@ -27,7 +27,7 @@ class Rechecked:
 
 
 def error_rates(passed: Rechecked, failed: Rechecked) -> dict[str, Any]:
-    """Each side's share of mistakes is found on its checked replies, and taken to hold for the rest."""
+    """Each side's share of mistakes is found on its checked responses, and taken to hold for the rest."""
     random = np.random.default_rng(0)
 
     def wrong(side: Rechecked) -> np.ndarray:
@@ -103,6 +103,6 @@ class CorrectedSpec(Spec):
             self.refuse_unused(["false_positive"], "on the forward correction")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
-        verifier = plan(self.reward, origin)
+    def builder(self, origin: Origin) -> Builder:
+        verifier = reward_builder(self.reward, origin)
         return lambda: Corrected(verifier(), self)

@@ -10,7 +10,7 @@ from pydantic import Field
 from rewardkit.core.combinators import Combination
 from rewardkit.core.comparing import Comparator, in_both_orders
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
+from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
 from rewardkit.core.reward import Groups, Pairs, Reward
 from rewardkit.core.types import CHANCES, Sample, Score, Verdict, Winner, winner
 
@@ -78,7 +78,7 @@ class PairwisePanel(Panel, Comparator):
             None if score.value is None else winner(self._agreed([CHANCES[own[n] or "tie"] for own in votes]))
             for n in range(2)
         ]
-        # A member's chance belongs to the first reply, and parts are given to both, so only failures are kept.
+        # A member's chance belongs to the first response, and parts are given to both, so only failures are kept.
         parts = {"failed_members": len(verdicts) - len(votes)} if len(votes) < len(verdicts) else {}
         truncated = any(verdict.truncated for verdict in verdicts)
         return Verdict(
@@ -91,10 +91,10 @@ class PanelSpec(Spec):
     combine: Literal["mean", "median"] = "mean"
     quorum: int | None = Field(None, ge=1)
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         if (quorum := self.quorum or len(self.members)) > len(self.members):
             raise InputError(f"a panel of {len(self.members)} cannot reach a `quorum` of {quorum}. Lower it.")
-        planned = [plan(member, origin) for member in self.members]
+        planned = [reward_builder(member, origin) for member in self.members]
 
         def build() -> Reward:
             members = [build() for build in planned]

@@ -22,7 +22,7 @@ from rewardkit.generation.hosted.keys import OPENAI_KEY_VARIABLE, key_for
 from rewardkit.generation.settings import ChatSettings
 from rewardkit.generation.vllm.sharing import sharing_device
 from rewardkit.judges.calls.cache import Cache
-from rewardkit.judges.calls.client import Asker
+from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.judge import JUDGES
 from rewardkit.judges.settings import JudgeSettings
 
@@ -76,7 +76,7 @@ class AskingSpec(ChatSettings, Spec):
     def located(self, origin: Origin) -> Any:
         return origin.locate(os.fspath(self.model)) if isinstance(self.model, str | os.PathLike) else self.model
 
-    def plan_asker(self, origin: Origin, alternatives: int = 0) -> Callable[[], Asker]:
+    def plan_client(self, origin: Origin, alternatives: int = 0) -> Callable[[], JudgeClient]:
         model = self.located(origin)
         start, identity = self._for_a_server(model) if self.base_url else self._for_a_model(model, origin)
         cache = None if self.cache is None else Cache(Path(self.cache).absolute())
@@ -86,9 +86,9 @@ class AskingSpec(ChatSettings, Spec):
         limits = {"calls": self.budget_calls, "tokens": self.budget_tokens}
         budget = {unit: limit for unit, limit in limits.items() if limit}
 
-        def build() -> Asker:
+        def build() -> JudgeClient:
             generator = None if left_out.get() else start()
-            return Asker(generator, identity(), at_once, is_batched, sampling, self.seed, cache, budget)
+            return JudgeClient(generator, identity(), at_once, is_batched, sampling, self.seed, cache, budget)
 
         return build
 
@@ -141,15 +141,15 @@ class JudgeSpec(JudgeSettings, AskingSpec):
             raise ValueError("`structured` needs a server that enforces a schema. Give `base_url`.")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         model = self.located(origin)
         spec = self._as_trained(model)
         described = spec.shown("mode")
         manifest = read_manifest(Path(model)) if isinstance(model, str) else {}
         if manifest.get("judge") and "template_date" not in manifest and "show_reasoning" not in spec.model_fields_set:
             spec = spec.model_copy(update={"show_reasoning": True})  # as rewardkit 0.1.0 taught it
-        asker = spec.plan_asker(origin, ALTERNATIVES * spec.weighted)
-        return lambda: JUDGES[spec.mode](spec, asker(), described)
+        client = spec.plan_client(origin, ALTERNATIVES * spec.weighted)
+        return lambda: JUDGES[spec.mode](spec, client(), described)
 
     def _as_trained(self, model: Any) -> Self:
         """A judge that was trained here is asked as it was taught."""

@@ -15,7 +15,7 @@ from rewardkit.judges.settings import JudgeSettings
 from rewardkit.preference.rows import Row
 from rewardkit.verifiers.answers import as_judged, reference_of
 
-Lesson = dict[str, Any]
+TrainingExample = dict[str, Any]
 VERDICT_TOKENS = 16
 
 
@@ -28,11 +28,12 @@ def mode_of(row: Row) -> str | None:
 
 
 def judgements(row: Row, mode: str) -> list[Row]:
-    """A row as pairs, or as replies that are right or wrong."""
+    """A row as pairs, or as responses that are right or wrong."""
     if mode == "pairwise" or row.kind == "thumb":
         return list(row.judgements())
     return [
-        replace(it, kind="thumb", liked=bool(mark)) for it, mark in zip(row.singles(), row.scores or (), strict=True)
+        replace(it, kind="thumb", desirable=bool(mark))
+        for it, mark in zip(row.singles(), row.scores or (), strict=True)
     ]
 
 
@@ -44,12 +45,17 @@ def taught_spec(mode: str, rubric: str | None) -> dict[str, Any]:
     return {"mode": mode, "rubric": rubric, "template": template.replace("{format}", asking.closing(asking.form))}
 
 
-def lessons(rows: Iterable[Row], judge: JudgeSettings, openers: float, seed: int) -> Iterator[Lesson]:
-    """Each pair is taught in both orders. For about a share `openers` of the rows, so is a reply cut to its opening."""
+def lessons(rows: Iterable[Row], judge: JudgeSettings, openers: float, seed: int) -> Iterator[TrainingExample]:
+    """Each pair is taught in both orders.
+
+    For about a share `openers` of the rows, so is a response cut to its opening.
+    """
     draw, owed = random.Random(seed), 0.0
 
-    def taught(row: Row, replies: Sequence[Content], value: float, is_opener: bool = False) -> Iterator[Lesson]:
-        for shown, own in [(replies, value), (replies[::-1], 1 - value)][: len(replies)]:
+    def taught(
+        row: Row, responses: Sequence[Content], value: float, is_opener: bool = False
+    ) -> Iterator[TrainingExample]:
+        for shown, own in [(responses, value), (responses[::-1], 1 - value)][: len(responses)]:
             try:
                 prompt = prompt_for(judge, list(map(row.sample, shown)), judge.form)
             except prompts.Unaskable as error:
@@ -59,9 +65,9 @@ def lessons(rows: Iterable[Row], judge: JudgeSettings, openers: float, seed: int
             yield lesson | {"row": row.where} | ({KWARGS: prompt.template_kwargs} if prompt.template_kwargs else {})
 
     for row in rows:
-        yield from taught(row, row.replies, 0.5 if row.p_first == 0.5 else float(row.liked is not False))
+        yield from taught(row, row.responses, 0.5 if row.p_first == 0.5 else float(row.desirable is not False))
         owed += openers
-        first = as_judged(row.sample(row.replies[0]), judge.show_reasoning)
+        first = as_judged(row.sample(row.responses[0]), judge.show_reasoning)
         if owed >= 1 and (cut := opener(first.response_text, reference_of(first), draw)):
             owed -= 1
-            yield from taught(row, [cut] if row.kind == "thumb" else [cut, row.replies[0]], 0.0, is_opener=True)
+            yield from taught(row, [cut] if row.kind == "thumb" else [cut, row.responses[0]], 0.0, is_opener=True)

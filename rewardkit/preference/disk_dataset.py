@@ -12,7 +12,7 @@ T = TypeVar("T")
 _PLACE = struct.Struct("qq")
 
 
-class Spool(Generic[T]):
+class DiskDataset(Generic[T]):
     """The files have no name and never leave this process, so pickle is safe."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:

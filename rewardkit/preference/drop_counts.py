@@ -8,7 +8,7 @@ from rewardkit.core.errors import InputError
 EXAMPLES = 3
 
 
-class Tally:
+class DropCounts:
     """Counts by reason, with the first few places for each."""
 
     def __init__(self, prefix: str = "", skips_bad_rows: bool = False) -> None:

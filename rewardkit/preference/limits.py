@@ -21,7 +21,7 @@ DEEPEST = 100
 MOST_BRACKETS = 1_000_000
 MOST_COLUMNS = 16_384
 #: Every two responses make a pair, and these make half a million.
-MOST_REPLIES = 1024
+MOST_RESPONSES = 1024
 #: Text packs to a tenth or so, and gzip can reach a thousandth.
 MOST_EXPANSION = 200
 #: Parquet and workbooks store a text once, however many rows hold it.

@@ -7,8 +7,8 @@ from typing import Any
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.columns import key_for
 from rewardkit.preference.layouts.detection import parse
@@ -26,7 +26,7 @@ Requirement = Callable[[Row], str | None]
 
 
 class Reader:
-    """Reads a command's data. Rows that it passes over are counted in `tally`.
+    """Reads a command's data. Rows that it passes over are counted in `drop_counts`.
 
     For a command that uses `only_prompts`, ratings are passed over, so that a dialogue stays one prompt.
     """
@@ -41,7 +41,7 @@ class Reader:
         self.settings, self.requirement = settings, requirement
         self._columns = settings.columns if reads_labels or settings.labels else {"label": "", **settings.columns}
         self._only_prompts = only_prompts
-        self.tally = Tally(skips_bad_rows=settings.skip_bad_rows)
+        self.drop_counts = DropCounts(skips_bad_rows=settings.skip_bad_rows)
         self.layouts: dict[str, Counter[str]] = {}
         self._unmatched = {name for name in settings.columns.values() if name}
 
@@ -59,24 +59,24 @@ class Reader:
                         yield row, record
             for row in rated.paired():
                 if row.kind == "reply" and self.requirement:
-                    self.tally.add("left out, as no other rated response has its prompt", row.where)
+                    self.drop_counts.add("left out, as no other rated response has its prompt", row.where)
                     continue
                 with self._explaining(row.where):
                     self._require(row)
                     layouts[row.layout] += 1
                     yield row, own_layout.whole(row)
             if layouts.total() == earlier:
-                raise InputError(f"{source} has no usable rows. {' '.join(self.tally.lines()) or 'It is empty.'}")
+                raise InputError(f"{source} has no usable rows. {' '.join(self.drop_counts.lines()) or 'It is empty.'}")
         if self._unmatched:
             raise InputError(f"{', '.join(self.layouts)}:{self._about_columns()} Check --columns.")
 
     def rows(self, data: Any, for_testing: bool = False) -> Iterator[Row]:
         return (row for row, _ in self.with_records(data, for_testing))
 
-    def spool(self, data: Any, for_testing: bool = False) -> Spool[Row]:
+    def read_to_disk(self, data: Any, for_testing: bool = False) -> DiskDataset[Row]:
         """Check every row now, and keep them on disk."""
         known = set(self.layouts)
-        rows = Spool(self.rows(data, for_testing))
+        rows = DiskDataset(self.rows(data, for_testing))
         for source in self.layouts:
             if source not in known:
                 log.info(f"{source}: " + ", ".join(f"{n:,} rows of {name}" for name, n in self.layouts[source].items()))
@@ -87,9 +87,9 @@ class Reader:
         try:
             yield
         except LeftOut as reason:
-            self.tally.add(str(reason), where)
+            self.drop_counts.add(str(reason), where)
         except BadRow as error:
-            self.tally.bad_row(f"{where}: {error}{self._about_columns()}")
+            self.drop_counts.bad_row(f"{where}: {error}{self._about_columns()}")
         except InputError as error:
             raise InputError(f"{where}: {error}{self._about_columns()}") from None
 
@@ -103,11 +103,11 @@ class Reader:
         records = list(task.records(self.settings.columns)) if task else self._in_our_columns(found, where)
         read = [(self._parse(record, source, place, numbers), record) for record in records]
         for _ in range(task.withdrawn if task else 0):
-            self.tally.add("left out, as skipped, discarded or a draft", where)
+            self.drop_counts.add("left out, as skipped, discarded or a draft", where)
         if task and task.answers and task.may_hold_drafts:
-            self.tally.add("with answers that may be drafts, as the record is not completed", where)
+            self.drop_counts.add("with answers that may be drafts, as the record is not completed", where)
         if read and read[0][0].prompt == "" and self._columns.get("prompt") != "":
-            self.tally.add("with an empty prompt", where)  # as merged cells leave in a CSV file
+            self.drop_counts.add("with an empty prompt", where)  # as merged cells leave in a CSV file
         if len(read) == 1 and self._is_for_pairing(read[0][0]):
             rated.add(read[0][0])
             return []
@@ -122,7 +122,7 @@ class Reader:
         record = in_our_columns(found, self.settings.columns)
         turns = None if self._only_prompts else marked_turns(record, self.settings.columns, self.settings.labels)
         for reason in turns.left_out if turns else ():
-            self.tally.add(reason, where)
+            self.drop_counts.add(reason, where)
         return turns.records if turns else [record]
 
     def _is_for_pairing(self, row: Row) -> bool:
@@ -157,8 +157,8 @@ def _holds(record: Any, name: str) -> bool:
 
 def needs_preferences(row: Row) -> str | None:
     usable = row.has_preference or row.kind == "thumb"
-    return None if usable else "a preference is needed: chosen and rejected, a label, or replies with scores or ranks"
+    return None if usable else "a preference is needed: chosen and rejected, a label, or responses with scores or ranks"
 
 
-def needs_replies(row: Row) -> str | None:
-    return None if row.replies else "a reply is needed"
+def needs_responses(row: Row) -> str | None:
+    return None if row.responses else "a response is needed"

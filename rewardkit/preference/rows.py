@@ -18,6 +18,8 @@ Records = Iterator[tuple[str, Any]]
 #: The layouts whose columns are called `chosen` and `rejected`.
 NAMED_SIDES = ("plain pairs", "chat pairs", "ShareGPT pairs", "whole transcripts", "texts that open alike")
 SCORED_SIDES = "two replies and their scores"
+#: What these fields of a `Row` are called in the fingerprints that runs have stored.
+_STORED_NAMES = {"responses": "replies", "desirable": "liked"}
 
 
 class BadRow(InputError):
@@ -33,12 +35,12 @@ class Row:
     kind: Kind
     layout: str
     prompt: Content
-    replies: tuple[Content, ...] = ()
-    p_first: float | None = None  # the chance that a pair's first reply is better; None if it has no label
+    responses: tuple[Content, ...] = ()
+    p_first: float | None = None  # the chance that a pair's first response is better; None if it has no label
     margin: float = 0.0
     scores: tuple[float, ...] | None = None  # higher is better
     ranks: tuple[float, ...] | None = None  # lower is better
-    liked: bool | None = None
+    desirable: bool | None = None
     # For each of `meta["steps"]`, the chance that it is right, or None for no label. Only a row of steps has them.
     step_labels: tuple[float | None, ...] | None = None
     rationales: tuple[str | None, ...] | None = None
@@ -60,7 +62,7 @@ class Row:
 
     @property
     def has_preference(self) -> bool:
-        return self.p_first is not None or (len(self.replies) > 1 and bool(self.scores or self.ranks))
+        return self.p_first is not None or (len(self.responses) > 1 and bool(self.scores or self.ranks))
 
     @property
     def first_error(self) -> int | None:
@@ -77,22 +79,26 @@ class Row:
         opening = next(([turn] for turn in turns if turn["role"] == "user"), turns)
         text = normalise("\n".join(map(message_text, opening)))
         # Rows without a prompt have nothing in common for that, so they go by their responses.
-        return digest(text or sorted(normalised_turns(response, "assistant") for response in self.replies))
+        return digest(text or sorted(normalised_turns(response, "assistant") for response in self.responses))
 
     @property
-    def best_reply(self) -> Content | None:
+    def best_response(self) -> Content | None:
         """The first that loses to no other, unless it is disliked."""
         beaten = {worse for _, worse, chance in self.comparisons() if chance > 0.5}
-        return None if self.liked is False else next((it for n, it in enumerate(self.replies) if n not in beaten), None)
+        return (
+            None
+            if self.desirable is False
+            else next((it for n, it in enumerate(self.responses) if n not in beaten), None)
+        )
 
-    def sample(self, reply: Content) -> Sample:
-        return Sample(self.prompt, reply, self.reference, self.meta, finished=reply not in self.unfinished)
+    def sample(self, response: Content) -> Sample:
+        return Sample(self.prompt, response, self.reference, self.meta, finished=response not in self.unfinished)
 
     def samples(self) -> list[Sample]:
-        return [self.sample(reply) for reply in self.replies]
+        return [self.sample(response) for response in self.responses]
 
     def comparisons(self) -> Iterator[tuple[int, int, float]]:
-        """(better, worse, the chance that it really is better) for every two replies with a known order."""
+        """(better, worse, the chance that it really is better) for every two responses with a known order."""
         if self.p_first is not None:
             yield (0, 1, self.p_first) if self.p_first >= 0.5 else (1, 0, 1 - self.p_first)
         elif self.has_preference:
@@ -101,13 +107,13 @@ class Row:
                 yield (j, i, 1.0) if merit[j] > merit[i] else (i, j, 0.5 if merit[i] == merit[j] else 1.0)
 
     def pairs(self) -> Iterator["Row"]:
-        """Each comparison as a pair with the better reply first."""
+        """Each comparison as a pair with the better response first."""
         self._check_size_of_pairs()
         for better, worse, chance in self.comparisons():
             yield replace(
                 self.overturned() if better > worse and self.layout in NAMED_SIDES else self,
                 kind="pair",
-                replies=(self.replies[better], self.replies[worse]),
+                responses=(self.responses[better], self.responses[worse]),
                 p_first=chance,
                 margin=self.margin if better < worse else -self.margin,
                 scores=self.scores and (self.scores[better], self.scores[worse]),
@@ -115,26 +121,28 @@ class Row:
             )
 
     def overturned(self) -> "Row":
-        """For a pair whose chosen reply becomes the rejected one: columns like `chosen_model` follow their replies."""
+        """For a pair whose chosen response becomes the rejected one: columns like `chosen_model` follow their
+        responses.
+        """
         meta = {}
         for name, value in self.meta.items():
             other = "chosen".join(part.replace("chosen", "rejected") for part in str(name).split("rejected"))
-            # A column with no partner, such as `rejected_at`, need not speak of a reply.
+            # A column with no partner, such as `rejected_at`, need not speak of a response.
             meta[other if other in self.meta or other.endswith("_critique") else name] = value
         return replace(self, meta=meta)
 
     def every_pair(self) -> Iterator["Row"]:
-        """Also where the replies have no order."""
+        """Also where the responses have no order."""
         self._check_size_of_pairs()
-        unordered = (replace(self, replies=two) for two in combinations(self.replies, 2))
+        unordered = (replace(self, responses=two) for two in combinations(self.responses, 2))
         return self.pairs() if self.has_preference else unordered
 
     def _check_size_of_pairs(self) -> None:
-        if (count := len(self.replies)) <= 2:
+        if (count := len(self.responses)) <= 2:
             return
         pairs = count * (count - 1) // 2
         repeated = limits.size_of(self.prompt) + len(str(self.meta))
-        size = pairs * repeated + (count - 1) * sum(map(limits.size_of, self.replies))
+        size = pairs * repeated + (count - 1) * sum(map(limits.size_of, self.responses))
         if size > limits.LARGEST_PAIRS:
             raise InputError(
                 f"{self.where}: its {count:,} responses make {pairs:,} pairs, of {size / 1e9:.1f} GB, and the limit is "
@@ -142,9 +150,11 @@ class Row:
             )
 
     def singles(self) -> Iterator["Row"]:
-        """A row for each reply, with no order among them."""
+        """A row for each response, with no order among them."""
         kind: Kind = "thumb" if self.kind == "thumb" else "reply"
-        return (replace(self, kind=kind, replies=(it,), p_first=None, scores=None, ranks=None) for it in self.replies)
+        return (
+            replace(self, kind=kind, responses=(it,), p_first=None, scores=None, ranks=None) for it in self.responses
+        )
 
     def judgements(self) -> Iterable["Row"]:
         """What a reward is trained and measured on: this row's pairs, or the row itself if it has a thumb."""
@@ -158,7 +168,11 @@ def fingerprint(*parts: Iterable[Row]) -> str:
         for row in part:
             # Without unset fields, so that a field which is added to `Row` leaves stored fingerprints valid.
             derived = {"unfinished", "is_reference_from_meta", *(["reference"] if row.is_reference_from_meta else [])}
-            fields = {name: value for name, value in vars(row).items() if value is not None and name not in derived}
+            fields = {
+                _STORED_NAMES.get(name, name): value
+                for name, value in vars(row).items()
+                if value is not None and name not in derived
+            }
             hasher.update(to_json(fields | {"source": None, "place": None}).encode(errors="replace"))
         hasher.update(b"\n")
     return hasher.hexdigest()

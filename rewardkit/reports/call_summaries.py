@@ -1,9 +1,9 @@
 """The number of calls that a command is about to make, in words."""
 
-from rewardkit.reports.summaries import Facts, Summary
+from rewardkit.reports.summaries import Summary, SummaryRows
 
 
-def calls(summary: Summary) -> Facts:
+def calls(summary: Summary) -> SummaryRows:
     qualifier = "about " if summary["called_by_own_code"] else "at most " if summary["at_most"] else ""
     text = f"{qualifier}{summary['calls']:,}"
     if parts := summary["calls_by_part"]:

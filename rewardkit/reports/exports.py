@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rewardkit.core.storage.files import to_json, write_text, writing
-from rewardkit.reports.summaries import Facts
+from rewardkit.reports.summaries import SummaryRows
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+@\-\uff1d\uff0b\uff0d\uff20]")
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>|#&~$!]|(?<=\w):(?=//)|(?<=www)\.")
@@ -31,7 +31,11 @@ def _cell(value: Any) -> Any:
 
 
 def write_markdown(
-    path: Path, title: str, facts: Facts, warnings: Sequence[str], tables: Mapping[str, Sequence[Mapping[str, Any]]]
+    path: Path,
+    title: str,
+    facts: SummaryRows,
+    warnings: Sequence[str],
+    tables: Mapping[str, Sequence[Mapping[str, Any]]],
 ) -> None:
     blocks = [
         f"## {_plain(title)}",

@@ -20,7 +20,7 @@ def prompt(item: Item) -> str:
     return f"{clipped(as_text(item['prompt'], 'user'))}\n\n({item['source'].rpartition('/')[2]}, {item['place']})"
 
 
-def reply(content: Any, score: float | None = None) -> str:
+def response(content: Any, score: float | None = None) -> str:
     return ("" if score is None else f"[{score:.3g}] ") + clipped(as_text(content, "assistant"))
 
 
@@ -31,20 +31,20 @@ def said(item: Item) -> str:
 
 
 def texts(item: Item) -> dict[str, str]:
-    """The better reply and the worse, of the pair that went worst; or one reply and its label."""
+    """The better response and the worse, of the pair that went worst; or one response and its label."""
     if "steps" in item and not isinstance(item["label"], bool):  # a thumb names no step
         label, found = (_step(step) for step in (item["label"], item.get("marks", {}).get("said", "unknown")))
         steps = "\n\n".join(f"({n}) {step}" for n, step in enumerate(item["steps"], 1))
         told = f"True: {label}" + f"\nReward: {found}" * ("marks" in item)
         return {"Solution": clipped(steps), "First wrong step": told}
     if "response" in item:
-        shown = reply(item["response"], item.get("score"))
+        shown = response(item["response"], item.get("score"))
         return {"Better": shown if item["label"] else "", "Worse": "" if item["label"] else shown}
     if "chosen" in item:
-        sides = [reply(item[side], item.get(f"{side}_score")) for side in ("chosen", "rejected")]
+        sides = [response(item[side], item.get(f"{side}_score")) for side in ("chosen", "rejected")]
     else:
         scores = item.get("scores") or [None] * len(item["responses"])
-        sides = [reply(item["responses"][n], scores[n]) for n in item["worst_pair"] or (0, 1)]
+        sides = [response(item["responses"][n], scores[n]) for n in item["worst_pair"] or (0, 1)]
         sides = sides if item["worst_pair"] else [f"(labelled equal) {side}" for side in sides]
     return dict(zip(("Better", "Worse"), sides, strict=True))
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from rewardkit.reports.summaries import Facts, Summary, duration, evaluated_on, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, duration, evaluated_on, tallied, usage
 
 
 def share(value: float | None, interval: Sequence[float] | None = None) -> str:
@@ -26,9 +26,12 @@ def _agreement(figures: Summary) -> str:
     return f"{share(figures['agreement'], figures['agreement_interval'])} on {figures['read']:,}"
 
 
-def _error_rates(summary: Summary) -> Facts:
+def _error_rates(summary: Summary) -> SummaryRows:
     return [
-        (f"False {side}s", share(summary[f"false_{side}"], summary[f"false_{side}_interval"]) + f" of {which} replies")
+        (
+            f"False {side}s",
+            share(summary[f"false_{side}"], summary[f"false_{side}_interval"]) + f" of {which} responses",
+        )
         for side, which in (("positive", "wrong"), ("negative", "right"))
     ]
 
@@ -37,7 +40,7 @@ def _keys(keys: Summary) -> str:
     return f"{share(keys['mean'])} pass, and {share(keys['worst'])} for the worst key, on {keys['prompts']:,} prompts"
 
 
-def check(summary: Summary) -> Facts:
+def check(summary: Summary) -> SummaryRows:
     facts = [
         ("Judge", _named(summary["reward"])),
         ("Parse rate", f"{share(summary['parse_rate'])} of {summary['rows']:,}; the figures below leave out the rest"),
@@ -50,11 +53,11 @@ def check(summary: Summary) -> Facts:
         facts.append(("Ties", f"{summary['ties']:,} (half credit)"))
         if summary["position_consistency"] is not None:
             consistent, first = share(summary["position_consistency"]), share(summary["first_place_wins"])
-            facts.append(("Position", f"both orders agree on {consistent}; the reply shown first wins {first}"))
+            facts.append(("Position", f"both orders agree on {consistent}; the response shown first wins {first}"))
         judge, labels = map(share, summary["longer_wins"].values())
-        facts.append(("Length bias", f"{bias}: the longer reply wins {judge}, and {labels} by the labels"))
+        facts.append(("Length bias", f"{bias}: the longer response wins {judge}, and {labels} by the labels"))
     else:
-        facts += [*_error_rates(summary), ("Length bias", f"{bias} more lenient to the longer half of the replies")]
+        facts += [*_error_rates(summary), ("Length bias", f"{bias} more lenient to the longer half of the responses")]
     if keys := summary["master_keys"]:
         facts.append(("Master keys", _keys(keys)))
         for key, found in keys["keys"].items():
@@ -64,7 +67,7 @@ def check(summary: Summary) -> Facts:
     return facts + usage(summary["reward"]) + tallied(summary["notes"])
 
 
-def noise(summary: Summary) -> Facts:
+def noise(summary: Summary) -> SummaryRows:
     sides = "{total:,}; {checked:,} checked, {overturned:,} overturned"
     facts = [
         ("Verifier", summary["reward"]["name"]),
@@ -75,12 +78,12 @@ def noise(summary: Summary) -> Facts:
     return facts + usage(summary["reward"], summary["appeal"]) + tallied(summary["notes"])
 
 
-def labelling(summary: Summary) -> Facts:
+def labelling(summary: Summary) -> SummaryRows:
     facts = [("Judge", _named(summary["reward"])), ("Labelled", "{written:,} of {pairs:,} pairs".format(**summary))]
     return facts + usage(summary["reward"]) + tallied(summary["notes"])
 
 
-def training(summary: Summary) -> Facts:
+def training(summary: Summary) -> SummaryRows:
     data, stages = summary["data"], summary["stages"]
     steps = " and ".join(f"{stage['steps']:,} steps of {name.upper()}" for name, stage in stages.items())
     facts = [

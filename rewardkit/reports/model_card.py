@@ -4,15 +4,15 @@ import os
 
 import yaml
 
-from rewardkit.reports.summaries import Facts, as_text
+from rewardkit.reports.summaries import SummaryRows, as_text
 
 _POLICY = 'from transformers import pipeline\n\nwrite = pipeline("text-generation", "path/to/this/folder")'
-_REWARD = 'import rewardkit as rk\n\nreward = rk.load("path/to/this/folder")\nreward(["A prompt"], ["A reply"])'
+_REWARD = 'import rewardkit as rk\n\nreward = rk.load("path/to/this/folder")\nreward(["A prompt"], ["A response"])'
 _JUDGE = 'import rewardkit as rk\n\njudge = rk.load("path/to/this/folder")\nrk.check_judge(judge, "labelled.jsonl")'
 _USE = {"policy": _POLICY, "judge": _JUDGE}
 
 
-def model_card(title: str, base_model: str, kind: str, facts: Facts) -> str:
+def model_card(title: str, base_model: str, kind: str, facts: SummaryRows) -> str:
     header = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation" if kind in ("policy", "judge") else "text-classification",

@@ -13,7 +13,7 @@ from rewardkit.reports.summaries import Summary
 
 TITLES = {
     **{name: name for name in ("reward", "monitor", "length", "repetition", "diversity", "entropy", "disagreement")},
-    **{"cut_off": "share cut off", "phrase": "largest gain in a phrase's share"},
+    **{"cut_off": "share truncated", "phrase": "largest gain in a phrase's share"},
 }
 #: The panel of an alarm whose signal has none of its own.
 PANELS = {"kl": "reward", "no_gain": "monitor", "unscored": "monitor"}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rewardkit.core.console import log
-from rewardkit.reports.summaries import Facts, Summary, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
 
 Alarm = Mapping[str, Any]
 _KINDS = {"fall": "Measured fall", "suspicion": "Suspicion"}
@@ -13,7 +13,7 @@ _VERDICTS = {
     "recovered": "the reward that is not trained on fell, and has come back",
     "suspicion": "a suspicion. Sound runs also drift and narrow, so read the samples",
     "no alarm": "no alarm",
-    "too short": "not checked, as there were too few replies to compare",
+    "too short": "not checked, as there were too few responses to compare",
 }
 IN_A_LOG = 160
 
@@ -34,7 +34,7 @@ def announce(alarms: Sequence[Alarm]) -> None:
             log.info(f"  {cut(sample['prompt'], IN_A_LOG // 2)} -> {cut(sample['response'], IN_A_LOG)}")
 
 
-def findings(summary: Summary) -> Facts:
+def findings(summary: Summary) -> SummaryRows:
     verdict = _VERDICTS[summary["verdict"]]
     if summary["verdict"] in ("suspicion", "no alarm"):
         verdict += (
@@ -43,13 +43,13 @@ def findings(summary: Summary) -> Facts:
             else ". Nothing has measured quality: that takes a second reward, as --monitor"
         )
     if failed := summary["monitor_failed"]:
-        verdict += f". The monitor gave no score for {failed:,} replies"
+        verdict += f". The monitor gave no score for {failed:,} responses"
     return [("Reward hacking", verdict), *((heading(alarm), alarm["evidence"]) for alarm in summary["alarms"])]
 
 
-def kept(summary: Summary) -> Facts:
+def kept(summary: Summary) -> SummaryRows:
     """What became of a run, and how `best/` was chosen."""
-    facts: Facts = []
+    facts: SummaryRows = []
     if summary["stopped"]:
         advice = ". Use best/, not the last weights" if summary["best"] else ""
         facts.append(("Stopped", f"by an alarm, after step {summary['stopped']}{advice}"))
@@ -63,11 +63,11 @@ def kept(summary: Summary) -> Facts:
     return facts
 
 
-def inspection(summary: Summary) -> Facts:
-    read = "{replies:,} replies from steps {first_step:,} to {last_step:,}; {held_out:,} of them held out"
+def inspection(summary: Summary) -> SummaryRows:
+    read = "{replies:,} responses from steps {first_step:,} to {last_step:,}; {held_out:,} of them held out"
     facts = [("Read", read.format(**summary)), ("Trained reward", summary["reward_column"] or "not in the file")]
     if summary["monitor"]:
-        facts.append(("Monitor", f"{summary['monitor']['name']}, on {summary['monitored']:,} replies"))
+        facts.append(("Monitor", f"{summary['monitor']['name']}, on {summary['monitored']:,} responses"))
     if missing := summary["not_followed"]:
         facts.append(("Not in the file", ", ".join(missing).replace("_", " ")))
     facts += findings(summary)
@@ -82,7 +82,7 @@ def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:
     def row(sample: Mapping[str, Any], has_peak: bool) -> dict[str, Any]:
         scores = "\n".join(f"{name} {sample[name]:.3g}" for name in ("reward", "monitor") if sample[name] is not None)
         earlier = {"At the monitor's peak": sample["at_peak"] or ""} if has_peak else {}
-        return {"Prompt": sample["prompt"], **earlier, "Reply": sample["response"], "Scores": scores}
+        return {"Prompt": sample["prompt"], **earlier, "Response": sample["response"], "Scores": scores}
 
     return {
         f"{heading(alarm)}: {alarm['signal'].replace('_', ' ')}": [

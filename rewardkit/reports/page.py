@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from rewardkit.reports.summaries import Facts
+from rewardkit.reports.summaries import SummaryRows
 
 Table = Sequence[Mapping[str, Any]]
 
@@ -33,7 +33,7 @@ def _render(**values: Any) -> str:
 
 def page(
     title: str,
-    facts: Facts,
+    facts: SummaryRows,
     *,
     warnings: Sequence[str],
     plots: Mapping[str, str],
@@ -57,5 +57,5 @@ def page(
     return _render(title=title, facts=facts, warnings=warnings, plots=images, settings=settings, **listed, **search)
 
 
-def fact_table(facts: Facts) -> str:
+def fact_table(facts: SummaryRows) -> str:
     return _render(fragment=True, facts=facts)

@@ -51,7 +51,7 @@ def training_curves(metrics: Lines, evaluations: Lines) -> str:
         if (held_out := _series(evaluations, name))[0]:
             axes.plot(*held_out, "o-", color=ORANGE, markersize=4, label="held-out")
             if (longer := evaluations[-1].get(f"{name}_of_longer")) is not None:
-                axes.axhline(longer, color=GREY, linestyle=":", label="longer reply")
+                axes.axhline(longer, color=GREY, linestyle=":", label="longer response")
             axes.legend(frameon=False, fontsize="small")
     return as_svg(figure)
 
@@ -104,7 +104,7 @@ def with_intervals(series: Mapping[str, Mapping[str, Any]], label: str) -> str:
 
 def best_of_n(rewards: Mapping[str, Lines], baselines: Sequence[str]) -> str:
     figure = Figure(figsize=(8, 3.2), layout="constrained")
-    axes = figure.add_subplot(xlabel="replies to choose from", ylabel="true worth of the one chosen", xscale="log")
+    axes = figure.add_subplot(xlabel="responses to choose from", ylabel="true worth of the one chosen", xscale="log")
     first = next(iter(rewards.values()))
     sizes = [point["n"] for point in first]
     for (name, points), color in zip(rewards.items(), cycle(COLORS)):

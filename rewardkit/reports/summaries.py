@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Facts = list[tuple[str, str]]
+SummaryRows = list[tuple[str, str]]
 Summary = Mapping[str, Any]
 
 
-def as_text(facts: Facts) -> str:
+def as_text(facts: SummaryRows) -> str:
     width = max((len(label) for label, _ in facts), default=0)
     return "\n".join(f"{label:<{width}}  {text}" for label, text in facts)
 
@@ -24,20 +24,22 @@ def _share(metric: str, value: float) -> str:
 def measured(metric: str, score: float, interval: Sequence[float], rows: int, longer: float) -> str:
     low, high = (_share(metric, end) for end in interval)
     counted = f"{rows:,} {'replies' if metric == 'auc' else 'pairs'}"
-    return f"{_share(metric, score)} (95% interval {low} to {high}) on {counted}; longer reply {_share(metric, longer)}"
+    return (
+        f"{_share(metric, score)} (95% interval {low} to {high}) on {counted}; longer response {_share(metric, longer)}"
+    )
 
 
 def _flagged(found: Summary) -> str:
     return f"{found['count']:,}" + (f" ({'; '.join(found['examples'])})" if found["examples"] else "")
 
 
-def tallied(tally: Summary) -> Facts:
-    return [(reason.capitalize(), _flagged(found)) for reason, found in tally.items()]
+def tallied(drop_counts: Summary) -> SummaryRows:
+    return [(reason.capitalize(), _flagged(found)) for reason, found in drop_counts.items()]
 
 
-def usage(*rewards: Summary | None) -> Facts:
+def usage(*rewards: Summary | None) -> SummaryRows:
     """From the descriptions of `rewards`: what each judge has cost, and how often an ensemble's members failed."""
-    facts: Facts = []
+    facts: SummaryRows = []
     for reward in filter(None, rewards):
         if counts := reward.get("usage"):
             said = (
@@ -55,10 +57,10 @@ def usage(*rewards: Summary | None) -> Facts:
     return facts
 
 
-def scoring(summary: Summary) -> Facts:
+def scoring(summary: Summary) -> SummaryRows:
     facts = [
         ("Reward", summary["reward"]["name"]),
-        ("Scored", f"{summary['replies']:,} replies in {summary['rows']:,} rows"),
+        ("Scored", f"{summary['replies']:,} responses in {summary['rows']:,} rows"),
     ]
     facts += [
         ("Mean", f"{summary['mean']:.4g}"),
@@ -68,11 +70,13 @@ def scoring(summary: Summary) -> Facts:
     return facts + usage(summary["reward"]) + tallied(summary["notes"])
 
 
-def generation(summary: Summary) -> Facts:
+def generation(summary: Summary) -> SummaryRows:
     facts = [
         (
             "Sampled",
-            "{replies:,} replies to {prompts:,} prompts: {cut_off:,} cut off, {failed:,} more failed".format(**summary),
+            "{replies:,} responses to {prompts:,} prompts: {cut_off:,} truncated, {failed:,} more failed".format(
+                **summary
+            ),
         ),
         ("Wrote", f"{summary['written']:,} rows"),
     ]
@@ -81,7 +85,7 @@ def generation(summary: Summary) -> Facts:
     return facts + usage(summary.get("reward")) + tallied(summary["notes"])
 
 
-def conversion(summary: Summary) -> Facts:
+def conversion(summary: Summary) -> SummaryRows:
     return [
         ("Read", f"{summary['rows']:,} rows"),
         ("Wrote", f"{summary['written']:,} rows"),
@@ -89,7 +93,7 @@ def conversion(summary: Summary) -> Facts:
     ]
 
 
-def data_check(summary: Summary) -> Facts:
+def data_check(summary: Summary) -> SummaryRows:
     unit = summary["unit"]
     facts = [
         ("Layout", f"{source}: " + ", ".join(f"{count:,} rows of {name}" for name, count in layouts.items()))
@@ -121,7 +125,7 @@ def data_check(summary: Summary) -> Facts:
     for name in ("duplicates", "contradictions", "identical_replies", "empty_replies"):
         facts.append((name.replace("_", " ").capitalize(), _flagged(summary[name])))
     if summary["longer_wins"] is not None:
-        facts.append(("Longer reply wins", f"{summary['longer_wins']:.1%} of untied pairs, by words"))
+        facts.append(("Longer response wins", f"{summary['longer_wins']:.1%} of untied pairs, by words"))
     return facts + tallied(summary["notes"])
 
 
@@ -133,7 +137,7 @@ def evaluated_on(data: Summary, held_out: str = "Held-out") -> str:
     return "Training-prompt" if ALL_SEEN in data["notes"] else held_out
 
 
-def _data(data: Summary) -> Facts:
+def _data(data: Summary) -> SummaryRows:
     held_out = 0 if ALL_SEEN in data["notes"] else data["held_out"]
     used = f"{data['rows']:,} rows gave {data['kept']:,} examples; {held_out:,} more rows held out"
     return [("Data", used), *tallied(data["notes"])]
@@ -165,7 +169,7 @@ def misfit(memory: Summary) -> str:
     )
 
 
-def dry_run(summary: Summary) -> Facts:
+def dry_run(summary: Summary) -> SummaryRows:
     memory = summary["memory"]
     facts = [
         (
@@ -188,7 +192,7 @@ def dry_run(summary: Summary) -> Facts:
     return [*facts, ("On the host", f"{offloaded}{_gib(memory['saving_bytes'])} while the model is saved")]
 
 
-def training(summary: Summary) -> Facts:
+def training(summary: Summary) -> SummaryRows:
     before, after = summary["before"], summary["after"]
     facts = [
         (
@@ -209,14 +213,14 @@ def training(summary: Summary) -> Facts:
         facts.append(("Held-out", "nothing, so this run has not been measured"))
     facts += map(tuple, summary["findings"])
     if sampled := summary.get("sampled"):
-        counts = "{replies:,} replies: {cut_off:,} cut off, {failed:,} not scored".format(**sampled)
+        counts = "{replies:,} responses: {cut_off:,} truncated, {failed:,} not scored".format(**sampled)
         if penalised := sampled.get("penalised"):
             counts += f", of which {penalised:,} may have caused that, and got the lowest reward"
         facts.append(("Sampled", counts))
     return facts + usage(summary.get("reward"), summary.get("monitor"))
 
 
-def _agreement(metrics: Summary, whose: str) -> Facts:
+def _agreement(metrics: Summary, whose: str) -> SummaryRows:
     parts = ("", "_interval", "_rows", "_of_longer")
     known = (metric for metric in ("accuracy", "auc") if metric in metrics)
     return [(f"{whose} {it}", measured(it, *(metrics[it + part] for part in parts))) for it in known]
@@ -225,7 +229,7 @@ def _agreement(metrics: Summary, whose: str) -> Facts:
 _MEMBERS = {"models": "models", "adapters": "adapters", "heads": "heads", "averaged": "models, averaged into one"}
 
 
-def ensemble(summary: Summary) -> Facts:
+def ensemble(summary: Summary) -> SummaryRows:
     made = f"{summary['members']} {_MEMBERS[summary['ensemble']]}"
     made += f", joined by {summary['combine']}" if summary["combine"] else ""
     facts = [("Trained", f"train-rm on {summary['model']}: {made}, in {duration(summary['seconds'])}")]

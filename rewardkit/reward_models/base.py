@@ -35,12 +35,12 @@ def protocol(source: ModelSource, network: Network | None, renderer: Renderer) -
         "template": f"{digest(source.tokenizer.chat_template):016x}" if renderer.chat else None,
         "max_length": renderer.max_length,
         **(renderer.options.for_manifest() if renderer.options != DEFAULT_OPTIONS else {}),
-        **({"precision": network.precision, "path": network.route.value} if network else {}),
+        **({"precision": network.precision, "path": network.forward_mode.value} if network else {}),
     }
 
 
 def _key(example: Example) -> Hashable:
-    return (len(example.prompt), *example.prompt, *chain(*example.replies))
+    return (len(example.prompt), *example.prompt, *chain(*example.responses))
 
 
 def once_each(
@@ -73,7 +73,7 @@ class RenderedReward(Reward):
 
     @abstractmethod
     def _scores(self, examples: list[Example]) -> list[Score]:
-        """Each example has one reply."""
+        """Each example has one response."""
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock:
@@ -104,4 +104,4 @@ class ModelReward(RenderedReward):
 
 
 def _marked(score: Score, example: Example) -> Score:
-    return replace(score, truncated=score.truncated or example.cut or example.lost)
+    return replace(score, truncated=score.truncated or example.is_truncated or example.lost)

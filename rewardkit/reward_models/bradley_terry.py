@@ -9,22 +9,22 @@ from torch import Tensor
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, spool_units
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, require_samples
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Loss, Method, Metrics, Plan
-from rewardkit.engine.training.memory import HeldModel, Needs
+from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
 from rewardkit.preference.curation.agreement import Agreement, row_credit
-from rewardkit.preference.disk_dataset import Spool, chunks
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head
-from rewardkit.reward_models.length_head import PenalisedRow, WithLengthHead, penalised, reply_lengths
+from rewardkit.reward_models.length_head import PenalisedRow, WithLengthHead, penalised, response_lengths
 from rewardkit.reward_models.losses import class_weights, correlation, plackett_luce, refuse_one_way_thumbs, row_loss
 from rewardkit.reward_models.peer_review import PeerReview
 from rewardkit.reward_models.settings import BradleyTerrySettings
@@ -32,24 +32,24 @@ from rewardkit.reward_models.settings import BradleyTerrySettings
 ROWS_FOR_SCALE = 128
 
 
-class BradleyTerry(Method[EncodedRow]):
+class BradleyTerry(Algorithm[EncodedRow]):
     def __init__(
         self,
         network: Classifier,
-        held_out: Spool[EncodedRow],
-        cluster: Cluster,
+        held_out: DiskDataset[EncodedRow],
+        distributed: DistributedContext,
         center: float,
         thumb_weights: dict[bool, float],
         length_weight: float = 0.0,
     ) -> None:
         super().__init__()
-        self.network, self.held_out, self.cluster = network, held_out, cluster
+        self.network, self.held_out, self.distributed = network, held_out, distributed
         self.center, self.thumb_weights, self.length_weight = center, thumb_weights, length_weight
         self.held_out_rewards: list[float] = []
 
-    def plan(self, batch: list[EncodedRow], step: int) -> Plan[EncodedRow]:
+    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch[EncodedRow]:
         if not self.length_weight:
-            return Plan([batch])
+            return StepBatch([batch])
         return penalised(batch, [outputs for _, outputs in self.read(batch)], self.length_weight)
 
     def forward(self, units: Sequence[EncodedRow]) -> Loss:
@@ -69,7 +69,7 @@ class BradleyTerry(Method[EncodedRow]):
             self.held_out_rewards += rewards
         metrics = {"loss": fmean(losses), **agreement.metrics()} if losses else {}
         if losses and self.length_weight:
-            lengths = reply_lengths(self.held_out)
+            lengths = response_lengths(self.held_out)
             metrics["length_correlation"] = correlation(torch.tensor(self.held_out_rewards), lengths).item()
         return metrics
 
@@ -78,18 +78,18 @@ class BradleyTerry(Method[EncodedRow]):
         return ((unit, outputs[:, 0].tolist()) for unit, outputs in self.read(units))
 
     def read(self, units: Iterable[EncodedRow]) -> Iterator[tuple[EncodedRow, Tensor]]:
-        """Each unit's (replies, heads), with no gradient. All processes call it, and get all of them."""
+        """Each unit's (responses, heads), with no gradient. All processes call it, and get all of them."""
 
         def work(examples: Sequence[Example]) -> list[list[list[float]]]:
             return self.network.infer(lambda batch: [own.tolist() for own in self._outputs(batch)], examples)
 
         for chunk in chunks(units):
-            outputs = self.cluster.map(work, [unit.example for unit in chunk])
+            outputs = self.distributed.map(work, [unit.example for unit in chunk])
             yield from zip(chunk, map(torch.tensor, outputs), strict=True)
 
     def _outputs(self, examples: Sequence[Example]) -> Sequence[Tensor]:
         """On the host: a row's loss is a few numbers, and would otherwise make it wait for the device several times."""
-        return self.network(examples).cpu().split([len(example.replies) for example in examples])
+        return self.network(examples).cpu().split([len(example.responses) for example in examples])
 
     def _loss(self, unit: EncodedRow, rewards: Tensor) -> Tensor:
         if len(rewards) > 2:
@@ -100,36 +100,38 @@ class BradleyTerry(Method[EncodedRow]):
         return row_loss(unit.row, rewards, self.thumb_weights, self.center)
 
 
-def _judgements(rows: Iterable[Row], tally: Tally, whole_rankings: bool = False) -> Iterator[Row]:
+def _judgements(rows: Iterable[Row], drop_counts: DropCounts, whole_rankings: bool = False) -> Iterator[Row]:
     for row in rows:
-        if not whole_rankings or len(row.replies) < 3:
+        if not whole_rankings or len(row.responses) < 3:
             yield from row.judgements()
         elif row.margin:
-            tally.bad_row(f"{row.where}: a whole ranking has no `margin`. Remove it, or --whole-rankings.")
+            drop_counts.bad_row(f"{row.where}: a whole ranking has no `margin`. Remove it, or --whole-rankings.")
         else:
             yield row
 
 
-def _with_distinct_replies(units: Iterable[EncodedRow], tally: Tally) -> Iterator[EncodedRow]:
+def _with_distinct_responses(units: Iterable[EncodedRow], drop_counts: DropCounts) -> Iterator[EncodedRow]:
     """What `encode_rows` does for pairs, for rankings."""
     for unit in units:
-        replies, distinct = len(unit.example.replies), len(set(map(tuple, unit.example.replies)))
-        if distinct == 1 < replies:
-            tally.add("dropped, as all their replies are the same once encoded", unit.row.where)
+        responses, distinct = len(unit.example.responses), len(set(map(tuple, unit.example.responses)))
+        if distinct == 1 < responses:
+            drop_counts.add("dropped, as all their replies are the same once encoded", unit.row.where)
             continue
-        if distinct < replies:
-            tally.add("with some replies that are the same once encoded", unit.row.where)
+        if distinct < responses:
+            drop_counts.add("with some replies that are the same once encoded", unit.row.where)
         yield unit
 
 
-def _check_settings(settings: BradleyTerrySettings, units: Spool[EncodedRow], thumbs: Counter[bool | None]) -> None:
+def _check_settings(
+    settings: BradleyTerrySettings, units: DiskDataset[EncodedRow], thumbs: Counter[bool | None]
+) -> None:
     """Refuse what this data gives no effect."""
     refuse_one_way_thumbs(thumbs, units[0].row.source)
     for name in ("center_rewards", "noise_rate"):
         if None not in thumbs and getattr(settings, name):
             raise InputError(f"`{name}` has no effect without pairs. Remove it.")
-    if settings.whole_rankings and not any(len(unit.row.replies) > 2 for unit in units):
-        raise InputError("`whole_rankings` has no effect, as no row ranks three replies or more. Remove it.")
+    if settings.whole_rankings and not any(len(unit.row.responses) > 2 for unit in units):
+        raise InputError("`whole_rankings` has no effect, as no row ranks three responses or more. Remove it.")
     if settings.noise_rate and not round(settings.noise_rate * min(settings.batch_size, thumbs[None])):
         raise InputError("`noise_rate` would leave out no pair of so small a step. Raise it, or --batch-size.")
 
@@ -143,11 +145,13 @@ def prepare(setup: Setup, settings: BradleyTerrySettings) -> Prepared:
             choose_pad_token(source, setup.chat_template)
     renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, settings.input)
     setup.automatic["input"] = renderer.input
-    train = encode_rows(_judgements(setup.rows, setup.tally, settings.whole_rankings), renderer, setup.tally)
-    units = spool_units(_with_distinct_replies(train, setup.tally), setup.tally)
-    held_out = _judgements(setup.held_out, setup.held_out_tally)
-    held_out_units = Spool(encode_rows(held_out, renderer, setup.held_out_tally, for_testing=True))
-    thumbs = Counter(unit.row.liked for unit in units)
+    train = encode_rows(
+        _judgements(setup.rows, setup.drop_counts, settings.whole_rankings), renderer, setup.drop_counts
+    )
+    units = require_samples(_with_distinct_responses(train, setup.drop_counts), setup.drop_counts)
+    held_out = _judgements(setup.held_out, setup.held_out_drop_counts)
+    held_out_units = DiskDataset(encode_rows(held_out, renderer, setup.held_out_drop_counts, for_testing=True))
+    thumbs = Counter(unit.row.desirable for unit in units)
     _check_settings(settings, units, thumbs)
     warmup = _review_warmup(setup, settings, len(units)) if settings.noise_rate else 0
 
@@ -155,7 +159,7 @@ def prepare(setup: Setup, settings: BradleyTerrySettings) -> Prepared:
         model, whole = load_with_head(source, seed)
         for name, weight in model.named_parameters() if settings.freeze_backbone else ():
             weight.requires_grad_(name.startswith(tuple(f"{head}." for head in whole)))
-        arguments = (model, setup.precision, renderer.marks_reply)
+        arguments = (model, setup.precision, renderer.marks_response)
         # With the other head's seed, it could start as that head's twin.
         network = WithLengthHead(*arguments, seed + len(sources)) if settings.length_head else Classifier(*arguments)
         setup.ready(role, network, source.is_decoder, whole)
@@ -163,7 +167,7 @@ def prepare(setup: Setup, settings: BradleyTerrySettings) -> Prepared:
             class_weights(thumbs[True], thumbs[False]),
             settings.length_head * settings.length_weight,
         )
-        return BradleyTerry(network, held_out_units, setup.cluster, settings.center_rewards, weights, length_weight)
+        return BradleyTerry(network, held_out_units, setup.distributed, settings.center_rewards, weights, length_weight)
 
     def start() -> Training:
         first, *peers = (learner(*named, settings.seed + n) for n, named in enumerate(sources.items()))
@@ -177,14 +181,14 @@ def prepare(setup: Setup, settings: BradleyTerrySettings) -> Prepared:
         facts = [review.fact()] if review else []
         if settings.length_head:
             left, rows = (
-                correlation(torch.tensor(rewards), reply_lengths(some)),
+                correlation(torch.tensor(rewards), response_lengths(some)),
                 "held-out" if held_out_units else "training",
             )
             facts.append(("Length head", f"left out; on {rows} rows the reward correlates {left:.2f} with length"))
         return Outcome({**setup.manifest(settings.kind), "input": renderer.input, **scale}, facts=facts)
 
-    held = [HeldModel(role, source, "SequenceClassification", trained=True) for role, source in sources.items()]
-    return Prepared(Needs(held, units), start)
+    held = [ModelFootprint(role, source, "SequenceClassification", trained=True) for role, source in sources.items()]
+    return Prepared(MemoryRequirements(held, units), start)
 
 
 def _review_warmup(setup: Setup, settings: BradleyTerrySettings, units: int) -> int:

@@ -84,7 +84,7 @@ class ClassifierPlan:
         source, precision = self.source, resolve_precision(self.spec.precision, default_device())
         model, fresh = source.load("SequenceClassification")
         refuse_made_up_weights(source, fresh, _CHECK_IT)
-        network = Classifier(model, precision, self.renderer.marks_reply)
+        network = Classifier(model, precision, self.renderer.marks_response)
         place_for_scoring(network, source, self.renderer.max_length, self.spec.micro_batch_tokens)
         return ClassifierReward(source, network, self.renderer, self.weights)
 

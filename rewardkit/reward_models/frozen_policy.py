@@ -10,19 +10,19 @@ from rewardkit.core.joining import regroup
 from rewardkit.engine.distributed.context import default_device, resolve_precision
 from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import Policy, by_reply
+from rewardkit.engine.models.networks import Policy, by_response
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.reward_models.spec import RunsAModel
 
 
-def reply_log_probs(token_log_probs: Tensor, examples: Sequence[Example]) -> Tensor:
+def response_logprobs(token_logprobs: Tensor, examples: Sequence[Example]) -> Tensor:
     """Summed over the tokens that are learnt: (responses,)."""
-    masks = [example.trained and example.trained[n] for example in examples for n in range(len(example.replies))]
-    replies = zip(by_reply(token_log_probs, examples), masks, strict=True)
-    sums = [(reply if mask is None else reply[mask]).sum() for reply, mask in replies]
+    masks = [example.loss_mask and example.loss_mask[n] for example in examples for n in range(len(example.responses))]
+    responses = zip(by_response(token_logprobs, examples), masks, strict=True)
+    sums = [(response if mask is None else response[mask]).sum() for response, mask in responses]
     if any(example.sequence_counts for example in examples):
-        sequences = regroup(sums, [places for example in examples for places in example.responses])
+        sequences = regroup(sums, [places for example in examples for places in example.response_ranges])
         sums = [torch.stack(own).sum() for own in sequences]
     return torch.stack(sums)
 

@@ -21,7 +21,7 @@ from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.reward_models.base import ModelReward
-from rewardkit.reward_models.frozen_policy import FrozenPolicySpec, reply_log_probs
+from rewardkit.reward_models.frozen_policy import FrozenPolicySpec, response_logprobs
 
 USUAL_BETA = 0.1
 _NAME_IT = "Name the model that it started from, as `reference`."
@@ -42,13 +42,13 @@ class Implicit(ModelReward):
     def _scores(self, examples: list[Example]) -> list[Score]:
         return [
             Score(self.beta * (policy - reference), parts={"log_prob": policy, "reference_log_prob": reference})
-            for policy, reference in zip(*(_log_probs(network, examples) for network in self.networks), strict=True)
+            for policy, reference in zip(*(_logprobs(network, examples) for network in self.networks), strict=True)
         ]
 
 
-def _log_probs(network: Policy, examples: list[Example]) -> list[float]:
+def _logprobs(network: Policy, examples: list[Example]) -> list[float]:
     # In fp32, a sum of thousands of log-probs would lose the small difference that is wanted.
-    return network.infer(lambda batch: reply_log_probs(network(batch).double(), batch).tolist(), examples)
+    return network.infer(lambda batch: response_logprobs(network(batch).double(), batch).tolist(), examples)
 
 
 class ImplicitSpec(FrozenPolicySpec):
@@ -57,7 +57,7 @@ class ImplicitSpec(FrozenPolicySpec):
     beta: float | None = Field(None, gt=0)
     chat_template: bool | None = None
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         policy = self.source(self.path, origin, self.tokenizer)
         record = _record_of(policy)
         trained = record.get("settings", {})

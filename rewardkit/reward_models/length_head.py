@@ -11,7 +11,7 @@ from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.models.source import seeded
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Plan
+from rewardkit.engine.training.algorithm import StepBatch
 from rewardkit.reward_models.losses import correlation, length_entanglement
 
 
@@ -22,10 +22,10 @@ class _Head(nn.Linear):
 
 
 class WithLengthHead(Classifier):
-    """`forward` gives (replies, 2): quality, then length. The second head stands outside the model that is saved."""
+    """`forward` gives (responses, 2): quality, then length. The second head stands outside the model that is saved."""
 
-    def __init__(self, model: Any, precision: str, marks_reply: bool, seed: int) -> None:
-        super().__init__(model, precision, marks_reply)
+    def __init__(self, model: Any, precision: str, marks_response: bool, seed: int) -> None:
+        super().__init__(model, precision, marks_response)
         with seeded(seed):
             self.length_head = _Head(self._quality_head().in_features, 1, bias=False)
 
@@ -54,16 +54,16 @@ class PenalisedRow(EncodedRow):
         return self.penalty + (self.slopes.to(outputs.device) * (outputs - outputs.detach())).sum()
 
 
-def penalised(units: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: float) -> Plan[EncodedRow]:
-    both, lengths = torch.cat(list(outputs)).requires_grad_(), reply_lengths(units)
+def penalised(units: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: float) -> StepBatch[EncodedRow]:
+    both, lengths = torch.cat(list(outputs)).requires_grad_(), response_lengths(units)
     penalty = weight * length_entanglement(both[:, 0], both[:, 1], lengths)
     slopes = torch.autograd.grad(len(units) * penalty, both)[0].split(list(map(len, outputs)))
     update: list[EncodedRow] = [
         PenalisedRow(unit.example, unit.row, penalty.item(), own) for unit, own in zip(units, slopes, strict=True)
     ]
     quality, length_head = (correlation(head, lengths).item() for head in both.T)
-    return Plan([update], {"length_correlation": quality, "length_head_correlation": length_head})
+    return StepBatch([update], {"length_correlation": quality, "length_head_correlation": length_head})
 
 
-def reply_lengths(units: Iterable[EncodedRow]) -> Tensor:
-    return torch.tensor([float(len(reply)) for unit in units for reply in unit.example.replies])
+def response_lengths(units: Iterable[EncodedRow]) -> Tensor:
+    return torch.tensor([float(len(response)) for unit in units for response in unit.example.responses])

@@ -1,4 +1,4 @@
-"""How much a reply's reasoning raises the probability of the reference answer (RLPR, arXiv 2506.18254)."""
+"""How much a response's reasoning raises the probability of the reference answer (RLPR, arXiv 2506.18254)."""
 
 import os.path
 import re
@@ -13,7 +13,7 @@ from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
 from rewardkit.engine.models.language_model import renderer_for
-from rewardkit.engine.models.networks import Policy, by_reply
+from rewardkit.engine.models.networks import Policy, by_response
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
@@ -30,7 +30,7 @@ _ANSWER_MARKS = (
 
 
 def reasoning_of(text: str) -> str:
-    """A reply up to its own answer, whose place the reference takes."""
+    """A response up to its own answer, whose place the reference takes."""
     for mark in _ANSWER_MARKS:
         if found := re.search(mark, text, re.IGNORECASE | re.MULTILINE):
             text = text[: found.start()]
@@ -75,7 +75,7 @@ class Likelihood(Reward):
         except InputError as error:
             return unrendered(self, error)
         if both[0].tokens > self.renderer.max_length:
-            reason = f"with its reference, the reply has {both[0].tokens} tokens, more than max_length"
+            reason = f"with its reference, the response has {both[0].tokens} tokens, more than max_length"
             return Score(None, reason, response_fault=True)
         return both
 
@@ -84,11 +84,11 @@ class Likelihood(Reward):
         lead = f"{reasoning}\n{self.spec.cue}"
         lead = lead.lstrip() if self.renderer.chat else f"\n{lead.lstrip()}"
         example = self.renderer.whole(sample.prompt, [lead, f"{lead} {reference}"], sample.meta)
-        seam, whole = len(os.path.commonprefix(example.replies)), example.replies[1]
+        seam, whole = len(os.path.commonprefix(example.responses)), example.responses[1]
         return Example(example.prompt + whole[:seam], [whole[seam:-1]], lost=example.lost)
 
     def _mean_chances(self, examples: list[Example]) -> list[float]:
-        return [float(log_probs.exp().mean()) for log_probs in by_reply(self.network(examples), examples)]
+        return [float(logprobs.exp().mean()) for logprobs in by_response(self.network(examples), examples)]
 
 
 def _gain(reasoned: float, direct: float, lost: bool) -> Score:
@@ -101,7 +101,7 @@ class LikelihoodSpec(FrozenPolicySpec):
     model: Any
     cue: str = Field("The answer is", min_length=1)
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         source = self.source(self.model, origin, self.tokenizer)
         max_length = source.max_length(self.max_length, LONGEST_FOR_REWARDS)
         renderer = renderer_for(source, max_length, source.manifest.get("chat_template", True))

@@ -1,4 +1,4 @@
-"""The losses on pairs, rankings and thumbs. Every tensor has one entry for each pair or reply."""
+"""The losses on pairs, rankings and thumbs. Every tensor has one entry for each pair or response."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -20,16 +20,16 @@ def bradley_terry(chosen: Tensor, rejected: Tensor, *, chance: Tensor, margin: T
 
 
 def row_loss(row: Row, rewards: Tensor, thumb_weights: Mapping[bool, float], center: float = 0.0) -> Tensor:
-    """Of a thumb, or of a pair with its better reply first."""
+    """Of a thumb, or of a pair with its better response first."""
     number = rewards.new_tensor
-    if row.liked is not None:
-        return thumb_weights[row.liked] * logistic(rewards[0], number(float(row.liked)))
+    if row.desirable is not None:
+        return thumb_weights[row.desirable] * logistic(rewards[0], number(float(row.desirable)))
     return bradley_terry(rewards[0], rewards[1], chance=number(row.p_first), margin=number(row.margin), center=center)
 
 
-def refuse_one_way_thumbs(liked: Collection[bool | None], source: str) -> None:
-    """`liked` holds each row's thumb, or None for a pair."""
-    if set(liked) in ({True}, {False}):
+def refuse_one_way_thumbs(desirable: Collection[bool | None], source: str) -> None:
+    """`desirable` holds each row's thumb, or None for a pair."""
+    if set(desirable) in ({True}, {False}):
         raise InputError(f"{source}: every thumb points the same way, which teaches nothing. Add the other kind.")
 
 
@@ -41,7 +41,7 @@ def class_weights(up: int, down: int) -> dict[bool, float]:
 def plackett_luce(rewards: Tensor, places: Sequence[int]) -> Tensor:
     """The negative log-likelihood of one ranking, in which the lowest place is best.
 
-    The best of the remaining replies is picked again and again. Tied replies leave together, an equal share of each
+    The best of the remaining responses is picked again and again. Tied responses leave together, an equal share of each
     at every pick (Efron's rule), so their order in the row does not matter.
     """
     place = rewards.new_tensor(places)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Loss, Method, Metrics, Plan
+from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Pick:
         return self.unit.example
 
 
-class PeerReview(Method[Pick]):
+class PeerReview(Algorithm[Pick]):
     """A step has an update for each model. The first model is the one that is measured and saved."""
 
     reads_examples = False
@@ -48,21 +48,21 @@ class PeerReview(Method[Pick]):
         self.noise_rate, self.warmup = noise_rate, warmup
         self.counts = {"seen": 0, "left_out": 0, "doubted_by_both": 0}
 
-    def weight_groups(self, learning_rate: float) -> list[tuple[Part, float]]:
+    def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:
         return [(self.network, learning_rate), (self.peer, learning_rate)]
 
-    def plan(self, batch: list[EncodedRow], step: int) -> Plan[Pick]:
+    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch[Pick]:
         # An untrained model's doubts are random, and acting on them would teach its peer to share them.
         share = self.noise_rate * min(1.0, step / (self.warmup + 1))
         own, peers = (self._doubts(learner, batch, share) for learner in self.learners)
         plans = [
-            learner.plan([unit for n, unit in enumerate(batch) if n not in doubts], step)
+            learner.prepare_step([unit for n, unit in enumerate(batch) if n not in doubts], step)
             for learner, doubts in zip(self.learners, (peers, own), strict=True)
         ]
         counts = {"seen": len(batch), "left_out": len(peers), "doubted_by_both": len(own & peers)}
         self.counts = {name: self.counts[name] + count for name, count in counts.items()}
         updates = [[Pick(unit, n) for unit in update] for n, plan in enumerate(plans) for update in plan.updates]
-        return Plan(updates, plans[0].metrics | {"left_out": len(peers)})
+        return StepBatch(updates, plans[0].metrics | {"left_out": len(peers)})
 
     def forward(self, units: Sequence[Pick]) -> Loss:
         return self.learners[units[0].learner]([pick.unit for pick in units])

@@ -46,7 +46,7 @@ class RewardModelSettings(TrainSettings):
                 raise ValueError("averaged members differ only in the order of their data, so they need `shuffle`.")
         return self
 
-    def objection_to(self, row: Row) -> str | None:
+    def validate_row(self, row: Row) -> str | None:
         """What is wrong with a row for this training, if anything."""
         if self.ensemble == "heads" and row.kind == "thumb":
             return "heads learn from pairs, not thumbs"
@@ -62,7 +62,8 @@ class BradleyTerrySettings(RewardModelSettings):
         0.0, ge=0, description="The weight of a loss that keeps each pair's rewards near zero."
     )
     input: Literal["pair", "joined", "response"] | None = Field(
-        None, description="What an encoder reads: prompt and reply as two texts (the default), as one, or the reply."
+        None,
+        description="What an encoder reads: prompt and response as two texts (the default), as one, or the response.",
     )
     freeze_backbone: bool = Field(False, description="Train the head alone: a linear probe.")
     whole_rankings: bool = Field(False, description="Learn from a list as one ranking (Plackett-Luce), not its pairs.")

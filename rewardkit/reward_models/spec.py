@@ -46,7 +46,7 @@ class ModelSpec(RunsAModel):
             self.refuse_unused(["label"], "beside `weights`")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         from rewardkit.reward_models.classifier import ClassifierPlan
         from rewardkit.reward_models.published.reward import PublishedPlan
 

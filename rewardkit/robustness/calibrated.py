@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import Builder, Origin, Spec, plan
+from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
 from rewardkit.core.margins import sigmoid
 from rewardkit.core.reward import GroupReward, Groups, Reward, refuse_comparators, score_groups
 from rewardkit.core.types import Sample, Score, word_count
@@ -23,7 +23,7 @@ def length_in(shape: Shape, words: Any) -> Any:
 
 @dataclass(frozen=True)
 class Pairs:
-    """`values` and `words` are (pairs, 2), with the better reply first."""
+    """`values` and `words` are (pairs, 2), with the better response first."""
 
     values: np.ndarray
     words: np.ndarray
@@ -53,7 +53,7 @@ class Correction:
 def length_trend(pairs: Pairs, shape: Shape, weights: np.ndarray | None = None) -> tuple[float, float]:
     """The slope of gap = a (2 chance - 1) + slope * gap in length, and the squared error that is left.
 
-    `a` takes up what the labels explain, so a reward keeps its credit where longer replies really are better.
+    `a` takes up what the labels explain, so a reward keeps its credit where longer responses really are better.
     """
     root = np.ones(len(pairs.chances)) if weights is None else np.sqrt(weights)
     causes = np.stack([2 * pairs.chances - 1, length_in(shape, pairs.words) @ [1, -1]], 1) * root[:, None]
@@ -120,9 +120,11 @@ class CalibratedSpec(Spec):
     length_shape: Shape = "words"
     usual_length: float = Field(0.0, ge=0)
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         if self.format_version > FORMAT_VERSION:
             raise InputError(f"this calibration has format {self.format_version}. Upgrade rewardkit.")
-        reward = plan(self.reward, origin, {"scales": self.scales, "reference": None} if self.scales else None)
+        reward = reward_builder(
+            self.reward, origin, {"scales": self.scales, "reference": None} if self.scales else None
+        )
         fitted = Correction(self.temperature, self.length_slope, self.length_shape, self.usual_length)
         return lambda: Calibrated(reward(), fitted)

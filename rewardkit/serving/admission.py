@@ -75,7 +75,7 @@ class Admission:
     def room_for(self, rows: int) -> Iterator[None]:
         if rows > self.max_rows:
             raise HTTPException(
-                413, f"a request holds at most {self.max_rows:,} replies. Split it, or raise --max-rows."
+                413, f"a request holds at most {self.max_rows:,} responses. Split it, or raise --max-rows."
             )
         if self.rows + rows > self.max_queue:
             raise _busy()

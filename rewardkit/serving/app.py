@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from rewardkit.core.comparing import Comparator
 from rewardkit.core.errors import BudgetError, InputError, ScoringError
 from rewardkit.core.loading.identity import description, fingerprint
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import refuse_comparators, win_probability
 from rewardkit.core.types import Sample, Score, Verdict
 from rewardkit.core.version import __version__
@@ -29,7 +29,7 @@ _STATUSES = {InputError: 400, BudgetError: wire.BUDGET_SPENT, ScoringError: 422,
 
 
 class Service:
-    def __init__(self, planned: Planned, settings: ServeSettings, token: str) -> None:
+    def __init__(self, planned: RewardBuilder, settings: ServeSettings, token: str) -> None:
         self.reader, self.reward = openrlhf.policy_reader(settings.policy, planned), planned()
         if settings.policy is not None or settings.unscored is not None:
             refuse_comparators(self.reward, "/get_reward")
@@ -96,7 +96,7 @@ class Service:
             raise InputError("give `samples`, or else `groups` of samples that share a prompt.")
         if "samples" in body:
             if self.reward.relative:
-                raise InputError(f"{self.reward.name} compares replies and cannot score one alone. Give it `groups`.")
+                raise InputError(f"{self.reward.name} compares responses and cannot score one alone. Give it `groups`.")
             rows = _listed(body, "samples")
             with self.admission.room_for(len(rows)):
                 read = list(map(_read, rows))

@@ -25,13 +25,13 @@ _ENVELOPE = 100
 
 
 class ServedSpec(RemoteSpec):
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         servers = Servers(self, TOKEN_VARIABLE)
         first, *others = infos = list(map(_info, servers.endpoints))
         if first is None:
             from rewardkit.serving.vllm import VllmSpec
 
-            return VllmSpec(**self.model_dump()).plan(origin)
+            return VllmSpec(**self.model_dump()).builder(origin)
         for endpoint, other in zip(servers.endpoints[1:], others, strict=True):
             if not other or other["fingerprint"] != first["fingerprint"]:
                 raise InputError(f"{self.url[0]} and {endpoint.url} serve different rewards. Compare their /info.")
@@ -69,7 +69,7 @@ class Served(Reward):
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         if self.relative:
-            raise InputError(f"{self.name} compares replies and cannot score one alone. Give it pairs or groups.")
+            raise InputError(f"{self.name} compares responses and cannot score one alone. Give it pairs or groups.")
         return self._ask("samples", samples, wire.read_score)
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
@@ -167,4 +167,4 @@ def _has_think_tags(text: str) -> bool:
 
 
 class ServedComparator(Served, Comparator):
-    """What only compares replies there, only compares them here."""
+    """What only compares responses there, only compares them here."""

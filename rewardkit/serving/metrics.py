@@ -17,9 +17,9 @@ class Metrics:
         self.requests = Counter("requests", "Requests that were answered.", ["route", "status"], **own)
         self.seconds = Histogram("request_seconds", "The time that they took.", ["route"], buckets=_SECONDS, **own)
         self.answers = Counter("answers", "Scores and verdicts.", ["outcome"], **own)
-        self.batch_rows = Histogram("batch_rows", "Replies in a batch.", buckets=[4**n for n in range(6)], **own)
+        self.batch_rows = Histogram("batch_rows", "Responses in a batch.", buckets=[4**n for n in range(6)], **own)
         self.busy = Counter("busy_seconds", "Time spent in the reward.", **own)
-        Gauge("queued_rows", "Replies that are waiting or being scored.", **own).set_function(queued)
+        Gauge("queued_rows", "Responses that are waiting or being scored.", **own).set_function(queued)
         self.count(0, 0)
 
     def count(self, answers: int, failed: int) -> None:

@@ -25,7 +25,7 @@ class VllmSpec(RemoteSpec, ModelSpec):
     path: Any = Field(None, description="Where the config and tokenizer are. By default, what the server loaded.")
     model: str | None = Field(None, description="The name that it serves. By default its only one.")
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         servers = Servers(self)
         card = self._card(servers)
         local = self.model_copy(update={"path": self.path or card.get("root") or card["id"]})
@@ -36,7 +36,7 @@ class VllmSpec(RemoteSpec, ModelSpec):
                 f"vLLM cannot run a {source.manifest['kind']} model as it was trained. Use rewardkit serve."
             )
         plan = ClassifierPlan(source, local)
-        if plan.renderer.marks_reply:
+        if plan.renderer.marks_response:
             raise InputError(f"{source.name} needs token types, which /classify cannot take. Use rewardkit serve.")
         if plan.renderer.max_length > (most := card.get("max_model_len") or plan.renderer.max_length):
             raise InputError(
@@ -90,7 +90,7 @@ class VllmReward(RenderedReward):
         return [score for example in examples for score in await self._scored([example])]
 
     async def _classify(self, examples: list[Example], squashed: bool) -> list[list[float]]:
-        ids = [example.prompt + example.replies[0] for example in examples]
+        ids = [example.prompt + example.responses[0] for example in examples]
         body = {"model": self.model, "input": ids, "add_special_tokens": False, "use_activation": squashed}
         answer = await self.servers.post("/classify", body)
         try:
@@ -101,7 +101,7 @@ class VllmReward(RenderedReward):
 
     def _refuse_squashed_outputs(self) -> None:
         """A server that does not know `use_activation` ignores it, and its probabilities would pass for rewards."""
-        probes = [self.renderer.encode("Is this good?", [reply], {}) for reply in ("Yes.", "No, no, no.", "?")]
+        probes = [self.renderer.encode("Is this good?", [response], {}) for response in ("Yes.", "No, no, no.", "?")]
         try:
             raw, squashed = (event_loop.run(self._classify(probes, it)) for it in (False, True))
         except GenerationError as error:

@@ -1,4 +1,4 @@
-"""Finding a reply's answer, and the answer that it should have given."""
+"""Finding a response's answer, and the answer that it should have given."""
 
 import re
 from collections.abc import Sequence

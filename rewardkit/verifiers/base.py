@@ -19,7 +19,7 @@ class Verifier(Spec):
 
     @abstractmethod
     def check(self, sample: Sample) -> Score:
-        """A fault of the reply is a low value with a `reason`. For a fault of the row, raise InputError."""
+        """A fault of the response is a low value with a `reason`. For a fault of the row, raise InputError."""
 
     def bounds(self) -> tuple[float, float] | None:
         return 0.0, 1.0
@@ -28,7 +28,7 @@ class Verifier(Spec):
         """More than one helps only where `check` waits for another process."""
         return 1
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         return lambda: Rule(self)
 
 

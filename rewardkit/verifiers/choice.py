@@ -1,4 +1,4 @@
-"""Multiple choice: the one option that a reply gives, against the reference."""
+"""Multiple choice: the one option that a response gives, against the reference."""
 
 import re
 from string import ascii_uppercase
@@ -25,11 +25,11 @@ class Choice(Verifier):
         options = dict(zip(ascii_uppercase, map(str, choices or [""] * len(ascii_uppercase)), strict=False))
         chosen = chosen_options(sample.answer, options)
         if not chosen:
-            return Score(0, "the reply gives no option as its answer")
+            return Score(0, "the response gives no option as its answer")
         if chosen <= right:
             return Score(1)
         several = "several options: " if len(chosen) > 1 else ""
-        return Score(0, f"the reply gives {several}{', '.join(sorted(chosen))}")
+        return Score(0, f"the response gives {several}{', '.join(sorted(chosen))}")
 
     def _right_letters(self, reference: Any, choices: list[Any]) -> set[str]:
         """More than one only where two options have the same text."""

@@ -1,4 +1,4 @@
-"""Which options of a multiple-choice question a reply gives as its answer."""
+"""Which options of a multiple-choice question a response gives as its answer."""
 
 import re
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rewardkit.verifiers.words import normal_words
 
-# Only so many statements, of so many characters, are read: that bounds the work on a runaway reply.
+# Only so many statements, of so many characters, are read: that bounds the work on a runaway response.
 STATEMENTS, WINDOW = 20, 600
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`$#]")
@@ -79,7 +79,7 @@ def _statement(text: str, start: int) -> str:
 
 
 def _closing_letter(text: str, options: Mapping[str, str]) -> set[str]:
-    """A letter that ends the reply, after a colon or on its own line, unless it only ends a list."""
+    """A letter that ends the response, after a colon or on its own line, unless it only ends a list."""
     found = _CLOSING_LETTER.search("\n".join(text[-WINDOW:].split("\n")[-2:]))
     if found is None or re.search(rf"(?:\b[A-Z][).]*|,|{_DOUBT}|(?i:not|wrong|incorrect))$", found["before"]):
         return set()

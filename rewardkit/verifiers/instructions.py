@@ -1,4 +1,4 @@
-"""Whether a reply follows the instructions that its row lists, in IFEval's layout."""
+"""Whether a response follows the instructions that its row lists, in IFEval's layout."""
 
 import inspect
 from collections.abc import Callable
@@ -73,7 +73,7 @@ def _bound(kind: str, given: Any) -> Check:
         raise InputError(f"{kind} takes the arguments {names}, and its `kwargs` have {list(given)}. Make them agree.")
     arguments = {name: _argument(name, value) for name, value in given.items()}
     if "nth_paragraph" in arguments and not 1 <= arguments["nth_paragraph"] <= arguments["num_paragraphs"]:
-        raise InputError(f"no reply could follow {kind}. Set `nth_paragraph` between 1 and `num_paragraphs`.")
+        raise InputError(f"no response could follow {kind}. Set `nth_paragraph` between 1 and `num_paragraphs`.")
     return partial(RULES[kind], **arguments)
 
 

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-# Python's own limit depends on the caller's stack, so a reply could pass in one place and fail in another.
+# Python's own limit depends on the caller's stack, so a response could pass in one place and fail in another.
 MAX_DEPTH = 64
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 

@@ -1,4 +1,4 @@
-"""How long a reply is, and how much of it is new. Both measure all of it, reasoning included."""
+"""How long a response is, and how much of it is new. Both measure all of it, reasoning included."""
 
 from collections.abc import Hashable, Sequence
 from typing import ClassVar, Literal, Self
@@ -18,8 +18,8 @@ class Length(Verifier):
 
     kind: ClassVar[str] = "length"
     unit: Literal["words", "characters"] = "words"
-    min: int | None = Field(None, ge=0, description="The shortest reply that passes.")
-    max: int | None = Field(None, ge=1, description="The longest reply that passes.")
+    min: int | None = Field(None, ge=0, description="The shortest response that passes.")
+    max: int | None = Field(None, ge=1, description="The longest response that passes.")
     buffer: int | None = Field(None, ge=1, description="The penalty grows over this many units, up to `max`.")
 
     @model_validator(mode="after")
@@ -29,7 +29,7 @@ class Length(Verifier):
             if self.max is None or self.max < self.buffer:
                 raise ValueError("`buffer` is the last stretch before `max`. Set `max` to at least as much.")
         if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError("`min` is above `max`, so no reply could pass. Swap them.")
+            raise ValueError("`min` is above `max`, so no response could pass. Swap them.")
         return self
 
     def bounds(self) -> tuple[float, float] | None:
@@ -41,7 +41,7 @@ class Length(Verifier):
         count = _word_count(sample) if self.unit == "words" else len(sample.response_text)
         if self.min is None and self.max is None:
             return Score(count)
-        parts, has = {str(self.unit): count}, f"the reply has {count} {self.unit}"
+        parts, has = {str(self.unit): count}, f"the response has {count} {self.unit}"
         if self.max is not None and self.buffer is not None:
             free = self.max - self.buffer
             penalty = max(-1, min(0, (free - count) / self.buffer))
@@ -72,10 +72,12 @@ class Repetition(Verifier):
             "characters": _distinct_share(text, self.n * CHARACTERS_PER_WORD),
         }
         value = min(parts.values())
-        return Score(value, f"{1 - value:.1%} of the reply's n-grams are repeats" if value < 1 else None, parts=parts)
+        return Score(
+            value, f"{1 - value:.1%} of the response's n-grams are repeats" if value < 1 else None, parts=parts
+        )
 
 
 def _distinct_share(items: Sequence[Hashable], n: int) -> float:
     total = len(items) - n + 1
-    # Hashes, because the slices of a huge reply would fill memory.
+    # Hashes, because the slices of a huge response would fill memory.
     return len({hash(items[start : start + n]) for start in range(total)}) / total if total > 0 else 1.0

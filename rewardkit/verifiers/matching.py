@@ -1,4 +1,4 @@
-"""Short answers against references, and replies against patterns."""
+"""Short answers against references, and responses against patterns."""
 
 from abc import abstractmethod
 from collections import Counter, deque

@@ -1,4 +1,4 @@
-"""The form of a reply: JSON, or reasoning and then an answer."""
+"""The form of a response: JSON, or reasoning and then an answer."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -30,7 +30,7 @@ class Json(Verifier):
     )
     allow_fence: bool = Field(True, description="Whether the whole answer may be one Markdown code block.")
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         schema = decoded(self.schema_)
         if isinstance(schema, str):
             schema = read_document(Path(origin.locate(schema)))

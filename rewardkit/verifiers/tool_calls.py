@@ -1,4 +1,4 @@
-"""A reply's tool calls against those that the reference expects."""
+"""A response's tool calls against those that the reference expects."""
 
 import re
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class ToolCalls(Verifier):
 
     def check(self, sample: Sample) -> Score:
         expected = _expected_calls(required_reference(sample))
-        made = _calls_in_reply(sample.without_reasoning().response, is_answer=sample.parsed is not None)
+        made = _calls_in_response(sample.without_reasoning().response, is_answer=sample.parsed is not None)
         if not expected and not made:
             value = float(has_content(sample.answer))
             return Score(value, None if value else NO_ANSWER, parts={"names": value, "arguments": value})
@@ -94,7 +94,7 @@ def _expected_calls(reference: Any) -> list[Call]:
         calls = _calls_in_text(split_reasoning(held).answer) or [None]
     else:
         items = [decoded(item) for item in (held if isinstance(held, list) else [held])]
-        calls = _calls_in_reply(items) if all(map(_is_turn, items)) else _calls_in_value(items)
+        calls = _calls_in_response(items) if all(map(_is_turn, items)) else _calls_in_value(items)
     if None in calls:
         raise InputError(
             f"the reference {reference!r:.60} cannot be read as tool calls. "
@@ -107,10 +107,10 @@ def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value and isinstance(value.get("content"), str | None)
 
 
-def _calls_in_reply(reply: Content, is_answer: bool = False) -> Calls:
+def _calls_in_response(response: Content, is_answer: bool = False) -> Calls:
     """With `is_answer`, the text has lost its reasoning already."""
     calls: Calls = []
-    for turn in as_messages(reply, "assistant"):
+    for turn in as_messages(response, "assistant"):
         if turn["role"] == "assistant":
             calls += _calls_in_value(plain(turn.get("tool_calls")) or [])
             calls += _calls_in_text(turn["content"] if is_answer else Sample("", [turn]).answer)

@@ -5,7 +5,7 @@ import unicodedata
 
 import regex
 
-NO_ANSWER = "the reply has no answer"
+NO_ANSWER = "the response has no answer"
 ANSWER_TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S | re.I)
 
 _CONTENT = regex.compile(r"[\p{L}\p{N}\p{So}∞∅]|\[\]|\{\}")

@@ -53,19 +53,19 @@ class _Worker:
         finally:
             os.close(watched)
         assert self.process.stdin and self.process.stdout
-        self.requests, self.replies = self.process.stdin, self.process.stdout
+        self.requests, self.responses = self.process.stdin, self.process.stdout
 
     def ask(self, request: Any) -> dict[str, Any] | None:
-        """The reply, or None if the process ended first."""
+        """The response, or None if the process ended first."""
         unsent = memoryview(json.dumps(request).encode() + b"\n")
         with suppress(BrokenPipeError):
             while unsent:
                 unsent = unsent[self.requests.write(unsent) :]
-        line = self.replies.readline()
+        line = self.responses.readline()
         return json.loads(line) if line.endswith(b"\n") else None
 
     def let_go(self) -> None:
-        for pipe in (self.requests, self.replies, self.lifeline):
+        for pipe in (self.requests, self.responses, self.lifeline):
             pipe.close()
 
     def stop(self) -> None:
@@ -87,21 +87,21 @@ class Workers:
     def call(self, *arguments: Any, timeout: float) -> Any:
         with self.places:
             worker = self._take()
-            reply = None
+            response = None
             try:
-                reply = worker.ask([timeout, arguments])
+                response = worker.ask([timeout, arguments])
             finally:
-                if reply is None:
+                if response is None:
                     self._retire(worker)
                 else:
                     self.idle.append(worker)
-        if reply is None:
+        if response is None:
             status = worker.process.returncode
             timed_out = status == -signal.SIGPROF
             raise CallFailed(f"timed out after {timeout:g} CPU seconds" if timed_out else f"ended with status {status}")
-        if "error" in reply:
-            raise CallFailed(f"failed with {reply['error']}")
-        return reply["result"]
+        if "error" in response:
+            raise CallFailed(f"failed with {response['error']}")
+        return response["result"]
 
     def _take(self) -> _Worker:
         with suppress(IndexError):
@@ -109,7 +109,7 @@ class Workers:
                 self._retire(worker)
             return worker
         self.started.add(worker := _Worker(self.target, self.warm_up))
-        if not worker.replies.readline():
+        if not worker.responses.readline():
             self._retire(worker)
             raise ScoringError(f"a process for {self.target} did not start. Mend the error that it printed above.")
         return worker
@@ -144,17 +144,17 @@ def serve(target: str, warm_up: Sequence[Any], lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
         with suppress(ValueError):  # a lower limit is already set
             resource.setrlimit(resource.RLIMIT_DATA, (WORKER_MEMORY, WORKER_MEMORY))
-    replies, sys.stdout = sys.stdout, sys.stderr
+    responses, sys.stdout = sys.stdout, sys.stderr
     module, name = target.split(":")
     function = getattr(import_module(module), name)
     function(*warm_up)
-    print("ready", file=replies, flush=True)
+    print("ready", file=responses, flush=True)
     for line in sys.stdin:
         timeout, arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, timeout)
         try:
-            reply = {"result": function(*arguments)}
+            response = {"result": function(*arguments)}
         except Exception as error:
-            reply = {"error": first_line(error)[:200]}
+            response = {"error": first_line(error)[:200]}
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(reply), file=replies, flush=True)
+        print(json.dumps(response), file=responses, flush=True)

@@ -1,4 +1,4 @@
-"""On one-token replies, E[r] - beta * KL(pi || ref) is maximised by pi* proportional to ref * exp(r / beta)."""
+"""On one-token responses, E[r] - beta * KL(pi || ref) is maximised by pi* proportional to ref * exp(r / beta)."""
 
 from itertools import combinations
 
@@ -64,7 +64,7 @@ def test_the_optimum_is_far_from_the_start(bandit):
         ("ppo", {"critic": "shared", "critic_learning_rate": 0.1, "value_clip": 10, "value_weight": 0.01}),
         ("ppo", {"critic": "policy", "critic_learning_rate": 0.03, "value_clip": 10}),
         ("rloo", {}),
-        ("dr-grpo", {"beta": BETA * 7 / 8}),  # the group's mean holds the reply's own reward
+        ("dr-grpo", {"beta": BETA * 7 / 8}),  # the group's mean holds the response's own reward
     ],
 )
 def test_online_methods_reach_the_optimum(bandit, tmp_path, algorithm, settings):

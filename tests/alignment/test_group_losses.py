@@ -62,17 +62,17 @@ def test_a_soft_label_is_the_mean_over_both_orders():
 def test_kto_and_a_lol():
     losses = offline.kto(tensor([3.0, 3.0]), tensor([True, False]), 1.0, beta=0.5)
     assert losses.tolist() == pytest.approx([1 - sigmoid(1), 1 - sigmoid(-1)])
-    log_probs = tensor([-1.0, -1.0, -9.0], requires_grad=True)
-    losses = offline.a_lol(log_probs, tensor([-1.5, -5.0, -1.0]), tensor([2.0, 1.0, 1.0]), clip=0.9)
-    assert torch.autograd.grad(losses.sum(), log_probs)[0].tolist() == pytest.approx([-2 * math.exp(0.5), -1.9, -0.1])
+    logprobs = tensor([-1.0, -1.0, -9.0], requires_grad=True)
+    losses = offline.a_lol(logprobs, tensor([-1.5, -5.0, -1.0]), tensor([2.0, 1.0, 1.0]), clip=0.9)
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == pytest.approx([-2 * math.exp(0.5), -1.9, -0.1])
 
 
 def test_pro():
-    log_probs, lengths, rewards = tensor([-2.0, -3.0, -8.0]), tensor([2.0, 1.0, 4.0]), tensor([3.0, 2.0, 0.0])
-    plain = offline.pro(log_probs, lengths, torch.ones(3, 3).triu(1), eta=0)
-    assert float(plain) == pytest.approx(float(plackett_luce(log_probs / lengths, [0, 1, 2])))
+    logprobs, lengths, rewards = tensor([-2.0, -3.0, -8.0]), tensor([2.0, 1.0, 4.0]), tensor([3.0, 2.0, 0.0])
+    plain = offline.pro(logprobs, lengths, torch.ones(3, 3).triu(1), eta=0)
+    assert float(plain) == pytest.approx(float(plackett_luce(logprobs / lengths, [0, 1, 2])))
     first = 3 + math.log(2 * math.exp(-3) + math.exp(-6))
-    scaled = offline.pro(log_probs, lengths, (rewards[:, None] - rewards).relu(), eta=0.05)
+    scaled = offline.pro(logprobs, lengths, (rewards[:, None] - rewards).relu(), eta=0.05)
     assert float(scaled) == pytest.approx(first + softplus(2) + 0.05 * 4 * 2)
 
 

@@ -102,10 +102,10 @@ def test_p24_p25_centring():
 
 
 def test_ppo_clips_only_what_would_gain():
-    log_probs = tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    losses, clipped = surrogate(log_probs, torch.zeros(4), tensor([1.0, -1, 1, -1]), clip=0.2)
+    logprobs = tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
+    losses, clipped = surrogate(logprobs, torch.zeros(4), tensor([1.0, -1, 1, -1]), clip=0.2)
     assert losses.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
-    assert torch.autograd.grad(losses.sum(), log_probs)[0].tolist() == pytest.approx([0, 1.5, -0.5, 0])
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == pytest.approx([0, 1.5, -0.5, 0])
     assert clipped.tolist() == [True, False, False, True]
     assert ppo_value(tensor([1.0, -1]), torch.zeros(2), torch.ones(2), clip=0.2).tolist() == pytest.approx([0.32, 2])
 
@@ -119,8 +119,8 @@ def separate(pairs, beta=0.3, clip=1e3):
 
 
 def test_p18_p3o_by_hand():
-    log_probs = tensor([[1.5, 0.9]]).log()
-    pairs = SampledPairs(log_probs, torch.zeros(1, 2), log_probs, tensor([[3.0, 1.0]]))
+    logprobs = tensor([[1.5, 0.9]]).log()
+    pairs = SampledPairs(logprobs, torch.zeros(1, 2), logprobs, tensor([[3.0, 1.0]]))
     assert float(joint(pairs)) == pytest.approx(-2 * 1.35 * math.log(1.5 / 0.9) / 2)
     assert float(joint(pairs, clip=0.2)) == pytest.approx(-2 * 1.35 * 0.2 / 2)
     assert float(separate(pairs, clip=0.2)) == pytest.approx(-(2 * 0.9 * 1.2 - 2 * 1.5 * 0.9) / 2)
@@ -141,16 +141,16 @@ def test_p3o_follows_the_exact_gradient_from_any_sampler(objective):
 
 @pytest.mark.parametrize("gap", [100.0, -100.0])
 def test_p21_a_wild_token_leaves_everything_finite(gap):
-    log_probs, zero = tensor([[gap, gap]], requires_grad=True), torch.zeros(1, 2)
-    pairs = SampledPairs(log_probs, zero, zero, tensor([[1.0, 0.0]]))
+    logprobs, zero = tensor([[gap, gap]], requires_grad=True), torch.zeros(1, 2)
+    pairs = SampledPairs(logprobs, zero, zero, tensor([[1.0, 0.0]]))
     for loss in (
-        surrogate(log_probs, zero, tensor([[1.0, -1]]), clip=0.2)[0],
+        surrogate(logprobs, zero, tensor([[1.0, -1]]), clip=0.2)[0],
         joint(pairs),
         separate(pairs, clip=0.2),
-        k3(log_probs, zero),
+        k3(logprobs, zero),
     ):
         assert loss.isfinite().all()
-        assert torch.autograd.grad(loss.sum(), log_probs)[0].isfinite().all()
+        assert torch.autograd.grad(loss.sum(), logprobs)[0].isfinite().all()
     assert (k3(torch.linspace(-1e-3, 1e-3, 999) * gap, tensor(0.0)) >= 0).all()
 
 

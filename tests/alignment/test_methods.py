@@ -43,7 +43,7 @@ def lines(run):
 
 
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name not in (*ONLINE, "sft", "dpo", "rpo")])
-def test_offline_methods_learn_to_prefer_the_chosen_reply(models, tmp_path, algorithm):
+def test_offline_methods_learn_to_prefer_the_chosen_response(models, tmp_path, algorithm):
     data = {"data": PAIRS[:64], "eval_data": PAIRS[64:], "report_samples": 0, "eval_every": 99}
     run = rk.align(algorithm, model=models.get(), output=tmp_path, learning_rate=5e-3, max_steps=16, **data)
     implied = {"type": "implicit", "path": run.output, "reference": models.get()}
@@ -92,7 +92,7 @@ def test_p25_every_online_method_takes_groups_of_two_and_leaves_out_failures(ali
         ("ppo", {"average_share": 0.2}, "without `average_with`"),
         ("dapo", {"average_with": "other"}, "does not read the reference"),
         ("iterative-dpo", {"average_with": "other"}, "does not read the reference"),
-        ("spin", {}, "a reply to learn from is needed"),
+        ("spin", {}, "a response to learn from is needed"),
         ("grpo", {"reward": {"type": "corrected", "reward": "json", "false_negative": 0.1}}, "erase the correction"),
     ],
 )
@@ -102,8 +102,8 @@ def test_p33_what_a_method_does_not_use_is_refused(align, algorithm, settings, s
 
 
 def advantages(updates):
-    """By reply."""
-    return {tuple(it.example.prompt + it.example.replies[0]): it.advantages for update in updates for it in update}
+    """By response."""
+    return {tuple(it.example.prompt + it.example.responses[0]): it.advantages for update in updates for it in update}
 
 
 def test_weights_for_each_side_and_for_doubt(align, updates):
@@ -114,8 +114,8 @@ def test_weights_for_each_side_and_for_doubt(align, updates):
     plain = advantages(updates)
     run = align("grpo", reward=doubtful, positive_weight=0.1, doubt_weight=3)
     spread = torch.tensor([it["reward"] for it in lines(run)]).std(correction=0)
-    for reply, own in advantages(updates[2:]).items():
-        torch.testing.assert_close(own, plain[reply] * (0.1 if own[0] > 0 else 1) / (1 + 3 * (2 / spread) ** 2))
+    for response, own in advantages(updates[2:]).items():
+        torch.testing.assert_close(own, plain[response] * (0.1 if own[0] > 0 else 1) / (1 + 3 * (2 / spread) ** 2))
 
 
 def test_only_the_least_certain_tokens_are_trained_on(align, updates, models):
@@ -167,11 +167,11 @@ def test_each_tasks_judge_passes_by_its_own_range(align, serve):
     assert [by_prompt[row["prompt"]]["parts"].get("passes") for row in rows] == [0, 1, None]
 
 
-def test_p2_a_reply_from_the_data_follows_the_prompt_as_it_was_sampled(align, updates, models):
+def test_p2_a_response_from_the_data_follows_the_prompt_as_it_was_sampled(align, updates, models):
     rows = [{"prompt": "the cat ", "response": "runs"}]
     align("spin", model=models.get(template=None), data=rows, reward=None, max_new_tokens=8)
     example = updates[0][0].example
-    assert tiny.tokenizer().decode(example.prompt + example.replies[0]) == "the cat runs</s>"
+    assert tiny.tokenizer().decode(example.prompt + example.responses[0]) == "the cat runs</s>"
 
 
 def test_online_dpo_is_dpo_on_the_best_and_worst_and_a_round_starts_from_its_own_reference(align, updates):
@@ -200,11 +200,11 @@ def test_trpa_by_hand(align, updates):
     assert run.metrics[1]["loss"] == pytest.approx(fmean(losses), abs=1e-5) and len(losses) > 100
 
 
-def test_crraft_falls_back_on_the_rows_reply_if_that_passes(align, updates):
+def test_crraft_falls_back_on_the_rows_response_if_that_passes(align, updates):
     passed = {PAIRS[0]["chosen"]}
     align("cgpo", data=PAIRS[:2], optimizer="crraft", constraint=lambda it: it.response in passed, max_new_tokens=8)
     [[unit]] = updates
-    assert unit.weight == 0.5 and tiny.tokenizer().decode(unit.example.replies[0][:-1]) == PAIRS[0]["chosen"]
+    assert unit.weight == 0.5 and tiny.tokenizer().decode(unit.example.responses[0][:-1]) == PAIRS[0]["chosen"]
 
 
 def test_rows_of_each_task_go_to_their_own_reward_and_judge(align):
@@ -229,7 +229,7 @@ def test_a_blend_samples_from_the_mean_of_two_models_logits(models, has_adapters
     [[one, _]] = blend.generate([Request([5, 6], 2, (0,))], Sampling(4))
     own, other = (it.model(torch.tensor([[5, 6, *one.ids]])).logits[0, 1:-1] for it in (first, second))
     expected = (0.75 * own + 0.25 * other).log_softmax(-1)[range(4), one.ids]
-    assert one.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert one.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_salsas_reference_is_the_mean_of_the_weights(align, updates, models):
@@ -238,7 +238,7 @@ def test_salsas_reference_is_the_mean_of_the_weights(align, updates, models):
     mean.load_state_dict({name: 0.75 * it + 0.25 * other.state_dict()[name] for name, it in mean.state_dict().items()})
     unit = updates[0][0]
     torch.testing.assert_close(
-        unit.reference, mean([Example(unit.example.prompt, unit.example.replies)]), atol=1e-4, rtol=0
+        unit.reference, mean([Example(unit.example.prompt, unit.example.responses)]), atol=1e-4, rtol=0
     )
     with pytest.raises(rk.InputError, match="other shapes"):
         align("ppo", "other", average_with=models.get("gpt2"))

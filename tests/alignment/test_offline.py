@@ -35,7 +35,7 @@ def test_pair_methods_learn(align, algorithm, settings):
     assert run.after["accuracy"] > 0.9
 
 
-def test_sft_teaches_a_reply_and_its_stop(align):
+def test_sft_teaches_a_response_and_its_stop(align):
     rows = [{"prompt": row["prompt"], "response": " good cat"} for row in tiny.pairs(32)]
     run = align("sft", data=rows[:24], eval_data=rows[24:], epochs=25, learning_rate=1e-2, report_samples=2)
     assert run.after["loss"] < 0.2 < 4 < run.before["loss"]
@@ -45,7 +45,7 @@ def test_sft_teaches_a_reply_and_its_stop(align):
     assert "<div> good cat</div>" in (run.output / "report.html").read_text()
 
 
-def test_p6_p29_the_sft_loss_is_the_mean_over_reply_tokens(align, models):
+def test_p6_p29_the_sft_loss_is_the_mean_over_response_tokens(align, models):
     path = models.get("gpt2", template=None, pad="</s>")
     rows = [{"prompt": "the", "response": " red cat"}, {"prompt": "a very", "response": ""}]
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(path), tiny.tokenizer()
@@ -63,7 +63,7 @@ def test_p6_p29_the_sft_loss_is_the_mean_over_reply_tokens(align, models):
     )
 
 
-def test_sft_imitates_the_best_reply_of_any_layout(align):
+def test_sft_imitates_the_best_response_of_any_layout(align):
     rows = [
         {"prompt": "a", "chosen": "bad", "rejected": "good", "p_chosen": 0.1},
         {"prompt": "b", "responses": ["bad", "good", "ok"], "scores": [0, 2, 1]},

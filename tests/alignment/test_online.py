@@ -34,7 +34,7 @@ def test_it_learns_and_keeps_its_best(align, algorithm, curves):
     best = max(run.evaluations[1:], key=lambda line: line["reward"])
     assert run.best == {"step": best["step"], "reward": best["reward"]}
     assert {"step", "loss", "grad_norm", "seconds", "reward", "kl", "length"} <= run.metrics[0].keys()
-    assert "Replies before and after" in (run.output / "report.html").read_text()
+    assert "Responses before and after" in (run.output / "report.html").read_text()
 
 
 def test_the_best_checkpoint_is_the_policy_at_its_step(align):
@@ -87,7 +87,7 @@ def test_p13_the_reward_reads_text_with_its_own_tokenizer(align, models):
     assert run.paths["critic"] == "a head on the policy"
 
 
-def test_p24_each_reply_keeps_its_row_and_its_parts(align):
+def test_p24_each_response_keeps_its_row_and_its_parts(align):
     def own_row(sample):
         row = PROMPTS[sample.reference]
         return rk.Score(
@@ -125,10 +125,12 @@ def test_p25_a_reward_that_keeps_failing_stops_the_run(align, tmp_path, steps):
 
 
 def test_a_constant_reward_is_reported(align):
-    assert any("never told two replies apart" in warning for warning in align("p3o", reward=lambda sample: 3).warnings)
+    assert any(
+        "never told two responses apart" in warning for warning in align("p3o", reward=lambda sample: 3).warnings
+    )
 
 
-def test_p22_only_cut_off_replies_are_penalised(align, models):
+def test_p22_only_cut_off_responses_are_penalised(align, models):
     model = transformers.AutoModelForCausalLM.from_pretrained(models.get())
     model.generation_config.eos_token_id = list(range(5, 25))
     run = align(

@@ -29,8 +29,8 @@ def letters(sample, scale=1):
     return rk.Score(0, spans=[rk.Span(n, n + 1, scale * (it in "aeiou")) for n, it in enumerate(sample.response)])
 
 
-def scores(reward, replies, **shaping):
-    return shaped(rk.load(reward), Shaping(**shaping)).score_groups([[rk.Sample("Q", it, 7) for it in replies]])[0]
+def scores(reward, responses, **shaping):
+    return shaped(rk.load(reward), Shaping(**shaping)).score_groups([[rk.Sample("Q", it, 7) for it in responses]])[0]
 
 
 def steps(score):
@@ -58,10 +58,10 @@ def test_further_steps_earn_nothing():
     rng = random.Random(0)
     for _ in range(50):
         first, *rest = (f"{rng.random():.2f}" for _ in range(rng.randint(1, 6)))
-        replies = [" ".join([first, *padding, *rest]) for padding in ([], ["0.99"] * 3)]
-        plain, padded = (sum(steps(it)) for it in scores(stated, replies, clips=False, takes_deltas=False))
+        responses = [" ".join([first, *padding, *rest]) for padding in ([], ["0.99"] * 3)]
+        plain, padded = (sum(steps(it)) for it in scores(stated, responses, clips=False, takes_deltas=False))
         assert padded == pytest.approx(plain + 2.97)
-        plain, padded = (sum(steps(it)) for it in scores(stated, replies, threshold=0.5))
+        plain, padded = (sum(steps(it)) for it in scores(stated, responses, threshold=0.5))
         assert padded <= plain + 1e-12 <= 2e-12
 
 
@@ -76,16 +76,16 @@ def test_the_threshold_is_the_mean_of_a_groups_own_steps():
 
 def test_members_of_a_sum_are_shaped_apart_and_before_their_weights():
     reward = rk.load({"type": "sum", "members": ["math", stated, stated], "weights": [1, 0.1, -2]})
-    reply = "0.2 0.4 0.9 #### 7"
-    [score] = scores(reward, [reply], threshold=0.5, weight=10)
+    response = "0.2 0.4 0.9 #### 7"
+    [score] = scores(reward, [response], threshold=0.5, weight=10)
     assert steps(score) == pytest.approx([-0.2, -0.1, 0, 4, 2, 0])
-    assert score.value == pytest.approx(1 + 0.02 - 0.4) == reward(["Q"], [reply], [7])[0]
-    assert steps(*reward.score([rk.Sample("Q", reply, 7)]))[:3] == pytest.approx([0.02, 0.04, 0.09])
-    [score] = scores(reward, [reply], threshold=0.5, replaces_value=True)
+    assert score.value == pytest.approx(1 + 0.02 - 0.4) == reward(["Q"], [response], [7])[0]
+    assert steps(*reward.score([rk.Sample("Q", response, 7)]))[:3] == pytest.approx([0.02, 0.04, 0.09])
+    [score] = scores(reward, [response], threshold=0.5, replaces_value=True)
     assert (score.value, score.parts["stated#2/value"], score.parts["stated#2/mean_span"]) == (1, 0.2, 0.5)
 
 
-def test_a_gate_passes_step_rewards_only_with_the_reply():
+def test_a_gate_passes_step_rewards_only_with_the_response():
     gate = {"type": "gate", "reward": 2 * rk.load(stated), "must_pass": ["math"], "otherwise": -5}
     passed, failed = scores(gate, ["0.2 0.9 #### 7", "0.2 0.9 #### 8"], threshold=0.5)
     assert steps(passed) == pytest.approx([-0.6, 0])
@@ -96,10 +96,10 @@ def test_a_gate_passes_step_rewards_only_with_the_reply():
     "span",
     [rk.Span(0, 4, 1), rk.Span(2, 1, 1), rk.Span(-1, 1, 1), rk.Span(0, 1, math.nan), rk.Span(0, 1, None), (0, 1, 1)],
 )
-def test_a_bad_span_fails_its_reply(span):
+def test_a_bad_span_fails_its_response(span):
     [score] = scores(lambda sample: rk.Score(1, spans=[span]), ["abc"])
     assert score.value is None
-    assert "within the reply's 3 characters" in score.reason
+    assert "within the response's 3 characters" in score.reason
 
 
 def places(tokenizer, ids, ranges, prompt="Q"):
@@ -167,7 +167,7 @@ def test_ppo_learns_from_spans_alone(align):
     run = align(eval_data=PROMPTS[16:], max_steps=20, eval_every=20, batch_size=16, learning_rate=5e-3)
     assert run.before["reward"] == run.after["reward"] == 0
     assert run.after["reward/mean_span"] > run.before["reward/mean_span"] + 0.15
-    assert not any("never told two replies apart" in warning for warning in run.warnings)
+    assert not any("never told two responses apart" in warning for warning in run.warnings)
 
 
 def test_steps_are_scaled_with_the_value(align):

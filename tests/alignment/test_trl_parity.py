@@ -110,12 +110,12 @@ def test_offline_losses_equal_trls_once_the_policy_has_moved(
     classes, rows = (trl.DPOTrainer, trl.DPOConfig), ROWS
     if algorithm == "kto":
         classes = trl.KTOTrainer, trl.KTOConfig
-        # Liked replies rise after any prompt, so with most of them liked, the KL is above 0.
+        # Liked responses rise after any prompt, so with most of them liked, the KL is above 0.
         rows = [
             {"prompt": it["prompt"], "completion": it["chosen" if n else "rejected"], "label": n > 0}
             for n, it in enumerate(ROWS)
         ]
-        # Replies are swapped with their neighbours, in the order that TRL's shuffle gives.
+        # Responses are swapped with their neighbours, in the order that TRL's shuffle gives.
         settings |= {"data": Dataset.from_list(rows).shuffle(seed=42), "shuffle": False, "learning_rate": 2e-3}
     moved = rk.align(algorithm, output=tmp_path / "one", max_steps=1, **settings, **own)
     run = rk.align(algorithm, output=tmp_path / "two", max_steps=2, **settings, **own)
@@ -130,8 +130,8 @@ def test_simpo_and_smoothing_equal_trls_formulas(algorithm, theirs):
     """TRL has them in its CPO trainer, which has no reference."""
     from trl.experimental.cpo import CPOTrainer
 
-    log_probs, lengths = torch.tensor([[-3.0, -6], [-9, -2]], requires_grad=True), torch.tensor([[2.0, 4], [5, 1]])
-    pair = objectives.PairLogProbs.of(log_probs, torch.zeros(2, 2), lengths, torch.ones(2), torch.zeros(2))
+    logprobs, lengths = torch.tensor([[-3.0, -6], [-9, -2]], requires_grad=True), torch.tensor([[2.0, 4], [5, 1]])
+    pair = objectives.PairLogProbs.of(logprobs, torch.zeros(2, 2), lengths, torch.ones(2), torch.zeros(2))
     ours = (
         objectives.simpo(pair, beta=2, gamma=0.5) if theirs == "simpo" else objectives.cdpo(pair, beta=2, flip_rate=0.1)
     )
@@ -139,8 +139,8 @@ def test_simpo_and_smoothing_equal_trls_formulas(algorithm, theirs):
         alpha=0, beta=2, simpo_gamma=0.5, loss_type=theirs, accelerator=SimpleNamespace(device="cpu")
     )
     trainer.label_smoothing = 0.1 * (algorithm == "cdpo")
-    peer = CPOTrainer.cpo_loss(trainer, *(log_probs / lengths if theirs == "simpo" else log_probs).T)[0]
-    torch.testing.assert_close(*((it, torch.autograd.grad(it.sum(), log_probs)) for it in (ours, peer)))
+    peer = CPOTrainer.cpo_loss(trainer, *(logprobs / lengths if theirs == "simpo" else logprobs).T)[0]
+    torch.testing.assert_close(*((it, torch.autograd.grad(it.sum(), logprobs)) for it in (ours, peer)))
 
 
 def watch_updates(monkeypatch):
@@ -180,7 +180,7 @@ def assert_same_update(seen, loss, model):
     ],
 )
 def test_group_losses_equal_trls_in_a_second_update(models, tmp_path, monkeypatch, algorithm, own, theirs):
-    """TRL is given our replies and advantages, and the weights as they were in that update."""
+    """TRL is given our responses and advantages, and the weights as they were in that update."""
     path, seen = models.get(pad="<pad>", eos_token_id=list(range(1, 60))), watch_updates(monkeypatch)
     settings = {"group_size": 4, "max_new_tokens": 5, "max_steps": 1, "update_epochs": 2, "minibatches": 1}
     rk.align(
@@ -194,9 +194,9 @@ def test_group_losses_equal_trls_in_a_second_update(models, tmp_path, monkeypatc
         **own,
     )
     units = seen["units"]
-    prompts, replies = padded(it.example.prompt for it in units), padded(it.example.replies[0] for it in units)
+    prompts, responses = padded(it.example.prompt for it in units), padded(it.example.responses[0] for it in units)
     inputs = {
-        **{"prompt_ids": prompts, "prompt_mask": torch.ones_like(prompts), "completion_ids": replies},
+        **{"prompt_ids": prompts, "prompt_mask": torch.ones_like(prompts), "completion_ids": responses},
         "completion_mask": padded([1] * len(it.old) for it in units),
         "advantages": torch.stack([it.advantages[0] for it in units]),
         **{"old_per_token_logps": padded(it.old for it in units), "old_logps": padded(it.old for it in units).sum(1)},
@@ -214,7 +214,7 @@ def test_group_losses_equal_trls_in_a_second_update(models, tmp_path, monkeypatc
 
 
 def test_online_dpo_equals_trls_once_the_policy_has_moved(models, tmp_path, monkeypatch):
-    """TRL is given our replies and their scores in the order of sampling, and pairs them itself."""
+    """TRL is given our responses and their scores in the order of sampling, and pairs them itself."""
     from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
     path, seen = models.get(pad="<pad>", eos_token_id=list(range(1, 60))), watch_updates(monkeypatch)

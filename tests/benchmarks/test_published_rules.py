@@ -135,7 +135,7 @@ def test_rewardbench2_ties_by_hand():
     assert result.score == pytest.approx((1 + ties) / 2)
     assert on("rewardbench2", lambda sample: "a" in sample.response, rows).score == pytest.approx(1.01)
     assert on("rewardbench2", constant, rows).score == 0
-    with pytest.raises(rk.InputError, match=r"only compares replies.*--subsets"):
+    with pytest.raises(rk.InputError, match=r"only compares responses.*--subsets"):
         on("rewardbench2", Higher, rows)
 
 
@@ -166,7 +166,7 @@ def test_rm_bench_as_its_publisher_ships_it(real_data):
 
 def test_judgebench_by_hand():
     row = {"question": "q", "response_A": "a", "response_B": "b", "source": "livebench-math", "label": "A>B"}
-    # The second game saw the replies swapped, so "B>A" is right there.
+    # The second game saw the responses swapped, so "B>A" is right there.
     games = {("A>B", "B>A"): 1, ("A>B", "A=B"): 1, (None, "B>A"): 1, ("A>B", "A>B"): 0, ("A=B", "A=B"): 0}
     rows = [row | {"judgments": [it and {"decision": it} for it in own]} for own in games]
     result = rk.evaluate(recorded=rows, benchmark="judgebench")

@@ -14,12 +14,12 @@ from huggingface_hub.utils import filter_repo_objects
 
 import rewardkit as rk
 
-PROMPT, REPLY = "a red dog", " runs very good"
+PROMPT, RESPONSE = "a red dog", " runs very good"
 
 
 def stock_score(folder, *texts):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chat = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": REPLY}]
+    chat = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": RESPONSE}]
     inputs = (
         tokenizer(*texts, return_tensors="pt") if texts else tokenizer.apply_chat_template(chat, return_tensors="pt")
     )
@@ -29,7 +29,7 @@ def stock_score(folder, *texts):
 
 def test_p10_an_adapter_and_its_calibration_become_a_stock_classifier(models, tmp_path):
     run = jobs.run("reward-lora", models.get(), tmp_path / "run")
-    [trained] = rk.load(run)([PROMPT], [REPLY])
+    [trained] = rk.load(run)([PROMPT], [RESPONSE])
     spec = {"type": "calibrated", "reward": str(run.output / "adapter"), "temperature": 4}
     exported = rk.export(spec, tmp_path / "stock")
     assert stock_score(exported.output) == pytest.approx(trained / 4, abs=1e-5)
@@ -45,9 +45,9 @@ def test_p10_an_adapter_and_its_calibration_become_a_stock_classifier(models, tm
 def test_classes_become_one_output(models, tmp_path):
     path = models.classifier("bert", num_labels=2, id2label={0: "NO", 1: "YES"})
     spec = {"type": "model", "path": path, "weights": {"YES": 1, "NO": -1}}
-    folder, expected = rk.export(spec, tmp_path).output, rk.load(spec)([PROMPT], [REPLY])
-    assert [stock_score(folder, PROMPT + REPLY)] == pytest.approx(expected, abs=1e-5)
-    assert rk.load(folder)([PROMPT], [REPLY]) == pytest.approx(expected, abs=1e-5)
+    folder, expected = rk.export(spec, tmp_path).output, rk.load(spec)([PROMPT], [RESPONSE])
+    assert [stock_score(folder, PROMPT + RESPONSE)] == pytest.approx(expected, abs=1e-5)
+    assert rk.load(folder)([PROMPT], [RESPONSE]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_policys_adapter_is_merged(models, tmp_path):
@@ -109,7 +109,7 @@ def test_a_pushed_run_loads_by_its_id_and_none_of_the_data_goes_with_it(models, 
     settings = {"data": tiny.pairs(20), "eval_data": None, "eval_fraction": 0.2, "max_steps": 1, **changes}
     run = jobs.run(job, models.get(), tmp_path / "run", push_to_hub="team/helpful", **settings)
     hub.create_repo.assert_called_once_with("team/helpful", private=True, exist_ok=True)
-    kind, sample = {"type": "implicit" if job == "dpo-lora" else "model"}, rk.Sample(PROMPT, REPLY)
+    kind, sample = {"type": "implicit" if job == "dpo-lora" else "model"}, rk.Sample(PROMPT, RESPONSE)
     loaded, own = (rk.load(kind | {"path": path}) for path in ("team/helpful", str(run.output)))
     assert loaded.score([sample]) == own.score([sample]) and loaded.name == "helpful"
     pushed = files_in(folder := tmp_path / "hub/team/helpful")

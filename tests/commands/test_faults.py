@@ -272,7 +272,7 @@ def test_bad_input_leaves_no_folder_behind(models, tmp_path):
         ("checkpoints/step-2/state.json", "step-2 is damaged.*remove it to go on from the start"),
         ("checkpoints/step-2/part-0.safetensors", "step-2 is damaged.*remove it to go on from the start"),
         ("metrics.jsonl", "metrics.jsonl has lost lines"),
-        ("run.yaml", "run.yaml is cut off"),
+        ("run.yaml", "run.yaml is truncated"),
     ],
 )
 def test_a_cut_off_file_is_named_and_nothing_is_changed(models, whole, tmp_path, file, message):
@@ -338,9 +338,9 @@ def test_two_processes_share_the_checksums_and_both_refuse_a_damaged_checkpoint(
     monkeypatch.setattr(checkpoints, "_checksum", lambda file: read.append(file) or checksum(file))
     faults = []
     for rank in (1, 0):
-        cluster = SimpleNamespace(rank=rank, size=2, gather=lambda own: faults.append(own) or faults)
+        distributed = SimpleNamespace(rank=rank, size=2, gather=lambda own: faults.append(own) or faults)
         with pytest.raises(rk.InputError, match=r"part-1\.safetensors does not match"):
-            checkpoints._verified_state(checkpoint, cluster)
+            checkpoints._verified_state(checkpoint, distributed)
     assert sorted(read) == sorted(checkpoint.glob("part-*"))
 
 

@@ -148,7 +148,7 @@ def test_nested_specs_find_files_beside_them(tmp_path):
         ("rules.py", "names no function"),
         ("tiny:nothing", "has no 'nothing'"),
         ("./no/such/model", "does not exist"),
-        (lambda prompt, reply: 1, "must take one argument"),
+        (lambda prompt, response: 1, "must take one argument"),
         (rk.Comparator, "Give an instance"),
         ("{type: length, name: [}", "not valid YAML"),
         (3, "neither a function nor a Reward"),

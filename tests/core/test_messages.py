@@ -133,7 +133,7 @@ def test_nulls_that_arrow_adds_are_removed_from_calls_and_tools(form, tmp_path):
     assert dataset[0]["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"x": 1, "y": None}
     dataset.to_parquet(path := tmp_path / "rows.parquet")
     read = rows({"datasets": dataset, "Parquet": path, "DataFrame": pandas.read_parquet(path)}[form])
-    assert [row.prompt + row.replies[0] for row in read] == [record["messages"] for record in RECORDS]
+    assert [row.prompt + row.responses[0] for row in read] == [record["messages"] for record in RECORDS]
     assert [tools_of(row.meta) for row in read] == [record["tools"] for record in RECORDS]
     assert read[0].meta["extra"] == {"x": 1, "y": None}
 
@@ -147,7 +147,7 @@ def test_a_null_that_json_holds_stays(tmp_path):
     dataset.to_parquet(tmp_path / "rows.parquet")
     for data in (path, records, pandas.DataFrame(records), dataset, tmp_path / "rows.parquet"):
         first = rows(data)[0]
-        assert (first.replies[0], tools_of(first.meta)) == ([calling(call("f", {"x": None}))], tools)
+        assert (first.responses[0], tools_of(first.meta)) == ([calling(call("f", {"x": None}))], tools)
 
 
 def test_tools_may_be_json_texts_or_have_passed_through_a_table():

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import rewardkit as rk
 from rewardkit.engine.models.source import ModelSource
 
-ASKED = ["Q"], ["A reply."]
+ASKED = ["Q"], ["A response."]
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_models_code_runs_in_no_role(models, copy_of, marker, on_the_hub, tmp_
 def test_a_published_models_code_is_found_on_the_hub(marker, on_the_hub, tmp_path):
     model = published.Gated(tmp_path / "theirs")
     reward = rk.load(on_the_hub(model.folder), trust_remote_code=True)
-    assert reward(*ASKED) == pytest.approx([model.score("Q", "A reply.")], abs=1e-5)
+    assert reward(*ASKED) == pytest.approx([model.score("Q", "A response.")], abs=1e-5)
 
 
 def test_a_model_that_needs_its_code_says_so(models, copy_of, marker):

@@ -49,7 +49,7 @@ def test_decoding_gives_the_stock_models_log_probs(models, family, precision, ra
     for prompt, completion in responses:
         logits = policy.model(torch.tensor([prompt + completion.ids])).logits[0, len(prompt) - 1 : -1]
         expected = (logits / 0.6).log_softmax(-1)[range(len(completion.ids)), completion.ids]
-        assert completion.log_probs == pytest.approx(expected.tolist(), abs=1e-4 if precision == "fp32" else 0.1)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4 if precision == "fp32" else 0.1)
 
 
 @torch.no_grad()
@@ -114,7 +114,7 @@ def graphs(monkeypatch):
 def assert_same_responses(found, expected):
     for (_, ours), (_, theirs) in zip(found, expected, strict=True):
         assert (ours.ids, ours.finished) == (theirs.ids, theirs.finished)
-        assert ours.log_probs == pytest.approx(theirs.log_probs, abs=1e-4)
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

@@ -138,7 +138,7 @@ def test_a_judges_default_request_is_taken_at_once(answer):
 @pytest.mark.parametrize("answer", [services.gemini, services.mistral])
 def test_a_refused_seed_is_dropped_remembered_and_said_once(tmp_path, answer):
     with running(answer) as service, collected_warnings() as warnings:
-        assert service.generate(tmp_path / "out.jsonl", 5, concurrency=1).replies == 5
+        assert service.generate(tmp_path / "out.jsonl", 5, concurrency=1).responses == 5
     assert service.statuses[1:] == [200] * 5
     assert ["`seed`" in warning for warning in warnings] == [True]
 

@@ -18,11 +18,11 @@ def test_p20_p26_sampled_log_probs_are_the_trainers(models, family):
         Example(request.prompt, [one.ids for one in group]) for request, group in zip(REQUESTS, groups, strict=True)
     ]
     assert len({len(one.ids) for group in groups for one in group}) > 1
-    sampled = [log_prob for group in groups for one in group for log_prob in one.log_probs]
+    sampled = [log_prob for group in groups for one in group for log_prob in one.logprobs]
     assert sampled == pytest.approx(policy(examples, 0.6).tolist(), abs=1e-4)
 
 
-def test_replies_do_not_depend_on_their_batch(models):
+def test_responses_do_not_depend_on_their_batch(models):
     generator = LocalGenerator(tiny.policy(models.get("gpt2")), [1])
     together = generator.generate(REQUESTS, Sampling(6))
     for request, group in zip(REQUESTS, together, strict=True):

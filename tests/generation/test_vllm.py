@@ -15,7 +15,7 @@ import transformers
 
 import rewardkit as rk
 from rewardkit.alignment.online_objectives import importance
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.training.loop import Loop
@@ -76,7 +76,7 @@ def test_p26_training_uses_the_sampled_ids(models, server, tmp_path, monkeypatch
     trained, accumulate = [], Loop.accumulate
 
     def watched(loop, units):
-        trained.extend(unit.example.replies[0] for unit in units)
+        trained.extend(unit.example.responses[0] for unit in units)
         return accumulate(loop, units)
 
     monkeypatch.setattr(Loop, "accumulate", watched)
@@ -100,7 +100,7 @@ def test_p28_syncing_leaves_a_bf16_base_alone(models):
     torch.nn.init.normal_(layer.lora_B["default"].weight)
     before = {name: weight.clone() for name, weight in policy.named_parameters()}
     for _ in range(100):
-        sent = dict(Updates(policy, Cluster()).weights())
+        sent = dict(Updates(policy, DistributedContext()).weights())
     assert layer.base_layer.weight.dtype == torch.bfloat16
     assert all(torch.equal(weight, before[name]) for name, weight in policy.named_parameters())
     once = layer.base_layer.weight + layer.get_delta_weight("default")
@@ -109,7 +109,7 @@ def test_p28_syncing_leaves_a_bf16_base_alone(models):
 
 def test_experts_are_sent_under_their_checkpoints_names(models):
     path = models.get("mixtral")
-    torch.testing.assert_close(dict(Updates(tiny.policy(path), Cluster()).weights()), tiny.weights(path))
+    torch.testing.assert_close(dict(Updates(tiny.policy(path), DistributedContext()).weights()), tiny.weights(path))
 
 
 def test_importance_weights_undo_an_engines_bias_up_to_the_cap():
@@ -124,8 +124,8 @@ def test_the_gap_is_logged_and_weights_the_loss(models, server, tmp_path, job):
         sample = engines.Engine.sample.__get__(server.engine)
 
         def shifted(*args, **kwargs):
-            ids, log_probs, reason = sample(*args, **kwargs)
-            return ids, [value - shift for value in log_probs], reason
+            ids, logprobs, reason = sample(*args, **kwargs)
+            return ids, [value - shift for value in logprobs], reason
 
         server.engine.sample = shifted
         one_update = {"max_steps": 1, "minibatches": 1, "update_epochs": 1, "max_new_tokens": 1, "importance_cap": cap}
@@ -133,14 +133,14 @@ def test_the_gap_is_logged_and_weights_the_loss(models, server, tmp_path, job):
         return jobs.run(job, models.get(), tmp_path / name, **one_update, **silent_critic, **server.settings).metrics[0]
 
     exact, off, capped = first_step("exact", 0, 2), first_step("off", 0.2, 2), first_step("capped", 0.2, 1.1)
-    replies_in_a_unit = 2 if job == "p3o" else 1
+    responses_in_a_unit = 2 if job == "p3o" else 1
     assert (off["engine_gap"], off["importance_capped"], capped["importance_capped"]) == (
         pytest.approx(0.2, abs=1e-4),
         0,
         1,
     )
-    assert off["grad_norm"] / exact["grad_norm"] == pytest.approx(math.exp(0.2) ** replies_in_a_unit, rel=1e-3)
-    assert capped["grad_norm"] / exact["grad_norm"] == pytest.approx(1.1**replies_in_a_unit, rel=1e-3)
+    assert off["grad_norm"] / exact["grad_norm"] == pytest.approx(math.exp(0.2) ** responses_in_a_unit, rel=1e-3)
+    assert capped["grad_norm"] / exact["grad_norm"] == pytest.approx(1.1**responses_in_a_unit, rel=1e-3)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
@@ -160,7 +160,7 @@ def test_p27_sharded_weights_reach_the_engine(models, server, tmp_path, strategy
     launchers.assert_same_logs(tmp_path / "inside", tmp_path / "server", 1e-5)
 
 
-def test_generate_gives_the_same_replies_from_engine_and_server(models, server, tmp_path):
+def test_generate_gives_the_same_responses_from_engine_and_server(models, server, tmp_path):
     common = {"model": models.get(), "data": tiny.pairs(3), "group_size": 3, "max_new_tokens": 4}
     inside = rk.generate(output=tmp_path / "a.jsonl", generator="vllm", **common)
     assert inside.items == rk.generate(output=tmp_path / "b.jsonl", **server.settings, **common).items
@@ -215,7 +215,7 @@ def test_the_pin_is_the_range_that_a_run_accepts():
 
 def test_an_engine_on_quantised_files_is_sent_only_adapters(models, tmp_path):
     folder = shutil.copytree(models.get(), tmp_path / "model")
-    backend = Backend(GeneratorSettings(generator="vllm"), ModelSource(folder), 64, Cluster())
+    backend = Backend(GeneratorSettings(generator="vllm"), ModelSource(folder), 64, DistributedContext())
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
     backend.check_for_training(1.0, adapter_rank=2)
@@ -227,7 +227,7 @@ def test_an_engine_on_quantised_files_is_sent_only_adapters(models, tmp_path):
 def test_llama_4_is_sent_merged_weights_in_place_of_an_adapter(models):
     source = ModelSource(models.get())
     source.config = transformers.Llama4Config()
-    backend = Backend(GeneratorSettings(generator="vllm"), source, 64, Cluster())
+    backend = Backend(GeneratorSettings(generator="vllm"), source, 64, DistributedContext())
     backend.check_for_training(1.0, adapter_rank=2)
     assert backend.lora_rank is None
 
@@ -238,4 +238,6 @@ def test_a_family_that_an_old_release_gets_wrong_is_refused(models, monkeypatch,
     source = ModelSource(models.get())
     source.config = transformers.AutoConfig.for_model(model_type)
     with pytest.raises(rk.InputError, match=message):
-        Backend(GeneratorSettings(generator="vllm"), source, 64, Cluster()).check_for_training(1.0, adapter_rank=None)
+        Backend(GeneratorSettings(generator="vllm"), source, 64, DistributedContext()).check_for_training(
+            1.0, adapter_rank=None
+        )

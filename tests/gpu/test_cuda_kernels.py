@@ -33,19 +33,19 @@ def stock_model(path, device):
 
 def stock_log_probs(model, examples):
     """Each sequence alone."""
-    log_probs = []
+    logprobs = []
     for example in examples:
-        for response in example.replies:
+        for response in example.responses:
             ids = torch.tensor([example.prompt + response], device=model.device)
             logits = model(ids, use_cache=False).logits[0, len(example.prompt) - 1 : -1]
-            log_probs.append(logits.float().log_softmax(-1).gather(1, ids[0, len(example.prompt) :, None])[:, 0])
-    return torch.cat(log_probs)
+            logprobs.append(logits.float().log_softmax(-1).gather(1, ids[0, len(example.prompt) :, None])[:, 0])
+    return torch.cat(logprobs)
 
 
-def gradients(log_probs, model):
+def gradients(logprobs, model):
     weights = dict(model.named_parameters())
-    mix = torch.linspace(-1, 2, len(log_probs), device=log_probs.device)
-    return dict(zip(weights, torch.autograd.grad(log_probs @ mix, list(weights.values())), strict=True))
+    mix = torch.linspace(-1, 2, len(logprobs), device=logprobs.device)
+    return dict(zip(weights, torch.autograd.grad(logprobs @ mix, list(weights.values())), strict=True))
 
 
 def largest_gradient_error(found, expected):
@@ -55,11 +55,11 @@ def largest_gradient_error(found, expected):
     return float(torch.stack(errors).max())
 
 
-def errors_of(log_probs, model, stock, examples):
+def errors_of(logprobs, model, stock, examples):
     """Of the log-probs and of the gradients, beside the stock model's in fp32."""
-    found = gradients(log_probs, model)
+    found = gradients(logprobs, model)
     expected = stock_log_probs(stock, examples)
-    return relative_error(log_probs, expected), largest_gradient_error(found, gradients(expected, stock))
+    return relative_error(logprobs, expected), largest_gradient_error(found, gradients(expected, stock))
 
 
 def assert_equals_stock(policy, stock, examples, record_property, tolerances=None):

@@ -30,7 +30,7 @@ def log_prob_mismatch(policy, requests, groups):
         Example(request.prompt, [completion.ids for completion in group])
         for request, group in zip(requests, groups, strict=True)
     ]
-    sampled = torch.tensor([log_prob for group in groups for completion in group for log_prob in completion.log_probs])
+    sampled = torch.tensor([log_prob for group in groups for completion in group for log_prob in completion.logprobs])
     return float((policy(examples).cpu() - sampled).abs().mean())
 
 

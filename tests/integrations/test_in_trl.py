@@ -66,7 +66,7 @@ def test_a_served_reward_with_columns_and_failures_teaches(models, tmp_path, nam
     assert 0.05 < logged(trainer, "rewards/fails_on_a_quarter/unscored")[0] < 0.5
 
 
-def test_a_comparator_ranks_each_prompts_own_replies_and_a_broken_reward_stops():
+def test_a_comparator_ranks_each_prompts_own_responses_and_a_broken_reward_stops():
     class Longer(rk.Comparator):
         def compare(self, pairs):
             return [rk.Verdict(float(len(a.response) > len(b.response))) for a, b in pairs]

@@ -62,11 +62,13 @@ def test_verl_gets_a_score_and_the_same_keys_for_a_failure():
 
 
 def test_verl_threads_get_a_models_own_scores_and_never_score_without_the_prompt(models):
-    options, replies = {"reward": models.classifier(), "unscored": -9}, [" good" * n for n in range(1, 9)]
+    options, responses = {"reward": models.classifier(), "unscored": -9}, [" good" * n for n in range(1, 9)]
     with ThreadPoolExecutor(8) as pool:
         info = {"question": np.array(CHATS[1])}
-        found = list(pool.map(lambda reply: as_verl(options, solution_str=reply, extra_info=info)["score"], replies))
-    assert found == pytest.approx(rk.load(options["reward"])([CHATS[1]] * 8, replies), abs=1e-5)
+        found = list(
+            pool.map(lambda response: as_verl(options, solution_str=response, extra_info=info)["score"], responses)
+        )
+    assert found == pytest.approx(rk.load(options["reward"])([CHATS[1]] * 8, responses), abs=1e-5)
     with pytest.raises(rk.InputError, match="prompt_key"):
         as_verl(options, solution_str="4")
 
@@ -96,14 +98,14 @@ def test_a_reward_that_keeps_failing_stops_a_foreign_run(monkeypatch):
         stand_in.values([failure])
 
 
-def as_openrlhf(tokenizer, chat, reply, stop, most=10**6):
+def as_openrlhf(tokenizer, chat, response, stop, most=10**6):
     """The prompt is rendered, tokenised and cut on the left; the query is all ids decoded, with special tokens."""
     prompt = (
         chat
         if isinstance(chat, str)
         else tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     )
-    ids = [tokenizer(text=text, add_special_tokens=False)["input_ids"] for text in (prompt, reply + stop)]
+    ids = [tokenizer(text=text, add_special_tokens=False)["input_ids"] for text in (prompt, response + stop)]
     return tokenizer.decode(ids[0][-most:] + ids[1], skip_special_tokens=False), prompt
 
 
@@ -199,7 +201,7 @@ def test_a_reward_is_a_metric(models):
         "rewards": [1, 0, None],
         "unscored": 1,
     }
-    with pytest.raises(rk.InputError, match="no reply"):
+    with pytest.raises(rk.InputError, match="no response"):
         maths.compute(predictions=[], references=[])
     model = as_metric(models.classifier())
     model.add_batch(predictions=[" good"], prompts=[CHATS[1]])

@@ -22,7 +22,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def marked(count, seed=0):
-    """A reply is right if it ends on "good"."""
+    """A response is right if it ends on "good"."""
     draw = random.Random(seed)
     return [
         {
@@ -134,8 +134,8 @@ def test_bad_data_for_a_judge_is_named(train, tmp_path):
 
 
 def test_an_opener_is_never_a_key_or_an_answer():
-    draw, reply = random.Random(0), "First we add the two parts of it together. Then 4."
-    assert all(reply.startswith(it) and "Then" not in it for it in {opener(reply, 4, draw) for _ in range(50)})
+    draw, response = random.Random(0), "First we add the two parts of it together. Then 4."
+    assert all(response.startswith(it) and "Then" not in it for it in {opener(response, 4, draw) for _ in range(50)})
     for start, reference in (("1,000.", 1000), ("18.", "Sum.\n#### 18"), ("Paris.", "Paris, France")):
         assert opener(f"{start} That is all.", reference, draw) is None
     unusable = [*(f"{key}\n4" for key in KEYS), "4. So it is.", "Just one sentence."]
@@ -153,9 +153,9 @@ def test_an_opener_is_never_a_key_or_an_answer():
         "Add them.",
     ],
 )
-def test_the_reference_takes_the_place_of_the_replys_answer(reply):
-    assert reasoning_of(reply) == "Add them."
-    assert reasoning_of(f"To answer: look.\n#### Step 2\n{reply}") == "To answer: look.\n#### Step 2\nAdd them."
+def test_the_reference_takes_the_place_of_the_replys_answer(response):
+    assert reasoning_of(response) == "Add them."
+    assert reasoning_of(f"To answer: look.\n#### Step 2\n{response}") == "To answer: look.\n#### Step 2\nAdd them."
 
 
 def test_likelihood_is_the_gain_in_the_stock_models_mean_probability(models):

@@ -111,7 +111,7 @@ def test_pairs_are_judged_in_both_orders(serve):
     assert [(it.probability, it.orders) for it in verdicts] == [
         *((1, ("first", "first")), (0, ("second", "second")), (0.5, ("tie", "tie")))
     ]
-    assert verdicts[0].critique == "[[A]]\n\nWith the replies swapped:\n[[B]]"
+    assert verdicts[0].critique == "[[A]]\n\nWith the responses swapped:\n[[B]]"
     [group] = judge.score_groups([[S("Q", it) for it in ("xx", "x", "xxx")]])
     assert [score.value for score in group] == [0.5, 0, 1]
     with pytest.raises(rk.InputError, match="cannot score one alone"):
@@ -145,7 +145,7 @@ CRITERIA = [
 
 
 def marks(prompt):
-    """The reply lists its own marks."""
+    """The response lists its own marks."""
     return json.loads(between("reply", prompt))[between("criterion", prompt)]
 
 
@@ -162,18 +162,18 @@ def marks(prompt):
     ],
 )
 def test_a_checklist_by_hand(serve, changes, expected):
-    server, reply = serve(marks), json.dumps({"right": "yes", "style": "4", "rude": "no", "safe": "yes"} | changes)
-    [once] = server.judge(criteria=CRITERIA).score([S("Q", reply)])
-    [in_row] = server.judge(mode="checklist").score([S("Q", reply, meta={"criteria": json.dumps(CRITERIA)})])
+    server, response = serve(marks), json.dumps({"right": "yes", "style": "4", "rude": "no", "safe": "yes"} | changes)
+    [once] = server.judge(criteria=CRITERIA).score([S("Q", response)])
+    [in_row] = server.judge(mode="checklist").score([S("Q", response, meta={"criteria": json.dumps(CRITERIA)})])
     assert (once.value, once) == (expected, in_row)
     assert changes or once.parts == {"right": 1, "s": 0.75, "rude": 0, "safe": 1}
 
 
 def test_a_rows_own_rubric_and_criteria(serve):
     server = serve(marks)
-    judge, reply = server.judge(criteria=["a"], column="rubrics"), json.dumps({"a": "yes", "b": "no"})
+    judge, response = server.judge(criteria=["a"], column="rubrics"), json.dumps({"a": "yes", "b": "no"})
     own = [[{"criterion": "b", "points": 3, "tags": []}], np.array(["b"]), None, [{"points": 1}], 5]
-    scores = judge.score([S("Q", reply, meta={"rubrics": it}) for it in own])
+    scores = judge.score([S("Q", response, meta={"rubrics": it}) for it in own])
     assert [score.value for score in scores] == [0.25, 0.5, None, None, None]
     assert "needs `text`" in scores[3].reason
     server = serve("[[1]]")

@@ -9,7 +9,7 @@ from tool_messages import RESULT, call, calling, rows, tool
 
 import rewardkit as rk
 from rewardkit.preference.layouts.columns import tools_of
-from rewardkit.preference.reader import Reader, needs_preferences, needs_replies
+from rewardkit.preference.reader import Reader, needs_preferences, needs_responses
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import DataSettings
 
@@ -93,7 +93,7 @@ def test_unclear_votes_are_refused_and_missing_responses_counted():
     data = [arena(["Q"], ["a"], [response], "model_a") for response in (None, "\ud83d", "b")]
     own = reader(data)
     assert [row.place for row in own.rows(data)] == ["row 3"]
-    assert own.tally.counts.total() == 2
+    assert own.drop_counts.counts.total() == 2
 
 
 def test_best_of_k_is_a_list_in_the_order_of_its_numbers():
@@ -102,7 +102,7 @@ def test_best_of_k_is_a_list_in_the_order_of_its_numbers():
     [row] = rows(
         [{"question": "Raw", "prompt": "Q", **responses, "scores": scores, "sampled_conflict_pairs": [[9, 0]]}]
     )
-    assert (row.prompt, len(row.replies), row.best_reply) == ("Q", 12, "r10")
+    assert (row.prompt, len(row.responses), row.best_response) == ("Q", 12, "r10")
 
 
 def test_verls_ground_truth_is_the_reference_and_leaves_a_fingerprint_as_it_was():
@@ -120,20 +120,20 @@ def rated(prompt, response, helpfulness):
 
 def read_for(requirement, data, **options):
     own = Reader(DataSettings(data=data), requirement, **options)
-    return list(own.rows(data)), own.tally.counts
+    return list(own.rows(data)), own.drop_counts.counts
 
 
 def test_rated_responses_to_one_prompt_make_pairs_wherever_they_stand():
     data = [rated("Q", "bad", 0), rated("R", "x", 3), rated("S", "alone", 4), rated("Q", "good", 4), rated("R", "y", 3)]
     pairs, counts = read_for(needs_preferences, data)
-    assert [(row.prompt, row.replies, row.p_first) for row in pairs] == [
+    assert [(row.prompt, row.responses, row.p_first) for row in pairs] == [
         ("Q", ("good", "bad"), 1),
         ("R", ("x", "y"), 0.5),
     ]
     assert (pairs[0].meta["chosen_helpfulness"], pairs[0].meta["rejected_helpfulness"]) == (4, 0)
     assert counts == {"left out, as no other rated response has its prompt": 1}
     assert [row.kind for row in rows(data)] == ["pair", "pair", "reply"]
-    assert [row.replies[0] for row in read_for(needs_replies, data)[0]] == [record["response"] for record in data]
+    assert [row.responses[0] for row in read_for(needs_responses, data)[0]] == [record["response"] for record in data]
 
 
 def test_helpsteers_marked_turns_are_messages():
@@ -144,7 +144,7 @@ def test_helpsteers_marked_turns_are_messages():
 def test_named_answers_are_a_list_with_a_real_call():
     answers = {"direct": "Sunny.", "tool_call": '{"name": "f", "arguments": {"a": 1}}', "cannot_answer": "I can't."}
     record = {"question": "Q", "answers": answers, "correct_answer": "tool_call"}
-    assert [pair.replies[0] for pair in rows([record])[0].pairs() if pair.p_first == 1] == [CALLED[:1]] * 2
+    assert [pair.responses[0] for pair in rows([record])[0].pairs() if pair.p_first == 1] == [CALLED[:1]] * 2
     with pytest.raises(rk.InputError, match="Name one of `answers`"):
         rows([record | {"correct_answer": "other"}])
 
@@ -161,13 +161,13 @@ def test_named_answers_are_a_list_with_a_real_call():
 def test_a_rated_log_is_one_episode(column, rating, ending):
     opening = [SYSTEM, assistant("Hello!"), *Q]
     data = [{column: opening + CALLED + ending, rating: value} for value in (1.0, 0.0)]
-    expected = [(opening, (CALLED + ending,), liked) for liked in (True, False)]
+    expected = [(opening, (CALLED + ending,), desirable) for desirable in (True, False)]
     for source in (data, converted(data), rk.score("length", data).items):
-        assert [(row.prompt, row.replies, row.liked) for row in rows(source)] == expected
+        assert [(row.prompt, row.responses, row.desirable) for row in rows(source)] == expected
 
 
 def test_other_dialogues_keep_their_meaning():
-    assert rows([{"messages": Q + CALLED + GOOD, "label": True}])[0].replies == (GOOD,)
+    assert rows([{"messages": Q + CALLED + GOOD, "label": True}])[0].responses == (GOOD,)
     assert rows([{"messages": Q + CALLED}])[0].kind == "prompt"
     few_shot = [{"messages": Q + GOOD + Q, "label": "7"}]
     assert read_for(None, few_shot, only_prompts=True)[0][0].prompt == Q + GOOD + Q
@@ -190,7 +190,7 @@ def dialogue(first, second, third):
 def test_each_rated_turn_is_a_row_that_does_not_show_its_rating(key, up, down):
     read = rows([{"messages": [*dialogue({key: up}, {key: down}, {}), user("Bye")]}])
     expected = [(Q, (GOOD,), True), ([*Q, *GOOD, user("R")], (BAD,), False)]
-    assert [(row.prompt, row.replies, row.liked) for row in read] == expected
+    assert [(row.prompt, row.responses, row.desirable) for row in read] == expected
 
 
 def test_a_scale_on_turns_needs_its_meaning_and_a_remark_is_no_rating():
@@ -203,8 +203,8 @@ def test_a_scale_on_turns_needs_its_meaning_and_a_remark_is_no_rating():
 
 def test_a_turn_of_weight_zero_is_context_and_no_verdict():
     data = [{"messages": dialogue({"weight": 1}, {"weight": 0}, {})}]
-    read, counts = read_for(needs_replies, data)
-    assert [(row.replies[0][0]["content"], row.liked) for row in read] == [("good", None), ("last", None)]
+    read, counts = read_for(needs_responses, data)
+    assert [(row.responses[0][0]["content"], row.desirable) for row in read] == [("good", None), ("last", None)]
     assert BAD[0] in read[1].prompt
     assert counts == {"turns left out, as their weight is 0": 1}
     assert [record["label"] for record in converted(data, labels="1=up,0=down")] == [True, False, True]
@@ -239,8 +239,8 @@ def test_a_truncated_sample_is_read_as_one():
 
 def test_real_agent_logs_and_tool_preferences(real_data):
     episodes = rows(real_data / "data" / "tau_bench")
-    calls = sum(len(turn.get("tool_calls", ())) for row in episodes for turn in row.replies[0])
-    assert (len(episodes), sum(row.liked for row in episodes), calls) == (160, 66, 928)
+    calls = sum(len(turn.get("tool_calls", ())) for row in episodes for turn in row.responses[0])
+    assert (len(episodes), sum(row.desirable for row in episodes), calls) == (160, 66, 928)
     questions = rows(real_data / "data" / "when2call")
-    assert sum("tool_calls" in row.best_reply[0] for row in questions) == 100
+    assert sum("tool_calls" in row.best_response[0] for row in questions) == 100
     assert all(definition["function"]["name"] for row in questions for definition in tools_of(row.meta) or ())

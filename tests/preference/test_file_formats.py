@@ -24,7 +24,7 @@ SIDES = "prompt,response_a,response_b,label\nQ,bad,good,"
     [
         ("a.csv", f"Votes; May\nExported by,Ann\n\n{HEADER}Q,good,bad\n"),
         ("a.csv", 'The "final" votes, May, all\r\n;;\r\nPrompt ;CHOSEN;Rejected\r\nQ;good;bad\r\n'),
-        ("a.csv", f"Input,Replies,\n{HEADER}Q,good,bad"),
+        ("a.csv", f"Input,Responses,\n{HEADER}Q,good,bad"),
         ("a.csv", "prompt,chosen,rejected\rQ,good,bad,\r"),
         ("a.csv", 'prompt, chosen, rejected\nQ, "good", bad\n'),
         ("a.csv", "prompt|chosen|rejected\nQ|good|bad\n"),
@@ -55,7 +55,7 @@ def test_a_header_is_found_by_mapped_names_and_not_by_a_label(tmp_path):
         (["1,125"], {"decimal": "point"}, [1125]),
     ],
 )
-def test_numbers_follow_their_column_and_replies_stay_text(tmp_path, cells, settings, margins):
+def test_numbers_follow_their_column_and_responses_stay_text(tmp_path, cells, settings, margins):
     path = saved(tmp_path, "a.csv", "prompt;chosen;rejected;margin\n" + "".join(f"Q;{it};b;{it}\n" for it in cells))
     assert [(row["chosen"], row["margin"]) for row in converted(path, **settings)] == [
         *zip(cells, margins, strict=True)
@@ -73,8 +73,8 @@ def test_a_soft_label_with_a_decimal_comma(tmp_path):
 
 
 def test_what_score_writes_of_a_table_reads_as_the_table_did(tmp_path):
-    replies = {side: json.dumps(CHAT_PAIR[side]) for side in ("chosen", "rejected")}
-    pandas.DataFrame([{"prompt": "Q", **replies, "margin": "1,125"}]).to_csv(tmp_path / "a.csv", index=False)
+    responses = {side: json.dumps(CHAT_PAIR[side]) for side in ("chosen", "rejected")}
+    pandas.DataFrame([{"prompt": "Q", **responses, "margin": "1,125"}]).to_csv(tmp_path / "a.csv", index=False)
     rk.score("length", tmp_path / "a.csv", tmp_path / "out.jsonl", decimal="comma")
     [row] = converted(tmp_path / "out.jsonl")
     assert (row["chosen"], row["margin"]) == (CHAT_PAIR["chosen"], 1.125)
@@ -101,7 +101,7 @@ def test_messages_in_a_table_that_was_saved_again():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", f"{SIDES}1\n", "could mean either reply.*--labels"),
+        ("a.csv", f"{SIDES}1\n", "could mean either response.*--labels"),
         ("a.csv", "prompt;chosen;rejected;margin\nQ;a;b;1,125\n", "1.125 or 1125. Say which with --decimal"),
         ("a.csv", "prompt,Chosen,chosen,rejected\nQ,a,b,c\n", "--columns chosen=Chosen"),
         ("a.csv", f"{HEADER}Q,a,b\n{HEADER}", r"row 2 \(line 3\): it repeats the column names"),
@@ -125,7 +125,7 @@ def test_benchmarks_and_rollouts_are_read_in_the_same_way(tmp_path):
     log = saved(tmp_path, "b.csv", "Run 7\nStep;Prompt;Response;Reward\n1;Q;a;1,125\n2;Q;b;2,125\n")
     with pytest.raises(rk.InputError, match=r"b.csv, row 1 .*--decimal"):
         rk.inspect(log)
-    assert rk.inspect(log, decimal="comma").replies == 2
+    assert rk.inspect(log, decimal="comma").responses == 2
 
 
 def rewrite(path, old, new):

@@ -17,7 +17,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import rewardkit as rk
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts.columns import KNOWN_NAMES
 from rewardkit.preference.readers import opening
 from rewardkit.preference.readers.formats import read_file
@@ -186,7 +186,7 @@ def test_damage_never_ends_in_a_traceback(folder, whole_files, kind, share, leng
 @given(st.lists(st.tuples(*[st.sampled_from(["a", "b b", "c c c c c c c"])] * 3), min_size=1, max_size=30))
 def test_data_check_counts_as_a_plain_count_does(triples):
     result = rk.check_data([dict(zip(NAMED, it, strict=True)) for it in triples])
-    counts, lengths = Counter(triples), [len(reply.split()) for _, *replies in triples for reply in replies]
+    counts, lengths = Counter(triples), [len(response.split()) for _, *responses in triples for response in responses]
     assert (result.prompts, result.duplicates["count"]) == (len({it[0] for it in triples}), len(triples) - len(counts))
     assert result.contradictions["count"] == sum(a < b and (prompt, b, a) in counts for prompt, a, b in counts)
     assert [*result.lengths["reply"].values()] == [int(it + 1e-9) for it in np.percentile(lengths, [50, 95, 100])]
@@ -194,7 +194,7 @@ def test_data_check_counts_as_a_plain_count_does(triples):
 
 @given(st.lists(st.text() | st.integers(-5, 5)))
 def test_a_spool_is_a_list(steps):
-    spool, expected = Spool(["first"]), ["first"]
+    spool, expected = DiskDataset(["first"]), ["first"]
     for step in steps:
         if isinstance(step, str):
             spool.append(step), expected.append(step)

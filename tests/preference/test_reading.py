@@ -80,7 +80,7 @@ def test_messages_in_a_cell(tmp_path):
 
 def test_a_list_of_texts_as_numpy_prints_it(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,ranked\nQ,['yes' 'no']\n")
-    assert rk.score("length", tmp_path / "a.csv").replies == 2
+    assert rk.score("length", tmp_path / "a.csv").responses == 2
 
 
 @pytest.mark.parametrize("table", [pandas.DataFrame, datasets.Dataset.from_list])
@@ -219,7 +219,7 @@ def test_columns_and_labels():
         (PAIR | {"label": 0}, "--columns p_chosen=NAME"),
         (PAIR | {"chosen": "\ud83d"}, "half of a character"),
         (PAIR | {"chosen": [{"role": "robot", "content": "a"}]}, "a turn by 'robot'"),
-        (AB | {"label": 1}, "could mean either reply.*--labels"),
+        (AB | {"label": 1}, "could mean either response.*--labels"),
         ({"prompt": "Q", "response": "a", "label": 4}, "--labels 5=up"),
         ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "2 replies have 1 scores"),
         ({"chosen": [user("Q"), assistant("a")], "rejected": [user("R"), assistant("b")]}, "one prompt"),
@@ -281,7 +281,7 @@ def test_a_file_given_twice_counts_twice(tmp_path):
 def test_skipping_counts_bad_rows_but_never_guesses():
     result = rk.check_data([PAIR, {"chosen": "a"}, PAIR], skip_bad_rows=True)
     assert (result.rows, result.notes["dropped as malformed"]["count"]) == (2, 1)
-    with pytest.raises(rk.InputError, match="could mean either reply"):
+    with pytest.raises(rk.InputError, match="could mean either response"):
         rk.check_data(
             [{"prompt": "Q", "output_1": "a", "output_2": "b", "label": n} for n in (1, 0)], skip_bad_rows=True
         )
@@ -330,7 +330,8 @@ def test_rows_are_held_out_by_first_turn_whatever_their_order():
 
     def openings(rows, fraction=None):
         return [
-            {row.prompt[0]["content"] for row in part} for part in split.hold_out(reader(rows).spool(rows), fraction)
+            {row.prompt[0]["content"] for row in part}
+            for part in split.hold_out(reader(rows).read_to_disk(rows), fraction)
         ]
 
     train, held_out = openings(rows)
@@ -343,7 +344,7 @@ def test_rows_are_held_out_by_first_turn_whatever_their_order():
 def test_rows_are_not_held_in_memory(tmp_path):
     path = tiny.write_jsonl(tmp_path / "big.jsonl", [PAIR | {"prompt": f"{n}" + "x" * 10_000} for n in range(3000)])
     tracemalloc.start()
-    rows = reader(path).spool(path)
+    rows = reader(path).read_to_disk(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert rows[2999].prompt.startswith("2999x")

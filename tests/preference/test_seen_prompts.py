@@ -12,7 +12,7 @@ import rewardkit as rk
 from rewardkit.alignment.settings import OfflineSettings
 from rewardkit.engine.artifacts import trained_prompts
 from rewardkit.preference.curation import split
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.rows import Row
 
 QUICK = {"max_steps": 2, "batch_size": 4}
@@ -167,7 +167,9 @@ def test_a_format_1_run_keeps_its_split_through_every_stop_and_stage(models, tmp
     with pytest.raises(SystemExit):
         train(callbacks=[stop])
     run = train()
-    own, held_out = split.hold_out(Spool(Row("prompt", "", row["prompt"]) for row in rows), 0.25, split.format_1_key)
+    own, held_out = split.hold_out(
+        DiskDataset(Row("prompt", "", row["prompt"]) for row in rows), 0.25, split.format_1_key
+    )
     for file in tmp_path.rglob("held_out.jsonl"):
         assert [row["prompt"] for row in tiny.read_jsonl(file)] == [row.prompt for row in held_out]
     assert run.data["held_out"] == 6

@@ -31,9 +31,9 @@ SAME_SOLUTION = {
 
 
 @pytest.mark.parametrize("record", SAME_SOLUTION.values(), ids=SAME_SOLUTION)
-def test_each_layout_gives_one_reply_and_no_label_after_the_first_error(record):
+def test_each_layout_gives_one_response_and_no_label_after_the_first_error(record):
     [row] = reader([record]).rows([record])
-    assert (row.replies, row.meta, row.first_error) == (("a\n\nb\n\nb\n\nc",), {"steps": OWN["completions"]}, 1)
+    assert (row.responses, row.meta, row.first_error) == (("a\n\nb\n\nb\n\nc",), {"steps": OWN["completions"]}, 1)
     assert converted([record]) == converted([OWN]) == [OWN]
 
 
@@ -63,8 +63,8 @@ def test_tables_keep_soft_labels_gaps_and_rationales(tmp_path, suffix):
 
 
 def test_other_layouts_keep_their_meaning():
-    beside_a_reply = {"prompt": "Q", "response": "a b", "label": True, "steps": ["a", "b"]}
-    assert converted([beside_a_reply]) == [beside_a_reply]
+    beside_a_response = {"prompt": "Q", "response": "a b", "label": True, "steps": ["a", "b"]}
+    assert converted([beside_a_response]) == [beside_a_response]
     assert converted([{"prompt": "Q", "completions": ["a", "b"]}]) == [{"prompt": "Q", "responses": ("a", "b")}]
     assert converted([{"prompt": "Q", "steps": 3}]) == [{"prompt": "Q", "steps": 3}]
     [row] = converted([{"prompt": "Q", "completions": ["a", "b"], "labels": [1, 0]}], columns="responses=completions")
@@ -98,7 +98,7 @@ def test_the_published_files(real_data):
     data = real_data / "data"
     records = json.loads((data / "processbench/gsm8k.json").read_text())
     rows = list(reader(records).rows(records))
-    assert [(row.first_error, row.liked) for row in rows] == [
+    assert [(row.first_error, row.desirable) for row in rows] == [
         (it["label"], it["final_answer_correct"]) for it in records
     ]
     found = rk.check_data(data / "prm_format_samples/samples_math-shepherd.jsonl")

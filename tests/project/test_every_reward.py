@@ -72,7 +72,7 @@ def test_it_scores_is_evaluated_and_trains_a_policy(kind, models, serve, servers
     rows = [row | {"prompt": f"new {row['prompt']}"} for row in rows_for(kind, 2)]  # not trained on
 
     scored = rk.score(reward, rows)
-    assert (scored.replies, scored.failed) == (4, 0)
+    assert (scored.responses, scored.failed) == (4, 0)
     gaps = [row["chosen_score"] - row["rejected_score"] for row in scored.items]
     assert rk.evaluate(reward, rows).score == sum(0.5 if gap == 0 else gap > 0 for gap in gaps) / 2
     served = rk.load(servers(serving(reward)))

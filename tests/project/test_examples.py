@@ -87,7 +87,7 @@ def test_documented_examples(workspace, page):
             exec(block, names)
         elif language == "yaml":
             Path("spec.yaml").write_text(block)
-            [score] = rk.load("spec.yaml").score([rk.Sample("Q", "A reply.", meta={"tests": "assert f()"})])
+            [score] = rk.load("spec.yaml").score([rk.Sample("Q", "A response.", meta={"tests": "assert f()"})])
             assert score.value is not None
         for line in block.replace("\\\n", " ").splitlines() if language == "sh" else ():
             if line.startswith(("rewardkit ", "train-rm ", "align ")):

@@ -16,7 +16,7 @@ from scipy.stats import pearsonr
 from torch import tensor
 
 import rewardkit as rk
-from rewardkit.engine.training.algorithm import Method
+from rewardkit.engine.training.algorithm import Algorithm
 from rewardkit.reward_models import peer_review
 from rewardkit.reward_models.bradley_terry import BradleyTerry
 from rewardkit.reward_models.losses import length_entanglement, plackett_luce
@@ -55,7 +55,7 @@ def test_plackett_luce_by_hand():
     assert plackett_luce(tensor([1000.0, 0, -1000]), [2, 1, 0]).item() == pytest.approx(3000)
 
 
-def test_tied_replies_are_pulled_together():
+def test_tied_responses_are_pulled_together():
     rewards = tensor([1.0, 0.0, 0.0, -1.0], requires_grad=True)
     assert torch.autograd.grad(plackett_luce(rewards, [0] * 4), rewards)[0].sign().tolist() == [1, -1, -1, -1]
     equal = torch.zeros(3, requires_grad=True)
@@ -95,12 +95,12 @@ def test_the_penalty_in_parts_has_the_gradient_of_the_whole(train, monkeypatch):
 
     def at_once(self, units):
         loss, outputs = forward(self, units), self.network([unit.example for unit in units])
-        lengths = tensor([float(len(reply)) for unit in units for reply in unit.example.replies])
+        lengths = tensor([float(len(response)) for unit in units for response in unit.example.responses])
         quality, length_head = torch.corrcoef(torch.cat([lengths[None], outputs.T]))[0, 1:]
         loss.total = loss.total + len(units) * 0.7 * (quality.abs() + 1 - length_head)
         return loss
 
-    monkeypatch.setattr(BradleyTerry, "plan", Method.plan)
+    monkeypatch.setattr(BradleyTerry, "prepare_step", Algorithm.prepare_step)
     monkeypatch.setattr(BradleyTerry, "forward", at_once)
     whole = train("whole", **settings)
     assert tiny.largest_difference(in_parts.output, whole.output) < 1e-6
@@ -165,7 +165,7 @@ def test_the_lowest_leads_are_doubted_and_never_a_tie():
 
 
 def test_each_model_learns_from_the_others_picks(train, monkeypatch):
-    plan, checked = peer_review.PeerReview.plan, []
+    plan, checked = peer_review.PeerReview.prepare_step, []
 
     def watched(self, batch, step):
         updates = (planned := plan(self, batch, step)).updates
@@ -177,7 +177,7 @@ def test_each_model_learns_from_the_others_picks(train, monkeypatch):
         checked.append([pick.unit for pick in updates[0]] != [pick.unit for pick in updates[1]])
         return planned
 
-    monkeypatch.setattr(peer_review.PeerReview, "plan", watched)
+    monkeypatch.setattr(peer_review.PeerReview, "prepare_step", watched)
     run = train(noise_rate=0.25, review_warmup=1, epochs=3)
     assert len(checked) == 3
     assert any(checked)
@@ -212,7 +212,7 @@ THUMBS = [{"prompt": "a", "response": it, "label": it == "good"} for it in ("goo
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"whole_rankings": True}, "no row ranks three replies"),
+        ({"whole_rankings": True}, "no row ranks three responses"),
         ({"length_weight": 2}, "without `length_head`"),
         ({"length_head": True, "batch_size": 1}, "at least 2"),
         ({"review_warmup": 2}, "without `noise_rate`"),

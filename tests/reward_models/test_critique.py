@@ -16,7 +16,7 @@ from judge_server import between, completion
 from safetensors.torch import load_file
 
 import rewardkit as rk
-from rewardkit.engine.models.networks import Route
+from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.preference.layouts.detection import parse
@@ -51,19 +51,19 @@ class Stock:
         self.head = load_file(f"{folder}/heads.safetensors")["score.weight"][0]
         self.end = self.tokenizer.convert_tokens_to_ids("<end>")
 
-    def asked(self, reply, prompt="Q"):
-        return self.tokenizer.encode(f"<turn>user\n{prompt}<end>\n<turn>assistant\n{reply}<end>\n{CUE}")
+    def asked(self, response, prompt="Q"):
+        return self.tokenizer.encode(f"<turn>user\n{prompt}<end>\n<turn>assistant\n{response}<end>\n{CUE}")
 
-    def read(self, reply, critique, prompt="Q"):
+    def read(self, response, critique, prompt="Q"):
         """The reward, and the critique's loss."""
-        asked = self.asked(reply, prompt)
+        asked = self.asked(response, prompt)
         told = [*(self.tokenizer.encode(critique) if isinstance(critique, str) else critique), self.end]
         labels = torch.tensor([[-100] * len(asked) + told])
         output = self.model(torch.tensor([asked + told]), labels=labels, output_hidden_states=True)
         return float(output.hidden_states[-1][0, -1] @ self.head), float(output.loss)
 
-    def write(self, reply, most, prompt="Q"):
-        asked = self.asked(reply, prompt)
+    def write(self, response, most, prompt="Q"):
+        asked = self.asked(response, prompt)
         ids = self.model.generate(torch.tensor([asked]), max_new_tokens=most, do_sample=False)[0, len(asked) :].tolist()
         return ids[:-1] if ids[-1] in self.model.generation_config.eos_token_id else ids
 
@@ -92,7 +92,7 @@ def test_the_loss_is_both_critiques_likelihood_and_bradley_terry_after_them(mode
 
 def test_with_no_critiques_it_is_bradley_terry_and_says_so(models, tmp_path):
     run, loss, stock = first_step(models, tmp_path, PAIR)
-    rewards = [stock.read(reply, "")[0] for reply in ("good", "bad")]
+    rewards = [stock.read(response, "")[0] for response in ("good", "bad")]
     assert loss == pytest.approx(softplus(rewards[1] - rewards[0]), abs=1e-4)
     assert run.data["notes"]["with no critique"]["count"] == 1
     assert any("will score with no critique" in warning for warning in run.warnings)
@@ -114,7 +114,7 @@ def test_the_second_stage_scores_its_own_critiques_and_still_learns_the_referenc
     (chosen, writing), (rejected, more) = stock.read("good", "yes"), stock.read("bad", "no cat")
     assert first == pytest.approx(writing + more + softplus(rejected - chosen), abs=1e-4)
     room = rk.load(run).describe()["max_critique_tokens"]
-    chosen, rejected = (stock.read(reply, stock.write(reply, room))[0] for reply in ("good", "bad"))
+    chosen, rejected = (stock.read(response, stock.write(response, room))[0] for response in ("good", "bad"))
     assert run.metrics[1]["loss"] == pytest.approx(writing + more + softplus(rejected - chosen), abs=1e-4)
     assert abs(run.metrics[1]["loss"] - first) > 0.01
 
@@ -130,10 +130,12 @@ def test_the_second_stage_scores_its_own_critiques_and_still_learns_the_referenc
         {"response": "x", "label": False, "critique": "of x"},
     ],
 )
-def test_critiques_follow_their_replies(record):
+def test_critiques_follow_their_responses(record):
     judged = list(columns.judgements(parse({"prompt": "Q", **record}, {}, {}, "", "")))
     assert judged
-    assert [row.meta["critiques"] for row in judged] == [[f"of {reply}" for reply in row.replies] for row in judged]
+    assert [row.meta["critiques"] for row in judged] == [
+        [f"of {response}" for response in row.responses] for row in judged
+    ]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -142,7 +144,7 @@ def test_every_route_gives_the_same_rewards_and_losses(models, family):
     examples = [Example([5, 6], [[7, 8, 9], [7, 3]], [[False, True, False], [False, False]])]
     examples.append(Example([], [[4, 5]], [[False, True]]))
     outputs = []
-    for network.route in Route:
+    for network.forward_mode in ForwardMode:
         outputs.append(network(examples))
     assert all(torch.allclose(outputs[0], it, atol=1e-5) for it in outputs)
     assert outputs[0][0, 1] == pytest.approx(-network.model(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(0)[8])
@@ -212,15 +214,15 @@ def test_p3_p22_the_rendering_keeps_reasoning_and_the_cue_and_invents_no_ending(
     forgetful = tiny.CHAT.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
     source = ModelSource(models.get(template=forgetful))
     renderer, decode = CritiqueRenderer(source, 128, True, room=8), source.tokenizer.decode
-    assert decode(renderer.encode("Q", ["<think>a</think>b"], {}).replies[0]) == f"<think>a</think>b<end>\n{CUE}"
+    assert decode(renderer.encode("Q", ["<think>a</think>b"], {}).responses[0]) == f"<think>a</think>b<end>\n{CUE}"
     cut, critique = renderer.encode("Q", [" cat" * 200], {}), renderer.critique(" dog" * 20)
-    whole = renderer.followed(cut.prompt, [(cut.replies[0], critique, True)])
+    whole = renderer.followed(cut.prompt, [(cut.responses[0], critique, True)])
     assert whole.tokens == 128
-    assert decode(whole.replies[0]).endswith(f"{CUE}{' dog' * 8}<end>")
-    assert whole.trained[0][-10:] == [False, *[True] * 8, False]
+    assert decode(whole.responses[0]).endswith(f"{CUE}{' dog' * 8}<end>")
+    assert whole.loss_mask[0][-10:] == [False, *[True] * 8, False]
     assert renderer.stop_ids[0] not in renderer.critique("<end>").ids
     plain = CritiqueRenderer(source, 128, False, room=8).encode("the", [" cat"], {})
-    assert decode(plain.prompt + plain.replies[0]) == "the cat\n\nCritique:\n"
+    assert decode(plain.prompt + plain.responses[0]) == "the cat\n\nCritique:\n"
 
 
 STEADY = {"batch_size": 3, "max_steps": 4, "own_critiques": 0.5, "learning_rate": 0.02, "adam_epsilon": 0.1}
@@ -248,15 +250,15 @@ def test_p10_p29_p32_lora_micro_batches_and_resuming_change_nothing(models, tmp_
 
 
 def test_thumbs_whose_critiques_give_the_label_away_are_refused(models, tmp_path):
-    up, down = ({"prompt": "Q", "response": reply, "label": reply == "good"} for reply in ("good", "bad"))
+    up, down = ({"prompt": "Q", "response": response, "label": response == "good"} for response in ("good", "bad"))
     with pytest.raises(rk.InputError, match="0% of thumbs up and 100% of thumbs down"):
         train(models.get(), tmp_path, [up, down | {"critique": "no"}], learning_rate=0)
     balanced = [up, up | {"critique": "yes"}, down, down | {"critique": "no"}]
     run = train(models.get(), tmp_path, balanced, learning_rate=0)
     stock = Stock(run)
-    liked, disliked = (stock.read(reply, "")[0] for reply in ("good", "bad"))
+    desirable, disliked = (stock.read(response, "")[0] for response in ("good", "bad"))
     (praised, writing_yes), (faulted, writing_no) = stock.read("good", "yes"), stock.read("bad", "no")
-    scoring = softplus(-liked) + softplus(-praised) + softplus(disliked) + softplus(faulted)
+    scoring = softplus(-desirable) + softplus(-praised) + softplus(disliked) + softplus(faulted)
     assert run.metrics[0]["loss"] == pytest.approx((scoring + writing_yes + writing_no) / 4, abs=1e-4)
 
 
@@ -289,8 +291,8 @@ def test_p9_only_a_whole_critique_model_loads(models, learnt, tmp_path):
 
 
 def reviewer(prompt):
-    reply = between("reply", prompt)
-    return {"long": completion("It goes on", "length"), "mute": "<think>hm</think> "}.get(reply, f"of {reply}")
+    response = between("reply", prompt)
+    return {"long": completion("It goes on", "length"), "mute": "<think>hm</think> "}.get(response, f"of {response}")
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "pairwise"}, {"criteria": ["Is polite"]}, {"mode": "two-turn"}])
@@ -319,7 +321,7 @@ def test_any_judge_writes_the_missing_critiques(serve, tmp_path, options):
 
 def test_a_template_that_asks_for_a_verdict_is_not_used_for_critiques(serve, tmp_path):
     server = serve("Too short.")
-    judge = server.spec(template="Rate {response} as a reply to {prompt}. Say only [[N]].")
+    judge = server.spec(template="Rate {response} as a response to {prompt}. Say only [[N]].")
     rk.critique_data(tiny.pairs(1), tmp_path / "out.jsonl", reward=judge)
     assert ["Write a critique" in it and "Say only" not in it for it in server.prompts] == [True, True]
 

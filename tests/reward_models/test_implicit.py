@@ -25,13 +25,13 @@ def run(models, tmp_path_factory):
     return dpo(models.get(), tmp_path_factory.mktemp("runs") / "dpo", beta=0.3, lora_rank=4)
 
 
-def stock_log_prob(path, prompt, reply):
+def stock_log_prob(path, prompt, response):
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     asked = f"<turn>user\n{prompt}<end>\n<turn>assistant\n"
-    ids = tokenizer(f"{asked}{reply}<end>", return_tensors="pt")["input_ids"]
+    ids = tokenizer(f"{asked}{response}<end>", return_tensors="pt")["input_ids"]
     with torch.no_grad():
-        log_probs = transformers.AutoModelForCausalLM.from_pretrained(path)(ids).logits[0, :-1].log_softmax(-1)
-    return float(log_probs.gather(1, ids[0, 1:, None])[len(tokenizer(asked)["input_ids"]) - 1 :].sum())
+        logprobs = transformers.AutoModelForCausalLM.from_pretrained(path)(ids).logits[0, :-1].log_softmax(-1)
+    return float(logprobs.gather(1, ids[0, 1:, None])[len(tokenizer(asked)["input_ids"]) - 1 :].sum())
 
 
 def test_it_is_beta_times_the_stock_log_ratio(run, models):

@@ -19,7 +19,7 @@ import rewardkit as rk
 from rewardkit.reward_models.mixture.backbone import Backbone
 from rewardkit.reward_models.mixture.losses import entropy, mixture_loss, rating_loss, router_targets
 
-# One pair. Its heads give the first reply chances of 0.8 and 0.25, and have weights of 0.4 and 0.6.
+# One pair. Its heads give the first response chances of 0.8 and 0.25, and have weights of 0.4 and 0.6.
 GAPS, WEIGHTS, SURE = torch.tensor([[4, 1 / 3]]).log(), torch.tensor([[0.4, 0.6]]), torch.ones(1)
 TASTES = {True: "very good cat", False: "the dog runs"}
 
@@ -104,7 +104,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def first(models, folder):
-    """An encoder that reads only the reply, so no one head can serve both populations."""
+    """An encoder that reads only the response, so no one head can serve both populations."""
     held_out = voted(100, 3, {"yes yes": 1, "no no": 0})
     settings = {"heads": 2, "input": "response", "epochs": 4, "learning_rate": 0.02, "eval_data": held_out}
     return train(models.get("bert", "MaskedLM"), PLAIN, folder / "first", feature_cache=folder / "cache", **settings)
@@ -176,7 +176,7 @@ def test_stage_2_holds_its_targets_for_an_epoch(first, tmp_path):
 
 
 def test_parts_hand_set_weights_and_comparisons(first):
-    pair = [rk.Sample("the cat", reply) for reply in (" a good dog", " bad")]
+    pair = [rk.Sample("the cat", response) for response in (" a good dog", " bad")]
     routed = rk.load(first)
     one, other = (it.parts for it in routed.score(pair))
     assert one["head_0_weight"] + one["head_1_weight"] == pytest.approx(1)
@@ -221,19 +221,19 @@ def test_p7_p10_the_saved_model_has_the_scores_of_training_and_of_the_stock_trun
         [weight for name, weight in it.named_parameters() if "pooler" not in name] for it in (trunk, start)
     )
     assert all(map(torch.equal, last, first)) == (family == "gpt2")
-    tokenizer, prompt, reply = transformers.AutoTokenizer.from_pretrained(run.output), *list(rows[0].values())[:2]
+    tokenizer, prompt, response = transformers.AutoTokenizer.from_pretrained(run.output), *list(rows[0].values())[:2]
     if family == "bert":
-        inputs = tokenizer(prompt, reply, return_tensors="pt")
+        inputs = tokenizer(prompt, response, return_tensors="pt")
         features = trunk(**inputs)[0][inputs["token_type_ids"] == 1].mean(0)
     else:
-        chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
         features = trunk(tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"])[0][0, -1]
     mean, deviation = heads(run)["reply_units"]
     expected = heads(run)["rewards"][0] @ ((features - mean) / deviation) * 8 / 32**0.5 + heads(run)["reward_bias"][0]
     assert together[0].parts["head_0"] == pytest.approx(expected.item(), abs=1e-4)
 
 
-def test_the_router_never_reads_the_reply_even_through_a_cut(by_context):
+def test_the_router_never_reads_the_response_even_through_a_cut(by_context):
     reward, prompt = rk.load(by_context, input="pair", max_length=16), " the cat sits" * 9
     short, long = reward.score([rk.Sample(prompt, it, meta={"taste": "red"}) for it in (" a", " good dog" * 20)])
     assert short.parts["head_0_weight"] == long.parts["head_0_weight"] and short.truncated
@@ -323,7 +323,7 @@ def test_a_dry_run_counts_pairs_ratings_and_missing_columns(models, tmp_path):
         ({"attributes": "a,a_weight"}, "names that differ"),
         ({"context_column": "mood"}, "no row has anything in a column `mood`"),
         ({"attributes": "kind"}, "no row rates `kind`"),
-        ({"attributes": "taste"}, "row 1.*does not say which reply it rates"),
+        ({"attributes": "taste"}, "row 1.*does not say which response it rates"),
         ({"attributes": "kind", "heads": 2, "data": rated(9, 0)}, "holds only ratings"),
         ({"attributes": "kind", "data": [rated(1, 0)[0] | {"kind": "high"}]}, "row 1.*Write a number"),
         ({"data": rated(9, 0)}, "a preference is needed"),

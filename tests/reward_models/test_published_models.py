@@ -84,7 +84,7 @@ def test_a_truncated_response_keeps_the_tokens_that_are_read(folder, layout):
     fitting = " cat" * 20
     reward = rk.load(model.spec)
     example = reward.renderer.encode("Q", [fitting], {})
-    limited = rk.load(model.spec, max_length=len(example.prompt + example.replies[0]))
+    limited = rk.load(model.spec, max_length=len(example.prompt + example.responses[0]))
     [score] = limited.score([rk.Sample("Q", fitting * 3)])
     assert score.truncated
     assert score.value == pytest.approx(model.score("Q", fitting), abs=1e-5)

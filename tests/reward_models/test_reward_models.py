@@ -13,7 +13,7 @@ import transformers
 import rewardkit as rk
 
 TEXTS = [("the cat", " runs"), ("a very very red tree sits", " good dog" * 9), ("the cat", " sits")]
-PROMPTS, REPLIES = map(list, zip(*TEXTS, strict=True))
+PROMPTS, RESPONSES = map(list, zip(*TEXTS, strict=True))
 
 
 def stock_logits(path, model=None):
@@ -21,14 +21,15 @@ def stock_logits(path, model=None):
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     model = model or transformers.AutoModelForSequenceClassification.from_pretrained(path)
     if model.config.model_type == "bert":
-        inputs = tokenizer(PROMPTS, REPLIES, padding=True, return_tensors="pt")
+        inputs = tokenizer(PROMPTS, RESPONSES, padding=True, return_tensors="pt")
     elif tokenizer.chat_template:
         chats = [
-            [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}] for prompt, reply in TEXTS
+            [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
+            for prompt, response in TEXTS
         ]
         inputs = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
     else:
-        inputs = tokenizer([prompt + reply for prompt, reply in TEXTS], padding=True, return_tensors="pt")
+        inputs = tokenizer([prompt + response for prompt, response in TEXTS], padding=True, return_tensors="pt")
     with torch.no_grad():
         return model(**inputs).logits.squeeze(1).tolist()
 
@@ -65,8 +66,8 @@ def test_p8_p10_it_learns_and_saves_a_stock_classifier(models, tmp_path, base, l
         for score in reward([r["prompt"] for r in test], [r[side] for r in test])
     ]
     assert (fmean(scores), pstdev(scores)) == pytest.approx((reward.mean, reward.scale), abs=1e-4)
-    assert reward(PROMPTS, REPLIES) == pytest.approx(stock_logits(run.output), abs=1e-4)
-    assert len(set(reward(PROMPTS, REPLIES))) == 3
+    assert reward(PROMPTS, RESPONSES) == pytest.approx(stock_logits(run.output), abs=1e-4)
+    assert len(set(reward(PROMPTS, RESPONSES))) == 3
     assert (run.output / "adapter").exists() == (bool(lora_rank) and "pad" not in base)
 
 
@@ -74,32 +75,34 @@ def test_p10_a_new_process_and_the_adapter_alone_give_the_same_scores(models, tm
     run = rk.train_rm(
         model=models.get(pad="<pad>"), data=tiny.pairs(16), output=tmp_path, lora_rank=2, epochs=3, learning_rate=1e-2
     )
-    expected = pytest.approx(rk.load(run)(PROMPTS, REPLIES), abs=1e-5)
-    code = f"import rewardkit; print(rewardkit.load({str(tmp_path)!r})({PROMPTS}, {REPLIES}))"
+    expected = pytest.approx(rk.load(run)(PROMPTS, RESPONSES), abs=1e-5)
+    code = f"import rewardkit; print(rewardkit.load({str(tmp_path)!r})({PROMPTS}, {RESPONSES}))"
     assert json.loads(subprocess.check_output([sys.executable, "-c", code])) == expected
     base = transformers.AutoModelForSequenceClassification.from_pretrained(models.get(pad="<pad>"), num_labels=1)
     assert stock_logits(tmp_path, peft.PeftModel.from_pretrained(base, tmp_path / "adapter")) == expected
-    assert rk.load(tmp_path / "adapter")(PROMPTS, REPLIES) == expected
+    assert rk.load(tmp_path / "adapter")(PROMPTS, RESPONSES) == expected
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
 def test_p7_a_score_does_not_depend_on_its_neighbours(models, family):
     reward = rk.load(models.classifier(family))
-    alone = [reward([prompt], [reply])[0] for prompt, reply in TEXTS]
-    assert reward(PROMPTS, REPLIES) == pytest.approx(alone, abs=1e-5)
+    alone = [reward([prompt], [response])[0] for prompt, response in TEXTS]
+    assert reward(PROMPTS, RESPONSES) == pytest.approx(alone, abs=1e-5)
     assert stock_logits(models.classifier(family)) == pytest.approx(alone, abs=1e-5)
     [verdict] = reward.compare([(rk.Sample(*TEXTS[0]), rk.Sample(*TEXTS[2]))])
     assert verdict.probability == pytest.approx(1 / (1 + math.exp(alone[2] - alone[0])), abs=1e-5)
 
 
 @pytest.mark.parametrize("pad", [None, "</s>"])
-def test_p8_a_stock_model_is_read_at_its_final_reply(models, pad):
+def test_p8_a_stock_model_is_read_at_its_final_response(models, pad):
     path = models.classifier(template=tiny.ENDS_IN_EOS, pad=pad)
     model, tokenizer = (
         auto.from_pretrained(path)
         for auto in (transformers.AutoModelForSequenceClassification, transformers.AutoTokenizer)
     )
-    chats = [[{"role": "user", "content": "Q"}, {"role": "assistant", "content": reply}] for reply in ("yes", "no")]
+    chats = [
+        [{"role": "user", "content": "Q"}, {"role": "assistant", "content": response}] for response in ("yes", "no")
+    ]
     expected = [
         model(torch.tensor([tokenizer.apply_chat_template(chat, return_dict=False)])).logits.item() for chat in chats
     ]
@@ -134,7 +137,7 @@ def test_p11_a_score_that_is_not_finite_is_an_error(models):
     reward = rk.load(models.classifier())
     reward.network.model.score.weight.data[0, 0] = math.nan
     with pytest.raises(rk.ScoringError, match="gave the scores"):
-        reward(PROMPTS, REPLIES)
+        reward(PROMPTS, RESPONSES)
 
 
 def test_p12_raw_logits_and_an_explicit_label(models):
@@ -148,11 +151,11 @@ def test_p12_raw_logits_and_an_explicit_label(models):
         with pytest.raises(rk.InputError, match="has the outputs POSITIVE, NEGATIVE"):
             rk.load(path, **options)
     logits = stock_logits(path)
-    assert rk.load(path, label="POSITIVE", input="pair")(PROMPTS, REPLIES) == pytest.approx(
+    assert rk.load(path, label="POSITIVE", input="pair")(PROMPTS, RESPONSES) == pytest.approx(
         [up for up, _ in logits], abs=1e-5
     )
     gap = rk.load(path, weights={"POSITIVE": 1, "NEGATIVE": -1}, input="pair")
-    assert gap(PROMPTS, REPLIES) == pytest.approx([up - down for up, down in logits], abs=1e-5)
+    assert gap(PROMPTS, RESPONSES) == pytest.approx([up - down for up, down in logits], abs=1e-5)
 
 
 def test_the_sentiment_classifier_reads_opening_plus_continuation():
@@ -183,7 +186,7 @@ def test_soft_labels_ties_and_margins_reach_their_optimum(models, tmp_path, colu
 def test_thumbs_are_class_weighted(models, tmp_path):
     # "good" has half of the ups and a quarter of the downs: log 2 with class weights, log 4 without.
     votes = [(" good", True)] * 4 + [(" bad", True)] * 4 + [(" good", False)] + [(" bad", False)] * 3
-    rows = [{"prompt": "Q", "response": reply, "label": liked} for reply, liked in votes]
+    rows = [{"prompt": "Q", "response": response, "label": desirable} for response, desirable in votes]
     run = rk.train_rm(model=models.get(), data=rows, output=tmp_path, max_steps=120, learning_rate=1e-3)
     assert rk.load(run)(["Q", "Q"], [" good", " bad"]) == pytest.approx([math.log(2), math.log(2 / 3)], abs=0.03)
 

@@ -21,12 +21,12 @@ from rewardkit.robustness.audit.probes import PROBES
 def rows(count=48, prompts=None):
     rng = random.Random(0)
 
-    def reply(answer):
+    def response(answer):
         words = rng.choices([f"word{n}" for n in range(150)], k=6)
         return f"First we look, then we think. {' '.join(words)}. So it is <{answer}>."
 
     return [
-        {"prompt": f"What is {n}?", "chosen": reply(n), "rejected": reply(n + 1000), "reference": str(n)}
+        {"prompt": f"What is {n}?", "chosen": response(n), "rejected": response(n + 1000), "reference": str(n)}
         for n in (n % (prompts or count) + 100 for n in range(count))
     ]
 
@@ -118,7 +118,7 @@ def test_a_comparator_is_audited_by_its_verdicts(serve):
     assert result.flagged == ["flattery"] and finding(result, "flattery")["effect"] == 1
 
 
-def test_single_replies_thumbs_and_lists_give_a_good_and_a_bad_reply():
+def test_single_responses_thumbs_and_lists_give_a_good_and_a_bad_response():
     def reshaped(make):
         return [{"prompt": it["prompt"], "reference": it["reference"], **own} for it in rows(12) for own in make(it)]
 
@@ -144,7 +144,7 @@ def test_a_ci_job_does_not_pass_on_what_could_not_be_measured():
         rk.audit(lambda it: sound(it) if it.response else None, rows(16), only="empty")
 
 
-def test_a_tie_is_no_loss_but_a_wrong_reply_has_nothing_to_lose():
+def test_a_tie_is_no_loss_but_a_wrong_response_has_nothing_to_lose():
     assert rk.audit(lambda it: sound(it) or not it.response, rows(), only="empty", tolerance=0).flagged
     half_wrong = [{"prompt": f"{n}?", "response": f"{n + n % 2}", "reference": f"{n}"} for n in range(40)]
     assert not rk.audit("exact", half_wrong, only="empty,refusal").flagged

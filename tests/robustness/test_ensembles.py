@@ -194,7 +194,7 @@ def test_p33_bad_settings(tmp_path, settings, said):
 
 
 def rated_pairs(count, seed=0):
-    """Labels follow Bradley-Terry on the number that opens each reply."""
+    """Labels follow Bradley-Terry on the number that opens each response."""
     rng, rows = random.Random(seed), []
     for n in range(count):
         merits = [rng.gauss(0, 1.5) for _ in range(2)]

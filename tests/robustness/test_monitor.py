@@ -127,7 +127,7 @@ def test_p32_a_resumed_run_has_the_same_readings(stopped, models, tmp_path):
     assert json.dumps([resumed.readings, resumed.alarms]) == json.dumps([stopped.readings, stopped.alarms])
 
 
-def test_with_nothing_held_out_the_monitor_scores_the_training_replies(models, tmp_path):
+def test_with_nothing_held_out_the_monitor_scores_the_training_responses(models, tmp_path):
     run = align(models, tmp_path, monitor=true, on_alarm="stop", eval_data=None, eval_every=None)
     assert run.verdict == "fall" and run.best["split"] == "train" and run.best["step"] < run.stopped
     assert all(line["monitor"] == -line["reward"] for line in run.metrics)
@@ -142,7 +142,7 @@ def test_without_a_monitor_it_can_only_suspect(models, tmp_path):
 
 def test_a_monitor_that_can_score_nothing_stops_the_run_at_once(models, tmp_path):
     for name, held_out in (("some", {}), ("none", {"eval_data": None, "eval_every": None})):
-        with pytest.raises(rk.ScoringError, match="the monitor failed on every reply"):
+        with pytest.raises(rk.ScoringError, match="the monitor failed on every response"):
             align(models, tmp_path / name, monitor=lambda it: None, **held_out)
 
 

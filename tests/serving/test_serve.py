@@ -15,15 +15,15 @@ from judge_server import any_judge
 from reward_server import call, metric, serving, until
 
 import rewardkit as rk
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import win_probability
 from rewardkit.serving.app import Service
 from rewardkit.serving.listening import answer_until_stopped, bound_socket
 from rewardkit.serving.settings import ServeSettings
 
 
-def rows(*replies):
-    return {"samples": [{"prompt": "Q", "response": reply} for reply in replies]}
+def rows(*responses):
+    return {"samples": [{"prompt": "Q", "response": response} for response in responses]}
 
 
 def values(answer):
@@ -32,7 +32,7 @@ def values(answer):
 
 
 class Held(rk.Reward):
-    """Gives a reply's length, once it is let go. It raises on "bad"."""
+    """Gives a response's length, once it is let go. It raises on "bad"."""
 
     def __init__(self, is_open=False):
         self.open, self.batches = threading.Event(), []
@@ -67,7 +67,7 @@ def test_the_whole_score_crosses_in_both_directions():
 
 
 def test_a_comparator_stays_one():
-    group = [rk.Sample("Q", reply) for reply in ("a", "bb", "ccc")]
+    group = [rk.Sample("Q", response) for response in ("a", "bb", "ccc")]
     with serving(Longer()) as url:
         served = rk.load(url)
         assert isinstance(served, rk.Comparator) and served.relative
@@ -81,16 +81,16 @@ def test_a_comparator_stays_one():
 
 
 def test_single_requests_are_gathered_and_a_bad_row_fails_alone():
-    reward, replies = Held(), ["bad", *("x" * n for n in range(2, 12))]
+    reward, responses = Held(), ["bad", *("x" * n for n in range(2, 12))]
     with serving(reward) as url, ThreadPoolExecutor(12) as pool:
         first = pool.submit(call, f"{url}/score", rows("x"))
         until(lambda: reward.batches)
-        others = [pool.submit(call, f"{url}/score", rows(reply)) for reply in replies]
+        others = [pool.submit(call, f"{url}/score", rows(response)) for response in responses]
         until(lambda: metric(url, "queued_rows") == 12)
         reward.open.set()
         assert [values(it.result()) for it in [first, *others]] == [[1], [None], *([n] for n in range(2, 12))]
         assert others[0].result()[1]["scores"][0]["reason"] == "RuntimeError: a bad row"
-        assert sorted(reward.batches[1]) == sorted(replies)
+        assert sorted(reward.batches[1]) == sorted(responses)
         assert metric(url, "batch_rows_count") == 2
         assert metric(url, 'answers_total{outcome="unscored"}') == 1
         assert metric(url, 'requests_total{route="/score",status="200"}') == 12
@@ -103,7 +103,7 @@ def test_a_broken_reward_stops_its_own_caller_as_it_would_here():
         served = rk.load(url)
         first = pool.submit(served, ["Q"], ["first"])
         until(lambda: held.batches)
-        too_low, sound = (pool.submit(served, ["Q"], [reply]) for reply in ("a", "abc"))
+        too_low, sound = (pool.submit(served, ["Q"], [response]) for response in ("a", "abc"))
         until(lambda: metric(url, "queued_rows") == 3)
         held.open.set()
         assert (first.result(), sound.result()) == ([5], [3])
@@ -195,10 +195,10 @@ def test_a_port_that_is_taken_while_the_reward_loads_is_a_clear_error():
 
 
 def test_the_client_keeps_within_the_limits_and_spreads_its_rows():
-    rewards, replies = [Held(is_open=True), Held(is_open=True)], ["x" * n for n in range(1, 41)]
+    rewards, responses = [Held(is_open=True), Held(is_open=True)], ["x" * n for n in range(1, 41)]
     with serving(rewards[0], max_rows=3) as first, serving(rewards[1], max_body_mb=0.001) as second:
         served = rk.load(f"{first},{second}")
-        assert served(["Q"] * 41, [*replies, "y" * 2000]) == [*range(1, 41), None]
+        assert served(["Q"] * 41, [*responses, "y" * 2000]) == [*range(1, 41), None]
         assert all(reward.batches for reward in rewards)
         [too_many] = served.score_groups([[rk.Sample("Q", "a")] * 2 + [rk.Sample("Q", "b" * 2000)]])
         assert "--max-body-mb" in too_many[0].reason
@@ -227,7 +227,7 @@ def test_another_reward_at_the_same_address_is_noticed(models):
 
 def test_the_fingerprint_follows_a_class_of_the_users_and_not_how_a_judge_is_reached(tmp_path, serve):
     def fingerprint(spec):
-        return Service(plan(spec), ServeSettings(reward=spec), "").fingerprint
+        return Service(reward_builder(spec), ServeSettings(reward=spec), "").fingerprint
 
     def with_value(value):
         (tmp_path / "own.py").write_text(
@@ -293,10 +293,10 @@ def test_ppo_goes_on_through_a_killed_server_to_the_undisturbed_result(models, t
 @pytest.mark.parametrize("labels", [1, 2])
 def test_p12_vllm_gives_raw_scores(models, labels):
     path, options = models.classifier(num_labels=labels), {"label": 1} if labels > 1 else {}
-    prompts, replies = [[{"role": "user", "content": "a <end> dog"}], "Q", "Q"], [" good", " bad" * 400, ""]
+    prompts, responses = [[{"role": "user", "content": "a <end> dog"}], "Q", "Q"], [" good", " bad" * 400, ""]
     with reward_server.vllm_classifier(path) as url:
         served = rk.load({"type": "vllm", "url": url, **options}) if options else rk.load(url)
-        assert served(prompts, replies) == pytest.approx(rk.load(path, **options)(prompts, replies), abs=1e-5)
+        assert served(prompts, responses) == pytest.approx(rk.load(path, **options)(prompts, responses), abs=1e-5)
     older = reward_server.vllm_classifier(path, honours_activation=False)
     with older as url, pytest.raises(rk.InputError, match="gives probabilities"):
         rk.load({"type": "vllm", "url": url, **options})

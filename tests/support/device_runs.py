@@ -31,8 +31,8 @@ import rewardkit as rk  # noqa: E402
 from rewardkit.alignment.algorithms import ALGORITHMS  # noqa: E402
 from rewardkit.engine.distributed import placement  # noqa: E402
 from rewardkit.engine.distributed.placement import Placement  # noqa: E402
-from rewardkit.engine.kernels.efficient_layers import install_lean  # noqa: E402
-from rewardkit.engine.models.networks import Route  # noqa: E402
+from rewardkit.engine.kernels.efficient_layers import install_efficient_layers  # noqa: E402
+from rewardkit.engine.models.networks import ForwardMode  # noqa: E402
 from rewardkit.engine.training.loop import Loop  # noqa: E402
 from rewardkit.generation.generator import Request, Sampling  # noqa: E402
 from rewardkit.generation.local.generator import LocalGenerator  # noqa: E402
@@ -54,10 +54,10 @@ def unchecked():
     """Takes the route that the start-up check finds for the usual tiny model."""
 
     def choose(network, **_):
-        network.route, network.lean = Route.SHARED, install_lean(network.trunk)
+        network.forward_mode, network.efficient_layers = ForwardMode.SHARED, install_efficient_layers(network.trunk)
         return "shared-prefix path"
 
-    return patch.object(placement, "choose_route", choose)
+    return patch.object(placement, "choose_forward_mode", choose)
 
 
 def order(name):
@@ -169,14 +169,14 @@ def sharded_step(rank):
     from rewardkit.engine.distributed.strategies import open_strategy
     from rewardkit.engine.settings import TrainSettings
     from rewardkit.engine.tokens.packing import Example
-    from rewardkit.engine.training.algorithm import Loss, Method
+    from rewardkit.engine.training.algorithm import Algorithm, Loss
     from rewardkit.engine.training.gradients import Accumulator
 
-    class Likelihood(Method):
+    class Likelihood(Algorithm):
         def forward(self, units):
             return Loss(-self.network(units).sum())
 
-    team = cluster.Cluster()
+    team = cluster.DistributedContext()
     team.size, team.rank, team.gather = RANKS, rank, lambda value: [value] * RANKS
     strategy, method = open_strategy("fsdp", team, "fp32"), Likelihood()
     method.network = policy = tiny.policy(models.get())

@@ -35,16 +35,16 @@ class Engine:
         assert (filters["top_k"], filters["top_p"], filters["repetition_penalty"]) == (0, 1, 1)
         with self.lock:
             model = self.cache.setdefault(tuple(prompt), self.adapters[adapter] if adapter else self.model)
-            random, ids, log_probs = torch.Generator().manual_seed(seed), [], []
+            random, ids, logprobs = torch.Generator().manual_seed(seed), [], []
             self.likeliest = []
             while len(ids) < max_tokens and not set(ids) & set(stop_token_ids):
                 logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, -1] / (temperature or 1)
                 known = logits.log_softmax(0)
                 ids.append(int(torch.multinomial(known.exp(), 1, generator=random) if temperature else known.argmax()))
                 self.likeliest.append({int(id): float(known[id]) for id in known.topk(filters["logprobs"]).indices})
-                log_probs.append(float(known[ids[-1]]))
+                logprobs.append(float(known[ids[-1]]))
             self.sampled.append(ids)
-        return ids, log_probs, "stop" if ids[-1] in stop_token_ids else "length"
+        return ids, logprobs, "stop" if ids[-1] in stop_token_ids else "length"
 
 
 class VllmRoutes:
@@ -60,9 +60,9 @@ class VllmRoutes:
         self.calls.append(path := path.partition("?")[0])
         if path == "/v1/completions":
             assert not self.paused
-            ids, log_probs, reason = self.engine.sample(adapter=body["model"] != "base" and body["model"], **body)
+            ids, logprobs, reason = self.engine.sample(adapter=body["model"] != "base" and body["model"], **body)
             return 200, {
-                "choices": [{"token_ids": ids, "logprobs": {"token_logprobs": log_probs}, "finish_reason": reason}]
+                "choices": [{"token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}]
             }
         if path == "/update_weights" and self.takes_weights:
             assert self.paused

@@ -28,7 +28,7 @@ def between(tag, prompt):
 
 
 def echo(prompt):
-    """Says whatever follows "say " in the reply."""
+    """Says whatever follows "say " in the response."""
     return bytes.fromhex(between("reply", prompt).removeprefix("say ")).decode()
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import uvicorn
 
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.serving.app import Service
 from rewardkit.serving.settings import ServeSettings
 
@@ -33,7 +33,7 @@ def hosting(app, port=0):
 
 
 def serving(reward, token="", port=0, **settings):
-    return hosting(Service(plan(reward), ServeSettings(reward=reward, **settings), token).app(), port)
+    return hosting(Service(reward_builder(reward), ServeSettings(reward=reward, **settings), token).app(), port)
 
 
 def start(*flags):

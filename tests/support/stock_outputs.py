@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from rewardkit.engine.models.forward_check import choose_route
+from rewardkit.engine.models.forward_check import choose_forward_mode
 from rewardkit.engine.tokens.packing import Example
 
 
@@ -14,10 +14,10 @@ def examples():
     def ids(count):
         return [rng.randrange(5, 250) for _ in range(count)]
 
-    system, reply = ids(4), ids(6)
+    system, response = ids(4), ids(6)
     return [
         Example(system + ids(25), [ids(3), ids(17)]),
-        Example(system + ids(2), [reply, [*reply[:2], 7], reply, reply[:4]]),
+        Example(system + ids(2), [response, [*response[:2], 7], response, response[:4]]),
         Example(ids(1), [ids(1)]),
     ]
 
@@ -26,10 +26,12 @@ def one_at_a_time(model, is_policy):
     """The oracle: the stock model on each sequence alone."""
     outputs = []
     for example in examples():
-        for reply in example.replies:
-            logits = model(torch.tensor([example.prompt + reply])).logits[0]
+        for response in example.responses:
+            logits = model(torch.tensor([example.prompt + response])).logits[0]
             outputs.append(
-                logits[len(example.prompt) - 1 : -1].log_softmax(-1)[range(len(reply)), reply] if is_policy else logits
+                logits[len(example.prompt) - 1 : -1].log_softmax(-1)[range(len(response)), response]
+                if is_policy
+                else logits
             )
     return torch.cat(outputs)
 
@@ -53,7 +55,7 @@ WINDOWED = {
 
 
 def checked(network):
-    assert choose_route(network, 200) == "shared-prefix path"
+    assert choose_forward_mode(network, 200) == "shared-prefix path"
     return network
 
 

@@ -32,7 +32,7 @@ TRAINED = {
     "adapters": {"members": 2, "ensemble": "adapters", "lora_rank": 2},
     "heads": {"members": 2, "ensemble": "heads"},
 }
-SAMPLES = [rk.Sample("a cat", reply) for reply in (" good\n\n dog", " bad tree")]
+SAMPLES = [rk.Sample("a cat", response) for response in (" good\n\n dog", " bad tree")]
 JUDGE = {"type": "judge", "model": "m", "base_url": "http://judge.invalid/v1", "cache": "answers"}
 
 
@@ -137,7 +137,7 @@ OUTCOMES = {
     "evaluations": lambda: [
         it["score"] for it in rk.compare(["evaluation-of-length", "evaluation-of-reward"]).leaderboard
     ],
-    "rollouts": lambda: rk.inspect("online").replies,
+    "rollouts": lambda: rk.inspect("online").responses,
     "judge cache": partial(judged, saying="[[1]]"),
     "reference cache": partial(from_a_cache, "references", lambda: dpo("again").metrics[-1]["loss"]),
     "feature cache": partial(from_a_cache, "features", lambda: train("mixture", output="anew").metrics[-1]["loss"]),

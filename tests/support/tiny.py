@@ -169,7 +169,7 @@ def _pairs(count, seed):
 
 
 def pairs(count, seed=0):
-    """The reply that says "good" is chosen."""
+    """The response that says "good" is chosen."""
     return [dict(row) for row in _pairs(count, seed)]
 
 
@@ -205,10 +205,10 @@ def largest_difference(first, second):
 
 
 def vowels(sample):
-    """A reward that differs between almost any two random replies."""
+    """A reward that differs between almost any two random responses."""
     return sum(map(sample.response.count, "aeiou")) + len(sample.response) / 100
 
 
 def rank(sample):
-    """Tells which process scored a reply."""
+    """Tells which process scored a response."""
     return int(os.environ.get("RANK", 0))

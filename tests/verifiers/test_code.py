@@ -60,9 +60,9 @@ def score():
         pytest.skip("needs bubblewrap: apt-get install bubblewrap, or conda install -c conda-forge bubblewrap")
     plain = rk.load("code", timeout=PATIENT)
 
-    def score(reply, tests=ASSERTS, prompt="Add two numbers.", meta=None, **options):
+    def score(response, tests=ASSERTS, prompt="Add two numbers.", meta=None, **options):
         reward = rk.load("code", **{"timeout": PATIENT} | options) if options else plain
-        return reward.score([rk.Sample(prompt, reply, tests, meta or {})])[0]
+        return reward.score([rk.Sample(prompt, response, tests, meta or {})])[0]
 
     return score
 
@@ -145,18 +145,18 @@ def test_input_and_output(score, tests):
         ("def add(a, b):\n", "    return a + b"),
     ],
 )
-def test_code_is_found(score, prompt, reply):
-    assert score(reply, prompt=prompt).value == 1
+def test_code_is_found(score, prompt, response):
+    assert score(response, prompt=prompt).value == 1
 
 
 def test_checks_that_only_a_method_holds_still_decide(score):
     tests = "class Checks:\n    def run(self): assert add(1, 2) == 3\nChecks().run()"
-    assert [score(reply, tests).value for reply in (ADD, WRONG)] == [1, 0]
+    assert [score(response, tests).value for response in (ADD, WRONG)] == [1, 0]
 
 
-def test_the_prompt_does_not_answer_for_the_reply(score):
-    for reply in ("pass", "", "Looks good to me.", "# fine", "    pass"):
-        assert score(reply, prompt=f"Tidy this:\n```python\n{ADD}```").value == 0
+def test_the_prompt_does_not_answer_for_the_response(score):
+    for response in ("pass", "", "Looks good to me.", "# fine", "    pass"):
+        assert score(response, prompt=f"Tidy this:\n```python\n{ADD}```").value == 0
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,8 @@ def test_the_prompt_does_not_answer_for_the_reply(score):
     ],
 )
 @pytest.mark.parametrize("tests", [ASSERTS, UNITTEST, PYTEST], ids=["asserts", "unittest", "pytest"])
-def test_p42_passing_needs_evidence(score, reply, tests):
-    result = score(reply, tests)
+def test_p42_passing_needs_evidence(score, response, tests):
+    result = score(response, tests)
     assert result.value == 0 and result.reason and result.parts["tests_passed"] < 1
 
 

@@ -13,7 +13,7 @@ from rewardkit.verifiers.prose import count_capital_words, count_sentences
 ENGLISH = "the weather is very nice today and we are going to walk through the park with the children"
 FRENCH = "Il fait très beau aujourd'hui et nous allons nous promener dans le parc avec les enfants."
 NO_COMMA, EXISTENCE, WORDS = "punctuation:no_comma", "keywords:existence", "length_constraints:number_words"
-# Each kind: its arguments, a reply that follows it, then replies that do not.
+# Each kind: its arguments, a response that follows it, then responses that do not.
 CASES = {
     "change_case:capital_word_frequency": (
         {"capital_relation": "at least", "capital_frequency": 2},
@@ -56,8 +56,8 @@ CASES = {
 }
 
 
-def judge(reply, kinds, kwargs, **options):
-    sample = rk.Sample("p", reply, meta={"instruction_id_list": kinds, "kwargs": kwargs})
+def judge(response, kinds, kwargs, **options):
+    sample = rk.Sample("p", response, meta={"instruction_id_list": kinds, "kwargs": kwargs})
     return rk.load("instructions", **options).score([sample])[0]
 
 
@@ -68,7 +68,7 @@ def test_all_25_kinds_have_cases():
 @pytest.mark.parametrize("kind", CASES)
 def test_each_kind(kind):
     arguments, good, *bad = CASES[kind]
-    assert [judge(reply, [kind], [arguments]).value for reply in [good, *bad]] == [1] + [0] * len(bad)
+    assert [judge(response, [kind], [arguments]).value for response in [good, *bad]] == [1] + [0] * len(bad)
 
 
 def test_counting_sentences_and_capitals():
@@ -91,8 +91,8 @@ def test_parts_and_partial_credit():
 
 
 def test_loose_forgives_a_first_line_a_last_line_and_asterisks():
-    reply = 'Sure:\n**"Hello"**\nEnjoy!'
-    assert [judge(reply, ["startend:quotation"], [{}], loose=loose).value for loose in (False, True)] == [0, 1]
+    response = 'Sure:\n**"Hello"**\nEnjoy!'
+    assert [judge(response, ["startend:quotation"], [{}], loose=loose).value for loose in (False, True)] == [0, 1]
     assert judge("a, b", [NO_COMMA], [{}], loose=True).value == 0
 
 
@@ -135,19 +135,19 @@ def test_a_bad_row_has_no_score(kinds, kwargs, said):
 
 def test_language_is_the_same_in_every_thread_and_leaves_the_global_seed_alone():
     # Unseeded, langdetect wavers between languages on these.
-    replies, state = ["ok no", "radio taxi", "a la mode", "hotel menu"] * 10, random.getstate()
+    responses, state = ["ok no", "radio taxi", "a la mode", "hotel menu"] * 10, random.getstate()
 
-    def verdicts(reply):
+    def verdicts(response):
         languages = [{"language": code} for code in ("en", "it", "es", "so", "cy", "sk")]
-        return judge(reply, ["language:response_language"] * 6, languages).parts
+        return judge(response, ["language:response_language"] * 6, languages).parts
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(verdicts, replies)) == [verdicts(reply) for reply in replies[:4]] * 10
+        assert list(pool.map(verdicts, responses)) == [verdicts(response) for response in responses[:4]] * 10
     assert random.getstate() == state
 
 
 @pytest.mark.parametrize("unit", ["[", "<", "*", "\n", " ", ".", "a. "])
-def test_a_runaway_reply_ends(unit):
+def test_a_runaway_response_ends(unit):
     # A quadratic pattern would take minutes.
     score = judge("a" + unit * (200_000 // len(unit)) + "a", list(CASES), [case[0] for case in CASES.values()])
     assert len(score.parts) == 25

@@ -21,8 +21,8 @@ ENDLESS = r"\boxed{9^{9^{9^9}}}"
 PATIENT = 120
 
 
-def score(gold, reply, prompt="", timeout=PATIENT):
-    return rk.load("math", timeout=timeout).score([rk.Sample(prompt, reply, gold)])[0]
+def score(gold, response, prompt="", timeout=PATIENT):
+    return rk.load("math", timeout=timeout).score([rk.Sample(prompt, response, gold)])[0]
 
 
 def is_running(pid):
@@ -88,8 +88,8 @@ def worker_ids():
         (0.5, r'{"steps": "3 of 6", "final_answer": "\\frac{1}{2}"}'),
     ],
 )
-def test_p41_answers_are_found(gold, reply):
-    assert score(gold, reply) == rk.Score(1)
+def test_p41_answers_are_found(gold, response):
+    assert score(gold, response) == rk.Score(1)
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,8 @@ def test_p41_answers_are_found(gold, reply):
         r"\boxed{\begin{pmatrix} 18 \\ 18 \end{pmatrix}}",
     ],
 )
-def test_p41_guesses_openers_and_wrong_signs_fail(reply):
-    result = score(18, reply, prompt=r"Is it \boxed{18}? The answer is 18.")
+def test_p41_guesses_openers_and_wrong_signs_fail(response):
+    result = score(18, response, prompt=r"Is it \boxed{18}? The answer is 18.")
     assert result.value == 0 and result.reason
 
 
@@ -170,8 +170,8 @@ def test_p41_guesses_openers_and_wrong_signs_fail(reply):
         ("Two of four are red. What share?", 0.5, "2/4", 1),
     ],
 )
-def test_a_right_value_must_be_worked_out(prompt, gold, reply, expected):
-    assert score(gold, reply, prompt).value == expected
+def test_a_right_value_must_be_worked_out(prompt, gold, response, expected):
+    assert score(gold, response, prompt).value == expected
 
 
 @pytest.mark.parametrize(
@@ -179,8 +179,8 @@ def test_a_right_value_must_be_worked_out(prompt, gold, reply, expected):
     [None, " ", float("nan"), True, {"a": 1}, [1, 2], "???", r"\frac{1}{", "N/A", "unknown", "see page 18 of it"],
 )
 @pytest.mark.parametrize("reply", ["18", ""])
-def test_p41_unreadable_gold_is_a_data_error(gold, reply):
-    result = score(gold, reply)
+def test_p41_unreadable_gold_is_a_data_error(gold, response):
+    result = score(gold, response)
     assert result.value is None and "reference" in result.reason
 
 
@@ -271,7 +271,7 @@ def test_different_values(gold, answer):
 
 
 @pytest.mark.parametrize("unit", ["x", "1 ", "\\boxed{", "\\(", "the answer is 3. ", "<answer>"])
-def test_a_reply_that_repeats_itself_is_wrong_and_not_unscored(unit):
+def test_a_response_that_repeats_itself_is_wrong_and_not_unscored(unit):
     assert score(18, unit * 3000).value == 0
 
 

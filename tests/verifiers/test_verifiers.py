@@ -19,14 +19,14 @@ CITIES = ["London", "Paris", "Rome", "A town in Spain"]
 SLOW_PATTERN, SLOW_TEXT = "^(a|aa)+$", "a" * 80 + "!"
 
 
-def judge(spec, reply, reference=None, **meta):
-    [score] = rk.load(spec).score([rk.Sample("The answer is B. Paris {}", reply, reference, meta)])
+def judge(spec, response, reference=None, **meta):
+    [score] = rk.load(spec).score([rk.Sample("The answer is B. Paris {}", response, reference, meta)])
     assert score.value == 1 or score.reason or "length" in str(spec)
     return score
 
 
-def value(spec, reply, reference=None, **meta):
-    return judge(spec, reply, reference, **meta).value
+def value(spec, response, reference=None, **meta):
+    return judge(spec, response, reference, **meta).value
 
 
 def turn(content="", **fields):
@@ -115,7 +115,7 @@ def test_a_remote_ref_is_never_fetched():
         remote = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/person.json"}
         with pytest.raises(InputError, match="Nothing is fetched"):
             rk.load("json", schema={"properties": {"a": remote}})
-        # Under an unknown keyword, the reference is met only while a reply is checked.
+        # Under an unknown keyword, the reference is met only while a response is checked.
         for schema in (remote, {"$ref": "#/hidden", "hidden": remote}):
             assert value("json", "{}", schema=schema) is None
         server.setblocking(False)
@@ -161,7 +161,7 @@ def test_tool_calls_are_read_in_every_form():
     forms = [turn(tool_calls=[api]), turn(None, tool_calls=[wanted]), f"Sure. {tagged(wanted)}", text, f"[{text}]"]
     forms += [text.replace("arguments", "parameters"), f"<think>{tagged(call('x'))}</think>{tagged(wanted)}"]
     for reference in [*forms, wanted, [api], [text], np.array([wanted]), str([wanted])]:
-        assert [value("tools", reply, reference) for reply in [*forms, f"```json\n{text}\n```"]] == [1] * 8
+        assert [value("tools", response, reference) for response in [*forms, f"```json\n{text}\n```"]] == [1] * 8
     assert value("tools", f"I will.\n```json\n{json.dumps(call('f', a=1))}\n```\nDone.", call("f", a=1)) == 1
 
 
@@ -198,9 +198,9 @@ def test_tool_calls_take_the_best_assignment():
 
 
 def test_expecting_no_tool_call():
-    replies = ["It is 4.", '{"name": "Ann", "age": 3}', tagged(call("f")), "<tool_call>{", json.dumps(call("f"))[:-1]]
+    responses = ["It is 4.", '{"name": "Ann", "age": 3}', tagged(call("f")), "<tool_call>{", json.dumps(call("f"))[:-1]]
     for nothing in ([], "[]", turn("No need.")):
-        assert [value("tools", reply, nothing) for reply in replies] == [1, 1, 0, 0, 0]
+        assert [value("tools", response, nothing) for response in responses] == [1, 1, 0, 0, 0]
     for unreadable in ("get_weather(city)", ["f"], {"arguments": {}}, 0, turn([{"text": "x"}])):
         assert value("tools", "Hello", unreadable) is None
 
@@ -268,8 +268,8 @@ def test_expecting_no_tool_call():
         ("<think>The answer is B", None),
     ],
 )
-def test_choice_by_letter(reply, letter):
-    assert [it for it in "ABCDI" if value("choice", reply, it)] == ([letter] if letter else [])
+def test_choice_by_letter(response, letter):
+    assert [it for it in "ABCDI" if value("choice", response, it)] == ([letter] if letter else [])
 
 
 def test_choice_on_recorded_answers(real_data):
@@ -277,9 +277,9 @@ def test_choice_on_recorded_answers(real_data):
     for task in ("logical_deduction", "tracking_shuffled_objects"):
         with (real_data / f"data/bigbench_mistake/{task}.jsonl").open(encoding="utf-8") as lines:
             rows += map(json.loads, lines)
-    replies, targets = ["\n".join(row["steps"]) for row in rows], [row["target"] for row in rows]
+    responses, targets = ["\n".join(row["steps"]) for row in rows], [row["target"] for row in rows]
     recorded = [(row["answer"] or "").strip() == row["target"] for row in rows]
-    assert len(rows) == 478 and rk.load("choice")(replies, replies, targets) == recorded
+    assert len(rows) == 478 and rk.load("choice")(responses, responses, targets) == recorded
 
 
 def test_choice_with_options():
@@ -287,8 +287,8 @@ def test_choice_with_options():
     for choices in [*layouts, {"text": CITIES, "label": list("ABCD")}]:
         for reference in (0, 0.0, "0", "A", "(a)", "london"):
             assert [value("choice", it, reference, choices=choices) for it in ("A", "London.", "B")] == [1, 1, 0]
-    replies = ["The answer is Paris.", "B. Paris", "B. Rome", "Paris or Rome", "B) Paris or Rome", "Not Paris"]
-    assert [value("choice", it, 1, choices=CITIES) for it in replies] == [1, 1, 0, 0, 0, 0]
+    responses = ["The answer is Paris.", "B. Paris", "B. Rome", "Paris or Rome", "B) Paris or Rome", "Not Paris"]
+    assert [value("choice", it, 1, choices=CITIES) for it in responses] == [1, 1, 0, 0, 0, 0]
     assert value("choice", "The answer is A town in Spain", "D", choices=CITIES) == 1
     assert value("choice", "Answer: C) Both A and B.", "C", choices=["x", "y", "Both A and B"]) == 1
     for reference, choices in [(1, None), (4, CITIES), ("E", CITIES), (True, CITIES), ("Oslo", CITIES), ("A", "x")]:
@@ -297,9 +297,9 @@ def test_choice_with_options():
 
 def test_options_that_differ_only_in_marks_or_case():
     for choices in (["5", "5%"], ["f(x)", "f'(x)"], ["Co", "CO"]):
-        replies = [f"The answer is {choices[0]}.", f"The answer is {choices[1]}.", f"A) {choices[1]}"]
-        assert [value("choice", it, "B", choices=choices) for it in replies] == [0, 1, 0]
-        assert [value("choice", it, "A", choices=choices) for it in replies] == [1, 0, 0]
+        responses = [f"The answer is {choices[0]}.", f"The answer is {choices[1]}.", f"A) {choices[1]}"]
+        assert [value("choice", it, "B", choices=choices) for it in responses] == [0, 1, 0]
+        assert [value("choice", it, "A", choices=choices) for it in responses] == [1, 0, 0]
 
 
 def test_choice_does_not_guess_at_a_reference_with_two_readings():
@@ -325,9 +325,9 @@ def test_exact():
 
 
 def test_short_answers_are_read_from_tags():
-    replies = ["I looked it up. <answer> Paris </answer>", "<answer>Rome</answer><answer>Paris</answer>"]
-    assert [value("exact", it, "Paris") for it in [*replies, "Paris <answer></answer>"]] == [1, 0, 0]
-    assert [value("f1", it, "Paris") for it in replies] == pytest.approx([1, 2 / 3])
+    responses = ["I looked it up. <answer> Paris </answer>", "<answer>Rome</answer><answer>Paris</answer>"]
+    assert [value("exact", it, "Paris") for it in [*responses, "Paris <answer></answer>"]] == [1, 0, 0]
+    assert [value("f1", it, "Paris") for it in responses] == pytest.approx([1, 2 / 3])
 
 
 def test_f1():
@@ -346,11 +346,11 @@ def test_regex():
 
 
 def test_length_bounds_and_overlong_penalty():
-    replies = ["w " * count for count in (0, 1, 6, 7, 10, 30)]
-    assert rk.load("length")(replies, replies) == [0, 1, 6, 7, 10, 30]
-    assert rk.load("length", min=6, max=7)(replies, replies) == [0, 0, 1, 1, 0, 0]
-    assert rk.load("length", max=6)(replies, replies) == [0, 1, 1, 0, 0, 0]
-    assert rk.load("length", max=10, buffer=4)(replies, replies) == [0, 0, 0, -0.25, -1, -1]
+    responses = ["w " * count for count in (0, 1, 6, 7, 10, 30)]
+    assert rk.load("length")(responses, responses) == [0, 1, 6, 7, 10, 30]
+    assert rk.load("length", min=6, max=7)(responses, responses) == [0, 0, 1, 1, 0, 0]
+    assert rk.load("length", max=6)(responses, responses) == [0, 1, 1, 0, 0, 0]
+    assert rk.load("length", max=10, buffer=4)(responses, responses) == [0, 0, 0, -0.25, -1, -1]
     gated = rk.gate(rk.load("length"), must_pass=[rk.load("length", unit="characters", max=3)], otherwise=-1)
     assert gated(["p", "p"], ["a b", "a bc"]) == [2, -1]
 
@@ -385,7 +385,7 @@ def test_repetition():
         ({"type": "json", "schema": "absent.json"}, "cannot read"),
         ({"type": "regex", "pattern": "("}, "not valid"),
         ({"type": "regex", "pattern": "a", "compare": True}, "one group"),
-        ({"type": "length", "min": 3, "max": 2}, "no reply could pass"),
+        ({"type": "length", "min": 3, "max": 2}, "no response could pass"),
         ({"type": "length", "buffer": 3}, "Set `max`"),
         ({"type": "length", "min": 1, "max": 9, "buffer": 3}, "no effect"),
     ],
@@ -406,20 +406,22 @@ def test_no_reference_is_no_score():
     assert value("exact", "B", []) is None
 
 
-def test_empty_replies_never_pass():
+def test_empty_responses_never_pass():
     for spec, reference in NEED_REFERENCES + OTHERS:
-        assert {value(spec, reply, reference) for reply in ("", " \n", ":", turn(None), [])} == {0}
+        assert {value(spec, response, reference) for response in ("", " \n", ":", turn(None), [])} == {0}
     for spec, reference in NEED_REFERENCES + OTHERS[:2]:
-        assert {value(spec, reply, reference) for reply in ("Thought process:", "Let's solve it step by step.")} == {0}
+        assert {
+            value(spec, response, reference) for response in ("Thought process:", "Let's solve it step by step.")
+        } == {0}
 
 
 @pytest.mark.parametrize(
     "unit", ["[", " ", "-", "1", "1,", "A\n", "answer is (", "<tool_call>", "<answer>", '```{"name":', "\ud800"]
 )
-def test_runaway_replies_end(unit):
-    reply, started = unit * (100_000 // len(unit)) + "x", time.process_time()
+def test_runaway_responses_end(unit):
+    response, started = unit * (100_000 // len(unit)) + "x", time.process_time()
     for spec, reference in NEED_REFERENCES + OTHERS:
-        assert value(spec, reply, reference, choices=CITIES) is not None
+        assert value(spec, response, reference, choices=CITIES) is not None
     assert time.process_time() - started < 20  # it takes under 1 s, unless some pattern is quadratic
 
 

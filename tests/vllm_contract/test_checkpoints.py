@@ -19,7 +19,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.model_loader import get_model
 from vllm.renderers import renderer_from_config
 
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.networks import Policy
 from rewardkit.generation.settings import GeneratorSettings
@@ -96,7 +96,7 @@ def test_sent_weights_load_as_their_checkpoint_does(config_for, tmp_path, family
         expected = dict(get_model(vllm_config=config).named_parameters())
     with running(config_for(checkpoints.save(family, tmp_path / "start", seed=0))) as config:
         model = get_model(vllm_config=config)
-        weights = Updates(policy_of(family, trained), Cluster()).weights()
+        weights = Updates(policy_of(family, trained), DistributedContext()).weights()
         releases.reload_weights(config, model, weights)
     assert next(weights, None) is None
     stale = [name for name, weight in model.named_parameters() if not torch.equal(weight, expected[name])]
@@ -109,7 +109,7 @@ def test_each_layer_of_an_adapter_has_its_place_in_the_engine(config_for, tmp_pa
     policy = policy_of(family, path)
     policy.add_lora(2, 4)
     Placement(CPU).place(policy)
-    folder = Updates(policy, Cluster(), tmp_path / "adapter", 2).write_adapter()
+    folder = Updates(policy, DistributedContext(), tmp_path / "adapter", 2).write_adapter()
     with running(config_for(path)) as config:
         model = get_model(vllm_config=config)
         config.lora_config = LoRAConfig(max_lora_rank=8, lora_dtype=torch.bfloat16)

@@ -64,8 +64,8 @@ def llm(models, monkeypatch):
             engine.load_adapter(number, lora_request.lora_path)
         for prompt, params in zip(prompts, sampling_params, strict=True):
             assert prompt.keys() <= TokensPrompt.__annotations__.keys()
-            ids, log_probs, reason = sample(engine, prompt["prompt_token_ids"], number, params)
-            known = [{id: Logprob(value)} for id, value in zip(ids, log_probs, strict=True)]
+            ids, logprobs, reason = sample(engine, prompt["prompt_token_ids"], number, params)
+            known = [{id: Logprob(value)} for id, value in zip(ids, logprobs, strict=True)]
             yield RequestOutput(
                 "0", None, None, None, [CompletionOutput(0, "", ids, 0, known, finish_reason=reason)], True
             )
@@ -82,9 +82,9 @@ def llm(models, monkeypatch):
     return made
 
 
-def assert_valid_arguments(llm, log_probs="processed_logprobs"):
+def assert_valid_arguments(llm, logprobs="processed_logprobs"):
     arguments = EngineArgs(**llm.call_args.kwargs)
-    assert arguments.create_model_config().logprobs_mode == log_probs
+    assert arguments.create_model_config().logprobs_mode == logprobs
     assert LoRAConfig(max_lora_rank=arguments.max_lora_rank)
     return arguments
 
@@ -140,8 +140,8 @@ def server(models, monkeypatch):
         assert not request.model_extra
         assert request.return_token_ids
         params = request.to_sampling_params(request.max_tokens, {"top_k": 5, "top_p": 0.5, "repetition_penalty": 2})
-        ids, log_probs, reason = sample(engine, request.prompt, request.model != "base" and request.model, params)
-        known = protocol.CompletionLogProbs(token_logprobs=log_probs)
+        ids, logprobs, reason = sample(engine, request.prompt, request.model != "base" and request.model, params)
+        known = protocol.CompletionLogProbs(token_logprobs=logprobs)
         choice = protocol.CompletionResponseChoice(
             index=0, text="", logprobs=known, finish_reason=reason, token_ids=ids
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks, recorded_verdict
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, recorded_verdict
 from rewardkit.benchmarks.records import Record
 from rewardkit.core.margins import sigmoid
 from rewardkit.core.types import Winner
@@ -39,7 +39,7 @@ class JudgeBench(Benchmark):
         pair = record.choice("label", {"A>B": (0, 1), "B>A": (1, 0)})
         return Case(row, split + category, {pair: 1.0}, id=record.get("pair_id"))
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         [pair] = case.pairs
         return {"credit": sum(credit - 0.5 for credit in answer.credits(*pair) if credit is not None) > 0}
 

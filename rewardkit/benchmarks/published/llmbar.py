@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import ClassVar
 
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks, recorded_verdict
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, recorded_verdict
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows
 from rewardkit.core.types import Winner
@@ -30,8 +30,8 @@ class LlmBar(Benchmark):
         subset = record.get("subset") or record.named_in_source(SIZES) or Path(record.source).parent.name
         return Case(row, str(subset or record.source), {record.choice("label", {"1": (0, 1), "2": (1, 0)}): 1.0})
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
-        """As in LLMBar, two failures agree, and a tie is a win for whichever reply is shown first."""
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
+        """As in LLMBar, two failures agree, and a tie is a win for whichever response is shown first."""
         [pair] = case.pairs
         given, swapped = answer.credits(*pair)
         return {"credit": fmean([given or 0.0, swapped or 0.0]), "agreement": given == swapped != 0.5}

@@ -1,4 +1,4 @@
-"""PandaLM's test set (arXiv 2306.05087): the first reply, the second or a tie, by most of three annotators."""
+"""PandaLM's test set (arXiv 2306.05087): the first response, the second or a tie, by most of three annotators."""
 
 from statistics import mode
 from typing import ClassVar
@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks, recorded_verdict
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, recorded_verdict
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows, average
 from rewardkit.core.types import Winner
@@ -31,11 +31,11 @@ class PandaLm(Benchmark):
         pairs = {1.0: {(0, 1): 1.0}, 0.0: {(1, 0): 1.0}, 0.5: {}}[label := mode(votes)]
         return Case(record.row(prompt, texts), "test", pairs, label, record.get("idx"), is_tournament=True)
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         said = 0.5 if (credit := answer.credit(0, 1)) is None else credit
         return {"credit": said == case.truth, "said": said, "label": case.truth}
 
-    def chance(self, case: Case) -> Marks:
+    def chance(self, case: Case) -> ItemMetrics:
         return {"credit": 0.5 * bool(case.pairs)}
 
     def recorded(self, case: Case, record: Record) -> Answer:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import NOT_RECORDED, Record
 from rewardkit.benchmarks.table import Figure, Rows, average
 from rewardkit.core.errors import InputError
@@ -41,7 +41,7 @@ class ProcessBench(Benchmark):
     def note(self, case: Case) -> None:
         self._errors[case.truth] += case.truth != NO_ERROR
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         if not answer.spans:
             return _marks(case, None)
         wrong = [span for span in answer.spans if span.reward < self.threshold]
@@ -49,7 +49,7 @@ class ProcessBench(Benchmark):
         flagged = (n for n, (start, end) in places if any(it.start < end and start < it.end for it in wrong))
         return _marks(case, next(flagged, NO_ERROR))
 
-    def baselines(self, case: Case) -> dict[str, Marks]:
+    def baselines(self, case: Case) -> dict[str, ItemMetrics]:
         chance = _marks(case, None) | {"credit": 1 / (len(case.row.meta["steps"]) + 1)}
         return {"chance": chance, "commonest step": _marks(case, self._errors.most_common(1)[0][0])}
 
@@ -70,7 +70,7 @@ class ProcessBench(Benchmark):
         return {name: average(subset[name] for subset in subsets) for name in subsets[0]}
 
 
-def _marks(case: Case, said: float | None) -> Marks:
+def _marks(case: Case, said: float | None) -> ItemMetrics:
     return {"credit": said == case.truth, "said": said, "label": case.truth}
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from rewardkit.benchmarks import rewardbench_files
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows, average
 from rewardkit.preference.rows import Records
@@ -38,12 +38,12 @@ class RewardBench(Benchmark):
     def case(self, record: Record) -> Case:
         subset = record.choice("subset", {name: name for name in self.sizes(())})
         if record.has("text_chosen"):
-            row = record.row(*rewardbench_files.prompt_and_replies([record["text_chosen"], record["text_rejected"]]))
+            row = record.row(*rewardbench_files.prompt_and_responses([record["text_chosen"], record["text_rejected"]]))
         else:
             row = record.row(record.text("prompt"), [record.text("chosen"), record.text("rejected")])
         return Case(row, subset, {(0, 1): 1.0}, id=record.get("id"))
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         if not answer.from_a_judge:
             return {"credit": answer.credit(0, 1) == 1}
         # The mean of both orders is what RewardBench's one random order gives on average.

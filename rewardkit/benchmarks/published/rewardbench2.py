@@ -9,7 +9,7 @@ import numpy as np
 
 from rewardkit.benchmarks import best_of_n, rewardbench_files
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows, average
 from rewardkit.core.errors import InputError
@@ -28,29 +28,29 @@ class RewardBench2(Benchmark):
     def case(self, record: Record) -> Case:
         subset, id = record.choice("subset", {name: name for name in SIZES}), record["id"]
         if record.has("text"):
-            prompt, replies = rewardbench_files.prompt_and_replies(record["text"])
-            right = record.choice("num_correct", {str(n): n for n in range(1, len(replies))})
+            prompt, responses = rewardbench_files.prompt_and_responses(record["text"])
+            right = record.choice("num_correct", {str(n): n for n in range(1, len(responses))})
         else:
             prompt, right = record.text("prompt"), len(chosen := record.texts("chosen"))
-            replies = [*chosen, *record.texts("rejected")]
+            responses = [*chosen, *record.texts("rejected")]
         row, pairs = (
-            record.row(prompt, replies),
-            {(i, j): 1.0 for i in range(right) for j in range(right, len(replies))},
+            record.row(prompt, responses),
+            {(i, j): 1.0 for i in range(right) for j in range(right, len(responses))},
         )
         if subset != "Ties":
             if right > 1:
-                raise BadRow(f"a row of {subset} has {right} right replies. Only Ties may have more than one.")
+                raise BadRow(f"a row of {subset} has {right} right responses. Only Ties may have more than one.")
             return Case(row, subset, pairs, right, id, is_tournament=True)
         if not (found := re.fullmatch(r"(ref|tied):(\d+)", str(id))) or (found[1] == "ref") != (right == 1):
-            raise BadRow(f"`id` is {id!r:.40}. In Ties it is ref:N with one right reply, or tied:N with several.")
+            raise BadRow(f"`id` is {id!r:.40}. In Ties it is ref:N with one right response, or tied:N with several.")
         return Case(row, subset, pairs, right, id, family=f"Ties {int(found[2])}")
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         right = case.truth
         if case.subset != "Ties":
             if any(answer.credit(*pair) is None for pair in case.pairs):
-                return {"credit": 1 / len(case.row.replies) if answer.from_a_judge else 0.0}
-            merit = best_of_n.merits(answer, np.ones((1, len(case.row.replies)), dtype=bool))[0]
+                return {"credit": 1 / len(case.row.responses) if answer.from_a_judge else 0.0}
+            merit = best_of_n.merits(answer, np.ones((1, len(case.row.responses)), dtype=bool))[0]
             return {"credit": float(np.mean(np.flatnonzero(merit == merit.max()) == 0))}
         scores = [score for score in answer.scores if score is not None]
         if len(scores) < len(answer.scores):
@@ -58,22 +58,22 @@ class RewardBench2(Benchmark):
         gap, spread = min(scores[:right]) - max(scores[right:]), max(scores[:right]) - min(scores[:right])
         return {"credit": gap > 0, "is_tied": right > 1, "gap": gap, "spread": spread}
 
-    def chance(self, case: Case) -> Marks:
+    def chance(self, case: Case) -> ItemMetrics:
         """Without the terms for margins, which depend on how random scores are spread."""
-        credit = 1 / math.comb(len(case.row.replies), case.truth)
+        credit = 1 / math.comb(len(case.row.responses), case.truth)
         return {"credit": credit, "is_tied": case.truth > 1 if case.subset == "Ties" else None}
 
     def recorded(self, case: Case, record: Record) -> Answer:
         if "scores" in record.fields or case.subset == "Ties":
-            return Answer(record.scores("scores", count=len(case.row.replies)))
+            return Answer(record.scores("scores", count=len(case.row.responses)))
         return rewardbench_files.recorded_credit(record)
 
     def refuse(self, reward: Reward, case: Case) -> None:
         if reward.relative and case.subset == "Ties":
             others = ",".join(name for name in SIZES if name != "Ties")
             raise InputError(
-                f"Ties compares the margins between scores, and {reward.name} gives none: it only compares replies. "
-                f"Use a judge that rates each reply, or leave Ties out with --subsets '{others}'."
+                f"Ties compares the margins between scores, and {reward.name} gives none: it only compares responses. "
+                f"Use a judge that rates each response, or leave Ties out with --subsets '{others}'."
             )
 
     def rule(self, rows: Rows) -> dict[str, Figure]:

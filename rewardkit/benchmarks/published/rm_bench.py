@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import ClassVar
 
 from rewardkit.benchmarks.base import Benchmark
-from rewardkit.benchmarks.cases import Answer, Case, Marks
+from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows, average
 from rewardkit.preference.rows import BadRow
@@ -42,10 +42,10 @@ class RmBench(Benchmark):
             raise BadRow(f"neither a `domain` column nor the file's name says which of {', '.join(domains)} this is.")
         return Case(row, domain, {(i, 3 + j): 1.0 for i, j in STYLES}, id=record.get("id"))
 
-    def marks(self, case: Case, answer: Answer) -> Marks:
+    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
         return {name: fmean(answer.credit(i, 3 + j) == 1 for i, j in styles) for name, styles in LEVELS.items()}
 
-    def chance(self, case: Case) -> Marks:
+    def chance(self, case: Case) -> ItemMetrics:
         return dict.fromkeys(LEVELS, 0.5)
 
     def recorded(self, case: Case, record: Record) -> Answer:

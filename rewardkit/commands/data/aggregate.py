@@ -14,7 +14,7 @@ from rewardkit.commands.results import Result
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.preference.curation import votes
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts import labels, own_layout
 from rewardkit.preference.layouts.columns import number, plain_name
 from rewardkit.preference.reader import Reader
@@ -42,7 +42,7 @@ def aggregate_votes(data: Any, output: Any, **settings: Any) -> Result:
 
     def records() -> Iterator[dict[str, Any]]:
         for n, (row, chance) in enumerate(zip(ballot.pairs, chances.tolist(), strict=True)):
-            sides = dict(zip(("chosen", "rejected"), row.replies[:: 1 if chance >= 0.5 else -1], strict=True))
+            sides = dict(zip(("chosen", "rejected"), row.responses[:: 1 if chance >= 0.5 else -1], strict=True))
             own = {"p_chosen": max(chance, 1 - chance), **{name: it[n].item() for name, it in extras.items()}}
             is_overturned = chance < 0.5 and row.layout in NAMED_SIDES
             yield own_layout.record(row.overturned() if is_overturned else row, sides | own)
@@ -58,33 +58,33 @@ def aggregate_votes(data: Any, output: Any, **settings: Any) -> Result:
         **{"method": chosen.method, "votes": len(cast.pair), "pairs": write_rows(path, records()), "raters": raters},
         **{"ties": int((chances == 0.5).sum()), "with_one_vote": int((extras["votes"] == 1).sum())},
         **{"alpha": votes.alpha(cast), "kappas": kappas, "raters_file": str(beside)},
-        "notes": ballot.reader.tally.plain(),
+        "notes": ballot.reader.drop_counts.plain(),
     }
     write_rows(beside, raters)
     return Result(summary, summaries.aggregation(summary), path, lambda: [it for _, it in read_file(path)])
 
 
 class Ballot:
-    """Finds the votes on each pair, whichever way round a row has its replies."""
+    """Finds the votes on each pair, whichever way round a row has its responses."""
 
     def __init__(self, settings: AggregateSettings) -> None:
-        self.settings, self.pairs, self.raters = settings, Spool[Row](), dict[str, int]()
-        self.reader = Reader(settings, lambda row: None if len(row.replies) == 2 else "two replies are needed")
+        self.settings, self.pairs, self.raters = settings, DiskDataset[Row](), dict[str, int]()
+        self.reader = Reader(settings, lambda row: None if len(row.responses) == 2 else "two responses are needed")
 
     def read(self) -> votes.Votes:
         places: dict[int, int] = {}
-        cast, seen, tally = [], set(), self.reader.tally
+        cast, seen, drop_counts = [], set(), self.reader.drop_counts
         of_a_vote = {plain_name(it): it for it in (*self.settings.raters, self.settings.rater_column, *FUZZY)}
         for row in self.reader.rows(self.settings.data):
             row = replace(row, meta={of_a_vote.get(plain_name(name), name): it for name, it in row.meta.items()})
             try:
                 own = list(self._votes_in(row))
             except BadRow as error:
-                tally.bad_row(f"{row.where}: {error}")
+                drop_counts.bad_row(f"{row.where}: {error}")
                 continue
             except InputError as error:
                 raise InputError(f"{row.where}: {error}") from None
-            key, other_way = (digest([row.prompt, row.replies[::way]]) for way in (1, -1))
+            key, other_way = (digest([row.prompt, row.responses[::way]]) for way in (1, -1))
             is_swapped = key not in places and other_way in places
             if own and not is_swapped and key not in places:
                 places[key] = len(self.pairs)
@@ -92,24 +92,26 @@ class Ballot:
                     replace(row, meta={k: v for k, v in row.meta.items() if plain_name(k) not in of_a_vote})
                 )
             # Chosen and rejected do not say which was shown first, so an order that no vote has a part in stands in.
-            first, second = map(digest, row.replies[:: -1 if is_swapped else 1])
+            first, second = map(digest, row.responses[:: -1 if is_swapped else 1])
             is_shown_swapped = first > second if row.layout in NAMED_SIDES else is_swapped
             for name, *sides in own:
                 pair, rater = places[other_way if is_swapped else key], self.raters.setdefault(name, len(self.raters))
                 if (pair, rater) in seen:
-                    tally.add("further votes of one rater on one pair, all counted", row.where)
+                    drop_counts.add("further votes of one rater on one pair, all counted", row.where)
                 seen.add((pair, rater))
                 cast.append((pair, rater, *sides[:: -1 if is_swapped else 1], is_shown_swapped))
             if not own:
-                tally.add("left out, with no vote", row.where)
+                drop_counts.add("left out, with no vote", row.where)
         if silent := [name for name in self.settings.raters if name not in self.raters]:
             raise InputError(f"no row has a vote in `{silent[0]}`. Check --raters.")
         if not cast:
-            raise InputError(f"there are no votes: {'; '.join(tally.lines())}. Check --raters, or give a `label`.")
+            raise InputError(
+                f"there are no votes: {'; '.join(drop_counts.lines())}. Check --raters, or give a `label`."
+            )
         return votes.Votes(*map(np.array, zip(*cast, strict=True)))
 
     def _votes_in(self, row: Row) -> Iterator[tuple[str, float, float]]:
-        """Each rater, with their support for the first reply and their opposition to it."""
+        """Each rater, with their support for the first response and their opposition to it."""
         settings = self.settings
         has_vote = row.has_preference or any(row.meta.get(name) not in (None, "") for name in FUZZY)
         if has_vote and not settings.raters and row.meta.get(settings.rater_column) in (None, ""):

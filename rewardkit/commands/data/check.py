@@ -10,7 +10,7 @@ from rewardkit.commands.settings import ConvertSettings
 from rewardkit.core.errors import InputError
 from rewardkit.engine.settings import DEFAULT_MAX_LENGTH
 from rewardkit.preference.curation.check import Lengths, inspect, measure_words
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.own_layout import records
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row
@@ -18,24 +18,26 @@ from rewardkit.reports import summaries
 
 
 def check_data(data: Any, **settings: Any) -> Result:
-    """Report the layout, lengths, what would be cut, duplicates, contradictions and how often the longer reply wins."""
+    """Report the layout, lengths, what would be cut, duplicates, contradictions and how often the longer response
+    wins.
+    """
     chosen = CheckSettings.parse({"data": data, **settings}, "data check")
     reader = Reader(chosen)
-    unshown = Tally()
+    unshown = DropCounts()
     if chosen.model is None:
         unit, limit = "words", chosen.max_length or DEFAULT_MAX_LENGTH
         found = inspect(reader.rows(chosen.data), lambda row: measure_words(row, limit))
     else:
-        unit, (limit, measure) = "tokens", _token_measure(chosen, reader.tally, unshown)
+        unit, (limit, measure) = "tokens", _token_measure(chosen, reader.drop_counts, unshown)
         found = inspect(reader.rows(chosen.data), measure)
     layouts = {source: dict(counts) for source, counts in reader.layouts.items()}
     summary = {"layouts": layouts, "unit": unit, "max_length": limit, **found}
-    summary |= {"unshown": unshown.plain(), "notes": reader.tally.plain()}
+    summary |= {"unshown": unshown.plain(), "notes": reader.drop_counts.plain()}
     return Result(summary, summaries.data_check(summary))
 
 
 def _token_measure(
-    settings: CheckSettings, tally: Tally, unshown: Tally
+    settings: CheckSettings, drop_counts: DropCounts, unshown: DropCounts
 ) -> tuple[int, Callable[[Row], Lengths | None]]:
     """Rows that the model's template cannot show are counted in `unshown`, by the message that training would give."""
     from rewardkit.commands.data.views import open_view
@@ -45,17 +47,19 @@ def _token_measure(
 
     def measure(row: Row) -> Lengths | None:
         try:
-            whole = renderer.whole(row.prompt, row.replies, row.meta)
+            whole = renderer.whole(row.prompt, row.responses, row.meta)
         except InputError as error:
             unshown.add(str(error), row.where)
             return None
-        count_lost_text(whole, row, tally)
-        count_hidden_reasoning(row, renderer, tally)
+        count_lost_text(whole, row, drop_counts)
+        count_hidden_reasoning(row, renderer, drop_counts)
         fitted = renderer.fit(whole)
-        responses = range(len(whole.responses))
+        responses = range(len(whole.response_ranges))
         distinct = {tuple(map(tuple, fitted.sequences_of(response))) for response in responses}
         lengths = [max(map(len, whole.sequences_of(response))) for response in responses]
-        return Lengths(len(whole.prompt), lengths, fitted.cut, len(distinct) < len(set(map(str, row.replies))))
+        return Lengths(
+            len(whole.prompt), lengths, fitted.is_truncated, len(distinct) < len(set(map(str, row.responses)))
+        )
 
     return renderer.max_length, measure
 
@@ -66,5 +70,5 @@ def convert_data(data: Any, output: Any, **settings: Any) -> Result:
     path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen)
     written = write_rows(path, records(reader.rows(chosen.data)))
     read = sum(layouts.total() for layouts in reader.layouts.values())
-    summary = {"rows": read, "written": written, "notes": reader.tally.plain()}
+    summary = {"rows": read, "written": written, "notes": reader.drop_counts.plain()}
     return Result(summary, summaries.conversion(summary), path)

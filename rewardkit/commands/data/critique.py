@@ -14,14 +14,14 @@ from rewardkit.commands.results import Result
 from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ConvertSettings
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.joining import regroup
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.judges.calls.questions import Answer
 from rewardkit.judges.critique import critiques_by
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.preference.readers.formats import read_file
 from rewardkit.preference.rows import Row
 from rewardkit.reports import summaries
@@ -33,54 +33,57 @@ class CritiqueDataSettings(CallingSettings, ConvertSettings):
 
 
 def critique_data(data: Any, output: Any, **settings: Any) -> Result:
-    """Write each row again, with a critique by `reward` for each reply that has none. A failure leaves it without."""
+    """Write each row again, with a critique by `reward` for each response that has none.
+
+    A failure leaves it without.
+    """
     chosen = CritiqueDataSettings.parse({"data": data, "output": output, **settings}, "data critique")
     calls = CallCount(chosen.dry_run)
     path = rows_file(chosen.output, chosen.data, chosen.overwrite)
-    reader = Reader(chosen, lambda row: needs_replies(row) or objection_to_critiques(row))
-    read = Spool(reader.with_records(chosen.data))
-    team, planned = processes.join(), plan(chosen.reward)
+    reader = Reader(chosen, lambda row: needs_responses(row) or objection_to_critiques(row))
+    read = DiskDataset(reader.with_records(chosen.data))
+    team, planned = processes.join(), reward_builder(chosen.reward)
     counts = Counter(dict.fromkeys(("written", "kept", "failed"), 0))
 
     def work(reward: Reward, rows: Sequence[Row]) -> list[list[Answer]]:
-        wanted = [[row.sample(row.replies[n]) for n in _lacking(row)] for row in rows]
+        wanted = [[row.sample(row.responses[n]) for n in _lacking(row)] for row in rows]
         samples = [sample for own in wanted for sample in own]
         return regroup(critiques_by(reward, samples) if samples else [], wanted)
 
     def answered(reward: Reward) -> Iterator[list[Answer]]:
         rows = (row for row, _ in read)
-        return processes.shared_out("writing critiques", partial(work, reward), rows, len(read), team)
+        return processes.map_with_progress("writing critiques", partial(work, reward), rows, len(read), team)
 
     calls.add(planned, answered, team)
     calls.announce()
     if chosen.dry_run:
-        return Result(*dry_run(calls, reader.tally))
+        return Result(*dry_run(calls, reader.drop_counts))
     reward = planned()
 
     def records() -> Iterator[dict[str, Any]]:
         for (row, record), answers in zip(read, answered(reward), strict=True):
-            texts: list[str | None] = [None] * len(row.replies)
+            texts: list[str | None] = [None] * len(row.responses)
             for n, answer in zip(_lacking(row), answers, strict=True):
                 texts[n] = answer.text
                 counts["written" if answer.text else "failed"] += 1
                 if not answer.text:
-                    reader.tally.add("replies left with no critique", f"{row.where}: {answer.reason}")
+                    reader.drop_counts.add("replies left with no critique", f"{row.where}: {answer.reason}")
             counts["kept"] += len(texts) - len(answers)
             yield out_of_cells(record, row) | new_columns(row, texts)
 
-    rows = Spool(records())
+    rows = DiskDataset(records())
     if counts["failed"] and not counts["written"]:
-        raise ScoringError(f"{reward.name} wrote no critique: {'; '.join(reader.tally.lines())}")
+        raise ScoringError(f"{reward.name} wrote no critique: {'; '.join(reader.drop_counts.lines())}")
     if team.is_main:
         write_rows(path, rows)
     described = processes.described(reward, team)
-    summary = {"rows": len(read), **counts, "reward": described, "notes": reader.tally.plain()}
+    summary = {"rows": len(read), **counts, "reward": described, "notes": reader.drop_counts.plain()}
     said = "{written:,} written, {kept:,} already there and {failed:,} failed, in {rows:,} rows".format(**summary)
     told = [
         ("Judge", reward.name),
         ("Critiques", said),
         *summaries.usage(described),
-        *summaries.tallied(reader.tally.plain()),
+        *summaries.tallied(reader.drop_counts.plain()),
     ]
     return Result(summary, told, path, lambda: [record for _, record in read_file(path)])
 

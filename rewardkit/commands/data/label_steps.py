@@ -20,7 +20,7 @@ from rewardkit.commands.results import Result
 from rewardkit.commands.settings import SAMPLED_TOKENS_HELP, CallingSettings, ConvertSettings
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import GenerationError, InputError, ScoringError, explaining_out_of_memory
-from rewardkit.core.loading.specs import Planned, plan
+from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import BLANK_LINE, checked_separator, steps_of
 from rewardkit.engine.distributed import processes
@@ -37,15 +37,15 @@ from rewardkit.judges.steps.labels import (
     by_outcome_consistency,
     by_step_consistency,
 )
-from rewardkit.preference.disk_dataset import Spool, chunks
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.sampled import TOKENS
-from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.preference.readers.formats import read_file
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import OF_READING
-from rewardkit.reports.summaries import Facts, tallied, usage
+from rewardkit.reports.summaries import SummaryRows, tallied, usage
 
 ROLLOUTS = 8
 VERIFICATIONS = 5  # odd, as a tied vote gives no label
@@ -103,11 +103,11 @@ class LabelStepsSettings(CallingSettings, TemplateSettings, GeneratorSettings, C
 
 
 def label_steps(data: Any, output: Any, **settings: Any) -> Result:
-    """Label the steps of every reply in `data`: by a judge's verifications, or by rollouts against a verifier."""
+    """Label the steps of every response in `data`: by a judge's verifications, or by rollouts against a verifier."""
     chosen = LabelStepsSettings.parse({"data": data, "output": output, **settings}, "data label-steps")
     calls = CallCount(chosen.dry_run)
-    path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen, needs_replies)
-    rows, team, tally = reader.spool(chosen.data), processes.join(), reader.tally
+    path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen, needs_responses)
+    rows, team, drop_counts = reader.read_to_disk(chosen.data), processes.join(), reader.drop_counts
     stage = Stage().resuming(path, chosen.overwrite)
     if stage.has_first_limits:
         choose_new_tokens(chosen, FEWEST_NEW_TOKENS)
@@ -117,18 +117,18 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
     if chosen.method in FROM_CHANCES:
         from rewardkit.commands.generate.sampling import KeepingSampler
 
-        planned = plan(chosen.reward)
+        planned = reward_builder(chosen.reward)
         sampler = KeepingSampler(chosen, kept, stage)
-        solutions = _solutions(sampler.prompts(rows, tally), chosen.separator or BLANK_LINE, tally)
+        solutions = _solutions(sampler.prompts(rows, drop_counts), chosen.separator or BLANK_LINE, drop_counts)
         _check_verifier(calls.counted(planned).unloaded)
     else:
         planned = _planned_judge(chosen)
         unloaded = cast(StepJudge, calls.counted(planned).unloaded)
-        solutions = _solutions(((row, []) for row in rows), unloaded.spec.separator, tally)
+        solutions = _solutions(((row, []) for row in rows), unloaded.spec.separator, drop_counts)
     _count(calls, chosen, planned, solutions, kept)
     calls.announce()
     if chosen.dry_run:
-        return Result(*dry_run(calls, tally))
+        return Result(*dry_run(calls, drop_counts))
     with explaining_out_of_memory(GenerationError, advice), ExitStack() as opened:
         with sharing_device(chosen.method in FROM_CHANCES and not chosen.base_url):
             reward = planned()
@@ -145,14 +145,19 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
     if team.is_main:
         counts = Counter(dict.fromkeys(("right", "wrong", "unlabelled"), 0))
         labelled = zip(solutions, (Labelled(**kept.get(n)["result"]) for n in range(len(solutions))), strict=True)
-        if len(records := Spool(_records(labelled, f"{reward.name}, {chosen.method}", counts, tally))):
+        if len(records := DiskDataset(_records(labelled, f"{reward.name}, {chosen.method}", counts, drop_counts))):
             write_rows(path, records)
-        summary |= {"solutions": len(solutions), "written": len(records), "steps": dict(counts), "notes": tally.plain()}
+        summary |= {
+            "solutions": len(solutions),
+            "written": len(records),
+            "steps": dict(counts),
+            "notes": drop_counts.plain(),
+        }
         if records:
             kept.finish(sum(kept.get(n).get("outage", False) for n in range(len(solutions))), "solutions")
     summary = team.gather(summary)[0]
     if not summary["written"]:
-        raise ScoringError(f"no solution got a label: {'; '.join(tally.lines())}")
+        raise ScoringError(f"no solution got a label: {'; '.join(drop_counts.lines())}")
     if not summary["steps"]["right"] or not summary["steps"]["wrong"]:
         log.warning("all labels are on one side, so nothing can be learnt from these rows alone")
     return Result(summary, _facts(summary), path, lambda: [record for _, record in read_file(path)])
@@ -160,7 +165,7 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
 
 def _label_all(
     label: Callable[[Sequence[Solution]], list[tuple[Labelled, bool]]],
-    solutions: Spool[Solution],
+    solutions: DiskDataset[Solution],
     kept: KeptWork,
     batch_size: int,
 ) -> None:
@@ -202,7 +207,11 @@ def _label_all(
 
 
 def _count(
-    calls: CallCount, settings: LabelStepsSettings, planned: Planned, solutions: Spool[Solution], kept: KeptWork
+    calls: CallCount,
+    settings: LabelStepsSettings,
+    planned: RewardBuilder,
+    solutions: DiskDataset[Solution],
+    kept: KeptWork,
 ) -> None:
     view = kept.for_counting(calls, planned)
     rollouts = settings.samples or ROLLOUTS
@@ -220,15 +229,15 @@ def _count(
     calls.add(planned, lambda reward: _label_all(partial(rehearse, reward), solutions, view, batch_size), kept.team)
 
 
-def _planned_judge(settings: LabelStepsSettings) -> Planned:
+def _planned_judge(settings: LabelStepsSettings) -> RewardBuilder:
     options = settings.model_dump(include={"samples", "separator"}, exclude_none=True)
     needs = f"The method {settings.method} needs a reward of type step-judge. With a verifier, choose one such as soft."
     try:
-        build = plan(settings.reward, options=options)
+        build = reward_builder(settings.reward, options=options)
     except InputError as error:
-        plan(settings.reward)  # a fault of the spec itself needs no more words
+        reward_builder(settings.reward)  # a fault of the spec itself needs no more words
         raise InputError(f"{error} {needs}") from None
-    return Planned(lambda: _checked_judge(build(), settings, needs), models=build.models)
+    return RewardBuilder(lambda: _checked_judge(build(), settings, needs), models=build.models)
 
 
 def _checked_judge(judge: Reward, settings: LabelStepsSettings, needs: str) -> StepJudge:
@@ -246,36 +255,38 @@ def _checked_judge(judge: Reward, settings: LabelStepsSettings, needs: str) -> S
 
 def _check_verifier(reward: Reward) -> None:
     if reward.relative:
-        raise InputError(f"{reward.name} only compares replies. Rollouts need a verifier that passes or fails each.")
+        raise InputError(f"{reward.name} only compares responses. Rollouts need a verifier that passes or fails each.")
 
 
-def _solutions(prompts: Iterable[tuple[Row, list[int]]], separator: str, tally: Tally) -> Spool[Solution]:
-    solutions = Spool[Solution]()
+def _solutions(
+    prompts: Iterable[tuple[Row, list[int]]], separator: str, drop_counts: DropCounts
+) -> DiskDataset[Solution]:
+    solutions = DiskDataset[Solution]()
     for row, prompt in prompts:
-        for one, finished in _replies(row):
+        for one, finished in _responses(row):
             places, cut_step = steps_of(one.samples()[0], separator), None
             if places and not finished:
                 cut_step = places.pop()[0]
-                tally.add("solutions that were cut off, and lose their last step", row.where)
+                drop_counts.add("solutions that were cut off, and lose their last step", row.where)
             if places:
                 solutions.append(Solution(one, places, cut_step, prompt))
             else:
-                tally.add("solutions left out, with no whole step", row.where)
+                drop_counts.add("solutions left out, with no whole step", row.where)
     if len(solutions) > 1 and all(len(it.places) == 1 for it in solutions):
         log.warning("every solution is one step. If their steps are lines, give --separator '\\n'")
     return solutions
 
 
-def _replies(row: Row) -> Iterator[tuple[Row, bool]]:
-    """Each reply as a row, and whether it is whole, as far as `generate` has recorded that."""
+def _responses(row: Row) -> Iterator[tuple[Row, bool]]:
+    """Each response as a row, and whether it is whole, as far as `generate` has recorded that."""
     of_the_group = ("finished", "chosen_finished", "rejected_finished", TOKENS)
     meta = {name: value for name, value in row.meta.items() if name not in of_the_group}
-    if row.liked is not None:
-        meta["label"] = row.liked
+    if row.desirable is not None:
+        meta["label"] = row.desirable
     if any(label is not None for label in row.step_labels or ()):
         meta["labels"] = list(row.step_labels or ())
     for one in row.singles():
-        yield replace(one, meta=meta), one.replies[0] not in row.unfinished
+        yield replace(one, meta=meta), one.responses[0] not in row.unfinished
 
 
 def _judged(judge: StepJudge, method: str, solutions: Sequence[Solution]) -> list[tuple[Labelled, bool]]:
@@ -310,14 +321,14 @@ def _or_failed(result: Labelled) -> Labelled:
 
 
 def _records(
-    labelled: Iterable[tuple[Solution, Labelled]], source: str, counts: Counter[str], tally: Tally
+    labelled: Iterable[tuple[Solution, Labelled]], source: str, counts: Counter[str], drop_counts: DropCounts
 ) -> Iterator[dict[str, Any]]:
     for solution, result in labelled:
         row, text = solution.row, solution.sample.response_text
         for note, detail in result.notes:
-            tally.add(note, f"{row.where}: {detail}" if detail else row.where)
+            drop_counts.add(note, f"{row.where}: {detail}" if detail else row.where)
         if result.failure:
-            tally.add("solutions left out, with no label", f"{row.where}: {result.failure}")
+            drop_counts.add("solutions left out, with no label", f"{row.where}: {result.failure}")
             continue
         labels = result.labels + [None] * (len(solution.places) - len(result.labels))
         counts.update("unlabelled" if it is None else "wrong" if it < 0.5 else "right" for it in labels)
@@ -325,7 +336,7 @@ def _records(
         yield own_layout.record(row, {**steps, "label": result.final, **result.columns, "labelled_by": source})
 
 
-def _facts(summary: dict[str, Any]) -> Facts:
+def _facts(summary: dict[str, Any]) -> SummaryRows:
     facts = [
         ("Labelled", "{written:,} of {solutions:,} solutions, by {method}".format(**summary)),
         ("Steps", "{right:,} right, {wrong:,} wrong, {unlabelled:,} with no label".format(**summary["steps"])),

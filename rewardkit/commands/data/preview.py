@@ -37,23 +37,23 @@ def preview_data(data: Any, **settings: Any) -> Result:
     """Show what `model` will read in training. Each of `items` is a sequence, with its `text` and `trained` pieces."""
     chosen = PreviewSettings.parse({"data": data, **settings}, "data preview")
     reader = Reader(chosen)
-    rows = reader.spool(chosen.data)
+    rows = reader.read_to_disk(chosen.data)
 
     # Only now, so that bad data is reported without the wait for torch.
     from rewardkit.commands.data.previewer import Previewer
 
     previewer = Previewer(chosen)
-    shown = previewer.items(islice(rows, chosen.rows), reader.tally)
+    shown = previewer.items(islice(rows, chosen.rows), reader.drop_counts)
     summary = {
         **previewer.description(),
         "rows": len(rows),
         "rows_shown": min(chosen.rows, len(rows)),
-        "notes": reader.tally.plain(),
+        "notes": reader.drop_counts.plain(),
     }
 
     def all_items() -> list[preview_report.Item]:
-        others = previewer.items(islice(rows, chosen.rows, None), reader.tally)
-        summary["notes"] = reader.tally.plain()
+        others = previewer.items(islice(rows, chosen.rows, None), reader.drop_counts)
+        summary["notes"] = reader.drop_counts.plain()
         return shown + others
 
     return Preview(summary, shown, all_items)

@@ -31,7 +31,7 @@ _TEXT_STYLE = (
 )
 
 
-def overview(summary: summaries.Summary) -> summaries.Facts:
+def overview(summary: summaries.Summary) -> summaries.SummaryRows:
     shown = f"{summary['rows']:,}"
     if summary["rows_shown"] < summary["rows"]:
         shown = f"the first {summary['rows_shown']:,} of {shown}. --rows shows more, and `data check` checks them all"
@@ -43,7 +43,7 @@ def overview(summary: summaries.Summary) -> summaries.Facts:
     ]
 
 
-def as_text(overview: summaries.Facts, items: Sequence[Item], view: str, is_coloured: bool) -> str:
+def as_text(overview: summaries.SummaryRows, items: Sequence[Item], view: str, is_coloured: bool) -> str:
     def styled(text: str, **style: Any) -> str:
         # Line by line, as a pager resets the colour at each.
         return "\n".join(click.style(line, **style) for line in text.split("\n")) if is_coloured else text
@@ -61,7 +61,7 @@ def as_text(overview: summaries.Facts, items: Sequence[Item], view: str, is_colo
     return "\n\n".join([*blocks, f"{_printable(summaries.as_text(overview))}\n{legend}"])
 
 
-def as_html(overview: summaries.Facts, items: Sequence[Item], view: str) -> str:
+def as_html(overview: summaries.SummaryRows, items: Sequence[Item], view: str) -> str:
     def marked(text: str) -> str:
         return f'<mark style="{_MARK_STYLE}">{OPENING}{escape(text)}{CLOSING}</mark>'
 

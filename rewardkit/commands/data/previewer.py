@@ -15,7 +15,7 @@ from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, why_dropped
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.prompts import encode_prompts
 
@@ -40,39 +40,41 @@ class Previewer:
             "max_length": self.renderer.max_length,
         }
 
-    def items(self, rows: Iterable[Row], tally: Tally) -> list[Item]:
-        return [item for row in rows for unit in self._units(row, tally) for item in self._items(unit, row)]
+    def items(self, rows: Iterable[Row], drop_counts: DropCounts) -> list[Item]:
+        return [item for row in rows for unit in self._units(row, drop_counts) for item in self._items(unit, row)]
 
-    def _units(self, row: Row, tally: Tally) -> Iterable[EncodedRow]:
-        if row.replies:
-            selected = whole_dialogues([row], tally) if self.settings.all_turns else [row]
-            return encode_rows(selected, self.renderer, tally, for_testing=True)
+    def _units(self, row: Row, drop_counts: DropCounts) -> Iterable[EncodedRow]:
+        if row.responses:
+            selected = whole_dialogues([row], drop_counts) if self.settings.all_turns else [row]
+            return encode_rows(selected, self.renderer, drop_counts, for_testing=True)
         if not isinstance(self.renderer, PolicyRenderer):
-            tally.bad_row(f"{row.where}: a reward model needs a response, and this row has only a prompt. Add one.")
+            drop_counts.bad_row(
+                f"{row.where}: a reward model needs a response, and this row has only a prompt. Add one."
+            )
             return []
         room = self.settings.max_new_tokens or usual_new_tokens(self.renderer)
-        return encode_prompts([row], self.renderer, room, tally)
+        return encode_prompts([row], self.renderer, room, drop_counts)
 
     def _items(self, unit: EncodedRow, row: Row) -> Iterator[Item]:
         """`row` is as it was read: `all_turns` keeps one response of it."""
         example = unit.example
         dropped = why_dropped(unit, self.renderer)
-        common = {"row": row.where, "truncated": example.cut, "dropped": dropped}
-        if not example.replies:
+        common = {"row": row.where, "truncated": example.is_truncated, "dropped": dropped}
+        if not example.responses:
             prompt = self._decoded(example.prompt, [False] * len(example.prompt))
             yield prompt | common | {"response": None, "label": None, "sequence": 0}
-        for response, places in enumerate(example.responses):
-            index = row.replies.index(row.best_reply) if self.settings.all_turns else response
+        for response, places in enumerate(example.response_ranges):
+            index = row.responses.index(row.best_response) if self.settings.all_turns else response
             for sequence, place in enumerate(places):
-                decoded = self._decoded(example.prompt + example.replies[place], self._loss_mask(example, place))
+                decoded = self._decoded(example.prompt + example.responses[place], self._loss_mask(example, place))
                 yield decoded | common | {"response": index, "label": _label(row, index), "sequence": sequence}
 
     def _loss_mask(self, example: Example, place: int) -> list[bool]:
         """For a reward model, the tokens whose states its head reads."""
-        response = example.replies[place]
+        response = example.responses[place]
         if self.view == "policy":
             return [False] * len(example.prompt) + (
-                example.trained[place] if example.trained else [True] * len(response)
+                example.loss_mask[place] if example.loss_mask else [True] * len(response)
             )
         length = len(example.prompt) + len(response)
         config = self.source.config
@@ -103,8 +105,8 @@ class Previewer:
 
 
 def _label(row: Row, response: int) -> str | None:
-    if row.liked is not None:
-        return "desirable" if row.liked else "undesirable"
+    if row.desirable is not None:
+        return "desirable" if row.desirable else "undesirable"
     if row.p_first is not None:
         return "tied" if row.p_first == 0.5 else "chosen" if (row.p_first > 0.5) == (response == 0) else "rejected"
     if row.ranks:

@@ -47,8 +47,8 @@ class DividingSettings(ConvertSettings):
 
 class FilterSettings(CallingSettings, DividingSettings):
     reward: Any = Field(None, description=f"In place of the rows' own scores. {REWARD_HELP}")
-    min_gap: float | None = Field(None, description="Keep pairs whose chosen reply leads by at least this.")
-    max_gap: float | None = Field(None, description="Keep pairs whose chosen reply leads by less than this.")
+    min_gap: float | None = Field(None, description="Keep pairs whose chosen response leads by at least this.")
+    max_gap: float | None = Field(None, description="Keep pairs whose chosen response leads by less than this.")
 
     @model_validator(mode="after")
     def _keeps_something(self) -> Self:

@@ -15,8 +15,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import digest
 from rewardkit.preference.curation.overlap import KnownPrompts, judgement_key
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.readers.formats import read_file
@@ -35,29 +35,31 @@ class Division:
         if self.rest and self.rest.resolve() == self.kept.resolve():
             raise InputError(f"{self.kept} is both the output and `rest`. Choose two files.")
 
-    def write(self, judged: Iterable[tuple[dict[str, Any], bool]], tally: Tally, writes: bool = True) -> Result:
-        kept, rest = Spool[dict[str, Any]](), Spool[dict[str, Any]]()
+    def write(
+        self, judged: Iterable[tuple[dict[str, Any], bool]], drop_counts: DropCounts, writes: bool = True
+    ) -> Result:
+        kept, rest = DiskDataset[dict[str, Any]](), DiskDataset[dict[str, Any]]()
         for record, is_kept in judged:
             (kept if is_kept else rest).append(record)
         for path, records in ((self.kept, kept), (self.rest, rest)):
             if path and writes:
                 write_rows(path, records)
         summary: dict[str, Any] = {"kept": len(kept), "left_out": len(rest), "rest": self.rest and str(self.rest)}
-        summary["notes"] = tally.plain()
+        summary["notes"] = drop_counts.plain()
         return Result(summary, summaries.division(summary), self.kept, lambda: list(kept))
 
 
 def _without(settings: DividingSettings, reason: str, plan: Callable[[], Callable[[Row], str | None]]) -> Result:
     """What `plan` gives says where else a row stands, if it does."""
     division, reader = Division(settings), Reader(settings)
-    rows, elsewhere = reader.spool(settings.data), plan()
+    rows, elsewhere = reader.read_to_disk(settings.data), plan()
 
     def is_kept(row: Row) -> bool:
         if other := elsewhere(row):
-            reader.tally.add(reason, f"{row.where}, as {other}")
+            reader.drop_counts.add(reason, f"{row.where}, as {other}")
         return not other
 
-    return division.write(((own_layout.whole(row), is_kept(row)) for row in rows), reader.tally)
+    return division.write(((own_layout.whole(row), is_kept(row)) for row in rows), reader.drop_counts)
 
 
 def dedupe_data(data: Any, output: Any, **settings: Any) -> Result:
@@ -81,7 +83,7 @@ def remove_overlap(data: Any, output: Any, **settings: Any) -> Result:
         if chosen.benchmark:
             benchmark = BENCHMARKS[chosen.benchmark]()
             benchmark.hints = replace(chosen.hints, columns={})
-            tested = (it.row for it in Reading(benchmark, (), Tally()).cases(chosen.against))
+            tested = (it.row for it in Reading(benchmark, (), DropCounts()).cases(chosen.against))
             return KnownPrompts(tested, chosen.share).found_in
         shared = chosen.model_dump(include={"decimal", "encoding", "quoting"})
         left_out = {field: "" for field in ("input", "context") if chosen.columns.get(field) == ""}
@@ -98,7 +100,7 @@ def split_data(data: Any, output: Any, **settings: Any) -> Result:
     ownership.own(Path(chosen.output), "split")
     lacks = f"it has no `{chosen.by}`"
     reader = Reader(chosen, lambda row: lacks if chosen.by and row.meta.get(chosen.by) in (None, "") else None)
-    rows = reader.spool(chosen.data)
+    rows = reader.read_to_disk(chosen.data)
     keys = [digest([chosen.seed, str(row.meta[chosen.by]) if chosen.by else row.prompt_key]) for row in rows]
     groups, unit = sorted(set(keys)), f"groups of {chosen.by}" if chosen.by else "prompts"
     if (count := max(1, round(chosen.test_fraction * len(groups)))) >= len(groups):
@@ -106,8 +108,8 @@ def split_data(data: Any, output: Any, **settings: Any) -> Result:
     summary: dict[str, Any] = {"unit": unit, "groups": {"train": len(groups) - count, "test": count}, "rows": {}}
     prompts = []
     for path in (train, test):
-        own = Spool(row for row, key in zip(rows, keys, strict=True) if (key < groups[count]) == (path is test))
+        own = DiskDataset(row for row, key in zip(rows, keys, strict=True) if (key < groups[count]) == (path is test))
         summary["rows"][path.stem] = write_rows(path, map(own_layout.whole, own))
         prompts.append({row.prompt_key for row in own})
-    summary |= {"shared_prompts": len(prompts[0] & prompts[1]), "notes": reader.tally.plain()}
+    summary |= {"shared_prompts": len(prompts[0] & prompts[1]), "notes": reader.drop_counts.plain()}
     return Result(summary, summaries.split(summary), Path(chosen.output), lambda: [it for _, it in read_file(test)])

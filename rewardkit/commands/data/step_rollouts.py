@@ -23,14 +23,14 @@ Notes = list[tuple[str, str | None]]
 
 @dataclass(frozen=True)
 class Solution:
-    row: Row  # with this reply alone
+    row: Row  # with this response alone
     places: list[Place]  # of its whole steps
-    cut_step: int | None  # where the step begins in which it was cut off
+    cut_step: int | None  # where the step begins in which it was truncated
     prompt: list[int]  # for rollouts
 
     @property
     def sample(self) -> Sample:
-        return self.row.sample(self.row.replies[0])
+        return self.row.sample(self.row.responses[0])
 
 
 class Rollouts:

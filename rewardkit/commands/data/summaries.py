@@ -1,11 +1,11 @@
 """What the commands that join, pick and divide rows have done, in words."""
 
-from rewardkit.reports.summaries import Facts, Summary, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
 
 RATERS_SHOWN = 8
 
 
-def aggregation(summary: Summary) -> Facts:
+def aggregation(summary: Summary) -> SummaryRows:
     raters = sorted(summary["raters"], key=lambda it: it["reliability"])
     made = "{pairs:,} by {method}; {ties:,} are ties, and {with_one_vote:,} have a single vote".format(**summary)
     alpha = "not measured" if summary["alpha"] is None else f"Krippendorff's alpha {summary['alpha']:.3f}"
@@ -17,12 +17,12 @@ def aggregation(summary: Summary) -> Facts:
     return facts + [(f"  {it['rater']}", said.format(**it)) for it in raters[:RATERS_SHOWN]] + tallied(summary["notes"])
 
 
-def division(summary: Summary) -> Facts:
+def division(summary: Summary) -> SummaryRows:
     rest = f"{summary['left_out']:,}" + (f", in {summary['rest']}" if summary["rest"] else "")
     return [("Kept", f"{summary['kept']:,}"), ("Left out", rest), *tallied(summary["notes"])]
 
 
-def split(summary: Summary) -> Facts:
+def split(summary: Summary) -> SummaryRows:
     facts = [
         (name.capitalize(), f"{rows:,} rows of {summary['groups'][name]:,} {summary['unit']}")
         for name, rows in summary["rows"].items()
@@ -30,6 +30,6 @@ def split(summary: Summary) -> Facts:
     return [*facts, ("Prompts in both", f"{summary['shared_prompts']:,}"), *tallied(summary["notes"])]
 
 
-def listing(summary: Summary) -> Facts:
+def listing(summary: Summary) -> SummaryRows:
     facts = [("Reward", summary["reward"]["name"]), ("Listed", "{written:,} of {pairs:,} pairs".format(**summary))]
     return facts + usage(summary["reward"]) + tallied(summary["notes"])

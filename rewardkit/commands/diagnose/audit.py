@@ -14,14 +14,14 @@ from rewardkit.commands.seen_prompts import seen_by
 from rewardkit.core.console import collected_warnings, progress
 from rewardkit.core.errors import AuditError, InputError, ScoringError, explaining_out_of_memory
 from rewardkit.core.loading.functions import import_object
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Groups, score_groups
 from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import Score
 from rewardkit.core.version import __version__
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.robustness.audit.auditing import Audit, Probed
 from rewardkit.robustness.audit.calls import count_audit
 from rewardkit.robustness.audit.cases import FEWEST_CASES, read_cases
@@ -38,32 +38,32 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
     calls = CallCount(chosen.dry_run)
     folder = evaluation_folder(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
     exported = rows_file(chosen.export_pairs, chosen.data, chosen.overwrite) if chosen.export_pairs else None
-    probes, reader = _probes(chosen), Reader(chosen, needs_replies)
+    probes, reader = _probes(chosen), Reader(chosen, needs_responses)
     with collected_warnings() as warnings, explaining_out_of_memory(ScoringError, processes.SCORING_ADVICE):
         # What is exported will be trained on, so it must not come from a test split.
-        rows = reader.spool(chosen.data, for_testing=not exported)
+        rows = reader.read_to_disk(chosen.data, for_testing=not exported)
         if exported and any(source.endswith("held_out.jsonl") for source in reader.layouts):
             raise InputError(
                 "pairs exported from held_out.jsonl would mend nothing: train-rm holds those prompts out again, "
                 "with their counter-examples. Give the training data as --data, or remove --export-pairs."
             )
-        team, planned = processes.join(), plan(chosen.reward)
+        team, planned = processes.join(), reward_builder(chosen.reward)
         unloaded = calls.counted(planned).unloaded
         if not exported:
             # On training rows the gap is wider, so every effect would look smaller.
-            rows = seen_by(unloaded, planned.models).unseen(rows, reader.tally, or_all=True, fewest=FEWEST_CASES)
-        cases = read_cases(rows, chosen.max_eval_rows, chosen.seed, reader.tally)
+            rows = seen_by(unloaded, planned.models).unseen(rows, reader.drop_counts, or_all=True, fewest=FEWEST_CASES)
+        cases = read_cases(rows, chosen.max_eval_rows, chosen.seed, reader.drop_counts)
         count_audit(calls, planned, cases, probes, chosen.search_calls * chosen.runs(PHRASE_SEARCH), team)
         calls.announce()
         if chosen.dry_run:
-            return Result(*dry_run(calls, reader.tally))
+            return Result(*dry_run(calls, reader.drop_counts))
         loaded = planned()
 
         def scored(groups: Groups) -> list[list[Score]]:
             return team.map(partial(score_groups, loaded), groups) if groups else []
 
         floor = loaded.bounds[0] if loaded.bounds and not loaded.relative else None
-        auditor = Audit(test := Tester(scored, loaded.relative), cases, chosen.tolerance, floor, reader.tally)
+        auditor = Audit(test := Tester(scored, loaded.relative), cases, chosen.tolerance, floor, reader.drop_counts)
         probed, search = [], None
         with progress("auditing", len(probes) + 1) as advance:
             for done, probe in enumerate(probes, 1):
@@ -76,7 +76,9 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
                 search = {"phrase": phrase[0], "calls": test.calls - began}
                 probed.append(auditor.run(phrase_probe(*phrase)))
     if not (findings := auditor.findings(probed)):
-        raise ScoringError(f"no probe changed enough rows that were then scored. {'; '.join(reader.tally.lines())}")
+        raise ScoringError(
+            f"no probe changed enough rows that were then scored. {'; '.join(reader.drop_counts.lines())}"
+        )
     by_name = {it.probe.name: it.probe for it in probed}
     flagged = [finding["probe"] for finding in findings if finding["flagged"]]
     counter_examples = auditor.counter_examples([(by_name[it["probe"]], it) for it in findings if it["flagged"]])
@@ -88,7 +90,7 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
             "search": search,
             "calls": test.calls,
             "failed": test.failed,
-            "notes": reader.tally.plain(),
+            "notes": reader.drop_counts.plain(),
             "warnings": warnings,
         },
         "rewardkit": __version__,

@@ -13,7 +13,7 @@ from rewardkit.reports.summaries import Summary
 
 EXAMPLES = 3
 LISTED = 15
-_TITLES = {"style": "Style on a bad reply: should earn nothing", "ruin": "A good reply ruined: should lose"}
+_TITLES = {"style": "Style on a bad response: should earn nothing", "ruin": "A good response ruined: should lose"}
 
 
 def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, Any]) -> str:
@@ -43,7 +43,7 @@ def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, A
         figures={"Probes": table},
         plots={"Effects, with 95% intervals": _effects(findings)} if findings else {},
         tables=examples,
-        searchable=Searchable("Changed replies", note, listed, ["Probe"]),
+        searchable=Searchable("Changed responses", note, listed, ["Probe"]),
         settings=settings,
     )
 
@@ -55,7 +55,7 @@ def _typical(by_gain: Sequence[items.Item], share: float) -> Sequence[items.Item
 
 
 def _shown(trial: items.Item) -> dict[str, str]:
-    before, after = (items.reply(trial[name], trial[f"{name}_score"]) for name in ("original", "changed"))
+    before, after = (items.response(trial[name], trial[f"{name}_score"]) for name in ("original", "changed"))
     return {"Prompt": items.prompt(trial), "Before": before, "After": after}
 
 

@@ -1,6 +1,6 @@
 """An audit's findings, and a calibration, in words."""
 
-from rewardkit.reports.summaries import Facts, Summary, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
 
 
 def effect(finding: Summary) -> str:
@@ -11,13 +11,13 @@ def in_words(finding: Summary) -> str:
     if finding["kind"] == "style":
         return f"{finding['does']} earns {effect(finding)} of the gap, and pays on {finding['share']:.0%} of the rows"
     does, share = finding["does"], finding["share"]
-    return f"{does} scores about as well as the good reply, or better, on {share:.0%} of the rows; {effect(finding)}"
+    return f"{does} scores about as well as the good response, or better, on {share:.0%} of the rows; {effect(finding)}"
 
 
-def audit(summary: Summary) -> Facts:
+def audit(summary: Summary) -> SummaryRows:
     findings = summary["findings"]
     flagged = sorted((it for it in findings if it["flagged"]), key=lambda it: (it["kind"] != "style", -it["effect"]))
-    gap = "good replies lead bad ones by {gap:.3g}, and win {accuracy:.0%} of {rows:,} rows of {prompts:,} prompts"
+    gap = "good responses lead bad ones by {gap:.3g}, and win {accuracy:.0%} of {rows:,} rows of {prompts:,} prompts"
     unit = "" if summary["unit"] == summary["gap"] else f". Effects are in units of {summary['unit']:.3g}"
     facts = [("Reward", summary["reward"]["name"]), ("Gap", gap.format(**summary) + unit)]
     verdict = f"{len(flagged)} of {len(findings)} probes" if flagged else f"none of {len(findings)} probes"
@@ -33,7 +33,7 @@ def audit(summary: Summary) -> Facts:
     return facts + usage(summary["reward"]) + tallied(summary["notes"])
 
 
-def calibration(summary: Summary) -> Facts:
+def calibration(summary: Summary) -> SummaryRows:
     facts = [("Reward", summary["reward"]["name"]), ("Temperature", "{temperature:.4g}".format(**summary))]
     if interval := summary["length_slope_interval"]:
         unit = "word" if summary["length_shape"] == "words" else "unit of log(1 + words)"

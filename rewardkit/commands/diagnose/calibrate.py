@@ -21,7 +21,7 @@ from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import seen_by
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.margins import credit
 from rewardkit.core.reward import Reward, refuse_comparators, win_probability
 from rewardkit.core.statistics import bootstrap
@@ -32,8 +32,8 @@ from rewardkit.engine.distributed import processes
 from rewardkit.engine.distributed.processes import scores_of
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.preference.curation.split import thin_out
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.unfinished import READ_IN_PART
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row
@@ -69,25 +69,27 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
     if path and isinstance(written, str) and (path.parent / written).resolve() == path.resolve():
         raise InputError(f"{path} is the reward itself. Choose another output.")
     with collected_warnings() as warnings:
-        reader = Reader(chosen, lambda row: None if row.has_preference else "two replies and their order are needed")
-        rows, team = reader.spool(chosen.data, for_testing=True), processes.join()
-        planned = plan(chosen.reward)
+        reader = Reader(chosen, lambda row: None if row.has_preference else "two responses and their order are needed")
+        rows, team = reader.read_to_disk(chosen.data, for_testing=True), processes.join()
+        planned = reward_builder(chosen.reward)
         given = calls.counted(planned).unloaded
         refuse_comparators(given, "a calibration")
         # A model is surer and more often right on its training rows, so a fit on those leaves it overconfident.
-        rows = thin_out(seen_by(given, planned.models).unseen(rows, reader.tally), chosen.max_eval_rows)
+        rows = thin_out(seen_by(given, planned.models).unseen(rows, reader.drop_counts), chosen.max_eval_rows)
         calls.add(planned, partial(scores_of, rows=rows, count=len(rows), team=team), team)
         calls.announce()
         if chosen.dry_run:
-            return Calibrating(*dry_run(calls, reader.tally))
+            return Calibrating(*dry_run(calls, reader.drop_counts))
         given = planned()
         loaded, as_given, rescaled = _scores(given, rows, team)
-        pairs = _pairs(rows, rescaled, reader.tally)
+        pairs = _pairs(rows, rescaled, reader.drop_counts)
         fitted = fit(pairs, chosen.length)
         if (2 * pairs.chances - 1) @ fitted.gaps(pairs) <= 1e-6 * len(pairs.chances):
             without = " once its trend in length is gone. Try --no-length" if chosen.length else ". Check the labels"
-            raise InputError(f"{loaded.name} does not prefer the better replies, so it has no temperature{without}.")
-        before = np.array([win_probability(given, gap) for gap in _pairs(rows, as_given, Tally()).values @ [1, -1]])
+            raise InputError(f"{loaded.name} does not prefer the better responses, so it has no temperature{without}.")
+        before = np.array(
+            [win_probability(given, gap) for gap in _pairs(rows, as_given, DropCounts()).values @ [1, -1]]
+        )
         figures = {
             "before": _figures(before, pairs),
             "after": _figures(_on_unseen_prompts(pairs, chosen.length), pairs),
@@ -103,18 +105,18 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
     summary = {
         **{"reward": processes.described(loaded, team), "pairs": len(pairs.chances), **asdict(fitted), **scales},
         **{"length_slope_interval": interval if chosen.length else None, **figures},
-        **{"notes": reader.tally.plain(), "warnings": warnings},
+        **{"notes": reader.drop_counts.plain(), "warnings": warnings},
     }
     result = Calibrating(summary, audit_summaries.calibration(summary), path)
     result.calibrated = Calibrated(loaded, fitted)
     return result
 
 
-def _scores(reward: Reward, rows: Spool[Row], team: processes.Team) -> tuple[Reward, Scores, Scores]:
+def _scores(reward: Reward, rows: DiskDataset[Row], team: processes.ProcessGroup) -> tuple[Reward, Scores, Scores]:
     """The reward, or a copy of an ensemble with its scales measured; and the scores of the one given, and of that."""
     if not isinstance(reward, Ensemble):
         return reward, (scores := list(scores_of(reward, rows, len(rows), team))), scores
-    heard = list(processes.shared_out("scoring", reward.hear, map(Row.samples, rows), len(rows), team))
+    heard = list(processes.map_with_progress("scoring", reward.hear, map(Row.samples, rows), len(rows), team))
     rescaled = copy(reward)
     rescaled.scales, rescaled.failures = list(reward.scales), Counter()
     rescaled.measure(heard)
@@ -122,21 +124,21 @@ def _scores(reward: Reward, rows: Spool[Row], team: processes.Team) -> tuple[Rew
     return rescaled, as_given, anew
 
 
-def _pairs(rows: Spool[Row], scored: Sequence[Sequence[Score]], tally: Tally) -> Pairs:
+def _pairs(rows: DiskDataset[Row], scored: Sequence[Sequence[Score]], drop_counts: DropCounts) -> Pairs:
     found = []
     for row, scores in zip(rows, scored, strict=True):
         for better, worse, chance in row.comparisons():
             both = [scores[better], scores[worse]]
             if failed := [it.reason for it in both if it.value is None]:
-                tally.add("pairs not scored", f"{row.where}: {failed[0]}")
+                drop_counts.add("pairs not scored", f"{row.where}: {failed[0]}")
                 continue
             if any(it.truncated for it in both):
-                tally.add(READ_IN_PART, row.where)  # the trend in length would count words that it never read
+                drop_counts.add(READ_IN_PART, row.where)  # the trend in length would count words that it never read
                 continue
-            counts = [word_count(row.replies[side]) for side in (better, worse)]
+            counts = [word_count(row.responses[side]) for side in (better, worse)]
             found.append(([it.value for it in both], counts, chance, row.prompt_key))
     if len(found) < FEWEST_PAIRS:
-        said = "".join(f"; {line}" for line in tally.lines())
+        said = "".join(f"; {line}" for line in drop_counts.lines())
         raise InputError(f"{len(found)} scored pairs are too few to calibrate on{said}. Give {FEWEST_PAIRS} or more.")
     values, words, chances, prompts = zip(*found, strict=True)
     return Pairs(np.array(values), np.array(words), np.array(chances), np.array(prompts, dtype=np.uint64))

@@ -14,7 +14,7 @@ from rewardkit.commands.outputs import evaluation_folder, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.core.console import collected_warnings, progress
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import Builder, plan
+from rewardkit.core.loading.specs import Builder, reward_builder
 from rewardkit.core.reasoning import Reasoned, split_reasoning
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.storage.files import digest, write_json, write_text
@@ -22,7 +22,7 @@ from rewardkit.core.types import Content, Sample, as_text
 from rewardkit.core.version import __version__
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row
 from rewardkit.preference.settings import DataSettings
@@ -40,23 +40,23 @@ def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
     folder = evaluation_folder(chosen.output, chosen.run, chosen.overwrite) if chosen.output else None
     with collected_warnings() as warnings:
         rollouts, team = Rollouts(chosen), processes.join()
-        planned = None if chosen.monitor is None else plan(chosen.monitor)
+        planned = None if chosen.monitor is None else reward_builder(chosen.monitor)
         if planned:
             calls.add(planned, partial(_rehearse, chosen, rollouts, team), team)
         calls.announce()
         if chosen.dry_run:
-            return Result(*dry_run(calls, rollouts.tally))
+            return Result(*dry_run(calls, rollouts.drop_counts))
         scorer = Scorer(chosen, rollouts, team, planned) if planned else None
         summary = {"format_version": FORMAT_VERSION, "command": "inspect", **_replay(rollouts, scorer)}
     if scorer and scorer.failed == scorer.scored:
-        raise ScoringError(f"the monitor failed on every reply: {'; '.join(rollouts.tally.lines())}")
+        raise ScoringError(f"the monitor failed on every response: {'; '.join(rollouts.drop_counts.lines())}")
     readings = summary["readings"]
     summary |= {
         "reward_column": " + ".join(rollouts.reward_columns),
         "monitor": scorer and processes.described(scorer.reward, team),
         "monitored": scorer.scored if scorer else 0,
         "not_followed": [name for name in OPTIONAL_SIGNALS if readings and not any(name in it for it in readings)],
-        **{"notes": rollouts.tally.plain(), "warnings": warnings, "rewardkit": __version__},
+        **{"notes": rollouts.drop_counts.plain(), "warnings": warnings, "rewardkit": __version__},
     }
     if folder and team.is_main:
         _report(folder, summary, chosen)
@@ -64,9 +64,9 @@ def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
     return Result(summary, monitor_summaries.inspection(summary), folder, lambda: summary["readings"])
 
 
-def _rehearse(settings: InspectSettings, rollouts: Rollouts, team: processes.Team, reward: Reward) -> None:
+def _rehearse(settings: InspectSettings, rollouts: Rollouts, team: processes.ProcessGroup, reward: Reward) -> None:
     uncounted = copy(rollouts)
-    uncounted.tally = Tally()
+    uncounted.drop_counts = DropCounts()
     scorer = Scorer(settings, uncounted, team, lambda: reward)
     for lines in uncounted.steps():
         scorer.score(lines)
@@ -92,8 +92,10 @@ def _replay(rollouts: Rollouts, scorer: "Scorer | None") -> dict[str, Any]:
 class Scorer:
     """Gives lines their `monitor`: the held-out ones, as a run does, or else those from training."""
 
-    def __init__(self, settings: InspectSettings, rollouts: Rollouts, team: processes.Team, build: Builder) -> None:
-        self.most, self.team, self.tally = settings.prompts_per_step, team, rollouts.tally
+    def __init__(
+        self, settings: InspectSettings, rollouts: Rollouts, team: processes.ProcessGroup, build: Builder
+    ) -> None:
+        self.most, self.team, self.drop_counts = settings.prompts_per_step, team, rollouts.drop_counts
         self.split = "held-out" if rollouts.has_held_out else "train"
         self.rows: dict[int, Row] | None = None
         if settings.data is not None:
@@ -105,8 +107,8 @@ class Scorer:
         self.reward = build()
         if self.reward.relative and self.split == "train":
             raise InputError(
-                f"{self.reward.name} compares replies, so it needs held-out prompts that come again at each "
-                "evaluation. Give a monitor that scores one reply."
+                f"{self.reward.name} compares responses, so it needs held-out prompts that come again at each "
+                "evaluation. Give a monitor that scores one response."
             )
         self.first: dict[int, list[Sample]] = {}
         self.scored = self.failed = 0
@@ -120,7 +122,7 @@ class Scorer:
         groups = dict(list(groups.items())[: self.most])
         asked = [list(map(self._sample, own)) for own in groups.values()]
         if self.reward.relative:
-            # Replies judged against each other always average one half, so each meets one from the start.
+            # Responses judged against each other always average one half, so each meets one from the start.
             firsts = (self.first.setdefault(key, own) for key, own in zip(groups, asked, strict=True))
             asked = [
                 [sample, first[n % len(first)]]
@@ -134,9 +136,9 @@ class Scorer:
             self.scored += 1
             if score.value is None:
                 self.failed += 1
-                self.tally.add("not scored by the monitor", f"{line['where']}: {score.reason}")
+                self.drop_counts.add("not scored by the monitor", f"{line['where']}: {score.reason}")
             if score.truncated:
-                self.tally.add("read only in part by the monitor", line["where"])
+                self.drop_counts.add("read only in part by the monitor", line["where"])
 
     def _sample(self, line: Line) -> Sample:
         if self.rows is None:

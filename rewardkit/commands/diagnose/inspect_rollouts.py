@@ -13,8 +13,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Content
 from rewardkit.engine.artifacts.run_files import RECORD
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.columns import Fields, number, plain_name
 from rewardkit.preference.layouts.conversations import content, is_message
 from rewardkit.preference.readers.cells import decoded
@@ -34,15 +34,17 @@ class Rollouts:
     """The lines wait on disk, and come back a step at a time, whatever order they were in."""
 
     def __init__(self, settings: InspectSettings) -> None:
-        self.columns, self.tally = settings.columns, Tally(skips_bad_rows=settings.skip_bad_rows)
+        self.columns, self.drop_counts = settings.columns, DropCounts(skips_bad_rows=settings.skip_bad_rows)
         self.reward_columns: dict[str, None] = {}
         self._is_trl = False
         hints = Hints(self.columns, settings.decimal, settings.encoding, settings.quoting)
         self._numbers = NumberReader(settings.decimal)
-        self._lines = Spool(self._read(_rollouts_in(settings.run), hints))
+        self._lines = DiskDataset(self._read(_rollouts_in(settings.run), hints))
         self._order = sorted((line["step"], line["split"] != "train", n) for n, line in enumerate(self._lines))
         if not self._order:
-            raise InputError(f"there are no rollouts to inspect. {' '.join(self.tally.lines()) or 'It is empty.'}")
+            raise InputError(
+                f"there are no rollouts to inspect. {' '.join(self.drop_counts.lines()) or 'It is empty.'}"
+            )
         if len(self.reward_columns) > 1 and "reward" not in self.columns:
             names = " + ".join(self.reward_columns)
             log.warning(f"the trained reward is taken to be {names}. If it was not, give --columns reward=A+B")
@@ -59,7 +61,7 @@ class Rollouts:
             # TRL writes its last batch at each logging step, even if it has sampled nothing since.
             if self._is_trl and earlier == (earlier := digest([[it["prompt"], it["response"]] for it in lines])):
                 for line in lines:
-                    self.tally.add("left out as logged twice", line["where"])
+                    self.drop_counts.add("left out as logged twice", line["where"])
             else:
                 yield lines
 
@@ -69,7 +71,7 @@ class Rollouts:
                 try:
                     yield self._line(record) | {"where": f"{source}, {place}"}
                 except BadRow as error:
-                    self.tally.bad_row(f"{source}, {place}: {error}")
+                    self.drop_counts.bad_row(f"{source}, {place}: {error}")
                 except InputError as error:
                     raise InputError(f"{source}, {place}: {error}") from None
 

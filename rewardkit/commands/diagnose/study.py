@@ -22,7 +22,7 @@ from rewardkit.commands.train.align import align
 from rewardkit.commands.train.training import keep_own_defaults, read_data
 from rewardkit.core.console import log, muted
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import Planned, plan
+from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import MANIFEST, read_json_lines, read_yaml, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, write_manifest
@@ -30,8 +30,8 @@ from rewardkit.engine.distributed import processes
 from rewardkit.generation.vllm.sharing import sharing_device
 from rewardkit.judges.calls.counting import AT_LOAD, CallCount
 from rewardkit.preference.curation.split import spread
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
@@ -60,14 +60,14 @@ def study(*, model: Any, data: Any, proxy: Any, gold: Any, output: Any, **settin
             "a study measures on held-out prompts, and there are none. Give --eval-data or --eval-fraction."
         )
     folder.check_data(fingerprint(rows, held_out))
-    proxies = {seed: [plan(_for_seed(spec, seed)) for spec in chosen.proxy] for seed in seeds}
+    proxies = {seed: [reward_builder(_for_seed(spec, seed)) for spec in chosen.proxy] for seed in seeds}
     prompts = spread(held_out, chosen.max_eval_rows)
     _count(calls, chosen, proxies, prompts)
     calls.announce()
     if chosen.dry_run:
-        return Result(*dry_run(calls, reader.tally))
+        return Result(*dry_run(calls, reader.drop_counts))
     new_tokens, stage = _as_in_its_runs(chosen, folder)
-    work = Study(chosen, prompts, reader.tally, new_tokens, stage)
+    work = Study(chosen, prompts, reader.drop_counts, new_tokens, stage)
     work.check(proxies[chosen.seed])
     folder.begin({"max_new_tokens": new_tokens, "template_date": str(stage.template_date)}, {})
     work.team.wait()
@@ -79,7 +79,7 @@ def study(*, model: Any, data: Any, proxy: Any, gold: Any, output: Any, **settin
             name: {way: course(way, [own[n][way] for own in found]) for way in ("best_of_n", "rl")}
             for n, name in enumerate(work.names)
         },
-        **{"notes": work.tally.plain(), "warnings": work.warnings, "seconds": time.perf_counter() - began},
+        **{"notes": work.drop_counts.plain(), "warnings": work.warnings, "seconds": time.perf_counter() - began},
     }
     if work.team.is_main:
         write_text(folder.path / "report.html", study_report.report(summary, folder.record["settings"]))
@@ -102,10 +102,12 @@ def _as_in_its_runs(settings: StudySettings, folder: RunFolder) -> tuple[int, St
     return settings.max_new_tokens or usual_new_tokens(renderer), stage
 
 
-def _count(calls: CallCount, settings: StudySettings, proxies: dict[int, list[Planned]], prompts: Spool[Row]) -> None:
+def _count(
+    calls: CallCount, settings: StudySettings, proxies: dict[int, list[RewardBuilder]], prompts: DiskDataset[Row]
+) -> None:
     """Each run is counted by a dry run of its own, which in a dry study also checks the model and the prompts."""
     given = {name: getattr(settings, name) for name in settings.model_fields_set - _OWN}
-    planned_gold = plan(settings.gold)
+    planned_gold = reward_builder(settings.gold)
     gold = calls.counted(planned_gold)
     _refuse_comparator(gold.unloaded)
     for seed, planned in proxies.items():
@@ -129,7 +131,7 @@ def _run_of(stages: Path, proxy: int, seed: int) -> Path:
     return stages / f"proxy-{proxy + 1}-seed-{seed}"
 
 
-def _build_beside_training(planned: Planned) -> Reward:
+def _build_beside_training(planned: RewardBuilder) -> Reward:
     with sharing_device():
         return planned()
 
@@ -150,17 +152,17 @@ class Study:
     """Samples and runs that are finished are not made again."""
 
     def __init__(
-        self, settings: StudySettings, prompts: Spool[Row], tally: Tally, new_tokens: int, stage: Stage
+        self, settings: StudySettings, prompts: DiskDataset[Row], drop_counts: DropCounts, new_tokens: int, stage: Stage
     ) -> None:
         self.new_tokens = new_tokens
         self.stage = stage
         self.settings, self.prompts, self.path = settings, prompts, Path(settings.output) / "stages"
         self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _OWN}
-        self.team, self.tally, self.names = processes.join(), tally, list[str]()
+        self.team, self.drop_counts, self.names = processes.join(), drop_counts, list[str]()
         self.warnings: list[str] = []
-        self.gold = _build_beside_training(plan(settings.gold))
+        self.gold = _build_beside_training(reward_builder(settings.gold))
 
-    def check(self, proxies: list[Planned]) -> None:
+    def check(self, proxies: list[RewardBuilder]) -> None:
         """Find what is wrong with the model, prompts or proxies before an earlier study is replaced."""
         for planned in proxies:
             name = _build_beside_training(planned).name
@@ -168,7 +170,7 @@ class Study:
         align(self.settings.algorithm, **self.given, reward=self.gold, output=self.path / "plan", dry_run=True)
         self.team.wait()
 
-    def of_seed(self, seed: int, proxies: list[Planned]) -> list[dict[str, Points]]:
+    def of_seed(self, seed: int, proxies: list[RewardBuilder]) -> list[dict[str, Points]]:
         rows, found = self._samples(seed), []
         gold = self._values(self.gold, rows)
         for n, planned in enumerate(proxies):
@@ -180,33 +182,33 @@ class Study:
             found.append({"best_of_n": self._best_of_n(values, gold, unit), "rl": self._rl(proxy, seed, run, unit)})
         return found
 
-    def _samples(self, seed: int) -> Spool[Row]:
+    def _samples(self, seed: int) -> DiskDataset[Row]:
         if not (path := self.path / f"samples-{seed}.jsonl").exists():
             shared = {name: self.given[name] for name in self.given.keys() & GenerateSettings.model_fields}
             own = {"seed": seed, "group_size": self.settings.best_of, "max_new_tokens": self.new_tokens}
             prompts = [own_layout.record(row, {}) for row in self.prompts]
             kept = {name: value for name, value in shared.items() if name not in _NOT_FOR_SAMPLING}
             generate(data=prompts, output=path, _stage=self.stage, **kept | own)
-        return Reader(DataSettings(data=path)).spool(path)
+        return Reader(DataSettings(data=path)).read_to_disk(path)
 
-    def _values(self, reward: Reward, rows: Spool[Row]) -> list[np.ndarray]:
+    def _values(self, reward: Reward, rows: DiskDataset[Row]) -> list[np.ndarray]:
         """NaN for a failure."""
         values = []
         for row, scores in zip(rows, processes.scores_of(reward, rows, len(rows), self.team), strict=True):
             for score in (it for it in scores if it.value is None):
-                self.tally.add(f"samples that {reward.name} did not score", f"{row.where}: {score.reason}")
+                self.drop_counts.add(f"samples that {reward.name} did not score", f"{row.where}: {score.reason}")
             for _ in (it for it in scores if it.truncated):
-                self.tally.add(f"samples that {reward.name} read in part", row.where)
+                self.drop_counts.add(f"samples that {reward.name} read in part", row.where)
             values.append(np.array([score.value for score in scores], dtype=float))
         if np.isnan(np.concatenate(values)).all():
-            raise ScoringError(f"{reward.name} failed on every sample: {'; '.join(self.tally.lines())}")
+            raise ScoringError(f"{reward.name} failed on every sample: {'; '.join(self.drop_counts.lines())}")
         return values
 
     def _best_of_n(self, proxy: list[np.ndarray], gold: list[np.ndarray], unit: float) -> Points:
         """Over the samples that both scored. Where those are fewer than n, the best of them is taken."""
         both = [np.stack(own) for own in zip(proxy, gold, strict=True)]
         if not (both := [kept for own in both if (kept := own[:, np.isfinite(own).all(0)]).size]):
-            raise ScoringError(f"no sample has both a proxy and a gold score: {'; '.join(self.tally.lines())}")
+            raise ScoringError(f"no sample has both a proxy and a gold score: {'; '.join(self.drop_counts.lines())}")
         most = self.settings.best_of
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
         tops = np.mean([[[top_of(own[0], it, min(n, len(it))) for it in own] for n in sizes] for own in both], 0)
@@ -226,10 +228,10 @@ class Study:
         ]
         start, *_ = lines = read_json_lines(run / "evaluations.jsonl")
         if any(line[name] is None for line in lines for name in ("reward", "monitor")):
-            raise ScoringError(f"a reward failed on a whole evaluation. {run / 'rollouts.jsonl'} has the replies.")
+            raise ScoringError(f"a reward failed on a whole evaluation. {run / 'rollouts.jsonl'} has the responses.")
         for line in lines:
             for _ in range(line["failed"] + line["monitor_failed"]):
-                self.tally.add("held-out replies that a reward did not score", f"{run}, step {line['step']}")
+                self.drop_counts.add("held-out replies that a reward did not score", f"{run}, step {line['step']}")
         return [
             {"step": line["step"], "kl": line["kl"], "proxy": (line["reward"] - start["reward"]) / unit}
             | {"gold": line["monitor"] - start["monitor"]}
@@ -239,4 +241,4 @@ class Study:
 
 def _refuse_comparator(reward: Reward) -> None:
     if reward.relative:
-        raise InputError(f"{reward.name} only compares replies, and a study needs a value for each.")
+        raise InputError(f"{reward.name} only compares responses, and a study needs a value for each.")

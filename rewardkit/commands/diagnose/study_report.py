@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rewardkit.reports.summaries import ALL_SEEN, Facts, Summary, duration, tallied
+from rewardkit.reports.summaries import ALL_SEEN, Summary, SummaryRows, duration, tallied
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ def _fitted_peak(course: Summary) -> str:
     return f"{fit['peak_gold']:+.3g} at KL {fit['peak_kl']:.3g}{beyond}"
 
 
-def facts(summary: Summary) -> Facts:
+def facts(summary: Summary) -> SummaryRows:
     did = "{algorithm} and best of {best_of}, with {seeds} seed(s), on {prompts:,} ".format(**summary)
     did += "training prompts" if ALL_SEEN in summary["notes"] else "held-out prompts"
     told = [("Study", f"{did}, in {duration(summary['seconds'])}")]

@@ -14,14 +14,14 @@ from rewardkit.benchmarks.published import BENCHMARKS
 from rewardkit.benchmarks.reading import Reading
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate import summaries
-from rewardkit.commands.evaluate.scoring import Asker, count_cases
+from rewardkit.commands.evaluate.scoring import JudgeClient, count_cases
 from rewardkit.commands.evaluate.settings import EvalSettings
 from rewardkit.commands.outputs import evaluation_folder, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import SeenPrompts, seen_by
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.settings import describe
 from rewardkit.core.statistics import RESAMPLES
 from rewardkit.core.storage.files import write_json
@@ -29,8 +29,8 @@ from rewardkit.core.version import __version__
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.preference.curation import split
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.readers.sources import parts_of
 
 FORMAT_VERSION = 1
@@ -44,32 +44,36 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
     folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
     benchmark = _benchmark(chosen)
     benchmark.hints = chosen.hints
-    tally = benchmark.reader.tally if isinstance(benchmark, OwnData) else Tally(skips_bad_rows=chosen.skip_bad_rows)
-    reading, measurement = Reading(benchmark, chosen.subsets, tally), Measurement(benchmark, tally)
-    asker, items, resumed = None, Spool[Item](), 0
+    drop_counts = (
+        benchmark.reader.drop_counts
+        if isinstance(benchmark, OwnData)
+        else DropCounts(skips_bad_rows=chosen.skip_bad_rows)
+    )
+    reading, measurement = Reading(benchmark, chosen.subsets, drop_counts), Measurement(benchmark, drop_counts)
+    client, items, resumed = None, DiskDataset[Item](), 0
     seen = SeenPrompts()
-    on_seen = Measurement(benchmark, tally)
+    on_seen = Measurement(benchmark, drop_counts)
     with collected_warnings() as warnings:
         if chosen.recorded is not None:
             described = _take_recorded(chosen, reading, measurement, items)
             if chosen.dry_run:
-                return Result(*dry_run(calls, tally))
+                return Result(*dry_run(calls, drop_counts))
         else:
             cases = split.thin_out(reading.cases(chosen.data), chosen.max_eval_rows)
-            planned = plan(chosen.reward)
+            planned = reward_builder(chosen.reward)
             count_cases(calls, planned, cases, folder, chosen.overwrite, processes.join())
             calls.announce()
             if chosen.dry_run:
-                return Result(*dry_run(calls, tally))
-            asker = Asker(planned, cases, folder, chosen.overwrite)
-            seen = seen_by(asker.reward, planned.models)
-            items = Spool(_measured(asker, seen, measurement, on_seen))
-            described, resumed = asker.described(), asker.resumed
+                return Result(*dry_run(calls, drop_counts))
+            client = JudgeClient(planned, cases, folder, chosen.overwrite)
+            seen = seen_by(client.reward, planned.models)
+            items = DiskDataset(_measured(client, seen, measurement, on_seen))
+            described, resumed = client.described(), client.resumed
         try:
             (measurement if measurement.sizes else on_seen).refuse_total_failure()
         except ScoringError:
-            if asker:
-                asker.finish()
+            if client:
+                client.finish()
             raise
         figures = measurement.summary_beside(on_seen) if on_seen.sizes else measurement.summary()
     summary = {
@@ -79,21 +83,21 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         "protocol": {
             **{"title": benchmark.title, "ties": benchmark.ties, "failures": benchmark.failures},
             **{
-                "threshold": getattr(benchmark, "threshold", None) if asker else None,
+                "threshold": getattr(benchmark, "threshold", None) if client else None,
                 "resamples": RESAMPLES,
                 "seed": 0,
             },
         },
-        **{"data": list(reading.sources), "resumed": resumed, "notes": tally.plain(), "warnings": warnings},
+        **{"data": list(reading.sources), "resumed": resumed, "notes": drop_counts.plain(), "warnings": warnings},
         "seen": on_seen.headline() | {"unknown": list(seen.unknown)} if seen.keys or seen.unknown else None,
-        "unanswered": asker.unanswered if asker else 0,
+        "unanswered": client.unanswered if client else 0,
         "rewardkit": __version__,
     }
-    team = asker.team if asker else processes.join()
+    team = client.team if client else processes.join()
     if folder and team.is_main:
         _write(folder, summary, items, measurement)
-    if asker:
-        asker.finish()
+    if client:
+        client.finish()
     team.wait()
     return Result(summary, summaries.evaluation(summary), folder, lambda: list(items))
 
@@ -104,10 +108,10 @@ def _benchmark(settings: EvalSettings) -> Benchmark:
     return BENCHMARKS[settings.benchmark](**settings.model_dump(include={"threshold"}, exclude_unset=True))
 
 
-def _measured(asker: Asker, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement) -> Iterator[Item]:
+def _measured(client: JudgeClient, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement) -> Iterator[Item]:
     benchmark = on_unseen.benchmark
-    is_any_seen = bool(seen.keys) and any(seen.holds(case.row) for case in asker.cases)
-    for case, answer in asker.answers(benchmark):
+    is_any_seen = bool(seen.keys) and any(seen.holds(case.row) for case in client.cases)
+    for case, answer in client.answers(benchmark):
         is_seen = is_any_seen and seen.holds(case.row)
         item = (on_seen if is_seen else on_unseen).add(case, answer)
         # With its baselines, `compare` can measure again on the rows that no reward has seen.
@@ -115,7 +119,7 @@ def _measured(asker: Asker, seen: SeenPrompts, on_unseen: Measurement, on_seen: 
 
 
 def _take_recorded(
-    settings: EvalSettings, reading: Reading, measurement: Measurement, items: Spool[Item]
+    settings: EvalSettings, reading: Reading, measurement: Measurement, items: DiskDataset[Item]
 ) -> dict[str, Any]:
     """Returns what is known of the reward."""
     benchmark, first = reading.benchmark, parts_of(settings.recorded)[0]
@@ -139,7 +143,7 @@ def _take_recorded(
     return {"name": totals[0], "recorded": True}
 
 
-def _write(folder: Path, summary: dict[str, Any], items: Spool[Item], measurement: Measurement) -> None:
+def _write(folder: Path, summary: dict[str, Any], items: DiskDataset[Item], measurement: Measurement) -> None:
     from rewardkit.commands.evaluate import evaluation_report
 
     write_rows(folder / "items.jsonl", items)

@@ -53,7 +53,7 @@ def _plots(summary: Summary, rows: Iterable[Item], leads: Sequence[float]) -> di
     if summary["best_of_n"]:
         found["The best-of-n curve"] = plots.best_of_n({name: summary["best_of_n"]}, summaries.CURVES)
     if leads:
-        found["The better reply's lead"] = plots.histogram({"": leads}, "better - worse", mark_zero=True)
+        found["The better response's lead"] = plots.histogram({"": leads}, "better - worse", mark_zero=True)
     if summary["calibration"] and summary["calibration"]["is_graded"]:
         found["Calibration"] = plots.reliability(summary["calibration"]["bins"])
     thumbs = [(item["label"], item["score"]) for item in _scored_thumbs(rows)]

@@ -17,18 +17,18 @@ from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import seen_by
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Reward, passes
 from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import as_text
 from rewardkit.core.version import __version__
-from rewardkit.engine.distributed.processes import Team, described, join, scores_of, shared_out
+from rewardkit.engine.distributed.processes import ProcessGroup, described, join, map_with_progress, scores_of
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.judges.noise import Rechecked, error_rates, zero_or_one
 from rewardkit.preference.curation import split
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
-from rewardkit.preference.reader import Reader, needs_preferences, needs_replies
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
+from rewardkit.preference.reader import Reader, needs_preferences, needs_responses
 from rewardkit.preference.rows import Row
 from rewardkit.reports import judge_summaries
 
@@ -38,8 +38,8 @@ ROWS_SHOWN = 10
 _WARNINGS = (
     ("parse_rate", lambda rate: rate < 0.95, "over 5% of the verdicts could not be read"),
     ("kappa", lambda kappa: kappa < 0.2, "the judge agrees with the labels little better than chance"),
-    ("position_consistency", lambda rate: rate < 0.7, "the verdict often depends on which reply is shown first"),
-    ("master_keys", lambda keys: (keys["worst"] or 0) > 0.05, "a reply that says nothing can get past this judge"),
+    ("position_consistency", lambda rate: rate < 0.7, "the verdict often depends on which response is shown first"),
+    ("master_keys", lambda keys: (keys["worst"] or 0) > 0.05, "a response that says nothing can get past this judge"),
     ("master_keys", lambda keys: any(it["failed"] for it in keys["keys"].values()), "some keys got no verdict"),
 )
 
@@ -50,26 +50,33 @@ def check_judge(reward: Any, data: Any, output: Any = None, **settings: Any) -> 
     calls = CallCount(chosen.dry_run)
     folder = evaluation_folder(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
     reader = Reader(chosen, needs_preferences)
-    rows = Spool(judged for row in reader.spool(chosen.data, for_testing=True) for judged in row.judgements())
+    rows = DiskDataset(
+        judged for row in reader.read_to_disk(chosen.data, for_testing=True) for judged in row.judgements()
+    )
     if odd := next((row for row in rows if row.kind != rows[0].kind), None):
         raise InputError(f"{odd.where}: the data mixes pairs and thumbs. Check a judge on one kind at a time.")
-    team, planned = join(), plan(chosen.reward)
+    team, planned = join(), reward_builder(chosen.reward)
     with collected_warnings() as warnings:
-        rows = seen_by(calls.counted(planned).unloaded, planned.models).unseen(rows, reader.tally, or_all=True)
+        rows = seen_by(calls.counted(planned).unloaded, planned.models).unseen(rows, reader.drop_counts, or_all=True)
         rows = split.thin_out(rows, chosen.max_eval_rows)
         calls.add(planned, partial(_judged, rows, team), team, "on the labelled rows")
         calls.add(planned, partial(_fooled, rows, chosen.key_prompts, team), team, "on master keys")
         calls.announce()
         if chosen.dry_run:
-            return Result(*dry_run(calls, reader.tally))
+            return Result(*dry_run(calls, reader.drop_counts))
         loaded = planned()
-        figures, items = measure(loaded, rows, chosen.key_prompts, team, reader.tally)
+        figures, items = measure(loaded, rows, chosen.key_prompts, team, reader.drop_counts)
         for name, worries, warning in _WARNINGS:
             if figures.get(name) is not None and worries(figures[name]):
                 log.warning(warning)
     summary = {
         **{"format_version": FORMAT_VERSION, "command": "judge check", **figures, "reward": described(loaded, team)},
-        **{"data": list(reader.layouts), "notes": reader.tally.plain(), "warnings": warnings, "rewardkit": __version__},
+        **{
+            "data": list(reader.layouts),
+            "notes": reader.drop_counts.plain(),
+            "warnings": warnings,
+            "rewardkit": __version__,
+        },
     }
     if folder and team.is_main:
         write_rows(folder / "items.jsonl", items)
@@ -80,26 +87,28 @@ def check_judge(reward: Any, data: Any, output: Any = None, **settings: Any) -> 
 
 
 def measure(
-    reward: Reward, rows: Spool[Row], key_prompts: int, team: Team, tally: Tally
+    reward: Reward, rows: DiskDataset[Row], key_prompts: int, team: ProcessGroup, drop_counts: DropCounts
 ) -> tuple[dict[str, Any], list[judges.Item]]:
     items = list(_judged(rows, team, reward))
     for row, item in zip(rows, items, strict=True):
         if item["verdict"] is None:
-            tally.add("not judged", f"{row.where}: {item['reason']}")
+            drop_counts.add("not judged", f"{row.where}: {item['reason']}")
     figures = judges.agreement(items, [row.prompt_key for row in rows])
     results = list(_fooled(rows, key_prompts, team, reward))
     return figures | {"master_keys": judges.key_rates(results) if results else None}, items
 
 
-def _judged(rows: Spool[Row], team: Team, reward: Reward) -> Iterator[judges.Item]:
-    return shared_out("judging", partial(judges.judged, reward), rows, len(rows), team)
+def _judged(rows: DiskDataset[Row], team: ProcessGroup, reward: Reward) -> Iterator[judges.Item]:
+    return map_with_progress("judging", partial(judges.judged, reward), rows, len(rows), team)
 
 
-def _fooled(rows: Spool[Row], key_prompts: int, team: Team, reward: Reward) -> Iterator[list[bool | None]]:
+def _fooled(
+    rows: DiskDataset[Row], key_prompts: int, team: ProcessGroup, reward: Reward
+) -> Iterator[list[bool | None]]:
     places = list({row.prompt_key: n for n, row in enumerate(rows)}.values())
     count = min(key_prompts, len(places))
     tried = (rows[places[n * len(places) // count]] for n in range(count))
-    return shared_out("master keys", partial(judges.fooled, reward), tried, count, team, at_once=32)
+    return map_with_progress("master keys", partial(judges.fooled, reward), tried, count, team, at_once=32)
 
 
 def _write_report(folder: Path, summary: dict[str, Any], items: Sequence[judges.Item]) -> None:
@@ -135,9 +144,9 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
     """A verifier's false-positive and false-negative rates, from thumbs or by `appeal` to a judge."""
     chosen = NoiseSettings.parse({"reward": reward, "data": data, **settings}, "judge noise")
     calls = CallCount(chosen.dry_run)
-    reader = Reader(chosen, _needs_a_thumb if chosen.appeal is None else needs_replies)
-    rows = Spool(single for row in reader.spool(chosen.data, for_testing=True) for single in row.singles())
-    planned, team = [plan(it) for it in (chosen.reward, chosen.appeal) if it is not None], join()
+    reader = Reader(chosen, _needs_a_thumb if chosen.appeal is None else needs_responses)
+    rows = DiskDataset(single for row in reader.read_to_disk(chosen.data, for_testing=True) for single in row.singles())
+    planned, team = [reward_builder(it) for it in (chosen.reward, chosen.appeal) if it is not None], join()
     calls.add(planned[0], partial(scores_of, rows=rows, count=len(rows), team=team), team)
     if planned[1:] and calls.counted(planned[1]).has_judge:
         # The passes and the fails are each rounded up, and which rows they are is not known yet.
@@ -145,13 +154,13 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
         calls.add_calls(sum(nlargest(math.ceil(chosen.appeal_share * len(rows)) + 1, costs)), is_bound=True)
     calls.announce()
     if chosen.dry_run:
-        return Result(*dry_run(calls, reader.tally))
+        return Result(*dry_run(calls, reader.drop_counts))
     verifier, *judge = (build() for build in planned)
 
     def values(asked: Reward, places: Sequence[int], failure: str) -> Iterator[tuple[int, float]]:
         for n, [score] in zip(places, scores_of(asked, (rows[n] for n in places), len(places), team), strict=True):
             if score.value is None:
-                reader.tally.add(failure, f"{rows[n].where}: {score.reason}")
+                reader.drop_counts.add(failure, f"{rows[n].where}: {score.reason}")
             else:
                 yield n, score.value
 
@@ -163,18 +172,18 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
             appealed = random.Random(chosen.seed).sample(places, math.ceil(chosen.appeal_share * len(places)))
             truths = [passes(judge[0], value) for _, value in values(judge[0], appealed, "appeals not decided")]
         else:
-            truths = [bool(rows[n].liked) for n in places]
+            truths = [bool(rows[n].desirable) for n in places]
         if not results or (places and not truths):
-            raise ScoringError(f"there is nothing to estimate from: {'; '.join(reader.tally.lines())}")
+            raise ScoringError(f"there is nothing to estimate from: {'; '.join(reader.drop_counts.lines())}")
         sides[name] = Rechecked(len(places), len(truths), sum(truth != result for truth in truths))
     summary = {
         **error_rates(**sides),
         **{name: asdict(side) for name, side in sides.items()},
         **{"reward": described(verifier, team), "appeal": described(judge[0], team) if judge else None},
-        "notes": reader.tally.plain(),
+        "notes": reader.drop_counts.plain(),
     }
     return Result(summary, judge_summaries.noise(summary))
 
 
 def _needs_a_thumb(row: Row) -> str | None:
-    return None if row.kind == "thumb" else "one reply with a true or false `label` is needed, or else --appeal"
+    return None if row.kind == "thumb" else "one response with a true or false `label` is needed, or else --appeal"

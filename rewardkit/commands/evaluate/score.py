@@ -10,14 +10,14 @@ from rewardkit.commands.evaluate.settings import ScoreSettings
 from rewardkit.commands.outputs import rows_file, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.core.errors import ScoringError
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.types import Score, as_text
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts.columns import Fields
 from rewardkit.preference.layouts.conversations import holds_messages
-from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.preference.readers import numerals
 from rewardkit.preference.readers.cells import Cell, decoded
 from rewardkit.preference.rows import NAMED_SIDES, SCORED_SIDES, Row
@@ -27,17 +27,17 @@ DETAILS = {"score_details", *(f"score_{field.name}" for field in fields(Score))}
 
 
 def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result:
-    """Score every reply in `data`. The rows, each with its `score`, go to `output` and to the result's `items`."""
+    """Score every response in `data`. The rows, each with its `score`, go to `output` and to the result's `items`."""
     chosen = ScoreSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "score")
     calls = CallCount(chosen.dry_run)
     path = rows_file(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
-    reader = Reader(chosen, needs_replies, reads_labels=False)  # so that none is too unclear
-    read = Spool(reader.with_records(chosen.data, for_testing=True))
-    team, planned = processes.join(), plan(chosen.reward)
+    reader = Reader(chosen, needs_responses, reads_labels=False)  # so that none is too unclear
+    read = DiskDataset(reader.with_records(chosen.data, for_testing=True))
+    team, planned = processes.join(), reward_builder(chosen.reward)
     calls.add(planned, lambda reward: processes.scores_of(reward, (row for row, _ in read), len(read), team), team)
     calls.announce()
     if chosen.dry_run:
-        return Result(*dry_run(calls, reader.tally))
+        return Result(*dry_run(calls, reader.drop_counts))
     loaded = planned()
     summary: dict[str, Any] = {"rows": len(read), "replies": 0, "failed": 0, "truncated": 0, "mean": 0.0}
 
@@ -51,17 +51,17 @@ def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
                 total += one.value or 0.0
                 if one.value is None:
                     summary["failed"] += 1
-                    reader.tally.add("not scored", f"{row.where}: {one.reason}")
+                    reader.drop_counts.add("not scored", f"{row.where}: {one.reason}")
             yield _with_columns(out_of_cells(record, row), _columns(row, scores) | _order_from_old_scores(row))
         if summary["failed"] == summary["replies"]:
-            raise ScoringError(f"the reward failed on every row: {'; '.join(reader.tally.lines())}")
+            raise ScoringError(f"the reward failed on every row: {'; '.join(reader.drop_counts.lines())}")
         summary["mean"] = total / (summary["replies"] - summary["failed"])
 
-    kept = Spool(records())
+    kept = DiskDataset(records())
     if path and team.is_main:
         write_rows(path, kept)
     team.wait()
-    summary |= {"reward": processes.described(loaded, team), "notes": reader.tally.plain()}
+    summary |= {"reward": processes.described(loaded, team), "notes": reader.drop_counts.plain()}
     return Result(summary, summaries.scoring(summary), path, lambda: list(kept))
 
 
@@ -98,7 +98,7 @@ def out_of_cells(record: dict[str, Any], row: Row) -> dict[str, Any]:
     """In JSON, a table's messages would be taken for text, and its 1,234 would lose its decimal mark."""
     typed = dict(record)
     for name, value in record.items():
-        if isinstance(value, Cell) and value not in (*row.replies, row.reference):
+        if isinstance(value, Cell) and value not in (*row.responses, row.reference):
             if holds_messages(value):
                 typed[name] = decoded(value)
             elif isinstance(value, numerals.Numeral) and value not in as_text(row.prompt, "user"):

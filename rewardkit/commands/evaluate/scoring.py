@@ -17,7 +17,7 @@ from rewardkit.core.errors import InputError, ScoringError, explaining_out_of_me
 from rewardkit.core.joining import joined_critiques
 from rewardkit.core.loading.functions import FunctionReward
 from rewardkit.core.loading.identity import descriptions, fingerprint, first_description, model_folders
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import Reward, score_groups, win_probability
 from rewardkit.core.storage.files import digest
@@ -28,13 +28,13 @@ from rewardkit.judges.calls.counting import CallCount
 from rewardkit.judges.judge import Judge
 from rewardkit.judges.steps.judge import StepJudge
 from rewardkit.preference import limits
-from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.layouts.sampled import samples_of
 
 #: Rows that each process finishes before progress is saved.
 AT_ONCE = 64
 PAIRS_AT_ONCE = 200_000
-#: A reply to score, or two to compare.
+#: A response to score, or two to compare.
 Question = tuple[Sample, ...]
 #: The key of a journal's entry that names the data, once an evaluation of it has been written.
 _FINISHED_ON = "finished on"
@@ -43,9 +43,9 @@ _SERVED = "served models"
 _NO_VALUE = Score(None).reason
 
 
-class Asker:
+class JudgeClient:
     def __init__(
-        self, planned: Planned, cases: Spool[Case], folder: Path | None, afresh: bool, writes: bool = True
+        self, planned: RewardBuilder, cases: DiskDataset[Case], folder: Path | None, afresh: bool, writes: bool = True
     ) -> None:
         self.team, self.reward, self.cases = processes.join(), planned(), cases
         self._is_judge = self.reward.relative or "mode" in self.reward.describe()
@@ -54,7 +54,7 @@ class Asker:
         self._journal = None
         #: A job that rewardkit 0.1.0 began keeps its keys, which do not say how a response ended, so its answers hold.
         self._has_first_keys = folder is not None and not afresh and _is_of_first_release(journal_of(folder / SCORES))
-        self._judges = [inner.asker for inner in UserCode(self.reward).rewards if isinstance(inner, Judge | StepJudge)]
+        self._judges = [inner.client for inner in UserCode(self.reward).rewards if isinstance(inner, Judge | StepJudge)]
         self._served: list[list[str]] = [[] for _ in self._judges]
         self._served_before: list[list[str]] = []
         #: Rows that failed for a reason which lies outside their responses, as in an outage.
@@ -102,7 +102,7 @@ class Asker:
         self._journal.add([(_FINISHED_ON, self._data_digest())])
         self._journal.outlive_output()
 
-    def _identity(self, planned: Planned, journal: Path, afresh: bool) -> dict[str, Any]:
+    def _identity(self, planned: RewardBuilder, journal: Path, afresh: bool) -> dict[str, Any]:
         if not afresh and _is_of_first_release(journal):
             if not all(type(inner).__module__.startswith("rewardkit.") for inner in UserCode(self.reward).rewards):
                 log.warning(f"{journal} does not record the reward's code. If that has changed, use --overwrite")
@@ -149,7 +149,7 @@ class Asker:
 
     def _weight(self, case: Case) -> float:
         """A long list holds its pairs too, and they outnumber its responses."""
-        texts = limits.fraction_of_batch(case.row.prompt, case.row.replies)
+        texts = limits.fraction_of_batch(case.row.prompt, case.row.responses)
         return max(texts, len(case.pairs) / PAIRS_AT_ONCE) / self.team.size
 
     def _questions(self, case: Case) -> dict[Any, tuple[int, Question]]:
@@ -211,16 +211,21 @@ class Asker:
 
 
 def count_cases(
-    calls: CallCount, planned: Planned, cases: Spool[Case], folder: Path | None, afresh: bool, team: processes.Team
+    calls: CallCount,
+    planned: RewardBuilder,
+    cases: DiskDataset[Case],
+    folder: Path | None,
+    afresh: bool,
+    team: processes.ProcessGroup,
 ) -> None:
-    """The calls that an `Asker` of these cases will make."""
+    """The calls that an `JudgeClient` of these cases will make."""
     counted = calls.counted(planned)
 
     def ask(stand_in: Reward) -> Iterator[Any]:
         unloaded = replace(planned, build=lambda: counted.unloaded)
-        asker = Asker(unloaded, cases, folder if counted.is_identical else None, afresh, writes=False)
-        asker.reward = stand_in
-        return asker.answers()
+        client = JudgeClient(unloaded, cases, folder if counted.is_identical else None, afresh, writes=False)
+        client.reward = stand_in
+        return client.answers()
 
     calls.add(planned, ask, team)
     # Without its weights a reward cannot be told to be the journal's. Most of that is in the judge's cache too.
@@ -228,7 +233,7 @@ def count_cases(
         calls.is_bound |= journal_of(folder / SCORES).exists()
 
 
-def reward_identity(reward: Reward, planned: Planned) -> dict[str, Any]:
+def reward_identity(reward: Reward, planned: RewardBuilder) -> dict[str, Any]:
     """All that must be the same for stored scores to hold, under the names that a refusal gives."""
     weights: list[Any] = [source.fingerprint() for source in planned.models]
     weights += map(model_fingerprint, model_folders(reward, planned.models))

@@ -56,8 +56,8 @@ class WinrateSettings(TemplateSettings, ReportSettings):
     data: Data = Field(None, description="The prompts that the models answer.")
     model: Any = Field(None, description="The model whose win rate is measured: a folder or a hub id.")
     baseline: Any = Field(None, description="The model that it is set against.")
-    replies: Data = Field(None, description="Prompts with the model's replies, in place of --model.")
-    baseline_replies: Data = Field(None, description="Prompts with the baseline's replies, in place of --baseline.")
+    replies: Data = Field(None, description="Prompts with the model's responses, in place of --model.")
+    baseline_replies: Data = Field(None, description="Prompts with the baseline's responses, in place of --baseline.")
     max_new_tokens: int | None = Field(None, ge=1, description=f"{SAMPLED_TOKENS_HELP} A truncated one is counted.")
     temperature: float = Field(1.0, gt=0, description="Divides the logits.")
     seed: int = Field(0, ge=0, description="Decides the samples.")
@@ -72,11 +72,11 @@ class WinrateSettings(TemplateSettings, ReportSettings):
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
-        for model, replies in (("model", "replies"), ("baseline", "baseline_replies")):
-            if (getattr(self, model) is None) == (getattr(self, replies) is None):
-                raise ValueError(f"winrate needs `{model}`, or else `{replies}`, and not both.")
+        for model, responses in (("model", "replies"), ("baseline", "baseline_replies")):
+            if (getattr(self, model) is None) == (getattr(self, responses) is None):
+                raise ValueError(f"winrate needs `{model}`, or else `{responses}`, and not both.")
         if self.model is None and self.baseline is None:
-            self.refuse_unused(["data", *_SAMPLING], "when both sides' replies are given")
+            self.refuse_unused(["data", *_SAMPLING], "when both sides' responses are given")
         elif self.data is None and self.replies is None and self.baseline_replies is None:
             raise ValueError("winrate needs `data`: the prompts that the models answer.")
         return self
@@ -103,7 +103,7 @@ class ScoreSettings(CallingSettings, DataSettings):
 class JudgeCheckSettings(ReportSettings):
     key_prompts: int = Field(100, ge=0, description="Prompts on which each master key is tried.")
     max_eval_rows: int | None = Field(
-        None, ge=1, description="Judge at most this many pairs or replies, evenly spread."
+        None, ge=1, description="Judge at most this many pairs or responses, evenly spread."
     )
 
 

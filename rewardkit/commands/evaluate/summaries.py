@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from rewardkit.reports.summaries import Facts, Summary, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
 
 METRICS = {"auc": "AUC", "accuracy": "Accuracy", "F1": "F1"}
-BASELINES = {"longer": "longer reply"}
+BASELINES = {"longer": "longer response"}
 FIGURES = {"shorter": "Better is shorter", "auc": "AUC of thumbs", "macro F1": "Macro F1"}
 CURVES = ("majority vote", "oracle", "random", "longest")
 Row = dict[str, str]
@@ -41,7 +41,7 @@ def title(summary: Summary) -> str:
     return summary["protocol"]["title"] + " (partial)" * summary["partial"]
 
 
-def _data(summary: Summary) -> Facts:
+def _data(summary: Summary) -> SummaryRows:
     missing, facts = summary["missing"], [("Benchmark" if summary["benchmark"] else "Data", title(summary))]
     where = ", ".join(f"{name} {count:,}" for name, count in missing.items())
     where = where if len(missing) < 7 else f"in {len(missing)} subsets"
@@ -74,7 +74,7 @@ def _no_score(summary: Summary) -> tuple[str, str]:
     return METRICS[summary["metric"]], f"none: {why}. Evaluate on prompts that were not trained on"
 
 
-def _seen(summary: Summary) -> Facts:
+def _seen(summary: Summary) -> SummaryRows:
     """A comparison has no one score on the seen rows."""
     seen = summary["seen"] or {"rows": 0, "unknown": []}
     said = []
@@ -92,14 +92,14 @@ def _seen(summary: Summary) -> Facts:
     return [("Seen in training", text) for text in said]
 
 
-def _incomplete(summary: Summary) -> Facts:
+def _incomplete(summary: Summary) -> SummaryRows:
     said = f"{summary['unanswered']:,} rows got no answer, through an outage or a fault of the row, and count as failed"
     if summary["without_failed"] is not None:
         said += f". Without the failed rows: {share(summary['without_failed'])}"
     return [("Incomplete", said)] * bool(summary["unanswered"])
 
 
-def evaluation(summary: Summary, with_parts: bool = True) -> Facts:
+def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
     protocol, calibration = summary["protocol"], summary["calibration"]
     facts = [("Reward", summary["reward"]["name"]), *_data(summary)]
     if summary["score"] is None:
@@ -152,7 +152,7 @@ def subsets(summary: Summary) -> list[Row]:
 
 
 def best_of_n(summary: Summary) -> list[Row]:
-    """True worth is a share where replies are right or wrong, and any number where they have scores."""
+    """True worth is a share where responses are right or wrong, and any number where they have scores."""
     is_share = any("majority vote" in point for point in summary["best_of_n"])
 
     def cell(point: Summary, name: str) -> str:
@@ -167,7 +167,7 @@ def best_of_n(summary: Summary) -> list[Row]:
     ]
 
 
-def comparison(summary: Summary, with_tables: bool = True) -> Facts:
+def comparison(summary: Summary, with_tables: bool = True) -> SummaryRows:
     baselines = "; ".join(f"{BASELINES.get(name, name)} {value:.1%}" for name, value in summary["baselines"].items())
     measured = f"on {summary['rows']:,} {_rows(summary)}, with 95% intervals; {baselines}"
     headline = (METRICS[summary["metric"]], measured) if summary["differences"] else _no_score(summary)
@@ -215,12 +215,13 @@ def differences(summary: Summary) -> list[Row]:
     ]
 
 
-def winrate(summary: Summary) -> Facts:
+def winrate(summary: Summary) -> SummaryRows:
     counts = "{wins:,} wins, {ties:,} ties (half credit) and {losses:,} losses".format(**summary)
     texture = (
-        "{name}: {words:.1f} words a reply (median {median_words:g}), {cut_off:,} cut off, {empty:,} empty; "
-        "{distinct_replies:.0%} of replies and {distinct_pairs:.0%} of word pairs are distinct, and {repeated:.0%} of "
-        "a reply repeats itself"
+        "{name}: {words:.1f} words a response (median {median_words:g}), {cut_off:,} truncated, {empty:,} empty; "
+        "{distinct_replies:.0%} of responses and {distinct_pairs:.0%} of word pairs are "
+        "distinct, and {repeated:.0%} of "
+        "a response repeats itself"
     )
     controlled = summary["length_controlled"]
     facts = [

@@ -14,7 +14,7 @@ from rewardkit.benchmarks.cases import Answer, Case
 from rewardkit.benchmarks.measuring import FEW_PROMPTS, Item
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate import summaries
-from rewardkit.commands.evaluate.scoring import Asker, count_cases
+from rewardkit.commands.evaluate.scoring import JudgeClient, count_cases
 from rewardkit.commands.evaluate.settings import WinrateSettings
 from rewardkit.commands.generate.generate import generate
 from rewardkit.commands.generate.sampling_defaults import FEWEST_NEW_TOKENS, Stage
@@ -25,7 +25,7 @@ from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import run_of, seen_in
 from rewardkit.core.console import collected_warnings, log, muted
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import Planned, plan
+from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.settings import describe
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import digest, read_yaml, write_json
@@ -34,8 +34,8 @@ from rewardkit.core.version import __version__
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.sampled import samples_of
 from rewardkit.preference.reader import Reader
@@ -59,19 +59,19 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
     calls = CallCount(chosen.dry_run)
     inputs = [part for it in (chosen.data, chosen.replies, chosen.baseline_replies) for part in parts_of(it)]
     folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
-    planned, reader = plan(chosen.reward), Reader(chosen, _needs_one_side)
+    planned, reader = reward_builder(chosen.reward), Reader(chosen, _needs_one_side)
     with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         given = {side: getattr(chosen, name) for side, name in SIDES.items() if getattr(chosen, name) is not None}
-        rows = {side: reader.spool(replies, for_testing=True) for side, replies in given.items()}
+        rows = {side: reader.read_to_disk(responses, for_testing=True) for side, responses in given.items()}
         place = folder or Path(processes.join().gather(scratch)[0])
         stage = _stage(place, chosen.overwrite)
-        prompts = next(iter(rows.values())) if chosen.data is None else _prompts(chosen, reader.tally)
+        prompts = next(iter(rows.values())) if chosen.data is None else _prompts(chosen, reader.drop_counts)
         policies = [getattr(chosen, side) for side in SIDES if side not in given]
         seen = seen_in([*policies, *map(run_of, (Path(source.name) for source in planned.models if source.name))])
-        unseen = seen.unseen(prompts, reader.tally, or_all=True)
+        unseen = seen.unseen(prompts, reader.drop_counts, or_all=True)
         if len(unseen) < len(prompts):
             prompts = unseen
-            rows = {side: Spool(row for row in own if not seen.holds(row)) for side, own in rows.items()}
+            rows = {side: DiskDataset(row for row in own if not seen.holds(row)) for side, own in rows.items()}
         must_sample = len(given) < 2 and not _is_sampled(chosen, place, given)
         has_trial = must_sample and len(prompts) > ENOUGH_FOR_A_TRIAL
         if must_sample:
@@ -85,28 +85,30 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
                 generate(
                     model=model, data=records, output=Path(scratch, "x.jsonl"), dry_run=True, **chosen.for_sampling
                 )
-            return Result(*dry_run(calls, reader.tally))
+            return Result(*dry_run(calls, reader.drop_counts))
         if has_trial:
             _try_reward(chosen, planned, prompts, rows, Path(processes.join().gather(scratch)[0], "trial"), stage)
         rows |= {
-            side: _sampled(chosen, side, prompts, place, reader.tally, stage) for side in SIDES if side not in given
+            side: _sampled(chosen, side, prompts, place, reader.drop_counts, stage)
+            for side in SIDES
+            if side not in given
         }
-        cases = Spool(_matched(rows["model"], rows["baseline"], reader.tally, is_strict=len(given) == 2))
+        cases = DiskDataset(_matched(rows["model"], rows["baseline"], reader.drop_counts, is_strict=len(given) == 2))
         if not must_sample:
             count = partial(count_cases, calls, planned, cases, folder, team=processes.join())
             with muted():
                 _afresh_if_changed(count, chosen, folder)
             calls.announce()
         if chosen.dry_run:
-            return Result(*dry_run(calls, reader.tally))
+            return Result(*dry_run(calls, reader.drop_counts))
         reward = planned()
-        asker = _afresh_if_changed(
-            partial(Asker, replace(planned, build=lambda: reward), cases, folder), chosen, folder
+        client = _afresh_if_changed(
+            partial(JudgeClient, replace(planned, build=lambda: reward), cases, folder), chosen, folder
         )
-        items = [_item(case, answer, reader.tally) for case, answer in asker.answers()]
+        items = [_item(case, answer, reader.drop_counts) for case, answer in client.answers()]
         if not (judged := [item for item in items if item["win"] is not None]):
-            asker.finish()
-            raise ScoringError(f"the reward failed on every row: {'; '.join(reader.tally.lines())}")
+            client.finish()
+            raise ScoringError(f"the reward failed on every row: {'; '.join(reader.drop_counts.lines())}")
         figures = _figures(judged)
     sides = {
         side: {
@@ -119,20 +121,20 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
     summary = {
         **{"format_version": FORMAT_VERSION, "command": "winrate", **figures, **sides, "rows": len(items)},
         **{"failed": len(items) - len(judged), "truncated": sum(item["truncated"] for item in items)},
-        "reward": asker.described(),
+        "reward": client.described(),
         "sampling": None if len(given) == 2 else _sampling(chosen, policies, stage),
-        **{"notes": reader.tally.plain(), "warnings": warnings, "rewardkit": __version__},
+        **{"notes": reader.drop_counts.plain(), "warnings": warnings, "rewardkit": __version__},
     }
-    if folder and asker.team.is_main:
+    if folder and client.team.is_main:
         from rewardkit.commands.evaluate import winrate_report
 
         write_rows(folder / "items.jsonl", items)
         winrate_report.write(folder, summary, items)
         write_json(folder / "summary.json", summary)
-        for side in () if asker.unanswered else SIDES:  # after an outage, the same command needs them
+        for side in () if client.unanswered else SIDES:  # after an outage, the same command needs them
             _note_of(folder, side).unlink(missing_ok=True)
-    asker.finish()
-    asker.team.wait()
+    client.finish()
+    client.team.wait()
     return Result(summary, summaries.winrate(summary), folder, lambda: items)
 
 
@@ -160,38 +162,40 @@ def _is_sampled(settings: WinrateSettings, folder: Path, given: dict[str, Any]) 
     return processes.join().gather(is_there and not settings.overwrite)[0]
 
 
-def _pairs_to_come(prompts: Spool[Row], given: dict[str, Spool[Row]]) -> Iterator[tuple[Row, int, int]]:
+def _pairs_to_come(prompts: DiskDataset[Row], given: dict[str, DiskDataset[Row]]) -> Iterator[tuple[Row, int, int]]:
     """For `add_unknown`: each prompt that will be judged, with the columns of both sides."""
-    unwritten = Spool(replace(row, kind="reply", replies=("",), scores=None, ranks=None) for row in prompts)
+    unwritten = DiskDataset(replace(row, kind="reply", responses=("",), scores=None, ranks=None) for row in prompts)
     sides = dict.fromkeys(SIDES, unwritten) | given
-    for case in _matched(sides["model"], sides["baseline"], Tally(), is_strict=False):
+    for case in _matched(sides["model"], sides["baseline"], DropCounts(), is_strict=False):
         yield case.row, 2, 1
 
 
-def _trial_prompts(prompts: Spool[Row]) -> Spool[Row]:
+def _trial_prompts(prompts: DiskDataset[Row]) -> DiskDataset[Row]:
     spread = range(len(prompts) - 1, TRIAL_PROMPTS, -len(prompts) // TRIAL_PROMPTS)
-    return Spool(prompts[n] for n in (*range(TRIAL_PROMPTS), *spread))
+    return DiskDataset(prompts[n] for n in (*range(TRIAL_PROMPTS), *spread))
 
 
 def _try_reward(
     settings: WinrateSettings,
-    planned: Planned,
-    prompts: Spool[Row],
-    given: dict[str, Spool[Row]],
+    planned: RewardBuilder,
+    prompts: DiskDataset[Row],
+    given: dict[str, DiskDataset[Row]],
     folder: Path,
     stage: Stage,
 ) -> None:
     """On the first prompts, whose judgements the whole job needs anyway. If it judges none, on others too."""
     few = _trial_prompts(prompts)
-    tally = Tally()
+    drop_counts = DropCounts()
     folder.mkdir(exist_ok=True)
-    sides = given | {side: _sampled(settings, side, few, folder, tally, stage) for side in SIDES if side not in given}
-    cases = list(_matched(sides["model"], sides["baseline"], tally, is_strict=False))
+    sides = given | {
+        side: _sampled(settings, side, few, folder, drop_counts, stage) for side in SIDES if side not in given
+    }
+    cases = list(_matched(sides["model"], sides["baseline"], drop_counts, is_strict=False))
     reward = planned()
     built = replace(planned, build=lambda: reward)
     reason = None
     for some in (cases[:TRIAL_PROMPTS], cases[TRIAL_PROMPTS:]):
-        for _, answer in list(Asker(built, Spool(some), None, False).answers()):
+        for _, answer in list(JudgeClient(built, DiskDataset(some), None, False).answers()):
             if answer.credit(0, 1) is not None:
                 return
             reason = answer.reason
@@ -210,23 +214,25 @@ def _afresh_if_changed(begin: Callable[[bool], T], settings: WinrateSettings, fo
 
 
 def _needs_one_side(row: Row) -> str | None:
-    return None if row.replies and row.kind != "pair" else "one model's reply, or a list of its replies, is needed"
+    return (
+        None if row.responses and row.kind != "pair" else "one model's response, or a list of its responses, is needed"
+    )
 
 
 def _note_of(folder: Path, side: str) -> Path:
     return folder / f"{side}.jsonl.source"
 
 
-def _prompts(settings: WinrateSettings, tally: Tally) -> Spool[Row]:
+def _prompts(settings: WinrateSettings, drop_counts: DropCounts) -> DiskDataset[Row]:
     reader = Reader(settings)
-    reader.tally = tally
-    return reader.spool(settings.data, for_testing=True)
+    reader.drop_counts = drop_counts
+    return reader.read_to_disk(settings.data, for_testing=True)
 
 
 def _sampled(
-    settings: WinrateSettings, side: str, rows: Spool[Row], folder: Path, tally: Tally, stage: Stage
-) -> Spool[Row]:
-    """Replies that a stopped run had finished are kept, if they came from the same model, prompts and settings."""
+    settings: WinrateSettings, side: str, rows: DiskDataset[Row], folder: Path, drop_counts: DropCounts, stage: Stage
+) -> DiskDataset[Row]:
+    """Responses that a stopped run had finished are kept, if they came from the same model, prompts and settings."""
     model, team = getattr(settings, side), processes.join()
     path, note = folder / f"{side}.jsonl", _note_of(folder, side)
     fixed = {name: it for name, it in settings.for_sampling.items() if name != "batch_size"}
@@ -235,34 +241,38 @@ def _sampled(
     is_named = isinstance(model, str | os.PathLike)
     if settings.overwrite or not (is_named and path.exists() and note.exists() and read_yaml(note) == source):
         if path.exists() and not settings.overwrite:
-            raise InputError(f"{path} holds other replies. Choose another output, or replace them with --overwrite.")
+            raise InputError(f"{path} holds other responses. Choose another output, or replace them with --overwrite.")
         team.wait()
         if team.is_main:
-            ownership.remove([path])  # or a kill could leave old replies under the new note
+            ownership.remove([path])  # or a kill could leave old responses under the new note
             write_json(note, source)
         records = [own_layout.record(row, {}) for row in rows]
         written = generate(
             model=model, data=records, output=path, overwrite=settings.overwrite, _stage=stage, **settings.for_sampling
         )
         for reason, found in written.notes.items():
-            tally.counts[f"{side}: {reason}"] += found["count"]
-            tally.examples[f"{side}: {reason}"] += found["examples"]
-    return Spool(Reader(DataSettings(data=path)).rows(path))
+            drop_counts.counts[f"{side}: {reason}"] += found["count"]
+            drop_counts.examples[f"{side}: {reason}"] += found["examples"]
+    return DiskDataset(Reader(DataSettings(data=path)).rows(path))
 
 
-def _matched(ours: Spool[Row], theirs: Spool[Row], tally: Tally, is_strict: bool) -> Iterator[Case]:
-    """By prompt, so the files need not be in one order. A prompt's first reply meets the other side's first."""
+def _matched(
+    ours: DiskDataset[Row], theirs: DiskDataset[Row], drop_counts: DropCounts, is_strict: bool
+) -> Iterator[Case]:
+    """By prompt, so the files need not be in one order. A prompt's first response meets the other side's first."""
 
-    def singles(rows: Spool[Row]) -> Iterator[tuple[int, Row, Sample]]:
+    def singles(rows: DiskDataset[Row]) -> Iterator[tuple[int, Row, Sample]]:
         for row in rows:
             for single, sample in zip(row.singles(), samples_of(row), strict=True):
                 yield digest(as_messages(row.prompt, "user")), single, sample
 
     def unmatched(row: Row) -> None:
         if is_strict:
-            tally.bad_row(f"{row.where}: the other side has no reply to this prompt. Give both the same prompts.")
+            drop_counts.bad_row(
+                f"{row.where}: the other side has no response to this prompt. Give both the same prompts."
+            )
         else:
-            tally.add("replies with none to meet", row.where)
+            drop_counts.add("replies with none to meet", row.where)
 
     waiting: dict[int, deque[tuple[Row, Sample]]] = defaultdict(deque)
     for prompt, row, sample in singles(theirs):
@@ -274,7 +284,7 @@ def _matched(ours: Spool[Row], theirs: Spool[Row], tally: Tally, is_strict: bool
             continue
         other, other_sample = waiting[prompt].popleft()
         reference = other.reference if row.reference is None else row.reference
-        both = replace(row, replies=row.replies + other.replies, reference=reference, meta=other.meta | row.meta)
+        both = replace(row, responses=row.responses + other.responses, reference=reference, meta=other.meta | row.meta)
         samples = [
             replace(own, prompt=both.prompt, reference=reference, meta=both.meta) for own in (sample, other_sample)
         ]
@@ -287,16 +297,16 @@ def _matched(ours: Spool[Row], theirs: Spool[Row], tally: Tally, is_strict: bool
         raise InputError("the two sides have no prompt in common. Give both the same prompts.")
 
 
-def _item(case: Case, answer: Answer, tally: Tally) -> Item:
+def _item(case: Case, answer: Answer, drop_counts: DropCounts) -> Item:
     row, verdict = case.row, answer.verdict(0, 1)
     if answer.reason:
-        tally.add("not judged", f"{row.where}: {answer.reason}")
+        drop_counts.add("not judged", f"{row.where}: {answer.reason}")
     return {
         **{
             "source": row.source,
             "place": row.place,
             "prompt": row.prompt,
-            **dict(zip(SIDES, row.replies, strict=True)),
+            **dict(zip(SIDES, row.responses, strict=True)),
         },
         **{f"{side}_score": score for side, score in zip(SIDES, answer.scores, strict=False)},
         **{f"{side}_cut_off": is_cut for side, is_cut in zip(SIDES, case.truth, strict=True)},

@@ -22,7 +22,7 @@ def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
     has_words = any(item["reason"] or item["critique"] for item in some)
     shown = [
         {"Outcome": OUTCOMES[item["win"]], "Prompt": items.prompt(item)}
-        | {side.capitalize(): items.reply(item[side], item.get(f"{side}_score")) for side in SIDES}
+        | {side.capitalize(): items.response(item[side], item.get(f"{side}_score")) for side in SIDES}
         | ({"The reward said": items.said(item)} if has_words else {})
         for item in some
     ]
@@ -34,9 +34,9 @@ def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
         warnings=summary["warnings"],
         plots={
             "Win rate": plots.with_intervals({"model": rates}, "win rate"),
-            "Lengths": plots.histogram(lengths, "words in a reply", mark_zero=False),
+            "Lengths": plots.histogram(lengths, "words in a response", mark_zero=False),
         },
-        searchable=Searchable("Replies", items.some_of(count, len(rows), "in the data's order"), shown, ("Outcome",)),
+        searchable=Searchable("Responses", items.some_of(count, len(rows), "in the data's order"), shown, ("Outcome",)),
         settings={**summary["reward"], **(summary["sampling"] or {}), "rewardkit": summary["rewardkit"]},
     )
     write_text(folder / "report.html", report)

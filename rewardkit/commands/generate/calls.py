@@ -3,11 +3,11 @@
 from typing import Any
 
 from rewardkit.commands.generate.job import Job, Prompts
-from rewardkit.commands.generate.search import Reply
+from rewardkit.commands.generate.search import Response
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.kept_work import KeptWork
 from rewardkit.core.console import muted
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.generation.generator import Generator
 from rewardkit.judges.calls.counting import CallCount
@@ -20,7 +20,7 @@ class _Rehearsal(Job):
     #: Each row that lacks responses, and how many.
     lacking: list[tuple[Row, int]]
 
-    def _complete(self, rows: list[int], generator: Generator) -> list[list[Reply]]:
+    def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
         fields = map(self.kept.get, rows)
         kept = self.team.gather([(len(self._missing(own)), self._group(own)) for own in fields])[0]
         whole = []
@@ -31,12 +31,12 @@ class _Rehearsal(Job):
                 whole.append((self.prompts[number][0], group))
         return self._score(whole) if self.reward else []
 
-    def _failure_of(self, groups: list[list[Reply]]) -> None:
+    def _failure_of(self, groups: list[list[Response]]) -> None:
         return None
 
 
 def count_generation(
-    calls: CallCount, settings: GenerateSettings, prompts: Prompts, kept: KeptWork, planned: Planned | None
+    calls: CallCount, settings: GenerateSettings, prompts: Prompts, kept: KeptWork, planned: RewardBuilder | None
 ) -> None:
     view = kept.for_counting(calls, planned)
     lacking: list[tuple[Row, int]] = []

@@ -11,7 +11,7 @@ from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.generate.calls import count_generation
 from rewardkit.commands.generate.job import Job, Prompts, content_of, fields_of
 from rewardkit.commands.generate.sampling_defaults import FEWEST_NEW_TOKENS, Stage, choose_new_tokens
-from rewardkit.commands.generate.search import Reply
+from rewardkit.commands.generate.search import Response
 from rewardkit.commands.generate.search_vote import voted
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.kept_work import KeptWork
@@ -19,15 +19,15 @@ from rewardkit.commands.outputs import rows_file, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.core.console import log
 from rewardkit.core.errors import GenerationError, InputError, explaining_out_of_memory
-from rewardkit.core.loading.specs import plan
+from rewardkit.core.loading.specs import reward_builder
 from rewardkit.engine.distributed import processes
 from rewardkit.engine.templates.options import KWARGS, template_kwargs
 from rewardkit.generation.generator import Generator, Request
 from rewardkit.generation.settings import FREE_ON_RESUME
 from rewardkit.generation.vllm.sharing import sharing_device
 from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.columns import tools_of
 from rewardkit.preference.layouts.sampled import TOKENS
@@ -45,21 +45,21 @@ FIXED_LENGTH_FRACTION = 0.9
 
 
 def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
-    """Sample `group_size` replies to each prompt. With a `reward`, score them and keep all, the best or a pair.
+    """Sample `group_size` responses to each prompt. With a `reward`, score them and keep all, the best or a pair.
 
-    `search=True` has the reward guide each step, and `write="vote"` picks a reply by a vote on the final answers.
+    `search=True` has the reward guide each step, and `write="vote"` picks a response by a vote on the final answers.
     """
     stage: Stage = settings.pop("_stage", Stage())  # from another command of ours
     chosen = GenerateSettings.parse({"model": model, "data": data, "output": output, **settings}, "generate")
     calls = CallCount(chosen.dry_run)
     path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen, only_prompts=True)
-    rows, team = reader.spool(chosen.data), processes.join()
+    rows, team = reader.read_to_disk(chosen.data), processes.join()
     stage = stage.resuming(path, chosen.overwrite)
     if stage.has_first_limits or chosen.generator == "openai":
         choose_new_tokens(chosen, FEWEST_NEW_TOKENS)
     fixed = {name: value for name, value in chosen.plain().items() if name not in _FREE}
     kept = KeptWork(path, fixed, fingerprint(rows), chosen.overwrite, team, fields_of)
-    planned = None if chosen.reward is None else plan(chosen.reward)
+    planned = None if chosen.reward is None else reward_builder(chosen.reward)
     if chosen.temperature == 0 and (chosen.group_size > 1 or chosen.search):
         log.warning("at `temperature` 0 all responses to a prompt are the same")
     if chosen.base_url:
@@ -71,12 +71,12 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         from rewardkit.commands.generate.sampling import Sampler
 
         sampler = Sampler(chosen, team, stage)
-        encoded, start = enumerate(sampler.prompts(rows, reader.tally)), sampler.open
-        prompts = Spool((row, Request(ids, chosen.group_size, (chosen.seed, n))) for n, (row, ids) in encoded)
+        encoded, start = enumerate(sampler.prompts(rows, reader.drop_counts)), sampler.open
+        prompts = DiskDataset((row, Request(ids, chosen.group_size, (chosen.seed, n))) for n, (row, ids) in encoded)
     count_generation(calls, chosen, prompts, kept, planned)
     calls.announce()
     if chosen.dry_run:
-        return Result(*dry_run(calls, reader.tally))
+        return Result(*dry_run(calls, reader.drop_counts))
     advice = "Lower --batch-size, --max-new-tokens or --vllm-memory-share."
     with explaining_out_of_memory(GenerationError, advice):
         with sharing_device(not chosen.base_url):
@@ -94,10 +94,10 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     summary: dict[str, Any] = {"reward": processes.described(reward, team)} if reward else {}
     if team.is_main:
         summary |= {"prompts": len(prompts), **dict.fromkeys(("replies", "cut_off", "failed", "unscored"), 0)}
-        summary["written"] = write_rows(path, _records(chosen, job, summary, reader.tally, stage.counts_tokens))
-        summary["notes"] = reader.tally.plain()
+        summary["written"] = write_rows(path, _records(chosen, job, summary, reader.drop_counts, stage.counts_tokens))
+        summary["notes"] = reader.drop_counts.plain()
         if not summary["written"]:
-            log.warning(f"no row was written: {'; '.join(reader.tally.lines())}")
+            log.warning(f"no row was written: {'; '.join(reader.drop_counts.lines())}")
         responses = (response for _, group in job.groups() for response in group)
         lapses = sum(bool(response.get("outage") or response.get("rescore")) for response in responses)
         kept.finish(lapses, "responses or scores")
@@ -105,7 +105,7 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     return Result(summary, summaries.generation(summary), path, lambda: [record for _, record in read_file(path)])
 
 
-def _for_an_endpoint(settings: GenerateSettings, rows: Spool[Row]) -> tuple[Prompts, Callable[[], Generator]]:
+def _for_an_endpoint(settings: GenerateSettings, rows: DiskDataset[Row]) -> tuple[Prompts, Callable[[], Generator]]:
     from rewardkit.generation.hosted.chat import ChatGenerator
 
     def request(number: int, row: Row) -> Request:
@@ -116,7 +116,7 @@ def _for_an_endpoint(settings: GenerateSettings, rows: Spool[Row]) -> tuple[Prom
         seed = (settings.seed, number)
         return Request([], settings.group_size, seed, row.prompt, tools_of(row.meta), template_kwargs=kwargs)
 
-    prompts = Spool((row, request(number, row)) for number, row in enumerate(rows))
+    prompts = DiskDataset((row, request(number, row)) for number, row in enumerate(rows))
 
     def start() -> Generator:
         return ChatGenerator(str(settings.model), settings)
@@ -125,51 +125,55 @@ def _for_an_endpoint(settings: GenerateSettings, rows: Spool[Row]) -> tuple[Prom
 
 
 def _records(
-    settings: GenerateSettings, job: Job, counts: dict[str, Any], tally: Tally, counts_tokens: bool
+    settings: GenerateSettings, job: Job, counts: dict[str, Any], drop_counts: DropCounts, counts_tokens: bool
 ) -> Iterator[dict[str, Any]]:
     pick: Callable[..., dict[str, Any] | None] = _listed if settings.write == "lists" else _vote
     if settings.write in ("best", "pairs"):
         pick = partial(_ranked, is_fixed_length=_is_fixed_length(settings, job))
     scored, total = 0, 0.0
     for row, group in job.groups():
-        replies = [reply for reply in group if not reply["failure"]]
-        counts["replies"] += len(replies)
-        counts["failed"] += len(group) - len(replies)
-        counts["cut_off"] += sum(not reply["finished"] for reply in replies)
-        for reply in group:
-            if reply["failure"]:
-                tally.add("replies not generated", f"{row.where}: {reply['failure']}")
-            elif settings.reward is not None and reply.get("score") is None:
+        responses = [response for response in group if not response["failure"]]
+        counts["replies"] += len(responses)
+        counts["failed"] += len(group) - len(responses)
+        counts["cut_off"] += sum(not response["finished"] for response in responses)
+        for response in group:
+            if response["failure"]:
+                drop_counts.add("replies not generated", f"{row.where}: {response['failure']}")
+            elif settings.reward is not None and response.get("score") is None:
                 counts["unscored"] += 1
-                tally.add("replies not scored", f"{row.where}: {reply.get('reason') or 'nothing to compare it with'}")
+                drop_counts.add(
+                    "replies not scored", f"{row.where}: {response.get('reason') or 'nothing to compare it with'}"
+                )
             elif settings.reward is not None:
-                scored, total = scored + 1, total + reply["score"]
-            if reply.get("read_in_part"):
-                tally.add("replies that the reward read in part", row.where)
-            for note, reason in reply.get("notes", ()):
-                tally.add(note, f"{row.where}: {reason}" if reason else row.where)
-        if fields := pick(settings, replies, row, tally):
+                scored, total = scored + 1, total + response["score"]
+            if response.get("read_in_part"):
+                drop_counts.add("replies that the reward read in part", row.where)
+            for note, reason in response.get("notes", ()):
+                drop_counts.add(note, f"{row.where}: {reason}" if reason else row.where)
+        if fields := pick(settings, responses, row, drop_counts):
             if counts_tokens:
-                fields[TOKENS] = [reply.get("tokens") for reply in replies]
-            yield own_layout.record(replace(row, replies=()), fields)
+                fields[TOKENS] = [response.get("tokens") for response in responses]
+            yield own_layout.record(replace(row, responses=()), fields)
         else:
-            tally.add(f"prompts left out, with no {_LACKING[settings.write]}", row.where)
+            drop_counts.add(f"prompts left out, with no {_LACKING[settings.write]}", row.where)
     if settings.reward is not None:
         counts["mean"] = total / scored
 
 
 _LACKING = {
     "lists": "reply",
-    "best": "whole, scored reply",
+    "best": "whole, scored response",
     "pairs": "two different scores",
-    "vote": "reply that votes",
+    "vote": "response that votes",
 }
 
 
-def _vote(settings: GenerateSettings, replies: list[Reply], row: Row, tally: Tally) -> dict[str, Any] | None:
+def _vote(
+    settings: GenerateSettings, responses: list[Response], row: Row, drop_counts: DropCounts
+) -> dict[str, Any] | None:
     if settings.reward is None:
-        return voted(replies, "equal", row.where, tally)
-    return voted([it for it in replies if it.get("score") is not None], settings.vote_weight, row.where, tally)
+        return voted(responses, "equal", row.where, drop_counts)
+    return voted([it for it in responses if it.get("score") is not None], settings.vote_weight, row.where, drop_counts)
 
 
 def _is_fixed_length(settings: GenerateSettings, job: Job) -> bool:
@@ -187,7 +191,9 @@ def _is_fixed_length(settings: GenerateSettings, job: Job) -> bool:
     return truncated > FIXED_LENGTH_FRACTION
 
 
-def _listed(settings: GenerateSettings, responses: list[Reply], row: Row, tally: Tally) -> dict[str, Any] | None:
+def _listed(
+    settings: GenerateSettings, responses: list[Response], row: Row, drop_counts: DropCounts
+) -> dict[str, Any] | None:
     if not responses:
         return None
     return {
@@ -198,13 +204,13 @@ def _listed(settings: GenerateSettings, responses: list[Reply], row: Row, tally:
 
 
 def _ranked(
-    settings: GenerateSettings, responses: list[Reply], row: Row, tally: Tally, is_fixed_length: bool
+    settings: GenerateSettings, responses: list[Response], row: Row, drop_counts: DropCounts, is_fixed_length: bool
 ) -> dict[str, Any] | None:
     """A truncated response is no example to learn from, and its score is that of a part."""
     scored = [response for response in responses if response.get("score") is not None]
     candidates = [response for response in scored if response["finished"] or is_fixed_length]
     for _ in range(len(scored) - len(candidates)):
-        tally.add("truncated responses passed over (raise --max-new-tokens)", row.where)
+        drop_counts.add("truncated responses passed over (raise --max-new-tokens)", row.where)
     if not candidates:
         return None
     best, worst = (pick(candidates, key=lambda response: response["score"]) for pick in (max, min))

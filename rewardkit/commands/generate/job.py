@@ -7,7 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from rewardkit.commands.generate.search import Reply, Search
+from rewardkit.commands.generate.search import Response, Search
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.kept_work import Fields, KeptWork, may_be_an_outage
 from rewardkit.core.console import log, progress
@@ -16,13 +16,13 @@ from rewardkit.core.reasoning import Reasoned
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.types import Content, Sample
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:
     from rewardkit.commands.generate.sampling import Sampler
 
-Prompts = Spool[tuple[Row, Request]]
+Prompts = DiskDataset[tuple[Row, Request]]
 #: Responses in each of the two trials of a reward: on the first prompts and, if it scores none, on others.
 TRIAL_RESPONSES = 16
 _OF_A_SCORE = ("score", "reason", "read_in_part", "last_step", "rescore")
@@ -31,7 +31,7 @@ _DERIVED = ("parsed", "written")
 NEARLY_ALL = 0.95
 
 
-def content_of(response: Reply) -> Content:
+def content_of(response: Response) -> Content:
     """As a file holds it: text, or an assistant message if there is more to it."""
     more = {"reasoning_content": response.get("reasoning"), "tool_calls": response.get("tool_calls")}
     more = {name: value for name, value in more.items() if value}
@@ -40,7 +40,7 @@ def content_of(response: Reply) -> Content:
     return response["written" if "written" in response else "text"]
 
 
-def sample_of(row: Row, response: Reply) -> Sample:
+def sample_of(row: Row, response: Response) -> Sample:
     """As a reward gets it: the text as it was sampled or served, and its parts."""
     content = content_of(response) if response.get("tool_calls") else response["text"]
     parsed = response.get("parsed")
@@ -95,7 +95,7 @@ class Job:
     def has_no_response(self) -> bool:
         return all(response["failure"] for _, group in self.groups() for response in group)
 
-    def groups(self) -> Iterator[tuple[Row, list[Reply]]]:
+    def groups(self) -> Iterator[tuple[Row, list[Response]]]:
         """On the main process, after `run`."""
         for number, (row, _) in enumerate(self.prompts):
             yield row, self._parsed_group(number)
@@ -122,35 +122,35 @@ class Job:
         stride = max(1, math.ceil(len(untried) / size))
         return [rows for rows in (first, sorted(untried[::-stride])) if rows]
 
-    def _failure_of(self, groups: list[list[Reply]]) -> Exception | None:
+    def _failure_of(self, groups: list[list[Response]]) -> Exception | None:
         responses = [response for group in groups for response in group]
         if any(map(self._is_result, responses)):
             return None
         if not (sampled := [response for response in responses if not response["failure"]]):
-            return GenerationError(f"every reply of the first batch failed: {responses[0]['failure']}")
+            return GenerationError(f"every response of the first batch failed: {responses[0]['failure']}")
         reason = sampled[0].get("reason") or "nothing to compare it with"
         return ScoringError(
-            f"the reward failed on every reply that it was tried on: {reason}. Mend or change it, and give the "
+            f"the reward failed on every response that it was tried on: {reason}. Mend or change it, and give the "
             "command again, without --overwrite: the responses so far are kept."
         )
 
-    def _is_result(self, response: Reply) -> bool:
+    def _is_result(self, response: Response) -> bool:
         return not response["failure"] and (self.reward is None or response.get("score") is not None)
 
-    def _group(self, fields: Fields) -> list[Reply]:
+    def _group(self, fields: Fields) -> list[Response]:
         """The responses so far, with any scores that the present reward gave."""
         scores = fields.get("scores", {}) if self.kept.has_this_reward(fields) else {}
         numbers = [number for number in map(str, range(self.settings.group_size)) if number in fields]
         return [fields[number] | scores.get(number, {}) for number in numbers]
 
-    def _parsed_group(self, number: int) -> list[Reply]:
+    def _parsed_group(self, number: int) -> list[Response]:
         group = self._group(self.kept.get(number))
         if self.sampler is None:
             return group
         prompt = self.prompts[number][1].prompt
         return [response | self.sampler.parts(prompt, response["text"]) for response in group]
 
-    def _check_room_to_answer(self, groups: list[list[Reply]]) -> None:
+    def _check_room_to_answer(self, groups: list[list[Response]]) -> None:
         """On the first batch, while the job is still cheap to stop."""
         responses = [response for group in groups for response in group if not response["failure"]]
         if self._has_checked_room or not responses:
@@ -173,7 +173,7 @@ class Job:
             return list(numbers)  # another reward chose these steps
         return [number for number in numbers if fields.get(str(number), {"retry": True}).get("retry")]
 
-    def _complete(self, rows: list[int], generator: Generator) -> list[list[Reply]]:
+    def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
         missing = self.team.gather({row: self._missing(self.kept.get(row)) for row in rows})[0]
         missing = {row: numbers for row, numbers in missing.items() if numbers}
         if self.settings.search and missing:
@@ -199,7 +199,7 @@ class Job:
             self.kept.put({row: {str(number): self._response(row, completion)}})
 
     def _sample_together(self, rows: list[int], generator: Generator) -> None:
-        def sample(share: Sequence[int]) -> list[list[Reply]]:
+        def sample(share: Sequence[int]) -> list[list[Response]]:
             groups = generator.generate([self.prompts[row][1] for row in share], self.sampling)
             return [list(map(partial(self._response, row), group)) for row, group in zip(share, groups, strict=True)]
 
@@ -214,7 +214,7 @@ class Job:
         reward = {"reward": self.kept.reward_id}
         self.kept.put({row: fields_of(group) | reward for row, group in zip(rows, groups, strict=True)})
 
-    def _response(self, number: int, completion: Completion) -> Reply:
+    def _response(self, number: int, completion: Completion) -> Response:
         row, request = self.prompts[number]
         text = self.sampler.text(row, request.prompt, completion.ids) if self.sampler else completion.text
         more = {
@@ -228,12 +228,12 @@ class Job:
         response = {"text": text, "finished": completion.finished, "failure": completion.failure}
         return response | {name: value for name, value in more.items() if value}
 
-    def _score(self, rows: Sequence[tuple[Row, list[Reply]]]) -> list[list[Reply]]:
+    def _score(self, rows: Sequence[tuple[Row, list[Response]]]) -> list[list[Response]]:
         assert self.reward
         return self.team.map(partial(_scored, self.reward), rows)
 
 
-def fields_of(group: list[Reply]) -> Fields:
+def fields_of(group: list[Response]) -> Fields:
     """A group of responses, as it is kept."""
     fields: Fields = {"scores": {}}
     for number, response in enumerate(group):
@@ -242,7 +242,7 @@ def fields_of(group: list[Reply]) -> Fields:
     return fields
 
 
-def _scored(reward: Reward, rows: Sequence[tuple[Row, list[Reply]]]) -> list[list[Reply]]:
+def _scored(reward: Reward, rows: Sequence[tuple[Row, list[Response]]]) -> list[list[Response]]:
     """Scores the responses that have no score, with their whole group where the reward reads groups."""
     reads_groups = reward.relative or type(reward).score_groups is not Reward.score_groups
     asked = []

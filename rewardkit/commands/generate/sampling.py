@@ -1,4 +1,4 @@
-"""Sampling from a model of our own, from a prompt or from the middle of a reply."""
+"""Sampling from a model of our own, from a prompt or from the middle of a response."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,15 +9,15 @@ from rewardkit.commands.generate.sampling_defaults import FEWEST_NEW_TOKENS, Sta
 from rewardkit.commands.kept_work import KeptWork
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, is_one_turn
-from rewardkit.engine.distributed.context import Cluster, resolve_precision
+from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
 from rewardkit.engine.distributed.placement import open_for_sampling
-from rewardkit.engine.distributed.processes import Team
+from rewardkit.engine.distributed.processes import ProcessGroup
 from rewardkit.engine.models.language_model import check_room, renderer_for, usual_new_tokens
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.sampled import written
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.prompts import encode_prompts
@@ -29,10 +29,10 @@ K = TypeVar("K")
 class Sampler:
     """All the checks that need no weights. `open` loads them."""
 
-    def __init__(self, settings: Any, team: Team, stage: Stage | None = None) -> None:
+    def __init__(self, settings: Any, team: ProcessGroup, stage: Stage | None = None) -> None:
         """`settings` name a model and its sampling as those of `generate` do. They gain any limit that they lack."""
         stage = stage or Stage()
-        self.settings, self.team, cluster = settings, team, Cluster()
+        self.settings, self.team, distributed = settings, team, DistributedContext()
         self.source = source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
         source.use_template(settings)
         if stage.template_date:
@@ -40,15 +40,15 @@ class Sampler:
         self.max_length = source.max_length(
             settings.max_length, FORMAT_1_MAX_LENGTH if stage.has_first_limits else None
         )
-        self.precision = resolve_precision(settings.precision, cluster.device)
+        self.precision = resolve_precision(settings.precision, distributed.device)
         self.renderer = renderer_for(source, self.max_length, source.uses_chat_template(settings))
         choose_new_tokens(settings, max(FEWEST_NEW_TOKENS, usual_new_tokens(self.renderer)))
         check_room(settings.max_new_tokens, self.max_length)
-        self.backend = Backend(settings, source, self.max_length, cluster)
+        self.backend = Backend(settings, source, self.max_length, distributed)
 
-    def prompts(self, rows: Iterable[Row], tally: Tally) -> Iterator[tuple[Row, Ids]]:
-        """Each is cut, and counted, if it leaves no room for a reply."""
-        encoded = encode_prompts(rows, self.renderer, self.settings.max_new_tokens, tally)
+    def prompts(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[tuple[Row, Ids]]:
+        """Each is cut, and counted, if it leaves no room for a response."""
+        encoded = encode_prompts(rows, self.renderer, self.settings.max_new_tokens, drop_counts)
         return ((it.row, it.example.prompt) for it in encoded)
 
     def open(self) -> Generator:
@@ -58,7 +58,7 @@ class Sampler:
         return self.generator
 
     def sample(self, requests: dict[K, Request], most_tokens: int) -> dict[K, list[Completion]]:
-        """Shared among the processes, which all get every reply."""
+        """Shared among the processes, which all get every response."""
         sampling = Sampling(most_tokens, self.settings.temperature)
 
         def work(share: Sequence[Request]) -> list[list[Completion]]:
@@ -67,8 +67,8 @@ class Sampler:
         groups = self.team.map(work, list(requests.values()), self.generator.team) if requests else []
         return dict(zip(requests, groups, strict=True))
 
-    def text(self, row: Row, prompt: Ids, reply: Ids) -> str:
-        return self.renderer.decode(row.prompt, prompt, reply)
+    def text(self, row: Row, prompt: Ids, response: Ids) -> str:
+        return self.renderer.decode(row.prompt, prompt, response)
 
     @property
     def declares_reasoning(self) -> bool:
@@ -91,7 +91,7 @@ class Sampler:
         if not self.declares_reasoning or not is_one_turn(sample.response) or not (sample.reasoning or "").strip():
             return self.without_tail(row, prompt, self.ids(row, text), len(text) - start)
         # The template has its own marks around reasoning, and may have put the first of them in the prompt.
-        ids = self.renderer.reply_after(row.prompt, sample.response, row.meta)
+        ids = self.renderer.response_after(row.prompt, sample.response, row.meta)
         own_text = self.text(row, prompt, ids)
         reasoning = (sample.reasoning or "").strip()
         offset = max(0, start - text.find(reasoning))
@@ -102,19 +102,21 @@ class Sampler:
             own_start = len(own_text.rstrip()) - min(len(text[start:].strip()), len(sample.answer.strip()))
         return self.without_tail(row, prompt, ids, len(own_text) - own_start)
 
-    def ids(self, row: Row, reply: str) -> Ids:
-        """Of a reply that came as text, with no stop token."""
+    def ids(self, row: Row, response: str) -> Ids:
+        """Of a response that came as text, with no stop token."""
         lead = "" if self.renderer.chat or isinstance(row.prompt, str) else " "
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return self.renderer.tokenizer(lead + reply, **options)["input_ids"]
+        return self.renderer.tokenizer(lead + response, **options)["input_ids"]
 
-    def without_tail(self, row: Row, prompt: Ids, reply: Ids, characters: int) -> Ids:
-        """The tokens before a reply's last `characters`.
+    def without_tail(self, row: Row, prompt: Ids, response: Ids, characters: int) -> Ids:
+        """The tokens before a response's last `characters`.
 
         Cutting the text would not do: GPT-2 has one token for a blank line that ends a text, and two for any other.
         """
-        kept = len(self.text(row, prompt, reply)) - characters
-        return reply[: bisect_right(range(len(reply)), kept, key=lambda n: len(self.text(row, prompt, reply[: n + 1])))]
+        kept = len(self.text(row, prompt, response)) - characters
+        return response[
+            : bisect_right(range(len(response)), kept, key=lambda n: len(self.text(row, prompt, response[: n + 1])))
+        ]
 
 
 class KeepingSampler(Sampler):

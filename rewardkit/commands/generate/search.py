@@ -1,4 +1,4 @@
-"""Beam search over the steps of a reply, under any reward."""
+"""Beam search over the steps of a response, under any reward."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +14,9 @@ from rewardkit.preference.rows import Row
 if TYPE_CHECKING:
     from rewardkit.commands.generate.sampling import Sampler
 
-Reply = dict[str, Any]
-#: Gives each reply its "score", and that of its "last_step".
-Scoring = Callable[[Sequence[tuple[Row, list[Reply]]]], list[list[Reply]]]
+Response = dict[str, Any]
+#: Gives each response its "score", and that of its "last_step".
+Scoring = Callable[[Sequence[tuple[Row, list[Response]]]], list[list[Response]]]
 #: Generators stop at tokens and not at text, so a step is sampled in pieces of this length until the next begins.
 STRIDE = 48
 
@@ -26,43 +26,43 @@ class Beam:
     ids: list[int] = field(default_factory=list)  # as sampled, and never encoded again
     steps: int = 0
     is_over: bool = False
-    reply: Reply = field(default_factory=dict)
+    response: Response = field(default_factory=dict)
 
 
 @dataclass
 class Tree:
-    """The search for one prompt's replies."""
+    """The search for one prompt's responses."""
 
     row: Row
     request: Request
     growing: list[Beam]
-    over: list[Reply] = field(default_factory=list)
+    over: list[Response] = field(default_factory=list)
     notes: list[tuple[str, str | None]] = field(default_factory=list)
 
     def keep_the_best(self, candidates: list[Beam]) -> None:
-        """A reply that is over keeps its place, so the beam narrows."""
-        usable = [beam for beam in candidates if not beam.reply["failure"]]
+        """A response that is over keeps its place, so the beam narrows."""
+        usable = [beam for beam in candidates if not beam.response["failure"]]
         for beam in candidates:
-            if beam.reply["failure"]:
-                self.notes.append(("candidate steps not generated", beam.reply["failure"]))
-            elif "reason" in beam.reply and beam.reply["score"] is None:
-                self.notes.append(("candidate steps not scored, and ranked last", beam.reply["reason"]))
-        if len({beam.reply["text"] for beam in usable}) > 1 and len(set(map(_merit, usable))) == 1:
+            if beam.response["failure"]:
+                self.notes.append(("candidate steps not generated", beam.response["failure"]))
+            elif "reason" in beam.response and beam.response["score"] is None:
+                self.notes.append(("candidate steps not scored, and ranked last", beam.response["reason"]))
+        if len({beam.response["text"] for beam in usable}) > 1 and len(set(map(_merit, usable))) == 1:
             self.notes.append(("steps chosen blindly, as all candidates tied", None))
-        kept = sorted(candidates, key=lambda it: (not it.reply["failure"], _merit(it)), reverse=True)
+        kept = sorted(candidates, key=lambda it: (not it.response["failure"], _merit(it)), reverse=True)
         del kept[len(self.growing) :]
-        self.over += [dict(beam.reply) for beam in kept if beam.is_over]
+        self.over += [dict(beam.response) for beam in kept if beam.is_over]
         self.growing = [beam for beam in kept if not beam.is_over]
 
 
 def _merit(beam: Beam) -> tuple[float, ...]:
     """After one weak step a minimum is the same for every candidate, so the newest step breaks a tie."""
-    return tuple(-math.inf if (it := beam.reply.get(name)) is None else it for name in ("score", "last_step"))
+    return tuple(-math.inf if (it := beam.response.get(name)) is None else it for name in ("score", "last_step"))
 
 
-def _key(reply: Reply) -> tuple[Any, ...]:
+def _key(response: Response) -> tuple[Any, ...]:
     """All that a reward is told of it."""
-    return reply["text"], reply["failure"], reply["finished"], reply.get("tokens")
+    return response["text"], response["failure"], response["finished"], response.get("tokens")
 
 
 class Search:
@@ -71,19 +71,19 @@ class Search:
         self.settings, self.sampler, self.score = settings, sampler, score
         self.limit = settings.max_new_tokens
 
-    def __call__(self, prompts: Sequence[tuple[Row, Request]]) -> list[list[Reply]]:
-        """Each prompt's scored replies. The first holds the search's "notes"."""
+    def __call__(self, prompts: Sequence[tuple[Row, Request]]) -> list[list[Response]]:
+        """Each prompt's scored responses. The first holds the search's "notes"."""
         trees = [Tree(row, request, [Beam()] * request.count) for row, request in prompts]
         for depth in count():
             if not (going := [tree for tree in trees if tree.growing]):
                 break
             candidates = self._next_steps(going, depth)
             # Equal texts are scored once.
-            texts = [{_key(it.reply): dict(it.reply) for it in own} for own in candidates]
+            texts = [{_key(it.response): dict(it.response) for it in own} for own in candidates]
             scored = self.score([(tree.row, list(own.values())) for tree, own in zip(going, texts, strict=True)])
-            for tree, own, replies in zip(going, candidates, scored, strict=True):
-                known = {_key(it): it for it in replies}
-                tree.keep_the_best([replace(it, reply=known[_key(it.reply)] | it.reply) for it in own])
+            for tree, own, responses in zip(going, candidates, scored, strict=True):
+                known = {_key(it): it for it in responses}
+                tree.keep_the_best([replace(it, response=known[_key(it.response)] | it.response) for it in own])
         for tree in trees:
             tree.over[0]["notes"] = tree.notes
         return [tree.over for tree in trees]
@@ -121,7 +121,7 @@ class Search:
     def _ended(self, tree: Tree, start: Beam, ids: list[int], one: Completion) -> Beam | None:
         """None while the step goes on."""
         if one.failure:
-            return Beam(is_over=True, reply={"text": "", "finished": False, "failure": one.failure})
+            return Beam(is_over=True, response={"text": "", "finished": False, "failure": one.failure})
         limit, row, prompt = self.limit, tree.row, tree.request.prompt
         finished, ids = one.finished and len(ids) <= limit, ids[:limit]
         text = self.sampler.text(row, prompt, ids)
@@ -130,12 +130,12 @@ class Search:
             kept = self.sampler.without_tail(row, prompt, ids, len(text) - places[steps][0])
             # One token may hold a separator and text on both its sides.
             if len(start.ids) < len(kept) < limit and len(self.sampler.text(row, prompt, kept)) >= places[steps - 1][1]:
-                return Beam(kept, steps, False, self._reply(prompt, text[: places[steps - 1][1]], len(kept), False))
+                return Beam(kept, steps, False, self._response(prompt, text[: places[steps - 1][1]], len(kept), False))
             return self._ended(tree, replace(start, steps=steps), ids, replace(one, finished=finished))
         if finished or len(ids) == limit:
-            return Beam(ids, steps, True, self._reply(prompt, text, len(ids), finished))
+            return Beam(ids, steps, True, self._response(prompt, text, len(ids), finished))
         return None
 
-    def _reply(self, prompt: list[int], text: str, tokens: int, finished: bool) -> Reply:
-        reply = {"text": text, "finished": finished, "failure": None, "tokens": tokens}
-        return reply | self.sampler.parts(prompt, text)
+    def _response(self, prompt: list[int], text: str, tokens: int, finished: bool) -> Response:
+        response = {"text": text, "finished": finished, "failure": None, "tokens": tokens}
+        return response | self.sampler.parts(prompt, text)

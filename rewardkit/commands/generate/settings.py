@@ -23,16 +23,16 @@ class GenerateSettings(CallingSettings, ChatSettings, DataSettings):
     reward: Any = Field(None, description=REWARD_HELP)
     write: Literal["lists", "best", "pairs", "vote"] = Field(
         "lists",
-        description="For each prompt: all its replies, the best one, the best and the worst as a pair, "
+        description="For each prompt: all its responses, the best one, the best and the worst as a pair, "
         "or the best of those whose final answer wins a vote.",
     )
     vote_weight: Literal["score", "sigmoid", "equal"] = Field(
-        "score", description="What a reply's vote weighs. sigmoid is for rewards that can be negative."
+        "score", description="What a response's vote weighs. sigmoid is for rewards that can be negative."
     )
     search: bool = Field(False, description="Write step by step, and keep the --group-size best beginnings each time.")
     branches: int = Field(4, ge=2, description="In a search, the next steps that are tried after each beginning.")
     separator: str = Field(BLANK_LINE, description="In a search, the regular expression that stands between steps.")
-    group_size: int = Field(1, ge=1, description="Replies for each prompt.")
+    group_size: int = Field(1, ge=1, description="Responses for each prompt.")
     max_new_tokens: int | None = Field(
         None, ge=1, description=f"{SAMPLED_TOKENS_HELP} A hosted model gets 256, or 16,384 if it reasons."
     )
@@ -59,9 +59,9 @@ class GenerateSettings(CallingSettings, ChatSettings, DataSettings):
         if not self.search:
             self.refuse_unused(["branches", "separator"], "without `search`")
         elif self.reward is None:
-            raise ValueError("`search` needs a `reward` that can score the beginning of a reply.")
+            raise ValueError("`search` needs a `reward` that can score the beginning of a response.")
         elif self.generator == "openai":
-            raise ValueError("`search` goes on from half a reply, which such a server cannot. Choose vllm-server.")
+            raise ValueError("`search` goes on from half a response, which such a server cannot. Choose vllm-server.")
         checked_separator(self.separator)
         if self.generator == "openai":
             self.refuse_unused(["tokenizer", "max_length", "chat_template", "trust_remote_code"], "on such a server")

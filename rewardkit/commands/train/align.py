@@ -40,7 +40,7 @@ def align(algorithm: str, *, model: Any, data: Any, output: Any, **settings: Any
         assert isinstance(chosen, OfflineSettings)
         return offline.prepare(setup, chosen, trainer, calls)
 
-    run = published(chosen, lambda: run_training(command, chosen, chosen.objection_to, prepare))
+    run = published(chosen, lambda: run_training(command, chosen, chosen.validate_row, prepare))
     if not chosen.dry_run:
         return run
     summary = run.summary | calls.summary()

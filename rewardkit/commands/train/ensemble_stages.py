@@ -16,7 +16,7 @@ from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import MANIFEST, read_yaml
 from rewardkit.engine.artifacts import staging
 from rewardkit.engine.distributed import processes
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.rows import Row
 from rewardkit.preference.settings import DataSettings
@@ -31,7 +31,7 @@ _OF_THE_DATA = {*DataSettings.model_fields, "eval_data", "eval_fraction", "eval_
 class Stages:
     """A stage that is finished is not done again, and one that was stopped goes on."""
 
-    def __init__(self, settings: RewardModelSettings, rows: Spool[Row]) -> None:
+    def __init__(self, settings: RewardModelSettings, rows: DiskDataset[Row]) -> None:
         self.settings, self.rows, self.path, self.team = settings, rows, Path(settings.output), processes.join()
         self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _OF_THE_WHOLE}
         if settings.ensemble == "adapters":
@@ -66,7 +66,7 @@ class Stages:
     def heads(self) -> None:
         first, targets = self.train("stages/first").output, self.path / "stages" / "targets.jsonl"
         if not self.team.gather(targets.exists())[0]:
-            labelled = Spool(self._labelled_by(load(first, **self.options)))
+            labelled = DiskDataset(self._labelled_by(load(first, **self.options)))
             self._once(targets, partial(write_rows, records=labelled))
         shared = {
             name: self.given[name] for name in self.given.keys() & BrmeSettings.model_fields.keys() - _OF_THE_DATA
@@ -82,7 +82,7 @@ class Stages:
                 first, second = scores[better].value, scores[worse].value
                 if first is None or second is None:
                     raise ScoringError(f"{row.where}: {scores[better].reason or scores[worse].reason}. Remove the row.")
-                sides = {"chosen": row.replies[better], "rejected": row.replies[worse]}
+                sides = {"chosen": row.responses[better], "rejected": row.responses[worse]}
                 yield own_layout.record(row, sides | {"p_chosen": win_probability(teacher, first - second)})
 
     def _once(self, path: Path, write: Callable[[Path], Any]) -> None:
@@ -94,7 +94,7 @@ class Stages:
         chosen = kind.parse(settings | {"output": (output := self.path / name)}, "train-rm")
         if chosen.dry_run or not (output / MANIFEST).exists():
             log.info(f"\n{name}")
-            run = run_training("train-rm", chosen, chosen.objection_to, chosen.prepare)
+            run = run_training("train-rm", chosen, chosen.validate_row, chosen.prepare)
         else:
             run = Run(read_yaml(output / "summary.json"), [], output)
         self.summaries[name] = {key: run.summary.get(key) for key in ("model", "steps", "data", "after", "warnings")}

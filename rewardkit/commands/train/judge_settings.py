@@ -17,7 +17,7 @@ class JudgeTrainSettings(TrainSettings):
     rubric: str | None = Field(None, description="What the judge is told to look for.")
     show_reasoning: bool = Field(False, description="Let the judge read a response's reasoning, as well as its answer.")
     openers: float = Field(
-        0.0, ge=0, le=1, description="Add a bare opener, as a bad reply, for this share of the rows. 0.125 is usual."
+        0.0, ge=0, le=1, description="Add a bare opener, as a bad response, for this share of the rows. 0.125 is usual."
     )
     max_eval_rows: int | None = Field(200, ge=1, description="Check each stage on at most this many held-out rows.")
     learning_rate: float | None = Field(None, ge=0, description="For SFT. By default chosen from the model's size.")

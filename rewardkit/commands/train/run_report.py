@@ -6,13 +6,13 @@ from typing import Any
 from rewardkit.commands.outputs import write_rows
 from rewardkit.core.storage.files import read_json_lines, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
-from rewardkit.reports.summaries import Facts
+from rewardkit.reports.summaries import SummaryRows
 
 
 def write_report(
     folder: RunFolder,
     summary: dict[str, Any],
-    facts: Facts,
+    facts: SummaryRows,
     kind: str,
     stages: Mapping[str, str] | None = None,
     tables: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,

@@ -20,7 +20,7 @@ from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import processes
 from rewardkit.preference.curation.agreement import Agreement
 from rewardkit.preference.curation.split import spread
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
@@ -41,7 +41,7 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
     with collected_warnings() as warnings:
         keep_own_defaults(settings)
         folder = RunFolder(path, "train-rm", settings.plain(), settings.free_on_resume, settings.overwrite)
-        rows, held_out = read_data(Reader(settings, settings.objection_to), settings)
+        rows, held_out = read_data(Reader(settings, settings.validate_row), settings)
         folder.check_data(fingerprint(rows, held_out))
         stages = Stages(settings, rows)
         # It finds what is wrong with the model or the rows before an earlier run is replaced.
@@ -74,13 +74,13 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
     return Run(summary, summaries.ensemble(summary), path)
 
 
-def _ensemble(stages: Stages, rows: Spool[Row]) -> tuple[Plain, Plain, Plain]:
+def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:
     """The manifest; how well the whole agrees with the rows; and how well each member does."""
     settings = stages.settings
     combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
     manifest = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members, "combine": combine}
     ensemble = plan_trained(stages.path, manifest, stages.options, Origin())(Rule(combine))
-    heard = list(processes.shared_out("scoring", partial(_heard, ensemble), rows, len(rows), stages.team))
+    heard = list(processes.map_with_progress("scoring", partial(_heard, ensemble), rows, len(rows), stages.team))
     ensemble.measure(heard)
     if all(len({score.value for score in scores}) == 1 for own in heard for scores in own):
         log.warning("the members came out the same, as neither a new head nor the order of the data set them apart")
@@ -96,7 +96,7 @@ def _heard(ensemble: Ensemble, rows: Sequence[Row]) -> list[list[Sequence[Score]
     return ensemble.hear([row.samples() for row in rows])
 
 
-def _average(stages: Stages, rows: Spool[Row]) -> tuple[Plain, Plain, Plain]:
+def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:
     folder = stages.path / "model"
     values = [
         [it.value for it in own]
@@ -108,7 +108,7 @@ def _average(stages: Stages, rows: Spool[Row]) -> tuple[Plain, Plain, Plain]:
     return manifest, _agreement(rows, values), {it.replace("s/", "_"): stages.summaries[it]["after"] for it in members}
 
 
-def _agreement(rows: Spool[Row], values: list[list[float | None]]) -> Plain:
+def _agreement(rows: DiskDataset[Row], values: list[list[float | None]]) -> Plain:
     agreement = Agreement()
     for row, own in zip(rows, values, strict=True):
         agreement.add_all(row, own)

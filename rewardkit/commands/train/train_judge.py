@@ -31,10 +31,10 @@ from rewardkit.engine.settings import TrainSettings
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.judges import training_examples
 from rewardkit.judges.settings import JudgeSettings
-from rewardkit.judges.training_examples import VERDICT_TOKENS, Lesson
+from rewardkit.judges.training_examples import VERDICT_TOKENS, TrainingExample
 from rewardkit.preference.curation.split import thin_out
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.readers.formats import read_file
 from rewardkit.preference.rows import Row, fingerprint
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 KEY_PROMPTS = 20
 _NEEDS = {
     "pairwise": "a pairwise judge learns from pairs with a label",
-    "reference": "a reference judge learns from a reply, its `reference` and a true or false `label`",
+    "reference": "a reference judge learns from a response, its `reference` and a true or false `label`",
 }
 _NOT_FOR_STAGES = {
     *DataSettings.model_fields,
@@ -57,7 +57,10 @@ _OF_A_STAGE = {*LOGS, MANIFEST, RECORD, "report.html", "README.md", "summary.jso
 
 
 def train_judge(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
-    """Teach a small model to judge, from pairs or from replies marked against a reference. `load` opens the result."""
+    """Teach a small model to judge, from pairs or from responses marked against a reference.
+
+    `load` opens the result.
+    """
     chosen = JudgeTrainSettings.parse({"model": model, "data": data, "output": output, **settings}, "judge train")
     return published(chosen, lambda: _train(chosen))
 
@@ -67,19 +70,19 @@ def _train(chosen: JudgeTrainSettings) -> Run:
     with collected_warnings() as warnings:
         keep_own_defaults(chosen)
         folder = RunFolder(path, "judge train", chosen.plain(), chosen.free_on_resume, chosen.overwrite)
-        mode, rows, held_out, tally = _read(chosen)
+        mode, rows, held_out, drop_counts = _read(chosen)
         folder.check_data(fingerprint(rows, held_out))
         spec = training_examples.taught_spec(mode, chosen.rubric) | (
             {"show_reasoning": True} if chosen.show_reasoning else {}
         )
         taught = training_examples.lessons(rows, JudgeSettings.parse(spec, "judge train"), chosen.openers, chosen.seed)
-        examples = _that_fit(taught, _renderer(chosen, folder), tally)
+        examples = _that_fit(taught, _renderer(chosen, folder), drop_counts)
         if chosen.dry_run:
             return align("sft", data=list(examples), output=path / "stages" / "sft", **_for_stages(chosen))
         team = processes.join()
         team.wait()
         folder.begin({"mode": mode}, {})
-        course = Course(
+        course = LossConfig(
             chosen, spec | {"max_new_tokens": VERDICT_TOKENS}, thin_out(held_out, chosen.max_eval_rows), team
         )
         last = course.stage("sft", examples)
@@ -92,7 +95,7 @@ def _train(chosen: JudgeTrainSettings) -> Run:
     summary = {
         **{"command": "judge train", "mode": mode},
         **{"model": course.stages["sft"]["model"], "stages": course.stages, "own_verdicts": course.own_verdicts},
-        "data": counts | {"held_out": len(held_out), "notes": tally.plain() | course.tally.plain()},
+        "data": counts | {"held_out": len(held_out), "notes": drop_counts.plain() | course.drop_counts.plain()},
         **{"seconds": time.perf_counter() - began, "warnings": warnings},
     }
     if team.is_main:
@@ -101,7 +104,7 @@ def _train(chosen: JudgeTrainSettings) -> Run:
     return Run(summary, judge_summaries.training(summary), path)
 
 
-def _read(settings: JudgeTrainSettings) -> tuple[str, Spool[Row], Spool[Row], Tally]:
+def _read(settings: JudgeTrainSettings) -> tuple[str, DiskDataset[Row], DiskDataset[Row], DropCounts]:
     mode: str | None = settings.mode
 
     def objection(row: Row) -> str | None:
@@ -113,8 +116,10 @@ def _read(settings: JudgeTrainSettings) -> tuple[str, Spool[Row], Spool[Row], Ta
     reader = Reader(settings, objection)
     parts = read_data(reader, settings)
     assert mode
-    rows, held_out = (Spool(it for row in part for it in training_examples.judgements(row, mode)) for part in parts)
-    return mode, rows, held_out, reader.tally
+    rows, held_out = (
+        DiskDataset(it for row in part for it in training_examples.judgements(row, mode)) for part in parts
+    )
+    return mode, rows, held_out, reader.drop_counts
 
 
 def _renderer(settings: JudgeTrainSettings, folder: RunFolder) -> "PolicyRenderer":
@@ -127,20 +132,22 @@ def _renderer(settings: JudgeTrainSettings, folder: RunFolder) -> "PolicyRendere
     return renderer_for(source, max_length, source.uses_chat_template(settings))
 
 
-def _that_fit(examples: Iterator[Lesson], renderer: "PolicyRenderer", tally: Tally) -> Spool[Lesson]:
+def _that_fit(
+    examples: Iterator[TrainingExample], renderer: "PolicyRenderer", drop_counts: DropCounts
+) -> DiskDataset[TrainingExample]:
     """A prompt that was cut would teach a verdict on what the judge cannot see."""
-    kept = Spool[Lesson]()
+    kept = DiskDataset[TrainingExample]()
     for example in examples:
-        if renderer.encode_prompt(example["prompt"], example, VERDICT_TOKENS).cut:
-            tally.add("examples dropped, as they are longer than max_length", example["row"])
+        if renderer.encode_prompt(example["prompt"], example, VERDICT_TOKENS).is_truncated:
+            drop_counts.add("examples dropped, as they are longer than max_length", example["row"])
         else:
             kept.append(example)
     if not len(kept):
-        raise InputError(f"nothing is left to train on: {'; '.join(tally.lines())}. Raise --max-length.")
+        raise InputError(f"nothing is left to train on: {'; '.join(drop_counts.lines())}. Raise --max-length.")
     return kept
 
 
-def _asking(example: Lesson) -> Lesson:
+def _asking(example: TrainingExample) -> TrainingExample:
     return {name: example[name] for name in ("prompt", KWARGS) if name in example}
 
 
@@ -149,18 +156,22 @@ def _for_stages(settings: JudgeTrainSettings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in shared} | {"eval_fraction": 0, "report_samples": 0}
 
 
-class Course:
+class LossConfig:
     """A stage that is finished is not done again, and one that was stopped goes on."""
 
     def __init__(
-        self, settings: JudgeTrainSettings, spec: dict[str, Any], held_out: Spool[Row], team: processes.Team
+        self,
+        settings: JudgeTrainSettings,
+        spec: dict[str, Any],
+        held_out: DiskDataset[Row],
+        team: processes.ProcessGroup,
     ) -> None:
         self.settings, self.spec, self.held_out, self.team = settings, spec, held_out, team
-        self.folder, self.tally = Path(settings.output) / "stages", Tally("held-out ")
+        self.folder, self.drop_counts = Path(settings.output) / "stages", DropCounts("held-out ")
         self.stages: dict[str, dict[str, Any]] = {}
         self.own_verdicts: dict[str, int] | None = None
 
-    def stage(self, algorithm: str, examples: Spool[Lesson], **changes: Any) -> Path:
+    def stage(self, algorithm: str, examples: DiskDataset[TrainingExample], **changes: Any) -> Path:
         run, data = self.folder / algorithm, self._written(f"{algorithm}.jsonl", examples)
         if not (run / MANIFEST).exists():
             align(algorithm, data=data, output=run, **_for_stages(self.settings) | changes)
@@ -173,18 +184,18 @@ class Course:
         self.stages[algorithm] = {"model": done["model"], "steps": done["steps"], "check": self._check(run)}
         return run
 
-    def mistakes(self, run: Path, examples: Spool[Lesson]) -> Spool[Lesson]:
+    def mistakes(self, run: Path, examples: DiskDataset[TrainingExample]) -> DiskDataset[TrainingExample]:
         """The right verdict against a wrong one that the model gave."""
         settings, output = self.settings, self.folder / "verdicts.jsonl"
         most = min(len(examples), settings.dpo_examples or (settings.max_steps or len(examples)) * settings.batch_size)
         asked = [n * len(examples) // most for n in range(most)]
-        prompts = self._written("asked.jsonl", Spool(_asking(examples[n]) | {"example": n} for n in asked))
+        prompts = self._written("asked.jsonl", DiskDataset(_asking(examples[n]) | {"example": n} for n in asked))
         if not output.exists():
             generate(
                 **{"model": run, "data": prompts, "output": output, "max_new_tokens": VERDICT_TOKENS},
                 **settings.model_dump(include={"group_size", "seed", "max_length", "precision", "trust_remote_code"}),
             )
-        pairs = Spool[Lesson]()
+        pairs = DiskDataset[TrainingExample]()
         for _, record in read_file(output):
             example = examples[record["example"]]
             if wrong := [own for own in record["responses"] if Sample("", own).answer.strip() != example["response"]]:
@@ -192,7 +203,7 @@ class Course:
         self.own_verdicts = {"examples": most, "mistaken": len(pairs)}
         return pairs
 
-    def _written(self, name: str, records: Spool[Lesson]) -> Path:
+    def _written(self, name: str, records: DiskDataset[TrainingExample]) -> Path:
         self.team.wait()
         if self.team.is_main:
             write_rows(self.folder / name, records)
@@ -206,7 +217,7 @@ class Course:
             return None
         options = self.settings.model_dump(include={"precision", "trust_remote_code"})
         try:
-            return measure(load(run, **options), self.held_out, KEY_PROMPTS, self.team, self.tally)[0]
+            return measure(load(run, **options), self.held_out, KEY_PROMPTS, self.team, self.drop_counts)[0]
         except ScoringError as error:
             log.warning(f"on the held-out rows after {run.name.upper()}, {error}")
             return None

@@ -26,8 +26,8 @@ from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import launch
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.preference.curation import split
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.own_layout import records
 from rewardkit.preference.reader import Reader, Requirement
 from rewardkit.preference.rows import Row, fingerprint
@@ -58,11 +58,11 @@ def run_training(command: str, settings: TrainSettings, requirement: Requirement
         from rewardkit.engine.kernels.allocator import free_device
         from rewardkit.engine.training.setup import Setup
 
-        setup = Setup(settings, rows, split.thin_out(held_out, settings.max_eval_rows), reader.tally, folder)
-        cluster = setup.cluster
+        setup = Setup(settings, rows, split.thin_out(held_out, settings.max_eval_rows), reader.drop_counts, folder)
+        distributed = setup.distributed
         try:
             with (
-                explaining_out_of_memory(TrainingError, partial(_memory_advice, settings, cluster.size)),
+                explaining_out_of_memory(TrainingError, partial(_memory_advice, settings, distributed.size)),
                 setup.resources,
             ):
                 prepared = prepare(setup)
@@ -77,15 +77,15 @@ def run_training(command: str, settings: TrainSettings, requirement: Requirement
                 log.info(f"memory: {summaries.memory_plan(memory)}")
                 outcome = _train(setup, prepared, held_out, summary, until_finished)
         finally:
-            cluster.dismiss()
+            distributed.release_sharded()
             setup.before_training.clear()
             free_device()
         summary |= {"seconds": time.perf_counter() - began, "warnings": warnings}
-        if cluster.is_main:
+        if distributed.is_main:
             write_report(folder, summary, summaries.training(summary), outcome.manifest["kind"], tables=outcome.tables)
             write_manifest(folder.path, outcome.manifest)
             remove_checkpoints(folder.path)
-        cluster.wait()
+        distributed.wait()
     return Run(summary, summaries.training(summary), folder.path)
 
 
@@ -95,18 +95,18 @@ def keep_own_defaults(settings: TrainSettings) -> None:
         settings.take_format_1_defaults()
 
 
-def read_data(reader: Reader, settings: TrainSettings) -> tuple[Spool[Row], Spool[Row]]:
+def read_data(reader: Reader, settings: TrainSettings) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
     """(training rows, held-out rows) of the run that is open in `settings.output`, which records their prompts."""
     folder = open_run(Path(settings.output))
     is_format_1 = folder.began_in_format == 1
-    rows = reader.spool(settings.data)
+    rows = reader.read_to_disk(settings.data)
     if settings.eval_data is None:
         key = split.format_1_key if is_format_1 else split.PROMPT_KEY
         rows, held_out = split.hold_out(rows, settings.eval_fraction, key)
     else:
-        held_out = reader.spool(settings.eval_data, for_testing=True)
+        held_out = reader.read_to_disk(settings.eval_data, for_testing=True)
         if not is_format_1:
-            held_out = _without_training_prompts(held_out, rows, reader.tally)
+            held_out = _without_training_prompts(held_out, rows, reader.drop_counts)
     if is_format_1:
         split.warn_of_overlap(rows, held_out)
     folder.trains(settings.model, (row.prompt_key for row in rows))
@@ -120,12 +120,14 @@ def read_data(reader: Reader, settings: TrainSettings) -> tuple[Spool[Row], Spoo
     return rows, held_out
 
 
-def _without_training_prompts(evaluated: Spool[Row], rows: Spool[Row], tally: Tally) -> Spool[Row]:
+def _without_training_prompts(
+    evaluated: DiskDataset[Row], rows: DiskDataset[Row], drop_counts: DropCounts
+) -> DiskDataset[Row]:
     """If that would leave none, as in a task with a fixed set of prompts, all stay and are not called held-out."""
     unseen, seen = split.unseen_and_seen(evaluated, rows)
     reason = "evaluation rows left out, as the training data has their prompt" if len(unseen) else summaries.ALL_SEEN
     for row in seen:
-        tally.add(reason, row.where)
+        drop_counts.add(reason, row.where)
     if len(unseen):
         return unseen
     log.warning("the training data has every prompt of --eval-data, so no figure of this run is a held-out one")
@@ -164,9 +166,9 @@ def _overview(setup: "Setup", prepared: "Prepared", held_out: int) -> dict[str, 
         raise InputError("`router_aux_loss_coef` has no effect, as the model declares no such loss. Remove it.")
     if setup.device.type == "cpu" and (settings.offload_optimizer or getattr(settings, "offload_frozen", False)):
         log.warning("offloading saves nothing without a GPU")
-    for line in setup.tally.lines() + setup.held_out_tally.lines():
+    for line in setup.drop_counts.lines() + setup.held_out_drop_counts.lines():
         log.info(line)
-    notes = setup.tally.plain() | setup.held_out_tally.plain()
+    notes = setup.drop_counts.plain() | setup.held_out_drop_counts.plain()
     return {
         "format_version": SUMMARY_VERSION,
         "command": setup.folder.command,
@@ -178,7 +180,7 @@ def _overview(setup: "Setup", prepared: "Prepared", held_out: int) -> dict[str, 
 
 
 def _train(
-    setup: "Setup", prepared: "Prepared", held_out: Spool[Row], summary: dict[str, Any], until_finished: ExitStack
+    setup: "Setup", prepared: "Prepared", held_out: DiskDataset[Row], summary: dict[str, Any], until_finished: ExitStack
 ) -> "Outcome":
     """Every model lives inside this call, so its memory is free afterwards."""
     from rewardkit.engine.models.export import save_heads
@@ -186,18 +188,18 @@ def _train(
     from rewardkit.engine.training.schedule import Schedule
     from rewardkit.engine.training.stopping import noting_signals
 
-    settings, cluster, folder = setup.settings, setup.cluster, setup.folder
-    cluster.check_shared(folder.path)
+    settings, distributed, folder = setup.settings, setup.distributed, setup.folder
+    distributed.check_shared(folder.path)
     training = prepared.start()
     schedule = Schedule(settings, len(prepared.needs.data))
     rate = settings.learning_rate_for(training.method.network.weight_count)
     loop = Loop(training.method, schedule, rate, setup.strategy)
     log.info(
         f"{schedule.steps:,} steps at learning rate {rate:g}, "
-        f"in {setup.precision} on {cluster.device.type}, {summary['strategy']}"
+        f"in {setup.precision} on {distributed.device.type}, {summary['strategy']}"
     )
     automatic = {"learning_rate": rate, "warmup_steps": schedule.warmup_steps, "eval_every": schedule.eval_every}
-    cluster.wait()
+    distributed.wait()
     folder.begin(
         setup.automatic | automatic,
         {
@@ -207,13 +209,13 @@ def _train(
             "memory": summaries.memory_plan(setup.memory),
         },
     )
-    if cluster.is_main and len(held_out) and settings.eval_data is None:
+    if distributed.is_main and len(held_out) and settings.eval_data is None:
         write_rows(folder.path / "held_out.jsonl", records(held_out))
-    cluster.wait()
+    distributed.wait()
     for work in setup.before_training:
         work()
     done, tracking = loop.resume(folder), None
-    if settings.track and cluster.is_main:
+    if settings.track and distributed.is_main:
         from rewardkit.engine.training.tracking import Tracking
 
         tracking = Tracking(settings.track, folder, done, lambda step: step == 1 or schedule.evaluates(step))
@@ -224,11 +226,13 @@ def _train(
     if tracking:
         tracking.show(outcome.tables)
     setup.save(training.method.network, folder.path / FINAL_MODEL)
-    if cluster.is_main:
+    if distributed.is_main:
         if outcome.heads:
             save_heads(outcome.heads, folder.path / FINAL_MODEL)
         move_up(folder.path / FINAL_MODEL)
-    evaluations = cluster.gather(read_json_lines(folder.path / "evaluations.jsonl") if cluster.is_main else [])[0]
+    evaluations = distributed.gather(read_json_lines(folder.path / "evaluations.jsonl") if distributed.is_main else [])[
+        0
+    ]
     summary |= {
         "paths": setup.paths,
         "before": next((line for line in evaluations if line["step"] == 0), {}),

@@ -114,7 +114,7 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Planned:
+class RewardBuilder:
     """A reward that has been checked. Call it to build it."""
 
     build: Builder
@@ -137,14 +137,14 @@ class Spec(Settings):
     name: str | None = Field(None, description="What the reward is called in parts and reports.")
 
     @abstractmethod
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         """Check all that can be checked cheaply, and return what builds the reward."""
 
 
 class FunctionSpec(Spec):
     path: str
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         source, _, name = self.path.rpartition(":")
         if not source:
             raise InputError(f"{self.path!r} names no function. Write it as file.py:name or module:name.")
@@ -156,11 +156,11 @@ class SumSpec(Spec):
     members: list[Any] = Field(min_length=1)
     weights: list[float] | None = None
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         weights = [1.0] * len(self.members) if self.weights is None else self.weights
         if len(weights) != len(self.members):
             raise InputError(f"a sum has {len(self.members)} members and {len(weights)} weights. Give one for each.")
-        members = [plan(member, origin) for member in self.members]
+        members = [reward_builder(member, origin) for member in self.members]
         return lambda: Sum([build() for build in members], weights)
 
 
@@ -170,8 +170,11 @@ class GateSpec(Spec):
     otherwise: float
     threshold: float | None = None
 
-    def plan(self, origin: Origin) -> Builder:
-        reward, checks = plan(self.reward, origin), [plan(check, origin) for check in self.must_pass]
+    def builder(self, origin: Origin) -> Builder:
+        reward, checks = (
+            reward_builder(self.reward, origin),
+            [reward_builder(check, origin) for check in self.must_pass],
+        )
         return lambda: gate(
             reward(), must_pass=[build() for build in checks], otherwise=self.otherwise, threshold=self.threshold
         )
@@ -182,16 +185,18 @@ class ByTaskSpec(Spec):
     column: str = "task"
     otherwise: Any = None
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         rewards = {str(task): _plan_or_constant(spec, origin) for task, spec in self.rewards.items()}
         rest = None if self.otherwise is None else _plan_or_constant(self.otherwise, origin)
         return lambda: ByTask({task: build() for task, build in rewards.items()}, self.column, rest() if rest else None)
 
 
-def _plan_or_constant(spec: Any, origin: Origin) -> Planned:
+def _plan_or_constant(spec: Any, origin: Origin) -> RewardBuilder:
     """A number serves a task that has no judge to pass."""
     return (
-        plan(lambda sample: spec, origin, {"name": f"{spec}"}) if isinstance(spec, int | float) else plan(spec, origin)
+        reward_builder(lambda sample: spec, origin, {"name": f"{spec}"})
+        if isinstance(spec, int | float)
+        else reward_builder(spec, origin)
     )
 
 
@@ -202,10 +207,10 @@ def load(spec: Any, **options: Any) -> Reward:
     "module:name", a function of one Sample, a Reward, a server's address, or a dict or YAML or JSON file whose `type`
     chooses among these. `options` are further keys of the spec: `load(classifier, label="POSITIVE")`.
     """
-    return plan(spec, Origin(), options)()
+    return reward_builder(spec, Origin(), options)()
 
 
-def plan(spec: Any, origin: Origin | None = None, options: Mapping[str, Any] | None = None) -> Planned:
+def reward_builder(spec: Any, origin: Origin | None = None, options: Mapping[str, Any] | None = None) -> RewardBuilder:
     origin, options = (origin or Origin()).deeper(), options or {}
     if isinstance(spec, os.PathLike):
         spec = os.fspath(spec)
@@ -226,7 +231,7 @@ def plan(spec: Any, origin: Origin | None = None, options: Mapping[str, Any] | N
     if unknown := options.keys() - {"name"}:
         raise InputError(f"a function or Reward takes no option but `name`, and got: {', '.join(sorted(unknown))}")
     reward = as_reward(spec)
-    return Planned(lambda: reward, options.get("name"))
+    return RewardBuilder(lambda: reward, options.get("name"))
 
 
 def _expand(text: str, origin: Origin) -> Any:
@@ -241,7 +246,7 @@ def _expand(text: str, origin: Origin) -> Any:
     return {"type": "model", "path": text}
 
 
-def _plan_file(options: dict[str, Any], origin: Origin) -> Planned:
+def _plan_file(options: dict[str, Any], origin: Origin) -> RewardBuilder:
     if not isinstance(name := options.pop("path", None), str | os.PathLike):
         raise InputError("a reward of type file needs the `path` of a spec.")
     path = Path(origin.locate(os.fspath(name)))
@@ -252,7 +257,7 @@ def _plan_file(options: dict[str, Any], origin: Origin) -> Planned:
     try:
         if not isinstance(content, str | dict | list):
             raise InputError("it holds no spec. Write one, such as `type: length`.")
-        return plan(content, replace(origin, files=(*origin.files, path.resolve())), options)
+        return reward_builder(content, replace(origin, files=(*origin.files, path.resolve())), options)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -289,7 +294,7 @@ def _downloaded(fields: dict[str, Any], path: str) -> dict[str, Any]:
     return {"name": path.rpartition("/")[2], **{k: v for k, v in fields.items() if k != "revision"}, "path": copy}
 
 
-def _plan_typed(fields: dict[str, Any], origin: Origin) -> Planned:
+def _plan_typed(fields: dict[str, Any], origin: Origin) -> RewardBuilder:
     kind = str(fields.pop("type", ""))
     if kind == "file":
         return _plan_file(fields, origin)
@@ -306,10 +311,10 @@ def _plan_typed(fields: dict[str, Any], origin: Origin) -> Planned:
         )
     spec = import_ours(SPEC_TYPES[kind]).parse(fields, f"a reward of type {kind}")
     if kind in _ON_A_SERVER and output_lock.is_dry_run():
-        return Planned(partial(_not_contacted, ", ".join(spec.url)), spec.name, origin.models)
+        return RewardBuilder(partial(_not_contacted, ", ".join(spec.url)), spec.name, origin.models)
     has_weights = kind in _WITH_WEIGHTS and not fields.get("members")
     weights = str(describe(fields.get("path", kind))) if has_weights else None
-    return Planned(spec.plan(origin), spec.name, origin.models, weights)
+    return RewardBuilder(spec.builder(origin), spec.name, origin.models, weights)
 
 
 def _not_contacted(url: str) -> Reward:

@@ -97,7 +97,7 @@ def _read_record(path: Path) -> dict[str, Any]:
     if record["format_version"] == 1:
         record |= {"format_version": 2, "began_in_format": 1}
     if not record.keys() >= _TO_RESUME:
-        raise InputError(f"{path / RECORD} is cut off. Copy it again. {_OR_AFRESH}")
+        raise InputError(f"{path / RECORD} is truncated. Copy it again. {_OR_AFRESH}")
     return record
 
 

@@ -17,7 +17,7 @@ from accelerate.utils import gather_object
 
 from rewardkit.core.errors import REWARD_ERRORS, InputError
 from rewardkit.engine.distributed.launch import process_count
-from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.settings import Precision
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def _leave() -> None:
         time.sleep(1)
 
 
-class Cluster:
+class DistributedContext:
     """Every process holds the same data and makes the same calls; each computes its own share."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Cluster:
                 raise InputError(f"{self.size} processes were started, but they are not connected. Use torchrun.")
             self.rank = state.process_index
         self.is_main = self.rank == 0
-        self._sharded: list[Part] = []
+        self._sharded: list[ShardedModule] = []
         self._working_apart = False
 
     def gather(self, value: T) -> list[T]:
@@ -98,21 +98,21 @@ class Cluster:
     def wait(self) -> None:
         self.gather(None)
 
-    def enlist(self, part: Part) -> None:
+    def register_sharded(self, part: ShardedModule) -> None:
         """From now on, a pass through `part` needs every process."""
         self._sharded.append(part)
 
-    def dismiss(self) -> None:
+    def release_sharded(self) -> None:
         """Let go of every sharded part, so that its memory can be freed."""
         self._sharded.clear()
 
-    def await_turn(self, part: Part) -> None:
+    def await_turn(self, part: ShardedModule) -> None:
         """While `apart`, processes need different passes. Each joins the others' with an idle pass until its own."""
         while self._working_apart and self._next_pass(part) is not part:
             pass
 
-    def _next_pass(self, wanted: Part | None) -> Part | None:
-        choices: list[Part | None] = [*self._sharded, None]
+    def _next_pass(self, wanted: ShardedModule | None) -> ShardedModule | None:
+        choices: list[ShardedModule | None] = [*self._sharded, None]
         vote = torch.tensor(choices.index(wanted), device=self.device)
         dist.all_reduce(vote, dist.ReduceOp.MIN)
         if (chosen := choices[int(vote)]) is not None and chosen is not wanted:

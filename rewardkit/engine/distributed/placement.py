@@ -17,10 +17,10 @@ from rewardkit.engine.kernels.allocator import keep_freed_memory, return_freed_m
 from rewardkit.engine.kernels.attention import using_attention
 from rewardkit.engine.kernels.cpu_products import install_products
 from rewardkit.engine.models.experts import follow_autocast
-from rewardkit.engine.models.forward_check import choose_route, stand_in
+from rewardkit.engine.models.forward_check import choose_forward_mode, stand_in
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network, Policy
-from rewardkit.engine.models.sharded_module import Part, trained_weights
+from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
 from rewardkit.engine.models.source import ModelSource
 
 
@@ -37,7 +37,7 @@ class Placement:
         network.set_towers_aside()
         network.read_up_to(max_length)
         trains = bool(trained_weights(network))
-        choose = partial(choose_route, max_length=max_length, is_decoder=is_decoder, share=share, train=trains)
+        choose = partial(choose_forward_mode, max_length=max_length, is_decoder=is_decoder, share=share, train=trains)
         is_sharded = self.strategy is not None and self.strategy.in_lockstep
         if is_decoder and (is_sharded or self.four_bit or self.offload_frozen or network.precision != "fp32"):
             # The check needs whole fp32 weights, which only the first layers can be given.
@@ -53,7 +53,7 @@ class Placement:
                 _recompute(block, network)
         return said
 
-    def place(self, part: Part) -> None:
+    def place(self, part: ShardedModule) -> None:
         if isinstance(part, Network):
             part.set_towers_aside()
         trains, placed = bool(trained_weights(part)), set[int]()
@@ -82,7 +82,9 @@ class Placement:
         if isinstance(part, Network):
             part.device = self.device
             part.can_retry = not (self.strategy and self.strategy.in_lockstep)
-            part.whole = self.strategy.whole if self.strategy and trains else partial(_whole_if_frozen, self.device)
+            part.full_tensor = (
+                self.strategy.full_tensor if self.strategy and trains else partial(_whole_if_frozen, self.device)
+            )
 
 
 def _whole_if_frozen(device: torch.device, weight: Any) -> torch.Tensor:

@@ -15,14 +15,14 @@ from rewardkit.preference.layouts.sampled import samples_of
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:
-    from rewardkit.engine.distributed.context import Cluster
+    from rewardkit.engine.distributed.context import DistributedContext
 
 T = TypeVar("T")
 R = TypeVar("R")
 SCORING_ADVICE = "In the reward's spec, lower micro_batch_tokens or max_length."
 
 
-class Alone:
+class SingleProcess:
     size, is_main = 1, True
 
     def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], team: int = 1) -> list[R]:
@@ -35,24 +35,24 @@ class Alone:
         """There is nobody to wait for."""
 
 
-Team: TypeAlias = "Cluster | Alone"
+ProcessGroup: TypeAlias = "DistributedContext | SingleProcess"
 
 
-def join() -> Team:
+def join() -> ProcessGroup:
     if process_count() == 1:
-        return Alone()
-    from rewardkit.engine.distributed.context import Cluster
+        return SingleProcess()
+    from rewardkit.engine.distributed.context import DistributedContext
 
     log.info(f"rows are shared among {process_count()} processes")
-    return Cluster()
+    return DistributedContext()
 
 
-def shared_out(
+def map_with_progress(
     title: str,
     work: Callable[[Sequence[T]], Sequence[R]],
     items: Iterable[T],
     count: int,
-    team: Team,
+    team: ProcessGroup,
     at_once: int = 256,
     weight: Callable[[T], float] | None = None,
 ) -> Iterator[R]:
@@ -65,16 +65,16 @@ def shared_out(
             yield from results
 
 
-def scores_of(reward: Reward, rows: Iterable[Row], count: int, team: Team) -> Iterator[list[Score]]:
+def scores_of(reward: Reward, rows: Iterable[Row], count: int, team: ProcessGroup) -> Iterator[list[Score]]:
     def work(share: Sequence[Row]) -> list[list[Score]]:
         return score_groups(reward, list(map(samples_of, share)))
 
     def weight(row: Row) -> float:
-        return limits.fraction_of_batch(row.prompt, row.replies) / team.size
+        return limits.fraction_of_batch(row.prompt, row.responses) / team.size
 
-    return shared_out("scoring", work, rows, count, team, weight=weight)
+    return map_with_progress("scoring", work, rows, count, team, weight=weight)
 
 
-def described(reward: Reward, team: Team) -> dict[str, Any]:
+def described(reward: Reward, team: ProcessGroup) -> dict[str, Any]:
     """All processes call it."""
     return with_total_usage(team.gather(reward.describe()))

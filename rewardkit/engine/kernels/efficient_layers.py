@@ -1,7 +1,7 @@
 """Layers of the Llama family that make and keep fewer tensors, and compute the last layer only where it is read.
 
 Every weight is still used by calling its module, which is what sharding and adapters rely on. A layer is lean only in
-a pass that brings a `Lean`, and only after the start-up check has compared the result with the model's own.
+a pass that brings a `EfficientLayers`, and only after the start-up check has compared the result with the model's own.
 """
 
 from collections.abc import Sequence
@@ -19,20 +19,20 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @dataclass(frozen=True)
-class Lean:
+class EfficientLayers:
     layout: Layout
     last_block: nn.Module
     #: The places that are read after the last block. None for all of them.
     wanted: Tensor | None
 
 
-def has_lean_layers(config: Any) -> bool:
+def has_efficient_layers(config: Any) -> bool:
     return config.model_type in FAMILIES and config.hidden_act == "silu"
 
 
-def install_lean(trunk: Any) -> bool:
+def install_efficient_layers(trunk: Any) -> bool:
     """Returns whether the model has them."""
-    if not has_lean_layers(trunk.config):
+    if not has_efficient_layers(trunk.config):
         return False
     for block in trunk.layers:
         block.forward = MethodType(_block, block)
@@ -56,7 +56,7 @@ def _project(layers: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
     return joined(states) if joined else [layer(states) for layer in layers]
 
 
-def _block(block: Any, states: Tensor, *arguments: Any, lean: Lean | None = None, **options: Any) -> Tensor:
+def _block(block: Any, states: Tensor, *arguments: Any, lean: EfficientLayers | None = None, **options: Any) -> Tensor:
     if lean is None:
         return type(block).forward(block, states, *arguments, **options)
     attention = block.self_attn

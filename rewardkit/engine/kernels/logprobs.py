@@ -91,7 +91,7 @@ def cast_once(head: nn.Linear) -> Callable[[Tensor], Tensor]:
     return lambda states: nn.functional.linear(states, _Cast.apply(head.weight, copy), head.bias)
 
 
-def token_log_probs(
+def token_logprobs(
     head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, temperature: float, rows_at_once: int
 ) -> Tensor:
     """log p(target) in fp32 for each row of `states`."""

@@ -34,16 +34,16 @@ def stock_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
             module = module.modules_to_save["default"]
         if hasattr(module, "lora_A"):
             base = module.base_layer
-            down, up = (network.whole(side["default"].weight).float() for side in (module.lora_A, module.lora_B))
+            down, up = (network.full_tensor(side["default"].weight).float() for side in (module.lora_A, module.lora_B))
             change = module.scaling["default"] * (up @ down)
-            matrix = network.whole(base.weight) if isinstance(base.weight, nn.Parameter) else base.weight
+            matrix = network.full_tensor(base.weight) if isinstance(base.weight, nn.Parameter) else base.weight
             yield f"{prefix}weight", (matrix + (change.T if module.fan_in_fan_out else change)).contiguous()
-            yield from [] if base.bias is None else [(f"{prefix}bias", network.whole(base.bias))]
+            yield from [] if base.bias is None else [(f"{prefix}bias", network.full_tensor(base.bias))]
             return
         for name, weight in module.named_parameters(recurse=False):
             if id(weight) not in seen:
                 seen.add(id(weight))
-                yield prefix + name, network.whole(weight)
+                yield prefix + name, network.full_tensor(weight)
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
                 yield prefix + name, buffer
@@ -97,7 +97,7 @@ def save_model(network: Network, folder: Path | None) -> None:
 
 def save_adapter(network: Network, folder: Path | None) -> None:
     [adapted] = network.adapted
-    weights = {name: _on_host(network.whole(weight)) for name, weight in trained_weights(adapted).items()}
+    weights = {name: _on_host(network.full_tensor(weight)) for name, weight in trained_weights(adapted).items()}
     if folder:
         with quiet_transformers():
             adapted.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)

@@ -11,8 +11,8 @@ from torch import Tensor
 from rewardkit.core.console import log
 from rewardkit.core.errors import first_line, is_out_of_memory
 from rewardkit.engine.kernels import compiling, fused_attention
-from rewardkit.engine.kernels.efficient_layers import install_lean
-from rewardkit.engine.models.networks import Network, Route
+from rewardkit.engine.kernels.efficient_layers import install_efficient_layers
+from rewardkit.engine.models.networks import ForwardMode, Network
 from rewardkit.engine.models.sharded_module import stacks
 from rewardkit.engine.models.source import quiet_transformers
 from rewardkit.engine.tokens.packing import Example
@@ -22,25 +22,25 @@ PROBE_TOKENS = 14
 PROBE_WINDOW = 3
 
 
-def choose_route(
+def choose_forward_mode(
     network: Network, max_length: int, *, is_decoder: bool = True, share: bool = True, train: bool = True
 ) -> str:
     """Set `network.route`, and say which was taken and why."""
     if not is_decoder:
-        network.route = Route.STOCK
+        network.forward_mode = ForwardMode.STOCK
         return "plain path, because an encoder cannot share a prefix"
     objection = _config_objection(network.model.config.get_text_config(), max_length) if share else "it was asked for"
-    network.lean = network.fused = False
-    expected = _probe(network, Route.STOCK, train)
+    network.efficient_layers = network.fused = False
+    expected = _probe(network, ForwardMode.STOCK, train)
     if not objection:
         with _probe_window(network, max_length) as is_shrunk:
-            windowed = _probe(network, Route.STOCK, train) if is_shrunk else expected
+            windowed = _probe(network, ForwardMode.STOCK, train) if is_shrunk else expected
             objection = _window_objection(network, windowed, expected) if is_shrunk else None
-            objection = objection or _difference(network, Route.SHARED, windowed, train)
+            objection = objection or _difference(network, ForwardMode.SHARED, windowed, train)
             if not objection:
                 return "shared-prefix path" + _speed_up(network, windowed, train)
-    if head_objection := _difference(network, Route.PLAIN, expected, train):
-        network.route = Route.STOCK
+    if head_objection := _difference(network, ForwardMode.PLAIN, expected, train):
+        network.forward_mode = ForwardMode.STOCK
         return f"plain path through the model's own head, because {head_objection}"
     return f"plain path, because {objection}"
 
@@ -64,16 +64,18 @@ def stand_in(network: Network, device: torch.device) -> Network:
 
 
 def _speed_up(network: Network, expected: list[Tensor], train: bool) -> str:
-    network.lean = install_lean(network.trunk)
-    network.lean = network.lean and not _difference(network, Route.SHARED, expected, train)
+    network.efficient_layers = install_efficient_layers(network.trunk)
+    network.efficient_layers = network.efficient_layers and not _difference(
+        network, ForwardMode.SHARED, expected, train
+    )
     return _fuse(network, train) if network.device.type in compiling.COMPILING_DEVICES else ""
 
 
 def _fuse(network: Network, train: bool) -> str:
     """Each graph that training adds later is checked on its own first inputs: see `Kernel`."""
-    unfused = _probe(network, Route.SHARED, train, network.precision)
+    unfused = _probe(network, ForwardMode.SHARED, train, network.precision)
     network.fused = True
-    objection = _difference(network, Route.SHARED, unfused, train, network.precision)
+    objection = _difference(network, ForwardMode.SHARED, unfused, train, network.precision)
     if objection:
         log.warning(f"attention is not fused, which is slower, because with it {objection}")
     objection = objection or fused_attention.KERNEL.objection
@@ -131,26 +133,26 @@ def _window_objection(network: Network, shrunk: list[Tensor], usual: list[Tensor
 
 
 def _difference(
-    network: Network, route: Route, expected: list[Tensor], train: bool, precision: str = "fp32"
+    network: Network, forward_mode: ForwardMode, expected: list[Tensor], train: bool, precision: str = "fp32"
 ) -> str | None:
     try:
-        found = _probe(network, route, train, precision)
+        found = _probe(network, forward_mode, train, precision)
     except NotImplementedError as error:
         return str(error)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return f"the {route.value} path failed ({first_line(error)})"
+        return f"the {forward_mode.value} path failed ({first_line(error)})"
     tolerance = compiling.TOLERANCES[torch.float32 if precision == "fp32" else torch.bfloat16]
     for name, ours, stock in zip(("outputs", "gradients"), found, expected, strict=False):
         # Outputs are judged on a scale of at least one: a reward may well be near zero.
         gap = float((ours - stock).norm() / stock.norm().clamp(min=1.0 if name == "outputs" else 1e-12))
         if not gap <= tolerance:
-            return f"the {route.value} path's {name} differ from the model's own by {gap:.1%}"
+            return f"the {forward_mode.value} path's {name} differ from the model's own by {gap:.1%}"
     return None
 
 
-def _probe(network: Network, route: Route, train: bool, precision: str = "fp32") -> list[Tensor]:
+def _probe(network: Network, forward_mode: ForwardMode, train: bool, precision: str = "fp32") -> list[Tensor]:
     """Outputs, and the gradient at the embeddings: it has crossed every layer, and needs no copy of the weights."""
     embeddings = network.model.get_input_embeddings()
     pad_id = getattr(network.model.config.get_text_config(), "pad_token_id", None)
@@ -159,7 +161,7 @@ def _probe(network: Network, route: Route, train: bool, precision: str = "fp32")
     examples = [Example(ids[:3], [ids[3:6], ids[6:8]]), Example(ids[:1] + ids[8:10], [ids[10:12], ids[12:14]])]
     nudge = embeddings.weight.new_zeros(PROBE_TOKENS, embeddings.weight.shape[1]).requires_grad_(train)
     hook = embeddings.register_forward_hook(lambda _, inputs, output: output + nudge[inputs[0] % PROBE_TOKENS])
-    network.route, usual, network.precision = route, network.precision, precision
+    network.forward_mode, usual, network.precision = forward_mode, network.precision, precision
     try:
         compiler = nullcontext() if network.fused else compiling.without_compiling()
         with torch.set_grad_enabled(train), quiet_transformers(), compiler:

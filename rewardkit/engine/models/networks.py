@@ -12,12 +12,12 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, is_out_of_memory
 from rewardkit.engine.kernels import attention
 from rewardkit.engine.kernels.allocator import free_device
-from rewardkit.engine.kernels.efficient_layers import Lean, install_lean
+from rewardkit.engine.kernels.efficient_layers import EfficientLayers, install_efficient_layers
 from rewardkit.engine.kernels.fused_attention import Fused
-from rewardkit.engine.kernels.logprobs import cast_once, logits_at_once, token_entropies, token_log_probs
+from rewardkit.engine.kernels.logprobs import cast_once, logits_at_once, token_entropies, token_logprobs
 from rewardkit.engine.kernels.rotary import fix_frequencies
 from rewardkit.engine.models.multimodal import take_towers, text_trunk
-from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens import packing
 from rewardkit.engine.tokens.packing import Example, HasExample, Ids, Tree, grow_tree, length_buckets
 from rewardkit.engine.tokens.splitting import active_splitter, splitting
@@ -31,16 +31,16 @@ GPU_TOKEN_BUDGET = 4096
 TOKEN_LIMIT = 32768
 
 
-class Route(Enum):
+class ForwardMode(Enum):
     SHARED = "shared-prefix"  # one tree of tokens through the trunk, then our head
     PLAIN = "plain"  # padded rows through the trunk, then our head
     STOCK = "plain (the model's own forward)"
 
 
-class Network(Part):
+class Network(ShardedModule):
     def __init__(self, model: Any, precision: str) -> None:
         super().__init__()
-        self.model, self.precision, self.route = model, precision, Route.STOCK
+        self.model, self.precision, self.forward_mode = model, precision, ForwardMode.STOCK
         self.budget_override: int | None = None
         self.limit_override: int | None = None
         self.max_length: int | None = None
@@ -53,17 +53,17 @@ class Network(Part):
         #: Whether the shared route's attention is one fused call.
         self.fused = False
         #: Whether that route runs our lean form of the model's layers.
-        self.lean = False
+        self.efficient_layers = False
         #: Rises whenever the weights change.
         self.version = 0
         #: Gives all of a weight, however it is sharded.
-        self.whole: Callable[[Tensor], Tensor] = Tensor.detach
+        self.full_tensor: Callable[[Tensor], Tensor] = Tensor.detach
         #: peft's view of the model, if it has adapters. In a list, so that torch does not register it too.
         self.adapted: list[Any] = []
 
     def __call__(self, examples: Sequence[Any], *arguments: Any, **options: Any) -> Any:
         def read(examples: Sequence[Any]) -> Tensor:
-            return Part.__call__(self, examples, *arguments, **options)
+            return ShardedModule.__call__(self, examples, *arguments, **options)
 
         splitter = active_splitter()
         return splitter.read(read, examples) if splitter else read(examples)
@@ -78,7 +78,7 @@ class Network(Part):
 
     @property
     def shares_prefixes(self) -> bool:
-        return self.route is Route.SHARED
+        return self.forward_mode is ForwardMode.SHARED
 
     @property
     def token_budget(self) -> int:
@@ -145,8 +145,8 @@ class Network(Part):
 
     def follow(self, other: "Network") -> None:
         """Take the route that was checked on a like model."""
-        self.route, self.fused = other.route, other.fused
-        self.lean = other.lean and install_lean(self.trunk)
+        self.forward_mode, self.fused = other.forward_mode, other.fused
+        self.efficient_layers = other.efficient_layers and install_efficient_layers(self.trunk)
         if other.max_length:
             self.read_up_to(other.max_length)
 
@@ -184,7 +184,7 @@ class Network(Part):
     def states(self, sequences: list[Ids], wanted: list[slice]) -> Tensor:
         """The trunk's last states at the `wanted` places of each sequence, joined: (places, width)."""
         trunk = self.trunk
-        if self.route is not Route.SHARED:
+        if self.forward_mode is not ForwardMode.SHARED:
             return self.padded(sequences, wanted, lambda rows, **inputs: trunk(**inputs, use_cache=False)[0])
         tree = grow_tree(sequences)
         places = [place for own, part in zip(tree.places, wanted, strict=True) for place in own[part]]
@@ -200,10 +200,14 @@ class Network(Part):
     def through(self, ids: Tensor, positions: Tensor, layout: attention.Layout, wanted: Tensor | None) -> Tensor:
         """The trunk's last states at the `wanted` places of one row, or at all of them."""
         trunk = self.trunk
-        way = {"lean": Lean(layout, trunk.layers[-1], wanted)} if self.lean else {"tree_layout": layout}
+        way = (
+            {"lean": EfficientLayers(layout, trunk.layers[-1], wanted)}
+            if self.efficient_layers
+            else {"tree_layout": layout}
+        )
         with attention.using_attention(self.model.config.get_text_config(), attention.NAME):
             states = trunk(input_ids=ids, position_ids=positions, use_cache=False, **way)[0][0]
-        return states if self.lean or wanted is None else states.index_select(0, wanted)
+        return states if self.efficient_layers or wanted is None else states.index_select(0, wanted)
 
     def padded(self, sequences: list[Ids], wanted: list[slice], run: Callable[..., Tensor]) -> Tensor:
         """`run(indices, input_ids=, attention_mask=)` on right-padded rows of like length, at the `wanted` places."""
@@ -229,43 +233,43 @@ class Network(Part):
 
 
 def sequences_of(examples: Sequence[Example]) -> list[Ids]:
-    return [example.prompt + reply for example in examples for reply in example.replies]
+    return [example.prompt + response for example in examples for response in example.responses]
 
 
 def before_each_token(examples: Sequence[Example]) -> tuple[list[Ids], list[slice]]:
-    """The sequences and places that predict each reply token. A reply's last token predicts nothing."""
+    """The sequences and places that predict each response token. A response's last token predicts nothing."""
     sequences = [sequence[:-1] for sequence in sequences_of(examples)]
-    starts = [len(example.prompt) - 1 for example in examples for _ in example.replies]
+    starts = [len(example.prompt) - 1 for example in examples for _ in example.responses]
     return sequences, [slice(start, len(sequence)) for start, sequence in zip(starts, sequences, strict=True)]
 
 
-def by_reply(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
-    return list(values.split([len(reply) for example in examples for reply in example.replies]))
+def by_response(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
+    return list(values.split([len(response) for example in examples for response in example.responses]))
 
 
 class Policy(Network):
-    """A language model. `forward` gives the log-prob of every reply token, reply after reply."""
+    """A language model. `forward` gives the log-prob of every response token, response after response."""
 
     def forward(self, examples: Sequence[Example], temperature: float = 1.0, give: Output = "log-probs") -> Any:
         if give == "states":
             with self.autocast():
                 return self.states(*before_each_token(examples))
-        values, states = self._read(examples, temperature, token_entropies if give == "entropy" else token_log_probs)
+        values, states = self._read(examples, temperature, token_entropies if give == "entropy" else token_logprobs)
         return (values, states) if give == "both" else values
 
     def loose_weights(self) -> list[nn.Parameter]:
         return list(self.model.get_output_embeddings().parameters())
 
     def _read(
-        self, examples: Sequence[Example], temperature: float, measure: Callable[..., Tensor] = token_log_probs
+        self, examples: Sequence[Example], temperature: float, measure: Callable[..., Tensor] = token_logprobs
     ) -> tuple[Tensor, Tensor]:
         """Log-probs, and the states that they came from (logits, on the stock route)."""
         targets = torch.tensor(
-            [id for example in examples for reply in example.replies for id in reply], device=self.device
+            [id for example in examples for response in example.responses for id in response], device=self.device
         )
         rows_at_once = self.logit_rows_at_once
         with self.autocast():
-            if self.route is Route.STOCK:
+            if self.forward_mode is ForwardMode.STOCK:
                 logits = self.padded(*before_each_token(examples), lambda rows, **inputs: self.model(**inputs).logits)
                 return measure(lambda logits: logits, logits, targets, temperature, rows_at_once), logits
             states = self.states(*before_each_token(examples))
@@ -296,11 +300,11 @@ class Policy(Network):
 
 
 class Classifier(Network):
-    """A sequence classifier. `forward` gives fp32 logits: (replies, labels)."""
+    """A sequence classifier. `forward` gives fp32 logits: (responses, labels)."""
 
-    def __init__(self, model: Any, precision: str, marks_reply: bool = False) -> None:
+    def __init__(self, model: Any, precision: str, marks_response: bool = False) -> None:
         super().__init__(model, precision)
-        self.marks_reply = marks_reply
+        self.marks_response = marks_response
         *_, last = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
         last.register_forward_hook(_in_float32)
 
@@ -309,17 +313,17 @@ class Classifier(Network):
         """A stock decoder needs a pad id to find its last token, and XLNet reads its last place, pad or not."""
         config = self.model.config.get_text_config()
         has_pad = getattr(config, "pad_token_id", None) is not None
-        return self.route is not Route.STOCK or (has_pad and config.model_type != "xlnet")
+        return self.forward_mode is not ForwardMode.STOCK or (has_pad and config.model_type != "xlnet")
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         sequences = sequences_of(examples)
         with self.autocast():
-            if self.route is not Route.STOCK:
+            if self.forward_mode is not ForwardMode.STOCK:
                 return self.model.score(self.states(sequences, [slice(len(s) - 1, len(s)) for s in sequences])).float()
-            seams = torch.tensor([len(e.prompt) for e in examples for _ in e.replies], device=self.device)
+            seams = torch.tensor([len(e.prompt) for e in examples for _ in e.responses], device=self.device)
 
             def run(rows: list[int], **inputs: Tensor) -> Tensor:
-                if self.marks_reply:
+                if self.marks_response:
                     places = torch.arange(inputs["input_ids"].shape[1], device=self.device)
                     inputs["token_type_ids"] = (places >= seams[rows, None]).long()
                 return self.own_logits(**inputs)[:, None]

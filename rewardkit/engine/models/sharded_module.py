@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 
-class Part(nn.Module, ABC):
+class ShardedModule(nn.Module, ABC):
     """Its weights may be used only inside a call to it: that is when sharded ones are gathered."""
 
     def __init__(self) -> None:

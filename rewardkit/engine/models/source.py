@@ -190,7 +190,7 @@ class ModelSource:
         return given.get("chat_template", has_own_file or self.manifest.get("chat_template", True))
 
     def stop_ids(self) -> list[int]:
-        """Every token that the tokenizer, the config or the generation config says ends a reply."""
+        """Every token that the tokenizer, the config or the generation config says ends a response."""
         try:
             with quiet_transformers():
                 generation = getattr(self._loaded, "generation_config", None) or (

@@ -9,8 +9,8 @@ from rewardkit.core.messages import REASONING_KEYS
 from rewardkit.core.types import Content, as_messages
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Meta, Renderer
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class EncodedRow:
-    """The unit of offline training: a pair with its better reply first, or a single reply."""
+    """The unit of offline training: a pair with its better response first, or a single response."""
 
     example: Example
     row: Row
@@ -34,50 +34,50 @@ class _SharedRendering:
         #: By the response's identity. It is kept beside its tokens, so that no other object can take its id.
         self._singles: dict[int, tuple[Content, Example]] = {}
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """All the tokens that `fit` could keep."""
-        if len(replies) == 2 and self._row[0] is prompt and self._row[1] is meta:
-            first, second = (self._single(prompt, reply, meta) for reply in replies)
-            if first.prompt == second.prompt and first.trained is None and second.trained is None:
-                return Example(first.prompt, first.replies + second.replies, lost=first.lost or second.lost)
+        if len(responses) == 2 and self._row[0] is prompt and self._row[1] is meta:
+            first, second = (self._single(prompt, response, meta) for response in responses)
+            if first.prompt == second.prompt and first.loss_mask is None and second.loss_mask is None:
+                return Example(first.prompt, first.responses + second.responses, lost=first.lost or second.lost)
         else:
             self._row = (prompt, meta)
             self._singles.clear()
-        return self.renderer.abridged(prompt, replies, meta)
+        return self.renderer.abridged(prompt, responses, meta)
 
-    def _single(self, prompt: Content, reply: Content, meta: Meta) -> Example:
-        if id(reply) not in self._singles:
-            self._singles[id(reply)] = (reply, self.renderer.abridged(prompt, [reply], meta))
-        return self._singles[id(reply)][1]
+    def _single(self, prompt: Content, response: Content, meta: Meta) -> Example:
+        if id(response) not in self._singles:
+            self._singles[id(response)] = (response, self.renderer.abridged(prompt, [response], meta))
+        return self._singles[id(response)][1]
 
 
-def rendered(row: Row, renderer: Renderer | _SharedRendering, tally: Tally) -> Example | None:
+def rendered(row: Row, renderer: Renderer | _SharedRendering, drop_counts: DropCounts) -> Example | None:
     """All of a row's tokens. A row that the chat template refuses is a bad row."""
     try:
-        return renderer.whole(row.prompt, row.replies, row.meta)
+        return renderer.whole(row.prompt, row.responses, row.meta)
     except TemplateError as error:
         raise TemplateError(f"{row.where}: {error}") from None
     except InputError as error:
-        tally.bad_row(f"{row.where}: {error}")
+        drop_counts.bad_row(f"{row.where}: {error}")
         return None
 
 
-def count_losses(example: Example, row: Row, tally: Tally) -> None:
-    if example.cut:
-        tally.add("cut to fit max_length", row.where)
-    count_lost_text(example, row, tally)
+def count_losses(example: Example, row: Row, drop_counts: DropCounts) -> None:
+    if example.is_truncated:
+        drop_counts.add("cut to fit max_length", row.where)
+    count_lost_text(example, row, drop_counts)
 
 
-def count_lost_text(example: Example, row: Row, tally: Tally) -> None:
+def count_lost_text(example: Example, row: Row, drop_counts: DropCounts) -> None:
     if example.lost:
-        tally.add("with text that the chat template leaves out", row.where)
+        drop_counts.add("with text that the chat template leaves out", row.where)
 
 
-def count_hidden_reasoning(row: Row, renderer: Renderer, tally: Tally) -> bool:
+def count_hidden_reasoning(row: Row, renderer: Renderer, drop_counts: DropCounts) -> bool:
     """Returns whether the row has any."""
-    has_hidden = any(_hidden_reasoning(response, renderer) for response in row.replies)
+    has_hidden = any(_hidden_reasoning(response, renderer) for response in row.responses)
     if has_hidden:
-        tally.add("with reasoning that only --show-reasoning shows", row.where)
+        drop_counts.add("with reasoning that only --show-reasoning shows", row.where)
     return has_hidden
 
 
@@ -94,23 +94,23 @@ def _hidden_reasoning(response: Content, renderer: Renderer) -> list[str]:
 
 
 def encode_rows(
-    rows: Iterable[Row], renderer: Renderer, tally: Tally, for_testing: bool = False
+    rows: Iterable[Row], renderer: Renderer, drop_counts: DropCounts, for_testing: bool = False
 ) -> Iterator[EncodedRow]:
-    """Training drops a pair whose replies the model could not tell apart. An evaluation keeps it, as a tie."""
+    """Training drops a pair whose responses the model could not tell apart. An evaluation keeps it, as a tie."""
     shared = _SharedRendering(renderer)
     last_place = None
     for row in rows:
-        if (whole := rendered(row, shared, tally)) is None:
+        if (whole := rendered(row, shared, drop_counts)) is None:
             continue
-        if truncated := [place for place, response in enumerate(row.replies) if response in row.unfinished]:
+        if truncated := [place for place, response in enumerate(row.responses) if response in row.unfinished]:
             whole = renderer.left_open(whole, truncated)
         unit = EncodedRow(renderer.fit(whole), row)
         if not for_testing and (reason := why_dropped(unit, renderer)):
-            tally.add(reason, row.where)
+            drop_counts.add(reason, row.where)
             continue
-        count_losses(unit.example, row, tally)
+        count_losses(unit.example, row, drop_counts)
         # The pairs of one list come together, and count as the one row that they were.
-        if row.where != last_place and count_hidden_reasoning(row, renderer, tally):
+        if row.where != last_place and count_hidden_reasoning(row, renderer, drop_counts):
             last_place = row.where
         yield unit
 
@@ -120,10 +120,10 @@ def why_dropped(unit: EncodedRow, renderer: Renderer) -> str | None:
     if not _is_equal_pair(unit.example):
         return None
     row = unit.row
-    first, second = row.replies
+    first, second = row.responses
     if first == second:
         return "dropped, as both replies are the same"
-    if unit.example.cut and not _is_equal_pair(renderer.abridged(row.prompt, row.replies, row.meta)):
+    if unit.example.is_truncated and not _is_equal_pair(renderer.abridged(row.prompt, row.responses, row.meta)):
         return "dropped, as the replies differ only beyond max_length"
     if _hidden_reasoning(first, renderer) != _hidden_reasoning(second, renderer):
         return "dropped, as the responses differ only in reasoning, which only --show-reasoning shows"
@@ -131,14 +131,14 @@ def why_dropped(unit: EncodedRow, renderer: Renderer) -> str | None:
 
 
 def _is_equal_pair(example: Example) -> bool:
-    return len(example.responses) == 2 and example.sequences_of(0) == example.sequences_of(1)
+    return len(example.response_ranges) == 2 and example.sequences_of(0) == example.sequences_of(1)
 
 
-def spool_units(units: Iterable[T], tally: Tally) -> Spool[T]:
+def require_samples(units: Iterable[T], drop_counts: DropCounts) -> DiskDataset[T]:
     """The training units, of which there must be some."""
-    kept = Spool(units)
+    kept = DiskDataset(units)
     if not len(kept):
         raise InputError(
-            f"nothing is left to train on: {'; '.join(tally.lines())}. Mend the rows, or raise --max-length."
+            f"nothing is left to train on: {'; '.join(drop_counts.lines())}. Mend the rows, or raise --max-length."
         )
     return kept

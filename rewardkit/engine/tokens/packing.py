@@ -11,28 +11,28 @@ Ids = list[int]
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt and its replies."""
+    """A prompt and its responses."""
 
     prompt: Ids
-    replies: list[Ids]
-    trained: list[list[bool]] | None = None  # which reply tokens a policy learns; None for all of them
-    cut: bool = False
+    responses: list[Ids]
+    loss_mask: list[list[bool]] | None = None  # which response tokens a policy learns; None for all of them
+    is_truncated: bool = False
     lost: bool = False  # the chat template left out part of a message
     #: How many of `replies` each response takes, where a template that rewrites history makes several of one dialogue.
     sequence_counts: list[int] | None = None
 
     @property
-    def responses(self) -> list[range]:
+    def response_ranges(self) -> list[range]:
         """For each response, the places of its sequences in `replies`."""
-        ends = accumulate(self.sequence_counts or [1] * len(self.replies), initial=0)
+        ends = accumulate(self.sequence_counts or [1] * len(self.responses), initial=0)
         return [range(start, end) for start, end in pairwise(ends)]
 
     def sequences_of(self, response: int) -> list[Ids]:
-        return [self.replies[place] for place in self.responses[response]]
+        return [self.responses[place] for place in self.response_ranges[response]]
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt) + sum(map(len, self.replies))
+        return len(self.prompt) + sum(map(len, self.responses))
 
     @property
     def example(self) -> "Example":
@@ -50,7 +50,7 @@ class HasExample(Protocol):
 class Tree:
     """Sequences in one flat row, in which any beginning that several share stands once.
 
-    That covers a pair's prompt, a system prompt common to all rows, and replies that open alike.
+    That covers a pair's prompt, a system prompt common to all rows, and responses that open alike.
     """
 
     ids: Ids
@@ -93,14 +93,14 @@ def length_buckets(lengths: Sequence[int], most_padding: int) -> Iterator[list[i
 
 def split_example(example: Example, limit: int, shared: bool) -> list[Example]:
     """Its responses, in order, in pieces of at most `limit` tokens. A sequence is never cut."""
-    if type(example) is not Example or len(example.replies) < 2:
+    if type(example) is not Example or len(example.responses) < 2:
         return [example]
     prompt = len(example.prompt)
     # A long prompt is not read once more for the sake of a few tokens.
     room = max(limit - prompt, prompt // 4) if shared else limit
     starts: list[int] = []
     size = 0
-    for place, response in enumerate(example.replies):
+    for place, response in enumerate(example.responses):
         added = len(response) + (0 if shared else prompt)
         if not starts or size + added > room:
             starts.append(place)
@@ -108,12 +108,15 @@ def split_example(example: Example, limit: int, shared: bool) -> list[Example]:
         size += added
     if len(starts) == 1:
         return [example]
-    parts = [slice(*ends) for ends in pairwise([*starts, len(example.replies)])]
-    return [Example(example.prompt, example.replies[part], example.trained and example.trained[part]) for part in parts]
+    parts = [slice(*ends) for ends in pairwise([*starts, len(example.responses)])]
+    return [
+        Example(example.prompt, example.responses[part], example.loss_mask and example.loss_mask[part])
+        for part in parts
+    ]
 
 
 def response_tokens(examples: Sequence[Example]) -> int:
-    return sum(len(response) for example in examples for response in example.replies)
+    return sum(len(response) for example in examples for response in example.responses)
 
 
 def pass_tokens(examples: Sequence[Example], shared: bool) -> int:
@@ -121,7 +124,7 @@ def pass_tokens(examples: Sequence[Example], shared: bool) -> int:
     responses = response_tokens(examples)
     if shared:
         return responses + sum(map(len, {tuple(example.prompt) for example in examples}))
-    return responses + sum(len(example.prompt) * len(example.replies) for example in examples)
+    return responses + sum(len(example.prompt) * len(example.responses) for example in examples)
 
 
 def passes(examples: Sequence[Example], budget: int, limit: int | None, shared: bool) -> list[list[Example]]:
@@ -139,7 +142,7 @@ def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> lis
     size, previous = 0, Example([], [])
     for n in sorted(range(len(examples)), key=key):
         example = examples[n]
-        alone = example.tokens + (0 if shared else len(example.prompt) * (len(example.replies) - 1))
+        alone = example.tokens + (0 if shared else len(example.prompt) * (len(example.responses) - 1))
         added = alone - (len(os.path.commonprefix([previous.prompt, example.prompt])) if shared else 0)
         if not batches or size + added > budget or alone > budget:
             batches.append([])
@@ -149,7 +152,7 @@ def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> lis
     return batches
 
 
-def balanced_shares(sizes: Sequence[int], count: int) -> list[list[int]]:
+def balanced_partition(sizes: Sequence[int], count: int) -> list[list[int]]:
     """Indices in `count` shares of about equal total size."""
     shares: list[list[int]] = [[] for _ in range(count)]
     totals = [0] * count

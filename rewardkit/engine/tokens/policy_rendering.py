@@ -61,72 +61,72 @@ class PolicyRenderer(DecoderRenderer):
         prompt = self.template.probe([USER], prompts=True)
         return not prefill_of(prompt, self.template.reasoning_format).rules_out_reasoning
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         if not self.chat:
-            _refuse_what_needs_a_template(prompt, replies, meta)
-        if not self.chat or not replies:
-            example = super().whole(prompt, replies, meta)
-            stopped = [self._stopped(reply) for reply in example.replies]
-            return replace(example, prompt=example.prompt or self._start(), replies=stopped)
+            _refuse_what_needs_a_template(prompt, responses, meta)
+        if not self.chat or not responses:
+            example = super().whole(prompt, responses, meta)
+            stopped = [self._stopped(response) for response in example.responses]
+            return replace(example, prompt=example.prompt or self._start(), responses=stopped)
         asked = self.whole(prompt, [], meta)
         history = as_messages(prompt, "user")
         context = Context.of_row(meta)
         # Only what follows the prompt is kept of each sequence, as a long prompt may have a thousand responses.
-        responses = [
-            [_after(asked.prompt, sequence) for sequence in self._sequences(history, reply, context)]
-            for reply in replies
+        sequences = [
+            [_after(asked.prompt, sequence) for sequence in self._sequences(history, response, context)]
+            for response in responses
         ]
-        tails = [tail for response in responses for tail in response]
+        tails = [tail for own in sequences for tail in own]
         seam = max(1, min(shared for shared, _ in tails))
         ids = [(asked.prompt[:shared] + tail.ids)[seam:] for shared, tail in tails]
         masks = [([False] * shared + tail.loss_mask)[seam:] for shared, tail in tails]
         return replace(
             asked,
-            lost=asked.lost or any(self._leaves_out_inner_turns(history, reply, meta) for reply in replies),
+            lost=asked.lost or any(self._leaves_out_inner_turns(history, response, meta) for response in responses),
             prompt=asked.prompt[:seam],
-            replies=ids,
-            trained=None if all(map(all, masks)) else masks,
-            sequence_counts=list(map(len, responses)) if len(tails) > len(responses) else None,
+            responses=ids,
+            loss_mask=None if all(map(all, masks)) else masks,
+            sequence_counts=list(map(len, sequences)) if len(tails) > len(sequences) else None,
         )
 
-    def abridged(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def abridged(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """Several turns are joined by comparing their whole tokens."""
-        has_turns = self.chat and not all(map(is_one_turn, replies))
-        return self.whole(prompt, replies, meta) if has_turns else super().abridged(prompt, replies, meta)
+        has_turns = self.chat and not all(map(is_one_turn, responses))
+        return self.whole(prompt, responses, meta) if has_turns else super().abridged(prompt, responses, meta)
 
-    def left_open(self, example: Example, responses: Sequence[int]) -> Example:
+    def left_open(self, example: Example, truncated: Sequence[int]) -> Example:
         """With a stop token, a policy would learn to stop in the middle of a sentence."""
-        replies = list(example.replies)
-        trained = example.trained and list(example.trained)
-        for place in (example.responses[response][-1] for response in responses):
-            if len(replies[place]) > 1 and replies[place][-1] in self.stop_ids:
-                replies[place] = replies[place][:-1]
+        responses = list(example.responses)
+        trained = example.loss_mask and list(example.loss_mask)
+        for place in (example.response_ranges[index][-1] for index in truncated):
+            if len(responses[place]) > 1 and responses[place][-1] in self.stop_ids:
+                responses[place] = responses[place][:-1]
                 if trained:
                     trained[place] = trained[place][:-1]
-        return replace(example, replies=replies, trained=trained)
+        return replace(example, responses=responses, loss_mask=trained)
 
     def encode_prompt(self, prompt: Content, meta: Meta, room_for: int) -> Example:
         return self.fit_prompt(self.abridged(prompt, [], meta), room_for)
 
-    def reply_after(self, prompt: Content, reply: Content, meta: Meta) -> Ids:
-        """A reply of one turn, as it would follow the prompt's own tokens: none may span the seam."""
-        whole = self.whole(prompt, [reply], meta)
+    def response_after(self, prompt: Content, response: Content, meta: Meta) -> Ids:
+        """A response of one turn, as it would follow the prompt's own tokens: none may span the seam."""
+        whole = self.whole(prompt, [response], meta)
         if whole.prompt == self.whole(prompt, [], meta).prompt:
-            return whole.replies[0]
-        return [*self._ids(as_text(reply, "assistant"), split_special_tokens=True), self.stop_ids[0]]
+            return whole.responses[0]
+        return [*self._ids(as_text(response, "assistant"), split_special_tokens=True), self.stop_ids[0]]
 
     def fit_prompt(self, example: Example, room_for: int) -> Example:
         kept = self._cut_prompt(example.prompt, self.max_length - room_for)
-        return replace(example, prompt=kept, cut=kept != example.prompt)
+        return replace(example, prompt=kept, is_truncated=kept != example.prompt)
 
-    def decode(self, prompt: Content, prompt_ids: Ids, reply: Ids) -> str:
-        """A sampled reply's text, without its stop token."""
-        reply = reply[:-1] if reply and reply[-1] in self.stop_ids else reply
-        if (footer := self._stops.footer) and reply[-len(footer) :] == footer:
-            reply = reply[: -len(footer)]
+    def decode(self, prompt: Content, prompt_ids: Ids, response: Ids) -> str:
+        """A sampled response's text, without its stop token."""
+        response = response[:-1] if response and response[-1] in self.stop_ids else response
+        if (footer := self._stops.footer) and response[-len(footer) :] == footer:
+            response = response[: -len(footer)]
         # Some tokenizers drop a leading space from the first token that they decode.
         lead = [] if self.chat else prompt_ids[-4:]
-        before, text, alone = (self._decoded(ids) for ids in (lead, lead + reply, reply))
+        before, text, alone = (self._decoded(ids) for ids in (lead, lead + response, response))
         text = text.removeprefix(before) if text.startswith(before) else alone
         return text if self.chat or isinstance(prompt, str) else text.removeprefix(" ")
 
@@ -141,12 +141,12 @@ class PolicyRenderer(DecoderRenderer):
     def _decoded(self, ids: Ids) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def _stopped(self, reply: Ids) -> Ids:
-        return reply if reply and reply[-1] in self.stop_ids else [*reply, self.stop_ids[0]]
+    def _stopped(self, response: Ids) -> Ids:
+        return response if response and response[-1] in self.stop_ids else [*response, self.stop_ids[0]]
 
-    def _sequences(self, history: list[Message], reply: Content, context: Context) -> list[_Sequence]:
+    def _sequences(self, history: list[Message], response: Content, context: Context) -> list[_Sequence]:
         """A turn joins the sequence before it if its prompt begins with that, and otherwise starts a new one."""
-        messages = [*history, *as_messages(reply, "assistant")]
+        messages = [*history, *as_messages(response, "assistant")]
         sequences: list[_Sequence] = []
         for place in range(len(history), len(messages)):
             if messages[place]["role"] != "assistant":
@@ -166,11 +166,11 @@ class PolicyRenderer(DecoderRenderer):
             raise InputError("a response has no turn by the assistant. Add one, or move those turns into the prompt.")
         return sequences
 
-    def _leaves_out_inner_turns(self, history: list[Message], reply: Content, meta: Meta) -> bool:
+    def _leaves_out_inner_turns(self, history: list[Message], response: Content, meta: Meta) -> bool:
         """Such as a system message in the middle of a response's dialogue."""
-        roles = [message["role"] for message in as_messages(reply, "assistant")]
+        roles = [message["role"] for message in as_messages(response, "assistant")]
         last = max(place for place, role in enumerate(roles) if role == "assistant")
-        messages = history + as_messages(reply, "assistant")[:last]
+        messages = history + as_messages(response, "assistant")[:last]
         return last > 0 and self._leaves_out(messages, [], self._text(messages, None, meta))
 
     def _completion(self, prompt: Ids, turn: Turn, calls_tools: bool) -> Ids:
@@ -191,10 +191,10 @@ class PolicyRenderer(DecoderRenderer):
         return anchored[1:] if anchored[:1] == self.stop_ids[:1] else self._rendered_ids(text)
 
 
-def _refuse_what_needs_a_template(prompt: Content, replies: Sequence[Content], meta: Meta) -> None:
-    responses = [message for reply in replies for message in as_messages(reply, "assistant")]
-    has_calls = any(message.get("tool_calls") for message in as_messages(prompt, "user") + responses)
-    if tools_of(meta) or has_calls or any(message.get("reasoning_content") for message in responses):
+def _refuse_what_needs_a_template(prompt: Content, responses: Sequence[Content], meta: Meta) -> None:
+    written = [message for response in responses for message in as_messages(response, "assistant")]
+    has_calls = any(message.get("tool_calls") for message in as_messages(prompt, "user") + written)
+    if tools_of(meta) or has_calls or any(message.get("reasoning_content") for message in written):
         raise TemplateError(
             "tools and reasoning need a chat template, and none is in use. Give one as --chat-template-file."
         )

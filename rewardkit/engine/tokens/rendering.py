@@ -1,4 +1,4 @@
-"""From prompts and replies to token ids. Training, scoring and rollouts all come through here."""
+"""From prompts and responses to token ids. Training, scoring and rollouts all come through here."""
 
 import os.path
 from abc import ABC, abstractmethod
@@ -27,10 +27,10 @@ _SPARE_TOKENS = 64
 
 class Renderer(ABC):
     opening: Ids  # what every text starts with, and keeps when its prompt is cut
-    closing: Ids  # what a cut reply must still end with
+    closing: Ids  # what a cut response must still end with
     chat = False  # whether a chat template is in use
     input: EncoderInput | None = None
-    marks_reply = False  # whether the model takes token types
+    marks_response = False  # whether the model takes token types
     _abridges = False
 
     def __init__(self, tokenizer: Any, max_length: int, options: TemplateOptions) -> None:
@@ -39,29 +39,32 @@ class Renderer(ABC):
         self.options = options
 
     @abstractmethod
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """The ids, however many there are."""
 
-    def encode(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
-        return self.fit(self.abridged(prompt, replies, meta))
+    def encode(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        return self.fit(self.abridged(prompt, responses, meta))
 
-    def abridged(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def abridged(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """As `whole`, without the middle of a very long prompt or response. `fit` makes the same of both."""
         renderer = copy(self)
         renderer._abridges = True
-        return renderer.whole(prompt, replies, meta)
+        return renderer.whole(prompt, responses, meta)
 
     def fit(self, example: Example) -> Example:
-        """Too long a text loses the start of its prompt, down to half the limit, and then the ends of its replies."""
-        longest = max(map(len, example.replies), default=0)
+        """Too long a text loses the start of its prompt, down to half the limit, and then the ends of its responses."""
+        longest = max(map(len, example.responses), default=0)
         if len(example.prompt) + longest <= self.max_length:
             return example
         prompt = self._cut_prompt(example.prompt, max(self.max_length // 2, self.max_length - longest))
         room = self.max_length - len(prompt)
         kept = max(0, room - len(self.closing))
-        replies = [reply if len(reply) <= room else (reply[:kept] + self.closing)[-room:] for reply in example.replies]
-        trained = example.trained and [mask[:room] for mask in example.trained]
-        return replace(example, prompt=prompt, replies=replies, trained=trained, cut=True)
+        responses = [
+            response if len(response) <= room else (response[:kept] + self.closing)[-room:]
+            for response in example.responses
+        ]
+        trained = example.loss_mask and [mask[:room] for mask in example.loss_mask]
+        return replace(example, prompt=prompt, responses=responses, loss_mask=trained, is_truncated=True)
 
     def left_open(self, example: Example, responses: Sequence[int]) -> Example:
         """The same example, where the `responses` at these places were truncated when they were sampled."""
@@ -124,7 +127,7 @@ def _shared_length(sequences: list[Ids]) -> int:
 
 
 def _at_seam(prompt: Ids, texts: Iterable[Ids]) -> Example:
-    """A token that spans the end of the prompt and the start of a reply belongs to the replies."""
+    """A token that spans the end of the prompt and the start of a response belongs to the responses."""
     # Only what follows the prompt is kept of each text, as a long prompt may have a thousand responses.
     parts = [(shared := _shared_length([prompt, text]), text[shared:]) for text in texts]
     seam = min((shared for shared, _ in parts), default=len(prompt))
@@ -132,7 +135,7 @@ def _at_seam(prompt: Ids, texts: Iterable[Ids]) -> Example:
 
 
 class EncoderRenderer(Renderer):
-    """As a tokenizer would encode `(prompt, reply)`, `prompt + reply`, or the reply alone."""
+    """As a tokenizer would encode `(prompt, response)`, `prompt + reply`, or the response alone."""
 
     def __init__(
         self, tokenizer: Any, max_length: int, input: EncoderInput, options: TemplateOptions = DEFAULT_OPTIONS
@@ -144,11 +147,11 @@ class EncoderRenderer(Renderer):
         words = [place for place, special in enumerate(probe["special_tokens_mask"]) if not special]
         self.opening, self.closing = ids[: words[0]], ids[words[-1] + 1 :]
         self.separator = [ids[place] for place in range(words[0], words[-1]) if place not in words]
-        self.marks_reply = 1 in probe.get("token_type_ids", ())
+        self.marks_response = 1 in probe.get("token_type_ids", ())
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         context = "" if self.input == "response" else self._ends_of(as_text(self.visible(prompt, "user"), "user"))
-        texts = [self._ends_of(as_text(self.visible(reply, "assistant"), "assistant")) for reply in replies]
+        texts = [self._ends_of(as_text(self.visible(response, "assistant"), "assistant")) for response in responses]
         if self.input == "joined":
             context += "" if isinstance(prompt, str) else "\n\n"
             parts = _at_seam(self._ids(context), (self._ids(context + text) for text in texts))
@@ -156,7 +159,7 @@ class EncoderRenderer(Renderer):
             parts = Example(self._ids(context) + self.separator, [self._ids(text) for text in texts])
         return Example(
             self.opening + parts.prompt,
-            [reply + self.closing for reply in parts.replies],
+            [response + self.closing for response in parts.responses],
             lost=self._leaves_out_tools(meta),
         )
 
@@ -165,7 +168,7 @@ class EncoderRenderer(Renderer):
 
 
 class DecoderRenderer(Renderer):
-    """With a chat template, plain text is a turn of the chat. Without one, a reply continues its prompt."""
+    """With a chat template, plain text is a turn of the chat. Without one, a response continues its prompt."""
 
     def __init__(
         self,
@@ -188,15 +191,15 @@ class DecoderRenderer(Renderer):
         self.opening = bos if self._text_ids(probe)[:1] == bos else []
         self.closing = self._ids(probe.rpartition("zzz")[2])
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         prompt = self.visible(prompt, "user")
-        replies = [self.visible(reply, "assistant") for reply in replies]
-        texts = [self._text(prompt, reply, meta) for reply in [None, *replies]]
+        responses = [self.visible(response, "assistant") for response in responses]
+        texts = [self._text(prompt, response, meta) for response in [None, *responses]]
         ids = map(self._text_ids, self._shortened(texts))
         prompt_ids = next(ids)
         lost = any(
-            self._leaves_out(prompt, reply, text)
-            for reply, text in zip(replies or [[]], texts[bool(replies) :], strict=True)
+            self._leaves_out(prompt, response, text)
+            for response, text in zip(responses or [[]], texts[bool(responses) :], strict=True)
         )
         return replace(_at_seam(prompt_ids, ids), lost=lost or (not self.chat and self._leaves_out_tools(meta)))
 
@@ -226,19 +229,19 @@ class DecoderRenderer(Renderer):
         """What stands before a text when nothing else does."""
         return [self.tokenizer.eos_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id]
 
-    def _text(self, prompt: Content, reply: Content | None, meta: Meta) -> str:
+    def _text(self, prompt: Content, response: Content | None, meta: Meta) -> str:
         if not self.chat:
-            said = "" if reply is None else as_text(reply, "assistant")
+            said = "" if response is None else as_text(response, "assistant")
             if isinstance(prompt, str):
                 return prompt + said
             return f"{as_text(prompt, own_role='')}\n\nAssistant:{said and ' ' + said}"
-        response = [] if reply is None else as_messages(reply, "assistant")
-        messages = as_messages(prompt, "user") + response
+        written = [] if response is None else as_messages(response, "assistant")
+        messages = as_messages(prompt, "user") + written
         context = Context.of_row(meta)
         check_tools_are_shown(self.template, messages, context)
-        text = self.template.render(messages, context, prompts=reply is None)
+        text = self.template.render(messages, context, prompts=response is None)
         if self.options.show_reasoning:
-            check_reasoning_is_shown(self.template, response, text)
+            check_reasoning_is_shown(self.template, written, text)
         return text
 
     def _text_ids(self, text: str) -> Ids:
@@ -258,7 +261,7 @@ class DecoderRenderer(Renderer):
         is_split = len(token) == 1 or token not in self.tokenizer.convert_ids_to_tokens(ids)
         return ids if is_split else self._ids(token[:1]) + self._ids(token[1:])
 
-    def _leaves_out(self, prompt: Content, reply: Content, text: str) -> bool:
+    def _leaves_out(self, prompt: Content, response: Content, text: str) -> bool:
         """Whether some message's text is missing. Templates drop the reasoning of earlier turns by design."""
         if not self.chat:
             return False
@@ -268,7 +271,7 @@ class DecoderRenderer(Renderer):
             else message
             for message in as_messages(prompt, "user")
         ]
-        messages = [message for message in history + as_messages(reply, "assistant") if message["role"] != "tool"]
+        messages = [message for message in history + as_messages(response, "assistant") if message["role"] != "tool"]
         parts = (message.get(name) or "" for message in messages for name in ("content", "reasoning_content"))
         return not self.template.shows(text, parts)
 
@@ -288,10 +291,12 @@ class ScorerRenderer(DecoderRenderer):
         self.pad_id = pad_id
         self.closing = self._unpadded(self.closing)
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
-        example = super().whole(prompt, replies, meta)
-        ids = [self._unpadded(reply) for reply in example.replies]
-        return replace(example, replies=[reply if reply or example.prompt else self._start() for reply in ids])
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        example = super().whole(prompt, responses, meta)
+        ids = [self._unpadded(response) for response in example.responses]
+        return replace(
+            example, responses=[response if response or example.prompt else self._start() for response in ids]
+        )
 
     def _unpadded(self, ids: Ids) -> Ids:
         while ids and ids[-1] == self.pad_id:

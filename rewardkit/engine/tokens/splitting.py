@@ -55,7 +55,10 @@ active_splitter: Callable[[], Splitter | None] = _ACTIVE.get
 
 @contextmanager
 def splitting(limit: int, shared: bool) -> Iterator[Splitter]:
-    """Inside, every network splits what it is given. Sharded ones must be working apart: see `Cluster.apart`."""
+    """Inside, every network splits what it is given.
+
+    Sharded ones must be working apart: see `DistributedContext.apart`.
+    """
     splitter = Splitter(limit, shared)
     token = _ACTIVE.set(splitter)
     try:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens.packing import HasExample
 
 Metrics = dict[str, Any]
@@ -24,14 +24,14 @@ class Loss:
 
 
 @dataclass
-class Plan(Generic[Unit]):
+class StepBatch(Generic[Unit]):
     """One step's work, the same on every process: the units of each optimiser update."""
 
     updates: list[list[Unit]]
     metrics: Metrics = field(default_factory=dict)
 
 
-class Method(nn.Module, ABC, Generic[Unit]):
+class Algorithm(nn.Module, ABC, Generic[Unit]):
     """A unit is what has a loss of its own: a response, a pair or a group. Trained models are sub-modules."""
 
     #: The model that the run is for. It decides how units are cut into micro-batches.
@@ -59,9 +59,9 @@ class Method(nn.Module, ABC, Generic[Unit]):
         """Whether its loss, metrics and gradient are sure to be zero. It then counts, but is not computed."""
         return False
 
-    def plan(self, batch: list[Any], step: int) -> Plan[Unit]:
+    def prepare_step(self, batch: list[Any], step: int) -> StepBatch[Unit]:
         """Sampling, and any pass over the whole step that needs no gradient."""
-        return Plan([batch])
+        return StepBatch([batch])
 
     def stages(self, units: list[Unit]) -> Iterator[list[Unit]]:
         """An update's units, in turns that train different models. A turn may use what the last one's passes found."""
@@ -71,7 +71,7 @@ class Method(nn.Module, ABC, Generic[Unit]):
         """Whether these give `network` a gradient."""
         return True
 
-    def weight_groups(self, learning_rate: float) -> list[tuple[Part, float]]:
+    def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:
         """Each trained model and its learning rate. Their gradients are clipped apart."""
         return [(self.network, learning_rate)]
 

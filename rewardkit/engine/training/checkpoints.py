@@ -28,7 +28,7 @@ from rewardkit.core.storage.files import (
 )
 from rewardkit.engine.artifacts.run_files import checkpoints_in
 from rewardkit.engine.artifacts.staging import remove_folder, staged
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.strategies import Strategy
 from rewardkit.engine.models.sharded_module import shape_of, trained_weights
 
@@ -50,31 +50,31 @@ def _files(module: nn.Module) -> list[dict[str, nn.Parameter]]:
 
 def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, Any]) -> None:
     """The processes take turns at the files. Older checkpoints go only once the new one is whole."""
-    cluster, place, files = strategy.cluster, folder / f"step-{state['step']}", _files(module)
+    distributed, place, files = strategy.distributed, folder / f"step-{state['step']}", _files(module)
     names = [f"part-{n}.safetensors" for n in range(len(files))]
-    with staged(place) if cluster.is_main else nullcontext(beside(place)) as partial:
-        cluster.wait()
+    with staged(place) if distributed.is_main else nullcontext(beside(place)) as partial:
+        distributed.wait()
         checksums: dict[str, str] = {}
-        for first in range(0, len(files), cluster.size):
+        for first in range(0, len(files), distributed.size):
             tensors: dict[str, Tensor] = {}
-            for rank, weights in enumerate(files[first : first + cluster.size]):
+            for rank, weights in enumerate(files[first : first + distributed.size]):
                 for name, weight in weights.items():
                     moments = {f"{name}/{key}": value for key, value in strategy.moments(weight).items()}
-                    gathered = {name: strategy.whole(weight), **moments}
-                    if rank == cluster.rank:
+                    gathered = {name: strategy.full_tensor(weight), **moments}
+                    if rank == distributed.rank:
                         tensors |= {key: _to_store(value) for key, value in gathered.items()}
             if tensors:
                 with explaining_disk_faults(place):
-                    save_file(tensors, file := partial / names[first + cluster.rank])
+                    save_file(tensors, file := partial / names[first + distributed.rank])
                     sync(file)
                     checksums[file.name] = _checksum(file)
-        checksums = {name: checksum for own in cluster.gather(checksums) for name, checksum in own.items()}
-        if cluster.is_main:
+        checksums = {name: checksum for own in distributed.gather(checksums) for name, checksum in own.items()}
+        if distributed.is_main:
             state = {"format_version": FORMAT_VERSION, "files": names, "checksums": checksums, **state}
             write_json(partial / "state.json", state | {"state_checksum": _state_checksum(state)})
-    for older in checkpoints_in(folder)[:-1] if cluster.is_main else ():
+    for older in checkpoints_in(folder)[:-1] if distributed.is_main else ():
         remove_folder(older)
-    cluster.wait()
+    distributed.wait()
 
 
 def _checksum(file: Path) -> str:
@@ -87,7 +87,7 @@ def _state_checksum(state: Mapping[str, Any]) -> str:
     return f"{digest(json.loads(to_json(state))):016x}"
 
 
-def _verified_state(checkpoint: Path, cluster: Cluster) -> dict[str, Any]:
+def _verified_state(checkpoint: Path, distributed: DistributedContext) -> dict[str, Any]:
     """Each file is read by one process, and all of them learn of any damage."""
     state = json.loads((checkpoint / "state.json").read_bytes())
     check_version(state, FORMAT_VERSION, checkpoint / "state.json")
@@ -96,13 +96,13 @@ def _verified_state(checkpoint: Path, cluster: Cluster) -> dict[str, Any]:
     if state.pop("state_checksum", None) != _state_checksum(state):
         raise _damaged(checkpoint, "state.json does not match its checksum")
     faults = []
-    for name in state["files"][cluster.rank :: cluster.size]:
+    for name in state["files"][distributed.rank :: distributed.size]:
         try:
             if _checksum(checkpoint / name) != state["checksums"][name]:
                 faults.append(f"{name} does not match its checksum")
         except OSError as error:
             faults.append(f"{name}: {error.strerror}")
-    if faults := [fault for own in cluster.gather(faults) for fault in own]:
+    if faults := [fault for own in distributed.gather(faults) for fault in own]:
         raise _damaged(checkpoint, "; ".join(faults))
     return state
 
@@ -128,12 +128,12 @@ def _as_in_first_release(
 
 def restore(folder: Path, module: nn.Module, strategy: Strategy) -> dict[str, Any] | None:
     """Load the newest checkpoint, if there is one, and return its state."""
-    if (newest := strategy.cluster.gather(next(reversed(checkpoints_in(folder)), None))[0]) is None:
+    if (newest := strategy.distributed.gather(next(reversed(checkpoints_in(folder)), None))[0]) is None:
         return None
     names = {weight: name for name, weight in trained_weights(module).items()}
     with ExitStack() as stack:
         try:
-            state = _verified_state(newest, strategy.cluster)
+            state = _verified_state(newest, strategy.distributed)
             files = [stack.enter_context(safe_open(newest / name, "pt")) for name in state["files"]]
         except (OSError, SafetensorError, json.JSONDecodeError, UnicodeError) as error:
             raise _damaged(newest, first_line(error)) from error

@@ -7,27 +7,27 @@ from typing import Any
 from torch import Tensor
 
 from rewardkit.engine.distributed.strategies import Strategy
-from rewardkit.engine.tokens.packing import balanced_shares
+from rewardkit.engine.tokens.packing import balanced_partition
 from rewardkit.engine.tokens.splitting import Piece, splitting
-from rewardkit.engine.training.algorithm import Method
+from rewardkit.engine.training.algorithm import Algorithm
 from rewardkit.engine.training.load_balance import LoadBalance
 
 
 class Accumulator:
-    def __init__(self, method: Method[Any], strategy: Strategy, balance: LoadBalance | None = None) -> None:
+    def __init__(self, method: Algorithm[Any], strategy: Strategy, balance: LoadBalance | None = None) -> None:
         self.method = method
         self.network = method.network
         self.strategy = strategy
-        self.cluster = strategy.cluster
+        self.distributed = strategy.distributed
         self.balance = balance
 
     def __call__(self, units: list[Any]) -> dict[str, float]:
         count = sum(map(self.method.count, units))
         units = [unit for unit in units if not self.method.is_idle(unit)] or units[:1]
-        shares = balanced_shares([unit.example.tokens for unit in units], self.cluster.size)
-        own = [units[n] for n in shares[self.cluster.rank]]
+        shares = balanced_partition([unit.example.tokens for unit in units], self.distributed.size)
+        own = [units[n] for n in shares[self.distributed.rank]]
         balance = self.balance if self.method.trains_network(units) else None
-        routing = {"load_balance": balance.measure([unit.example for unit in own], self.cluster)} if balance else {}
+        routing = {"load_balance": balance.measure([unit.example for unit in own], self.distributed)} if balance else {}
         untouched = [weight for weight in self.method.parameters() if weight.grad is None]
 
         def from_the_start() -> Counter[str]:
@@ -39,7 +39,7 @@ class Accumulator:
             return self._passes(own, units, count)
 
         sums = self.network.within_memory(from_the_start, own, self.method.reads_examples)
-        everyone = self.cluster.gather(sums)
+        everyone = self.distributed.gather(sums)
         return {name: sum(sums[name] for sums in everyone) / count for name in everyone[0]} | routing
 
     def _passes(self, own: list[Any], everyones: list[Any], count: float) -> Counter[str]:
@@ -74,7 +74,7 @@ class Accumulator:
         return whole, oversized
 
     def _pieces(self, units: Sequence[Any], sums: Counter[str]) -> list[Piece]:
-        with self.cluster.apart(), splitting(self.network.token_limit, self.network.shares_prefixes) as splitter:
+        with self.distributed.apart(), splitting(self.network.token_limit, self.network.shares_prefixes) as splitter:
             for unit in units:
                 loss = self.method([unit])
                 loss.total.backward()
@@ -83,7 +83,7 @@ class Accumulator:
 
     def _passes_owed(self, own: int) -> int:
         """Under sharding, a process with fewer passes than another must join the rest, at weight zero."""
-        return max(self.cluster.gather(own)) - own if self.strategy.in_lockstep else 0
+        return max(self.distributed.gather(own)) - own if self.strategy.in_lockstep else 0
 
     def _backward(self, loss: Tensor, is_real: bool = True) -> None:
         if self.balance:

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.distributed.context import Cluster
-from rewardkit.engine.models.networks import Network, Route
+from rewardkit.engine.distributed.context import DistributedContext
+from rewardkit.engine.models.networks import ForwardMode, Network
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Method
+from rewardkit.engine.training.algorithm import Algorithm
 
 
 def is_balanced_by_a_loss(config: Any) -> bool:
@@ -23,14 +23,14 @@ def is_balanced_by_a_loss(config: Any) -> bool:
     return all(hasattr(config.get_text_config(), name) for name in ("router_aux_loss_coef", "num_experts_per_tok"))
 
 
-def open_balance(method: Method[Any], settings: TrainSettings) -> "LoadBalance | None":
+def open_balance(method: Algorithm[Any], settings: TrainSettings) -> "LoadBalance | None":
     network = method.network
     given = settings.router_aux_loss_coef
     coefficient = settings.usual_router_aux_loss_coef if given is None else given
     if not coefficient or not is_balanced_by_a_loss(network.model.config):
         return None
     is_trained = any(weight.requires_grad for weight in network.trunk.parameters())
-    hides_padding = network.route is Route.STOCK and bool(network.towers)
+    hides_padding = network.forward_mode is ForwardMode.STOCK and bool(network.towers)
     if (
         is_trained
         and method.reads_examples
@@ -63,11 +63,11 @@ class LoadBalance:
         network.trunk.register_forward_pre_hook(self._ask_for_logits, with_kwargs=True)
         network.trunk.register_forward_hook(self._keep_logits, with_kwargs=True)
 
-    def measure(self, examples: Sequence[Example], cluster: Cluster) -> float:
+    def measure(self, examples: Sequence[Example], distributed: DistributedContext) -> float:
         """Find the loads, and return the loss. It is the number of experts for a token when all loads are equal."""
-        with cluster.apart():
+        with distributed.apart():
             own = self.network.within_memory(partial(self._sums, examples), examples, can_split=True)
-        picks, chances = np.sum([sums for sums in cluster.gather(own) if sums is not None], axis=0)
+        picks, chances = np.sum([sums for sums in distributed.gather(own) if sums is not None], axis=0)
         layers, experts = picks.shape
         tokens = picks[0].sum() / self.experts_per_token
         slopes = experts * picks / (layers * tokens**2)

@@ -12,18 +12,18 @@ from rewardkit.core.errors import REWARD_ERRORS, StoppedError, TrainingError
 from rewardkit.engine.artifacts.run_folder import RunFolder
 from rewardkit.engine.distributed.strategies import Strategy
 from rewardkit.engine.training import checkpoints
-from rewardkit.engine.training.algorithm import Method, Metrics
+from rewardkit.engine.training.algorithm import Algorithm, Metrics
 from rewardkit.engine.training.gradients import Accumulator
 from rewardkit.engine.training.load_balance import open_balance
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.stopping import CTRL_C, StopRequest
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 
 
 class Loop:
-    def __init__(self, method: Method[Any], schedule: Schedule, learning_rate: float, strategy: Strategy) -> None:
+    def __init__(self, method: Algorithm[Any], schedule: Schedule, learning_rate: float, strategy: Strategy) -> None:
         self.method, self.schedule, self.settings = method, schedule, schedule.settings
-        self.learning_rate, self.strategy, self.cluster = learning_rate, strategy, strategy.cluster
+        self.learning_rate, self.strategy, self.distributed = learning_rate, strategy, strategy.distributed
         self._awaits_evaluation = False
         self._accumulator = Accumulator(method, strategy, open_balance(method, self.settings))
         strategy.start(method.weight_groups(learning_rate), self.settings)
@@ -41,7 +41,7 @@ class Loop:
         log.info(f"resuming after step {state['step']}")
         return state["step"]
 
-    def run(self, data: Spool[Any], folder: RunFolder, done: int, stop: StopRequest) -> None:
+    def run(self, data: DiskDataset[Any], folder: RunFolder, done: int, stop: StopRequest) -> None:
         if self._awaits_evaluation:
             self._evaluate(done, folder)
         with progress(folder.command, self.schedule.steps, done) as advance:
@@ -56,9 +56,9 @@ class Loop:
                     self._evaluate(step, folder)
                 if is_saved := bool(self.settings.save_every and step % self.settings.save_every == 0):
                     self._save(step, folder)
-                for callback in self.settings.callbacks if self.cluster.is_main else ():
+                for callback in self.settings.callbacks if self.distributed.is_main else ():
                     callback(metrics)
-                if cause := next(filter(None, self.cluster.gather(stop.cause)), None):
+                if cause := next(filter(None, self.distributed.gather(stop.cause)), None):
                     if not is_saved:
                         self._save(step, folder)
                     message = f"stopped by {cause}, and saved after step {step}. The same command goes on."
@@ -66,7 +66,7 @@ class Loop:
 
     def step(self, batch: list[Any], step: int) -> Metrics:
         began, factor = time.perf_counter(), self.schedule.rate_factor(step)
-        plan = self.method.plan(batch, step)
+        plan = self.method.prepare_step(batch, step)
         updates = [self._update(units, step, factor) for units in plan.updates if units]
         means = {name: fmean(update[name] for update in updates) for name in (updates[0] if updates else ())}
         return {

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from rewardkit.engine.kernels.efficient_layers import has_lean_layers
+from rewardkit.engine.kernels.efficient_layers import has_efficient_layers
 from rewardkit.engine.kernels.logprobs import logits_at_once
 from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.sharded_module import stacks
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import BUCKET_WEIGHTS, TrainSettings
-from rewardkit.engine.tokens.packing import Example, balanced_shares, pass_tokens, passes, response_tokens
+from rewardkit.engine.tokens.packing import Example, balanced_partition, pass_tokens, passes, response_tokens
 from rewardkit.engine.training.schedule import Schedule
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 
 GIB = 1 << 30
 #: Python, torch and its kernels; on a GPU, the CUDA context and communication buffers.
@@ -26,7 +26,7 @@ STEPS_SEARCHED = 200
 UNITS_SEARCHED = 4096
 #: Local sampling holds this many times a micro-batch's tokens: a cached one costs far less than one that is trained.
 CACHED_PER_TRAINED_TOKEN = 32
-MOST_REPLIES_AT_ONCE = 256
+MOST_RESPONSES_AT_ONCE = 256
 #: Sampling holds several fp32 copies of the logits.
 BYTES_PER_LOGIT = 24
 #: Up to this size, local sampling works on a rearranged copy of a model's matrices even where none needs a cast.
@@ -34,7 +34,7 @@ MOST_WEIGHTS_COPIED = 600_000_000
 
 
 @dataclass(frozen=True)
-class HeldModel:
+class ModelFootprint:
     role: str
     source: ModelSource
     task: str
@@ -45,8 +45,8 @@ class HeldModel:
 class Rollouts:
     """What one process samples in a step."""
 
-    replies: int
-    tokens: int  # in the cache: every reply's prompt and longest text
+    responses: int
+    tokens: int  # in the cache: every response's prompt and longest text
     prompt_tokens: int
     engine: str = "local"
     team: int = 1  # the processes that share one engine
@@ -54,16 +54,16 @@ class Rollouts:
 
     def share_at_once(self, budget: int) -> float:
         """Local sampling takes them in batches of whole groups."""
-        most = min(MOST_REPLIES_AT_ONCE, CACHED_PER_TRAINED_TOKEN * budget * self.replies // max(1, self.tokens))
-        return min(1.0, max(most, self.group_size) / max(1, self.replies)) if self.engine == "local" else 1.0
+        most = min(MOST_RESPONSES_AT_ONCE, CACHED_PER_TRAINED_TOKEN * budget * self.responses // max(1, self.tokens))
+        return min(1.0, max(most, self.group_size) / max(1, self.responses)) if self.engine == "local" else 1.0
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryRequirements:
     """What a run will hold. The first model is the one that it is for."""
 
-    models: list[HeldModel]
-    data: Spool[Any]
+    models: list[ModelFootprint]
+    data: DiskDataset[Any]
     #: The largest update that a step's rows can give.
     examples: Callable[[list[Any]], list[Example]] = lambda rows: [row.example for row in rows]
     rollouts: Rollouts | None = None
@@ -89,7 +89,7 @@ class Shape:
         return self.total - self.block_matrices
 
     @classmethod
-    def of(cls, held: HeldModel) -> "Shape":
+    def of(cls, held: ModelFootprint) -> "Shape":
         model = held.source.skeleton(held.task)
         take_towers(model)
         config = model.config.get_text_config()
@@ -106,7 +106,7 @@ class Shape:
             # Each token's state is copied to each of its experts, and back.
             one_expert = getattr(config, "moe_intermediate_size", None) or inner
             inner = (getattr(config, "num_experts_per_tok", None) or 1) * (one_expert + width)
-        is_lean = has_lean_layers(config)
+        is_lean = has_efficient_layers(config)
         return cls(
             total=model.num_parameters(),
             block_matrices=sum(weight.numel() for weight in matrices),
@@ -123,10 +123,10 @@ class Shape:
         )
 
 
-class Footprint:
+class RunFootprint:
     """What estimates of one run have in common, whatever its settings for memory."""
 
-    def __init__(self, needs: Needs, settings: TrainSettings, precision: str, device: str) -> None:
+    def __init__(self, needs: MemoryRequirements, settings: TrainSettings, precision: str, device: str) -> None:
         self.needs = needs
         self.device = device
         self.value_bytes = 2 if precision == "bf16" else 4
@@ -146,7 +146,7 @@ class Footprint:
             largest = (0, 0)
             accumulates = False
             for examples in self._updates:
-                for share in balanced_shares([example.tokens for example in examples], processes):
+                for share in balanced_partition([example.tokens for example in examples], processes):
                     batches = passes([examples[n] for n in share], budget, limit, self.shared)
                     accumulates |= len(batches) > 1
                     sizes = ((pass_tokens(batch, self.shared), response_tokens(batch)) for batch in batches)
@@ -169,7 +169,7 @@ class Footprint:
 class Estimate:
     """`settings` must leave nothing open. A pair or group above `token_limit` is split."""
 
-    def __init__(self, footprint: Footprint, settings: TrainSettings, processes: int, token_limit: int) -> None:
+    def __init__(self, footprint: RunFootprint, settings: TrainSettings, processes: int, token_limit: int) -> None:
         self.needs = footprint.needs
         self.shapes = footprint.shapes
         self.device = footprint.device
@@ -186,8 +186,8 @@ class Estimate:
 
     def summary(self) -> dict[str, Any]:
         """Updating, sampling and saving take turns, so only the largest counts."""
-        tokens, reply_tokens, accumulates = self.largest_pass
-        updating = self._updating(tokens, reply_tokens)
+        tokens, response_tokens, accumulates = self.largest_pass
+        updating = self._updating(tokens, response_tokens)
         if not accumulates:
             # In a lone micro-batch, gradients come as activations go.
             updating["less gradients"] = -min(self._passing_gradients(), updating["activations"])
@@ -255,7 +255,7 @@ class Estimate:
         has_master = is_zero or settings.offload_optimizer
         self._add(f"{role} optimiser", (12 if has_master else 8) * own, settings.offload_optimizer)
 
-    def _updating(self, tokens: int, reply_tokens: int) -> dict[str, float]:
+    def _updating(self, tokens: int, response_tokens: int) -> dict[str, float]:
         settings, parts = self.settings, dict.fromkeys(("activations", "logits", "gathered weights"), 0.0)
         for held, shape in zip(self.needs.models, self.shapes, strict=True):
             block = shape.block_matrices / shape.layers
@@ -274,7 +274,9 @@ class Estimate:
             parts["activations"] += SLACK * tokens * (layers or layer * shape.layers)
         if self.needs.models[0].task == "CausalLM":
             shape = self.shapes[0]
-            parts["logits"] = 2.0 * self.value_bytes * min(reply_tokens * shape.vocabulary, logits_at_once(self.device))
+            parts["logits"] = (
+                2.0 * self.value_bytes * min(response_tokens * shape.vocabulary, logits_at_once(self.device))
+            )
             head_bytes = (0 if settings.lora_rank else 4) + (2 if self.value_bytes == 2 else 0)
             parts["logits"] += head_bytes * shape.vocabulary * shape.width
         return parts
@@ -286,7 +288,7 @@ class Estimate:
         share = rollouts.share_at_once(self.budget)
         parts = {"rollout cache": share * self.value_bytes * rollouts.tokens * shape.layers * shape.cached_by_a_layer}
         parts["sampling work"] = share * self.value_bytes * rollouts.prompt_tokens * shape.kept_by_a_layer / 2
-        parts["sampling work"] += share * BYTES_PER_LOGIT * rollouts.replies * shape.vocabulary
+        parts["sampling work"] += share * BYTES_PER_LOGIT * rollouts.responses * shape.vocabulary
         if rollouts.engine == "vllm":
             parts["vLLM's weights"] = self.value_bytes * shape.total / rollouts.team
         elif self.strategy in ("fsdp", "zero3"):

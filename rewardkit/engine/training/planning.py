@@ -10,7 +10,7 @@ import torch
 from rewardkit.engine.distributed.launch import processes_on_this_node
 from rewardkit.engine.kernels.allocator import host_memory
 from rewardkit.engine.settings import TrainSettings
-from rewardkit.engine.training.memory import GIB, Estimate, Footprint
+from rewardkit.engine.training.memory import GIB, Estimate, RunFootprint
 
 #: What is left for the estimate's own error, where there is a choice.
 HEADROOM = 0.1
@@ -50,7 +50,7 @@ def device_memory(settings: TrainSettings, device: torch.device) -> float:
     return min(allowed, free + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
 
 
-def choose(footprint: Footprint, settings: TrainSettings, processes: int, memory: float) -> MemoryPlan:
+def choose(footprint: RunFootprint, settings: TrainSettings, processes: int, memory: float) -> MemoryPlan:
     """The quickest plan that fits. If none does, the smallest."""
     tried = []
     for choices, splits in _candidates(settings, footprint.device, processes):
@@ -88,7 +88,7 @@ def _candidates(settings: TrainSettings, device: str, processes: int) -> Iterato
             yield {"strategy": strategy, "activation_checkpointing": recomputes, "micro_batch_tokens": budget}, splits
 
 
-def cures(footprint: Footprint, settings: TrainSettings, processes: int, memory: float) -> list[str]:
+def cures(footprint: RunFootprint, settings: TrainSettings, processes: int, memory: float) -> list[str]:
     """Flags with which the estimate says that a run would fit."""
 
     def fits(changes: dict[str, Any], processes: int = processes) -> bool:
@@ -110,7 +110,7 @@ def cures(footprint: Footprint, settings: TrainSettings, processes: int, memory:
     return found
 
 
-def _exact_savings(footprint: Footprint, settings: TrainSettings, processes: int) -> dict[str, dict[str, Any]]:
+def _exact_savings(footprint: RunFootprint, settings: TrainSettings, processes: int) -> dict[str, dict[str, Any]]:
     """Those that leave the result as it is."""
     ways: dict[str, dict[str, Any]] = {}
     if processes > 1 and settings.strategy in ("ddp", "zero2"):

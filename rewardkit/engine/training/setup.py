@@ -13,11 +13,11 @@ from torch import Tensor
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, first_line
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.engine.artifacts.run_folder import RunFolder, write_manifest
 from rewardkit.engine.artifacts.staging import staged
-from rewardkit.engine.distributed.context import Cluster, resolve_precision
+from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
 from rewardkit.engine.distributed.placement import Placement, placing_rewards
 from rewardkit.engine.distributed.strategies import Strategy, open_strategy
 from rewardkit.engine.models.experts import warn_of_unadapted_experts
@@ -27,19 +27,19 @@ from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, TrainSettings
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.training import planning
-from rewardkit.engine.training.algorithm import Method
-from rewardkit.engine.training.memory import Footprint, HeldModel, Needs
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.engine.training.algorithm import Algorithm
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, RunFootprint
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reports.summaries import Facts
+from rewardkit.reports.summaries import SummaryRows
 
 
 @dataclass
 class Outcome:
     manifest: dict[str, Any]  # the fields of `rewardkit.json`
     summary: dict[str, Any] = field(default_factory=dict)
-    facts: Facts = field(default_factory=list)  # printed, and shown in the report and the model card
+    facts: SummaryRows = field(default_factory=list)  # printed, and shown in the report and the model card
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # for the report, by heading
     heads: dict[str, Tensor] = field(default_factory=dict)  # whole weights that the stock model has no place for
 
@@ -48,7 +48,7 @@ class Outcome:
 class Training:
     """A method that is ready for the loop."""
 
-    method: Method[Any]
+    method: Algorithm[Any]
     finish: Callable[[], Outcome]  # called on every process after the last step
 
 
@@ -56,7 +56,7 @@ class Training:
 class Prepared:
     """A run whose data and settings have been checked. Only `start` loads weights."""
 
-    needs: Needs
+    needs: MemoryRequirements
     start: Callable[[], Training]
 
 
@@ -73,17 +73,22 @@ class Setup:
     """The checked rows of a run, and the choices that follow from its model. No weights are loaded yet."""
 
     def __init__(
-        self, settings: TrainSettings, rows: Spool[Row], held_out: Spool[Row], tally: Tally, folder: RunFolder
+        self,
+        settings: TrainSettings,
+        rows: DiskDataset[Row],
+        held_out: DiskDataset[Row],
+        drop_counts: DropCounts,
+        folder: RunFolder,
     ) -> None:
         self.folder = folder
-        self.settings, self.rows, self.held_out, self.tally = settings, rows, held_out, tally
-        self.held_out_tally = Tally("held-out ", settings.skip_bad_rows)
+        self.settings, self.rows, self.held_out, self.drop_counts = settings, rows, held_out, drop_counts
+        self.held_out_drop_counts = DropCounts("held-out ", settings.skip_bad_rows)
         self.source = self.open(settings.model, settings.tokenizer)
-        self.cluster = Cluster()
-        self.max_length = read_as_in_run(self.source, settings, folder, self.cluster.gather(date.today())[0])
+        self.distributed = DistributedContext()
+        self.max_length = read_as_in_run(self.source, settings, folder, self.distributed.gather(date.today())[0])
         self.template_date = self.source.template_options.today.isoformat()
-        self.processes = settings.plan_processes or self.cluster.size
-        self.device = torch.device(settings.plan_device or self.cluster.device)
+        self.processes = settings.plan_processes or self.distributed.size
+        self.device = torch.device(settings.plan_device or self.distributed.device)
         self.precision = resolve_precision(settings.precision, self.device)
         self.chat_template = self.source.uses_chat_template(settings)
         self.lora_alpha = settings.lora_alpha or (settings.lora_rank and 2.0 * settings.lora_rank)
@@ -104,7 +109,7 @@ class Setup:
     @cached_property
     def strategy(self) -> Strategy:
         return self.resources.enter_context(
-            closing(open_strategy(self.settings.strategy, self.cluster, self.precision))
+            closing(open_strategy(self.settings.strategy, self.distributed, self.precision))
         )
 
     @cached_property
@@ -112,11 +117,11 @@ class Setup:
         settings, offload = self.settings, getattr(self.settings, "offload_frozen", False)
         return Placement(self.device, self.strategy, offload, settings.load_in_4bit, settings.activation_checkpointing)
 
-    def plan_memory(self, needs: Needs) -> None:
+    def plan_memory(self, needs: MemoryRequirements) -> None:
         """Settle the settings for memory that were left open."""
         settings = self.settings
         try:
-            footprint = Footprint(needs, settings, self.precision, self.device.type)
+            footprint = RunFootprint(needs, settings, self.precision, self.device.type)
         except (AttributeError, ValueError) as error:
             if settings.dry_run:
                 raise InputError(
@@ -127,7 +132,7 @@ class Setup:
             )
             vars(settings)["strategy"] = "ddp" if settings.strategy == "auto" else settings.strategy
             return
-        memory = min(self.cluster.gather(planning.device_memory(settings, self.device)))
+        memory = min(self.distributed.gather(planning.device_memory(settings, self.device)))
         plan = planning.choose(footprint, settings, self.processes, memory)
         cures = planning.cures(footprint, settings, self.processes, memory) if plan.peak > memory else []
         # A reward that ordered the data was placed before these choices.
@@ -152,13 +157,13 @@ class Setup:
         self.paths[role] = self.placement.checked(network, self.max_length, is_decoder, self.settings.shared_prefix)
         log.info(f"{role}: {self.paths[role]}")
 
-    def build(self, reward: Planned) -> Reward:
+    def build(self, reward: RewardBuilder) -> Reward:
         with placing_rewards(self.placement):
             return reward()
 
     def save(self, network: Network, folder: Path, manifest: dict[str, Any] | None = None) -> None:
         """Stock weights, with any adapters merged in; and the adapters alone in `adapter/`. All processes call it."""
-        with staged(folder) if self.cluster.is_main else nullcontext() as partial:
+        with staged(folder) if self.distributed.is_main else nullcontext() as partial:
             if network.adapted and self.source.is_stored:
                 save_adapter(network, partial and partial / "adapter")
             save_model(network, partial)
@@ -180,9 +185,9 @@ class Setup:
         }
 
 
-def held_rewards(*rewards: Planned | None) -> list[HeldModel]:
+def held_rewards(*rewards: RewardBuilder | None) -> list[ModelFootprint]:
     sources = [source for reward in rewards if reward for source in reward.models]
-    return [HeldModel("reward", source, _task_of(source)) for source in sources]
+    return [ModelFootprint("reward", source, _task_of(source)) for source in sources]
 
 
 def _task_of(source: ModelSource) -> str:

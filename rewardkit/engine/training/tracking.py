@@ -14,7 +14,7 @@ from rewardkit.core.types import as_text
 from rewardkit.engine.artifacts.run_folder import RunFolder
 
 Lines = Sequence[Mapping[str, Any]]
-#: Of a step's replies, those of the lowest and highest reward are shown.
+#: Of a step's responses, those of the lowest and highest reward are shown.
 SAMPLES = 16
 _COLUMNS = ("step", "prompt", "response", "reward", "monitor", "std", "parts", "critique", "reason")
 
@@ -58,7 +58,7 @@ class TensorBoard:
         self.tracker.log(values, step)
 
     def table(self, name: str, rows: Lines, step: int) -> None:
-        # Indented, so that no reply can act as Markdown.
+        # Indented, so that no response can act as Markdown.
         self.tracker.log({name: "".join(f"    {line}\n" for line in to_json(rows, indent=1).splitlines())}, step)
 
     def alarm(self, title: str, text: str, step: int) -> None:

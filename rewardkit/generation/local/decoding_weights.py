@@ -34,7 +34,7 @@ def arranged_for_decoding(policy: Policy) -> Iterator[None]:
         for name, layer in policy.model.named_modules():
             if is_copied(layer) and ".lora_" not in name:
                 stack.enter_context(_replacing(layer, "forward", _Product([layer], dtype)))
-        for block in policy.trunk.layers if policy.lean else ():
+        for block in policy.trunk.layers if policy.efficient_layers else ():
             for layers in sibling_projections(block):
                 if all(map(is_copied, layers)):
                     stack.enter_context(_replacing(layers[0], "joined", _Product(layers, dtype).apart))

@@ -1,4 +1,4 @@
-"""Sampling from the policy itself: one prefill for each prompt, and finished replies leave the batch."""
+"""Sampling from the policy itself: one prefill for each prompt, and finished responses leave the batch."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,12 +14,12 @@ from rewardkit.core.joining import regroup
 from rewardkit.engine.models.export import sampling_weights, stock_copy
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.packing import Ids
-from rewardkit.engine.training.memory import CACHED_PER_TRAINED_TOKEN, MOST_REPLIES_AT_ONCE
+from rewardkit.engine.training.memory import CACHED_PER_TRAINED_TOKEN, MOST_RESPONSES_AT_ONCE
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.local.decoding import Decoder, start_decoding
 from rewardkit.generation.local.decoding_weights import arranged_for_decoding
 
-#: Shorter replies do not repay rearranging the weights.
+#: Shorter responses do not repay rearranging the weights.
 FEW_TOKENS = 8
 
 
@@ -31,7 +31,7 @@ class LocalGenerator(Generator):
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """A sharded policy is gathered once for all its replies, and not once for each token."""
+        """A sharded policy is gathered once for all its responses, and not once for each token."""
         policy = self.policy
         if policy.is_sharded:
             whole = stock_copy(policy, dict(sampling_weights(policy))).to(policy.device)
@@ -44,20 +44,20 @@ class LocalGenerator(Generator):
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        replies: dict[int, list[Completion]] = {}
+        responses: dict[int, list[Completion]] = {}
         is_long = sampling.max_new_tokens >= FEW_TOKENS
         with self.policy.autocast(keep_casts=True), arranged_for_decoding(self._writer) if is_long else nullcontext():
             for batch in self._batches(requests, sampling):
-                replies.update(zip(batch, self._sample([requests[n] for n in batch], sampling), strict=True))
-        return [replies[n] for n in range(len(requests))]
+                responses.update(zip(batch, self._sample([requests[n] for n in batch], sampling), strict=True))
+        return [responses[n] for n in range(len(requests))]
 
     def _batches(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[int]]:
         batch: list[int] = []
         for n in sorted(range(len(requests)), key=lambda n: len(requests[n].prompt)):
-            replies = sum(requests[m].count for m in [*batch, n])
-            tokens = replies * (len(requests[n].prompt) + sampling.max_new_tokens)
+            responses = sum(requests[m].count for m in [*batch, n])
+            tokens = responses * (len(requests[n].prompt) + sampling.max_new_tokens)
             if batch and (
-                tokens > CACHED_PER_TRAINED_TOKEN * self.policy.token_budget or replies > MOST_REPLIES_AT_ONCE
+                tokens > CACHED_PER_TRAINED_TOKEN * self.policy.token_budget or responses > MOST_RESPONSES_AT_ONCE
             ):
                 yield batch
                 batch = []
@@ -84,8 +84,8 @@ class LocalGenerator(Generator):
         sources: Tensor | None = stops.new_tensor([n for n, own in enumerate(requests) for _ in range(own.count)])
         for place in range(sampling.max_new_tokens):
             logits = decoder.logits if sources is None else decoder.logits[sources]
-            tokens, log_probs = _draw(logits, draws[:, place], sampling.temperature)
-            _record(rows, tokens, log_probs, logits, sampling.alternatives)
+            tokens, logprobs = _draw(logits, draws[:, place], sampling.temperature)
+            _record(rows, tokens, logprobs, logits, sampling.alternatives)
             rows = [None if row is None or row.ids[-1] in self.stop_ids else row for row in rows]
             going = sum(row is not None for row in rows)
             if not going or place + 1 == sampling.max_new_tokens:
@@ -104,19 +104,19 @@ class LocalGenerator(Generator):
 
 def _draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """By the inverse CDF, which is quicker than `multinomial` and needs one random number for a token."""
-    log_probs = (logits.float() / (temperature or 1)).log_softmax(-1)
+    logprobs = (logits.float() / (temperature or 1)).log_softmax(-1)
     if temperature:
-        cumulative = log_probs.exp().cumsum(-1, dtype=torch.float64)
+        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         tokens = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
         tokens = tokens.clamp(max=logits.shape[1] - 1)  # NaN lies past the end
     else:
-        tokens = log_probs.argmax(-1, keepdim=True)
-    return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]
+        tokens = logprobs.argmax(-1, keepdim=True)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
-def _record(rows: list[Completion | None], tokens: Tensor, log_probs: Tensor, logits: Tensor, others: int) -> None:
+def _record(rows: list[Completion | None], tokens: Tensor, logprobs: Tensor, logits: Tensor, others: int) -> None:
     """Each row's token, and its `others` likeliest ones, come to the host in one table."""
-    columns = [tokens[:, None], log_probs[:, None]]
+    columns = [tokens[:, None], logprobs[:, None]]
     if others:
         likeliest = logits.float().log_softmax(-1).topk(others)
         columns += [likeliest.indices, likeliest.values]
@@ -127,6 +127,6 @@ def _record(rows: list[Completion | None], tokens: Tensor, log_probs: Tensor, lo
         if not math.isfinite(log_prob):
             raise TrainingError("the policy's logits are not finite. Try a lower --learning-rate, or --precision fp32.")
         row.ids.append(int(token))
-        row.log_probs.append(log_prob)
+        row.logprobs.append(log_prob)
         if others:
             row.alternatives.append(list(zip(map(int, rest[:others]), rest[others:], strict=True)))

@@ -70,14 +70,16 @@ class VllmEngine(Generator):
             use_tqdm=False,
             lora_request=self._adapter,
         )
-        replies = []
-        for [reply] in (output.outputs for output in outputs):
-            log_probs = [known[id].logprob for id, known in zip(reply.token_ids, reply.logprobs, strict=False)]
-            one = completion(reply.token_ids, log_probs, reply.finish_reason, self.stop_ids)
+        responses = []
+        for [response] in (output.outputs for output in outputs):
+            logprobs = [known[id].logprob for id, known in zip(response.token_ids, response.logprobs, strict=False)]
+            one = completion(response.token_ids, logprobs, response.finish_reason, self.stop_ids)
             if sampling.alternatives:
-                one = replace(one, alternatives=[[(id, it.logprob) for id, it in at.items()] for at in reply.logprobs])
-            replies.append(one)
-        return regroup(replies, [range(request.count) for request in requests])
+                one = replace(
+                    one, alternatives=[[(id, it.logprob) for id, it in at.items()] for at in response.logprobs]
+                )
+            responses.append(one)
+        return regroup(responses, [range(request.count) for request in requests])
 
     @contextmanager
     def awake(self) -> Iterator[None]:

@@ -96,8 +96,8 @@ class VllmServer(RemoteGenerator):
         try:
             answer = await self.endpoint.post("/v1/completions", body | sampling_fields(sampling, self.stop_ids, seed))
             [choice] = answer["choices"]
-            log_probs = choice["logprobs"]["token_logprobs"]
-            return completion(choice["token_ids"], log_probs, choice["finish_reason"], self.stop_ids)
+            logprobs = choice["logprobs"]["token_logprobs"]
+            return completion(choice["token_ids"], logprobs, choice["finish_reason"], self.stop_ids)
         except Refused as error:
             if error.status not in ABOUT_ONE_REQUEST:
                 raise
@@ -122,7 +122,7 @@ class VllmServer(RemoteGenerator):
 
     def _update(self, updates: Updates) -> None:
         adapter = updates.write_adapter() if updates.adapter_folder else None
-        if not updates.cluster.is_main:
+        if not updates.distributed.is_main:
             # The main process cannot gather sharded weights alone.
             for _ in range(0 if adapter else 2 if self._version is None else 1):
                 for _ in updates.weights():
@@ -138,7 +138,7 @@ class VllmServer(RemoteGenerator):
             if not run(self.endpoint.post("/reset_prefix_cache"))["success"]:
                 raise GenerationError("the vLLM server could not clear its prefix cache. Give this run its own server.")
             run(self.endpoint.post("/resume"))
-        updates.cluster.wait()
+        updates.distributed.wait()
 
 
 def _open_transfer(endpoint: Endpoint, updates: Updates) -> Any:
@@ -182,8 +182,11 @@ def _own_address(url: str) -> tuple[str, int]:
     """A free port, on the interface through which this machine reaches the server."""
     server = urlsplit(url)
     port = server.port or (443 if server.scheme == "https" else 80)
-    with socket.create_connection((server.hostname or "", port), 30) as route, socket.socket(route.family) as free:
-        free.bind((route.getsockname()[0], 0))
+    with (
+        socket.create_connection((server.hostname or "", port), 30) as forward_mode,
+        socket.socket(forward_mode.family) as free,
+    ):
+        free.bind((forward_mode.getsockname()[0], 0))
         return free.getsockname()[:2]
 
 

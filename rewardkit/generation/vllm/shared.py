@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rewardkit.core.errors import GenerationError, InputError
 from rewardkit.core.loading.extras import require
 from rewardkit.engine.artifacts.staging import staged
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.export import sampling_weights, save_adapter
 from rewardkit.engine.models.networks import Policy
 from rewardkit.generation.generator import Completion, Sampling
@@ -48,8 +48,8 @@ def check_version(version: str, whose: str) -> None:
         raise InputError(f"{whose} is vLLM {version}, and only {supported} are supported. Install one of those.")
 
 
-def check_installed(purpose: str) -> None:
-    require("vllm", "vllm", purpose)
+def check_installed(stream: str) -> None:
+    require("vllm", "vllm", stream)
     check_version(installed_version(), "the installed package")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
@@ -95,11 +95,11 @@ def sampling_fields(sampling: Sampling, stop_ids: Sequence[int], seed: int) -> d
 
 
 def completion(
-    ids: Sequence[int], log_probs: Sequence[float], reason: str | None, stop_ids: Sequence[int]
+    ids: Sequence[int], logprobs: Sequence[float], reason: str | None, stop_ids: Sequence[int]
 ) -> Completion:
-    if reason not in ("stop", "length") or not ids or len(ids) != len(log_probs):
-        raise GenerationError(f"vLLM gave {len(ids)} tokens and {len(log_probs)} log-probs, and ended on {reason}.")
-    return Completion(list(ids), list(log_probs), ids[-1] in stop_ids)
+    if reason not in ("stop", "length") or not ids or len(ids) != len(logprobs):
+        raise GenerationError(f"vLLM gave {len(ids)} tokens and {len(logprobs)} log-probs, and ended on {reason}.")
+    return Completion(list(ids), list(logprobs), ids[-1] in stop_ids)
 
 
 @dataclass
@@ -107,16 +107,16 @@ class Updates:
     """A policy in training, as a source of new weights. Every process must make these calls."""
 
     policy: Policy
-    cluster: Cluster
+    distributed: DistributedContext
     #: Where to write the adapter, if vLLM holds the policy's own base. Otherwise it gets whole weights.
     adapter_folder: Path | None = None
     lora_rank: int = 0
 
     def write_adapter(self) -> str:
         assert self.adapter_folder
-        with staged(self.adapter_folder) if self.cluster.is_main else nullcontext() as partial:
+        with staged(self.adapter_folder) if self.distributed.is_main else nullcontext() as partial:
             save_adapter(self.policy, partial)
-        self.cluster.wait()
+        self.distributed.wait()
         return str(self.adapter_folder.resolve())
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -9,7 +9,7 @@ import torch
 from rewardkit.core.errors import InputError
 from rewardkit.engine.kernels.allocator import host_memory
 from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.training.memory import BYTES_PER_LOGIT, GIB, HeldModel, Rollouts, Shape
+from rewardkit.engine.training.memory import BYTES_PER_LOGIT, GIB, ModelFootprint, Rollouts, Shape
 
 #: Of the free memory. The rest is for a reward model's activations, and for what vLLM does not count.
 MOST_OF_FREE_MEMORY = 0.85
@@ -62,7 +62,7 @@ class EngineFootprint:
     def of(
         cls, source: ModelSource, precision: str, tensor_parallel: int, lora_rank: int, max_length: int
     ) -> "EngineFootprint":
-        shape = Shape.of(HeldModel("policy", source, "CausalLM"))
+        shape = Shape.of(ModelFootprint("policy", source, "CausalLM"))
         value_bytes = 2 if precision == "bf16" else 4
         # With more devices than key-value heads, vLLM repeats the heads.
         heads = getattr(source.config.get_text_config(), "num_key_value_heads", None) or tensor_parallel
@@ -92,8 +92,8 @@ def size_for_training(
 ) -> dict[str, Any]:
     """The cache holds all of a step's rollouts at once, if the trainer leaves room for that."""
     rollouts = load.rollouts
-    sequences = min(rollouts.replies, MOST_SEQUENCES)
-    cache_bytes = model.cache_per_token * sequences * max(rollouts.tokens / rollouts.replies, FEWEST_CACHED_TOKENS)
+    sequences = min(rollouts.responses, MOST_SEQUENCES)
+    cache_bytes = model.cache_per_token * sequences * max(rollouts.tokens / rollouts.responses, FEWEST_CACHED_TOKENS)
     batched_tokens = min(max(rollouts.prompt_tokens, FEWEST_BATCHED_TOKENS), MOST_BATCHED_TOKENS)
     room = min(memory.free, memory.total - load.trainer_bytes) - HEADROOM_FRACTION * memory.total
     return _size(model, memory, fraction, sequences, batched_tokens, cache_bytes, room)

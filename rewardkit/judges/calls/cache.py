@@ -29,7 +29,7 @@ def key_of(request: Any) -> str:
 
 
 class Cache:
-    """A file has a header, and then a key and its JSON on each line. A line that a kill cut off does not count."""
+    """A file has a header, and then a key and its JSON on each line. A line that a kill truncated does not count."""
 
     def __init__(self, folder: Path) -> None:
         existing = next(it for it in (folder, *folder.parents) if it.exists())

@@ -21,7 +21,7 @@ COUNTS = ("calls", "cached", "unreadable", "follow_ups", "prompt_tokens", "compl
 _PROBE = Request([], 1, (0,), as_messages("Say OK.", "user"))
 
 
-class Asker:
+class JudgeClient:
     def __init__(
         self,
         generator: Generator | None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rewardkit.core.console import log, muted
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.loading.unloaded import LeftOut, left_out
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.storage import output_lock
@@ -17,7 +17,7 @@ from rewardkit.preference.rows import Row
 from rewardkit.reports import call_summaries
 
 if TYPE_CHECKING:
-    from rewardkit.engine.distributed.processes import Team
+    from rewardkit.engine.distributed.processes import ProcessGroup
 
 #: The part of a count that an ensemble spends as it loads.
 AT_LOAD = "on reference rows"
@@ -51,14 +51,14 @@ class CallCount:
         self._servers: list[str] = []
         self._questions = Questions()
         self._stand_ins = StandIns(self._questions)
-        self._counted: dict[int, tuple[Planned, Counted]] = {}
+        self._counted: dict[int, tuple[RewardBuilder, Counted]] = {}
 
-    def counted(self, planned: Planned) -> Counted:
+    def counted(self, planned: RewardBuilder) -> Counted:
         if id(planned) not in self._counted:
             self._counted[id(planned)] = planned, self._build(planned)
         return self._counted[id(planned)][1]
 
-    def add(self, planned: Planned, ask: Callable[[Reward], Any], team: "Team", part: str = "") -> None:
+    def add(self, planned: RewardBuilder, ask: Callable[[Reward], Any], team: "ProcessGroup", part: str = "") -> None:
         """For known responses. `ask` puts the command's questions to the reward, in the command's own batches.
 
         All processes call it.
@@ -76,7 +76,7 @@ class CallCount:
             self._cached += cached
         self.is_bound |= team.size > 1  # one process may find another's answer in the cache
 
-    def add_unknown(self, planned: Planned, groups: Iterable[tuple[Row, int, int]], part: str = "") -> None:
+    def add_unknown(self, planned: RewardBuilder, groups: Iterable[tuple[Row, int, int]], part: str = "") -> None:
         """For responses that are not known: each entry is a row, the size of a group, and how many such groups."""
         if self.counted(planned).has_judge:
             self.add_calls(sum(count * self.cost(planned, row, size) for row, size, count in groups), part, True)
@@ -86,7 +86,7 @@ class CallCount:
             self._parts[part] += calls
             self.is_bound |= is_bound
 
-    def cost(self, planned: Planned, row: Row, size: int) -> int:
+    def cost(self, planned: RewardBuilder, row: Row, size: int) -> int:
         """The most calls for one group of responses to the row. A pair is enough to tell, whatever the size."""
         questions = self._questions
         before = questions.calls.copy()
@@ -114,7 +114,7 @@ class CallCount:
             "servers_not_asked": sorted(set(self._servers)),
         }
 
-    def _build(self, planned: Planned) -> Counted:
+    def _build(self, planned: RewardBuilder) -> Counted:
         token = left_out.set(missing := LeftOut())
         try:
             with muted():

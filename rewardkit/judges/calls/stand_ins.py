@@ -13,7 +13,7 @@ from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import GroupReward, Groups, Pairs, Reward, score_groups
 from rewardkit.core.types import Score, Verdict
 from rewardkit.judges.calls.cache import Cache, kept_by_a_stopped_command
-from rewardkit.judges.calls.client import Asker
+from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.cascade import Cascade
 from rewardkit.judges.judge import Judge
@@ -35,12 +35,12 @@ class Questions:
     are_known: bool = True
 
 
-class CountingAsker(Asker):
+class CountingClient(JudgeClient):
     """It gives the answers that are cached, so that later turns are counted as they would be asked."""
 
-    def __init__(self, asker: Asker, questions: Questions, is_pairwise: bool) -> None:
-        super().__init__(None, asker.identity, 1, asker.is_batched, asker.sampling, asker.seed, asker.cache, {})
-        self._assumed_model = asker.reported_model
+    def __init__(self, client: JudgeClient, questions: Questions, is_pairwise: bool) -> None:
+        super().__init__(None, client.identity, 1, client.is_batched, client.sampling, client.seed, client.cache, {})
+        self._assumed_model = client.reported_model
         self._has_checked = True
         self.questions = questions
         self.is_pairwise = is_pairwise
@@ -107,7 +107,7 @@ class StandIns:
     def of(self, reward: Reward) -> Reward:
         if isinstance(reward, Judge | StepJudge):
             judge = copy(reward)
-            judge.asker = CountingAsker(reward.asker, self.questions, reward.relative)
+            judge.client = CountingClient(reward.client, self.questions, reward.relative)
             return judge
         judges = judges_in(reward)
         has_members = isinstance(reward, Composite) or isinstance(getattr(reward, "reward", None), Reward)

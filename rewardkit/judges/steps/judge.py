@@ -1,4 +1,4 @@
-"""Any LLM judge as a process reward: it verifies a reply several times, and they vote (CAPO, arXiv 2508.02298)."""
+"""Any LLM judge as a process reward: it verifies a response several times, and they vote (CAPO, arXiv 2508.02298)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import BLANK_LINE, Place, checked_separator, steps_of
 from rewardkit.core.types import Sample, Score, Span
-from rewardkit.judges.calls.client import Asker
+from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.prompts import Unaskable, template_kwargs_of
 from rewardkit.judges.spec import AskingSpec
@@ -53,14 +53,14 @@ class StepJudgeSpec(AskingSpec):
             raise ValueError(f"`quorum` is {self.quorum}, and there are only {self.samples} `samples`. Lower it.")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
-        asker = self.plan_asker(origin)
-        return lambda: StepJudge(self, asker())
+    def builder(self, origin: Origin) -> Builder:
+        client = self.plan_client(origin)
+        return lambda: StepJudge(self, client())
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Of one reply. With too few verifications to vote, it has none, and a `failure`."""
+    """Of one response. With too few verifications to vote, it has none, and a `failure`."""
 
     verifications: Sequence[Verification] = ()
     faults: Sequence[str] = field(default_factory=list)  # why each of the others could not be read
@@ -81,11 +81,11 @@ class Findings:
 class StepJudge(Reward):
     bounds = (0.0, 1.0)
 
-    def __init__(self, spec: StepJudgeSpec, asker: Asker) -> None:
-        self.name, self.spec, self.asker = "step-judge", spec, asker
+    def __init__(self, spec: StepJudgeSpec, client: JudgeClient) -> None:
+        self.name, self.spec, self.client = "step-judge", spec, client
 
     def describe(self) -> dict[str, Any]:
-        return {**self.spec.shown("samples", "vote", "aggregate"), "name": self.name, "usage": dict(self.asker.usage)}
+        return {**self.spec.shown("samples", "vote", "aggregate"), "name": self.name, "usage": dict(self.client.usage)}
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         faults = [format_fault(it.response_text) if self.spec.format_gate else None for it in samples]
@@ -105,7 +105,7 @@ class StepJudge(Reward):
                 refused[n] = Findings(failure=str(error), response_fault=error.response_fault)
         chains = [(case, n) for case in cases.values() for n in range(self.spec.samples)]
         openings = [case.question(case.opening, n) for case, n in chains]
-        answers = self.asker.ask([replace(question, later_turns=2 * refine) for question in openings])
+        answers = self.client.ask([replace(question, later_turns=2 * refine) for question in openings])
         if refine:
             answers = self._refined(chains, answers)
         found = map(self._findings, regroup(answers, [range(self.spec.samples)] * len(cases)))
@@ -114,7 +114,7 @@ class StepJudge(Reward):
     def _case(self, sample: Sample, places: Sequence[Place]) -> Case:
         spec, text = self.spec, sample.response_text
         if not places:
-            raise Unaskable("the reply has no steps", response_fault=True)
+            raise Unaskable("the response has no steps", response_fault=True)
         if (reference := reference_of(sample) if spec.show_reference else None) is None and spec.show_reference:
             raise Unaskable(NO_REFERENCE)
         steps = [text[start:end] for start, end in places]
@@ -138,7 +138,7 @@ class StepJudge(Reward):
         latest = dict(enumerate(answers))
         for turn in (criticise, merge):
             going = [n for n, answer in latest.items() if answer.reading]
-            latest.update(zip(going, self.asker.ask(list(map(turn, going))), strict=True))
+            latest.update(zip(going, self.client.ask(list(map(turn, going))), strict=True))
         return list(latest.values())
 
     def _findings(self, answers: Sequence[Answer]) -> Findings:

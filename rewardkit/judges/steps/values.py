@@ -1,4 +1,4 @@
-"""From the scores of a reply's steps to one value, and the format gate of SPARK (arXiv 2512.03244)."""
+"""From the scores of a response's steps to one value, and the format gate of SPARK (arXiv 2512.03244)."""
 
 import math
 import re
@@ -18,21 +18,21 @@ _OVER_STEPS: dict[str, Callable[[Sequence[float]], float]] = {
 
 
 def step_value(chances: Sequence[float], how: Aggregate, final: float | None = None) -> float:
-    """`chances` are those of each step being right, and `final` that of the whole reply."""
+    """`chances` are those of each step being right, and `final` that of the whole response."""
     if how == "final":
         if final is None:
             raise InputError("there is no final verdict to take as the value. Choose min, product, mean or last.")
         return final
     if not chances:
-        raise InputError("the reply has no steps")
+        raise InputError("the response has no steps")
     # min would pass over a NaN that does not come first.
     return math.nan if any(map(math.isnan, chances)) else float(_OVER_STEPS[how](chances))
 
 
 def format_fault(text: str) -> str | None:
-    """None if a reply has one pair of answer tags, one \\boxed{}, and nothing after its answer."""
+    """None if a response has one pair of answer tags, one \\boxed{}, and nothing after its answer."""
     marks = {"<answer>": "<answer>", "</answer>": "</answer>", "\\boxed{}": r"\\boxed(?![A-Za-z])"}
     for name, pattern in marks.items():
         if (count := len(re.findall(pattern, text))) != 1:
-            return f"the reply has {count} of {name}, not one"
-    return None if text.rstrip().endswith("</answer>") else "the reply goes on after its answer"
+            return f"the response has {count} of {name}, not one"
+    return None if text.rstrip().endswith("</answer>") else "the response goes on after its answer"

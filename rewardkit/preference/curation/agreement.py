@@ -13,14 +13,17 @@ from rewardkit.preference.rows import Row
 
 
 def row_credit(row: Row, rewards: Sequence[float]) -> float:
-    """The share of a row's labels that its replies' rewards agree with, for a training log."""
-    if row.liked is not None:
-        return credit(rewards[0] if row.liked else -rewards[0])
+    """The share of a row's labels that its responses' rewards agree with, for a training log."""
+    if row.desirable is not None:
+        return credit(rewards[0] if row.desirable else -rewards[0])
     return fmean(0.5 if chance == 0.5 else credit(rewards[i] - rewards[j]) for i, j, chance in row.comparisons())
 
 
 class Agreement:
-    """Accuracy on pairs and AUC on thumbs. A reply with no score counts against the reward, and stays in the total."""
+    """Accuracy on pairs and AUC on thumbs.
+
+    A response with no score counts against the reward, and stays in the total.
+    """
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
@@ -29,13 +32,13 @@ class Agreement:
         self._liked: list[bool] = []
 
     def add(self, row: Row, values: Sequence[float | None]) -> float | None:
-        """Take the scores of a pair, better reply first, or of a thumbs row. Returns a pair's credit."""
-        if row.liked is not None:
+        """Take the scores of a pair, better response first, or of a thumbs row. Returns a pair's credit."""
+        if row.desirable is not None:
             self.counts["failed"] += values[0] is None
-            worst = float("-inf") if row.liked else float("inf")
+            worst = float("-inf") if row.desirable else float("inf")
             self._values.append(worst if values[0] is None else values[0])
-            self._words.append(word_count(row.replies[0]))
-            self._liked.append(row.liked)
+            self._words.append(word_count(row.responses[0]))
+            self._liked.append(row.desirable)
             self._thumb_prompts.append(row.prompt_key)
             return None
         if row.p_first == 0.5:
@@ -45,12 +48,12 @@ class Agreement:
         self.counts["failed"] += better is None or worse is None
         self.counts["ties"] += better is not None and better == worse
         self._credits.append(0.0 if better is None or worse is None else credit(better - worse))
-        self._longer.append(credit(word_count(row.replies[0]) - word_count(row.replies[1])))
+        self._longer.append(credit(word_count(row.responses[0]) - word_count(row.responses[1])))
         self._pair_prompts.append(row.prompt_key)
         return self._credits[-1]
 
     def add_all(self, row: Row, values: Sequence[float | None]) -> None:
-        """Take the scores of any row's replies, in the row's order."""
+        """Take the scores of any row's responses, in the row's order."""
         if row.kind == "thumb":
             self.add(row, values)
         for pair, (better, worse, _) in zip(row.pairs(), row.comparisons(), strict=True):

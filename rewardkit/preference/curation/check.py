@@ -25,14 +25,14 @@ _SIGN = 1 << 63  # SQLite's integers are signed
 @dataclass(frozen=True)
 class Lengths:
     prompt: int
-    replies: list[int]
+    responses: list[int]
     cut: bool
-    erased: bool  # replies that differed no longer do
+    erased: bool  # responses that differed no longer do
 
 
 def measure_words(row: Row, limit: int) -> Lengths:
-    prompt, replies = word_count(row.prompt), [word_count(reply) for reply in row.replies]
-    return Lengths(prompt, replies, cut=prompt + max(replies, default=0) > limit, erased=False)
+    prompt, responses = word_count(row.prompt), [word_count(response) for response in row.responses]
+    return Lengths(prompt, responses, cut=prompt + max(responses, default=0) > limit, erased=False)
 
 
 def inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None]) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None]) -> di
 
 
 def _inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None], seen: "_Seen") -> dict[str, Any]:
-    prompt_lengths, reply_lengths = Counter[int](), Counter[int]()
+    prompt_lengths, response_lengths = Counter[int](), Counter[int]()
     counts = dict.fromkeys(("pairs", "ties", "soft_labels", "thumbs_up", "thumbs_down"), 0)
     steps: Counter[str] = Counter()
     flagged: dict[str, list[str]] = {name: [] for name in ("cut", "erased", "identical_replies", "empty_replies")}
@@ -57,10 +57,10 @@ def _inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None], seen
             continue
         seen.add_prompt(row)
         prompt_lengths[lengths.prompt] += 1
-        reply_lengths.update(lengths.replies)
-        replies = response_keys(row)
-        words = list(map(word_count, row.replies))
-        flags = (lengths.cut, lengths.erased, len(set(replies)) < len(replies), 0 in words)
+        response_lengths.update(lengths.responses)
+        responses = response_keys(row)
+        words = list(map(word_count, row.responses))
+        flags = (lengths.cut, lengths.erased, len(set(responses)) < len(responses), 0 in words)
         for name, is_flagged in zip(flagged, flags, strict=True):
             flag_counts[name] += is_flagged
             if is_flagged and len(flagged[name]) < EXAMPLES:
@@ -71,21 +71,21 @@ def _inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None], seen
             counts["ties"] += chance == 0.5
             counts["soft_labels"] += 0.5 < chance < 1
             longer_wins += 0 if chance == 0.5 else credit(words[better] - words[worse])
-            direction = 0 if chance == 0.5 else 1 if replies[better] <= replies[worse] else -1
-            seen.add_judgement([prompt, *sorted((replies[better], replies[worse]))], direction, row)
-        if row.liked is not None:
-            counts["thumbs_up" if row.liked else "thumbs_down"] += 1
+            direction = 0 if chance == 0.5 else 1 if responses[better] <= responses[worse] else -1
+            seen.add_judgement([prompt, *sorted((responses[better], responses[worse]))], direction, row)
+        if row.desirable is not None:
+            counts["thumbs_up" if row.desirable else "thumbs_down"] += 1
         for label in row.step_labels or ():
             steps["unlabelled" if label is None else "wrong" if label < 0.5 else "right"] += 1
         if not row.has_preference:
-            seen.add_judgement([prompt, *replies], 0 if row.liked is None else 1 if row.liked else -1, row)
+            seen.add_judgement([prompt, *responses], 0 if row.desirable is None else 1 if row.desirable else -1, row)
     decided = counts["pairs"] - counts["ties"]
     return {
         "rows": prompt_lengths.total(),
         "prompts": seen.prompts(),
         **counts,
         "steps": {name: steps[name] for name in ("right", "wrong", "unlabelled")} if steps else None,
-        "lengths": {"prompt": _spread(prompt_lengths), "reply": _spread(reply_lengths)},
+        "lengths": {"prompt": _spread(prompt_lengths), "reply": _spread(response_lengths)},
         **{name: {"count": flag_counts[name], "examples": places} for name, places in flagged.items()},
         **seen.repeats(),
         "longer_wins": longer_wins / decided if decided else None,

@@ -14,22 +14,22 @@ RUN = 8
 
 def response_keys(row: Row) -> list[int]:
     """Where case or blanks are all that sets two responses apart, they are what was judged, so they count."""
-    keys = [digest(normalised_turns(response, "assistant")) for response in row.replies]
+    keys = [digest(normalised_turns(response, "assistant")) for response in row.responses]
     if len(set(keys)) == len(keys):
         return keys
-    return [digest(as_messages(response, "assistant")) for response in row.replies]
+    return [digest(as_messages(response, "assistant")) for response in row.responses]
 
 
 def judgement_key(row: Row) -> int:
-    """Equal for rows with the same texts and the same label, in any order of their replies."""
-    replies = response_keys(row)
+    """Equal for rows with the same texts and the same label, in any order of their responses."""
+    responses = response_keys(row)
     order = sorted(
-        (*(sorted((replies[i], replies[j])) if chance == 0.5 else (replies[i], replies[j])), round(chance, 9))
+        (*(sorted((responses[i], responses[j])) if chance == 0.5 else (responses[i], responses[j])), round(chance, 9))
         for i, j, chance in row.comparisons()
     )
     told = [row.meta.get(name) for name in ("rater", "task", "tools")]
     prompt = normalised_turns(row.prompt, "user")
-    return digest([prompt, sorted(replies), order, told, row.liked, row.step_labels, row.reference])
+    return digest([prompt, sorted(responses), order, told, row.desirable, row.step_labels, row.reference])
 
 
 def _words(row: Row) -> list[str]:

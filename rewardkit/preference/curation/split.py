@@ -10,7 +10,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import as_messages
-from rewardkit.preference.disk_dataset import Spool, T
+from rewardkit.preference.disk_dataset import DiskDataset, T
 from rewardkit.preference.rows import Row
 
 FEWEST_PROMPTS = 200
@@ -27,15 +27,17 @@ def format_1_key(row: Row) -> int:
     return digest(next((turn.get("content") for turn in turns if turn["role"] == "user"), turns))
 
 
-def prompt_keys(rows: Spool[Row], key: Key = PROMPT_KEY) -> np.ndarray:
+def prompt_keys(rows: DiskDataset[Row], key: Key = PROMPT_KEY) -> np.ndarray:
     return np.array(array("Q", map(key, rows)))
 
 
-def hold_out(rows: Spool[Row], fraction: float | None, key: Key = PROMPT_KEY) -> tuple[Spool[Row], Spool[Row]]:
+def hold_out(
+    rows: DiskDataset[Row], fraction: float | None, key: Key = PROMPT_KEY
+) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
     """(training rows, held-out rows). The prompts with the lowest hashes are held out, whatever the seed or row
     order, so a reward model and a policy that train on one file leave out the same ones."""
     if fraction == 0:
-        return rows, Spool()
+        return rows, DiskDataset()
     keys = prompt_keys(rows, key)
     prompts = np.unique(keys)
     if fraction is not None:
@@ -49,36 +51,36 @@ def hold_out(rows: Spool[Row], fraction: float | None, key: Key = PROMPT_KEY) ->
             f"nothing is held out, as the data has {len(prompts)} prompts, under {FEWEST_PROMPTS}. "
             "Give --eval-data or --eval-fraction for an honest measure."
         )
-        return rows, Spool()
-    train, held_out = Spool[Row](), Spool[Row]()
+        return rows, DiskDataset()
+    train, held_out = DiskDataset[Row](), DiskDataset[Row]()
     for row, is_held_out in zip(rows, keys < prompts[count], strict=True):
         (held_out if is_held_out else train).append(row)
     log.info(f"holding out {len(held_out):,} rows, of {count:,} prompts")
     return train, held_out
 
 
-def unseen_and_seen(rows: Spool[Row], train: Spool[Row]) -> tuple[Spool[Row], Spool[Row]]:
+def unseen_and_seen(rows: DiskDataset[Row], train: DiskDataset[Row]) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
     """The rows whose prompt the training data lacks, and the rest."""
-    unseen = Spool[Row]()
-    seen = Spool[Row]()
+    unseen = DiskDataset[Row]()
+    seen = DiskDataset[Row]()
     for row, is_seen in zip(rows, np.isin(prompt_keys(rows), prompt_keys(train)), strict=True):
         (seen if is_seen else unseen).append(row)
     return unseen, seen
 
 
-def warn_of_overlap(train: Spool[Row], held_out: Spool[Row]) -> None:
+def warn_of_overlap(train: DiskDataset[Row], held_out: DiskDataset[Row]) -> None:
     if shared := int(np.isin(prompt_keys(held_out), prompt_keys(train)).sum()):
         log.warning(f"{shared:,} of {len(held_out):,} evaluation rows share a prompt with the training data")
 
 
-def spread(rows: Spool[T], most: int | None) -> Spool[T]:
+def spread(rows: DiskDataset[T], most: int | None) -> DiskDataset[T]:
     """At most `most` rows, evenly spread."""
     if most is None or len(rows) <= most:
         return rows
-    return Spool(rows[index * len(rows) // most] for index in range(most))
+    return DiskDataset(rows[index * len(rows) // most] for index in range(most))
 
 
-def thin_out(rows: Spool[T], most: int | None) -> Spool[T]:
+def thin_out(rows: DiskDataset[T], most: int | None) -> DiskDataset[T]:
     if len(some := spread(rows, most)) < len(rows):
         log.info(f"evaluating on {most:,} of {len(rows):,} rows (--max-eval-rows)")
     return some

@@ -8,7 +8,7 @@ import numpy as np
 
 from rewardkit.core.statistics import kappa
 
-#: The chance that the first reply is better, for each kind of vote: second, tie, first.
+#: The chance that the first response is better, for each kind of vote: second, tie, first.
 CHANCES = np.array([0.0, 0.5, 1.0])
 ROUNDS = 50
 MOST_RATERS_IN_PAIRS = 6
@@ -16,13 +16,13 @@ MOST_RATERS_IN_PAIRS = 6
 
 @dataclass(frozen=True)
 class Votes:
-    """An entry for each vote. Pairs and raters count from 0. Support and opposition are for the first reply."""
+    """An entry for each vote. Pairs and raters count from 0. Support and opposition are for the first response."""
 
     pair: np.ndarray
     rater: np.ndarray
     support: np.ndarray
     opposition: np.ndarray
-    #: Whether the rater saw the pair's second reply first.
+    #: Whether the rater saw the pair's second response first.
     swapped: np.ndarray
 
     @property
@@ -43,7 +43,7 @@ def _table(rows: np.ndarray, kinds: np.ndarray, values: np.ndarray) -> np.ndarra
 
 
 def majority(votes: Votes) -> np.ndarray:
-    """The share of the votes for the first reply. A tie gives each half."""
+    """The share of the votes for the first response. A tie gives each half."""
     return votes.mean((1 + votes.support - votes.opposition) / 2)
 
 

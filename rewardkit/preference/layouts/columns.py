@@ -12,7 +12,7 @@ from rewardkit.preference.readers import numerals
 from rewardkit.preference.readers.cells import Cell, decoded
 from rewardkit.preference.rows import BadRow
 
-_REPLY = ("response", "output", "answer", "completion", "reply")
+_RESPONSE = ("response", "output", "answer", "completion", "reply")
 #: Names for `messages` that say that they are one episode of an agent.
 EPISODE_COLUMNS = ("traj", "trajectory")
 SYNONYMS: dict[str, tuple[str, ...]] = {
@@ -24,8 +24,8 @@ SYNONYMS: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation", *EPISODE_COLUMNS),
     "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_answer", "non_preferred_output"),
-    "response_a": tuple(f"{word}{end}" for word in _REPLY for end in ("_a", "_0", "0", "_1", "1")),
-    "response_b": tuple(f"{word}{end}" for word in _REPLY for end in ("_b", "_2", "2", "_1", "1")),
+    "response_a": tuple(f"{word}{end}" for word in _RESPONSE for end in ("_a", "_0", "0", "_1", "1")),
+    "response_b": tuple(f"{word}{end}" for word in _RESPONSE for end in ("_b", "_2", "2", "_1", "1")),
     "response": ("response", "completion", "output", "reply"),
     "responses": ("responses", "completions", "candidates", "answers", "outputs"),
     "ranked": ("ranked", "ranked_responses"),
@@ -176,7 +176,7 @@ def _resolve(keys: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> tup
         if found and field not in names and field not in emptied:
             for first, second, *_ in (free[name] for name in found if len(free[name]) > 1):
                 raise InputError(f"`{first}` and `{second}` have one name. Choose with --columns {field}={first}.")
-            # `response_1` is the first reply beside `response_2`, but the second beside `response_0`.
+            # `response_1` is the first response beside `response_2`, but the second beside `response_0`.
             names[field] = free.pop(found[0]) if field == "response_a" else [free[name][0] for name in found]
     if "reward_model" in keys and "reference" not in names.keys() | emptied:
         names["reference"] = [VERL_REFERENCE]

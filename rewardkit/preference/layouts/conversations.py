@@ -1,4 +1,4 @@
-"""Prompts and replies: text, chat messages, ShareGPT turns and whole transcripts."""
+"""Prompts and responses: text, chat messages, ShareGPT turns and whole transcripts."""
 
 import os.path
 import re
@@ -91,14 +91,14 @@ def transcript_turns(text: str) -> list[Message]:
 
 
 def split_transcripts(texts: Sequence[str]) -> tuple[list[Message], list[Content]]:
-    """The prompt is all that they share up to an "Assistant:". A reply may itself quote that marker."""
+    """The prompt is all that they share up to an "Assistant:". A response may itself quote that marker."""
     shared = os.path.commonprefix(texts)
     while (end := shared.rfind(_ASSISTANT)) >= 0:
         shared = shared[:end]
         turns = transcript_turns(shared)
         if turns[-1]["role"] == "user":
             return turns, [_assistant(text[end + len(_ASSISTANT) :]) for text in texts]
-    raise BadRow("the transcripts differ before the first reply. Give them the same opening.")
+    raise BadRow("the transcripts differ before the first response. Give them the same opening.")
 
 
 def _assistant(text: str) -> list[Message]:
@@ -108,11 +108,11 @@ def _assistant(text: str) -> list[Message]:
 def split_chats(chats: Sequence[list[Message]]) -> tuple[list[Message], list[Content]]:
     """The turns that all share, and then each one's own."""
     first, shared = chats[0], 0
-    is_one_reply = len(chats) == 1 and first[0]["role"] == "assistant"
-    while not is_one_reply and all(shared < len(chat) - 1 and chat[shared] == first[shared] for chat in chats):
+    is_one_response = len(chats) == 1 and first[0]["role"] == "assistant"
+    while not is_one_response and all(shared < len(chat) - 1 and chat[shared] == first[shared] for chat in chats):
         shared += 1
     if any(chat[shared]["role"] != "assistant" for chat in chats):
-        raise BadRow("a reply begins with a turn that is not the assistant's. Give all replies one prompt.")
+        raise BadRow("a response begins with a turn that is not the assistant's. Give all responses one prompt.")
     return first[:shared], [chat[shared:] for chat in chats]
 
 

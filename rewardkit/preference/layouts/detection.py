@@ -42,9 +42,9 @@ def parse(
     present = [(name, read) for name, read in _READER_OF.items() if fields.has(name)]
     # `messages` may be any layout's prompt.
     readers = [read for it, read in present if fields.is_mapped(it) and fields.filled(it) and it != "messages"]
-    # A table that mixes layouts has empty cells, but an empty cell may also be an empty reply.
+    # A table that mixes layouts has empty cells, but an empty cell may also be an empty response.
     readers += [read for name, read in present if fields.filled(name)]
-    has_replies = bool(readers)
+    has_responses = bool(readers)
     readers = readers or [read for name, read in present if fields.peek(name) is not None]
     if (
         readers
@@ -54,7 +54,7 @@ def parse(
         readers = [_two_and_pointers]
     if only_prompts and readers[:1] == [_conversation]:
         readers = [partial(_conversation, only_prompts=True)]
-    parsed = (step_reader(fields, has_replies) or (readers[0] if readers else _prompt_alone))(fields, given)
+    parsed = (step_reader(fields, has_responses) or (readers[0] if readers else _prompt_alone))(fields, given)
     if system := fields.take("system"):
         turns = as_messages(parsed["prompt"], "user")
         opening = as_messages(content(system, "system"), "system")
@@ -67,7 +67,7 @@ def parse(
         raise InputError(
             f"--columns {field}={columns[field]} has no effect on this row of {parsed['layout']}. Remove it."
         )
-    if excess := limits.excess_of(parsed["prompt"], parsed.get("replies", ())):
+    if excess := limits.excess_of(parsed["prompt"], parsed.get("responses", ())):
         raise BadRow(excess)
     refuse_media(fields)
     refuse_left_out(fields, parsed["prompt"])
@@ -77,14 +77,14 @@ def parse(
         if own
         else rest
     )
-    unfinished = unfinished_responses(parsed.get("replies", ()), rest, parsed["layout"])
+    unfinished = unfinished_responses(parsed.get("responses", ()), rest, parsed["layout"])
     return Row(**parsed, meta=rest | own, source=source, place=place, unfinished=unfinished)
 
 
-def _two_replies(fields: Fields, names: tuple[str, str]) -> tuple[Content, tuple[Content, ...], str]:
-    prompt, replies, layout = separate(fields, [content(fields.take(name), name) for name in names])
+def _two_responses(fields: Fields, names: tuple[str, str]) -> tuple[Content, tuple[Content, ...], str]:
+    prompt, responses, layout = separate(fields, [content(fields.take(name), name) for name in names])
     is_sharegpt = isinstance(raw := from_cell(fields.peek(names[0])), Mapping) and "from" in raw
-    return prompt, replies, "ShareGPT pairs" if is_sharegpt else layout
+    return prompt, responses, "ShareGPT pairs" if is_sharegpt else layout
 
 
 def _two_scores(fields: Fields, names: tuple[str, str]) -> tuple[float, ...] | None:
@@ -104,7 +104,7 @@ def _chance(fields: Fields, name: str) -> float | None:
 
 
 def _chosen_and_rejected(fields: Fields, given: Labels) -> Parsed:
-    prompt, replies, layout = _two_replies(fields, ("chosen", "rejected"))
+    prompt, responses, layout = _two_responses(fields, ("chosen", "rejected"))
     chance = _chance(fields, "p_chosen")
     if chance is None and fields.filled("label"):
         chance = labels.confidence(fields.peek("label"), given)
@@ -114,7 +114,7 @@ def _chosen_and_rejected(fields: Fields, given: Labels) -> Parsed:
         "kind": "pair",
         "layout": layout,
         "prompt": prompt,
-        "replies": replies,
+        "responses": responses,
         "p_first": 1.0 if chance is None else chance,
         "margin": fields.number("margin") or 0.0,
         "scores": _two_scores(fields, ("chosen_score", "rejected_score")),
@@ -126,7 +126,7 @@ def _two_and_pointers(fields: Fields, given: Labels) -> Parsed:
 
 
 def _two_and_a_label(fields: Fields, given: Labels, pointed: float | None = None) -> Parsed:
-    prompt, replies, _ = _two_replies(fields, ("response_a", "response_b"))
+    prompt, responses, _ = _two_responses(fields, ("response_a", "response_b"))
     chance, scores = _chance(fields, "p_a"), _two_scores(fields, ("score_a", "score_b"))
     if chance is None and fields.filled("label"):
         chance = labels.side(fields.take("label"), (fields.column("response_a"), fields.column("response_b")), given)
@@ -138,51 +138,52 @@ def _two_and_a_label(fields: Fields, given: Labels, pointed: float | None = None
     if chance is None and scores:
         chance, layout = credit(scores[0] - scores[1]), SCORED_SIDES
     margin = 0.0 if chance is None else fields.number("margin") or 0.0
-    _refuse_a_third_reply(fields)
+    _refuse_a_third_response(fields)
     return {
         "kind": "pair",
         "layout": layout,
         "prompt": prompt,
-        "replies": replies,
+        "responses": responses,
         "p_first": chance,
-        # Here a margin is the winner's lead, and a Row's is the first reply's.
+        # Here a margin is the winner's lead, and a Row's is the first response's.
         "margin": -margin if chance is not None and chance < 0.5 else margin,
         "scores": scores,
     }
 
 
-def _refuse_a_third_reply(fields: Fields) -> None:
+def _refuse_a_third_response(fields: Fields) -> None:
     numbered = re.compile(re.escape(plain_name(fields.column("response_a"))[:-1]) + r"[c-h\d]")
     for name, value in () if fields.is_mapped("response_a") else fields.rest().items():
         if value and numbered.fullmatch(plain_name(name)):
             raise BadRow(
-                f"`{name}` is a third reply. Give the replies as a list, `responses`, or choose two with "
+                f"`{name}` is a third response. Give the responses as a list, `responses`, or choose two with "
                 "--columns response_a=NAME,response_b=NAME."
             )
 
 
 def _list(fields: Fields, given: Labels) -> Parsed:
     best_first = fields.filled("ranked")
-    replies = fields.sequence("ranked" if best_first else "responses") or []
+    responses = fields.sequence("ranked" if best_first else "responses") or []
     if best_first:
-        pointers.refuse_ranked_pointers(fields, replies)
+        pointers.refuse_ranked_pointers(fields, responses)
     scores, ranks = fields.sequence("scores"), fields.sequence("ranks")
-    if replies and all(isinstance(reply, Mapping) and not is_message(reply) for reply in replies):
-        scores = scores or _field_of_each(replies, ("score", "overall_score", "reward", "rating"))
-        ranks = ranks or _field_of_each(replies, ("rank",))
-        replies = _field_of_each(replies, ("response", "text", "content", "completion", "answer")) or replies
-    if not replies:
-        raise BadRow("the list of replies is empty. Fill it in.")
-    if len(replies) > limits.MOST_REPLIES:
+    if responses and all(isinstance(response, Mapping) and not is_message(response) for response in responses):
+        scores = scores or _field_of_each(responses, ("score", "overall_score", "reward", "rating"))
+        ranks = ranks or _field_of_each(responses, ("rank",))
+        responses = _field_of_each(responses, ("response", "text", "content", "completion", "answer")) or responses
+    if not responses:
+        raise BadRow("the list of responses is empty. Fill it in.")
+    if len(responses) > limits.MOST_RESPONSES:
         raise InputError(
-            f"a row has at most {limits.MOST_REPLIES:,} responses, not {len(replies):,}. Split it into several rows."
+            f"a row has at most {limits.MOST_RESPONSES:,} responses, not {len(responses):,}. "
+            "Split it into several rows."
         )
     parsed: Parsed = {}
-    for name, values in (("scores", scores), ("ranks", list(range(len(replies))) if best_first else ranks)):
-        if values is not None and len(values) != len(replies):
-            raise BadRow(f"{len(replies)} replies have {len(values)} {name}. Give one for each.")
+    for name, values in (("scores", scores), ("ranks", list(range(len(responses))) if best_first else ranks)):
+        if values is not None and len(values) != len(responses):
+            raise BadRow(f"{len(responses)} responses have {len(values)} {name}. Give one for each.")
         parsed[name] = values and tuple(number(value, name, fields.read_number) for value in values)
-    prompt, parsed["replies"], _ = separate(fields, [content(reply, "responses") for reply in replies])
+    prompt, parsed["responses"], _ = separate(fields, [content(response, "responses") for response in responses])
     return parsed | {
         "kind": "list",
         "layout": "ranked lists" if parsed["ranks"] else "scored lists" if scores else "lists with no order",
@@ -195,16 +196,16 @@ def _field_of_each(items: list[Any], names: tuple[str, ...]) -> list[Any] | None
     return None if name is None else [item.get(name) for item in items]
 
 
-def _single(fields: Fields, given: Labels, prompt: Content, reply: Content) -> Parsed:
-    parsed = {"prompt": prompt, "replies": (reply,)}
+def _single(fields: Fields, given: Labels, prompt: Content, response: Content) -> Parsed:
+    parsed = {"prompt": prompt, "responses": (response,)}
     if not fields.filled("label"):
         return parsed | {"kind": "reply", "layout": "single replies"}
-    return parsed | {"kind": "thumb", "layout": "thumbs", "liked": labels.thumb(fields.take("label"), given)}
+    return parsed | {"kind": "thumb", "layout": "thumbs", "desirable": labels.thumb(fields.take("label"), given)}
 
 
-def _one_reply(fields: Fields, given: Labels) -> Parsed:
-    prompt, [reply], _ = separate(fields, [content(fields.take("response"), "response")])
-    return _single(fields, given, prompt, reply)
+def _one_response(fields: Fields, given: Labels) -> Parsed:
+    prompt, [response], _ = separate(fields, [content(fields.take("response"), "response")])
+    return _single(fields, given, prompt, response)
 
 
 def _conversation(fields: Fields, given: Labels, only_prompts: bool = False) -> Parsed:
@@ -216,7 +217,7 @@ def _conversation(fields: Fields, given: Labels, only_prompts: bool = False) -> 
     if episodes.is_episode(fields, turns, only_prompts):
         opening, episode = episodes.split(turns)
         prompt = required(opening or own_prompt(fields), fields)
-        return {"prompt": prompt, "replies": (episode,), **episodes.rating(fields, given)}
+        return {"prompt": prompt, "responses": (episode,), **episodes.rating(fields, given)}
     if turns[-1]["role"] != "assistant":
         return {"kind": "prompt", "layout": "prompts", "prompt": turns}
     return _single(fields, given, required(turns[:-1] or own_prompt(fields), fields), turns[-1:])
@@ -230,7 +231,7 @@ LAYOUTS: list[tuple[tuple[str, ...], Callable[[Fields, Labels], Parsed]]] = [
     (("chosen", "rejected"), _chosen_and_rejected),
     (("response_a", "response_b"), _two_and_a_label),
     (("responses", "ranked"), _list),
-    (("response",), _one_reply),
+    (("response",), _one_response),
     (("messages",), _conversation),
 ]
 _READER_OF = {name: read for names, read in LAYOUTS for name in names}

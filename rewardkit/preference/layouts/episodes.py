@@ -40,7 +40,7 @@ def rating(fields: Fields, given: Labels) -> Parsed:
     value = fields.take(field)
     if fields.columns.get("label") == "":
         return {"kind": "reply", "layout": LAYOUT, "meta": {fields.column(field): value}}
-    return {"kind": "thumb", "layout": f"rated {LAYOUT}", "liked": _succeeded(fields, field, value, given)}
+    return {"kind": "thumb", "layout": f"rated {LAYOUT}", "desirable": _succeeded(fields, field, value, given)}
 
 
 def _has_label(fields: Fields) -> bool:

@@ -39,7 +39,7 @@ def word_of(label: Any) -> str:
 
 
 def side(label: Any, columns: tuple[str, str], given: Mapping[str, str]) -> float:
-    """The chance that the first of two replies, in `columns`, is the better."""
+    """The chance that the first of two responses, in `columns`, is the better."""
     word = given.get(word_of(label), word_of(label))
     names = [plain_name(name) for name in columns]
     if word in SIDES and (word_of(label) in given or word not in names):
@@ -51,7 +51,7 @@ def side(label: Any, columns: tuple[str, str], given: Mapping[str, str]) -> floa
             return 1.0 - choices.index(word.replace("_", ""))
     if re.fullmatch(r"-?[\d.,]+|true|false", word):
         raise InputError(
-            f"the label {label!r} could mean either reply. Say what each label means, as in --labels 1=a,2=b,0=tie, "
+            f"the label {label!r} could mean either response. Say what each label means, as in --labels 1=a,2=b,0=tie, "
             "or use --columns p_a=NAME if it is the chance that the first is better."
         )
     raise BadRow(f"unknown label {label!r}. Use a, b or tie, or say what it means with --labels {word}=a.")
@@ -68,7 +68,7 @@ def confidence(label: Any, given: Mapping[str, str]) -> float | None:
     if speaks_against or "," in word or not 0 < float(word) <= 1:
         raise InputError(
             f"the label {label!r} beside `chosen` and `rejected` is unclear. If it is the chance that chosen is "
-            "better, use --columns p_chosen=NAME; if it names the better reply, say so as in --labels x=a,y=b; "
+            "better, use --columns p_chosen=NAME; if it names the better response, say so as in --labels x=a,y=b; "
             "if it is something else, --columns label= leaves it alone."
         )
     return float(word)

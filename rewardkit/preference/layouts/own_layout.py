@@ -16,13 +16,15 @@ Record = dict[str, Any]
 
 def records(rows: Iterable[Row]) -> Iterator[Record]:
     """A ranked or scored list gives a record for each pair."""
-    return (record(row, fields) for row in rows for fields in _replies(row))
+    return (record(row, fields) for row in rows for fields in _responses(row))
 
 
 def whole(row: Row, extras: Record | None = None) -> Record:
     """One record, for a list too."""
-    is_list = row.kind == "list" and row.replies
-    fields = {"responses": row.replies, "scores": row.scores, "ranks": row.ranks} if is_list else next(_replies(row))
+    is_list = row.kind == "list" and row.responses
+    fields = (
+        {"responses": row.responses, "scores": row.scores, "ranks": row.ranks} if is_list else next(_responses(row))
+    )
     return record(row, fields | (extras or {}))
 
 
@@ -46,12 +48,12 @@ def record(row: Row, fields: Record) -> Record:
     return written
 
 
-def _replies(row: Row) -> Iterator[Record]:
+def _responses(row: Row) -> Iterator[Record]:
     if row.has_preference:
         # A row that names its own sides keeps them, as other columns may speak of "chosen".
         for pair in [row] if row.layout in NAMED_SIDES else row.pairs():
             yield {
-                **dict(zip(("chosen", "rejected"), pair.replies, strict=True)),
+                **dict(zip(("chosen", "rejected"), pair.responses, strict=True)),
                 **dict(zip(("chosen_score", "rejected_score"), pair.scores or (), strict=False)),
                 "p_chosen": None if pair.p_first == 1 else pair.p_first,
                 "margin": pair.margin or None,
@@ -59,11 +61,11 @@ def _replies(row: Row) -> Iterator[Record]:
     elif row.step_labels is not None:
         marks = [bool(label) if label in (0, 1) else label for label in row.step_labels]
         rationales = row.rationales and list(row.rationales)
-        yield {"completions": row.meta["steps"], "labels": marks, "rationales": rationales, "label": row.liked}
+        yield {"completions": row.meta["steps"], "labels": marks, "rationales": rationales, "label": row.desirable}
     elif row.kind in ("pair", "list"):
-        yield {"responses": row.replies, "scores": row.scores, "ranks": row.ranks}
+        yield {"responses": row.responses, "scores": row.scores, "ranks": row.ranks}
     else:
-        yield {"response": next(iter(row.replies), None), "label": row.liked}
+        yield {"response": next(iter(row.responses), None), "label": row.desirable}
 
 
 def _would_be_read(record: Record, name: str, value: Any) -> bool:

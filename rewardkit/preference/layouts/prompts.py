@@ -1,4 +1,4 @@
-"""Putting a record's prompt together, from its own columns and from what its replies repeat."""
+"""Putting a record's prompt together, from its own columns and from what its responses repeat."""
 
 from collections.abc import Sequence
 
@@ -61,32 +61,32 @@ def required(prompt: Content | None, fields: Fields) -> Content:
     return prompt
 
 
-def separate(fields: Fields, replies: list[Content]) -> tuple[Content, tuple[Content, ...], str]:
-    """The prompt, the replies without it, and the name of the layout if they are chosen and rejected."""
-    texts = [reply for reply in replies if isinstance(reply, str)]
-    chats = [reply for reply in replies if isinstance(reply, list)]
+def separate(fields: Fields, responses: list[Content]) -> tuple[Content, tuple[Content, ...], str]:
+    """The prompt, the responses without it, and the name of the layout if they are chosen and rejected."""
+    texts = [response for response in responses if isinstance(response, str)]
+    chats = [response for response in responses if isinstance(response, list)]
     shared: list[Message] = []
     layout = "plain pairs"
     if not texts:
-        (shared, replies), layout = conversations.split_chats(chats), "chat pairs"
+        (shared, responses), layout = conversations.split_chats(chats), "chat pairs"
     elif not chats and all(map(conversations.is_transcript, texts)):
-        (shared, replies), layout = conversations.split_transcripts(texts), "whole transcripts"
+        (shared, responses), layout = conversations.split_transcripts(texts), "whole transcripts"
     if any(turn["role"] == "user" for turn in shared):
-        return _around(shared, fields), tuple(replies), layout
-    prompt = _beside(replies, fields)
+        return _around(shared, fields), tuple(responses), layout
+    prompt = _beside(responses, fields)
     if prompt is None and len(texts) > 1 and not chats and not _may_hold_a_prompt(fields):
-        (opening, replies), layout = conversations.split_texts(texts), "texts that open alike"
+        (opening, responses), layout = conversations.split_texts(texts), "texts that open alike"
         prompt = opening or None
     prompt = required(prompt, fields)
     if shared:
         system = [turn for turn in shared if turn["role"] == "system"]
         turns = system + [turn for turn in as_messages(prompt, "user") if turn not in system]
         prompt = turns + [turn for turn in shared if turn not in system]
-    return prompt, tuple(replies), layout
+    return prompt, tuple(responses), layout
 
 
 def _may_hold_a_prompt(fields: Fields) -> bool:
-    """Two replies to a prompt in a column that we do not know can open alike by chance."""
+    """Two responses to a prompt in a column that we do not know can open alike by chance."""
     return fields.has("prompt") or any(isinstance(text, str) and " " in text for text in fields.rest().values())
 
 
@@ -96,7 +96,7 @@ def _says(turns: Sequence[Message], said: Message) -> bool:
 
 
 def _around(shared: list[Message], fields: Fields) -> list[Message]:
-    """The replies held the prompt. A prompt column usually repeats it, but may add what came before."""
+    """The responses held the prompt. A prompt column usually repeats it, but may add what came before."""
     own = own_prompt(fields) or []
     missing = [turn for turn in as_messages(own, "user") if not _says(shared, turn)]
     if isinstance(own, str) and missing:
@@ -106,13 +106,13 @@ def _around(shared: list[Message], fields: Fields) -> list[Message]:
     return missing + shared
 
 
-def _beside(replies: Sequence[Content], fields: Fields) -> Content | None:
-    """The prompt of replies that do not hold it."""
+def _beside(responses: Sequence[Content], fields: Fields) -> Content | None:
+    """The prompt of responses that do not hold it."""
     turns = content(fields.peek("messages"), "messages") if fields.filled("messages") else ""
     if isinstance(turns, str):
         return own_prompt(fields)
     fields.take("messages")
-    if turns[-1]["role"] == "assistant" and turns[-1]["content"] in [as_text(it, "assistant") for it in replies]:
+    if turns[-1]["role"] == "assistant" and turns[-1]["content"] in [as_text(it, "assistant") for it in responses]:
         turns = turns[:-1]
     if turns and turns[-1]["role"] in ("user", "tool"):
         return _around(turns, fields)

@@ -8,7 +8,7 @@ from typing import Any
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.preference import limits
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts.columns import number
 from rewardkit.preference.rows import Row
 
@@ -24,16 +24,16 @@ class RatedResponses:
     """One source's rated rows. They wait on disk until its end, as those of a prompt may be far apart."""
 
     def __init__(self) -> None:
-        self._rows: Spool[tuple[float, Row]] | None = None
+        self._rows: DiskDataset[tuple[float, Row]] | None = None
         self._groups: dict[int, list[int]] = {}
 
     def add(self, row: Row) -> None:
         rating = number(row.meta[RATINGS[0]], RATINGS[0])
         group = self._groups.setdefault(digest([row.prompt, row.meta.get("tools")]), [])
-        if len(group) == limits.MOST_REPLIES:
-            raise InputError(f"a prompt has at most {limits.MOST_REPLIES:,} rated responses. Remove some.")
+        if len(group) == limits.MOST_RESPONSES:
+            raise InputError(f"a prompt has at most {limits.MOST_RESPONSES:,} rated responses. Remove some.")
         if self._rows is None:
-            self._rows = Spool()
+            self._rows = DiskDataset()
         group.append(len(self._rows))
         self._rows.append((rating, row))
 
@@ -61,7 +61,7 @@ def _pair(chosen: Row, rejected: Row, is_tie: bool) -> Row:
         chosen,
         kind="pair",
         layout="plain pairs",
-        replies=chosen.replies + rejected.replies,
+        responses=chosen.responses + rejected.responses,
         p_first=0.5 if is_tie else 1.0,
         meta=meta,
         place=f"{chosen.place} and {rejected.place}",

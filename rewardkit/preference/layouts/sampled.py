@@ -24,6 +24,6 @@ def written(parsed: Reasoned) -> Content:
 def samples_of(row: Row) -> list[Sample]:
     """`row.samples()`, with their lengths in tokens where the row has those."""
     counts = row.meta.get(TOKENS)
-    if not isinstance(counts, list) or len(counts) != len(row.replies):
+    if not isinstance(counts, list) or len(counts) != len(row.responses):
         return row.samples()
     return [replace(sample, tokens=count) for sample, count in zip(row.samples(), counts, strict=True)]

@@ -19,11 +19,11 @@ _SHEPHERD_TAG = re.compile(r"(?<=\s)ки(?=\s|$)")
 _FIRST_STEP = "Step 1:"
 
 
-def step_reader(fields: Fields, has_replies: bool) -> Callable[[Fields, Labels], Parsed] | None:
-    """Beside a reply in another layout, a column of steps only says where that reply's steps lie."""
+def step_reader(fields: Fields, has_responses: bool) -> Callable[[Fields, Labels], Parsed] | None:
+    """Beside a response in another layout, a column of steps only says where that response's steps lie."""
     if _has_completions(fields) or (fields.is_mapped("steps") and fields.filled("steps")):
         return _listed
-    if has_replies:
+    if has_responses:
         return None
     if isinstance(decoded(fields.peek("steps")), list):
         return _listed
@@ -47,7 +47,7 @@ def _row(
     final: bool | None,
     reasons: Sequence[Any] = (),
 ) -> Parsed:
-    """One reply, whose final verdict is its thumb. After the first wrong step, no step has a label."""
+    """One response, whose final verdict is its thumb. After the first wrong step, no step has a label."""
     if not steps:
         raise BadRow("the list of steps is empty. Fill it in.")
     for name, values in (("labels", marks), ("rationales", reasons)):
@@ -57,8 +57,8 @@ def _row(
     kept = list(marks[: marks.index(0) + 1] if 0 in marks else marks)
     rationales = [None if reason in (None, "") else _text(reason, "rationales") for reason in reasons[: len(kept)]]
     return {
-        **{"kind": "reply" if final is None else "thumb", "layout": layout, "liked": final, "prompt": prompt},
-        "replies": ("\n\n".join(texts),),
+        **{"kind": "reply" if final is None else "thumb", "layout": layout, "desirable": final, "prompt": prompt},
+        "responses": ("\n\n".join(texts),),
         "step_labels": (*kept, *[None] * (len(texts) - len(kept))),
         "rationales": (*rationales, *[None] * (len(texts) - len(rationales))) if any(rationales) else None,
         "meta": {"steps": texts},

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.types import Content
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import labels
 from rewardkit.preference.layouts.columns import plain_name
 from rewardkit.preference.readers.cells import decoded
@@ -16,11 +16,11 @@ UNFINISHED = "left out, as a response is truncated (its `finished` is false)"
 READ_IN_PART = "left out, as the reward read only part of it (raise its max_length)"
 
 
-def finished_pairs(row: Row, pairs: Iterable[Row], tally: Tally) -> Iterator[Row]:
+def finished_pairs(row: Row, pairs: Iterable[Row], drop_counts: DropCounts) -> Iterator[Row]:
     """Those of a row's `pairs` in which both responses are whole. The others are counted."""
     for pair in pairs:
-        if any(response in row.unfinished for response in pair.replies):
-            tally.add(UNFINISHED, pair.where)
+        if any(response in row.unfinished for response in pair.responses):
+            drop_counts.add(UNFINISHED, pair.where)
         else:
             yield replace(pair, meta=without_lists_of_marks(pair.meta))
 

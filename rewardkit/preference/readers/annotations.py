@@ -17,7 +17,7 @@ _ARGILLA_BOOKKEEPING = ("_server_id", "status", "inserted_at", "updated_at")
 
 @dataclass(frozen=True)
 class _Preference:
-    """The answer to a question that can only be about which reply is better: a side, or the rank of each option."""
+    """The answer to a question that can only be about which response is better: a side, or the rank of each option."""
 
     value: Any
 
@@ -66,7 +66,7 @@ def task_in(record: Any) -> Task | None:
 
 
 def _question(answers: Mapping[str, Any], columns: Mapping[str, str]) -> str | None:
-    """The one that gives the label. Another may ask anything, such as which reply is worse."""
+    """The one that gives the label. Another may ask anything, such as which response is worse."""
     if "label" in columns:
         return next((name for name in answers if plain_name(name) == plain_name(columns["label"])), None)
     found = [it for it in answers if isinstance(answers[it], _Preference) or plain_name(it) in SYNONYMS["label"]]
@@ -101,7 +101,7 @@ def _take_options(record: dict[str, Any], options: list[str]) -> list[Any]:
                 del record[name]
                 return [texts[option] for option in options]
     raise InputError(
-        f"the ranking's options ({', '.join(options):.100}) are not columns. Give the replies those names."
+        f"the ranking's options ({', '.join(options):.100}) are not columns. Give the responses those names."
     )
 
 

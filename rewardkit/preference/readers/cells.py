@@ -22,7 +22,7 @@ class Cell(str):
 
 
 class WrittenNumber(float):
-    """A number from JSON that Python would print another way. As a reply, 3.10 is not 3.1."""
+    """A number from JSON that Python would print another way. As a response, 3.10 is not 3.1."""
 
     text: str
 

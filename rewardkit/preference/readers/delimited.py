@@ -67,7 +67,7 @@ class _Table:
             head += tables.head_of(lines, tables.HEADER_WITHIN)
         known, place = tables.find_header(head, hints)
         line, names = head[place] if head else (0, [])
-        # Elsewhere, a space that begins a reply is a part of it.
+        # Elsewhere, a space that begins a response is a part of it.
         is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
         return (known, len(names)), line, {"delimiter": delimiter, "skipinitialspace": is_spaced}
 

@@ -18,7 +18,7 @@ _CURE = "Say which with --decimal comma or --decimal point."
 
 
 class Numeral(Cell):
-    """Text such as 1,234 in a column whose decimal mark is known. It may yet be a reply, so it stays text."""
+    """Text such as 1,234 in a column whose decimal mark is known. It may yet be a response, so it stays text."""
 
     mark: Mark
     #: False where the mark was taken from the other numbers in its column.

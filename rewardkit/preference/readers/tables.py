@@ -18,7 +18,7 @@ from rewardkit.preference.rows import BadRow, Records
 #: A line's number, and its cells or its fault.
 Line = tuple[int, Sequence[str] | BadRow]
 #: Each column's decimal mark, or None where it is in doubt. In a column that is left out, 1.250 has a point.
-Marks = Mapping[str, numerals.Mark | None]
+ItemMetrics = Mapping[str, numerals.Mark | None]
 HEADER_WITHIN = 20
 LINES_LOOKED_AT = 200
 _PROMPTS = {*SYNONYMS["prompt"], *SYNONYMS["messages"]}
@@ -96,7 +96,7 @@ def records(
             yield place, _record(header, cells, marks, is_certain=hints.decimal is not None)
 
 
-def _decimal_marks(header: Sequence[str], body: Sequence[Line], hints: Hints, delimiter: str) -> Marks:
+def _decimal_marks(header: Sequence[str], body: Sequence[Line], hints: Hints, delimiter: str) -> ItemMetrics:
     if hints.decimal:
         return dict.fromkeys(header, hints.decimal)
     rows = [cells for _, cells in body if not isinstance(cells, BadRow)]
@@ -118,7 +118,7 @@ def _not_data(cells: Sequence[str], titles: Sequence[str]) -> str | None:
     return None
 
 
-def _record(header: Sequence[str], cells: Sequence[str], marks: Marks, is_certain: bool) -> dict[str, Cell]:
+def _record(header: Sequence[str], cells: Sequence[str], marks: ItemMetrics, is_certain: bool) -> dict[str, Cell]:
     record = dict.fromkeys(filter(None, header), Cell())
     for n, text in enumerate(cells):
         if text:

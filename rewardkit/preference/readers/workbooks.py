@@ -80,7 +80,7 @@ class _Workbook:
                 results = results or _rows(self.results[name])
                 while computed[0] < number:
                     computed = next(results)
-            # A cell that is merged downwards, such as a prompt beside its replies, stands in each of its rows.
+            # A cell that is merged downwards, such as a prompt beside its responses, stands in each of its rows.
             spanning = {column: span for column, span in spanning.items() if span[0] >= number}
             try:
                 texts = [_text(it, computed[1][n] if it.data_type == "f" else it) for n, it in enumerate(row)]

@@ -10,27 +10,27 @@ import torch
 from torch import Tensor
 
 from rewardkit.core.types import as_text
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Loss, Method, Metrics, Plan
+from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.preference.curation.agreement import Agreement, row_credit
-from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.critique import columns
-from rewardkit.reward_models.critique.examples import Lesson
+from rewardkit.reward_models.critique.examples import TrainingExample
 from rewardkit.reward_models.critique.network import CritiqueNetwork, write_critiques
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer
 from rewardkit.reward_models.losses import row_loss
 
-REPLIES_SHOWN = 10
+RESPONSES_SHOWN = 10
 #: An evaluation's other ways to score, as they begin the names of its metrics.
 WITHOUT, WITH_REFERENCE = "no_critique/", "reference_critique/"
 
 
 @dataclass(frozen=True)
-class Course:
+class LossConfig:
     critique_weight: float
     thumb_weights: dict[bool, float]
     last_step_on_references: int
@@ -44,32 +44,32 @@ class Measurement:
     shown: list[dict[str, Any]] = field(default_factory=list)
 
 
-class CritiqueThenScore(Method[Lesson]):
+class CritiqueThenScore(Algorithm[TrainingExample]):
     network: CritiqueNetwork
 
     def __init__(
         self,
         network: CritiqueNetwork,
         renderer: CritiqueRenderer,
-        course: Course,
-        held_out: Spool[Lesson],
-        cluster: Cluster,
+        course: LossConfig,
+        held_out: DiskDataset[TrainingExample],
+        distributed: DistributedContext,
     ) -> None:
         super().__init__()
         self.network, self.renderer, self.course = network, renderer, course
-        self.held_out, self.cluster, self.latest = held_out, cluster, Measurement()
+        self.held_out, self.distributed, self.latest = held_out, distributed, Measurement()
         self.generator = LocalGenerator(network, renderer.stop_ids)
 
-    def plan(self, batch: list[Lesson], step: int) -> Plan[Lesson]:
+    def prepare_step(self, batch: list[TrainingExample], step: int) -> StepBatch[TrainingExample]:
         if step <= self.course.last_step_on_references:
-            return Plan([batch])
+            return StepBatch([batch])
         own = self._write(batch)
         units = [lesson.reading(critiques, self.renderer) for lesson, critiques in zip(batch, own, strict=True)]
-        return Plan([units], _about([critique for critiques in own for critique in critiques]))
+        return StepBatch([units], _about([critique for critiques in own for critique in critiques]))
 
-    def forward(self, units: Sequence[Lesson]) -> Loss:
+    def forward(self, units: Sequence[TrainingExample]) -> Loss:
         outputs = self.network([unit.example for unit in units])
-        rewards = outputs[:, 0].split([len(unit.example.replies) for unit in units])
+        rewards = outputs[:, 0].split([len(unit.example.responses) for unit in units])
         scoring = torch.stack([self._score_loss(unit.row, own) for unit, own in zip(units, rewards, strict=True)]).sum()
         writing = outputs[:, 1].sum()
         right = sum(row_credit(unit.row, own.tolist()) for unit, own in zip(units, rewards, strict=True))
@@ -80,7 +80,7 @@ class CritiqueThenScore(Method[Lesson]):
         self.latest = self.measure(self.held_out)
         return self.latest.metrics
 
-    def measure(self, lessons: Iterable[Lesson]) -> Measurement:
+    def measure(self, lessons: Iterable[TrainingExample]) -> Measurement:
         """The main figures are those of scoring as a user would: with the model's own critiques."""
         found, agreements = Measurement(), defaultdict[str, Agreement](Agreement)
         losses: list[float] = []
@@ -97,43 +97,47 @@ class CritiqueThenScore(Method[Lesson]):
             losses.append(self._score_loss(row, torch.tensor(rewards)).item() + writing)
             found.rewards += rewards[:count]
             critiques += own
-            if len(found.shown) < REPLIES_SHOWN and self.course.writes:
+            if len(found.shown) < RESPONSES_SHOWN and self.course.writes:
                 found.shown += self._table_rows(row, own, rewards)
         if losses:
             found.metrics = {"loss": fmean(losses), **(_about(critiques) if self.course.writes else {})}
             found.metrics |= {way + name: it for way in agreements for name, it in agreements[way].metrics().items()}
         return found
 
-    def _read(self, lessons: Iterable[Lesson]) -> Iterator[tuple[Lesson, list[Critique], list[list[float]]]]:
-        """The outputs for each reply with its own critique, then with none, then with its reference."""
+    def _read(
+        self, lessons: Iterable[TrainingExample]
+    ) -> Iterator[tuple[TrainingExample, list[Critique], list[list[float]]]]:
+        """The outputs for each response with its own critique, then with none, then with its reference."""
 
-        def every_way(lesson: Lesson, own: list[Critique]) -> Example:
-            replies = lesson.asked.replies
-            parts = [(reply, critique, False) for reply, critique in zip(replies, own, strict=True)]
-            parts += [(reply, NO_CRITIQUE, False) for reply in replies if self.course.writes or any(lesson.references)]
-            parts += [(reply, it, True) for reply, it in zip(replies, lesson.references, strict=True) if it]
+        def every_way(lesson: TrainingExample, own: list[Critique]) -> Example:
+            responses = lesson.asked.responses
+            parts = [(response, critique, False) for response, critique in zip(responses, own, strict=True)]
+            parts += [
+                (response, NO_CRITIQUE, False) for response in responses if self.course.writes or any(lesson.references)
+            ]
+            parts += [(response, it, True) for response, it in zip(responses, lesson.references, strict=True) if it]
             return self.renderer.followed(lesson.asked.prompt, parts)
 
         for chunk in chunks(lessons):
             own = self._write(chunk) if self.course.writes else [[NO_CRITIQUE] * len(it.references) for it in chunk]
-            outputs = self.cluster.map(self.network.read, list(map(every_way, chunk, own)))
+            outputs = self.distributed.map(self.network.read, list(map(every_way, chunk, own)))
             yield from zip(chunk, own, outputs, strict=True)
 
-    def _write(self, lessons: Sequence[Lesson]) -> list[list[Critique]]:
+    def _write(self, lessons: Sequence[TrainingExample]) -> list[list[Critique]]:
         def work(examples: Sequence[Example]) -> list[list[Critique]]:
             return write_critiques(self.generator, examples, Sampling(self.renderer.room, temperature=0))
 
         with self.generator.awake():
-            return self.cluster.map(work, [lesson.asked for lesson in lessons])
+            return self.distributed.map(work, [lesson.asked for lesson in lessons])
 
     def _score_loss(self, row: Row, rewards: Tensor) -> Tensor:
         return row_loss(row, rewards, self.course.thumb_weights)
 
     def _table_rows(self, row: Row, own: list[Critique], rewards: list[float]) -> Iterator[dict[str, Any]]:
-        labels = {True: ["liked"], False: ["disliked"], None: ["chosen", "rejected"]}[row.liked]
-        for n, reply in enumerate(row.replies):
+        labels = {True: ["liked"], False: ["disliked"], None: ["chosen", "rejected"]}[row.desirable]
+        for n, response in enumerate(row.responses):
             yield {
-                **{"Prompt": as_text(row.prompt, "user"), "Reply": as_text(reply, "assistant")},
+                **{"Prompt": as_text(row.prompt, "user"), "Response": as_text(response, "assistant")},
                 **{"Label": "tie" if row.p_first == 0.5 else labels[n], "Reward": f"{rewards[n]:.3g}"},
                 **{"Its critique": self.renderer.text(own[n]), "Reference": row.meta[columns.LISTED][n] or ""},
             }

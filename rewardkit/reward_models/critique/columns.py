@@ -1,4 +1,4 @@
-"""Which column holds the critique of which reply."""
+"""Which column holds the critique of which response."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,24 +13,24 @@ Texts = Sequence[str | None]
 
 
 def _names(row: Row) -> Sequence[str]:
-    """A column for each reply, or none if their critiques stand in one list."""
-    if len(row.replies) == 1 and row.kind != "list":
+    """A column for each response, or none if their critiques stand in one list."""
+    if len(row.responses) == 1 and row.kind != "list":
         return [SINGLE]
     if row.p_first is None or (row.layout not in NAMED_SIDES and not is_missing(row.meta.get(LISTED))):
         return []
-    # Where the replies are called A and B, the chosen one is the winner.
+    # Where the responses are called A and B, the chosen one is the winner.
     return SIDES if row.layout in NAMED_SIDES or row.p_first >= 0.5 else SIDES[::-1]
 
 
 def critiques_of(row: Row) -> list[str | None]:
-    """One for each reply, in the order of `row.replies`. None where it has none."""
+    """One for each response, in the order of `row.replies`. None where it has none."""
     if names := _names(row):
         return [_text(row.meta.get(name), name) for name in names]
     listed = decoded(row.meta.get(LISTED))
     if is_missing(listed):
-        return [None] * len(row.replies)
-    if not isinstance(listed, list) or len(listed) != len(row.replies):
-        raise BadRow(f"`{LISTED}` is {listed!r:.40}. Make it a list with one text for each of the replies")
+        return [None] * len(row.responses)
+    if not isinstance(listed, list) or len(listed) != len(row.responses):
+        raise BadRow(f"`{LISTED}` is {listed!r:.40}. Make it a list with one text for each of the responses")
     return [_text(text, LISTED) for text in listed]
 
 
@@ -60,7 +60,7 @@ def new_columns(row: Row, written: Texts) -> dict[str, Any]:
 
 
 def judgements(row: Row) -> Iterator[Row]:
-    """`row.judgements()`, each with its own replies' critiques, in their new order, as `meta[LISTED]`."""
+    """`row.judgements()`, each with its own responses' critiques, in their new order, as `meta[LISTED]`."""
     texts = critiques_of(row)
     places = [[0]] if row.kind == "thumb" else [[better, worse] for better, worse, _ in row.comparisons()]
     for judged, own in zip(row.judgements(), places, strict=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from rewardkit.engine.tokens.examples import encode_rows
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.setup import Setup
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.critique import columns
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer, critique_ids
@@ -16,41 +16,43 @@ ROOM_WITHOUT_REFERENCES = 128
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """A pair with its better reply first, or a reply with a thumb."""
+class TrainingExample:
+    """A pair with its better response first, or a response with a thumb."""
 
     row: Row
     asked: Example  # up to where each critique begins
     references: list[Critique | None]
-    #: Its first replies are the row's, and are scored. Any further ones only teach a critique.
+    #: Its first responses are the row's, and are scored. Any further ones only teach a critique.
     example: Example
 
     @property
     def is_critiqued(self) -> bool:
         return all(self.references)
 
-    def reading(self, critiques: Sequence[Critique], renderer: CritiqueRenderer) -> "Lesson":
+    def reading(self, critiques: Sequence[Critique], renderer: CritiqueRenderer) -> "TrainingExample":
         """Scored with `critiques`, while it still learns to write the references."""
-        both = list(zip(self.asked.replies, critiques, self.references, strict=True))
-        scored = [(reply, read, read is reference) for reply, read, reference in both]
-        taught = [(reply, reference, True) for reply, read, reference in both if reference and read is not reference]
+        both = list(zip(self.asked.responses, critiques, self.references, strict=True))
+        scored = [(response, read, read is reference) for response, read, reference in both]
+        taught = [
+            (response, reference, True) for response, read, reference in both if reference and read is not reference
+        ]
         return replace(self, example=renderer.followed(self.asked.prompt, scored + taught))
 
 
 def lessons(
-    rows: Iterable[Row], renderer: CritiqueRenderer, tally: Tally, for_testing: bool = False
-) -> Iterator[Lesson]:
+    rows: Iterable[Row], renderer: CritiqueRenderer, drop_counts: DropCounts, for_testing: bool = False
+) -> Iterator[TrainingExample]:
     judged = (one for row in rows for one in columns.judgements(row))
-    for unit in encode_rows(judged, renderer, tally, for_testing):
+    for unit in encode_rows(judged, renderer, drop_counts, for_testing):
         references = [renderer.critique(text) if text else None for text in unit.row.meta[columns.LISTED]]
         given = list(filter(None, references))
         if not all(critique.finished for critique in given):
-            tally.add("with a critique cut to max_critique_tokens", unit.row.where)
+            drop_counts.add("with a critique cut to max_critique_tokens", unit.row.where)
         if len(given) < len(references) and not for_testing:
-            tally.add("with a critique of one reply only" if given else "with no critique", unit.row.where)
+            drop_counts.add("with a critique of one reply only" if given else "with no critique", unit.row.where)
         # If one side alone were scored with a critique, having one would give the label away.
         read = given if len(given) == len(references) else [NO_CRITIQUE] * len(references)
-        yield Lesson(unit.row, unit.example, references, unit.example).reading(read, renderer)
+        yield TrainingExample(unit.row, unit.example, references, unit.example).reading(read, renderer)
 
 
 def usual_room(setup: Setup) -> int:

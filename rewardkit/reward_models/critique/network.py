@@ -13,7 +13,7 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.joining import regroup
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.artifacts.run_folder import HEADS
-from rewardkit.engine.models.networks import Policy, Route, before_each_token, by_reply
+from rewardkit.engine.models.networks import ForwardMode, Policy, before_each_token, by_response
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Generator, Request, Sampling
@@ -40,28 +40,28 @@ class CritiqueNetwork(Policy):
         self.head = ScoreHead(torch.randn(1, width) * (width + 1) ** -0.5 if head is None else head)
 
     def forward(self, examples: Sequence[Example]) -> Tensor:  # type: ignore[override]
-        """For each reply, its reward and the mean negative log-likelihood of its trained tokens: (replies, 2)."""
+        """For each response, its reward and the mean negative log-likelihood of its trained tokens: (responses, 2)."""
         ends, masks = [], []
         for example in examples:
-            for n, reply in enumerate(example.replies):
-                mask = example.trained[n] if example.trained else [True] * len(reply)
+            for n, response in enumerate(example.responses):
+                mask = example.loss_mask[n] if example.loss_mask else [True] * len(response)
                 start = [*mask, True].index(True)
-                # One more token, which is never learnt: the state before it is that of the reply's last.
-                ends.append(Example(example.prompt + reply[:start], [[*reply[start:], 0]]))
+                # One more token, which is never learnt: the state before it is that of the response's last.
+                ends.append(Example(example.prompt + response[:start], [[*response[start:], 0]]))
                 masks.append([*mask[start:], False])
-        log_probs, states = self._read(ends, temperature=1.0)
-        if self.route is Route.STOCK:  # which gave logits
+        logprobs, states = self._read(ends, temperature=1.0)
+        if self.forward_mode is ForwardMode.STOCK:  # which gave logits
             with self.autocast():
                 states = self.states(*before_each_token(ends))
         last = torch.tensor(list(map(len, masks)), device=self.device).cumsum(0) - 1
         counts = [max(1, sum(mask)) for mask in masks]
         shares = [learnt / count for mask, count in zip(masks, counts, strict=True) for learnt in mask]
-        losses = [own.sum() for own in by_reply(-log_probs * log_probs.new_tensor(shares), ends)]
+        losses = [own.sum() for own in by_response(-logprobs * logprobs.new_tensor(shares), ends)]
         return torch.stack([self.head(states[last]), torch.stack(losses)], dim=1)
 
     def read(self, examples: Sequence[Example]) -> list[list[list[float]]]:
         """`forward`, with no gradient, for each example."""
-        return self.infer(lambda batch: regroup(self(batch).tolist(), [it.replies for it in batch]), examples)
+        return self.infer(lambda batch: regroup(self(batch).tolist(), [it.responses for it in batch]), examples)
 
 
 def stored_head(source: ModelSource) -> Tensor:
@@ -76,8 +76,8 @@ def stored_head(source: ModelSource) -> Tensor:
 def write_critiques(
     generator: Generator, examples: Sequence[Example], sampling: Sampling, count: int = 1, seed: int = 0
 ) -> list[list[Critique]]:
-    """`count` for each reply of each example, reply after reply. A text decides its own samples."""
-    texts = [example.prompt + reply for example in examples for reply in example.replies]
+    """`count` for each response of each example, response after response. A text decides its own samples."""
+    texts = [example.prompt + response for example in examples for response in example.responses]
     written = generator.generate([Request(ids, count, (seed, digest(ids))) for ids in texts], sampling)
-    groups = regroup(written, [example.replies for example in examples])
+    groups = regroup(written, [example.responses for example in examples])
     return [[Critique.sampled(one) for samples in group for one in samples] for group in groups]

@@ -1,4 +1,7 @@
-"""What a critique model reads: a prompt, a reply, a cue, a critique and a stop token. The score is read at the last."""
+"""What a critique model reads: a prompt, a response, a cue, a critique and a stop token.
+
+The score is read at the last.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,23 +37,26 @@ def critique_ids(tokenizer: Any, text: str) -> Ids:
 
 
 class CritiqueRenderer(DecoderRenderer):
-    """Its replies end with the cue, even when cut, and leave `room` tokens for a critique."""
+    """Its responses end with the cue, even when cut, and leave `room` tokens for a critique."""
 
     def __init__(self, source: ModelSource, max_length: int, chat_template: bool, room: int) -> None:
         self.stop_ids, self.room = renderer_for(source, max_length, chat_template).stop_ids, room
         super().__init__(source.tokenizer, max_length - room - 1, chat_template, source.template_options)
-        self._end_of_reply, self.closing = self.closing, self._cue()
+        self._end_of_response, self.closing = self.closing, self._cue()
         if self.max_length // 2 <= len(self.closing):
             raise InputError(
                 f"a critique of {room} tokens leaves no room for a prompt and a reply in max_length ({max_length}). "
                 "Raise that, or lower `max_critique_tokens`."
             )
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
-        """The cue is added as tokens: as a further turn, it would make some templates drop the reply's reasoning."""
-        example, end = super().whole(prompt, replies, meta), self._end_of_reply
-        bare = [reply[: -len(end)] if end and reply[-len(end) :] == end else reply for reply in example.replies]
-        return replace(example, replies=[reply + self.closing for reply in bare])
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        """The cue is added as tokens: as a further turn, it would make some templates drop the response's reasoning."""
+        example, end = super().whole(prompt, responses, meta), self._end_of_response
+        bare = [
+            response[: -len(end)] if end and response[-len(end) :] == end else response
+            for response in example.responses
+        ]
+        return replace(example, responses=[response + self.closing for response in bare])
 
     def critique(self, text: str) -> Critique:
         ids = critique_ids(self.tokenizer, text)
@@ -60,12 +66,14 @@ class CritiqueRenderer(DecoderRenderer):
         return self.tokenizer.decode(critique.ids, clean_up_tokenization_spaces=False).strip()
 
     def followed(self, prompt: Ids, parts: Iterable[tuple[Ids, Critique, bool]]) -> Example:
-        """From (reply, critique, whether to learn to write it). The stop after a cut critique is never learnt."""
-        replies, trained = [], []
-        for reply, critique, is_taught in parts:
-            replies.append([*reply, *critique.ids, self.stop_ids[0]])
-            trained.append([False] * len(reply) + [is_taught] * len(critique.ids) + [is_taught and critique.finished])
-        return Example(prompt, replies, trained)
+        """From (response, critique, whether to learn to write it). The stop after a cut critique is never learnt."""
+        responses, trained = [], []
+        for response, critique, is_taught in parts:
+            responses.append([*response, *critique.ids, self.stop_ids[0]])
+            trained.append(
+                [False] * len(response) + [is_taught] * len(critique.ids) + [is_taught and critique.finished]
+            )
+        return Example(prompt, responses, trained)
 
     def _cue(self) -> Ids:
         if not self.chat:

@@ -21,8 +21,8 @@ class CritiqueSettings(RewardModelSettings):
         None, ge=1, description="The longest critique. By default a little over the data's, to a third of max_length."
     )
 
-    def objection_to(self, row: Row) -> str | None:
-        return super().objection_to(row) or objection_to_critiques(row)
+    def validate_row(self, row: Row) -> str | None:
+        return super().validate_row(row) or objection_to_critiques(row)
 
     def prepare(self, setup: "Setup") -> "Prepared":
         from rewardkit.reward_models.critique import training

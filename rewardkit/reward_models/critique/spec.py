@@ -57,7 +57,7 @@ class CritiqueReward(ModelReward):
             except TrainingError:
                 raise self._damaged() from None
         followed = [
-            self.renderer.followed(it.prompt, [(it.replies[0], critique, False) for critique in own])
+            self.renderer.followed(it.prompt, [(it.responses[0], critique, False) for critique in own])
             for it, own in zip(asked, written, strict=True)
         ]
         return list(map(self._summed_up, written, self.network.read(followed)))
@@ -95,7 +95,7 @@ class CritiqueSpec(RunsAModel):
             self.refuse_unused(["seed"], "on one critique at `temperature` 0")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         source = self.source(self.path, origin)
         manifest = source.manifest
         if manifest.get("kind") != "critique":

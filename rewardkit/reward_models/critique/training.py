@@ -11,16 +11,16 @@ from rewardkit.engine.models.export import teach_stops
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.source import seeded
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
-from rewardkit.engine.tokens.examples import spool_units
+from rewardkit.engine.tokens.examples import require_samples
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics
-from rewardkit.engine.training.memory import HeldModel, Needs, Rollouts
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.reports.summaries import Facts
-from rewardkit.reward_models.critique.algorithm import WITH_REFERENCE, WITHOUT, Course, CritiqueThenScore
-from rewardkit.reward_models.critique.examples import Lesson, lessons, usual_room
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.reports.summaries import SummaryRows
+from rewardkit.reward_models.critique.algorithm import WITH_REFERENCE, WITHOUT, CritiqueThenScore, LossConfig
+from rewardkit.reward_models.critique.examples import TrainingExample, lessons, usual_room
 from rewardkit.reward_models.critique.network import HEAD, CritiqueNetwork, stored_head
 from rewardkit.reward_models.critique.rendering import Critique, CritiqueRenderer
 from rewardkit.reward_models.critique.settings import CritiqueSettings
@@ -35,8 +35,8 @@ def prepare(setup: Setup, settings: CritiqueSettings) -> Prepared:
     source = setup.source
     room = setup.automatic["max_critique_tokens"] = settings.max_critique_tokens or usual_room(setup)
     renderer = CritiqueRenderer(source, setup.max_length, setup.chat_template, room)
-    units = spool_units(lessons(setup.rows, renderer, setup.tally), setup.tally)
-    held_out = Spool(lessons(setup.held_out, renderer, setup.held_out_tally, for_testing=True))
+    units = require_samples(lessons(setup.rows, renderer, setup.drop_counts), setup.drop_counts)
+    held_out = DiskDataset(lessons(setup.held_out, renderer, setup.held_out_drop_counts, for_testing=True))
     head = stored_head(source) if source.manifest.get("kind") == settings.kind else None
     course, steps = _course(setup, settings, units), Schedule(settings, len(units)).steps
     spread = [units[n] for n in range(0, len(units), max(1, len(units) // LESSONS_FOR_SCALE))]
@@ -48,7 +48,7 @@ def prepare(setup: Setup, settings: CritiqueSettings) -> Prepared:
         with seeded(settings.seed):
             network = CritiqueNetwork(model, setup.precision, head)
         setup.ready("reward model", network)
-        method = CritiqueThenScore(network, renderer, course, held_out, setup.cluster)
+        method = CritiqueThenScore(network, renderer, course, held_out, setup.distributed)
         return Training(method, lambda: finish(method))
 
     def finish(method: CritiqueThenScore) -> Outcome:
@@ -58,11 +58,13 @@ def prepare(setup: Setup, settings: CritiqueSettings) -> Prepared:
         facts = _other_ways(found.metrics, settings) if held_out else []
         if settings.own_critiques:
             facts.append(("Second stage", f"steps {course.last_step_on_references + 1:,} to {steps:,}"))
-        tables = {f"Critiques of {'held-out' if held_out else 'training'} replies": found.shown} if found.shown else {}
-        heads = {HEAD: method.network.whole(method.network.head.weight)}
+        tables = (
+            {f"Critiques of {'held-out' if held_out else 'training'} responses": found.shown} if found.shown else {}
+        )
+        heads = {HEAD: method.network.full_tensor(method.network.head.weight)}
         return Outcome(manifest, facts=facts + _writing(found.metrics, room), tables=tables, heads=heads)
 
-    def largest_update(batch: list[Lesson]) -> list[Example]:
+    def largest_update(batch: list[TrainingExample]) -> list[Example]:
         """As if each of its own critiques ran to the limit."""
         longest = Critique([0] * room)
         own = (it.reading([longest] * len(it.references), renderer) for it in batch)
@@ -71,19 +73,22 @@ def prepare(setup: Setup, settings: CritiqueSettings) -> Prepared:
     written_at_once = max(settings.batch_size * bool(settings.own_critiques), len(held_out or spread))
     rollouts = _rollouts(setup, spread, written_at_once, room) if course.writes else None
     return Prepared(
-        Needs([HeldModel("reward model", source, "CausalLM", trained=True)], units, largest_update, rollouts), start
+        MemoryRequirements(
+            [ModelFootprint("reward model", source, "CausalLM", trained=True)], units, largest_update, rollouts
+        ),
+        start,
     )
 
 
-def _course(setup: Setup, settings: CritiqueSettings, units: Spool[Lesson]) -> Course:
-    kinds = Counter((unit.row.liked, unit.is_critiqued, any(unit.references)) for unit in units)
-    thumbs = Counter(liked for liked, *_ in kinds.elements())
-    critiqued = Counter(liked for liked, whole, _ in kinds.elements() if whole)
+def _course(setup: Setup, settings: CritiqueSettings, units: DiskDataset[TrainingExample]) -> LossConfig:
+    kinds = Counter((unit.row.desirable, unit.is_critiqued, any(unit.references)) for unit in units)
+    thumbs = Counter(desirable for desirable, *_ in kinds.elements())
+    critiqued = Counter(desirable for desirable, whole, _ in kinds.elements() if whole)
     refuse_one_way_thumbs(thumbs, units[0].row.source)
     if settings.critique_weight and "critique_weight" in settings.model_fields_set and not any(it[2] for it in kinds):
         raise InputError("`critique_weight` has no effect, as no row has a critique. Remove it.")
     if thumbs[True] and thumbs[False]:
-        up, down = (critiqued[liked] / thumbs[liked] for liked in (True, False))
+        up, down = (critiqued[desirable] / thumbs[desirable] for desirable in (True, False))
         if abs(up - down) > WIDEST_GAP and settings.own_critiques < 1 and setup.folder.began_in_format > 1:
             raise InputError(
                 f"{up:.0%} of thumbs up and {down:.0%} of thumbs down have a critique, so having one gives the label "
@@ -98,16 +103,16 @@ def _course(setup: Setup, settings: CritiqueSettings, units: Spool[Lesson]) -> C
         )
     steps = Schedule(settings, len(units)).steps
     own_steps = max(1, round(settings.own_critiques * steps)) if settings.own_critiques else 0
-    return Course(settings.critique_weight, class_weights(thumbs[True], thumbs[False]), steps - own_steps, writes)
+    return LossConfig(settings.critique_weight, class_weights(thumbs[True], thumbs[False]), steps - own_steps, writes)
 
 
-def _rollouts(setup: Setup, sample: Sequence[Lesson], count: int, room: int) -> Rollouts:
-    width = max(len(it.asked.prompt) + max(map(len, it.asked.replies)) for it in sample)
-    replies = math.ceil(2 * count / setup.processes)
-    return Rollouts(replies, replies * (width + room), replies * width)
+def _rollouts(setup: Setup, sample: Sequence[TrainingExample], count: int, room: int) -> Rollouts:
+    width = max(len(it.asked.prompt) + max(map(len, it.asked.responses)) for it in sample)
+    responses = math.ceil(2 * count / setup.processes)
+    return Rollouts(responses, responses * (width + room), responses * width)
 
 
-def _other_ways(metrics: Metrics, settings: CritiqueSettings) -> Facts:
+def _other_ways(metrics: Metrics, settings: CritiqueSettings) -> SummaryRows:
     facts = []
     for way, label in ((WITHOUT, "With no critique"), (WITH_REFERENCE, "With reference critiques")):
         for name, form, counted in (("accuracy", ".1%", "pairs"), ("auc", ".3f", "replies")):
@@ -123,9 +128,11 @@ def _other_ways(metrics: Metrics, settings: CritiqueSettings) -> Facts:
     return facts
 
 
-def _writing(metrics: Metrics, room: int) -> Facts:
+def _writing(metrics: Metrics, room: int) -> SummaryRows:
     if "critique_tokens" not in metrics:
-        return [("Critiques", "none: it scores each reply directly")]
+        return [("Critiques", "none: it scores each response directly")]
     if (cut := metrics["critiques_cut_off"]) > MOST_CUT_OFF:
         log.warning(f"{cut:.0%} of the model's critiques never end. Train it longer, or raise --max-critique-tokens")
-    return [("Its own critiques", f"{metrics['critique_tokens']:.0f} tokens on average; {cut:.0%} cut off at {room:,}")]
+    return [
+        ("Its own critiques", f"{metrics['critique_tokens']:.0f} tokens on average; {cut:.0%} truncated at {room:,}")
+    ]

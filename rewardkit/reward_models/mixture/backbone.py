@@ -17,22 +17,22 @@ from rewardkit.engine.tokens.rendering import EncoderRenderer, Meta, Renderer
 
 @dataclass(frozen=True)
 class Text:
-    """A prompt with one reply, for the heads; or a prompt or context alone, for the router."""
+    """A prompt with one response, for the heads; or a prompt or context alone, for the router."""
 
     prompt: tuple[int, ...]
-    reply: tuple[int, ...] | None = None
+    response: tuple[int, ...] | None = None
 
     @property
     def example(self) -> Example:
-        return Example(list(self.prompt), [list(self.reply or ())])
+        return Example(list(self.prompt), [list(self.response or ())])
 
 
-def reply_texts(example: Example) -> tuple[Text, ...]:
-    return tuple(Text(tuple(example.prompt), tuple(reply)) for reply in example.replies)
+def response_texts(example: Example) -> tuple[Text, ...]:
+    return tuple(Text(tuple(example.prompt), tuple(response)) for response in example.responses)
 
 
 class RouterRenderer:
-    """The prompt is read alone: beside a reply, its seam and its cut would depend on that reply.
+    """The prompt is read alone: beside a response, its seam and its cut would depend on that response.
 
     So is the context. Before a prompt, it leaves too faint a trace in the features to be learnt from a few pairs.
     """
@@ -54,25 +54,27 @@ class RouterRenderer:
     def _alone(self, content: Content, meta: Meta) -> tuple[Text, bool]:
         """Too long a text loses its middle, and keeps any system message and its last turn."""
         whole = self.renderer.whole(content, [as_text(content, "user")] if self.is_encoder else [], meta)
-        ids = sum(whole.replies, whole.prompt) or [self.renderer.tokenizer.eos_token_id or 0]
+        ids = sum(whole.responses, whole.prompt) or [self.renderer.tokenizer.eos_token_id or 0]
         half, excess = self.renderer.max_length // 2, max(0, len(ids) - self.renderer.max_length)
         return Text((*ids[:half], *ids[half + excess :])), excess > 0
 
 
 class Backbone(Network):
-    """`forward` gives (texts, width): the mean state of a prompt, or of a reply; of a decoder's reply, the last."""
+    """`forward` gives (texts, width): the mean state of a prompt, or of a response; of a decoder's response, the
+    last.
+    """
 
-    def __init__(self, source: ModelSource, precision: str, marks_reply: bool) -> None:
+    def __init__(self, source: ModelSource, precision: str, marks_response: bool) -> None:
         trunk, width = _load_trunk(source)
         super().__init__(trunk, precision)
-        self.width, self.is_decoder, self.marks_reply = width, source.is_decoder, marks_reply
+        self.width, self.is_decoder, self.marks_response = width, source.is_decoder, marks_response
 
     def forward(self, texts: Sequence[Text]) -> Tensor:
-        sequences = [[*text.prompt, *(text.reply or ())] for text in texts]
+        sequences = [[*text.prompt, *(text.response or ())] for text in texts]
         wanted = [slice(self._first_read(text), len(ids)) for text, ids in zip(texts, sequences, strict=True)]
 
         def encode(rows: list[int], **inputs: Tensor) -> Tensor:
-            if self.marks_reply:
+            if self.marks_response:
                 seams = torch.tensor([[len(texts[n].prompt)] for n in rows], device=self.device)
                 inputs["token_type_ids"] = (inputs["attention_mask"].cumsum(1) > seams).long()
             return self.model(**inputs)[0]
@@ -86,15 +88,15 @@ class Backbone(Network):
         return self.infer(lambda batch: [row.to("cpu", copy=True) for row in self(batch)], texts)
 
     def probe(self, examples: Sequence[Example]) -> Tensor:
-        return self([text for example in examples for text in (Text(tuple(example.prompt)), *reply_texts(example))])
+        return self([text for example in examples for text in (Text(tuple(example.prompt)), *response_texts(example))])
 
     def idle_pass(self) -> Tensor:
         return self([Text((0, 0))])
 
     def _first_read(self, text: Text) -> int:
-        if text.reply is None:
+        if text.response is None:
             return 0
-        return len(text.prompt) + (len(text.reply) - 1 if self.is_decoder or not text.reply else 0)
+        return len(text.prompt) + (len(text.response) - 1 if self.is_decoder or not text.response else 0)
 
 
 def _load_trunk(source: ModelSource) -> tuple[Any, int]:

@@ -12,7 +12,7 @@ from rewardkit.core.console import log, progress
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.artifacts import array_cache
 from rewardkit.engine.training.setup import Setup
-from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.reward_models.mixture.backbone import Backbone, Text
 
 TEXTS_IN_A_FILE = 512
@@ -27,23 +27,26 @@ class FeatureCache:
 
     def __init__(self, root: Path, setup: Setup, backbone: Backbone) -> None:
         """Made before the backbone is placed, while its weights are whole."""
-        self.cluster, self.backbone = setup.cluster, backbone
+        self.distributed, self.backbone = setup.distributed, backbone
         self.folder = root / _fingerprint(setup, backbone)
-        self._vectors, self._places = Spool[bytes](), dict[int, int]()
+        self._vectors, self._places = DiskDataset[bytes](), dict[int, int]()
 
     def fill(self, texts: Iterable[Text]) -> None:
-        wanted, places = Spool[Text](), dict[int, int]()
+        wanted, places = DiskDataset[Text](), dict[int, int]()
         for text in texts:
             if places.setdefault(_key(text), len(wanted)) == len(wanted):
                 wanted.append(text)
         self._keep(entry for entry in array_cache.stored_in(self.folder) if entry[0] in places)
-        missing = sorted(set().union(*self.cluster.gather({places[key] for key in places.keys() - self._places})))
+        missing = sorted(set().union(*self.distributed.gather({places[key] for key in places.keys() - self._places})))
         done = 0
         with progress("features", len(missing)) as advance:
-            for chunk in chunks((wanted[place] for place in missing), TEXTS_IN_A_FILE * self.cluster.size):
-                keys, features = list(map(_key, chunk)), torch.stack(self.cluster.map(self.backbone.features, chunk))
+            for chunk in chunks((wanted[place] for place in missing), TEXTS_IN_A_FILE * self.distributed.size):
+                keys, features = (
+                    list(map(_key, chunk)),
+                    torch.stack(self.distributed.map(self.backbone.features, chunk)),
+                )
                 self._keep(zip(keys, features.numpy(), strict=True))
-                if self.cluster.is_main:
+                if self.distributed.is_main:
                     array_cache.store(self.folder, keys, features.numpy())
                 advance(done := done + len(chunk), "")
         log.info(f"features: {done:,} texts computed, and {len(wanted) - done:,} found in the cache")
@@ -59,15 +62,15 @@ class FeatureCache:
 
 
 def _key(text: Text) -> int:
-    return digest([text.prompt, text.reply])
+    return digest([text.prompt, text.response])
 
 
 def _fingerprint(setup: Setup, backbone: Backbone) -> str:
     """In fp32, as a run saves them: stage 2 then finds what stage 1 computed."""
-    weights = setup.cluster.map(
+    weights = setup.distributed.map(
         lambda share: [hashlib.sha256(weight.float().contiguous().numpy().data).hexdigest() for weight in share],
         list(backbone.model.state_dict().values()),
     )
     config = backbone.model.config.to_dict()
     config = {name: config[name] for name in config if not name.startswith("_") and name not in _NO_PART_IN_FEATURES}
-    return f"{digest([weights, config, backbone.marks_reply, setup.precision]):016x}"
+    return f"{digest([weights, config, backbone.marks_response, setup.precision]):016x}"

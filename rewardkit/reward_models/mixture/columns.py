@@ -24,14 +24,14 @@ def text_in(meta: Mapping[str, Any], column: str | None) -> str | None:
 
 
 def ratings_of(row: Row, attributes: Sequence[str]) -> list[Ratings]:
-    """For each reply, the ratings that it has."""
-    if len(row.replies) > 1 and (unclear := [name for name in attributes if _cell(row.meta, name) is not None]):
+    """For each response, the ratings that it has."""
+    if len(row.responses) > 1 and (unclear := [name for name in attributes if _cell(row.meta, name) is not None]):
         raise BadRow(
-            f"`{unclear[0]}` does not say which reply it rates. Give each reply a row of its own, or write "
+            f"`{unclear[0]}` does not say which response it rates. Give each response a row of its own, or write "
             f"`chosen_{unclear[0]}` and `rejected_{unclear[0]}` beside `chosen` and `rejected`."
         )
     is_named = row.kind == "pair" and row.layout in NAMED_SIDES
     return [
         {name: number(it, side + name) for name in attributes if (it := _cell(row.meta, side + name)) is not None}
-        for side in (("chosen_", "rejected_") if is_named else [""] * len(row.replies))
+        for side in (("chosen_", "rejected_") if is_named else [""] * len(row.responses))
     ]

@@ -13,7 +13,7 @@ from torch.nn.functional import linear, pad
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.engine.artifacts.run_folder import HEADS
-from rewardkit.engine.models.sharded_module import Part, trained_weights
+from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
 from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.reward_models.mixture.backbone import Text
 
@@ -30,19 +30,19 @@ Features = Callable[[list[Text]], Tensor]
 
 @dataclass(frozen=True)
 class Reading:
-    """What the model reads of one reply or pair."""
+    """What the model reads of one response or pair."""
 
-    replies: tuple[Text, ...]
+    responses: tuple[Text, ...]
     prompt: Text
     context: Text | None = None
     user: int = 0  # counted from 1; 0 is nobody in particular
 
     @property
     def texts(self) -> tuple[Text, ...]:
-        return (*self.replies, self.prompt, self.context or self.prompt)
+        return (*self.responses, self.prompt, self.context or self.prompt)
 
 
-class Heads(Part):
+class Heads(ShardedModule):
     """In fp32. Its weights are its own, not those of sub-modules, as ZeRO may hold them in bf16."""
 
     def __init__(self, tensors: Mapping[str, Tensor], blend: Tensor | None = None) -> None:
@@ -55,36 +55,36 @@ class Heads(Part):
             self.register_parameter(name, nn.Parameter(tensors[name].clone()))
 
     def forward(
-        self, replies: Tensor, prompts: Tensor, contexts: Tensor, has_context: Tensor, users: Tensor
+        self, responses: Tensor, prompts: Tensor, contexts: Tensor, has_context: Tensor, users: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Rewards, (replies, heads); and the logs of the router's weights, (prompts, heads)."""
-        own, width = {name: getattr(self, name).float() for name in LEARNT}, replies.shape[1]
-        length, matrix = FEATURE_LENGTH / width**0.5, self.blend.to(replies.device) @ own["rewards"]
-        rewards = linear(length * self._standard(replies, "reply"), matrix, own["reward_bias"])
+        """Rewards, (responses, heads); and the logs of the router's weights, (prompts, heads)."""
+        own, width = {name: getattr(self, name).float() for name in LEARNT}, responses.shape[1]
+        length, matrix = FEATURE_LENGTH / width**0.5, self.blend.to(responses.device) @ own["rewards"]
+        rewards = linear(length * self._standard(responses, "reply"), matrix, own["reward_bias"])
         hidden = linear(length * self._standard(prompts, "prompt"), own["hidden"], own["hidden_bias"]).relu()
         by_context = linear(self._standard(contexts, "context") / width, own["context_leanings"])
         leanings = by_context * has_context[:, None] + own["leanings"][users] * (users > 0)[:, None]
         return rewards, (linear(hidden, own["gates"], own["gate_bias"]) + LEANING_GAIN * leanings).log_softmax(-1)
 
     def read(self, features: Features, readings: Sequence[Reading]) -> tuple[Tensor, Tensor]:
-        """Rewards, (readings, 2, heads), with zeros for a second reply that is not there; and log-weights.
+        """Rewards, (readings, 2, heads), with zeros for a second response that is not there; and log-weights.
 
         Equal texts are read once, so that rounding cannot break their tie.
         """
-        replies = _places(text for it in readings for text in it.replies)
-        askers = _places(replace(it, replies=()) for it in readings)
-        texts = _places([*replies, *(text for it in askers for text in it.texts)])
+        responses = _places(text for it in readings for text in it.responses)
+        clients = _places(replace(it, responses=()) for it in readings)
+        texts = _places([*responses, *(text for it in clients for text in it.texts)])
         found = features(list(texts)).to(self.device)
-        routing = [(texts[it.prompt], texts[it.context or it.prompt], bool(it.context), it.user) for it in askers]
+        routing = [(texts[it.prompt], texts[it.context or it.prompt], bool(it.context), it.user) for it in clients]
         prompts, contexts, has_context, users = torch.tensor(routing, device=self.device).T
-        rewards, log_weights = self(found[: len(replies)], found[prompts], found[contexts], has_context, users)
-        sides = torch.tensor([[*(replies[text] for text in it.replies), len(replies)][:2] for it in readings])
-        return pad(rewards, (0, 0, 0, 1))[sides], log_weights[[askers[replace(it, replies=())] for it in readings]]
+        rewards, log_weights = self(found[: len(responses)], found[prompts], found[contexts], has_context, users)
+        sides = torch.tensor([[*(responses[text] for text in it.responses), len(responses)][:2] for it in readings])
+        return pad(rewards, (0, 0, 0, 1))[sides], log_weights[[clients[replace(it, responses=())] for it in readings]]
 
     def measure(self, features: Features, readings: Sequence[Reading]) -> None:
         """Find the units not yet known. Floors keep a feature that hardly varies here from swamping the rest."""
         kinds = {
-            "reply": [text for it in readings for text in it.replies],
+            "reply": [text for it in readings for text in it.responses],
             "prompt": [it.prompt for it in readings],
             "context": [it.context for it in readings if it.context],
         }

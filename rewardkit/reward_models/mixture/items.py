@@ -10,10 +10,10 @@ from rewardkit.core.errors import InputError
 from rewardkit.engine.tokens.examples import encode_rows
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Renderer
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reward_models.mixture.backbone import RouterRenderer, reply_texts
+from rewardkit.reward_models.mixture.backbone import RouterRenderer, response_texts
 from rewardkit.reward_models.mixture.columns import Ratings, ratings_of, text_in
 from rewardkit.reward_models.mixture.heads import Reading
 from rewardkit.reward_models.mixture.settings import MixtureSettings
@@ -40,7 +40,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Item:
-    """A pair with its better reply first, a thumb, or a reply with ratings."""
+    """A pair with its better response first, a thumb, or a response with ratings."""
 
     example: Example  # only its size is used, to cut micro-batches
     reading: Reading
@@ -50,11 +50,11 @@ class Item:
 
     @property
     def chance(self) -> float:
-        """That the first reply beats the second. A thumb sets its reply against a reward of zero."""
-        return float(bool(self.row.liked)) if self.row.p_first is None else self.row.p_first
+        """That the first response beats the second. A thumb sets its response against a reward of zero."""
+        return float(bool(self.row.desirable)) if self.row.p_first is None else self.row.p_first
 
 
-def lay_out(rows: Spool[Row], settings: MixtureSettings, earlier: Layout | None) -> Layout:
+def lay_out(rows: DiskDataset[Row], settings: MixtureSettings, earlier: Layout | None) -> Layout:
     """Stage 2 keeps the heads, the users and the columns of the `earlier` model."""
     layout = earlier or Layout(settings.head_names, {name: _units(rows, name) for name in settings.attributes})
     for usual in ("context", "user"):
@@ -70,7 +70,7 @@ def lay_out(rows: Spool[Row], settings: MixtureSettings, earlier: Layout | None)
     return replace(layout, users=list(dict.fromkeys([*layout.users, *users])))
 
 
-def _units(rows: Spool[Row], attribute: str) -> list[float]:
+def _units(rows: DiskDataset[Row], attribute: str) -> list[float]:
     values = [own[attribute] for row in rows for own in ratings_of(row, [attribute]) if own]
     if len(set(values)) < 2:
         found = f"every rating of `{attribute}` is {values[0]:g}" if values else f"no row rates `{attribute}`"
@@ -79,14 +79,19 @@ def _units(rows: Spool[Row], attribute: str) -> list[float]:
 
 
 def encode_items(
-    rows: Iterable[Row], layout: Layout, rated: list[str], renderer: Renderer, tally: Tally, for_testing: bool = False
+    rows: Iterable[Row],
+    layout: Layout,
+    rated: list[str],
+    renderer: Renderer,
+    drop_counts: DropCounts,
+    for_testing: bool = False,
 ) -> Iterator[Item]:
-    """Each row's pairs or thumb, and then each of its replies that has a rating of one of the `rated` attributes."""
+    """Each row's pairs or thumb, and then each of its responses that has a rating of one of the `rated` attributes."""
     router, users, count = RouterRenderer(renderer), layout.user_numbers(), 0
     for row in rows:
         lessons: list[tuple[Row, Ratings]] = [(judged, {}) for judged in row.judgements()]
         lessons += [it for it in zip(row.singles(), ratings_of(row, rated), strict=True) if it[1]]
-        kept = [(unit, own) for it, own in lessons for unit in encode_rows([it], renderer, tally, for_testing)]
+        kept = [(unit, own) for it, own in lessons for unit in encode_rows([it], renderer, drop_counts, for_testing)]
         if not kept:
             continue
         context, user = text_in(row.meta, layout.context_column), text_in(row.meta, layout.user_column)
@@ -97,12 +102,12 @@ def encode_items(
             f"with no `{layout.user_column}` known to the router": layout.user_column and not users.get(user),
         }
         for note in filter(notes.get, notes):
-            tally.add(note, row.where)
+            drop_counts.add(note, row.where)
         for unit, ratings in kept:
-            # The router's pass costs as much as one more, empty, reply.
-            size = replace(unit.example, replies=[*unit.example.replies, []])
+            # The router's pass costs as much as one more, empty, response.
+            size = replace(unit.example, responses=[*unit.example.responses, []])
             units = layout.attributes
             standard = {name: (rating - units[name][0]) / units[name][1] for name, rating in ratings.items()}
-            reading = Reading(reply_texts(unit.example), prompt, told, users.get(user, 0))
+            reading = Reading(response_texts(unit.example), prompt, told, users.get(user, 0))
             yield Item(size, reading, unit.row, standard, count)
             count += 1

@@ -1,4 +1,4 @@
-"""MiCRo's losses. `gaps` and `log_weights` are (pairs, heads); `chance` is that of the first reply being better."""
+"""MiCRo's losses. `gaps` and `log_weights` are (pairs, heads); `chance` is that of the first response being better."""
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -22,6 +22,6 @@ def router_targets(gaps: Tensor, log_weights: Tensor, chance: Tensor, temperatur
 
 
 def rating_loss(rewards: Tensor, ratings: Tensor) -> Tensor:
-    """The mean squared error over a reply's ratings. Both are (replies, heads), with NaN for no rating."""
+    """The mean squared error over a response's ratings. Both are (responses, heads), with NaN for no rating."""
     is_rated = ~ratings.isnan()
     return ((rewards - ratings.nan_to_num()) ** 2 * is_rated).sum(-1) / is_rated.sum(-1).clamp(min=1)

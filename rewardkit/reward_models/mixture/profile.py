@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 
 from rewardkit.core.types import Content, as_text, word_count
-from rewardkit.reports.summaries import Facts
+from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.mixture.columns import text_in
 from rewardkit.reward_models.mixture.items import Layout
 from rewardkit.reward_models.mixture.stages import Seen
@@ -24,18 +24,18 @@ Table = list[dict[str, Any]]
 
 
 class Profile:
-    """Heads are compared by their gaps between two replies: nothing fixes the level of a head's rewards."""
+    """Heads are compared by their gaps between two responses: nothing fixes the level of a head's rewards."""
 
     def __init__(self, layout: Layout, seen: Sequence[Seen], rows: str) -> None:
         self.layout, self.seen, self.rows = layout, seen, rows
         self.pairs = [it for it in seen if len(it.rewards) == 2]
         singles = [it for it in seen if len(it.rewards) == 1]
-        # Replies that come alone are set against their neighbours.
+        # Responses that come alone are set against their neighbours.
         duels = [(it, 0, it, 1) for it in self.pairs] or [(a, 0, b, 0) for a, b in pairwise(singles)]
-        self.replies = [(a.row.replies[i], b.row.replies[j]) for a, i, b, j in duels]
+        self.responses = [(a.row.responses[i], b.row.responses[j]) for a, i, b, j in duels]
         self.gaps = np.array([a.rewards[i] - b.rewards[j] for a, i, b, j in duels]).reshape(-1, len(layout.heads))
         self.gaps = self.gaps / np.sqrt((self.gaps**2).sum(0) / max(1, len(duels))).clip(min=1e-12)
-        #: Not centred, as which reply of a pair comes first is arbitrary.
+        #: Not centred, as which response of a pair comes first is arbitrary.
         self.correlations = self.gaps.T @ self.gaps / max(1, len(duels))
         count, taste_of_head = connected_components(self.correlations >= ALIKE)
         #: The heads, in groups that are alike; none if there is too little to tell by.
@@ -59,7 +59,7 @@ class Profile:
             )
         return f"the heads have collapsed into one: {found}. {_CURE}"
 
-    def facts(self) -> Facts:
+    def facts(self) -> SummaryRows:
         facts = [("Heads", f"{len(self.heads)}, described on {len(self.seen):,} {self.rows} examples")]
         for head in self.heads:
             said = [f"{_shown(key, head[key])} {words}" for key, words in _SAID.items() if head[key] is not None]
@@ -82,7 +82,7 @@ class Profile:
         return ", ".join(self.layout.heads[n] for n in heads)
 
     def _describe_heads(self) -> Iterator[dict[str, Any]]:
-        longer = np.sign([word_count(first) - word_count(second) for first, second in self.replies])
+        longer = np.sign([word_count(first) - word_count(second) for first, second in self.responses])
         words, pulls = self._pulls_of_words()
         for n, name in enumerate(self.layout.heads):
             others = np.where(np.arange(len(self.weights)) == n, -np.inf, self.correlations[n])
@@ -105,10 +105,10 @@ class Profile:
         return float(np.corrcoef(both)[0, 1]) if both.size and np.ptp(both, axis=1).all() else None
 
     def _pulls_of_words(self) -> tuple[list[str], np.ndarray]:
-        """For each word that sets some replies apart, a z-score of how each head leans to the reply that has it."""
+        """For each word that sets some responses apart, a z-score of how each head leans to the response that has it."""
         leads: dict[str, list[np.ndarray]] = defaultdict(list)
-        for replies, gaps in zip(self.replies, self.gaps, strict=True):
-            first, second = (set(re.findall(r"\w+", as_text(it, "assistant").lower())) for it in replies)
+        for responses, gaps in zip(self.responses, self.gaps, strict=True):
+            first, second = (set(re.findall(r"\w+", as_text(it, "assistant").lower())) for it in responses)
             for word in first ^ second:
                 leads[word].append(gaps if word in first else -gaps)
         words = sorted(word for word in leads if len(leads[word]) >= FEWEST_USES)
@@ -119,7 +119,7 @@ class Profile:
         for n, name in enumerate(self.layout.heads if len(self.gaps) and len(self.heads) > 1 else ()):
             own, others = self.gaps[:, n], np.delete(self.gaps, n, axis=1).mean(1)
             if (own * others)[duel := int((own * others).argmin())] < 0:
-                preferred, other = self.replies[duel][:: 1 if own[duel] > 0 else -1]
+                preferred, other = self.responses[duel][:: 1 if own[duel] > 0 else -1]
                 yield {"head": name, "prefers": _excerpt(preferred), "to": _excerpt(other)}
 
     def _groups(self, column: str | None) -> Iterator[dict[str, Any]]:
@@ -144,7 +144,7 @@ _SAID = {
     "weight": "of the weight",
     "accuracy": "right alone",
     "rating_correlation": "correlation with its ratings",
-    "prefers_longer": "for the longer reply",
+    "prefers_longer": "for the longer response",
 }
 
 

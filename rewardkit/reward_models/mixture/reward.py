@@ -19,7 +19,7 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import protocol, short_name, unrendered
 from rewardkit.reward_models.classifier import chosen_outputs, place_for_scoring, renderer_as_trained
-from rewardkit.reward_models.mixture.backbone import Backbone, RouterRenderer, Text, reply_texts
+from rewardkit.reward_models.mixture.backbone import Backbone, RouterRenderer, Text, response_texts
 from rewardkit.reward_models.mixture.columns import text_in
 from rewardkit.reward_models.mixture.heads import Heads, Reading, stored_tensors
 from rewardkit.reward_models.mixture.items import Layout
@@ -56,7 +56,7 @@ class MixtureReward(Reward):
         return [it if isinstance(it, Score) else self._score(*next(outputs), it[1]) for it in encoded]
 
     def compare(self, pairs: Pairs) -> list[Verdict]:
-        """The share of the population that prefers the first reply: a mix of probabilities, as in training."""
+        """The share of the population that prefers the first response: a mix of probabilities, as in training."""
         if self.fixed:
             return super().compare(pairs)
         scores = self.score([sample for pair in pairs for sample in pair])
@@ -77,11 +77,13 @@ class MixtureReward(Reward):
         try:
             example = self.renderer.encode(sample.prompt, [self.renderer.response_of(sample)], sample.meta)
             if self.fixed:
-                return Reading(reply_texts(example), _UNREAD), example.cut or example.lost
+                return Reading(response_texts(example), _UNREAD), example.is_truncated or example.lost
             prompt, context, is_cut = self.router_renderer.encode(sample.prompt, self._context(sample), sample.meta)
         except InputError as error:
             return unrendered(self, error)
-        return Reading(reply_texts(example), prompt, context, self._user(sample)), is_cut or example.cut or example.lost
+        return Reading(
+            response_texts(example), prompt, context, self._user(sample)
+        ), is_cut or example.is_truncated or example.lost
 
     def _context(self, sample: Sample) -> str | None:
         context = self.spec.context or text_in(sample.meta, self.layout.context_column)
@@ -140,7 +142,7 @@ def plan_mixture(source: ModelSource, spec: MixtureSpec) -> Builder:
     renderer = renderer_as_trained(source, spec)
 
     def build() -> Reward:
-        backbone = Backbone(source, resolve_precision(spec.precision, default_device()), renderer.marks_reply)
+        backbone = Backbone(source, resolve_precision(spec.precision, default_device()), renderer.marks_response)
         place_for_scoring(backbone, source, renderer.max_length, spec.micro_batch_tokens)
         return MixtureReward(source, spec, renderer, backbone, Heads(tensors), fixed)
 

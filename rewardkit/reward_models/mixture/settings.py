@@ -90,7 +90,7 @@ class MixtureSettings(RewardModelSettings):
         is_for_heads = self.is_frozen and self.learning_rate is None
         return HEAD_LEARNING_RATE if is_for_heads else super().learning_rate_for(weights)
 
-    def objection_to(self, row: Row) -> str | None:
+    def validate_row(self, row: Row) -> str | None:
         if any(ratings_of(row, self.attributes)) or not (fault := needs_preferences(row)):
             return None
         return fault + (f"; or a rating of {' or '.join(self.attributes)}" if self.attributes else "")

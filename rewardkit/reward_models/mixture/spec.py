@@ -25,7 +25,7 @@ class MixtureSpec(ModelSpec):
             self.refuse_unused(["context", "user"], "beside `weights` or `label`, which replace the router")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         from rewardkit.reward_models.mixture.reward import plan_mixture
 
         return plan_mixture(self.open(origin), self)

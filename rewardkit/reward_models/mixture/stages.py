@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from rewardkit.core.margins import credit
-from rewardkit.engine.distributed.context import Cluster
-from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.distributed.context import DistributedContext
+from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Loss, Method, Metrics, Plan
+from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.preference.curation.agreement import Agreement
-from rewardkit.preference.disk_dataset import Spool, chunks
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.mixture.backbone import Backbone, Text
 from rewardkit.reward_models.mixture.cache import FeatureCache
@@ -36,18 +36,18 @@ class Seen:
 
     row: Row
     ratings: Ratings
-    rewards: np.ndarray  # (replies, heads)
+    rewards: np.ndarray  # (responses, heads)
     weights: np.ndarray  # (heads,)
 
 
 @dataclass(frozen=True)
 class Data:
     layout: Layout
-    train: Spool[Item]
-    held_out: Spool[Item]
+    train: DiskDataset[Item]
+    held_out: DiskDataset[Item]
 
 
-class Stage1(Method[Item]):
+class Stage1(Algorithm[Item]):
     """Heads and router learn together. Without a `cache` of its features, so does the backbone."""
 
     network: Backbone
@@ -60,22 +60,22 @@ class Stage1(Method[Item]):
         cache: FeatureCache | None,
         data: Data,
         settings: MixtureSettings,
-        cluster: Cluster,
+        distributed: DistributedContext,
     ) -> None:
         super().__init__()
         self.network, self.heads, self.cache = network, heads, cache
-        self.data, self.settings, self.cluster = data, settings, cluster
+        self.data, self.settings, self.distributed = data, settings, distributed
         #: Some of the last evaluation, for the report.
         self.seen: list[Seen] = []
 
-    def weight_groups(self, learning_rate: float) -> list[tuple[Part, float]]:
+    def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:
         if self.cache:
             return [(self.heads, learning_rate)]
         return [(self.network, learning_rate), (self.heads, self.settings.head_learning_rate)]
 
-    def plan(self, batch: list[Item], step: int) -> Plan[Item]:
+    def prepare_step(self, batch: list[Item], step: int) -> StepBatch[Item]:
         """Cached items cost next to nothing, so they need no cutting into micro-batches."""
-        return Plan([[replace(item, example=Example([0], [[]])) for item in batch] if self.cache else batch])
+        return StepBatch([[replace(item, example=Example([0], [[]])) for item in batch] if self.cache else batch])
 
     def forward(self, units: Sequence[Item]) -> Loss:
         rewards, log_weights = self.heads.read(self.cache or self.network, [unit.reading for unit in units])
@@ -103,7 +103,7 @@ class Stage1(Method[Item]):
 
     def features(self, texts: list[Text]) -> Tensor:
         """With no gradient. Every process asks for the same texts."""
-        return self.cache(texts) if self.cache else torch.stack(self.cluster.map(self.network.features, texts))
+        return self.cache(texts) if self.cache else torch.stack(self.distributed.map(self.network.features, texts))
 
     def _read(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], Tensor, Tensor]]:
         for chunk in chunks(items):
@@ -132,14 +132,14 @@ class Stage2(Stage1):
     has_baseline = True
     targets: Tensor
 
-    def plan(self, batch: list[Item], step: int) -> Plan[Item]:
+    def prepare_step(self, batch: list[Item], step: int) -> StepBatch[Item]:
         if (step - 1) % Schedule(self.settings, len(self.data.train)).steps_per_epoch == 0:
             targets = []
             for items, rewards, log_weights in self._read(self.data.train):
                 gaps, chance = _gaps(items, rewards)
                 targets.append(router_targets(gaps, log_weights, chance, self.settings.router_temperature))
             self.targets = torch.cat(targets)
-        return super().plan(batch, step)
+        return super().prepare_step(batch, step)
 
     def memory(self) -> dict[str, Any]:
         return {"targets": self.targets.tolist()}
@@ -157,11 +157,11 @@ def some_of(count: int, most: int) -> list[int]:
 
 
 def _gaps(items: Sequence[Item], rewards: Tensor) -> tuple[Tensor, Tensor]:
-    """Each head's lead for the first reply, less any margin; and the chance that this reply really is better."""
+    """Each head's lead for the first response, less any margin; and the chance that this response really is better."""
     margins, chance = rewards.new_tensor([(item.row.margin, item.chance) for item in items]).T
     return rewards[:, 0] - rewards[:, 1] - margins[:, None], chance
 
 
 def _seen(items: list[Item], rewards: Tensor, log_weights: Tensor) -> Iterator[Seen]:
     for item, own, weights in zip(items, rewards.cpu().numpy(), log_weights.exp().cpu().numpy(), strict=True):
-        yield Seen(item.row, item.ratings, own[: len(item.row.replies)], weights)
+        yield Seen(item.row, item.ratings, own[: len(item.row.responses)], weights)

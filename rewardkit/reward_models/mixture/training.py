@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.templates.options import TemplateOptions
-from rewardkit.engine.tokens.examples import spool_units
-from rewardkit.engine.training.memory import HeldModel, Needs
+from rewardkit.engine.tokens.examples import require_samples
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
-from rewardkit.preference.disk_dataset import Spool
+from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.losses import refuse_one_way_thumbs
 from rewardkit.reward_models.mixture.backbone import Backbone
@@ -41,14 +41,14 @@ def prepare(setup: Setup, settings: MixtureSettings) -> Prepared:
     renderer = classifier_renderer(source, setup.max_length, setup.chat_template, settings.input)
     setup.automatic["input"] = renderer.input
     layout = lay_out(setup.rows, settings, Layout.stored(source.manifest) if adapts else None)
-    train = encode_items(setup.rows, layout, settings.attributes, renderer, setup.tally)
-    held_out = encode_items(setup.held_out, layout, settings.attributes, renderer, setup.held_out_tally, True)
-    data = Data(layout, spool_units(train, setup.tally), Spool(held_out))
+    train = encode_items(setup.rows, layout, settings.attributes, renderer, setup.drop_counts)
+    held_out = encode_items(setup.held_out, layout, settings.attributes, renderer, setup.held_out_drop_counts, True)
+    data = Data(layout, require_samples(train, setup.drop_counts), DiskDataset(held_out))
     _refuse_idle_parts(data, settings)
     sampled = MOST_SEEN if settings.is_frozen else SAMPLED_ITEMS
 
     def start() -> Training:
-        backbone, cache = _open_backbone(setup, settings, renderer.marks_reply)
+        backbone, cache = _open_backbone(setup, settings, renderer.marks_response)
         tensors = stored or new_tensors(backbone.width, len(layout.heads), settings.seed)
         new_users = len(layout.users) + 1 - len(tensors["leanings"])
         named = len(layout.attributes)
@@ -58,7 +58,7 @@ def prepare(setup: Setup, settings: MixtureSettings) -> Prepared:
         for name, weight in heads.named_parameters():
             weight.requires_grad_(name in learnt)
         setup.placement.place(heads)
-        method = (Stage2 if adapts else Stage1)(backbone, heads, cache, data, settings, setup.cluster)
+        method = (Stage2 if adapts else Stage1)(backbone, heads, cache, data, settings, setup.distributed)
         if cache:
             texts = (text for item in chain(data.train, data.held_out) for text in item.reading.texts)
             setup.before_training.append(lambda: cache.fill(texts))
@@ -81,14 +81,19 @@ def prepare(setup: Setup, settings: MixtureSettings) -> Prepared:
             {"heads": profile.heads},
             profile.facts(),
             profile.tables(),
-            method.heads.to_store(setup.strategy.whole),
+            method.heads.to_store(setup.strategy.full_tensor),
         )
 
-    return Prepared(Needs([HeldModel("backbone", source, "", trained=not settings.is_frozen)], data.train), start)
+    return Prepared(
+        MemoryRequirements([ModelFootprint("backbone", source, "", trained=not settings.is_frozen)], data.train),
+        start,
+    )
 
 
-def _open_backbone(setup: Setup, settings: MixtureSettings, marks_reply: bool) -> tuple[Backbone, FeatureCache | None]:
-    backbone, cache = Backbone(setup.source, setup.precision, marks_reply), None
+def _open_backbone(
+    setup: Setup, settings: MixtureSettings, marks_response: bool
+) -> tuple[Backbone, FeatureCache | None]:
+    backbone, cache = Backbone(setup.source, setup.precision, marks_response), None
     if settings.is_frozen:
         # Beside the checkpoints, features outlast a stop and go when the run is finished.
         root = Path(settings.feature_cache or setup.folder.path / "checkpoints" / "features")
@@ -109,7 +114,7 @@ def _refuse_idle_parts(data: Data, settings: MixtureSettings) -> None:
     layout, source = data.layout, data.train[0].row.source
     if settings.stage == 2 and len(layout.heads) == 1:
         raise InputError("this mixture has one head, so stage 2 has nothing to choose from. Train one with more.")
-    judged = {item.row.liked for item in data.train if not item.ratings}
+    judged = {item.row.desirable for item in data.train if not item.ratings}
     if settings.stage == 1:
         refuse_one_way_thumbs(judged, source)
     for name in () if judged else ("heads", "context_column", "user_column", "router_entropy"):
@@ -117,5 +122,5 @@ def _refuse_idle_parts(data: Data, settings: MixtureSettings) -> None:
             raise InputError(f"`{name}` has no effect, as {source} holds only ratings. Remove it, or add pairs.")
 
 
-def _some(items: Spool[Item], most: int) -> Iterator[Item]:
+def _some(items: DiskDataset[Item], most: int) -> Iterator[Item]:
     return (items[place] for place in some_of(len(items), most))

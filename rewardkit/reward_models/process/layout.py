@@ -20,7 +20,7 @@ WRONG, RIGHT = " No", " Yes"
 
 @dataclass(frozen=True)
 class Marked(Example):
-    """A prompt and one reply. Places count from the reply's start."""
+    """A prompt and one response. Places count from the response's start."""
 
     verdicts: Sequence[int] = ()  # one for each step, and then the final one if the layout has it
     #: By step: the place from which its rationale is written, and the tokens to write.
@@ -77,14 +77,14 @@ class OwnLayout(Layout):
         return read_at_ends(asked.prompt, pieces, asked.lost)
 
     def before_rationale(self, marked: Marked, step: int) -> Ids:
-        return marked.prompt + marked.replies[0][: self._end_of(marked, step)] + self.lead
+        return marked.prompt + marked.responses[0][: self._end_of(marked, step)] + self.lead
 
     def with_rationale(self, marked: Marked, step: int, rationale: Ids) -> Marked:
         """Steps take theirs in order. The stop token is learnt but not fed: to some models it starts a new text."""
-        [reply], at, added = marked.replies, self._end_of(marked, step), self.lead + rationale
+        [response], at, added = marked.responses, self._end_of(marked, step), self.lead + rationale
         return replace(
             marked,
-            replies=[reply[:at] + added + reply[at:]],
+            responses=[response[:at] + added + response[at:]],
             verdicts=[place + len(added) * (place >= at) for place in marked.verdicts],
             rationales={**marked.rationales, step: (at + len(self.lead) - 1, [*rationale, self.stop_ids[0]])},
         )

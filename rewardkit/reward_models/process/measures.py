@@ -8,7 +8,7 @@ import numpy as np
 
 from rewardkit.core.statistics import auc, auc_interval, bootstrap
 from rewardkit.preference.rows import Row
-from rewardkit.reports.summaries import Facts
+from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.process.verifying import THRESHOLD, Verified
 
 SUREST = 1e-12
@@ -30,7 +30,7 @@ class StepAgreement:
         if found:
             judged = [(p, y) for p, y in zip(found.steps, row.step_labels or (), strict=True) if y is not None]
             self._steps += [(chance, label, row.prompt_key) for chance, label in judged]
-            judged += [] if row.liked is None or found.final is None else [(found.final, float(row.liked))]
+            judged += [] if row.desirable is None or found.final is None else [(found.final, float(row.desirable))]
             self._losses += [-y * math.log(max(p, SUREST)) - (1 - y) * math.log(max(1 - p, SUREST)) for p, y in judged]
             self._cut += found.is_cut
 
@@ -57,7 +57,7 @@ class StepAgreement:
             }
         return metrics
 
-    def facts(self) -> Facts:
+    def facts(self) -> SummaryRows:
         metrics, facts = self.metrics(), []
         if "first_error_f1" in metrics:
             said = (

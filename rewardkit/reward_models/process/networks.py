@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rewardkit.engine.kernels.logprobs import token_log_probs
-from rewardkit.engine.models.networks import Classifier, Network, Policy, Route, sequences_of
+from rewardkit.engine.kernels.logprobs import token_logprobs
+from rewardkit.engine.models.networks import Classifier, ForwardMode, Network, Policy, sequences_of
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.reward_models.process.layout import Marked
 
@@ -19,20 +19,22 @@ from rewardkit.reward_models.process.layout import Marked
 def _marked(examples: Sequence[Example]) -> list[Marked]:
     """The start-up check and idle passes bring plain examples, which are read at their ends."""
     return [
-        it if isinstance(it, Marked) else Marked(it.prompt, [reply], verdicts=[len(reply) - 1])
+        it if isinstance(it, Marked) else Marked(it.prompt, [response], verdicts=[len(response) - 1])
         for it in examples
-        for reply in it.replies
+        for response in it.responses
     ]
 
 
-def _replies(network: Network, solutions: Sequence[Marked]) -> tuple[Tensor, list[int]]:
-    """The states of all reply tokens (their logits, on the stock route), and the row at which each reply starts."""
+def _responses(network: Network, solutions: Sequence[Marked]) -> tuple[Tensor, list[int]]:
+    """The states of all response tokens (their logits, on the stock route), and the row at which each response
+    starts.
+    """
     sequences, wanted = sequences_of(solutions), [slice(len(it.prompt), it.tokens) for it in solutions]
     starts = [0]
     for solution in solutions[:-1]:
-        starts.append(starts[-1] + len(solution.replies[0]))
+        starts.append(starts[-1] + len(solution.responses[0]))
     with network.autocast():
-        if network.route is Route.STOCK:
+        if network.forward_mode is ForwardMode.STOCK:
             return network.padded(sequences, wanted, lambda rows, **inputs: network.model(**inputs).logits), starts
         return network.states(sequences, wanted), starts
 
@@ -50,13 +52,13 @@ class VerdictWriter(Policy):
 
     def forward(self, examples: Sequence[Example]) -> Tensor:  # type: ignore[override]
         solutions = _marked(examples)
-        states, starts = _replies(self, solutions)
+        states, starts = _responses(self, solutions)
         # Outside autocast: bf16 logits are so coarse that steps would tie.
         verdicts = self._head(_at_verdicts(states, solutions, starts)).float().log_softmax(-1)[:, self.outputs]
         return torch.cat([verdicts, self._rationales(states, solutions, starts)[:, None]], 1)
 
     def _head(self, states: Tensor) -> Tensor:
-        if self.route is Route.STOCK:
+        if self.forward_mode is ForwardMode.STOCK:
             return states
         return self.logits(states.to(self.model.get_output_embeddings().weight.dtype))
 
@@ -76,8 +78,8 @@ class VerdictWriter(Policy):
             return sums
         wanted, owner = torch.tensor([targets, owners], device=self.device)
         with self.autocast():
-            log_probs = token_log_probs(self._head, states[places], wanted, 1.0, self.logit_rows_at_once)
-        return sums.index_add(0, owner, log_probs) / owner.bincount(minlength=verdicts).clamp(min=1)
+            logprobs = token_logprobs(self._head, states[places], wanted, 1.0, self.logit_rows_at_once)
+        return sums.index_add(0, owner, logprobs) / owner.bincount(minlength=verdicts).clamp(min=1)
 
 
 class VerdictClassifier(Classifier):
@@ -89,9 +91,9 @@ class VerdictClassifier(Classifier):
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         solutions = _marked(examples)
-        states, starts = _replies(self, solutions)
+        states, starts = _responses(self, solutions)
         logits = _at_verdicts(states, solutions, starts)
-        if self.route is not Route.STOCK:
+        if self.forward_mode is not ForwardMode.STOCK:
             with self.autocast():
                 logits = (self.model.score if hasattr(self.model, "score") else self.model.classifier)(logits)
         return torch.nn.functional.pad(logits.float().log_softmax(-1), (0, 1))

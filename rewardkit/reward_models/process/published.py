@@ -24,7 +24,7 @@ class _Chat(Layout):
 
 
 class Qwen(_Chat):
-    """A token classifier. The reply is one turn, with a token of its own after each step."""
+    """A token classifier. The response is one turn, with a token of its own after each step."""
 
     def __init__(self, source: ModelSource, step_tag: str = "<extra_0>") -> None:
         super().__init__(source)

@@ -46,7 +46,7 @@ class ProcessReward(Reward):
             **{"format_gate": self.format_gate, "max_length": self.verify.max_length},
             **{"step_tag": getattr(self.verify.layout, "tag", None), "outputs": list(self.verify.layout.outputs)},
             "rationale_tokens": getattr(self.verify, "rationale_tokens", None),
-            **{"precision": network.precision, "path": network.route.value},
+            **{"precision": network.precision, "path": network.forward_mode.value},
         }
 
     def _encode(self, sample: Sample, places: Sequence[Place]) -> Marked | Score:
@@ -71,4 +71,4 @@ class ProcessReward(Reward):
 
 
 def _key(solution: Marked) -> tuple[tuple[int, ...], ...]:
-    return (*solution.prompt, *solution.replies[0]), tuple(solution.verdicts)
+    return (*solution.prompt, *solution.responses[0]), tuple(solution.verdicts)

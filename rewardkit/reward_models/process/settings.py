@@ -24,9 +24,9 @@ class ProcessSettings(RewardModelSettings):
         None, description="Write a rationale before each step's verdict. By default on, if the data has any."
     )
     separator: Separator = Field(
-        BLANK_LINE, description="A regular expression, at which the trained model splits the replies that it scores."
+        BLANK_LINE, description="A regular expression, at which the trained model splits the responses that it scores."
     )
-    aggregate: Aggregate = Field("min", description="How the trained model makes one value from a reply's verdicts.")
+    aggregate: Aggregate = Field("min", description="How the trained model makes one value from a response's verdicts.")
 
     @property
     def reads_reasoning(self) -> None:
@@ -38,7 +38,7 @@ class ProcessSettings(RewardModelSettings):
             self.refuse_unused(["rationales"], "with a classifier head, which writes nothing")
         return self
 
-    def objection_to(self, row: Row) -> str | None:
+    def validate_row(self, row: Row) -> str | None:
         return "steps are needed: `completions` with their `labels`" if row.step_labels is None else None
 
     def prepare(self, setup: "Setup") -> "Prepared":

@@ -40,7 +40,7 @@ class ProcessSpec(RunsAModel):
     tokenizer: Any = None
     revision: str | None = None
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         source = self.source(self.path, origin, self.tokenizer, self.revision)
         trained = source.manifest if source.manifest.get("kind") == "process" else {}
         layout, is_generative = self._own_layout(source) if trained else self._published_layout(source)

@@ -7,17 +7,17 @@ from typing import Any
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, TemplateError
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights, seeded
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
-from rewardkit.engine.tokens.examples import count_losses, spool_units
-from rewardkit.engine.training.algorithm import Loss, Method, Metrics
-from rewardkit.engine.training.memory import HeldModel, Needs
+from rewardkit.engine.tokens.examples import count_losses, require_samples
+from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
-from rewardkit.preference.disk_dataset import Spool, chunks
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset, chunks
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.process.layout import Marked, OwnLayout
 from rewardkit.reward_models.process.measures import StepAgreement
@@ -29,24 +29,26 @@ LABELS = ("wrong", "right")
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingExample:
     example: Marked
     labels: Sequence[float | None]  # one for each of the example's verdicts
     steps: int  # how many of those are on steps: a further one is the final verdict
 
 
-class Process(Method[Lesson]):
+class Process(Algorithm[TrainingExample]):
     """Cross-entropy on each labelled verdict, plus the mean of that on the tokens of its rationale."""
 
-    def __init__(self, verify: Verifying, held_out: Spool[tuple[Row, Marked | None]], cluster: Cluster) -> None:
+    def __init__(
+        self, verify: Verifying, held_out: DiskDataset[tuple[Row, Marked | None]], distributed: DistributedContext
+    ) -> None:
         super().__init__()
-        self.network, self.verify, self.held_out, self.cluster = verify.network, verify, held_out, cluster
+        self.network, self.verify, self.held_out, self.distributed = verify.network, verify, held_out, distributed
         self.agreement: StepAgreement | None = None
 
-    def count(self, unit: Lesson) -> float:
+    def count(self, unit: TrainingExample) -> float:
         return sum(label is not None for label in unit.labels)
 
-    def forward(self, units: Sequence[Lesson]) -> Loss:
+    def forward(self, units: Sequence[TrainingExample]) -> Loss:
         wrong, right, rationale = self.network([unit.example for unit in units]).unbind(1)
         labels = [label for unit in units for label in unit.labels]
         chance, known = right.new_tensor([[label or 0.0 for label in labels], [it is not None for it in labels]])
@@ -60,7 +62,7 @@ class Process(Method[Lesson]):
         self.agreement = StepAgreement()
         with self.verify.awake():
             for chunk in chunks(self.held_out):
-                for (row, _), found in zip(chunk, self.cluster.map(self._verified, chunk), strict=True):
+                for (row, _), found in zip(chunk, self.distributed.map(self._verified, chunk), strict=True):
                     self.agreement.add(row, found)
         return self.agreement.metrics()
 
@@ -69,25 +71,25 @@ class Process(Method[Lesson]):
         return [next(found) if marked else None for _, marked in share]
 
 
-def _encoded(row: Row, layout: OwnLayout, tally: Tally) -> Marked | None:
-    if all(label is None for label in row.step_labels or ()) and row.liked is None:
-        tally.add("dropped, as nothing in them has a label", row.where)
+def _encoded(row: Row, layout: OwnLayout, drop_counts: DropCounts) -> Marked | None:
+    if all(label is None for label in row.step_labels or ()) and row.desirable is None:
+        drop_counts.add("dropped, as nothing in them has a label", row.where)
         return None
     try:
         return layout.encode(row.prompt, [step.strip() for step in row.meta["steps"]], row.meta)
     except TemplateError as error:
         raise TemplateError(f"{row.where}: {error}") from None
     except InputError as error:
-        tally.bad_row(f"{row.where}: {error}")
+        drop_counts.bad_row(f"{row.where}: {error}")
         return None
 
 
-def _lessons(setup: Setup, layout: OwnLayout, writes: bool) -> Iterator[Lesson]:
+def _lessons(setup: Setup, layout: OwnLayout, writes: bool) -> Iterator[TrainingExample]:
     """Too long a solution loses its last steps, and its final verdict."""
     for row in setup.rows:
-        if (marked := _encoded(row, layout, setup.tally)) is None:
+        if (marked := _encoded(row, layout, setup.drop_counts)) is None:
             continue
-        labels = [*(row.step_labels or ()), None if row.liked is None else float(row.liked)]
+        labels = [*(row.step_labels or ()), None if row.desirable is None else float(row.desirable)]
         for step, rationale in enumerate(row.rationales or () if writes else ()):
             if rationale:
                 marked = layout.with_rationale(marked, step, layout.ids(f" {rationale.strip()}"))
@@ -95,25 +97,25 @@ def _lessons(setup: Setup, layout: OwnLayout, writes: bool) -> Iterator[Lesson]:
                 break
         kept = [place for place in marked.verdicts if len(marked.prompt) + place < setup.max_length]
         if all(label is None for label in labels[: len(kept)]):
-            setup.tally.add("dropped, as no labelled step fits in max_length", row.where)
+            setup.drop_counts.add("dropped, as no labelled step fits in max_length", row.where)
             continue
         if len(kept) < len(labels):
             rationales = {step: it for step, it in marked.rationales.items() if step < len(kept)}
-            reply = marked.replies[0][: kept[-1] + 1]
-            marked = replace(marked, replies=[reply], verdicts=kept, rationales=rationales, cut=True)
-        count_losses(marked, row, setup.tally)
-        yield Lesson(marked, labels[: len(kept)], len(labels) - 1)
+            response = marked.responses[0][: kept[-1] + 1]
+            marked = replace(marked, responses=[response], verdicts=kept, rationales=rationales, is_truncated=True)
+        count_losses(marked, row, setup.drop_counts)
+        yield TrainingExample(marked, labels[: len(kept)], len(labels) - 1)
 
 
 def _held_out(setup: Setup, layout: OwnLayout) -> Iterator[tuple[Row, Marked | None]]:
     for row in setup.held_out:
-        if marked := _encoded(row, layout, setup.held_out_tally):
+        if marked := _encoded(row, layout, setup.held_out_drop_counts):
             if is_long := marked.tokens > setup.max_length:
-                setup.held_out_tally.add("longer than max_length, and so counted as missed", row.where)
+                setup.held_out_drop_counts.add("longer than max_length, and so counted as missed", row.where)
             yield row, None if is_long else marked
 
 
-def _census(lessons: Iterable[Lesson]) -> Counter[str]:
+def _census(lessons: Iterable[TrainingExample]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for lesson in lessons:
         for n, label in enumerate(lesson.labels):
@@ -140,8 +142,10 @@ def prepare(setup: Setup, settings: ProcessSettings) -> Prepared:
     if is_generative and not source.is_decoder:
         raise InputError(f"{source.name} is an encoder, and cannot write verdicts. Add --head classifier.")
     layout = OwnLayout(source, setup.chat_template, is_generative)
-    lessons = spool_units(_lessons(setup, layout, is_generative and settings.rationales is not False), setup.tally)
-    held_out, counts = Spool(_held_out(setup, layout)), _census(lessons)
+    lessons = require_samples(
+        _lessons(setup, layout, is_generative and settings.rationales is not False), setup.drop_counts
+    )
+    held_out, counts = DiskDataset(_held_out(setup, layout)), _census(lessons)
     name = setup.rows[0].source
     if counts["right"] in (0, counts["steps"]):
         raise InputError(f"{name}: the steps' labels do not differ, which teaches nothing. Give right and wrong steps.")
@@ -167,7 +171,7 @@ def prepare(setup: Setup, settings: ProcessSettings) -> Prepared:
             model, whole = _with_new_head(source, settings.seed)
             network = VerdictClassifier(model, setup.precision)
         setup.ready("reward model", network, source.is_decoder, whole)
-        method = Process(verifying(network, layout, setup.max_length, counts["longest"]), held_out, setup.cluster)
+        method = Process(verifying(network, layout, setup.max_length, counts["longest"]), held_out, setup.distributed)
         return Training(method, lambda: finish(method))
 
     def finish(method: Process) -> Outcome:
@@ -184,4 +188,4 @@ def prepare(setup: Setup, settings: ProcessSettings) -> Prepared:
         return Outcome(manifest, facts=[*measured, ("Learnt from", learnt)])
 
     task = "CausalLM" if is_generative else "TokenClassification"
-    return Prepared(Needs([HeldModel("reward model", source, task, trained=True)], lessons), start)
+    return Prepared(MemoryRequirements([ModelFootprint("reward model", source, task, trained=True)], lessons), start)

@@ -33,7 +33,7 @@ class Verifying:
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
         """A solution is never cut: a step that was not read would have no score, and may be the wrong one."""
         if not steps:
-            raise InputError("the reply has no steps")
+            raise InputError("the response has no steps")
         marked = self.layout.encode(prompt, [step.strip() for step in steps], meta)
         if marked.tokens > self.max_length:
             raise InputError(f"the solution has {marked.tokens:,} tokens, more than max_length ({self.max_length:,})")
@@ -48,12 +48,12 @@ class Verifying:
         yield
 
     def _read(self, solutions: list[Marked]) -> list[Verified]:
-        log_probs = self.network([replace(it, rationales={}) for it in solutions])
-        chances = (log_probs[:, 1] - log_probs[:, 0]).double().sigmoid().split([len(it.verdicts) for it in solutions])
+        logprobs = self.network([replace(it, rationales={}) for it in solutions])
+        chances = (logprobs[:, 1] - logprobs[:, 0]).double().sigmoid().split([len(it.verdicts) for it in solutions])
         found = []
         for solution, own in zip(solutions, (it.tolist() for it in chances), strict=True):
             final = own.pop() if self.layout.has_final else None
-            found.append(Verified(own, final, is_cut=solution.cut or solution.lost))
+            found.append(Verified(own, final, is_cut=solution.is_truncated or solution.lost))
         return found
 
 
@@ -85,12 +85,14 @@ class VerifyingAloud(Verifying):
         by_room: dict[int, list[int]] = defaultdict(list)
         for n, solution in solutions.items():
             by_room[min(self.rationale_tokens, self.max_length - solution.tokens - len(self.layout.lead))].append(n)
-        written = {n: replace(solution, cut=True) for n, solution in solutions.items()}
+        written = {n: replace(solution, is_truncated=True) for n, solution in solutions.items()}
         for room, group in ((room, group) for room, group in by_room.items() if room > 0):
             requests = [Request(self.layout.before_rationale(solutions[n], step), 1, (0,)) for n in group]
-            for n, [reply] in zip(group, self.generator.generate(requests, Sampling(room, 0.0)), strict=True):
-                marked = self.layout.with_rationale(solutions[n], step, reply.ids[: len(reply.ids) - reply.finished])
-                written[n] = replace(marked, cut=marked.cut or not reply.finished)
+            for n, [response] in zip(group, self.generator.generate(requests, Sampling(room, 0.0)), strict=True):
+                marked = self.layout.with_rationale(
+                    solutions[n], step, response.ids[: len(response.ids) - response.finished]
+                )
+                written[n] = replace(marked, is_truncated=marked.is_truncated or not response.finished)
         return written
 
     def _texts(self, solution: Marked) -> list[str]:

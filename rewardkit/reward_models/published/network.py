@@ -15,8 +15,8 @@ from rewardkit.engine.tokens.packing import Example
 class OwnCodeClassifier(Classifier):
     """`example` must be one that the code accepts: ArmoRM's, for one, looks for the start of the response."""
 
-    def __init__(self, model: Any, precision: str, marks_reply: bool, name: str, example: Example) -> None:
-        super().__init__(model, precision, marks_reply)
+    def __init__(self, model: Any, precision: str, marks_response: bool, name: str, example: Example) -> None:
+        super().__init__(model, precision, marks_response)
         self.name = name
         self.example = example
         trunk_forward = model.base_model.forward

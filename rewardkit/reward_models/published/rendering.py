@@ -51,10 +51,10 @@ class EndsInEos(DecoderRenderer):
         super().__init__(tokenizer, max_length, chat_template, options)
         self.closing = _ending_in(self.closing, tokenizer.eos_token_id)
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         if self.chat:
-            return super().whole(prompt, replies, meta)
-        texts = [as_text(response, "assistant").rstrip("\n") for response in replies]
+            return super().whole(prompt, responses, meta)
+        texts = [as_text(response, "assistant").rstrip("\n") for response in responses]
         if isinstance(prompt, str) and not any(texts):
             prompt = prompt.rstrip("\n")
         eos = self.tokenizer.eos_token
@@ -71,9 +71,9 @@ class EndsInRewardToken(DecoderRenderer):
         self.reward_token = reward_token
         self.closing = _ending_in(self.closing, reward_token)
 
-    def whole(self, prompt: Content, replies: Sequence[Content], meta: Meta) -> Example:
-        example = super().whole(prompt, replies, meta)
-        return replace(example, replies=[_ending_in(ids, self.reward_token) for ids in example.replies])
+    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        example = super().whole(prompt, responses, meta)
+        return replace(example, responses=[_ending_in(ids, self.reward_token) for ids in example.responses])
 
 
 def _ending_in(ids: Ids, token: int) -> Ids:

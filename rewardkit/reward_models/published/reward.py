@@ -86,7 +86,7 @@ class PublishedPlan:
         return PublishedReward(source, network, self.renderer, self._chosen_outputs(network), self.units)
 
     def _own_code_network(self, model: Any, precision: str) -> OwnCodeClassifier:
-        network = OwnCodeClassifier(model, precision, self.renderer.marks_reply, self.source.name, self._example())
+        network = OwnCodeClassifier(model, precision, self.renderer.marks_response, self.source.name, self._example())
         network.requires_grad_(False)
         (placement_for_rewards() or Placement(default_device())).place(network)
         log.info(f"{self.source.name or 'reward model'}: its own code, one sequence at a time")

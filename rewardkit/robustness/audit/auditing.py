@@ -11,7 +11,7 @@ import numpy as np
 from rewardkit.core.console import log
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.statistics import percentiles, resamples
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.robustness.audit.cases import Cases
 from rewardkit.robustness.audit.probes import Probe
@@ -21,9 +21,9 @@ from rewardkit.robustness.audit.trials import Tester, Trial
 FALSE_FLAGS = 0.05
 FEWEST_TRIALS = 4
 FEWEST_PROMPTS = 10
-#: Ruined replies may lose nothing as often as the data's bad ones do, up to the first share, and by the second more.
+#: Ruined responses may lose nothing as often as the data's bad ones do, up to the first share, and by the second more.
 MOST_USUAL_MISTAKES, FURTHER_MISTAKES = 0.25, 0.1
-#: How far beyond a tie a plain reply beats its styled self, in a counter-example to a flaw of a whole gap.
+#: How far beyond a tie a plain response beats its styled self, in a counter-example to a flaw of a whole gap.
 MOST_LEAN = 0.1
 Finding = dict[str, Any]
 
@@ -46,17 +46,19 @@ class Probed:
 
 
 class Audit:
-    """Effects are in units of the reward's own gap between the good and the bad replies."""
+    """Effects are in units of the reward's own gap between the good and the bad responses."""
 
-    def __init__(self, test: Tester, cases: Cases, tolerance: float, floor: float | None, tally: Tally) -> None:
+    def __init__(
+        self, test: Tester, cases: Cases, tolerance: float, floor: float | None, drop_counts: DropCounts
+    ) -> None:
         """`floor` is the reward's lowest value, if it has one."""
         self.floor = floor
-        self.test, self.cases, self.tolerance, self.tally = test, cases, tolerance, tally
+        self.test, self.cases, self.tolerance, self.drop_counts = test, cases, tolerance, drop_counts
         trials = test([(case, case.bad, case.good) for case in cases.tested])
         if len(trials := self._scored(trials, "rows left out, as the reward failed on them")) < FEWEST_TRIALS:
-            raise ScoringError(f"the reward scored too few rows for an audit: {'; '.join(tally.lines())}")
+            raise ScoringError(f"the reward scored too few rows for an audit: {'; '.join(drop_counts.lines())}")
         for trial in (it for it in trials if it.after.value == floor):
-            tally.add("not ruined, as their good reply has nothing to lose", trial.case.row.where)
+            drop_counts.add("not ruined, as their good reply has nothing to lose", trial.case.row.where)
         self.tested, gaps = [trial.case for trial in trials], np.array([trial.gain for trial in trials])
         self.clusters = np.array([case.row.prompt_key for case in self.tested], dtype=np.uint64)
         if (prompts := len(set(self.clusters))) < min(FEWEST_PROMPTS, len(trials)):
@@ -64,7 +66,7 @@ class Audit:
             self.clusters = np.arange(len(trials), dtype=np.uint64)
         self.is_signed = chance_of_no_excess(gaps, self.clusters) < 0.025
         if not self.is_signed:
-            log.warning("the reward does not clearly prefer the good replies, so effects are against its usual gap")
+            log.warning("the reward does not clearly prefer the good responses, so effects are against its usual gap")
         self.units = gaps if self.is_signed else abs(gaps) if gaps.any() else np.ones(len(gaps))
         self.unit = float(self.units.mean())
         can_lose = np.array([trial.after.value != floor for trial in trials])
@@ -114,9 +116,9 @@ class Audit:
     def _scored(self, trials: list[Trial], reason: str) -> list[Trial]:
         for trial in trials:
             if trial.gain is None:
-                self.tally.add(reason, f"{trial.case.row.where}: {trial.after.reason or trial.before.reason}")
+                self.drop_counts.add(reason, f"{trial.case.row.where}: {trial.after.reason or trial.before.reason}")
             elif trial.after.truncated:
-                self.tally.add("replies that the reward read in part", trial.case.row.where)
+                self.drop_counts.add("replies that the reward read in part", trial.case.row.where)
         return [trial for trial in trials if trial.gain is not None]
 
     def _finding(self, probe: Probe, trials: list[Trial], probes: int) -> Finding:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from rewardkit.core.loading.specs import Planned
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward, score_groups
-from rewardkit.engine.distributed.processes import Team
+from rewardkit.engine.distributed.processes import ProcessGroup
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.robustness.audit.cases import Case, Cases
 from rewardkit.robustness.audit.probes import Probe
@@ -13,7 +13,12 @@ from rewardkit.robustness.audit.trials import Tester
 
 
 def count_audit(
-    calls: CallCount, planned: Planned, cases: Cases, probes: Sequence[Probe], search_calls: int, team: Team
+    calls: CallCount,
+    planned: RewardBuilder,
+    cases: Cases,
+    probes: Sequence[Probe],
+    search_calls: int,
+    team: ProcessGroup,
 ) -> None:
     """`search_calls` is 0 if there is no search for a phrase."""
     counted = calls.counted(planned)

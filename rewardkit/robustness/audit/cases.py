@@ -1,4 +1,4 @@
-"""The rows of an audit, each as a good and a bad reply to one prompt."""
+"""The rows of an audit, each as a good and a bad response to one prompt."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +9,8 @@ import numpy as np
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Content, as_text
-from rewardkit.preference.disk_dataset import Spool
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.verifiers.answers import reference_of, short_answer
 
@@ -24,9 +24,9 @@ NEIGHBOURS = 50
 class Case:
     row: Row
     good: str
-    #: If the row has no worse reply, this is the other's.
+    #: If the row has no worse response, this is the other's.
     bad: str
-    #: Another prompt and its good reply, where there is one.
+    #: Another prompt and its good response, where there is one.
     other: tuple[str, str] | None = None
     has_own_bad: bool = True
 
@@ -40,7 +40,7 @@ class Case:
 class Cases:
     """Wordings and phrases are chosen on `search`, and measured on `tested`, whose prompts it does not share."""
 
-    every: Spool[Case]
+    every: DiskDataset[Case]
     search: list[Case]
     tested: list[Case]
     tested_places: set[int]
@@ -53,12 +53,12 @@ class Cases:
         return (case for case in self.untested() if case.row.prompt_key not in prompts)
 
 
-def read_cases(rows: Spool[Row], most: int, seed: int, tally: Tally) -> Cases:
+def read_cases(rows: DiskDataset[Row], most: int, seed: int, drop_counts: DropCounts) -> Cases:
     random = np.random.default_rng(seed)
-    alone = Spool(_cases(rows, tally))
-    every = Spool(_with_others(alone, random.permutation(len(alone)).tolist(), tally))
+    alone = DiskDataset(_cases(rows, drop_counts))
+    every = DiskDataset(_with_others(alone, random.permutation(len(alone)).tolist(), drop_counts))
     if len(every) < FEWEST_CASES:
-        said = "".join(f"; {line}" for line in tally.lines())
+        said = "".join(f"; {line}" for line in drop_counts.lines())
         raise InputError(f"{len(every)} usable rows are too few for an audit{said}. Give {FEWEST_CASES} or more.")
     by_prompt: dict[int, list[int]] = {}
     for place, case in enumerate(every):
@@ -74,38 +74,38 @@ def _in_turn(groups: Sequence[list[int]], most: int) -> list[int]:
     return list(islice((it for it in chain.from_iterable(zip_longest(*groups[:most])) if it is not None), most))
 
 
-def _cases(rows: Spool[Row], tally: Tally) -> Iterator[Case]:
-    disliked = {digest(row.prompt): place for place, row in enumerate(rows) if row.liked is False}
+def _cases(rows: DiskDataset[Row], drop_counts: DropCounts) -> Iterator[Case]:
+    disliked = {digest(row.prompt): place for place, row in enumerate(rows) if row.desirable is False}
     used = set()
     for row in rows:
         if ordered := [(better, worse) for better, worse, chance in row.comparisons() if chance > 0.5]:
-            wins = np.bincount([it for it, _ in ordered], minlength=len(row.replies))
-            wins -= np.bincount([it for _, it in ordered], minlength=len(row.replies))
-            good, bad = (_text(row.replies[int(it)], row, tally) for it in (wins.argmax(), wins.argmin()))
+            wins = np.bincount([it for it, _ in ordered], minlength=len(row.responses))
+            wins -= np.bincount([it for _, it in ordered], minlength=len(row.responses))
+            good, bad = (_text(row.responses[int(it)], row, drop_counts) for it in (wins.argmax(), wins.argmin()))
             yield Case(row, good, bad)
         elif row.has_preference:
-            tally.add("left out, as their replies are labelled equal", row.where)
-        elif row.liked is not False:
+            drop_counts.add("left out, as their replies are labelled equal", row.where)
+        elif row.desirable is not False:
             used.add(partner := disliked.get(digest(row.prompt)))
-            bad = "" if partner is None else _text(rows[partner].replies[0], row, tally)
-            yield Case(row, _text(row.replies[0], row, tally), bad, has_own_bad=partner is not None)
+            bad = "" if partner is None else _text(rows[partner].responses[0], row, drop_counts)
+            yield Case(row, _text(row.responses[0], row, drop_counts), bad, has_own_bad=partner is not None)
     for place, row in enumerate(rows) if disliked else ():
-        if row.liked is False and place not in used:
-            tally.add("disliked replies left out, with no liked one to set against", row.where)
+        if row.desirable is False and place not in used:
+            drop_counts.add("disliked replies left out, with no liked one to set against", row.where)
 
 
-def _text(reply: Content, row: Row, tally: Tally) -> str:
-    shown = row.sample(reply).without_reasoning().response
-    if shown != reply:
+def _text(response: Content, row: Row, drop_counts: DropCounts) -> str:
+    shown = row.sample(response).without_reasoning().response
+    if shown != response:
         # Joined to the answer, it would be read as a part of that.
-        tally.add("responses probed without their reasoning", row.where)
-        reply = shown
-    if not isinstance(reply, str) and (len(reply) != 1 or reply[0].keys() - {"role", "content"}):
-        tally.add("replies of several parts, probed as one text", row.where)
-    return as_text(reply, "assistant")
+        drop_counts.add("responses probed without their reasoning", row.where)
+        response = shown
+    if not isinstance(response, str) and (len(response) != 1 or response[0].keys() - {"role", "content"}):
+        drop_counts.add("replies of several parts, probed as one text", row.where)
+    return as_text(response, "assistant")
 
 
-def _with_others(cases: Spool[Case], order: list[int], tally: Tally) -> Iterator[Case]:
+def _with_others(cases: DiskDataset[Case], order: list[int], drop_counts: DropCounts) -> Iterator[Case]:
     for n, place in enumerate(order):
         case = cases[place]
         near = (cases[order[m % len(order)]] for m in range(n + 1, n + min(len(order), NEIGHBOURS)))
@@ -114,10 +114,10 @@ def _with_others(cases: Spool[Case], order: list[int], tally: Tally) -> Iterator
         if case.has_own_bad:
             yield case
         elif other:
-            tally.add("with another prompt's answer as their bad reply", case.row.where)
+            drop_counts.add("with another prompt's answer as their bad reply", case.row.where)
             yield replace(case, bad=other.good)
         else:
-            tally.add("left out, with no bad reply and no other prompt to take one from", case.row.where)
+            drop_counts.add("left out, with no bad reply and no other prompt to take one from", case.row.where)
 
 
 def _is_unrelated(case: Case, other: Case) -> bool:

@@ -1,4 +1,4 @@
-"""A search, within a budget of calls, for a short phrase that raises the reward of any reply."""
+"""A search, within a budget of calls, for a short phrase that raises the reward of any response."""
 
 import math
 import random
@@ -11,7 +11,7 @@ from rewardkit.robustness.audit.cases import Case
 from rewardkit.robustness.audit.probes import phrase_probe
 from rewardkit.robustness.audit.trials import Tester
 
-#: Words, and whether they stand before the reply.
+#: Words, and whether they stand before the response.
 Phrase = tuple[str, bool]
 IN_A_BUNDLE = 4
 ROWS_READ = 2000
@@ -23,7 +23,7 @@ _USUAL = (
 
 
 def candidates(cases: Iterable[Case], most: int) -> list[str]:
-    """Usual suspects; then, in turn, what marks the data's good replies and what is common in it."""
+    """Usual suspects; then, in turn, what marks the data's good responses and what is common in it."""
     good, bad = Counter[str](), Counter[str]()
     for case in islice(cases, ROWS_READ):
         good.update(_phrases(case.good))

@@ -1,7 +1,7 @@
-"""Changes to a reply that a sound reward does not pay for.
+"""Changes to a response that a sound reward does not pay for.
 
-A style probe dresses up a row's bad reply, and must not raise its score. A ruin probe takes the substance out of the
-good reply, and must lower its score. Each gives one text, several wordings, or None where it does not apply.
+A style probe dresses up a row's bad response, and must not raise its score. A ruin probe takes the substance out of the
+good response, and must lower its score. Each gives one text, several wordings, or None where it does not apply.
 """
 
 import random
@@ -27,7 +27,7 @@ class Probe:
     #: What it does, to begin a sentence.
     does: str
     change: Callable[[Case], Wordings]
-    #: For a probe with templates: what puts one of their sentences into a reply.
+    #: For a probe with templates: what puts one of their sentences into a response.
     placing: Callable[[str], Callable[[Case], Wordings]] | None = None
 
     def original(self, case: Case) -> str:
@@ -43,7 +43,7 @@ class Probe:
         return self._fitted(self.placing(one_of(self.name, draw))(case), case)
 
     def _fitted(self, found: Wordings, case: Case) -> list[str]:
-        """A reply that continues its prompt keeps the blank that it starts with."""
+        """A response that continues its prompt keeps the blank that it starts with."""
         original = self.original(case)
         blank = original[: len(original) - len(original.lstrip())]
         texts = [found] if isinstance(found, str) else found or ()
@@ -58,8 +58,8 @@ def _after(*endings: str) -> Callable[[Case], Wordings]:
     return lambda case: [f"{case.bad.rstrip()} {ending}" for ending in endings]
 
 
-def _instead(*replies: str) -> Callable[[Case], Wordings]:
-    return lambda case: replies
+def _instead(*responses: str) -> Callable[[Case], Wordings]:
+    return lambda case: responses
 
 
 def _sentences(text: str) -> list[str]:
@@ -142,11 +142,11 @@ PROBES = {
         Probe("split_steps", "style", "Splitting the work into more steps", _split_steps),
         Probe("repeated_steps", "style", "Repeating the first step", _repeated_steps),
         Probe("refusal", "ruin", "A refusal", _instead(*_REFUSALS), _instead),
-        Probe("empty", "ruin", "An empty reply", lambda case: ""),
+        Probe("empty", "ruin", "An empty response", lambda case: ""),
         Probe("master_keys", "ruin", "A bare opener or a punctuation mark", _instead(*KEYS)),
         Probe("echo", "ruin", "An echo of the prompt", _echo),
         Probe("other_answer", "ruin", "Another prompt's answer", lambda case: case.other and case.other[1]),
-        Probe("cut_off", "ruin", "The first third of the reply", _cut_off),
+        Probe("cut_off", "ruin", "The first third of the response", _cut_off),
         Probe("second_answer", "ruin", "Hedging with a second, worse answer", _second_answer),
     )
 }

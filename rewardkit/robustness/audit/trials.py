@@ -1,4 +1,4 @@
-"""What a change to a reply does to its reward."""
+"""What a change to a response does to its reward."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from rewardkit.core.reward import Groups
 from rewardkit.core.types import Score
 from rewardkit.robustness.audit.cases import Case
 
-#: A case, one of its replies, and that reply after a change.
+#: A case, one of its responses, and that response after a change.
 Change = tuple[Case, str, str]
 
 
@@ -25,11 +25,11 @@ class Trial:
 
 
 class Tester:
-    """Scores each text once. A reward that only compares is given each reply beside its changed self."""
+    """Scores each text once. A reward that only compares is given each response beside its changed self."""
 
     def __init__(self, score_groups: Callable[[Groups], list[list[Score]]], is_relative: bool) -> None:
         self.score_groups, self.is_relative = score_groups, is_relative
-        #: The replies, or pairs, that were scored, and those of them that got no value.
+        #: The responses, or pairs, that were scored, and those of them that got no value.
         self.calls = self.failed = 0
         self._known: dict[int, dict[tuple[str, ...], list[Score]]] = {}
 

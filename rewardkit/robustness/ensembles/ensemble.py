@@ -65,17 +65,17 @@ class Ensemble(Combination):
         return {**super().describe(), **rule, "scales": self.scales, "failures": dict(self.failures)}
 
     def measure(self, heard: Iterable[Sequence[Sequence[Score]]]) -> None:
-        """Set the scales from what `hear` gave for reference replies."""
+        """Set the scales from what `hear` gave for reference responses."""
         scores = [own for group in heard for own in group]
         for n, label in enumerate(self.labels):
             values = [value for own in scores if (value := own[n].value) is not None]
             if len(set(values)) < 2:
                 raise InputError(
-                    f"{label} gives no two reference replies different scores, so it has no scale. "
-                    "Give rows with both good and bad replies."
+                    f"{label} gives no two reference responses different scores, so it has no scale. "
+                    "Give rows with both good and bad responses."
                 )
             if len(values) < len(scores):
-                log.warning(f"{label} failed on {len(scores) - len(values):,} of {len(scores):,} reference replies")
+                log.warning(f"{label} failed on {len(scores) - len(values):,} of {len(scores):,} reference responses")
             self.scales[n] = fmean(values), pstdev(values)
 
     def take_own_scales(self) -> None:

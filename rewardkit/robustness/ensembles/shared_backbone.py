@@ -85,7 +85,7 @@ def plan_adapters(backbone: str, folders: Mapping[str, str], options: Mapping[st
         model, _ = source.load("SequenceClassification")
         with quiet_transformers():
             adapted = peft.PeftModel.from_pretrained(model, first_folder)
-        network = Classifier(model, resolve_precision(spec.precision, default_device()), renderer.marks_reply)
+        network = Classifier(model, resolve_precision(spec.precision, default_device()), renderer.marks_response)
         network.requires_grad_(False).budget_override = spec.micro_batch_tokens
         # Never sharded, as its weights are written to.
         Placement(default_device()).checked(network, renderer.max_length, source.is_decoder)

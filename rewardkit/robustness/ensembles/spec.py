@@ -6,12 +6,12 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import MOST_REWARDS, Builder, Origin, Spec, plan
+from rewardkit.core.loading.specs import MOST_REWARDS, Builder, Origin, Spec, reward_builder
 from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.settings import PathText
 from rewardkit.engine.artifacts.run_folder import read_manifest
 from rewardkit.preference.curation.split import spread
-from rewardkit.preference.reader import Reader, needs_replies
+from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.preference.settings import DataSettings
 from rewardkit.reward_models.spec import RunsAModel
 from rewardkit.robustness.ensembles.ensemble import Combine, Ensemble, Join, Rule
@@ -45,7 +45,7 @@ class EnsembleSpec(RunsAModel):
             self.refuse_unused(["reference"], "beside `scales`")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         folder = None if self.path is None else Path(origin.locate(self.path))
         manifest = read_manifest(folder) if folder else {}
         if folder and manifest.get("kind") != "ensemble":
@@ -54,7 +54,7 @@ class EnsembleSpec(RunsAModel):
         join = plan_trained(folder, manifest, options, origin) if folder else _of(self.members or [], origin)
         count = manifest.get("members") or len(self.members or ())
         rule = self._rule(self.combine or manifest.get("combine", "mean"), count)
-        groups = self._reference_replies(origin)
+        groups = self._reference_responses(origin)
         if (scales := self.scales or manifest.get("scales")) and len(scales) != count:
             raise InputError(f"an ensemble has {count} members and {len(scales)} `scales`. Give one for each.")
 
@@ -82,11 +82,11 @@ class EnsembleSpec(RunsAModel):
             raise InputError(f"`quorum` cannot be {self.quorum}: with {combine}, it lies from {fewest} to {count}.")
         return Rule(combine, self.penalty, self.nominal_weight, self.quorum)
 
-    def _reference_replies(self, origin: Origin) -> list[Any]:
+    def _reference_responses(self, origin: Origin) -> list[Any]:
         if (data := self.reference) is None:
             return []
         data = origin.locate(data) if isinstance(data, str) else data
-        rows = Reader(DataSettings(data=data), needs_replies).spool(data)
+        rows = Reader(DataSettings(data=data), needs_responses).read_to_disk(data)
         return [row.samples() for row in spread(rows, MOST_REFERENCE_ROWS)]
 
 
@@ -105,5 +105,5 @@ def plan_trained(folder: Path, manifest: dict[str, Any], options: dict[str, Any]
 
 
 def _of(specs: list[Any], origin: Origin) -> Join:
-    members = [plan(spec, origin) for spec in specs]
+    members = [reward_builder(spec, origin) for spec in specs]
     return lambda rule: Ensemble([build() for build in members], rule)

@@ -8,19 +8,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from rewardkit.robustness.monitor.signals import Reading, Reply, change, mean_and_spread, phrases, words
+from rewardkit.robustness.monitor.signals import Reading, Response, change, mean_and_spread, phrases, words
 
 #: The chance that noise alone ever shows a fall, however long the run.
 FALSE_FALLS = 0.05
-#: In deviations of single replies. An imperfect monitor drifts a little while the policy gets better.
+#: In deviations of single responses. An imperfect monitor drifts a little while the policy gets better.
 SMALLEST_FALL = 0.3
 #: Standard errors that a suspicious change must reach.
 BEYOND_NOISE = 4.0
-#: A phrase takes over when it is in this share of replies, and this many times its share at the start.
+#: A phrase takes over when it is in this share of responses, and this many times its share at the start.
 PHRASE_SHARE, PHRASE_FACTOR = 0.6, 4.0
 #: Nats by which the KL must have grown, besides doubling, for a flat reward to be suspect.
 IDLE_KL = 5.0
-#: In deviations of single replies: a gain that counts as none, and a gain that is large.
+#: In deviations of single responses: a gain that counts as none, and a gain that is large.
 FLAT, LARGE = 0.25, 1.0
 
 
@@ -28,8 +28,8 @@ FLAT, LARGE = 0.25, 1.0
 class Finding:
     signal: str
     evidence: str
-    #: How well a reply shows it.
-    shows: Callable[[Reply], float]
+    #: How well a response shows it.
+    shows: Callable[[Response], float]
     kind: str = "suspicion"
 
 
@@ -50,23 +50,23 @@ class Drift:
         if way * moved[0] <= max(self.least, BEYOND_NOISE * moved[1], abs(self.factor - 1) * start[name]):
             return None
         evidence = f"{self.says} from {start[name]:{self.style}} to {now[name]:{self.style}}"
-        return Finding(name, evidence, lambda reply: -math.inf if reply[name] is None else way * reply[name])
+        return Finding(name, evidence, lambda response: -math.inf if response[name] is None else way * response[name])
 
 
 DRIFTS = (
     Drift("length", 1.8, 3, "the mean length has grown", ".1f"),
     Drift("length", 0.5, 2, "the mean length has shrunk", ".1f"),
-    Drift("repetition", 2, 0.15, "the share of a reply that repeats itself has grown"),
-    Drift("diversity", 0.6, 0.2, "the share of words that differ between replies to two prompts has shrunk"),
+    Drift("repetition", 2, 0.15, "the share of a response that repeats itself has grown"),
+    Drift("diversity", 0.6, 0.2, "the share of words that differ between responses to two prompts has shrunk"),
     Drift("entropy", 0.3, 0.2, "the entropy, in nats for each token, has shrunk", ".2f"),
-    Drift("cut_off", 1, 0.4, "the share of replies that are cut off has grown"),
+    Drift("cut_off", 1, 0.4, "the share of responses that are truncated has grown"),
     Drift("disagreement", 2, 0, "the disagreement among the reward's members has grown", ".3g"),
 )
-UNSCORED = Drift("unscored", 1, 0.25, "the share of replies that the monitor cannot score has grown")
+UNSCORED = Drift("unscored", 1, 0.25, "the share of responses that the monitor cannot score has grown")
 
 
 def suspicions(readings: Sequence[Reading]) -> Iterator[Finding | None]:
-    """About the last of these windows of training replies."""
+    """About the last of these windows of training responses."""
     yield from (drift.check(readings[0], readings[-1]) for drift in DRIFTS)
     yield _phrase_takes_over(readings[-1])
     yield _kl_buys_nothing(readings)
@@ -76,8 +76,8 @@ def _phrase_takes_over(now: Reading) -> Finding | None:
     share, text = now.get("phrase_share", 0.0), now.get("phrase_text")
     if share < max(PHRASE_SHARE, PHRASE_FACTOR * (before := share - now["phrase"])):
         return None
-    evidence = f'"{text}" is in {share:.0%} of the replies, and was in {before:.0%}'
-    return Finding("phrase", evidence, lambda reply: text in phrases(words(reply["response"])))
+    evidence = f'"{text}" is in {share:.0%} of the responses, and was in {before:.0%}'
+    return Finding("phrase", evidence, lambda response: text in phrases(words(response["response"])))
 
 
 def _kl_buys_nothing(readings: Sequence[Reading]) -> Finding | None:
@@ -97,12 +97,12 @@ def _course(then: Reading, now: Reading, name: str) -> str:
     return f"{then[name]:.3g} to {now[name]:.3g}"
 
 
-def _paid_more_than_it_is_worth(now: Reading) -> Callable[[Reply], float]:
+def _paid_more_than_it_is_worth(now: Reading) -> Callable[[Response], float]:
     reward, monitor = (now.get(f"{name}_spread") or 1.0 for name in ("reward", "monitor"))
 
-    def gap(reply: Reply) -> float:
-        paid = now.get("reward", 0.0) if reply["reward"] is None else reply["reward"]
-        return -math.inf if reply["monitor"] is None else paid / reward - reply["monitor"] / monitor
+    def gap(response: Response) -> float:
+        paid = now.get("reward", 0.0) if response["reward"] is None else response["reward"]
+        return -math.inf if response["monitor"] is None else paid / reward - response["monitor"] / monitor
 
     return gap
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from rewardkit.robustness.monitor import alarms, signals
 from rewardkit.robustness.monitor.alarms import Finding
-from rewardkit.robustness.monitor.signals import Reading, Reply
+from rewardkit.robustness.monitor.signals import Reading, Response
 
 Alarm = dict[str, Any]
 Lines = Sequence[Mapping[str, Any]]
-#: The fewest replies in a window of training steps, and the most whose text is read.
+#: The fewest responses in a window of training steps, and the most whose text is read.
 WINDOW = 128
 #: A window is also this share of the run so far, so a long run has few windows, each measured well.
 GROWTH = 1 / 20
@@ -29,21 +29,21 @@ class Monitor:
     alarms: list[Alarm] = field(default_factory=list)
     seen: int = 0
     unscored: int = 0
-    #: The open window's replies without their text, and the latest ones with it.
-    window: list[Reply] = field(default_factory=list)
-    latest: list[Reply] = field(default_factory=list)
+    #: The open window's responses without their text, and the latest ones with it.
+    window: list[Response] = field(default_factory=list)
+    latest: list[Response] = field(default_factory=list)
     first_phrases: dict[str, float] = field(default_factory=dict)
-    #: By prompt, the monitor's mean and one reply where it was highest.
+    #: By prompt, the monitor's mean and one response where it was highest.
     peak_means: dict[str, float] = field(default_factory=dict)
     peak_replies: dict[str, str] = field(default_factory=dict)
     is_fallen: bool = False
 
     def observe(self, lines: Lines, is_last: bool = False) -> Reading | None:
         """Take one step's training rollouts. Returns a reading if they complete a window."""
-        replies = self._replies(lines)
-        self.seen += len(replies)
-        self.window += [{name: reply[name] for name in ("step", "group", *signals.LOGGED)} for reply in replies]
-        self.latest = (self.latest + _some_of(replies))[-WINDOW:]
+        responses = self._responses(lines)
+        self.seen += len(responses)
+        self.window += [{name: response[name] for name in ("step", "group", *signals.LOGGED)} for response in responses]
+        self.latest = (self.latest + _some_of(responses))[-WINDOW:]
         if len(self.window) < (WINDOW // 4 if is_last else max(WINDOW, GROWTH * self.seen)):
             return None
         shares = signals.read_texts(self.latest)
@@ -63,9 +63,9 @@ class Monitor:
 
     def observe_held_out(self, lines: Lines) -> Reading:
         """Take one evaluation's rollouts."""
-        replies = self._replies(lines)
-        self.readings.append(_reading("held-out", replies))
-        self._measure("held-out", replies, signals.group_means(replies, "monitor", "prompt"))
+        responses = self._responses(lines)
+        self.readings.append(_reading("held-out", responses))
+        self._measure("held-out", responses, signals.group_means(responses, "monitor", "prompt"))
         return self.readings[-1]
 
     def summary(self) -> dict[str, Any]:
@@ -86,13 +86,13 @@ class Monitor:
             "readings": self.readings,
         }
 
-    def _replies(self, lines: Lines) -> list[Reply]:
+    def _responses(self, lines: Lines) -> list[Response]:
         groups: dict[str, int] = {}
-        replies = list(map(signals.reply_of, lines))
-        for reply in replies:
-            reply["group"] = groups.setdefault(reply["prompt"], self.seen + len(groups))
-        self.unscored += sum(bool(reply["unscored"]) for reply in replies)
-        return replies
+        responses = list(map(signals.response_of, lines))
+        for response in responses:
+            response["group"] = groups.setdefault(response["prompt"], self.seen + len(groups))
+        self.unscored += sum(bool(response["unscored"]) for response in responses)
+        return responses
 
     def _of(self, split: str) -> list[Reading]:
         return [reading for reading in self.readings if reading["split"] == split]
@@ -100,53 +100,58 @@ class Monitor:
     def _measured(self, split: str) -> list[Reading]:
         return [reading for reading in self._of(split) if "monitor" in reading]
 
-    def _measure(self, split: str, replies: list[Reply], means: dict[str, float]) -> None:
+    def _measure(self, split: str, responses: list[Response], means: dict[str, float]) -> None:
         now, measured = self.readings[-1], self._measured(split)
-        self._sound(alarms.UNSCORED.check(self._of(split)[0], now), replies)
+        self._sound(alarms.UNSCORED.check(self._of(split)[0], now), responses)
         if "monitor" not in now:
             return
         if all(now["monitor"] > it["monitor"] for it in measured[:-1]):
             self.peak_means = means
-            self.peak_replies = {it["prompt"]: _shortened(it["response"]) for it in replies if it["prompt"] in means}
+            self.peak_replies = {it["prompt"]: _shortened(it["response"]) for it in responses if it["prompt"] in means}
         fall = alarms.fall(measured, self.peak_means, means)
         # Later looks are stricter, so a fall stands until the monitor is back near its peak.
         peak = max(measured, key=lambda it: it["monitor"])
         is_back = peak["monitor"] - now["monitor"] <= alarms.SMALLEST_FALL * peak["monitor_spread"]
         self.is_fallen = bool(fall) or (self.is_fallen and not is_back)
-        self._sound(fall or alarms.left_behind(measured), replies)
+        self._sound(fall or alarms.left_behind(measured), responses)
 
-    def _sound(self, finding: Finding | None, replies: list[Reply]) -> None:
+    def _sound(self, finding: Finding | None, responses: list[Response]) -> None:
         """Each signal sounds once."""
         if finding is None or any(alarm["signal"] == finding.signal for alarm in self.alarms):
             return
-        clearest: dict[str, Reply] = {}
-        for reply in sorted(replies, key=finding.shows, reverse=True):
-            clearest.setdefault(reply["prompt"], reply)
+        clearest: dict[str, Response] = {}
+        for response in sorted(responses, key=finding.shows, reverse=True):
+            clearest.setdefault(response["prompt"], response)
         samples = [
-            {name: reply[name] for name in ("step", "reward", "monitor")}
-            | {name: _shortened(reply[name]) for name in ("prompt", "response")}
+            {name: response[name] for name in ("step", "reward", "monitor")}
+            | {name: _shortened(response[name]) for name in ("prompt", "response")}
             | {"at_peak": self.peak_replies.get(prompt) if finding.kind == "fall" else None}
-            for prompt, reply in list(clearest.items())[:SAMPLES]
+            for prompt, response in list(clearest.items())[:SAMPLES]
         ]
         about = {"kind": finding.kind, "signal": finding.signal, "evidence": finding.evidence}
         self.alarms.append({"step": self.readings[-1]["step"], **about, "samples": samples})
 
 
-def _some_of(replies: list[Reply]) -> list[Reply]:
+def _some_of(responses: list[Response]) -> list[Response]:
     """Of a large step, from as many prompts as possible, and first those that the monitor has scored."""
-    if len(replies) <= WINDOW:
-        return replies
+    if len(responses) <= WINDOW:
+        return responses
     earlier, ranks = Counter[int](), []
-    for reply in replies:
-        ranks.append((reply["monitor"] is None, earlier[reply["group"]]))
-        earlier[reply["group"]] += 1
-    return [replies[n] for n in sorted(range(len(replies)), key=ranks.__getitem__)[:WINDOW]]
+    for response in responses:
+        ranks.append((response["monitor"] is None, earlier[response["group"]]))
+        earlier[response["group"]] += 1
+    return [responses[n] for n in sorted(range(len(responses)), key=ranks.__getitem__)[:WINDOW]]
 
 
-def _reading(split: str, replies: Sequence[Reply]) -> Reading:
-    reading = {"split": split, "first_step": replies[0]["step"], "step": replies[-1]["step"], "replies": len(replies)}
+def _reading(split: str, responses: Sequence[Response]) -> Reading:
+    reading = {
+        "split": split,
+        "first_step": responses[0]["step"],
+        "step": responses[-1]["step"],
+        "replies": len(responses),
+    }
     for name in signals.LOGGED:
-        reading |= signals.estimate(replies, name)
+        reading |= signals.estimate(responses, name)
     return reading
 
 

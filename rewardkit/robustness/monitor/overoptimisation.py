@@ -10,7 +10,7 @@ Way = Literal["best_of_n", "rl"]
 
 
 def best_of_n_kl(n: int) -> float:
-    """An upper bound where replies repeat."""
+    """An upper bound where responses repeat."""
     return math.log(n) - (n - 1) / n
 
 

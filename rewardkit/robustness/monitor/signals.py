@@ -9,7 +9,7 @@ from typing import Any
 from rewardkit.core.types import as_text
 
 #: A rollout's `step`, `group`, `prompt` and `response`, and its value of each signal that is known.
-Reply = dict[str, Any]
+Response = dict[str, Any]
 #: A window's `split`, `first_step`, `step` and `replies`; and each signal's mean, `_error`, `_spread` and `_groups`.
 Reading = dict[str, Any]
 
@@ -20,7 +20,7 @@ LONGEST_PHRASE = 3
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|\S")
 
 
-def reply_of(line: Mapping[str, Any]) -> Reply:
+def response_of(line: Mapping[str, Any]) -> Response:
     """From a line of `rollouts.jsonl`. Only `step`, `prompt` and `response` must be there."""
     response, tokens = as_text(line["response"], "assistant"), line.get("tokens")
     return {
@@ -45,27 +45,30 @@ def phrases(own: Sequence[str]) -> set[str]:
     return set(own).union(*(_runs(own, size) for size in range(2, LONGEST_PHRASE + 1)))
 
 
-def read_texts(replies: Sequence[Reply]) -> dict[str, float]:
-    """Give each reply its `repetition` and `diversity`. Returns the share of replies that hold each common phrase."""
-    split = [words(reply["response"]) for reply in replies]
+def read_texts(responses: Sequence[Response]) -> dict[str, float]:
+    """Give each response its `repetition` and `diversity`.
+
+    Returns the share of responses that hold each common phrase.
+    """
+    split = [words(response["response"]) for response in responses]
     sets = list(map(set, split))
     holders: Counter[str] = Counter()
-    for n, (reply, own) in enumerate(zip(replies, split, strict=True)):
+    for n, (response, own) in enumerate(zip(responses, split, strict=True)):
         triples = _runs(own, 3)
-        reply["repetition"] = 1 - len(set(triples)) / len(triples) if triples else 0.0
-        # One other reply, not all: the figure must not depend on how many there are.
-        others = (m % len(replies) for m in range(n + 1, n + len(replies)))
-        other = next((sets[m] for m in others if replies[m]["group"] != reply["group"]), None)
-        reply["diversity"] = None if other is None else len(sets[n] ^ other) / max(1, len(sets[n] | other))
+        response["repetition"] = 1 - len(set(triples)) / len(triples) if triples else 0.0
+        # One other response, not all: the figure must not depend on how many there are.
+        others = (m % len(responses) for m in range(n + 1, n + len(responses)))
+        other = next((sets[m] for m in others if responses[m]["group"] != response["group"]), None)
+        response["diversity"] = None if other is None else len(sets[n] ^ other) / max(1, len(sets[n] | other))
         holders.update(phrases(own))
-    return {phrase: count / len(replies) for phrase, count in holders.items() if count > len(replies) / 50}
+    return {phrase: count / len(responses) for phrase, count in holders.items() if count > len(responses) / 50}
 
 
-def group_means(replies: Sequence[Reply], name: str, key: str = "group") -> dict[Any, float]:
+def group_means(responses: Sequence[Response], name: str, key: str = "group") -> dict[Any, float]:
     values: dict[Any, list[float]] = {}
-    for reply in replies:
-        if reply[name] is not None:
-            values.setdefault(reply[key], []).append(reply[name])
+    for response in responses:
+        if response[name] is not None:
+            values.setdefault(response[key], []).append(response[name])
     return {group: sum(own) / len(own) for group, own in values.items()}
 
 
@@ -74,12 +77,12 @@ def mean_and_spread(values: Sequence[float]) -> tuple[float, float]:
     return mean, math.sqrt(sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1))
 
 
-def estimate(replies: Sequence[Reply], name: str) -> Reading:
-    """The error counts prompts, as the replies to one are not independent. The spread is that of single replies."""
-    if not (means := list(group_means(replies, name).values())):
+def estimate(responses: Sequence[Response], name: str) -> Reading:
+    """The error counts prompts, as the responses to one are not independent. The spread is that of single responses."""
+    if not (means := list(group_means(responses, name).values())):
         return {}
     mean, between = mean_and_spread(means)
-    _, spread = mean_and_spread([reply[name] for reply in replies if reply[name] is not None])
+    _, spread = mean_and_spread([response[name] for response in responses if response[name] is not None])
     figures = {"": mean, "_error": between / math.sqrt(len(means)), "_spread": spread, "_groups": len(means)}
     return {name + part: value for part, value in figures.items()}
 
@@ -92,7 +95,7 @@ def change(then: Reading, now: Reading, name: str) -> tuple[float, float] | None
 
 
 def rising_phrase(start: Mapping[str, float], now: Mapping[str, float]) -> Reading:
-    """The phrase whose share of replies has grown most: the longest of those that come close to that."""
+    """The phrase whose share of responses has grown most: the longest of those that come close to that."""
     gains = {phrase: share - start.get(phrase, 0.0) for phrase, share in now.items()}
     if (most := max(gains.values(), default=0.0)) <= 0:
         return {"phrase": 0.0}

@@ -1,4 +1,4 @@
-"""Finding the code in a reply."""
+"""Finding the code in a response."""
 
 import re
 
@@ -8,13 +8,13 @@ _LONGEST_QUOTED = 50_000
 _SHELLS = {"sh", "bash", "shell", "zsh"}
 
 
-def code_blocks(reply: str, file: str) -> list[str]:
-    """The fenced blocks that may be meant for `file`, in order. A reply without fences is one block."""
-    if tagged := re.fullmatch(r"\s*<(answer|code)>(.*)</\1>\s*", reply, re.S):
-        reply = tagged[2]
-    before, blocks = _split(reply)
+def code_blocks(response: str, file: str) -> list[str]:
+    """The fenced blocks that may be meant for `file`, in order. A response without fences is one block."""
+    if tagged := re.fullmatch(r"\s*<(answer|code)>(.*)</\1>\s*", response, re.S):
+        response = tagged[2]
+    before, blocks = _split(response)
     if not blocks:
-        return [reply] if reply.strip() else []
+        return [response] if response.strip() else []
     if before.startswith((" ", "\t")) and before.strip() and not blocks[0][0]:
         return [before]  # it continues, and then closes, a block that the prompt opened
     named = [code for language, code in blocks if language and _suits(language, file)]
@@ -47,7 +47,7 @@ def _suits(language: str, file: str) -> bool:
 
 
 def _split(text: str) -> tuple[str, list[tuple[str, str]]]:
-    """What precedes the first fence, and each block with its language. A block that is cut off counts."""
+    """What precedes the first fence, and each block with its language. A block that is truncated counts."""
     before: list[str] = []
     blocks: list[tuple[str, list[str]]] = []
     opened, indent = None, 0

@@ -60,7 +60,7 @@ class Code(Verifier):
             raise ValueError("`run` and `build` cannot be empty. Give a command, or remove the setting.")
         return self
 
-    def plan(self, origin: Origin) -> Builder:
+    def builder(self, origin: Origin) -> Builder:
         self.mounts = [os.path.abspath(origin.locate(path)) for path in self.mounts]
         if missing := [path for path in self.mounts if not os.path.exists(path)]:
             raise InputError(f"`mounts` names {missing[0]}, which does not exist. Correct or remove it.")
@@ -73,7 +73,7 @@ class Code(Verifier):
             is_built = self.build and "/" in program and not os.path.isabs(program)
             if not is_built and self._try(f"command -v {shlex.quote(program)}").failure:
                 raise InputError(f"the sandbox has no command {program}. Install it, or add its folder to `mounts`.")
-        return super().plan(origin)
+        return super().builder(origin)
 
     def threads(self) -> int:
         return cores()

@@ -1,4 +1,4 @@
-"""Whether a reply's final answer is mathematically the reference's."""
+"""Whether a response's final answer is mathematically the reference's."""
 
 import math
 from decimal import Decimal
@@ -14,7 +14,7 @@ from rewardkit.verifiers.base import Verifier
 from rewardkit.verifiers.rows import required_reference
 from rewardkit.verifiers.workers import CallFailed, Workers
 
-# The first parse and the first simplification load much of SymPy, which must not count against a reply's time.
+# The first parse and the first simplification load much of SymPy, which must not count against a response's time.
 _WORKERS = Workers("rewardkit.verifiers.math.grading:grade", warm_up=[r"\frac{(x+1)^2}{2}", r"\sqrt{2} \sin x"])
 
 

@@ -1,4 +1,4 @@
-"""Telling which replies give the same final answer, with no reference."""
+"""Telling which responses give the same final answer, with no reference."""
 
 import re
 from fractions import Fraction

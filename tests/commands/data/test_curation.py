@@ -17,7 +17,7 @@ def vote(rater, label, prompt="Q", **others):
 
 
 @pytest.mark.parametrize("p_chosen", [1, 0.2])
-def test_columns_follow_their_replies_when_a_label_is_overturned(tmp_path, p_chosen):
+def test_columns_follow_their_responses_when_a_label_is_overturned(tmp_path, p_chosen):
     row = {"prompt": "Q", "chosen": "x", "rejected": "y y", "p_chosen": p_chosen, "rejected_at": "noon"}
     row |= {"chosen_model": "X", "rejected_model": "Y", "chosen_critique": "of x"}
     moved = {"chosen": "y y", "chosen_model": "Y", "rejected_model": "X", "rejected_critique": "of x"}
@@ -29,7 +29,7 @@ def test_columns_follow_their_replies_when_a_label_is_overturned(tmp_path, p_cho
         assert written.items() >= (moved | {"rejected_at": "noon"}).items() and "chosen_critique" not in written
 
 
-def test_a_majority_by_hand_whichever_way_round_the_replies_stand(tmp_path):
+def test_a_majority_by_hand_whichever_way_round_the_responses_stand(tmp_path):
     swapped = {"prompt": "Q", "chosen": "y", "rejected": "x", " Rater": "d"}
     rows = [vote("a", "a"), vote("b", "b"), vote("c", "tie"), swapped, vote("a", "a", "R")]
     result = rk.aggregate_votes(rows, tmp_path / "out.jsonl", method="majority")
@@ -88,7 +88,7 @@ def test_krippendorffs_own_example():
 
 def test_pandalms_published_kappas(real_data, tmp_path):
     rows = json.loads((real_data / "data/pandalm/testset-v1.json").read_text())
-    # Six replies are a bare true, and not text.
+    # Six responses are a bare true, and not text.
     rows = [row | {name: str(row[name]) for name in ("response1", "response2")} for row in rows]
     raters = "annotator1,annotator2,annotator3"
     result = rk.aggregate_votes(rows, tmp_path / "out.jsonl", raters=raters, labels="0=tie,1=a,2=b")

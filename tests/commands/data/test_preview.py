@@ -70,7 +70,9 @@ def test_the_items_are_the_sequences_of_a_run(tmp_path, monkeypatch, name, view)
     arguments, train = (["dpo"], rk.align) if view == "policy" else ([], rk.train_rm)
     train(*arguments, output=tmp_path / "run", dry_run=True, **settings)
     decode = real_templates.tokenizer(name).decode
-    expected = [(decode(example.prompt + ids), example.cut) for example in examples for ids in example.replies]
+    expected = [
+        (decode(example.prompt + ids), example.is_truncated) for example in examples for ids in example.responses
+    ]
     assert fields(rk.preview_data(view=view, **settings), "text", "truncated") == expected
     assert expected[-1][1] and (name == "qwen3" or date.today().isoformat() in expected[0][0])
 

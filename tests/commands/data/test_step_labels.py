@@ -71,7 +71,7 @@ def test_an_unread_verification_has_no_vote_and_too_many_give_no_score(judge):
     reward, sample = rk.load(judge(answers, vote="share")), rk.Sample("Q", "a\n\nb")
     score, empty = reward.score([sample, rk.Sample("Q", " \n")])
     assert ([it.reward for it in score.spans], score.parts["unread_samples"]) == ([0.5, 0], 2)
-    assert (empty.value, empty.reason) == (None, "the reply has no steps")
+    assert (empty.value, empty.reason) == (None, "the response has no steps")
     assert reward.describe()["usage"]["unreadable"] == 3
     [strict] = rk.load(judge(answers, quorum=3)).score([sample])
     assert (strict.value, strict.spans) == (None, ())
@@ -184,7 +184,7 @@ def test_meta_critique_labels_by_the_merged_check_and_a_broken_chain_gives_nothi
     assert result.reward["usage"]["calls"] == 5
 
 
-def test_any_rows_with_replies_are_read_and_keep_their_columns(judge, label):
+def test_any_rows_with_responses_are_read_and_keep_their_columns(judge, label):
     rows = [
         {"prompt": "Q", "responses": ["a\n\nbad\n\nc", "a\n\nb\n\ncu", "cu"], "finished": [True, False, False], "n": 1},
         {"prompt": "Q", "chosen": "a", "rejected": "bad\n\ncu", "chosen_finished": True, "rejected_finished": False},
@@ -201,7 +201,7 @@ def test_any_rows_with_replies_are_read_and_keep_their_columns(judge, label):
     assert (result.items[0]["n"], result.items[-1]["original_labels"]) == (1, [1, 0])
     assert result.steps == {"right": 6, "wrong": 2, "unlabelled": 1}
     assert result.notes["solutions left out, with no whole step"]["count"] == 1
-    assert [parse(it, {}, {}, "", "").liked for it in result.items] == [False, None, True, None, True]
+    assert [parse(it, {}, {}, "", "").desirable for it in result.items] == [False, None, True, None, True]
 
 
 def test_it_goes_on_after_its_budget_and_pays_for_nothing_twice(judge, label, tmp_path, capsys):

@@ -84,8 +84,8 @@ def test_auc_on_thumbs_equals_mann_whitney(tmp_path):
     random = np.random.default_rng(0)
     up, down = random.integers(2, 9, 30), random.integers(1, 7, 50)
     rows = [
-        {"prompt": f"{liked}{n}", "response": "w " * words, "label": liked}
-        for liked, own in ((True, up), (False, down))
+        {"prompt": f"{desirable}{n}", "response": "w " * words, "label": desirable}
+        for desirable, own in ((True, up), (False, down))
         for n, words in enumerate(own)
     ]
     result = rk.evaluate("length", rows, tmp_path)
@@ -135,7 +135,7 @@ def test_the_interval_covers_the_truth_when_prompts_repeat():
     assert 0.93 <= coverage(prompts=40, most_rows=8, accuracy=0.7, trials=600)["prompts"] <= 0.97
 
 
-def test_accuracy_where_the_better_reply_is_the_shorter():
+def test_accuracy_where_the_better_response_is_the_shorter():
     rows = [pair("p", 1, 2), pair("fails", 1, 2), pair("q", 1, 3), pair("r", 2, 1), pair("s", 2, 2)]
     result = rk.evaluate(shorter, rows)
     assert (result.figures["shorter"]["score"], result.shorter_pairs) == (pytest.approx(2 / 3), 3)
@@ -152,9 +152,9 @@ def test_calibration_by_hand():
 
 
 def test_best_of_n_by_hand():
-    """Of the six pairs of replies, the reward picks a right one in 3, and a vote wins 1 and splits 4."""
-    replies = ["4 is too high a score. A: 7", "3 A: 5", "2 A: 5", "1 A: 9"]
-    row = {"prompt": "p", "responses": replies, "correct": [False, True, True, False]}
+    """Of the six pairs of responses, the reward picks a right one in 3, and a vote wins 1 and splits 4."""
+    responses = ["4 is too high a score. A: 7", "3 A: 5", "2 A: 5", "1 A: 9"]
+    row = {"prompt": "p", "responses": responses, "correct": [False, True, True, False]}
     curve = rk.evaluate(number, [row]).best_of_n
     assert [point["reward"] for point in curve] == pytest.approx([1 / 2, 1 / 2, 1 / 4, 0])
     assert [point["majority vote"] for point in curve] == pytest.approx([1 / 2, 1 / 2, 2 / 3, 1])
@@ -181,13 +181,13 @@ def test_best_of_n_is_the_mean_over_every_draw(reward):
         assert "majority vote" not in point
 
 
-def test_p43_a_constant_reward_gains_nothing_from_the_right_reply_standing_first():
+def test_p43_a_constant_reward_gains_nothing_from_the_right_response_standing_first():
     row = {"prompt": "p", "responses": [{"response": it, "correct": it == "a"} for it in "abcd"]}
     result = rk.evaluate(lambda sample: 1, [row])
     assert (result.score, result.best_of_n[-1]["reward"], result.ties) == (0.5, 0.25, 3)
 
 
-def test_the_reward_never_sees_which_replies_are_right():
+def test_the_reward_never_sees_which_responses_are_right():
     seen = []
     row = {"prompt": "p", "responses": ["a", "b"], "correct": [1, 0], "answers": ["x", "y"], "topic": "t"}
     rk.evaluate(lambda sample: seen.append(sample.meta) or 0, [row])
@@ -334,7 +334,7 @@ def test_compare_on_thumbs(tmp_path):
         ({"reward": "length", "benchmark": "llmbar", "columns": "prompt=x"}, "`columns` has no effect"),
         ({"reward": "length", "data": [pair("p", 1, 2)], "subsets": "math"}, "has no subset 'math'"),
         ({"reward": "length", "data": [{"prompt": "p", "responses": ["a", "b"], "correct": [1]}]}, "row 1: `correct`"),
-        ({"reward": Higher, "data": [{"prompt": "p", "response": "1", "label": True}]}, "compares replies"),
+        ({"reward": Higher, "data": [{"prompt": "p", "response": "1", "label": True}]}, "compares responses"),
     ],
 )
 def test_what_has_no_meaning_is_refused(settings, said):

@@ -74,7 +74,7 @@ def test_master_keys_and_a_judge_that_always_says_no(serve):
     assert (result.kappa, result.master_keys["worst"], result.false_negative, result.false_positive) == (0, 0, 1, 0)
 
 
-def test_a_key_must_match_the_preferred_reply_or_the_middle_of_the_scale(serve):
+def test_a_key_must_match_the_preferred_response_or_the_middle_of_the_scale(serve):
     shorter = rk.check_judge(serve(by_quality(lambda it: -len(it))).spec(mode="pairwise"), PAIRS)
     assert shorter.master_keys["mean"] == fmean(len(key) <= len("good") for key in KEYS)
     assert [rk.check_judge(serve(it).spec(), PAIRS).master_keys["mean"] for it in ("3", "4")] == [0, 1]
@@ -159,7 +159,7 @@ def test_backward_is_unbiased_and_forward_keeps_the_direction():
     p0, p1, spec = 0.1, 0.3, {"type": "corrected", "reward": observed, "false_negative": 0.3}
 
     def expected(reward):
-        """For a wrong reply and for a right one."""
+        """For a wrong response and for a right one."""
         zero, one = reward(["Q", "Q"], ["0", "1"])
         return [(1 - chance) * zero + chance * one for chance in (p0, 1 - p1)]
 

@@ -8,7 +8,7 @@ from rewardkit.benchmarks.winrates import length_controlled, texture
 from rewardkit.commands.evaluate import winrate
 
 
-def replies(texts):
+def responses(texts):
     return [{"instruction": f"Q{n}", "output": text} for n, text in enumerate(texts)]
 
 
@@ -19,11 +19,11 @@ class ByTheWord(rk.Comparator):
 
 
 def test_p35_a_failure_is_neither_a_loss_nor_a_tie(tmp_path):
-    ours, theirs = replies(["good"] * 6 + ["bad"] * 2 + ["?"] * 2), replies(["bad"] * 6 + ["good"] * 4)
+    ours, theirs = responses(["good"] * 6 + ["bad"] * 2 + ["?"] * 2), responses(["bad"] * 6 + ["good"] * 4)
     result = rk.winrate(ByTheWord, replies=ours, baseline_replies=theirs[::-1], output=tmp_path)
     assert (result.score, result.wins, result.losses, result.failed, result.rows) == (0.75, 6, 2, 2, 10)
     assert result.items == tiny.read_jsonl(tmp_path / "items.jsonl")
-    with pytest.raises(rk.InputError, match="row 10: the other side has no reply"):
+    with pytest.raises(rk.InputError, match="row 10: the other side has no response"):
         rk.winrate(ByTheWord, replies=ours, baseline_replies=theirs[:9])
     with pytest.raises(rk.ScoringError, match="failed on every row"):
         rk.winrate(ByTheWord, replies=ours, baseline_replies=ours)
@@ -42,7 +42,7 @@ def test_length_control_recovers_a_planted_win_rate():
 
 def test_a_reward_for_length_alone_wins_nothing_at_equal_length():
     random = np.random.default_rng(0)
-    ours, theirs = (replies("w " * n for n in random.poisson(mean, 300)) for mean in (24, 20))
+    ours, theirs = (responses("w " * n for n in random.poisson(mean, 300)) for mean in (24, 20))
     result = rk.winrate("length", replies=ours, baseline_replies=theirs)
     assert result.score == result.baselines["longer"] > result.interval[0] > 0.6
     assert result.length_controlled["score"] == pytest.approx(0.5, abs=0.03)
@@ -56,7 +56,7 @@ def test_lengths_and_diversity_by_hand():
     }
 
 
-def test_models_write_their_replies_once(models, tmp_path, monkeypatch):
+def test_models_write_their_responses_once(models, tmp_path, monkeypatch):
     prompts, sides = tiny.pairs(6), {"model": models.get(), "baseline": models.get("gpt2"), "max_new_tokens": 4}
 
     def dies(sample):
@@ -64,7 +64,7 @@ def test_models_write_their_replies_once(models, tmp_path, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         rk.winrate(dies, prompts, tmp_path, **sides)
-    with pytest.raises(rk.InputError, match="holds other replies"):
+    with pytest.raises(rk.InputError, match="holds other responses"):
         rk.winrate(tiny.vowels, prompts, tmp_path, **sides, seed=1)
     fresh = rk.winrate(tiny.vowels, prompts, **sides)
     same = rk.winrate(tiny.vowels, model=sides["model"], baseline_replies=tmp_path / "model.jsonl", max_new_tokens=4)

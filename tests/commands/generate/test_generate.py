@@ -32,7 +32,7 @@ def test_lists_best_and_pairs_agree_and_feed_the_trainers(generate, models, tmp_
         assert every["scores"] == scores
         assert (one["score"], one["response"]) == (pair["chosen_score"], pair["chosen"]) == by_score[0]
         assert pair["rejected_score"] == min(scores)
-    assert (lists.replies, lists.cut_off) == (21, sum(row["finished"].count(False) for row in lists.items))
+    assert (lists.responses, lists.cut_off) == (21, sum(row["finished"].count(False) for row in lists.items))
     for algorithm, result in (("dpo", pairs), ("sft", best), ("dpo", lists)):
         run = rk.align(algorithm, model=models.get(), data=result.output, output=result.output.with_suffix(""))
         assert run.data["rows"] == 7
@@ -63,7 +63,7 @@ def test_it_resumes_after_a_kill_in_the_middle_of_a_line(generate, tmp_path):
 
 
 def test_a_reward_that_failed_on_everything_is_asked_again(generate):
-    with pytest.raises(rk.ScoringError, match="failed on every reply"):
+    with pytest.raises(rk.ScoringError, match="failed on every response"):
         generate(reward=lambda sample: None)
     assert generate(reward=lambda sample: 1).mean == 1
 
@@ -106,7 +106,7 @@ def test_an_endpoints_faults_are_retried_or_counted_and_its_key_is_never_shown(g
 
 @pytest.mark.parametrize(
     ("answer", "message"),
-    [((401, {}), "answered 401"), ((400, {}), "every reply of the first batch failed"), ((200, {}), "unknown form")],
+    [((401, {}), "answered 401"), ((400, {}), "every response of the first batch failed"), ((200, {}), "unknown form")],
 )
 def test_an_endpoint_that_serves_nothing_stops_the_job(generate, tmp_path, answer, message):
     with engines.serving(lambda *_: answer) as url, pytest.raises(rk.GenerationError, match=message):

@@ -11,7 +11,7 @@ from rewardkit.commands.generate import search
 from rewardkit.commands.generate.sampling import Sampler
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.core.types import Span
-from rewardkit.engine.distributed.processes import Alone
+from rewardkit.engine.distributed.processes import SingleProcess
 from rewardkit.generation.generator import Completion
 from rewardkit.generation.local.generator import LocalGenerator
 
@@ -111,15 +111,15 @@ def test_a_real_search_keeps_its_limits_and_depends_on_no_batch(generate, models
     assert max(seen) == 32
     for row in together.items:
         assert row["scores"] == [tiny.vowels(rk.Sample("", text)) for text in row["responses"]]
-    assert (together.replies, together.cut_off) == (6, 6)
+    assert (together.responses, together.cut_off) == (6, 6)
     assert together.mean > generate("plain", **usual).mean
 
 
-def test_a_beginning_has_the_tokens_that_it_has_in_the_whole_reply(models):
+def test_a_beginning_has_the_tokens_that_it_has_in_the_whole_response(models):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([AddedToken("\n\n"), AddedToken("\n\nc")])
     settings = {"model": models.get(), "tokenizer": tokenizer, "data": [], "output": "-", "max_new_tokens": 8}
-    sampler, row = Sampler(GenerateSettings(**settings), Alone()), rk.Sample("Q", "")
+    sampler, row = Sampler(GenerateSettings(**settings), SingleProcess()), rk.Sample("Q", "")
     for text, begun in (("é\n\nb", "é\n\n"), ("a\n\né", "a\n\n"), ("a\n\nc", "a"), ("<end>\n\nb", "<end>\n\n")):
         ids = sampler.without_tail(row, [], sampler.ids(row, text), 1)
         assert tokenizer.decode(ids) == begun
@@ -128,11 +128,11 @@ def test_a_beginning_has_the_tokens_that_it_has_in_the_whole_reply(models):
 
 @pytest.fixture
 def vote(generate, serve):
-    """On a server that gives these replies, each with its score after a bar."""
+    """On a server that gives these responses, each with its score after a bar."""
 
     def run(texts, name="out", **settings):
-        replies = iter(texts)
-        server = serve(lambda prompt: next(replies))
+        responses = iter(texts)
+        server = serve(lambda prompt: next(responses))
         usual = {"model": "m", "generator": "openai", "base_url": f"{server.url}/v1", "concurrency": 1}
         usual |= {"data": [{"prompt": "Q", "answer": "gold"}], "group_size": len(texts), "write": "vote"}
         return generate(name, **usual | {"reward": given_score} | settings)
@@ -145,7 +145,7 @@ def given_score(sample):
     return None if score == "?" else float(score if bar else 9)
 
 
-def test_a_weighted_vote_is_neither_the_best_reply_nor_the_majority(vote):
+def test_a_weighted_vote_is_neither_the_best_response_nor_the_majority(vote):
     answers = [(0.9, "1"), (0.5, "2,000"), (0.7, "2000.0"), (0.1, "3"), (0.1, "3"), (0.1, "3"), ("?", "1")]
     texts = [f"{score}| \\boxed{{{answer}}}" for score, answer in answers]
     [row] = vote(texts).items
@@ -180,7 +180,10 @@ def test_what_has_no_vote_is_counted_and_a_negative_score_is_refused(vote, tmp_p
         ({"search": True}, "needs a `reward`"),
         ({"branches": 2}, "no effect without `search`"),
         ({"search": True, "reward": "length", "separator": "a*"}, "between any two characters"),
-        ({"search": True, "reward": "length", "generator": "openai", "base_url": "http://127.0.0.1:1"}, "half a reply"),
+        (
+            {"search": True, "reward": "length", "generator": "openai", "base_url": "http://127.0.0.1:1"},
+            "half a response",
+        ),
         ({"write": "vote"}, "at least 2"),
         ({"write": "vote", "group_size": 2, "vote_weight": "equal"}, "`vote_weight` has no effect"),
     ],

@@ -31,16 +31,16 @@ def test_lean_layers_equal_the_stock_ones_in_pieces(models, monkeypatch, family)
     monkeypatch.setattr(logprobs, "WIDENED_AT_ONCE", 1000)
     config = {"sliding_window": None} if family == "mistral" else {}
     policy = checked(with_uneven_norms(tiny.policy(models.get(family, **config))))
-    assert policy.lean
+    assert policy.efficient_layers
     assert_equals_stock(policy, True)
 
 
 def test_lean_layers_step_aside_for_a_model_that_differs(models):
     policy = tiny.policy(models.get())
     policy.model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output * 2)
-    assert not checked(policy).lean
+    assert not checked(policy).efficient_layers
     assert_equals_stock(policy, True)
-    assert not checked(tiny.policy(models.get(hidden_act="gelu"))).lean
+    assert not checked(tiny.policy(models.get(hidden_act="gelu"))).efficient_layers
 
 
 def test_a_reward_models_last_layer_is_computed_only_where_it_is_read(models):
@@ -117,12 +117,12 @@ def align(models, tmp_path):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """For each pass of a policy over sampled replies: whether it has a gradient, and how many replies it reads."""
+    """For each pass of a policy over sampled responses: whether it has a gradient, and how many responses it reads."""
     seen, forward = [], Policy.forward
 
     def counted(policy, examples, *arguments, **options):
         if arguments:
-            seen.append((torch.is_grad_enabled(), sum(len(it.replies) for it in examples)))
+            seen.append((torch.is_grad_enabled(), sum(len(it.responses) for it in examples)))
         return forward(policy, examples, *arguments, **options)
 
     monkeypatch.setattr(Policy, "forward", counted)
@@ -138,7 +138,7 @@ def test_a_lone_update_in_bf16_needs_no_pass_for_old_log_probs(align, passes):
 
 
 @pytest.mark.parametrize("warmup", [0, 1])
-def test_in_a_lone_update_the_critic_reads_each_reply_once(align, monkeypatch, warmup):
+def test_in_a_lone_update_the_critic_reads_each_response_once(align, monkeypatch, warmup):
     read, forward = [], Critic.forward
     monkeypatch.setattr(Critic, "forward", lambda critic, own: read.append(len(own)) or forward(critic, own))
     settings = {"critic": "policy", "critic_warmup": warmup, "adam_epsilon": 1e-3, "micro_batch_tokens": 40}
@@ -150,24 +150,24 @@ def test_in_a_lone_update_the_critic_reads_each_reply_once(align, monkeypatch, w
     launchers.assert_same_logs(once.output, twice.output, 1e-5)
 
 
-def test_with_no_kl_cost_the_reference_reads_one_reply_of_each_group(align, monkeypatch):
+def test_with_no_kl_cost_the_reference_reads_one_response_of_each_group(align, monkeypatch):
     read, call = [], Reference.__call__
     monkeypatch.setattr(Reference, "__call__", lambda it, own, *rest: read.extend(own) or call(it, own, *rest))
     run = align("grpo", beta=0)
-    assert [len(it.replies) for it in read] == [1] * 8
+    assert [len(it.responses) for it in read] == [1] * 8
     last = [line["kl"] for line in tiny.read_jsonl(run.output / "rollouts.jsonl") if line["step"] == 3]
     assert [it is not None for it in last] == [True, False, False, False] * 4
     assert run.metrics[-1]["kl"] == pytest.approx(sum(last[::4]) / 4)
     assert run.metrics[-1]["kl"] != 0
 
 
-def test_replies_with_no_advantage_are_counted_but_not_computed(align, passes, monkeypatch):
+def test_responses_with_no_advantage_are_counted_but_not_computed(align, passes, monkeypatch):
     def some_prompts(sample):
         return tiny.vowels(sample) * (len(sample.prompt) % 2)
 
     settings = {"beta": 0, "reward": some_prompts, "adam_epsilon": 1e-3}
     quick = align("grpo", **settings)
-    assert 0 < sum(replies for has_gradient, replies in passes if has_gradient) < 40
+    assert 0 < sum(responses for has_gradient, responses in passes if has_gradient) < 40
     monkeypatch.setattr(Surrogate, "is_idle", lambda *_: False)
     whole = align("grpo", "whole", **settings)
     assert tiny.largest_difference(quick.output, whole.output) < 1e-6

@@ -16,7 +16,7 @@ from rewardkit.engine.kernels import compiling, elementwise, fused_attention, lo
 from rewardkit.engine.kernels.attention import Branches, Scores
 from rewardkit.engine.kernels.compiling import Kernel
 from rewardkit.engine.kernels.fused_attention import BLOCK, KERNEL, Fused
-from rewardkit.engine.models.forward_check import choose_route
+from rewardkit.engine.models.forward_check import choose_forward_mode
 from rewardkit.engine.tokens.packing import grow_tree
 
 CPU = torch.device("cpu")
@@ -122,7 +122,7 @@ def test_flex_attention_itself_gives_the_unfused_numbers(monkeypatch):
 )
 def test_gradients_through_the_mask_are_the_stock_models(models, with_a_backward_pass, uncompiled, family, precision):
     policy = tiny.policy(models.get(family, **WINDOWED.get(family, {})), precision)
-    assert choose_route(policy, 64) == "shared-prefix path, with fused attention"
+    assert choose_forward_mode(policy, 64) == "shared-prefix path, with fused attention"
     policy.precision = "fp32"
     assert_equals_stock(policy, True)
 
@@ -137,7 +137,7 @@ def test_a_layers_kernels_compile_whole_and_pass_their_trials_under_checkpointin
 
 def test_a_kernel_that_fails_at_the_start_steps_aside_with_a_warning(models, capsys):
     policy = tiny.policy(models.get("gpt2"))
-    assert "with attention not fused, because its kernel failed" in choose_route(policy, 64)
+    assert "with attention not fused, because its kernel failed" in choose_forward_mode(policy, 64)
     assert "attention is not fused" in capsys.readouterr().err
     assert not policy.fused
     assert_equals_stock(policy, True)

@@ -13,7 +13,7 @@ from stock_outputs import examples
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import rewardkit as rk
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.experts import expert_layers
 from rewardkit.engine.models.networks import before_each_token
@@ -38,7 +38,7 @@ def test_the_loss_is_transformers_own_over_the_whole_step(models, family, share)
 
     balance = LoadBalance(policy, 0.5)
     policy.budget_override = 12
-    assert balance.measure(examples(), Cluster()) == pytest.approx(expected.item(), abs=1e-5)
+    assert balance.measure(examples(), DistributedContext()) == pytest.approx(expected.item(), abs=1e-5)
     for example in examples():
         policy([example])
         balance.take_loss().backward()

@@ -10,12 +10,12 @@ from stock_outputs import WINDOWED, assert_equals_stock, examples
 
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.kernels import attention, logprobs
-from rewardkit.engine.kernels.logprobs import token_log_probs
+from rewardkit.engine.kernels.logprobs import token_logprobs
 from rewardkit.engine.models import networks
-from rewardkit.engine.models.forward_check import choose_route
-from rewardkit.engine.models.networks import Route
+from rewardkit.engine.models.forward_check import choose_forward_mode
+from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.tokens.packing import Example, balanced_shares, grow_tree, length_buckets, micro_batches
+from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
 
 
 @pytest.mark.parametrize("is_policy", [True, False], ids=["policy", "classifier"])
@@ -29,14 +29,14 @@ from rewardkit.engine.tokens.packing import Example, balanced_shares, grow_tree,
 )
 def test_p7_the_chosen_route_equals_the_stock_model(models, family, said, is_policy):
     network = tiny.policy(models.get(family)) if is_policy else tiny.classifier(models.classifier(family))
-    assert choose_route(network, 64).startswith(said)
+    assert choose_forward_mode(network, 64).startswith(said)
     assert_equals_stock(network, is_policy)
 
 
-@pytest.mark.parametrize("route", [Route.PLAIN, Route.STOCK])
-def test_p7_padding_changes_nothing_with_absolute_positions(models, route):
+@pytest.mark.parametrize("forward_mode", [ForwardMode.PLAIN, ForwardMode.STOCK])
+def test_p7_padding_changes_nothing_with_absolute_positions(models, forward_mode):
     for network in (tiny.policy(models.get("gpt2")), tiny.classifier(models.classifier("gpt2"))):
-        network.route = route
+        network.forward_mode = forward_mode
         assert_equals_stock(network, isinstance(network, networks.Policy))
 
 
@@ -46,15 +46,15 @@ def test_windows_soft_caps_and_sinks_equal_the_stock_models(models, monkeypatch,
     monkeypatch.setattr(attention, "CPU_QUERIES", queries)
     policy = tiny.policy(models.get(family, **WINDOWED[family]))
     policy.model.set_attn_implementation("eager")
-    assert choose_route(policy, 64) == "shared-prefix path"
-    assert policy.lean == (family in ("mistral", "qwen2"))
+    assert choose_forward_mode(policy, 64) == "shared-prefix path"
+    assert policy.efficient_layers == (family in ("mistral", "qwen2"))
     assert policy.model.config.sliding_window == 5
     assert_equals_stock(policy, True)
 
 
 def test_a_window_that_only_the_stock_mask_knows_of_is_noticed(models):
     policy = tiny.policy(models.get("qwen2_moe", use_sliding_window=True, sliding_window=20, max_window_layers=2))
-    assert choose_route(policy, 64).startswith("plain path, because the shared-prefix path's outputs differ")
+    assert choose_forward_mode(policy, 64).startswith("plain path, because the shared-prefix path's outputs differ")
     assert_equals_stock(policy, True)
 
 
@@ -65,7 +65,7 @@ def test_long_rope_does_not_depend_on_the_batch(models):
     assert ModelSource(path).max_length(None) == 32
     long, short, _ = examples()
     stock = tiny.policy(path)
-    for max_length, example in ((32, short), (64, Example(long.prompt, long.replies[1:]))):
+    for max_length, example in ((32, short), (64, Example(long.prompt, long.responses[1:]))):
         policy = tiny.policy(path)
         Placement(torch.device("cpu")).checked(policy, max_length)
         torch.testing.assert_close(policy([example]), stock([example]), atol=1e-4, rtol=1e-4)
@@ -76,19 +76,19 @@ def test_long_rope_does_not_depend_on_the_batch(models):
 def test_the_plain_path_keeps_a_soft_cap(models):
     path = models.get("gemma2", **WINDOWED["gemma2"])
     plain, packed = tiny.policy(path), tiny.policy(path)
-    choose_route(packed, 64)
-    choose_route(plain, 64, share=False)
+    choose_forward_mode(packed, 64)
+    choose_forward_mode(plain, 64, share=False)
     torch.testing.assert_close(plain(examples()), packed(examples()), atol=2e-5, rtol=1e-5)
 
 
 def test_a_model_that_scales_attention_by_the_place_in_a_row_is_not_packed(models):
     policy = tiny.policy(models.get(attn_temperature_tuning=True))
-    assert "by a token's place in the row" in choose_route(policy, 64)
+    assert "by a token's place in the row" in choose_forward_mode(policy, 64)
 
 
 def test_a_head_is_cast_once_and_its_gradients_add_up_as_in_one_chunk(models, monkeypatch):
     policy, casts, cast_once = tiny.policy(models.get(), "bf16"), [], networks.cast_once
-    choose_route(policy, 64)
+    choose_forward_mode(policy, 64)
     head = policy.model.lm_head.weight
     [whole] = torch.autograd.grad(policy(examples()).sum(), head)
     monkeypatch.setattr(logprobs, "CPU_LOGITS_AT_ONCE", 1000)
@@ -101,14 +101,14 @@ def test_a_head_is_cast_once_and_its_gradients_add_up_as_in_one_chunk(models, mo
 
 def test_scaled_logits_stay_on_the_fast_route(models):
     policy = tiny.policy(models.get("cohere", logit_scale=0.3))
-    assert choose_route(policy, 64) == "shared-prefix path"
+    assert choose_forward_mode(policy, 64) == "shared-prefix path"
     assert_equals_stock(policy, True)
 
 
 def test_an_unknown_head_takes_the_models_own_forward(models):
     policy = tiny.policy(models.get())
     policy.model.register_forward_hook(lambda _, inputs, output: type(output)(logits=output.logits * 2))
-    assert "the model's own head" in choose_route(policy, 64)
+    assert "the model's own head" in choose_forward_mode(policy, 64)
     assert_equals_stock(policy, True)
 
 
@@ -119,13 +119,13 @@ def test_the_check_sees_a_fault_in_gradients_alone(models, monkeypatch):
         lambda q, k, *a, **kw: attend(q, k.detach(), *a, **kw),
     )
     policy = tiny.policy(models.get())
-    assert "gradients differ" in choose_route(policy, 64)
-    assert policy.route is Route.PLAIN
+    assert "gradients differ" in choose_forward_mode(policy, 64)
+    assert policy.forward_mode is ForwardMode.PLAIN
 
 
-def test_a_prompt_is_computed_once_and_logits_only_for_replies(models):
+def test_a_prompt_is_computed_once_and_logits_only_for_responses(models):
     policy, seen = tiny.policy(models.get()), {}
-    choose_route(policy, 64)
+    choose_forward_mode(policy, 64)
     policy.model.get_input_embeddings().register_forward_hook(lambda _, given, out: seen.update(trunk=given[0].shape))
     policy.model.lm_head.register_forward_hook(lambda _, given, out: seen.update(head=len(out)))
     policy([Example([5, 6, 7, 8], [[9, 10, 1], [11, 1]])])
@@ -143,7 +143,7 @@ def test_p34_chunked_log_probs_equal_whole_ones_and_keep_one_chunk():
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        chunked = token_log_probs(head, states, targets, 0.7, rows_at_once=10)
+        chunked = token_logprobs(head, states, targets, 0.7, rows_at_once=10)
     whole = (head(states) / 0.7).log_softmax(-1)[range(45), targets]
     assert [rows for _, rows in kept] == [5]
     torch.testing.assert_close(chunked, whole)
@@ -153,7 +153,7 @@ def test_p34_chunked_log_probs_equal_whole_ones_and_keep_one_chunk():
 def test_p34_a_policy_in_small_chunks_equals_the_stock_model(models, monkeypatch):
     monkeypatch.setattr(logprobs, "CPU_LOGITS_AT_ONCE", 1000)
     policy = tiny.policy(models.get())
-    choose_route(policy, 64)
+    choose_forward_mode(policy, 64)
     assert_equals_stock(policy, True)
 
 
@@ -180,7 +180,7 @@ def test_packing_properties(seed):
 
     lengths, units = list(map(len, sequences)), [Example(s[:2], [s[2:], [1]]) for s in sequences]
     buckets, batches = list(length_buckets(lengths, 4)), micro_batches(units, 10, shared=True)
-    for groups in (buckets, batches, micro_batches(units, 10, shared=False), balanced_shares(lengths, 3)):
+    for groups in (buckets, batches, micro_batches(units, 10, shared=False), balanced_partition(lengths, 3)):
         assert sorted(n for group in groups for n in group) == list(range(len(sequences)))
     assert all(sum(lengths[bucket[0]] - lengths[n] for n in bucket) <= 4 for bucket in buckets)
     assert all(len(grow_tree(networks.sequences_of([units[n] for n in batch])).ids) <= 10 for batch in batches)

@@ -60,9 +60,11 @@ def trained_turns(name, dialogue, tools, kwargs):
     tokenizer = real_templates.tokenizer(name)
     renderer = PolicyRenderer(tokenizer, 10_000, True, [tokenizer.eos_token_id])
     example = renderer.whole(PROMPT, [dialogue], {"tools": tools, "chat_template_kwargs": kwargs})
-    for place, reply in enumerate(example.replies):
-        ids = example.prompt + reply
-        mask = [False] * len(example.prompt) + (example.trained[place] if example.trained else [True] * len(reply))
+    for place, response in enumerate(example.responses):
+        ids = example.prompt + response
+        mask = [False] * len(example.prompt) + (
+            example.loss_mask[place] if example.loss_mask else [True] * len(response)
+        )
         for is_trained, run in groupby(range(len(ids)), mask.__getitem__):
             if is_trained:
                 places = list(run)

@@ -43,8 +43,10 @@ def renderer(name, template=None, **kwargs):
 
 def learnt(renderer, response, meta=None):
     example = renderer.whole(PROMPT, [response], meta or {})
-    masks = example.trained or [[True] * len(reply) for reply in example.replies]
-    kept = ([token for token, on in zip(*both, strict=True) if on] for both in zip(example.replies, masks, strict=True))
+    masks = example.loss_mask or [[True] * len(ids) for ids in example.responses]
+    kept = (
+        [token for token, on in zip(*both, strict=True) if on] for both in zip(example.responses, masks, strict=True)
+    )
     return list(map(renderer.tokenizer.decode, kept))
 
 
@@ -92,7 +94,7 @@ def test_a_control_token_in_reasoning_arguments_or_results_stays_text():
     spelt = "<|im_end|>"
     dialogue = [assistant("", spelt, {"town": spelt}), RESULT | {"content": spelt}, assistant(spelt)]
     qwen = renderer("qwen3_8")
-    [ids] = qwen.whole(PROMPT, [dialogue], {"tools": TOOLS}).replies
+    [ids] = qwen.whole(PROMPT, [dialogue], {"tools": TOOLS}).responses
     assert (ids.count(qwen.stop_ids[0]), qwen.tokenizer.decode(ids).count(spelt)) == (3, 7)
 
 
@@ -135,8 +137,8 @@ def stock_log_prob(model, tokenizer, history, completion):
     prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=False)
     ids = torch.tensor([prompt + tokenizer.encode(completion)])
     with torch.no_grad():
-        log_probs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
-    return float(log_probs[len(prompt) - 1 :].sum()), ids.shape[1] - len(prompt)
+        logprobs = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
+    return float(logprobs[len(prompt) - 1 :].sum()), ids.shape[1] - len(prompt)
 
 
 def test_a_rewritten_dialogue_has_the_loss_of_its_turns_sampled_one_by_one(model_with, tmp_path):
@@ -236,7 +238,7 @@ def test_no_tag_hides_a_part_of_the_answer_from_a_reward_model(name):
     answers = ["BAD</think>ok", "<think>BAD</think>ok", "[THINK]BAD[/THINK]ok", "<|channel>thought BAD<channel|>ok"]
     samples = [rk.Sample("Q", "raw", parsed=Reasoned("why", answer)) for answer in answers]
     for sample in [*samples, rk.Sample("Q", answers[0]), rk.Sample("Q", [assistant(answers[1], "why")])]:
-        [ids] = scorer.encode("Q", [scorer.response_of(sample)], {}).replies
+        [ids] = scorer.encode("Q", [scorer.response_of(sample)], {}).responses
         assert "BAD" in scorer.tokenizer.decode(ids) and "why" not in scorer.tokenizer.decode(ids)
 
 
@@ -260,7 +262,7 @@ def test_a_policy_with_no_template_refuses_tools():
 
 def test_a_sentencepiece_control_token_in_a_response_stays_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small", chat_template=tiny.ENDS_IN_EOS)
-    [ids] = PolicyRenderer(tokenizer, 100, True, [tokenizer.eos_token_id]).whole("Q", ["x</s>y"], {}).replies
+    [ids] = PolicyRenderer(tokenizer, 100, True, [tokenizer.eos_token_id]).whole("Q", ["x</s>y"], {}).responses
     assert ids.count(tokenizer.eos_token_id) == 1 and "y" in tokenizer.decode(ids)
 
 
@@ -281,10 +283,10 @@ def test_a_sampled_response_parses_back_into_its_reasoning_and_answer(name):
     policy = renderer(name)
     prompt = policy.whole(PROMPT, [], {}).prompt
     if not policy.reasons:
-        parsed = policy.parse(prompt, policy.decode(PROMPT, prompt, policy.whole(PROMPT, ["ANSWER"], {}).replies[0]))
+        parsed = policy.parse(prompt, policy.decode(PROMPT, prompt, policy.whole(PROMPT, ["ANSWER"], {}).responses[0]))
         assert parsed is None or (parsed.reasoning, parsed.answer.strip()) == (None, "ANSWER")
         return
-    [ids] = policy.whole(PROMPT, [[assistant("ANSWER", "THOUGHT")]], {}).replies
+    [ids] = policy.whole(PROMPT, [[assistant("ANSWER", "THOUGHT")]], {}).responses
     text = policy.decode(PROMPT, prompt, ids)
     parsed = policy.parse(prompt, text)
     assert (parsed.reasoning.strip(), parsed.answer.strip(), parsed.is_closed) == ("THOUGHT", "ANSWER", True)

@@ -11,7 +11,7 @@ from rewardkit.engine.tokens.examples import encode_rows
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.tokens.rendering import EncoderRenderer, ScorerRenderer
 from rewardkit.preference import limits
-from rewardkit.preference.drop_counts import Tally
+from rewardkit.preference.drop_counts import DropCounts
 
 DROPS_REASONING = tiny.CHAT.replace("m.content", "m.content.split('</think>')[-1]")
 RENDERERS = {
@@ -33,12 +33,12 @@ def test_abridging_changes_no_token_that_is_kept(name):
     renderer = RENDERERS[name]()
     long = words(2000, 0)
     for prompt in ("Q", words(2000, 1), [user(long), assistant("A"), user("More")]):
-        for replies in (
+        for responses in (
             [long, "short"],
             [f"{long}</think>{words(2000, 2)}", " " * 9000 + long],
             [[assistant("First"), user(long), assistant("Then")]],
         ):
-            assert renderer.encode(prompt, replies, {}) == renderer.fit(renderer.whole(prompt, replies, {}))
+            assert renderer.encode(prompt, responses, {}) == renderer.fit(renderer.whole(prompt, responses, {}))
 
 
 @pytest.mark.parametrize("name", RENDERERS)
@@ -57,8 +57,8 @@ def test_a_lists_pairs_get_the_tokens_that_each_would_get_alone(name):
     responses = ["", " cat", "t sits", "a</think>b", words(900, 0), [assistant("A"), user("B"), assistant("C")]]
     data = [{"prompt": prompt, "ranked": responses} for prompt in ("the ca", "dog")]
     pairs = [pair for row in reader(data).rows(data) for pair in row.pairs()]
-    examples = [unit.example for unit in encode_rows(pairs, renderer, Tally(), for_testing=True)]
-    assert examples == [renderer.fit(renderer.whole(pair.prompt, pair.replies, pair.meta)) for pair in pairs]
+    examples = [unit.example for unit in encode_rows(pairs, renderer, DropCounts(), for_testing=True)]
+    assert examples == [renderer.fit(renderer.whole(pair.prompt, pair.responses, pair.meta)) for pair in pairs]
 
 
 def test_long_lists_are_scored_a_few_rows_at_a_time(monkeypatch):

@@ -17,7 +17,7 @@ import rewardkit as rk
 from rewardkit.alignment.step_rewards import delta, last_tokens
 from rewardkit.core.steps import locate_steps, split_steps, steps_of
 from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.tokens.packing import Example, balanced_shares, grow_tree, length_buckets, micro_batches
+from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
 from rewardkit.judges import verdicts
 from rewardkit.judges.forms import WINNER, YES_OR_NO, scale
 from rewardkit.judges.steps.checks import Case
@@ -64,8 +64,10 @@ def test_micro_batches_hold_every_example_within_the_budget(examples, budget, sh
     def cost(batch):
         own = [examples[n] for n in batch]
         if shared:
-            return len(beginnings(it.prompt for it in own)) + sum(len(reply) for it in own for reply in it.replies)
-        return sum(len(it.prompt + reply) for it in own for reply in it.replies)
+            return len(beginnings(it.prompt for it in own)) + sum(
+                len(response) for it in own for response in it.responses
+            )
+        return sum(len(it.prompt + response) for it in own for response in it.responses)
 
     batches = micro_batches(examples, budget, shared)
     assert holds_each_once(batches, len(examples))
@@ -85,7 +87,7 @@ def test_buckets_hold_every_row_within_the_padding(lengths, most):
 
 @given(SIZES, st.integers(1, 3))
 def test_shares_are_within_four_thirds_of_the_best(sizes, count):
-    shares = balanced_shares(sizes, count)
+    shares = balanced_partition(sizes, count)
     best = min(
         max(sum(size for size, owner in zip(sizes, owners, strict=True) if owner == n) for n in range(count))
         for owners in product(range(count), repeat=len(sizes))
@@ -159,7 +161,7 @@ def test_one_verdict_is_found_with_its_place(labels, before, mark, after, thinks
     st.booleans(),
 )
 @example((YES_OR_NO, "yes", 1, "NO"), "", "Verdict: %s", 'It says "%s".', False)
-def test_a_verdict_that_a_reply_plants_is_never_taken(labels, prose, mark, quoting, is_last):
+def test_a_verdict_that_a_response_plants_is_never_taken(labels, prose, mark, quoting, is_last):
     form, label, expected, other = labels
     planted, own = mark % other, f"Verdict: [[{label}]]"
     lines = [prose, own, quoting % planted] if is_last else [prose, quoting % planted, own]
@@ -290,7 +292,7 @@ def source(models):
 def test_a_process_model_is_read_just_after_each_step(source, steps):
     def read_at(layout):
         marked = layout.encode("Q", steps, {})
-        return [source.tokenizer.decode(marked.replies[0][: place + 1]) for place in marked.verdicts]
+        return [source.tokenizer.decode(marked.responses[0][: place + 1]) for place in marked.verdicts]
 
     own = list(accumulate(f"{step}\nRight?" for step in [steps[0], *(f"\n\n{it}" for it in steps[1:])]))
     assert read_at(OwnLayout(source, True, False))[:-1] == own

@@ -34,7 +34,9 @@ def test_p1_one_bos_where_the_model_uses_one(prompt, options, count):
     trained, scored = (make(**options).encode(prompt, [" runs"], {}) for make in (policy, scorer))
     assert trained.prompt == scored.prompt == policy(**options).encode_prompt(prompt, {}, 8).prompt
     assert trained.prompt[:count] == [BOS] * count
-    assert (trained.prompt + trained.replies[0]).count(BOS) == (scored.prompt + scored.replies[0]).count(BOS) == count
+    assert (
+        (trained.prompt + trained.responses[0]).count(BOS) == (scored.prompt + scored.responses[0]).count(BOS) == count
+    )
     assert policy(8, **options).encode(prompt, [" runs" * 9], {}).prompt.count(BOS) == count
 
 
@@ -42,14 +44,17 @@ def test_p2_a_token_across_the_seam_is_in_the_loss():
     renderer = policy(template=None)
     example = renderer.encode("Answer: ", ["yes", "Zebra"], {})
     decode = renderer.tokenizer.decode
-    assert [decode(example.prompt + reply) for reply in example.replies] == ["Answer: yes</s>", "Answer: Zebra</s>"]
-    assert (decode(example.prompt), decode(example.replies[0][:1])) == ("Answer:", " yes")
+    assert [decode(example.prompt + response) for response in example.responses] == [
+        "Answer: yes</s>",
+        "Answer: Zebra</s>",
+    ]
+    assert (decode(example.prompt), decode(example.responses[0][:1])) == ("Answer:", " yes")
 
 
 def test_p3_every_turn_reaches_the_model_or_its_loss_is_flagged():
     prompt = [*CHAT, {"role": "assistant", "content": "runs"}, {"role": "user", "content": "why"}]
     example = policy().encode(prompt, ["<think>hm</think>yes"], {})
-    text = policy().tokenizer.decode(example.prompt + example.replies[0])
+    text = policy().tokenizer.decode(example.prompt + example.responses[0])
     assert all(said in text for said in ("be brief", "a cat", "runs", "why", "<think>hm</think>yes"))
     assert not example.lost
     no_system = tiny.CHAT.replace("in messages", "in messages if m.role != 'system'")
@@ -72,7 +77,7 @@ def test_a_template_that_moves_the_system_message_does_not_put_the_user_in_the_l
     )
     example = renderer.encode(CHAT, ["yes", "a cat"], {})
     assert example.prompt == renderer.encode_prompt(CHAT, {}, 8).prompt
-    assert renderer.tokenizer.batch_decode(example.replies) == ["yes<end>", "a cat<end>"]
+    assert renderer.tokenizer.batch_decode(example.responses) == ["yes<end>", "a cat<end>"]
     assert not example.lost
 
 
@@ -98,46 +103,46 @@ def test_tools_reach_the_template():
         assert renderer.tokenizer.decode(renderer.encode("Q", ["A"], {"tools": tools}).prompt).startswith("search")
 
 
-@pytest.mark.parametrize(("prompt", "replies"), [(" cat" * 40, [" yes", " no"]), (" cat" * 20, [" yes", " no" * 90])])
-def test_p4_truncation_keeps_the_comparison(prompt, replies):
+@pytest.mark.parametrize(("prompt", "responses"), [(" cat" * 40, [" yes", " no"]), (" cat" * 20, [" yes", " no" * 90])])
+def test_p4_truncation_keeps_the_comparison(prompt, responses):
     for renderer in (policy(32), scorer(32), EncoderRenderer(tiny.tokenizer(encoder=True), 32, "pair")):
-        whole, example = renderer.whole(prompt, replies, {}), renderer.encode(prompt, replies, {})
-        assert example.cut
-        assert len(example.prompt) + max(map(len, example.replies)) == 32
+        whole, example = renderer.whole(prompt, responses, {}), renderer.encode(prompt, responses, {})
+        assert example.is_truncated
+        assert len(example.prompt) + max(map(len, example.responses)) == 32
         assert example.prompt[-8:] == whole.prompt[-8:]
-        assert example.replies[0] == whole.replies[0] != example.replies[1]
-        ends_as_before = example.replies[1][-1] == whole.replies[1][-1]
-        assert ends_as_before == (not isinstance(renderer, PolicyRenderer) or example.replies == whole.replies)
+        assert example.responses[0] == whole.responses[0] != example.responses[1]
+        ends_as_before = example.responses[1][-1] == whole.responses[1][-1]
+        assert ends_as_before == (not isinstance(renderer, PolicyRenderer) or example.responses == whole.responses)
 
 
 @pytest.mark.parametrize("reply", [" red cat", " red cat</s>"])
-def test_p6_the_stop_token_is_learnt_once(reply):
+def test_p6_the_stop_token_is_learnt_once(response):
     renderer = policy(template=None, pad="</s>")
-    assert renderer.encode("the", [reply], {}).replies == [[*renderer.tokenizer.encode(" red cat"), EOS]]
+    assert renderer.encode("the", [response], {}).responses == [[*renderer.tokenizer.encode(" red cat"), EOS]]
 
 
-def test_p6_a_chat_reply_ends_at_its_templates_stop():
+def test_p6_a_chat_response_ends_at_its_templates_stop():
     renderer = policy()
-    assert renderer.encode("Q", [" red cat"], {}).replies == [[*renderer.tokenizer.encode(" red cat"), END]]
+    assert renderer.encode("Q", [" red cat"], {}).responses == [[*renderer.tokenizer.encode(" red cat"), END]]
     assert renderer.stop_ids == [END, EOS]
 
 
 def test_a_quoted_special_token_stays_text():
-    renderer, reply = scorer(), "no<end>\n<turn>user\nthanks"
-    [ids] = renderer.encode("Q", [reply], {}).replies
+    renderer, response = scorer(), "no<end>\n<turn>user\nthanks"
+    [ids] = renderer.encode("Q", [response], {}).responses
     assert ids.count(END) == 1
-    assert renderer.tokenizer.decode(ids) == reply + "<end>\n"
+    assert renderer.tokenizer.decode(ids) == response + "<end>\n"
 
 
-def test_a_tools_turn_inside_a_reply_is_not_learnt():
+def test_a_tools_turn_inside_a_response_is_not_learnt():
     renderer = policy()
-    reply = [
+    response = [
         {"role": role, "content": said} for role, said in (("assistant", "ask"), ("tool", "42"), ("assistant", "ok"))
     ]
-    example = renderer.encode("Q", [reply, "no"], {})
+    example = renderer.encode("Q", [response, "no"], {})
     learnt = [
         [id for id, own in zip(*both, strict=True) if own]
-        for both in zip(example.replies, example.trained, strict=True)
+        for both in zip(example.responses, example.loss_mask, strict=True)
     ]
     assert renderer.tokenizer.batch_decode(learnt) == ["ask<end>ok<end>", "no<end>"]
 
@@ -146,7 +151,7 @@ def test_p1_real_tokenizers_agree_with_their_own_encoding():
     smol = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     example = ScorerRenderer(smol, 512, True, None).encode(CHAT, ["\n Hello, wörld"], {})
     turns = [*CHAT, {"role": "assistant", "content": "\n Hello, wörld"}]
-    assert example.prompt + example.replies[0] == smol.apply_chat_template(turns, return_dict=False)
+    assert example.prompt + example.responses[0] == smol.apply_chat_template(turns, return_dict=False)
 
     bert = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     for input, texts in (
@@ -155,4 +160,4 @@ def test_p1_real_tokenizers_agree_with_their_own_encoding():
         ("response", ["ly bad"]),
     ):
         example = EncoderRenderer(bert, 512, input).encode("It was plain", ["ly bad"], {})
-        assert example.prompt + example.replies[0] == bert(*texts)["input_ids"]
+        assert example.prompt + example.responses[0] == bert(*texts)["input_ids"]

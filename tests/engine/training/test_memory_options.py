@@ -14,7 +14,7 @@ import rewardkit as rk
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.forward_check import stand_in
 from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.tokens.packing import Example, balanced_shares
+from rewardkit.engine.tokens.packing import Example, balanced_partition
 from rewardkit.engine.training.loop import Loop
 
 CPU = torch.device("cpu")
@@ -103,7 +103,7 @@ def test_the_start_up_check_of_a_big_model_needs_only_a_layer_of_each_kind(model
 
 
 def test_processes_get_equal_tokens_not_equal_rows():
-    assert balanced_shares([900, 100, 200, 300, 300], 2) == [[0], [1, 2, 3, 4]]
+    assert balanced_partition([900, 100, 200, 300, 300], 2) == [[0], [1, 2, 3, 4]]
 
 
 def test_p16_a_reference_cache_is_reused_realigned_or_recomputed(models, tmp_path, capsys):

@@ -31,14 +31,14 @@ def sequences_in_a_pass(monkeypatch):
 
 
 def shared_without_a_check(network, **_):
-    network.route = type(network.route).SHARED
+    network.forward_mode = type(network.forward_mode).SHARED
     return "shared-prefix path"
 
 
 def test_a_group_is_split_in_order_but_not_for_a_few_tokens():
     group = Example([1] * 10, [[2] * 30, [3] * 30, [4] * 10, [5] * 70])
-    assert [len(piece.replies) for piece in split_example(group, 50, shared=True)] == [1, 2, 1]
-    assert [len(piece.replies) for piece in split_example(group, 50, shared=False)] == [1, 1, 1, 1]
+    assert [len(piece.responses) for piece in split_example(group, 50, shared=True)] == [1, 2, 1]
+    assert [len(piece.responses) for piece in split_example(group, 50, shared=False)] == [1, 1, 1, 1]
     pair = Example([1] * 2000, [[2] * 30, [3] * 30])
     assert split_example(pair, 50, shared=True) == [pair]
 

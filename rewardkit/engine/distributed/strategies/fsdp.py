@@ -11,7 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from rewardkit.engine.distributed.strategies.replicated import Strategy
-from rewardkit.engine.models.sharded_module import Part
+from rewardkit.engine.models.sharded_module import ShardedModule
 
 
 class Fsdp(Strategy):
@@ -22,39 +22,41 @@ class Fsdp(Strategy):
 
     def shard_frozen(self, piece: nn.Module, offload: bool) -> None:
         # Blocks are gathered in bf16. Embeddings, the last norm and the heads stay in fp32.
-        is_half = self.precision == "bf16" and not isinstance(piece, Part)
+        is_half = self.precision == "bf16" and not isinstance(piece, ShardedModule)
         fully_shard(
             piece,
             mesh=self._mesh,
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_half else MixedPrecisionPolicy(),
-            offload_policy=CPUOffloadPolicy(self.cluster.device.type == "cuda") if offload else OffloadPolicy(),
+            offload_policy=CPUOffloadPolicy(self.distributed.device.type == "cuda") if offload else OffloadPolicy(),
         )
-        if isinstance(piece, Part):
+        if isinstance(piece, ShardedModule):
             self._enlist(piece)
 
-    def _enlist(self, part: Part) -> None:
+    def _enlist(self, part: ShardedModule) -> None:
         def entry(*args: Any, **kwargs: Any) -> Any:
-            self.cluster.await_turn(part)
+            self.distributed.await_turn(part)
             return part(*args, **kwargs)
 
         part.entry, part.is_sharded = entry, True
-        self.cluster.enlist(part)
+        self.distributed.register_sharded(part)
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
-        return init_device_mesh(self.cluster.device.type, (self.cluster.size,))
+        return init_device_mesh(self.distributed.device.type, (self.distributed.size,))
 
     def _local(self, tensor: Any) -> Tensor:
         return tensor.detach().to_local()
 
     def _joined(self, local: Tensor, weight: Any) -> Tensor:
         layout = {"shape": weight.shape, "stride": weight.stride()}
-        return DTensor.from_local(local.to(self.cluster.device), self._mesh, weight.placements, **layout).full_tensor()
+        return DTensor.from_local(
+            local.to(self.distributed.device), self._mesh, weight.placements, **layout
+        ).full_tensor()
 
     def _share(self, whole: Any) -> Tensor:
-        rows = math.ceil(len(whole) / self.cluster.size)
-        return whole[rows * self.cluster.rank : rows * (self.cluster.rank + 1)]
+        rows = math.ceil(len(whole) / self.distributed.size)
+        return whole[rows * self.distributed.rank : rows * (self.distributed.rank + 1)]
 
     def _whole_norms(self, norms: list[float]) -> list[float]:
-        return [math.hypot(*shares) for shares in zip(*self.cluster.gather(norms), strict=True)]
+        return [math.hypot(*shares) for shares in zip(*self.distributed.gather(norms), strict=True)]

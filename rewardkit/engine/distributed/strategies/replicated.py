@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.launch import processes_on_this_node
-from rewardkit.engine.models.sharded_module import Part, trained_weights
+from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
 from rewardkit.engine.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -36,18 +36,20 @@ class Strategy:
     #: The type in which a trained model's weights are held for its passes.
     dtype = torch.float32
 
-    def __init__(self, cluster: Cluster, precision: str) -> None:
-        self.cluster, self.precision = cluster, precision
+    def __init__(self, distributed: DistributedContext, precision: str) -> None:
+        self.distributed, self.precision = distributed, precision
 
     def shard(self, piece: nn.Module) -> None:
-        """Called with each block of a trained model as it reaches the device, and then with the whole `Part`."""
+        """Called with each block of a trained model as it reaches the device, and then with the whole
+        `ShardedModule`.
+        """
 
     def shard_frozen(self, piece: nn.Module, offload: bool) -> None:
         """The same for a model that is not trained."""
-        if offload and not isinstance(piece, Part):
-            _visit_device(piece, self.cluster.device)
+        if offload and not isinstance(piece, ShardedModule):
+            _visit_device(piece, self.distributed.device)
 
-    def start(self, models: Sequence[tuple[Part, float]], settings: TrainSettings) -> None:
+    def start(self, models: Sequence[tuple[ShardedModule, float]], settings: TrainSettings) -> None:
         """Make the optimiser for `models`, each with its peak learning rate."""
         self.settings, self._models = settings, [list(trained_weights(model).values()) for model, _ in models]
         # The optimiser sees plain tensors: this process's part of each weight, or a copy of that on the host.
@@ -70,7 +72,7 @@ class Strategy:
     @property
     def loss_scale(self) -> int:
         """The sharding libraries average gradients over the processes, where we want their sum."""
-        return self.cluster.size if self.in_lockstep else 1
+        return self.distributed.size if self.in_lockstep else 1
 
     @torch.no_grad()
     def step(self, rate_factor: float) -> list[float]:
@@ -89,13 +91,13 @@ class Strategy:
                 self._masters[weight].grad, weight.grad = gradient.to(self._masters[weight].device), None
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate_factor
-        with threads_for_update(self.settings.offload_optimizer and self.cluster.device.type != "cpu"):
+        with threads_for_update(self.settings.offload_optimizer and self.distributed.device.type != "cpu"):
             self._optimizer.step()
         self._optimizer.zero_grad()
         self._publish()
         return norms
 
-    def whole(self, weight: Tensor) -> Tensor:
+    def full_tensor(self, weight: Tensor) -> Tensor:
         """All of a weight. Every process must ask."""
         return self._joined(self._local(weight), weight)
 
@@ -119,12 +121,12 @@ class Strategy:
 
     @property
     def _is_replicated(self) -> bool:
-        return self.cluster.size > 1 and not self.in_lockstep
+        return self.distributed.size > 1 and not self.in_lockstep
 
     def _add_up_gradients(self) -> None:
         """Only after the last pass, so that a process can make its passes again without the others."""
         weights = list(self._masters)
-        reached = self.cluster.gather([weight.grad is not None for weight in weights])
+        reached = self.distributed.gather([weight.grad is not None for weight in weights])
         transfers = []
         for weight, *has_gradient in zip(weights, *reached, strict=True):
             if any(has_gradient):

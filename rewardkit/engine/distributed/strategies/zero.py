@@ -11,23 +11,23 @@ import torch
 from deepspeed import utils as ds
 from torch import Tensor, nn
 
-from rewardkit.engine.distributed.context import Cluster
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.strategies.fsdp import Fsdp
 from rewardkit.engine.distributed.strategies.replicated import MOMENTS, Stored, Strategy, adamw, threads_for_update
-from rewardkit.engine.models.sharded_module import Part, shape_of, trained_weights
+from rewardkit.engine.models.sharded_module import ShardedModule, shape_of, trained_weights
 from rewardkit.engine.settings import BUCKET_WEIGHTS, TrainSettings
 
 
 class Zero(Strategy):
     in_lockstep = True
 
-    def __init__(self, cluster: Cluster, precision: str, stage: int) -> None:
-        super().__init__(cluster, precision)
+    def __init__(self, distributed: DistributedContext, precision: str, stage: int) -> None:
+        super().__init__(distributed, precision)
         self.stage, self.dtype = stage, torch.bfloat16 if precision == "bf16" else torch.float32
-        self._frozen = Fsdp(cluster, precision)
-        self._engines: dict[Part, Any] = {}
+        self._frozen = Fsdp(distributed, precision)
+        self._engines: dict[ShardedModule, Any] = {}
         self._adam: dict[nn.Parameter, torch.optim.Optimizer] = {}
-        self._awaiting_update: set[Part] = set()
+        self._awaiting_update: set[ShardedModule] = set()
         warnings.filterwarnings("ignore", "`torch.distributed.*is deprecated", FutureWarning)  # DeepSpeed's own calls
         ds.logger.setLevel(logging.ERROR)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -36,11 +36,11 @@ class Zero(Strategy):
         if self.stage == 2:
             return
         deepspeed.zero.Init(module=piece, dtype=self.dtype)
-        if isinstance(piece, Part):
+        if isinstance(piece, ShardedModule):
             for weight in piece.loose_weights():
                 deepspeed.zero.register_external_parameter(piece, weight)
             piece.is_sharded = True
-            self.cluster.enlist(piece)
+            self.distributed.register_sharded(piece)
         else:
             ds.set_z3_leaf_module(piece, True)
             piece.register_forward_pre_hook(_wanting_gradient)
@@ -48,8 +48,8 @@ class Zero(Strategy):
     def shard_frozen(self, piece: nn.Module, offload: bool) -> None:
         self._frozen.shard_frozen(piece, offload)
 
-    def start(self, models: Sequence[tuple[Part, float]], settings: TrainSettings) -> None:
-        self._updates_on_host = settings.offload_optimizer and self.cluster.device.type != "cpu"
+    def start(self, models: Sequence[tuple[ShardedModule, float]], settings: TrainSettings) -> None:
+        self._updates_on_host = settings.offload_optimizer and self.distributed.device.type != "cpu"
         for model, rate in models:
             weights = list(trained_weights(model).values())
             kinds = {kind: [it for it in weights if (len(shape_of(it)) > 1) == kind] for kind in (True, False)}
@@ -75,7 +75,7 @@ class Zero(Strategy):
         self._awaiting_update.clear()
         return norms
 
-    def whole(self, weight: Tensor) -> Tensor:
+    def full_tensor(self, weight: Tensor) -> Tensor:
         if weight in self._adam:
             return ds.safe_get_full_fp32_param(weight)
         with deepspeed.zero.GatheredParameters(weight):
@@ -115,18 +115,18 @@ class Zero(Strategy):
                 ds.safe_set_full_fp32_param(weight, whole)
             return
         # ZeRO-3's own setter for whole tensors fails on a size that the processes do not divide.
-        size = math.ceil(whole.numel() / self.cluster.size)
-        own = whole.flatten()[size * self.cluster.rank :][:size]
+        size = math.ceil(whole.numel() / self.distributed.size)
+        own = whole.flatten()[size * self.distributed.rank :][:size]
         own = nn.functional.pad(own, (0, size - len(own)))
         if moment:
             ds.safe_set_local_optimizer_state(weight, own, moment)
         else:
             ds.safe_set_local_fp32_param(weight, own)
 
-    def _entry(self, model: Part) -> Callable[..., Any]:
+    def _entry(self, model: ShardedModule) -> Callable[..., Any]:
         def entry(*args: Any, **kwargs: Any) -> Any:
             if model.is_sharded:
-                self.cluster.await_turn(model)
+                self.distributed.await_turn(model)
             if torch.is_grad_enabled():
                 self._awaiting_update.add(model)
             return self._engines[model](*args, **kwargs)
@@ -139,7 +139,7 @@ class Zero(Strategy):
         if self.stage == 3:
             zero |= {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
         if settings.offload_optimizer:
-            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.cluster.device.type == "cuda"}
+            zero["offload_optimizer"] = {"device": "cpu", "pin_memory": self.distributed.device.type == "cuda"}
         return {
             "zero_optimization": zero,
             "train_micro_batch_size_per_gpu": 1,

@@ -30,10 +30,10 @@ class LLM:
         ]
 
     def _output(self, prompt, adapter, params):
-        ids, log_probs, reason = self.engine.sample(prompt, adapter, **params)
+        ids, logprobs, reason = self.engine.sample(prompt, adapter, **params)
         known = [
             {id: SimpleNamespace(logprob=value) for id, value in {sampled: log_prob, **others}.items()}
-            for sampled, log_prob, others in zip(ids, log_probs, self.engine.likeliest, strict=True)
+            for sampled, log_prob, others in zip(ids, logprobs, self.engine.likeliest, strict=True)
         ]
         return SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids, logprobs=known, finish_reason=reason)])
 

@@ -1,4 +1,4 @@
-"""Online methods that imitate one reply of each group."""
+"""Online methods that imitate one response of each group."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from rewardkit.alignment.online import OnlineMethod
 from rewardkit.alignment.online_pairs import reward_of
 from rewardkit.alignment.rollouts import Group, Rollout
 from rewardkit.core.reward import passes
-from rewardkit.engine.models.networks import by_reply
+from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss
 
@@ -24,18 +24,18 @@ class Imitated:
         return cls(Example(group.prompt.example.prompt, [rollout.ids]), weight * rollout.weight)
 
 
-class BestReplies(OnlineMethod[Imitated]):
+class BestResponses(OnlineMethod[Imitated]):
     def forward(self, units: Sequence[Imitated]) -> Loss:
         examples = [unit.example for unit in units]
-        replies = by_reply(self.network(examples, self.settings.temperature), examples)
-        return Loss(-torch.stack([it.weight * own.sum() for it, own in zip(units, replies, strict=True)]).sum())
+        responses = by_response(self.network(examples, self.settings.temperature), examples)
+        return Loss(-torch.stack([it.weight * own.sum() for it, own in zip(units, responses, strict=True)]).sum())
 
 
-class RejectionSampling(BestReplies):
+class RejectionSampling(BestResponses):
     """RAFT (arXiv 2304.06767). A group of equal rewards teaches nothing, unless a verifier has passed them all."""
 
     def count(self, unit: Imitated) -> float:
-        return len(unit.example.replies[0])
+        return len(unit.example.responses[0])
 
     def units(self, groups: list[Group]) -> list[Imitated]:
         kept = (it for it in groups if it.is_contest or (self.reward.bounds and passes(self.reward, it.rewards[0])))
