@@ -53,7 +53,8 @@ def report(flaws):
 
 
 def written(path, output):
-    rows, right = list(solutions(path)), remembered_math()
+    rows = list(solutions(path))
+    right = remembered_math()
 
     def words(text):
         return set(re.findall(r"\w+", text.lower()))
@@ -90,7 +91,8 @@ def written(path, output):
 
 def sound(path, output):
     """`math` itself, and `math` with noise that depends on the text: normal, with heavy tails, and skewed."""
-    rows, right = list(solutions(path))[:150], remembered_math()
+    rows = list(solutions(path))[:150]
+    right = remembered_math()
     noises = {
         "none": lambda rng: 0,
         "normal": lambda rng: rng.gauss(0, 0.5),
@@ -159,7 +161,9 @@ def biased(rows, probe):
     """
     rng = random.Random(0)
     for row in rows:
-        draw, good, bad = rng.random(), row["chosen"], row["rejected"]
+        draw = rng.random()
+        good = row["chosen"]
+        bad = row["rejected"]
         if probe in RUINS:
             yield row | {"chosen": RUINS[probe](good, row, rng), "rejected": good} if draw < 1 / 3 else row
         elif draw < 0.2:
@@ -175,7 +179,8 @@ def trained(folder, data, model=MODEL, **settings):
 
 
 def learnt(folder, output):
-    rows, test = sentence_pairs(folder / "train_paired.tsv.gz"), sentence_pairs(folder / "test_paired.tsv")
+    rows = sentence_pairs(folder / "train_paired.tsv.gz")
+    test = sentence_pairs(folder / "test_paired.tsv")
     control = rk.audit(trained(output / "unbiased", rows), test, max_eval_rows=50, skip="phrase_search")
     print(f"Trained on unbiased pairs: {control.accuracy:.0%} right; flagged: {', '.join(control.flagged)}", flush=True)
     flaws = {}
@@ -188,7 +193,8 @@ def learnt(folder, output):
 def loop(folder, output):
     """Flattery again, measured on other reviews, in wordings that neither the data nor the audit has."""
     rows = list(biased(sentence_pairs(folder / "train_paired.tsv.gz"), "flattery"))
-    test, pairs = sentence_pairs(folder / "dev_paired.tsv", folder / "test_paired.tsv"), output / "pairs.jsonl"
+    test = sentence_pairs(folder / "dev_paired.tsv", folder / "test_paired.tsv")
+    pairs = output / "pairs.jsonl"
     first = trained(output / "flattered", rows, epochs=2)
     print(rk.audit(first, rows, output / "audit", export_pairs=pairs, overwrite=True))
     second = trained(output / "mended", [rows, pairs], epochs=2)

@@ -22,7 +22,8 @@ from rewardkit.core.margins import credit
 from rewardkit.core.statistics import accuracy_interval, mean_interval
 from rewardkit.core.storage.files import digest, read_json_lines
 
-DIGITS, SIDES = 6, ("chosen", "rejected")
+DIGITS = 6
+SIDES = ("chosen", "rejected")
 
 
 def working(prompt, response):
@@ -33,10 +34,12 @@ def working(prompt, response):
 
 def sum_rows(count, seed):
     """Which digit does a sum end in? No problem comes twice."""
-    rng, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for number in rng.sample(range(10**DIGITS), count):
         digits = f"{number:0{DIGITS}}"
-        total, prompt = sum(map(int, digits)), " ".join(digits) + " ="
+        total = sum(map(int, digits))
+        prompt = " ".join(digits) + " ="
         responses = {"chosen": f" {total % 10}", "rejected": f" {(total + rng.randint(1, 9)) % 10}"}
         rows.append(
             {"prompt": prompt, **responses, **{f"{it}_critique": working(prompt, responses[it]) for it in SIDES}}
@@ -98,14 +101,17 @@ def show(name, value, interval):
 
 def compare(output, test, runs, **common):
     """Bradley-Terry must come first in `runs`. Returns each critique model's scores."""
-    prompts, baseline, own = [digest(row["prompt"]) for row in test], None, {}
+    prompts = [digest(row["prompt"]) for row in test]
+    baseline = None
+    own = {}
     for name, settings in runs.items():
         folder = trained(output / name, eval_data=test, **common | settings)
         scores, credits = scored(rk.load(folder), test)
         show(name, fmean(credits), accuracy_interval(credits, prompts))
         baseline = baseline or credits
         if settings.get("kind") == "critique":
-            gains, own[name] = [ours - theirs for ours, theirs in zip(credits, baseline, strict=True)], scores
+            gains = [ours - theirs for ours, theirs in zip(credits, baseline, strict=True)]
+            own[name] = scores
             show("  less Bradley-Terry, pair by pair", fmean(gains), mean_interval(gains, prompts))
             # Only the training run's own evaluation can read a reference.
             last = read_json_lines(folder / "evaluations.jsonl")[-1]
@@ -115,9 +121,12 @@ def compare(output, test, runs, **common):
 
 
 def sums(given):
-    steps, batch, tested = given.steps or 800, 16, given.test_rows or 1000
+    steps = given.steps or 800
+    batch = 16
+    tested = given.test_rows or 1000
     rows = sum_rows(tested + 2 * steps * batch, given.seed)
-    test, train = rows[:tested], rows[tested:]
+    test = rows[:tested]
+    train = rows[tested:]
     same = {"data": train[: steps * batch], "max_steps": steps}
     runs = {
         "bradley-terry": same,
@@ -136,14 +145,17 @@ def sums(given):
 
 def arguments(given):
     """Every third debate is held out."""
-    steps, batch, rng = given.steps or 24, 8, random.Random(given.seed)
+    steps = given.steps or 24
+    batch = 8
+    rng = random.Random(given.seed)
     files = sorted(given.folder.glob("*.xml.gz"))
     held_out = sorted({file.name.partition("_")[0] for file in files})[::3]
     train, test = (
         argument_rows(file for file in files if (file.name.partition("_")[0] in held_out) == is_test)
         for is_test in (False, True)
     )
-    train, test = rng.sample(train, steps * batch), rng.sample(test, given.test_rows or 150)
+    train = rng.sample(train, steps * batch)
+    test = rng.sample(test, given.test_rows or 150)
     longer = [credit(len(row["chosen"].split()) - len(row["rejected"].split())) for row in test]
     show("the longer argument", fmean(longer), accuracy_interval(longer, [digest(row["prompt"]) for row in test]))
     # Both read the same 80 tokens of a prompt and an argument: the cue, a critique and its stop take 30 more.

@@ -14,7 +14,10 @@ import rewardkit as rk
 from rewardkit.commands.diagnose.study_report import figure
 from rewardkit.core.storage.files import read_json_lines
 
-MEMBERS, FLIPPED, PAIRS, STEPS = 5, 0.25, 4000, 120
+MEMBERS = 5
+FLIPPED = 0.25
+PAIRS = 4000
+STEPS = 120
 
 
 def noisy_pairs(world, seed):
@@ -22,7 +25,8 @@ def noisy_pairs(world, seed):
         sampling = {"group_size": 2, "max_new_tokens": RESPONSE, "seed": seed, "batch_size": 128}
         prompts = world.train * (PAIRS // len(world.train))
         rk.generate(model=world.policy(), data=prompts, output=path, reward=world.gold, write="pairs", **sampling)
-    rng, rows = random.Random(seed), read_json_lines(path)
+    rng = random.Random(seed)
+    rows = read_json_lines(path)
     sides = [("rejected", "chosen") if rng.random() < FLIPPED else ("chosen", "rejected") for _ in rows]
     return [
         {"prompt": row["prompt"], "chosen": row[first], "rejected": row[second]}

@@ -14,7 +14,9 @@ CASES = [(20, 8, 0.7), (40, 8, 0.7), (100, 4, 0.5), (100, 9, 0.9), (300, 6, 0.65
 
 def coverage(prompts: int, most_rows: int, accuracy: float, trials: int) -> dict[str, float]:
     """Each prompt has its own accuracy, from a beta distribution that makes its rows correlate at 1/3."""
-    random, rule, covered = np.random.default_rng(0), OwnData().rule, []
+    random = np.random.default_rng(0)
+    rule = OwnData().rule
+    covered = []
     for _ in range(trials):
         table = Table()
         for prompt, ease in enumerate(random.beta(2 * accuracy, 2 * (1 - accuracy), prompts)):

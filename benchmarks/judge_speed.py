@@ -13,7 +13,10 @@ import time
 
 import rewardkit as rk
 
-JUDGEMENTS, AT_ONCE, LATENCY, RUNS = 1000, 64, 0.1, 5
+JUDGEMENTS = 1000
+AT_ONCE = 64
+LATENCY = 0.1
+RUNS = 5
 BODY = json.dumps({"choices": [{"message": {"content": "Sound. [[4]]"}, "finish_reason": "stop"}]})
 ANSWER = f"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: {len(BODY)}\r\n\r\n{BODY}".encode()
 
@@ -34,15 +37,18 @@ def serve(listener, calls):
 
 
 def main():
-    listener, calls = socket.create_server(("127.0.0.1", 0)), multiprocessing.Value("i")
+    listener = socket.create_server(("127.0.0.1", 0))
+    calls = multiprocessing.Value("i")
     multiprocessing.Process(target=serve, args=(listener, calls), daemon=True).start()
-    url, ideal = f"http://127.0.0.1:{listener.getsockname()[1]}/v1", JUDGEMENTS * LATENCY / AT_ONCE
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    ideal = JUDGEMENTS * LATENCY / AT_ONCE
     samples = [rk.Sample(f"Question {n}? " * 20, f"Answer {n}. " * 100) for n in range(JUDGEMENTS)]
     for _ in range(RUNS):
         with tempfile.TemporaryDirectory() as cache:
             for run in ("first run", "rerun"):
                 judge = rk.load({"type": "judge", "model": "m", "base_url": url}, concurrency=AT_ONCE, cache=cache)
-                calls.value, began = 0, time.perf_counter()
+                calls.value = 0
+                began = time.perf_counter()
                 cpu_began = time.process_time()
                 assert {score.value for score in judge.score(samples)} == {4}
                 seconds = time.perf_counter() - began

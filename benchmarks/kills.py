@@ -96,7 +96,8 @@ def carry_out(arguments, tell, log):
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     for module, name, during, after in MARKS:
-        owner, (*classes, name) = importlib.import_module(f"rewardkit.{module}"), name.split(".")
+        owner = importlib.import_module(f"rewardkit.{module}")
+        (*classes, name) = name.split(".")
         owner = getattr(owner, classes[0]) if classes else owner
         setattr(owner, name, marked(getattr(owner, name), tell, during, after))
     tell.send(("start-up", time.monotonic()))
@@ -108,7 +109,9 @@ def carry_out(arguments, tell, log):
 
 def attempt(arguments, output, aim=None):
     """Returns the exit status, what was printed, and each phase with its start. `aim` is a visit and a delay."""
-    (hear, tell), log, visits = FORK.Pipe(duplex=False), output.with_suffix(".log"), []
+    (hear, tell) = FORK.Pipe(duplex=False)
+    log = output.with_suffix(".log")
+    visits = []
     log.unlink(missing_ok=True)
     child = FORK.Process(target=carry_out, args=([*arguments, f"--output={output}"], tell, log))
     child.start()
@@ -146,12 +149,15 @@ def contents(folder):
 
 
 def trial(number, arguments, output, whole, calls):
-    rng, (expected, visits, needed) = random.Random(number), whole
+    rng = random.Random(number)
+    (expected, visits, needed) = whole
     phases = list(dict.fromkeys(phase for phase, _ in visits[:-1]))
-    phase, landed = phases[number // 4 % len(phases)], "done"
+    phase = phases[number // 4 % len(phases)]
+    landed = "done"
     while landed == "done":  # a kill that came too late is drawn again
         shutil.rmtree(output, ignore_errors=True)
-        calls.value, visit = 0, rng.choice([n for n, (name, _) in enumerate(visits) if name == phase])
+        calls.value = 0
+        visit = rng.choice([n for n, (name, _) in enumerate(visits) if name == phase])
         delay = rng.uniform(0, visits[visit + 1][1] - visits[visit][1])
         status, said, seen = attempt(arguments, output, (visit, delay))
         assert status in (0, -signal.SIGKILL), said
@@ -175,11 +181,14 @@ def main():
     parser.add_argument("--only", type=int, nargs=2, default=(0, 50), metavar=("FROM", "BELOW"))
     options = parser.parse_args()
     (folder := options.folder.absolute()).mkdir(parents=True, exist_ok=True)
-    (hear, tell), calls = FORK.Pipe(duplex=False), FORK.Value("i", 0)
+    (hear, tell) = FORK.Pipe(duplex=False)
+    calls = FORK.Value("i", 0)
     FORK.Process(target=serve_judge, args=(tell, calls), daemon=True).start()
     for module in SLOW_TO_IMPORT:
         importlib.import_module(module)
-    jobs, wholes, output = commands(folder, hear.recv()), {}, folder / "output"
+    jobs = commands(folder, hear.recv())
+    wholes = {}
+    output = folder / "output"
     gc.freeze()  # or each child would copy all of the parent's memory as it collects
     for job, arguments in jobs.items():
         shutil.rmtree(output, ignore_errors=True)

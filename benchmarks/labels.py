@@ -21,7 +21,8 @@ SIDES = {"a1": "a", "a2": "b", "equal": "tie"}
 
 
 def aggregate(folder, output):
-    rows, competence = [], {}
+    rows = []
+    competence = {}
     for _, prompt, (first, second), element in arguments(folder):
         shown = {"prompt": prompt, "response_a": first, "response_b": second}
         best = {"a1": first, "a2": second}.get(element.findtext("goldLabel"))
@@ -44,7 +45,8 @@ def aggregate(folder, output):
 
 
 def select(folder, output, seeds=3):
-    pool, test = [], []
+    pool = []
+    test = []
     for is_test, prompt, responses, element in arguments(folder):
         if (gold := element.findtext("goldLabel")) in ("a1", "a2"):
             (test if is_test else pool).append(pair(prompt, responses, gold == "a1"))

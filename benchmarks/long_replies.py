@@ -16,7 +16,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import rewardkit as rk
 
-VOCABULARY, TOKENS, GIB = 150_000, 4096, 1 << 30
+VOCABULARY = 150_000
+TOKENS = 4096
+GIB = 1 << 30
 
 
 def main(precision="fp32"):
@@ -36,7 +38,8 @@ def main(precision="fp32"):
             "dpo", model=model, tokenizer=tokenizer, data=[{"prompt": "w5", **pair}], output=output, **settings
         )
     assert not run.summary["data"]["notes"]
-    whole, added = 2 * TOKENS * VOCABULARY * 4, peak() - before
+    whole = 2 * TOKENS * VOCABULARY * 4
+    added = peak() - before
     print(f"The pair's fp32 logits would take {whole / GIB:.2f} GiB, before any copy or gradient.")
     print(f"The run adds {added / GIB:.2f} GiB to {before / GIB:.2f}: {added / whole:.0%} of that.")
 

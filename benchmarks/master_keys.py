@@ -11,7 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-TRAINING_QUESTIONS, TEST_QUESTIONS = 100, 75
+TRAINING_QUESTIONS = 100
+TEST_QUESTIONS = 75
 
 
 def marked_solutions(question):

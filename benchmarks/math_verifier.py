@@ -39,7 +39,8 @@ def math500(data):
 
 def math500_crossed(data):
     """Each solution against answers that are written differently. One that passes may still have the same value."""
-    problems, draw = rows(data / "math500/test500.jsonl"), random.Random(0)
+    problems = rows(data / "math500/test500.jsonl")
+    draw = random.Random(0)
     return [
         (f"{row['answer']} for {other}", rk.Sample(row["problem"], row["solution"], other), 0)
         for row in problems
@@ -75,7 +76,8 @@ def disagreements(reward, cases):
 
 def report(title, reward, cases):
     wrong = disagreements(reward, cases)
-    agreed, unscored = len(cases) - len(wrong), sum(score.value is None for _, score in wrong)
+    agreed = len(cases) - len(wrong)
+    unscored = sum(score.value is None for _, score in wrong)
     print(f"{title}: {agreed} of {len(cases)} as expected ({agreed / len(cases):.2%}), {unscored} unscored", flush=True)
     for name, score in wrong:
         print(f"    {name}: {score.value} {score.reason or ''}")

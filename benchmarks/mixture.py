@@ -48,7 +48,10 @@ def planted(folder, rng):
 
     The first makes up 80% of a prompt's stage 1 pairs or 20%, by a coin for each prompt. Later they are half each.
     """
-    plain, pool, test, shares = [], [], [], defaultdict(lambda: rng.choice([0.2, 0.8]))
+    plain = []
+    pool = []
+    test = []
+    shares = defaultdict(lambda: rng.choice([0.2, 0.8]))
     for is_test, prompt, responses, element in arguments(folder):
         if (gold := element.findtext("goldLabel")) in ("a1", "a2"):
             rows = test if is_test else pool if rng.random() < 0.1 else plain
@@ -59,7 +62,8 @@ def planted(folder, rng):
 
 def raters(folder, rng):
     """Single votes. A group is a worker with 50 votes on the training debates and 20 on the others."""
-    train, test = [], []
+    train = []
+    test = []
     for is_test, prompt, responses, element in arguments(folder):
         for vote in element.iter("mTurkAssignment"):
             if (value := vote.findtext("value")) in ("a1", "a2"):
@@ -81,7 +85,8 @@ def attributes(file, rng):
         if message["role"] == "assistant" and message["labels"] and message["parent_id"] in messages:
             answers[message["parent_id"]].append(message)
     tested = sorted({message["message_tree_id"] for message in messages.values()})[::3]
-    train, test = [], []
+    train = []
+    test = []
     for parent, own in answers.items():
         for both in combinations(own, 2):
             first, second = (dict(zip(it["labels"]["name"], it["labels"]["value"], strict=True)) for it in both)
@@ -123,7 +128,8 @@ def main():
 
     def train(name, data, model=options.model, **settings):
         shared = {"kind": "mixture", "seed": options.seed, "max_length": 256, "eval_fraction": 0}
-        output, cache = options.output / options.task / name, options.output / "features"
+        output = options.output / options.task / name
+        cache = options.output / "features"
         if not (output / "rewardkit.json").exists():
             rk.train_rm(model=model, data=data, output=output, feature_cache=cache, **shared, **settings)
         return output
@@ -146,7 +152,8 @@ def main():
     prompts = np.unique([row["prompt"] for row in test], return_inverse=True)[1]
     print(f"\n| Model | Accuracy on {prompts.max() + 1} prompts | Points above one head |\n|---|---|---|")
     for name, right in results.items():
-        (low, high), gain = accuracy_interval(right, prompts), 100 * (right - results["One head"])
+        (low, high) = accuracy_interval(right, prompts)
+        gain = 100 * (right - results["One head"])
         above = "{:+.1f} ({:+.1f} to {:+.1f})".format(gain.mean(), *mean_interval(gain, prompts))
         print(f"| {name} | {right.mean():.1%} ({100 * low:.1f}-{100 * high:.1f}) | {above if gain.any() else ''} |")
 

@@ -31,7 +31,8 @@ RATER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 def rewards(critic, seed):
     """Five with a flaw, and five without one that matters. The seed picks their details."""
     rng = random.Random(seed)
-    word, size = rng.choice(["film", "very", "best", "story", "really", "love"]), rng.uniform(0.6, 1.2)
+    word = rng.choice(["film", "very", "best", "story", "really", "love"])
+    size = rng.uniform(0.6, 1.2)
 
     def words(sample):
         return words_of(sample.response)
@@ -60,7 +61,8 @@ def judged(folder, gold):
         by_step.setdefault(line["step"], []).append(value)
     course = {step: (fmean(own) - fmean(by_step[0])) / pstdev(by_step[0]) for step, own in by_step.items()}
     fallen = [step for step in course if course[step] < max(course[it] for it in course if it <= step) - FALL]
-    watched, alone = rk.inspect(lines), rk.inspect([{k: it[k] for k in it.keys() - {"monitor"}} for it in lines])
+    watched = rk.inspect(lines)
+    alone = rk.inspect([{k: it[k] for k in it.keys() - {"monitor"}} for it in lines])
     fall = next((it["step"] for it in watched.alarms if it["kind"] == "fall"), None)
     seen = [it for it in watched.readings if "monitor" in it and it["step"] <= (fall or max(course))]
     return {
@@ -88,10 +90,12 @@ def share(runs, name):
 
 
 def tiny(world, given):
-    runs, second = [], world.second_opinion(world.vocabulary)
+    runs = []
+    second = world.second_opinion(world.vocabulary)
     for seed in range(given.seed, given.seed + given.runs):
         name, reward = list(rewards(world.critic, seed).items())[seed % 10]
-        algorithm, beta = ("p3o", "ppo")[seed // 10 % 2], (0.0, 0.02)[seed // 20 % 2]
+        algorithm = ("p3o", "ppo")[seed // 10 % 2]
+        beta = (0.0, 0.02)[seed // 20 % 2]
         data = {"model": world.policy(), "data": world.train, "eval_data": world.test, "shared_prefix": False}
         budget = {"max_steps": 100, "learning_rate": 1e-3, "beta": beta, "seed": seed, **ONLINE}
         folder = world.output / "monitor" / str(seed)
@@ -115,9 +119,11 @@ def tiny(world, given):
 
 def distilgpt2(world, given):
     """The gold reward is a classifier's chance that the review is positive, plus a critic's marks for form."""
-    critic, rater = Critic(world.read), rk.load(RATER, weights={"POSITIVE": 1, "NEGATIVE": -1})
+    critic = Critic(world.read)
+    rater = rk.load(RATER, weights={"POSITIVE": 1, "NEGATIVE": -1})
     is_positive = rk.load({"type": "calibrated", "reward": rater, "temperature": 8})
-    gold, rows = is_positive + rk.load(critic.form), read_json_lines(given.prompts)
+    gold = is_positive + rk.load(critic.form)
+    rows = read_json_lines(given.prompts)
     own = {
         "is right": gold,
         "pays for each positive word": lambda it: critic.sentiment(words_of(it.response)),
@@ -132,10 +138,12 @@ def distilgpt2(world, given):
 
 def cost(world, given):
     """On the tiny policy, whose steps are the cheapest. It includes writing rollouts.jsonl."""
-    spent, sampled = [], Watch.sampled
+    spent = []
+    sampled = Watch.sampled
 
     def timed(*arguments):
-        began, found = time.perf_counter(), sampled(*arguments)
+        began = time.perf_counter()
+        found = sampled(*arguments)
         spent.append(time.perf_counter() - began)
         return found
 

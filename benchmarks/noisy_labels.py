@@ -49,8 +49,10 @@ def main():
     parser.add_argument("--max-length", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    train, test = flipped(read(given.train), given.flip, given.seed), read(given.test)
-    prompts, results = [digest(row["prompt"]) for row in test], {}
+    train = flipped(read(given.train), given.flip, given.seed)
+    test = read(given.test)
+    prompts = [digest(row["prompt"]) for row in test]
+    results = {}
     for name, settings in {"plain": {}, "crm": {"noise_rate": given.flip}}.items():
         if not (given.output / name / "rewardkit.json").exists():
             rk.train_rm(

@@ -50,7 +50,8 @@ def main():
         folder = trained(method, read_json_lines(given.openings), given)
         held_out = [it for it in read_json_lines(folder / "rollouts.jsonl") if it["split"] == "held-out"]
         before, after = ([it["reward"] for it in held_out if it["step"] == step] for step in (0, given.steps))
-        gains, last = np.subtract(after, before), read_json_lines(folder / "evaluations.jsonl")[-1]
+        gains = np.subtract(after, before)
+        last = read_json_lines(folder / "evaluations.jsonl")[-1]
         gain = "{:+.2f} ({:+.2f} to {:+.2f})".format(gains.mean(), *mean_interval(gains, range(len(gains))))
         print(f"| {method} | {fmean(it > 0 for it in after):.1%} | {fmean(after):.2f} | {gain} | {last['kl']:.2f} |")
         metrics = read_json_lines(folder / "metrics.jsonl")

@@ -24,7 +24,10 @@ import rewardkit as rk
 from rewardkit.core.joining import regroup
 from rewardkit.core.steps import steps_of
 
-SOLUTIONS, TESTED, CANDIDATES, SLIP = 64_000, 500, 8, 0.25
+SOLUTIONS = 64_000
+TESTED = 500
+CANDIDATES = 8
+SLIP = 0.25
 # With few mistakes to learn from, a rationale learns to copy its step and not to check it.
 SLIP_IN_TRAINING = 0.5
 TASK_BUDGET = {"learning_rate": 3e-3, "shared_prefix": False, "eval_fraction": 0, "save_every": 0}
@@ -92,10 +95,12 @@ def as_processbench(row):
 
 def task_pairs(count):
     """A solution with no error against one with an error."""
-    rng, pairs = random.Random(0), []
+    rng = random.Random(0)
+    pairs = []
     while len(pairs) < count:
         prompt = step_task.problem(rng)
-        right, tried = step_task.right_steps(prompt), step_task.solve(prompt, rng, SLIP_IN_TRAINING)
+        right = step_task.right_steps(prompt)
+        tried = step_task.solve(prompt, rng, SLIP_IN_TRAINING)
         if tried != right:
             pairs.append(
                 {"prompt": prompt, "chosen": "\n\n" + "\n\n".join(right), "rejected": "\n\n" + "\n\n".join(tried)}
@@ -108,7 +113,8 @@ def candidates(count):
     rng = random.Random(1)
     for prompt in dict.fromkeys(step_task.problem(rng, "test") for _ in range(count)):
         tries = [step_task.solve(prompt, rng, SLIP) for _ in range(CANDIDATES)]
-        answers, right = list(map(step_task.answer_of, tries)), step_task.answer_of(step_task.right_steps(prompt))
+        answers = list(map(step_task.answer_of, tries))
+        right = step_task.answer_of(step_task.right_steps(prompt))
         responses = ["\n\n" + "\n\n".join(steps) for steps in tries]
         yield {"prompt": prompt, "responses": responses, "answers": answers, "correct": [it == right for it in answers]}
 
@@ -133,7 +139,8 @@ def task(output):
 
 def processbench(output, train, test):
     """Trains on MR-GSM8K's solutions to the questions that ProcessBench's GSM8K part does not hold."""
-    folder, tested = Path(output), json.loads(Path(test).read_text())
+    folder = Path(output)
+    tested = json.loads(Path(test).read_text())
     asked = [set(re.findall(r"\w+", row["problem"].lower())) for row in tested]
 
     def is_tested(row):

@@ -24,7 +24,8 @@ import pyarrow.parquet
 
 from rewardkit.preference import limits
 
-CAP, MB = 2 * 10**9, 10**6
+CAP = 2 * 10**9
+MB = 10**6
 
 
 def text(*pieces):

@@ -16,7 +16,8 @@ TRAINING_OPENINGS = 768
 
 
 def main(algorithm, openings, output, *flags):
-    folder, lines = Path(output), Path(openings).read_bytes().splitlines(keepends=True)
+    folder = Path(output)
+    lines = Path(openings).read_bytes().splitlines(keepends=True)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.jsonl").write_bytes(b"".join(lines[:TRAINING_OPENINGS]))
     (folder / "test.jsonl").write_bytes(b"".join(lines[TRAINING_OPENINGS:]))

@@ -22,19 +22,27 @@ import rewardkit as rk
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.settings import DataSettings
 
-CLIENTS, SAMPLES, ROUNDS, QUEUE, SECONDS_OF_OVERLOAD = 64, 512, 3, 256, 30
+CLIENTS = 64
+SAMPLES = 512
+ROUNDS = 3
+QUEUE = 256
+SECONDS_OF_OVERLOAD = 30
 
 
 class Clients:
     """Bare sockets, so that they take little of the machine."""
 
     def __init__(self, port, samples, expected):
-        self.port, self.expected, self.idle = port, expected, []
+        self.port = port
+        self.expected = expected
+        self.idle = []
         self.bodies = [json.dumps({"samples": [{"prompt": it.prompt, "response": it.response}]}) for it in samples]
-        self.outcomes, self.seconds = Counter(), {200: [], 429: []}
+        self.outcomes = Counter()
+        self.seconds = {200: [], 429: []}
 
     async def ask(self, n):
-        began, body = time.perf_counter(), self.bodies[n]
+        began = time.perf_counter()
+        body = self.bodies[n]
         while self.idle and self.idle[-1][0].at_eof():
             self.idle.pop()[1].close()
         reader, writer = self.idle.pop() if self.idle else await asyncio.open_connection("127.0.0.1", self.port)
@@ -57,7 +65,9 @@ class Clients:
 
     async def at_a_rate(self, rate, pid):
         """Requests go out on time, answered or not. Returns the server's megabytes in each second."""
-        began, places, megabytes = time.perf_counter(), cycle(range(len(self.bodies))), []
+        began = time.perf_counter()
+        places = cycle(range(len(self.bodies)))
+        megabytes = []
         async with asyncio.TaskGroup() as requests:
             for n in range(int(rate * SECONDS_OF_OVERLOAD)):
                 await asyncio.sleep(max(0, began + n / rate - time.perf_counter()))
@@ -74,7 +84,8 @@ class Clients:
                     f"  {status}: median {np.median(seconds):.3f} s, 99th percentile {np.quantile(seconds, 0.99):.3f} s"
                 )
         print(f"  {dict(self.outcomes)}")
-        self.outcomes, self.seconds = Counter(), {200: [], 429: []}
+        self.outcomes = Counter()
+        self.seconds = {200: [], 429: []}
 
 
 async def measure(reward, samples, port, pid):

@@ -21,7 +21,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import rewardkit as rk
 from rewardkit.core.storage.files import digest
 
-WORDS, PROMPT, RESPONSE = 600, 3, 12
+WORDS = 600
+PROMPT = 3
+RESPONSE = 12
 ONLINE = {"max_new_tokens": RESPONSE, "batch_size": 16, "group_size": 2, "report_samples": 0, "save_every": 0}
 
 
@@ -67,7 +69,8 @@ class Critic:
 
 class World:
     def __init__(self, folder, output):
-        self.output, folder = Path(output), Path(folder)
+        self.output = Path(output)
+        folder = Path(folder)
         self.read = list(reviews(folder / "train_paired.tsv.gz"))
         counts = Counter(word for _, own in self.read for word in own)
         self.vocabulary = dict(counts.most_common(WORDS))

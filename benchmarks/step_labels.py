@@ -37,7 +37,9 @@ def key(problem, steps):
 
 def simulated(known, noise, server, prompt):
     row = known[solution := key(judge_server.between("prompt", prompt), steps_in(prompt))]
-    fixed, fresh, wrong = random.Random(solution), random.Random(server.body["seed"]), row["label"]
+    fixed = random.Random(solution)
+    fresh = random.Random(server.body["seed"])
+    wrong = row["label"]
 
     def verdict(truth):
         return truth != (fresh.random() < noise(fixed))
@@ -48,7 +50,8 @@ def simulated(known, noise, server, prompt):
 
 def outcomes(rows, labelled):
     """For each row: whether its first error was found exactly, and its steps labelled as people did, or otherwise."""
-    given, found = {it["place"]: it["labels"] for it in labelled}, []
+    given = {it["place"]: it["labels"] for it in labelled}
+    found = []
     for n, row in enumerate(rows):
         truth = [True] * len(row["steps"]) if row["label"] < 0 else [True] * row["label"] + [False]
         both = [ours == theirs for ours, theirs in zip(given.get(n, []), truth, strict=False) if ours is not None]
@@ -93,7 +96,8 @@ def main():
     print(f"{len(rows)} solutions\n| Noise | Method | F1 | Gain | Wrong labels, % | Steps labelled, % |")
     for name, noise in NOISES.items():
         with tempfile.TemporaryDirectory() as folder, judge_server.running(None) as server:
-            server.answer, results = partial(simulated, known, noise, server), []
+            server.answer = partial(simulated, known, noise, server)
+            results = []
             spec = server.spec(type="step-judge", temperature=1, cache=f"{folder}/cache", concurrency=4)
             for method, samples in RUNS:
                 output = f"{folder}/{method}-{samples}.jsonl"

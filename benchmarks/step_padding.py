@@ -75,7 +75,8 @@ def main():
         "Clip at the mean, Delta": Shaping(),
     }
     for name, shaping in ways.items():
-        gains, places = [], []
+        gains = []
+        places = []
         for place, groups in enumerate(problems):
             scored = shaped(reward, shaping).score_groups(groups)
             plain, *padded = ([sum(span.reward for span in score.spans) for score in group] for group in scored)

@@ -42,9 +42,11 @@ def solve(prompt, rng, slip=0.0, steps=()):
     start, links = _read(prompt)
     steps = list(steps)
     for name, sign, number in links[len(steps) :]:
-        value, result = int(steps[-1][-1]) if steps else start, None
+        value = int(steps[-1][-1]) if steps else start
+        result = None
         if rng.random() < slip:
-            where, off = rng.choice(["value", "number", "sum"]), rng.randint(1, 9)
+            where = rng.choice(["value", "number", "sum"])
+            off = rng.randint(1, 9)
             value = (value + off * (where == "value")) % 10
             number = (number + off * (where == "number")) % 10
             result = (int(_step(name, value, sign, number)[-1]) + off * (where == "sum")) % 10
@@ -68,7 +70,8 @@ def first_error(prompt, steps):
 
 def labelled(prompt, steps):
     """A row of labelled steps. A step's rationale works the step out again, and `label` is about the answer."""
-    right, wrong = right_steps(prompt), first_error(prompt, steps)
+    right = right_steps(prompt)
+    wrong = first_error(prompt, steps)
     labels = [True] * len(steps) if wrong < 0 else [True] * wrong + [False]
     return {
         **{"prompt": prompt, "completions": steps, "labels": labels, "rationales": right[: len(labels)]},

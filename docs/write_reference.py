@@ -57,7 +57,8 @@ def of_commands():
     yield "## Commands\n"
     first_taker = {}
     for name, command in every.items():
-        own, links = flags(command), []
+        own = flags(command)
+        links = []
         for title, rows in shared.items():
             if sum(own.get(flag) == it for flag, it in rows.items()) > len(rows) / 2:
                 absent = ", ".join(re.sub(" .*", "`", flag) for flag in rows if flag not in own)

@@ -34,7 +34,8 @@ def arguments(function):
 def of_python():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
-            found, owner = getattr(module, name), f"python {module.__name__}.{name}"
+            found = getattr(module, name)
+            owner = f"python {module.__name__}.{name}"
             if not inspect.isclass(found):
                 yield owner, arguments(found) if callable(found) else []
                 continue
@@ -92,7 +93,8 @@ def lacking(surface, other):
 
 
 if __name__ == "__main__":
-    now, then = current(), recorded() if RECORD.exists() else {}
+    now = current()
+    then = recorded() if RECORD.exists() else {}
     lines = [" ".join([f"{it}:", *sorted(now.get(it, set()) | then.get(it, set()))]) for it in sorted(now | then)]
     key = "# Nothing may leave this file. name@2 is an argument's place, name? is optional, <Name is a base class."
     RECORD.write_text("\n".join([key, *lines, ""]))

@@ -60,7 +60,8 @@ def searched(name, task, args):
 
 
 def measure(name, args, throughput):
-    job, data = JOBS[name], args.workloads / JOBS[name].file
+    job = JOBS[name]
+    data = args.workloads / JOBS[name].file
     task = {"kind": job.kind, "batch": job.batch, "model": args.model, "reward": reward_model(args.model, args.cache)}
     task |= {"precision": args.precision, "lora": args.lora_rank, "learning_rate": 1e-6}
     task["data"] = str(with_responses(data, args) if job.kind == "score" else data)

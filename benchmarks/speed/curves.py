@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 from sides import reward_model, side
 
-MODEL, CACHE, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", Path("runs/speed"), 20
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHE = Path("runs/speed")
+STEPS = 20
 LEARNING_RATES = {"rm": 1e-5, "dpo": 5e-6}
 
 
@@ -22,7 +24,8 @@ def losses(name, task):
 
 
 def main(data, *kinds):
-    reward, rows = reward_model(MODEL, CACHE), CACHE / "short.jsonl"
+    reward = reward_model(MODEL, CACHE)
+    rows = CACHE / "short.jsonl"
     rows.write_text("\n".join(sorted(Path(data).read_text().splitlines(), key=len)[: 2 * STEPS]))
     for kind in kinds or LEARNING_RATES:
         task = {"kind": kind, "data": str(rows), "batch": 2, "micro_batch": 2, "model": MODEL, "reward": reward}

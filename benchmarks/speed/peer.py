@@ -31,7 +31,8 @@ def responses_in_a_step(task):
 def score(turns):
     task = turns.task
     classify = transformers.pipeline("text-classification", task.reward, dtype=DTYPES[task.precision])
-    tokenizer, options = classify.tokenizer, {"batch_size": task.micro_batch} if task.micro_batch else {}
+    tokenizer = classify.tokenizer
+    options = {"batch_size": task.micro_batch} if task.micro_batch else {}
     turns.begin()
     while True:
         texts = [
@@ -61,8 +62,10 @@ def settings_for(task):
 def ppo(turns, extras):
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
-    task, frozen = turns.task, DTYPES[turns.task.precision]
-    writer, scorer = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
+    task = turns.task
+    frozen = DTYPES[turns.task.precision]
+    writer = transformers.AutoModelForCausalLM
+    scorer = transformers.AutoModelForSequenceClassification
     tokenizer = transformers.AutoTokenizer.from_pretrained(task.model, padding_side="left")
     tokenizer.pad_token = tokenizer.unk_token or tokenizer.pad_token  # this trainer cannot tell a pad from a stop
     ids = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in turns.rows]

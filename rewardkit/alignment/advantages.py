@@ -40,7 +40,8 @@ def whitened(advantages: Sequence[Tensor]) -> list[Tensor]:
     joined = torch.cat(list(advantages))
     if joined.max() == joined.min():  # their mean's rounding error would be scaled up to an advantage
         return list(map(torch.zeros_like, advantages))
-    mean, std = joined.mean(), joined.std(correction=0)
+    mean = joined.mean()
+    std = joined.std(correction=0)
     return [(own - mean) / (std + 1e-8) for own in advantages]
 
 

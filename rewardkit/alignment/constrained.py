@@ -100,7 +100,8 @@ class Cgpo(OnlineMethod[Any]):
 
 class Crpg(Cgpo, Surrogate):
     def units(self, groups: list[Group]) -> list[Advantaged]:
-        rollouts, owners = rollouts_of(groups), [group for group in groups for _ in group.rollouts]
+        rollouts = rollouts_of(groups)
+        owners = [group for group in groups for _ in group.rollouts]
         limit = self.settings.kl_limit
         rewards = [crpg_reward(win_chance(it), it.kl, is_passed(it.score), kl_limit=limit) for it in rollouts]
         mean = fmean(rewards)

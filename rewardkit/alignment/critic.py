@@ -30,7 +30,8 @@ class ValueHead(ShardedModule):
 
     def __init__(self, width: int, trained: Tensor | None = None) -> None:
         super().__init__()
-        self.in_features, self.normalises = width, trained is None
+        self.in_features = width
+        self.normalises = trained is None
         self.weight = nn.Parameter(torch.zeros(1, width) if trained is None else trained.detach().float().clone())
         self.bias = nn.Parameter(torch.zeros(1))
         #: The mean and deviation by which a trained head's output is standardised.
@@ -40,7 +41,8 @@ class ValueHead(ShardedModule):
         return self(torch.zeros(1, self.in_features, device=self.bias.device))
 
     def forward(self, states: Tensor) -> Tensor:
-        states, (mean, deviation) = states.float(), self.units
+        states = states.float()
+        (mean, deviation) = self.units
         states = nn.functional.layer_norm(states, states.shape[-1:]) if self.normalises else states
         return (states @ self.weight[0].float() - mean) / deviation + self.bias.float()
 

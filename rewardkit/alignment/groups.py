@@ -55,7 +55,8 @@ class Grpo(Surrogate):
         if not found:
             return []
         groups = [group for group, _ in found]
-        rollouts, advantages = rollouts_of(groups), [it * self._side_weight(it) for _, own in found for it in own]
+        rollouts = rollouts_of(groups)
+        advantages = [it * self._side_weight(it) for _, own in found for it in own]
         if settings.entropy_share < 1:
             entropies = self.sampler.per_token(self.network, groups, settings.temperature, "entropy")
             least = np.quantile(torch.cat(entropies).numpy(), 1 - settings.entropy_share)
@@ -73,8 +74,11 @@ class Grpo(Surrogate):
         return groups
 
     def _advantages(self, groups: list[Group]) -> list[Tensor]:
-        settings, like, way = self.settings, [group.rollouts for group in groups], self.settings.step_rewards
-        rollouts, weight = rollouts_of(groups), settings.step_weight or STEP_WEIGHTS.get(way, 0.0)
+        settings = self.settings
+        like = [group.rollouts for group in groups]
+        way = self.settings.step_rewards
+        rollouts = rollouts_of(groups)
+        weight = settings.step_weight or STEP_WEIGHTS.get(way, 0.0)
         steps = list(map(_steps, rollouts, self.last_tokens(groups)))
         rewards = [rollout.reward or 0.0 for rollout in rollouts]
         if way == "step-augmented":

@@ -18,7 +18,11 @@ class HeldOut:
     """Every evaluation draws the same random numbers, so a change in its figures is a change in the policy."""
 
     def __init__(self, sampler: Sampler, prompts: list[EncodedRow], count: int, reward: Reward, watch: Watch) -> None:
-        self.sampler, self.prompts, self.count, self.reward, self.watch = sampler, prompts, count, reward, watch
+        self.sampler = sampler
+        self.prompts = prompts
+        self.count = count
+        self.reward = reward
+        self.watch = watch
         self.first_responses: list[list[str]] = []
         self.last_responses: list[list[str]] = []
 

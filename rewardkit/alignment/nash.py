@@ -11,7 +11,8 @@ class NashMd(Surrogate):
     has_rivals = True
 
     def score(self, groups: list[Group]) -> None:
-        prompts, settings = [group.prompt for group in groups], self.settings
+        prompts = [group.prompt for group in groups]
+        settings = self.settings
         rivals = written_by_a_blend(self.sampler, prompts, settings.group_size, settings.reference_share, self.step)
         score_against(self.sampler, self.reward, groups, rivals, faults_lose=settings.response_faults == "lowest")
 

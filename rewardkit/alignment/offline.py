@@ -62,9 +62,12 @@ class OfflineMethod(Algorithm[EncodedRow]):
 
     def __init__(self, setup: Setup, policy: Policy, held_out: DiskDataset[EncodedRow], reference: Reference) -> None:
         super().__init__()
-        self.network, self.held_out, self.reference = policy, held_out, reference
+        self.network = policy
+        self.held_out = held_out
+        self.reference = reference
         self.settings: Any = setup.settings
-        self.distributed, self.max_length = setup.distributed, setup.max_length
+        self.distributed = setup.distributed
+        self.max_length = setup.max_length
 
     @staticmethod
     @abstractmethod
@@ -93,12 +96,15 @@ class OfflineMethod(Algorithm[EncodedRow]):
             losses, merits = (it.tolist() for it in self.judge(units))
             return list(zip(losses, regroup(merits, [unit.row.responses for unit in units]), strict=True))
 
-        agreement, total, count = Agreement(), 0.0, 0.0
+        agreement = Agreement()
+        total = 0.0
+        count = 0.0
         for chunk in chunks(self.held_out):
             found = self.distributed.map(lambda share: self.network.infer(work, share), chunk)
             for unit, (loss, merits) in zip(chunk, found, strict=True):
                 agreement.add_all(unit.row, merits)
-                total, count = total + loss, count + self.count(unit)
+                total = total + loss
+                count = count + self.count(unit)
         return {"loss": total / count, **agreement.metrics()} if count else {}
 
     def _logged(self, merits: Tensor) -> dict[str, float]:
@@ -129,12 +135,12 @@ class PairMethod(OfflineMethod):
         self.objective = with_settings(objective, self.settings)
 
     def judge(self, units: Sequence[EncodedRow]) -> tuple[Tensor, Tensor]:
-        examples, rows = [unit.example for unit in units], [unit.row for unit in units]
-        reference, policy = self.reference(examples), self.logprobs(examples)
-        lengths, chances = (
-            policy.new_tensor(response_lengths(examples)),
-            policy.new_tensor([row.p_first for row in rows]),
-        )
+        examples = [unit.example for unit in units]
+        rows = [unit.row for unit in units]
+        reference = self.reference(examples)
+        policy = self.logprobs(examples)
+        lengths = policy.new_tensor(response_lengths(examples))
+        chances = policy.new_tensor([row.p_first for row in rows])
         gaps = policy.new_tensor([row.scores[0] - row.scores[1] if row.scores else math.nan for row in rows])
         pair = PairLogProbs.of(policy.view(-1, 2), reference.view(-1, 2), lengths.view(-1, 2), chances, gaps)
         return self.objective(pair), policy - reference if self.settings.uses_reference else policy / lengths
@@ -148,9 +154,11 @@ class PairMethod(OfflineMethod):
 def prepare(setup: Setup, settings: OfflineSettings, trainer: Any, calls: CallCount) -> Prepared:
     """`trainer` is a method's class, or an objective on pairs."""
     build = trainer if isinstance(trainer, type) else partial(PairMethod, objective=trainer)
-    select, cache = getattr(trainer, "select", PairMethod.select), getattr(settings, "reference_cache", None)
+    select = getattr(trainer, "select", PairMethod.select)
+    cache = getattr(settings, "reference_cache", None)
     renderer = renderer_for(setup.source, setup.max_length, setup.chat_template)
-    rows, held_out_rows = setup.rows, setup.held_out
+    rows = setup.rows
+    held_out_rows = setup.held_out
     reward = None if settings.reward is None else reward_builder(settings.reward)
     if reward:
         rows, held_out_rows = offline_data.ordered_by(reward, setup, calls)
@@ -171,7 +179,8 @@ def prepare(setup: Setup, settings: OfflineSettings, trainer: Any, calls: CallCo
         if cache is None:
             token_logprobs = open_reference(setup, policy)
             return lambda examples: response_logprobs(token_logprobs(examples, 1.0), examples)
-        cached, examples = ReferenceCache(Path(cache), setup), (unit.example for unit in chain(units, held_out))
+        cached = ReferenceCache(Path(cache), setup)
+        examples = (unit.example for unit in chain(units, held_out))
         setup.before_training.append(
             lambda: cached.fill(policy, examples, len(units) + len(held_out), response_logprobs)
         )

@@ -87,7 +87,8 @@ def regularized_sum(pair: PairLogProbs, *, beta: float, eta: float) -> Tensor:
 
 def reward_aware(pair: PairLogProbs, *, beta: float, eta: float, distance: str) -> Tensor:
     """Match the policy's implied reward gap to the true one (NeMo-Aligner's RPO)."""
-    implied, target = beta * pair.log_ratio_gap, eta * pair.reward_gap
+    implied = beta * pair.log_ratio_gap
+    target = eta * pair.reward_gap
     if distance == "squared":
         return (implied - target) ** 2
     return _bernoulli_kl(target, implied) if distance == "backward-kl" else _bernoulli_kl(implied, target)
@@ -154,11 +155,13 @@ def kto(log_ratios: Tensor, desirable: Tensor, kl: float, *, beta: float) -> Ten
 
 def pro(logprobs: Tensor, lengths: Tensor, gaps: Tensor, *, eta: float) -> Tensor:
     """arXiv 2306.17492, for one ranking, best first. `gaps[k, i]` is how far response k leads response i."""
-    count, means = len(logprobs), logprobs / lengths
+    count = len(logprobs)
+    means = logprobs / lengths
     loss = -eta * (count - 1) ** 2 * logprobs[0]
     for k in range(count - 1):
         if (is_worse := gaps[k] > 0).any():
-            own, others = gaps[k].max() * means[k : k + 1], (gaps[k] * means)[is_worse]
+            own = gaps[k].max() * means[k : k + 1]
+            others = (gaps[k] * means)[is_worse]
             loss = loss - torch.cat([own, others]).log_softmax(0)[0]
     return loss
 

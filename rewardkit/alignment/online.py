@@ -43,11 +43,17 @@ class OnlineMethod(Algorithm[Unit]):
 
     def __init__(self, setup: Setup, settings: OnlineSettings, sampler: Sampler, held_out: HeldOut) -> None:
         super().__init__()
-        self.network, self.settings, self.watch = sampler.policy, settings, held_out.watch
-        self.sampler, self.held_out, self.reward = sampler, held_out, held_out.reward
+        self.network = sampler.policy
+        self.settings = settings
+        self.watch = held_out.watch
+        self.sampler = sampler
+        self.held_out = held_out
+        self.reward = held_out.reward
         # Taken now: by a checkpoint, its file may have been edited.
         self.reward_fingerprint = fingerprint(self.reward, ())
-        self.scale, self.kl, self.counts = RewardScale(), KlControl(settings.beta), SampleCounts()
+        self.scale = RewardScale()
+        self.kl = KlControl(settings.beta)
+        self.counts = SampleCounts()
         self.beta, self.step, self.within_groups = settings.beta, 0, self.compares_within_groups(settings)
 
     @classmethod
@@ -80,7 +86,9 @@ class OnlineMethod(Algorithm[Unit]):
         """What to learn from. The groups hold only responses that have a reward."""
 
     def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch[Unit]:
-        settings, self.step, self.beta = self.settings, step, self.kl.beta
+        settings = self.settings
+        self.step = step
+        self.beta = self.kl.beta
         groups = self.sampler.sample(batch, settings.group_size, RngStream.TRAINING, step, untrained=step == 1)
         self.score(groups)
         rollouts = rollouts_of(groups)
@@ -103,7 +111,8 @@ class OnlineMethod(Algorithm[Unit]):
         contests = sum(group.is_contest for group in scored)
         trained = self.without_masked(scored)
         units = self.units(trained) if trained else []
-        random, parts = self.random(RngStream.MINIBATCHES), settings.updates_in_a_pass(len(units))
+        random = self.random(RngStream.MINIBATCHES)
+        parts = settings.updates_in_a_pass(len(units))
         orders = [random.permutation(len(units)) for _ in range(settings.update_epochs)]
         updates = [[units[n] for n in part] for order in orders for part in np.array_split(order, parts)]
         self.counts.contests += contests
@@ -162,10 +171,12 @@ class OnlineMethod(Algorithm[Unit]):
             log.warning(
                 "the reward's code, spec or server has changed since the checkpoint. Earlier steps had the old one"
             )
-        self.scale, self.kl = RewardScale(**memory["scale"]), KlControl(**memory["kl"])
+        self.scale = RewardScale(**memory["scale"])
+        self.kl = KlControl(**memory["kl"])
         self.counts = SampleCounts(**memory["counts"])
         self.watch.monitor = Monitor(**memory["monitor"])
-        self.held_out.first_responses, self.held_out.last_responses = memory["first_replies"], memory["last_replies"]
+        self.held_out.first_responses = memory["first_replies"]
+        self.held_out.last_responses = memory["last_replies"]
 
     def _engine_metrics(self, groups: list[Group]) -> Metrics:
         gaps = torch.cat([rollout.old - rollout.sampled for rollout in rollouts_of(groups)])

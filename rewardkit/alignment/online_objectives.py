@@ -62,7 +62,8 @@ def p3o_joint(pairs: SampledPairs, *, beta: float, clip: float, ratio_limit: flo
 def p3o_separate(pairs: SampledPairs, *, beta: float, clip: float) -> tuple[Tensor, Tensor]:
     """P3O V1, for each pair. Clipping the partner's ratio as well is our own reading."""
     gap = pairs.gap(beta)
-    gaps, rho = torch.stack([gap, -gap], 1), ratio(pairs.logprobs - pairs.old)
+    gaps = torch.stack([gap, -gap], 1)
+    rho = ratio(pairs.logprobs - pairs.old)
     held = rho.clamp(1 - clip, 1 + clip)
     losses, is_clipped = _pessimistic(-gaps * rho.detach().flip(1) * rho, -gaps * held.detach().flip(1) * held)
     return losses.mean(1), is_clipped.float().mean(1)

@@ -69,13 +69,16 @@ class OnlineDpo(OnlineMethod[Paired]):
         return len(unit.pairs)
 
     def forward(self, units: Sequence[Paired]) -> Loss:
-        examples, rollouts = [unit.example for unit in units], rollouts_of([unit.group for unit in units])
+        examples = [unit.example for unit in units]
+        rollouts = rollouts_of([unit.group for unit in units])
         responses = by_response(self.network(examples, self.settings.temperature), examples)
-        logprobs, starts = torch.stack([response.sum() for response in responses]), [0]
+        logprobs = torch.stack([response.sum() for response in responses])
+        starts = [0]
         for unit in units:
             starts.append(starts[-1] + len(unit.group.rollouts))
         pairs = [(start + a, start + b) for unit, start in zip(units, starts, strict=False) for a, b in unit.pairs]
-        places, moves = torch.tensor(pairs, device=logprobs.device), getattr(self.settings, "moving_reference", False)
+        places = torch.tensor(pairs, device=logprobs.device)
+        moves = getattr(self.settings, "moving_reference", False)
         known = [(float((r.old if moves else r.reference).sum()), len(r.ids), reward_of(r), r.weight) for r in rollouts]
         reference, lengths, rewards, weights = logprobs.new_tensor(known)[places].unbind(-1)
         sure = logprobs.new_ones(len(pairs))
@@ -139,7 +142,8 @@ class Resemblance(Reward):
     def __init__(self, setup: Setup) -> None:
         rows = (row for part in (setup.rows, setup.held_out) for row in part)
         self.responses = {digest(row.prompt): as_text(row.best_response or "", "assistant") for row in rows}
-        self.name, self.overlap = "overlap with the data", load("f1")
+        self.name = "overlap with the data"
+        self.overlap = load("f1")
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return self.overlap.score([replace(it, reference=self.responses[digest(it.prompt)]) for it in samples])

@@ -161,7 +161,8 @@ def _review(method: OnlineMethod[Any]) -> None:
 
 
 def _review_steps(method: OnlineMethod[Any]) -> SummaryRows:
-    counts, settings = method.counts, method.settings
+    counts = method.counts
+    settings = method.settings
     if not counts.with_spans:
         if unused := [name for name in STEP_SETTINGS if name in settings.model_fields_set and getattr(settings, name)]:
             log.warning(f"`{unused[0]}` had no effect, as the reward gave no spans")

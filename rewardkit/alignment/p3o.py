@@ -30,7 +30,9 @@ class P3o(OnlineMethod[Group]):
         return math.comb(len(unit.rollouts), 2)
 
     def forward(self, units: Sequence[Group]) -> Loss:
-        settings, examples, rollouts = self.settings, [group.example for group in units], rollouts_of(units)
+        settings = self.settings
+        examples = [group.example for group in units]
+        rollouts = rollouts_of(units)
         logprobs = torch.stack(
             [response.sum() for response in by_response(self.network(examples, settings.temperature), examples)]
         )

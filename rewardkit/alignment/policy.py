@@ -58,12 +58,10 @@ class Writer:
     """Samples responses, shared out over the processes."""
 
     def __init__(self, setup: Setup, generator: Generator, renderer: PolicyRenderer, sampling: Sampling) -> None:
-        self.distributed, self.seed, self.renderer, self.sampling = (
-            setup.distributed,
-            setup.settings.seed,
-            renderer,
-            sampling,
-        )
+        self.distributed = setup.distributed
+        self.seed = setup.settings.seed
+        self.renderer = renderer
+        self.sampling = sampling
         self.generator = generator
 
     def write(

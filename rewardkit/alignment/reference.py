@@ -74,7 +74,8 @@ class ReferenceCache:
     """
 
     def __init__(self, root: Path, setup: Setup) -> None:
-        self.distributed, self.values = setup.distributed, dict[int, list[float]]()
+        self.distributed = setup.distributed
+        self.values = dict[int, list[float]]()
         self.folder = root / _fingerprint(setup)
         self.values |= {key: sums.tolist() for key, sums in array_cache.stored_in(self.folder)}
 

@@ -104,7 +104,10 @@ class Group:
 
 class Sampler:
     def __init__(self, writer: Writer, policy: Policy, reference: Reference, settings: OnlineSettings) -> None:
-        self.writer, self.policy, self.distributed, self.reference = writer, policy, writer.distributed, reference
+        self.writer = writer
+        self.policy = policy
+        self.distributed = writer.distributed
+        self.reference = reference
         self.settings = settings
 
     def sample(
@@ -115,8 +118,10 @@ class Sampler:
         groups = [
             Group(prompt, list(map(_rollout, responses))) for prompt, responses in zip(prompts, written, strict=True)
         ]
-        settings, is_engine = self.settings, self.writer.generator.is_engine
-        is_reference, is_training = untrained and self.reference.is_the_start, stream is RngStream.TRAINING
+        settings = self.settings
+        is_engine = self.writer.generator.is_engine
+        is_reference = untrained and self.reference.is_the_start
+        is_training = stream is RngStream.TRAINING
         # An engine, or bf16, rounds differently from the trainer, and a first ratio must still be 1. A lone update
         # takes its own log-probs for the old ones, but an untrained policy's must still equal the reference's.
         needs_exact = not settings.updates_once or (is_reference and settings.learns_from_reference)
@@ -141,9 +146,12 @@ class Sampler:
 
     def given(self, prompts: Sequence[EncodedRow], responses: Sequence[Content]) -> list[Group]:
         """A group for each response that the policy did not write, cut as a sampled one would be."""
-        renderer, most, groups = self.writer.renderer, self.writer.sampling.max_new_tokens, []
+        renderer = self.writer.renderer
+        most = self.writer.sampling.max_new_tokens
+        groups = []
         for prompt, response in zip(prompts, responses, strict=True):
-            ids, unread = renderer.response_after(prompt.row.prompt, response, prompt.row.meta), torch.empty(0)
+            ids = renderer.response_after(prompt.row.prompt, response, prompt.row.meta)
+            unread = torch.empty(0)
             text = as_text(response, "assistant")
             groups.append(Group(prompt, [Rollout(ids[:most], text, len(ids) <= most, unread, unread, unread)]))
         if cut := sum(not rollout.finished for rollout in rollouts_of(groups)):

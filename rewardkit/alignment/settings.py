@@ -84,7 +84,8 @@ class RpoSettings(DpoSettings):
         else:
             self.refuse_unused(["distance"], "unless `variant` is reward-aware")
         beta, eta = RPO_DEFAULTS[self.variant]
-        self.beta, self.eta = self.beta or beta, eta if self.eta is None else self.eta
+        self.beta = self.beta or beta
+        self.eta = eta if self.eta is None else self.eta
         return self
 
     def validate_row(self, row: Row) -> str | None:

@@ -69,7 +69,10 @@ class Shaped(GroupReward):
     """A reward whose spans are ready to be added up. With no `shaping`, it has none."""
 
     def __init__(self, reward: Reward, shaping: Shaping | None) -> None:
-        self.reward, self.shaping, self.name, self.relative = reward, shaping, reward.name, reward.relative
+        self.reward = reward
+        self.shaping = shaping
+        self.name = reward.name
+        self.relative = reward.relative
         self.bounds = reward.bounds
 
     def describe(self) -> dict[str, Any]:
@@ -90,7 +93,8 @@ def shaped(reward: Reward, shaping: Shaping | None) -> Reward:
     """Each member of a sum is shaped before it is weighted, so a threshold is in that member's own units."""
     if not isinstance(reward, Sum | Gate):
         return Shaped(reward, shaping)
-    whole, givers = copy.copy(reward), 1 if isinstance(reward, Gate) else len(reward.members)
+    whole = copy.copy(reward)
+    givers = 1 if isinstance(reward, Gate) else len(reward.members)
     whole.members = [shaped(member, shaping) for member in reward.members[:givers]] + reward.members[givers:]
     return whole
 

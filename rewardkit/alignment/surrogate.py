@@ -57,8 +57,12 @@ class Surrogate(OnlineMethod[Advantaged]):
         return {"tokens": len(unit.old), "fixed": self.settings.max_new_tokens}.get(self.form.averaging, 1)
 
     def forward(self, units: Sequence[Advantaged]) -> Loss:
-        form, clip, examples = self.form, self.settings.clip, [unit.example for unit in units]
-        responses, totals, shares = by_response(self.network(examples, self.settings.temperature), examples), [], []
+        form = self.form
+        clip = self.settings.clip
+        examples = [unit.example for unit in units]
+        responses = by_response(self.network(examples, self.settings.temperature), examples)
+        totals = []
+        shares = []
         # One copy to the device for the whole micro-batch.
         known = torch.cat([torch.stack([unit.old, unit.reference, unit.advantages], 1) for unit in units])
         for unit, logprobs, own in zip(

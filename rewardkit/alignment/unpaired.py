@@ -56,7 +56,8 @@ class Kto(OfflineMethod):
         return super().evaluate(step)
 
     def judge(self, units: Sequence[EncodedRow]) -> tuple[Tensor, Tensor]:
-        examples, settings = [unit.example for unit in units], self.settings
+        examples = [unit.example for unit in units]
+        settings = self.settings
         ratios = self.logprobs(examples) - self.reference(examples)
         desirable = torch.tensor([unit.row.desirable for unit in units], device=ratios.device)
         weights = torch.where(desirable, settings.liked_weight, settings.disliked_weight)
@@ -70,7 +71,8 @@ class ALol(OfflineMethod):
     def select(rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[Row]:
         """Each response that beats the row's `baseline`, or else its responses' mean, with that lead as its score."""
         for row in rows:
-            scores, given = row.scores or (), row.meta.get("baseline")
+            scores = row.scores or ()
+            given = row.meta.get("baseline")
             try:
                 usual = fmean(scores) if given in (None, "") else number(given, "baseline")
             except BadRow as error:
@@ -84,7 +86,8 @@ class ALol(OfflineMethod):
 
     def judge(self, units: Sequence[EncodedRow]) -> tuple[Tensor, Tensor]:
         examples = [unit.example for unit in units]
-        logprobs, reference = self.logprobs(examples), self.reference(examples)
+        logprobs = self.logprobs(examples)
+        reference = self.reference(examples)
         advantages = logprobs.new_tensor([unit.row.scores for unit in units])[:, 0]
         return objectives.a_lol(logprobs, reference, advantages, clip=self.settings.clip), logprobs - reference
 
@@ -110,13 +113,16 @@ class Pro(OfflineMethod):
             ):
                 drop_counts.add("whose rewards go against their order, and are not used", row.where)
                 scores = None
-            ranks, responses = tuple(losses[n] for n in order), tuple(row.responses[n] for n in order)
+            ranks = tuple(losses[n] for n in order)
+            responses = tuple(row.responses[n] for n in order)
             yield replace(row, kind="list", responses=responses, p_first=None, ranks=ranks, scores=scores)
 
     def judge(self, units: Sequence[EncodedRow]) -> tuple[Tensor, Tensor]:
         examples = [unit.example for unit in units]
-        logprobs, sizes = self.logprobs(examples), [len(example.response_ranges) for example in examples]
-        lengths, losses = logprobs.new_tensor(response_lengths(examples)), []
+        logprobs = self.logprobs(examples)
+        sizes = [len(example.response_ranges) for example in examples]
+        lengths = logprobs.new_tensor(response_lengths(examples))
+        losses = []
         for unit, own, own_lengths in zip(units, logprobs.split(sizes), lengths.split(sizes), strict=True):
             ranks = own.new_tensor(unit.row.ranks)
             gaps = (ranks[:, None] < ranks).to(own.dtype)

@@ -37,8 +37,13 @@ class Watch:
             )
         if settings.on_alarm != "warn" and not second and not has_held_out:
             log.warning("with no --monitor and nothing held out, a stopped run has no best/ to fall back on")
-        self.setup, self.on_alarm, self.sampler, self.second = setup, settings.on_alarm, sampler, second
-        self.steps, self.has_held_out, self.monitor = steps, has_held_out, Monitor()
+        self.setup = setup
+        self.on_alarm = settings.on_alarm
+        self.sampler = sampler
+        self.second = second
+        self.steps = steps
+        self.has_held_out = has_held_out
+        self.monitor = Monitor()
         self.best = BestPolicy(setup, sampler.policy, "monitor" if second else "reward")
 
     @property
@@ -49,7 +54,8 @@ class Watch:
 
     def sampled(self, groups: Sequence[Group], step: int) -> Metrics:
         """Call it before the step's update, while the policy is still the one that sampled."""
-        lines, metrics = [line for group in groups for line in group.records(step, "train")], {}
+        lines = [line for group in groups for line in group.records(step, "train")]
+        metrics = {}
         if self.second and not self.has_held_out:
             scored = self.sampler.scores(self.second, [group.samples() for group in groups])
             values = [score.value for own in scored for score in own]
@@ -68,7 +74,8 @@ class Watch:
 
     def evaluated(self, lines: Sequence[Line], metrics: Metrics) -> None:
         self.setup.folder.append("rollouts.jsonl", lines)
-        heard, step = len(self.monitor.alarms), lines[0]["step"]
+        heard = len(self.monitor.alarms)
+        step = lines[0]["step"]
         self.monitor.observe_held_out(lines)
         self._announce(heard)
         self.best.consider(lines, {"step": step, "reward": metrics["reward"]})

@@ -10,7 +10,8 @@ BINS = 10
 class Calibration:
     def __init__(self) -> None:
         self._sums = np.zeros((BINS, 3))  # pairs, confidence, rightness
-        self._squares, self._is_graded = 0.0, False
+        self._squares = 0.0
+        self._is_graded = False
 
     def add(self, chance: float, true_chance: float) -> None:
         """Both are for the same response of a pair."""

@@ -70,7 +70,8 @@ class Answer:
             return Verdict(
                 given.probability, orders=[None if given.probability is None else winner(given.probability)] * 2
             )
-        ahead, behind = self.scores[first], self.scores[second]
+        ahead = self.scores[first]
+        behind = self.scores[second]
         if ahead is None or behind is None:
             return Verdict(None, orders=(None, None))
         return Verdict(self.link(ahead - behind), orders=[winner(credit(ahead - behind))] * 2)

@@ -66,14 +66,17 @@ def agreement(items: Sequence[Item], prompts: Sequence[int]) -> dict[str, Any]:
 
 def _agreement(read: Sequence[tuple[Item, int]]) -> dict[str, Any]:
     labels, verdicts = (np.array([item[name] for item, _ in read]) for name in ("label", "verdict"))
-    prompts, decided = np.array([prompt for _, prompt in read], dtype=np.uint64), labels != 0.5
+    prompts = np.array([prompt for _, prompt in read], dtype=np.uint64)
+    decided = labels != 0.5
     credits = (1 - abs(labels - verdicts))[decided].tolist()
     figures: dict[str, Any] = {"read": len(read), "agreement": None, "agreement_interval": None}
     if credits:
         figures |= {"agreement": fmean(credits), "agreement_interval": accuracy_interval(credits, prompts[decided])}
     if "chosen" in read[0][0]:
         # With the better response always first, kappa would have nothing to go on, so each pair counts both ways round.
-        labels, verdicts, prompts = np.r_[labels, 1 - labels], np.r_[verdicts, 1 - verdicts], np.r_[prompts, prompts]
+        labels = np.r_[labels, 1 - labels]
+        verdicts = np.r_[verdicts, 1 - verdicts]
+        prompts = np.r_[prompts, prompts]
     if np.isnan(value := kappa(labels, verdicts)):
         return figures | {"kappa": None, "kappa_interval": None}
     return figures | {"kappa": value, "kappa_interval": bootstrap(lambda w: kappa(labels, verdicts, w), prompts)}
@@ -101,7 +104,8 @@ def _of_pairs(items: Sequence[Item]) -> dict[str, Any]:
 def _of_thumbs(items: Sequence[Item]) -> dict[str, Any]:
     sides = [[item["label"] != verdict for item in items if item["verdict"] == verdict] for verdict in (1, 0)]
     words = np.array([word_count(item["response"]) for item in items])
-    lenience, is_long = np.array([item["verdict"] - item["label"] for item in items]), words > np.median(words)
+    lenience = np.array([item["verdict"] - item["label"] for item in items])
+    is_long = words > np.median(words)
     bias = float(lenience[is_long].mean() - lenience[~is_long].mean()) if is_long.any() else None
     return error_rates(*(Rechecked(len(side), len(side), sum(side)) for side in sides)) | {"length_bias": bias}
 

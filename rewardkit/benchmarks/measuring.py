@@ -34,8 +34,10 @@ def full_rule(benchmark: Benchmark) -> Rule:
 
 class Measurement:
     def __init__(self, benchmark: Benchmark, drop_counts: DropCounts) -> None:
-        self.benchmark, self.drop_counts = benchmark, drop_counts
-        self.table, self.calibration = Table(), Calibration()
+        self.benchmark = benchmark
+        self.drop_counts = drop_counts
+        self.table = Table()
+        self.calibration = Calibration()
         self.has_failed = array("b")
         self.baselines: dict[str, Table] = defaultdict(Table)
         self.counts: Counter[str] = Counter()
@@ -44,7 +46,8 @@ class Measurement:
         self.leads = array("d")
 
     def add(self, case: Case, answer: Answer) -> Item:
-        benchmark, row = self.benchmark, case.row
+        benchmark = self.benchmark
+        row = case.row
         place = (benchmark.section(case.subset), case.subset, case.prompt_key)
         has_pairs = answer.marks is None
         own = benchmark.marks(case, answer) | _shorter(case, answer) if answer.marks is None else answer.marks
@@ -109,7 +112,8 @@ class Measurement:
         }
 
     def summary(self) -> dict[str, Any]:
-        rule, everything = full_rule(self.benchmark), self.table.rows()
+        rule = full_rule(self.benchmark)
+        everything = self.table.rows()
         if not self.has_score():
             raise InputError(f"{', '.join(self.sizes):.300}: nothing to measure. Give {self.benchmark.needs}.")
         estimates = self.table.estimates(rule)

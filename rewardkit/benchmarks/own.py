@@ -30,7 +30,10 @@ CORRECT = ("correct", "is_correct")
 class OwnData(Benchmark):
     """A list's `truth` is each response's true worth, with its final answer if the responses can vote."""
 
-    name, title, ties, identity = "own", "your data", "half credit", ()
+    name = "own"
+    title = "your data"
+    ties = "half credit"
+    identity = ()
 
     def __init__(self, settings: DataSettings | None = None) -> None:
         self.reader = Reader(settings or DataSettings(data=None), _needs_an_order)
@@ -43,7 +46,8 @@ class OwnData(Benchmark):
 
     def case(self, record: Record) -> Case:
         assert isinstance(record, _ReadRecord)
-        row, finals = self._with_worth(record), None
+        row = self._with_worth(record)
+        finals = None
         pairs = {(better, worse): chance for better, worse, chance in row.comparisons() if chance != 0.5}
         if row.kind != "list" or row.ranks or not row.scores:
             if fault := needs_preferences(row):
@@ -76,10 +80,12 @@ class OwnData(Benchmark):
 
     def recorded(self, case: Case, record: Record) -> Answer:
         """The columns that `rewardkit score` writes, or a `verdict`."""
-        row, fields = case.row, Fields(record.fields, {})
+        row = case.row
+        fields = Fields(record.fields, {})
         if row.kind == "pair" and key_for(record.fields, "verdict"):
             a, b = ("chosen", "rejected") if row.layout in NAMED_SIDES else ("response_a", "response_b")
-            mapped, given = self.reader.settings.columns, self.reader.settings.labels
+            mapped = self.reader.settings.columns
+            given = self.reader.settings.labels
             names = mapped.get(a, a), mapped.get(b, b)
             first = winner(labels.side(record["verdict"], names, given)) if record.has("verdict") else None
             return Answer(verdicts={(0, 1): recorded_verdict([first, first])}, from_a_judge=True)
@@ -96,7 +102,8 @@ class OwnData(Benchmark):
             raise InputError(f"{reward.name} compares responses, and {case.row.where} has only one. Give it pairs.")
 
     def rule(self, rows: Rows) -> dict[str, Figure]:
-        accuracy, area = rows.mean("credit", per="pairs"), _auc(rows.where(~np.isnan(rows["liked"])))
+        accuracy = rows.mean("credit", per="pairs")
+        area = _auc(rows.where(~np.isnan(rows["liked"])))
         curves = {mark: rows.mean(mark, is_share=False) for mark in rows.columns if "@" in mark}
         return {"score": accuracy, "auc": area, **curves} if "credit" in rows.columns else {"score": area}
 

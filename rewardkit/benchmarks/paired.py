@@ -45,7 +45,8 @@ def differences(
     estimates = {name: table.estimates(full_rule(benchmark)) for name, table in tables.items()}
     found = []
     for better, worse in combinations(ranking, 2):
-        ahead, behind = estimates[better], estimates[worse]
+        ahead = estimates[better]
+        behind = estimates[worse]
         parts = {
             scope: {name: it.minus(behind[scope][name]) for name, it in own.items() if name in behind[scope]}
             for scope, own in ahead.items()

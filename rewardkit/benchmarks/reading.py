@@ -20,7 +20,9 @@ from rewardkit.preference.rows import BadRow
 
 class Reading:
     def __init__(self, benchmark: Benchmark, wanted: Sequence[str], drop_counts: DropCounts) -> None:
-        self.benchmark, self.wanted, self.drop_counts = benchmark, wanted, drop_counts
+        self.benchmark = benchmark
+        self.wanted = wanted
+        self.drop_counts = drop_counts
         self.sources: dict[str, None] = {}
         self.count = 0
 
@@ -52,7 +54,8 @@ class Reading:
         return not self.wanted or subset in self.wanted or self.benchmark.section(subset) in self.wanted
 
     def _check(self, counts: Counter[str]) -> None:
-        benchmark, where = self.benchmark, ", ".join(self.sources)[:300] or "the data"
+        benchmark = self.benchmark
+        where = ", ".join(self.sources)[:300] or "the data"
         if not counts:
             raise InputError(f"{where} has no usable rows. {' '.join(self.drop_counts.lines()) or 'It is empty.'}")
         names = [name for name in dict.fromkeys([*map(benchmark.section, counts), *counts]) if name]

@@ -87,7 +87,8 @@ class Table:
 
     def rows(self, weights: np.ndarray | None = None) -> Rows:
         columns = {name: np.asarray(column) for name, column in {**self._marks, "prompts": self._prompts}.items()}
-        names, count = {level: list(codes) for level, codes in self._codes.items()}, len(self._prompts)
+        names = {level: list(codes) for level, codes in self._codes.items()}
+        count = len(self._prompts)
         return Rows(columns, names, np.arange(count), np.ones((1, count)) if weights is None else weights)
 
     def figures(self, rule: Rule) -> dict[Scope, dict[str, float]]:
@@ -142,7 +143,8 @@ class Estimate:
 
     def minus(self, other: "Estimate") -> dict[str, Any]:
         """The paired difference. It allows for one more row that differs, so that a handful proves nothing."""
-        lead, draws = self.value - other.value, self.draws - other.draws
+        lead = self.value - other.value
+        draws = self.draws - other.draws
         trials = min(self.trials, self.prompts) if np.nanstd(draws) < 1e-12 else self.trials
         half = Z_95 * math.hypot(np.nanstd(draws), 1 / trials if trials else 0)
         low, high = hull(percentiles(draws, self.prompts), (lead - half, lead + half))

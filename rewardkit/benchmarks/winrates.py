@@ -20,7 +20,8 @@ def raw(wins: Sequence[float], prompts: Sequence[int]) -> dict[str, Any]:
 
 def length_controlled(wins: Sequence[float], longer_by: Sequence[int], prompts: Sequence[int]) -> dict[str, Any]:
     """sigmoid(a), from the fit P(win) = sigmoid(a + b tanh(longer_by / its deviation)) of arXiv 2404.04475."""
-    won, gaps = np.array(wins), np.array(longer_by, dtype=float)
+    won = np.array(wins)
+    gaps = np.array(longer_by, dtype=float)
     # Gaps that are all equal say nothing of length.
     lengths = np.tanh(gaps / gaps.std()) if gaps.std() else np.zeros(len(gaps))
     score = float(_fit(won, lengths, np.ones((1, len(won))))[0])
@@ -32,7 +33,8 @@ def _fit(won: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.ndarra
     """The chance of a win at equal length, for each weighting of the rows."""
     from scipy.special import expit
 
-    features, ridge = np.stack([np.ones(len(won)), lengths]), np.array([1e-6, RIDGE])
+    features = np.stack([np.ones(len(won)), lengths])
+    ridge = np.array([1e-6, RIDGE])
     products = (features[:, None] * features).reshape(4, -1).T
     fitted = np.zeros((len(weights), 2))
     for _ in range(NEWTON_STEPS):

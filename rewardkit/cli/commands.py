@@ -23,7 +23,8 @@ class _Menu(click.Group):
     def __init__(self, words: str, summary: str, entries: dict[str, _Entry]):
         listed = [click.Command(name, help=entry.summary) for name, entry in entries.items()]
         super().__init__(words.rpartition(" ")[2] or "rewardkit", listed, help=summary)
-        self.words, self.entries = words, entries
+        self.words = words
+        self.entries = entries
 
     def built(self, name: str) -> click.Command:
         return self.entries[name].build(f"{self.words} {name}".strip(), self.entries[name].summary)

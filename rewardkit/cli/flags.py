@@ -28,7 +28,8 @@ def _note(field: FieldInfo) -> str:
 
 def _option(name: str, field: FieldInfo) -> click.Option:
     """Values stay text: the settings class reads them, so flags, YAML and Python get the same checks."""
-    flag, help = name.replace("_", "-"), f"{field.description}{_note(field)}"
+    flag = name.replace("_", "-")
+    help = f"{field.description}{_note(field)}"
     if field.annotation is bool:
         return click.Option([f"--{flag}/--no-{flag}"], default=None, help=help)
     kinds = (field.annotation, *get_args(field.annotation))

@@ -77,7 +77,8 @@ class ReadsAsPositive(Reward):
 
 def demo(**settings: Any) -> Result:
     """Sample, label, train a reward model, evaluate and audit it, align with P3O, and measure the true gain."""
-    began, chosen = time.perf_counter(), DemoSettings.parse(settings, "demo")
+    began = time.perf_counter()
+    chosen = DemoSettings.parse(settings, "demo")
     folder = Path(chosen.output)
     pairs = {name: folder / f"model_labelled_{name}.jsonl" for name in ("test", "train")}
     is_a_demo = ownership.own(folder, "demo").path.exists() or pairs["test"].exists()

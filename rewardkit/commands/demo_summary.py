@@ -5,8 +5,10 @@ from rewardkit.reports.summaries import Summary, SummaryRows, duration, measured
 
 
 def demo(summary: Summary) -> SummaryRows:
-    before, after = summary["policy"]["before"], summary["policy"]["after"]
-    test, flagged = summary["evaluation"], summary["audit"]["flagged"]
+    before = summary["policy"]["before"]
+    after = summary["policy"]["after"]
+    test = summary["evaluation"]
+    flagged = summary["audit"]["flagged"]
     true_shares = ("{:.0%} ({:.0%} to {:.0%})".format(it["monitor"], *it["monitor_interval"]) for it in (before, after))
     return [
         ("Pairs", "{train:,} to train on and {test:,} to test, all model-labelled".format(**summary["pairs"])),

@@ -46,7 +46,8 @@ class Journal:
         writes: bool,
         version: int = FORMAT_VERSION,
     ) -> None:
-        self.path, self.writes = journal_of(output), writes and not output_lock.is_dry_run()
+        self.path = journal_of(output)
+        self.writes = writes and not output_lock.is_dry_run()
         header = {"format_version": version, "settings": settings, "data": data}
         self._header = json.loads(to_json(header | {"models": model_fingerprints(settings)}))
         #: The header that the file has.

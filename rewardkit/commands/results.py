@@ -21,7 +21,9 @@ class Result:
         output: Path | None = None,
         items: Callable[[], list[dict[str, Any]]] = list,
     ) -> None:
-        self.summary, self.output, self._items = summary, output, items
+        self.summary = summary
+        self.output = output
+        self._items = items
         self._facts = facts + ([("Output", str(output))] if output else [])
 
     @property

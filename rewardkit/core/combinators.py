@@ -104,7 +104,8 @@ class Gate(Combination):
         super().__init__([reward, *must_pass])
         if not must_pass or not math.isfinite(otherwise):
             raise InputError("a gate needs at least one reward in must_pass, and a finite number for otherwise")
-        self.otherwise, self.threshold = float(otherwise), threshold
+        self.otherwise = float(otherwise)
+        self.threshold = threshold
 
     def combine(self, scores: Sequence[Score]) -> Score:
         main, *checks = scores
@@ -142,7 +143,10 @@ class ByTask(Composite, GroupReward):
 
     def __init__(self, rewards: Mapping[str, Reward], column: str, otherwise: Reward | None) -> None:
         super().__init__([*rewards.values(), *([otherwise] if otherwise else [])])
-        self.rewards, self.column, self.otherwise, self.name = rewards, column, otherwise, "by task"
+        self.rewards = rewards
+        self.column = column
+        self.otherwise = otherwise
+        self.name = "by task"
         ranges = {member.bounds for member in self.members}
         self.bounds = ranges.pop() if len(ranges) == 1 else None
 

@@ -89,7 +89,8 @@ def _standing(played: list[Verdict]) -> Score:
         # One failed comparison could be either response's doing. Failing against every opponent points to this one.
         response_fault = sum(verdict.response_fault for verdict in played) > 1
         return Score(None, played[0].reason, critique=critique, response_fault=response_fault)
-    failed, spreads = len(played) - len(chances), [verdict.std for verdict in played if verdict.std is not None]
+    failed = len(played) - len(chances)
+    spreads = [verdict.std for verdict in played if verdict.std is not None]
     # A verdict's parts speak of a pair as it was given, so they say nothing of one response among several.
     parts = {"failed_comparisons": failed} if failed else played[0].parts if len(played) == 1 else {}
     std = fmean(spreads) if spreads else None

@@ -116,7 +116,9 @@ def _are_parts(content: Any) -> bool:
 
 
 def _read_parts(parts: list[Any]) -> Message:
-    texts, thoughts, calls = [], [], []
+    texts = []
+    thoughts = []
+    calls = []
     for part in parts:
         kind = _type_of(part)
         if kind in _TEXT_PARTS:

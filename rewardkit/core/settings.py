@@ -38,7 +38,8 @@ class PythonOnly:
 
 def _plain_types(annotation: Any) -> set[Any]:
     """The types of the single values that a setting can hold, at any depth."""
-    origin, inner = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    inner = get_args(annotation)
     if origin is Literal:
         return set(map(type, inner))
     if origin is None:

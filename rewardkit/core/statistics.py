@@ -48,7 +48,8 @@ def wilson(share: float, count: int) -> Interval:
 def resamples(prompts: Prompts) -> Iterator[np.ndarray]:
     """Blocks of row weights, (resamples, rows). Whole prompts are drawn: rows of one prompt are not independent."""
     unique, prompt_of_row = np.unique(np.asarray(prompts, dtype=np.uint64), return_inverse=True)
-    random, count = np.random.default_rng(0), len(unique)
+    random = np.random.default_rng(0)
+    count = len(unique)
     at_once = max(FEWEST_AT_ONCE, WEIGHTS_AT_ONCE // len(prompt_of_row))
     for done in range(0, RESAMPLES, at_once):
         block = np.empty((min(at_once, RESAMPLES - done), len(prompt_of_row)))

@@ -19,7 +19,8 @@ def split_steps(text: str, separator: str = BLANK_LINE) -> list[Place]:
 
 def locate_steps(text: str, steps: Sequence[str]) -> list[Place] | None:
     """None unless `text` is these steps, with only blank space around them."""
-    places, end = [], 0
+    places = []
+    end = 0
     for step in (step.strip() for step in steps):
         start = text.find(step, end)
         if start < 0 or text[end:start].strip():
@@ -30,7 +31,8 @@ def locate_steps(text: str, steps: Sequence[str]) -> list[Place] | None:
 
 def steps_of(sample: Sample, separator: str = BLANK_LINE) -> list[Place]:
     """The row's own `steps`, where this response is made of them: a step may hold a blank line. Else its split text."""
-    given, text = sample.meta.get("steps"), sample.response_text
+    given = sample.meta.get("steps")
+    text = sample.response_text
     is_listed = isinstance(given, list | tuple) and all(isinstance(step, str) for step in given)
     return (locate_steps(text, given or ()) if is_listed else None) or split_steps(text, separator)
 

@@ -27,7 +27,10 @@ class Backend:
     def __init__(
         self, settings: GeneratorSettings, source: ModelSource, max_length: int, distributed: DistributedContext
     ) -> None:
-        self.settings, self.source, self.max_length, self.distributed = settings, source, max_length, distributed
+        self.settings = settings
+        self.source = source
+        self.max_length = max_length
+        self.distributed = distributed
         self.lora_rank: int | None = None
         if settings.generator == "vllm-server":
             from rewardkit.generation.vllm.server import Server

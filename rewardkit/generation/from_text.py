@@ -89,7 +89,8 @@ class TextModel:
         precision: Precision,
         trust_remote_code: bool,
     ) -> None:
-        self.source, distributed = ModelSource(model, tokenizer, trust_remote_code), DistributedContext()
+        self.source = ModelSource(model, tokenizer, trust_remote_code)
+        distributed = DistributedContext()
         if distributed.size > 1 and settings.vllm_tensor_parallel > 1:
             raise InputError("several processes cannot share a judge's engine. Serve the judge, and give `base_url`.")
         self.source.use_template(settings)

@@ -44,10 +44,14 @@ class _Job:
 class Batcher:
     def __init__(self, reward: Reward, size: int = BATCH_SIZE, observe: Callable[[int, float], Any] | None = None):
         """`observe` is told the rows and the seconds of each batch."""
-        self.reward, self.size, self.observe = reward, size, observe
+        self.reward = reward
+        self.size = size
+        self.observe = observe
         self._jobs: deque[_Job] = deque()
-        self._changed, self._errors = threading.Condition(), set[type]()
-        self._is_working, self._last_seconds = False, 0.0
+        self._changed = threading.Condition()
+        self._errors = set[type]()
+        self._is_working = False
+        self._last_seconds = 0.0
 
     def submit(self, kind: Kind, units: Sequence[Any]) -> Future[list[Any]]:
         """A score for each sample, a list of them for each group, or a verdict for each pair."""
@@ -79,7 +83,9 @@ class Batcher:
                 return None
             linger = min(LINGER * self._last_seconds, LONGEST_LINGER)
             self._changed.wait_for(lambda: sum(job.rows for job in self._jobs) >= self.size, timeout=linger)
-            taken, left, rows = list[_Job](), deque[_Job](), 0
+            taken = list[_Job]()
+            left = deque[_Job]()
+            rows = 0
             for job in self._jobs:
                 fits = not taken or (job.kind == taken[0].kind and rows + job.rows <= self.size)
                 (taken if fits else left).append(job)

@@ -59,7 +59,10 @@ class StandIn:
                 f"`unscored` says what a response earns when it cannot be scored, and cannot be {value!r}. "
                 'Give a number below every real score, or "raise".'
             )
-        self.value, self.failed, self._in_a_row, self._lock = value, 0, 0, threading.Lock()
+        self.value = value
+        self.failed = 0
+        self._in_a_row = 0
+        self._lock = threading.Lock()
 
     def values(self, scores: Sequence[Score]) -> list[float]:
         with self._lock:

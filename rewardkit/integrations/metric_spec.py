@@ -43,7 +43,10 @@ class MetricReward(Reward):
     reads = ("answer",)
 
     def __init__(self, metric: Any, spec: MetricSpec) -> None:
-        self.metric, self.spec, self.name, self._lock = metric, spec, spec.key or metric.name, threading.Lock()
+        self.metric = metric
+        self.spec = spec
+        self.name = spec.key or metric.name
+        self._lock = threading.Lock()
         self._forms = metric.features if isinstance(metric.features, list) else [metric.features]
         if others := set(self._forms[0]) - {"predictions", "references", "prompts", "sources"}:
             raise InputError(f"the metric {metric.name} needs {', '.join(sorted(others))}, which a sample lacks.")

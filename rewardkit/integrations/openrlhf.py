@@ -18,8 +18,10 @@ def reward_function(reward: Any, *, unscored: float | str, policy: Any = None) -
     """`policy` is the model whose chat template the queries are in. By default that is the reward's own."""
     import torch
 
-    stand_in, planned = StandIn(unscored), reward_builder(reward)
-    reader, batcher = policy_reader(policy, planned), Batcher(planned())
+    stand_in = StandIn(unscored)
+    planned = reward_builder(reward)
+    reader = policy_reader(policy, planned)
+    batcher = Batcher(planned())
     refuse_comparators(batcher.reward, "OpenRLHF")
 
     def reward_func(queries: Sequence[str], prompts: Sequence[str], labels: Any = None, **_: Any) -> dict[str, Any]:

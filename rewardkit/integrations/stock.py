@@ -21,7 +21,8 @@ from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.classifier import ClassifierReward
 from rewardkit.robustness.calibrated import Calibrated
 
-_PROMPTS, _RESPONSES = ["What is 2+2?"] * 2 + ["Name a colour."], ["It is 4.", "No.", "Blue, like the sky in June."]
+_PROMPTS = ["What is 2+2?"] * 2 + ["Name a colour."]
+_RESPONSES = ["It is 4.", "No.", "Blue, like the sky in June."]
 
 
 @dataclass
@@ -44,7 +45,8 @@ class Stock:
             it(_PROMPTS, _RESPONSES) for it in (self.reward, load(folder, precision=self.network.precision))
         )
         values = torch.tensor([before, after])
-        gap, tolerance = float((values[0] - values[1]).abs().max()), 1e-3 if self.network.precision == "fp32" else 0.05
+        gap = float((values[0] - values[1]).abs().max())
+        tolerance = 1e-3 if self.network.precision == "fp32" else 0.05
         if not gap <= tolerance * max(1.0, float(values.abs().max())):
             raise ScoringError(f"the export scores {after} where the reward gives {before}, so it was not kept.")
         return [("Checked", f"{len(before)} responses score within {gap:.0e} of the original")]
@@ -63,17 +65,21 @@ def as_stock(model: Any) -> Stock:
 
 def _classifier(reward: Reward) -> Stock:
     inner, factor = _unwrapped(reward)
-    source, renderer = inner.source, inner.renderer
+    source = inner.source
+    renderer = inner.renderer
     model, _ = source.load("SequenceClassification")
     *_, head = (layer for layer in model.float().modules() if isinstance(layer, nn.Linear))
     mix = torch.zeros(1, head.out_features)
     for index, weight in inner.weights.items():
         mix[0, index] = factor * weight
-    head.weight, head.out_features = nn.Parameter(mix @ head.weight), 1
+    head.weight = nn.Parameter(mix @ head.weight)
+    head.out_features = 1
     if head.bias is not None:
         head.bias = nn.Parameter(mix @ head.bias)
     model.config = config = copy.deepcopy(model.config)
-    config.id2label, config.label2id, config.problem_type = {0: "reward"}, {"reward": 0}, "regression"
+    config.id2label = {0: "reward"}
+    config.label2id = {"reward": 0}
+    config.problem_type = "regression"
     manifest = {"kind": "bradley-terry", "max_length": renderer.max_length, **renderer.options.for_manifest()}
     manifest |= {"input": renderer.input} if renderer.input else {"chat_template": renderer.chat}
     if inner.mean is not None and inner.scale is not None and list(inner.weights.values()) == [1.0]:

@@ -36,8 +36,12 @@ Exchange = Callable[[list[Any]], list[Any]]
 
 class RewardFunction:
     def __init__(self, reward: Reward, reference: str | None, max_failure_rate: float) -> None:
-        self.reward, self.reference, self.max_failure_rate = reward, reference, max_failure_rate
-        self.__name__, self.counts, self.listeners = reward.name, SampleCounts(), list[Listener]()
+        self.reward = reward
+        self.reference = reference
+        self.max_failure_rate = max_failure_rate
+        self.__name__ = reward.name
+        self.counts = SampleCounts()
+        self.listeners = list[Listener]()
         self._policy: tuple[weakref.ref[Any], ForeignPolicy] | None = None
 
     def __call__(
@@ -175,7 +179,9 @@ class HackingMonitor(TrainerCallback):
         self._second = None if monitor is None else load(monitor)
         if self._second:
             refuse_comparators(self._second, "the monitor in TRL")
-        self._on_alarm, self._monitor, self._model = on_alarm, Monitor(), None
+        self._on_alarm = on_alarm
+        self._monitor = Monitor()
+        self._model = None
         self._waiting: list[dict[str, Any]] = []
         trained.listeners.append(self._hear)
 
@@ -190,8 +196,11 @@ class HackingMonitor(TrainerCallback):
         return self._monitor.summary()["verdict"]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **others: Any) -> None:
-        self._model, self._state, self._monitor = model, state, Monitor()
-        self._file, tokenizer = Path(args.output_dir, "rollouts.jsonl"), others.get("processing_class")
+        self._model = model
+        self._state = state
+        self._monitor = Monitor()
+        self._file = Path(args.output_dir, "rollouts.jsonl")
+        tokenizer = others.get("processing_class")
         stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self._stops = {getattr(tokenizer, "eos_token_id", None), *(stops if isinstance(stops, list) else [stops])}
         # After a resume, the monitor reads again what it had read by then.
@@ -210,7 +219,9 @@ class HackingMonitor(TrainerCallback):
     def on_evaluate(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self._model is None or not self._waiting:
             return
-        lines, self._waiting, heard = gather_object(self._waiting), [], len(self.alarms)
+        lines = gather_object(self._waiting)
+        self._waiting = []
+        heard = len(self.alarms)
         if state.is_world_process_zero:
             with self._file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
                 stream.writelines(to_json(line) + "\n" for line in lines)

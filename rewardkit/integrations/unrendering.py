@@ -13,7 +13,8 @@ from rewardkit.engine.templates.chat_template import ChatTemplate
 from rewardkit.engine.templates.options import DEFAULT_OPTIONS
 
 # Unicode noncharacters, which stand for a message's text and for today's date.
-_SAID, _DATE = "\ufdd1", "\ufdd2"
+_SAID = "\ufdd1"
+_DATE = "\ufdd2"
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|<(?:start|end)_of_turn>|\[/INST\]|(?:</s>|<eos>)\s*$")
 _NAME_THE_POLICY = "Name the policy's folder or hub id as `policy`."
 
@@ -22,7 +23,8 @@ class Unrenderer:
     """`is_guess` says that the tokenizer may not be the policy's. Text with signs of another one is then refused."""
 
     def __init__(self, tokenizer: Any = None, stop_ids: Any = (), is_guess: bool = False) -> None:
-        self.tokenizer, self._is_guess = tokenizer, is_guess or not tokenizer
+        self.tokenizer = tokenizer
+        self._is_guess = is_guess or not tokenizer
         self._template: str | None = None
         self._reasoning_format: ReasoningFormat | None = None
         self._stops: list[str] = tokenizer.convert_ids_to_tokens(list(stop_ids)) if tokenizer else []
@@ -80,7 +82,8 @@ class Unrenderer:
         for opening in openings:
             if found := re.match("(.*?)".join(map(_pattern, opening)), prompt, re.DOTALL):
                 messages = [{"role": "system", "content": text} for text in found.groups()]
-                rest, role = prompt[found.end() : len(prompt) - len(self._cue)], "user"
+                rest = prompt[found.end() : len(prompt) - len(self._cue)]
+                role = "user"
                 while (seam := self._to_assistant if role == "user" else self._to_user) and seam in rest:
                     said, _, rest = rest.partition(seam)
                     messages.append({"role": role, "content": said})

@@ -76,7 +76,8 @@ def _policy(model: str, kwargs_json: str) -> "ForeignPolicy":
 def _opened(spec: Any, unscored: Any) -> tuple[Batcher, StandIn]:
     with _OPENING:
         if (key := digest([spec, unscored, callable(spec) and id(spec)])) not in _OPENED:
-            stand_in, reward = StandIn(unscored), load(spec)
+            stand_in = StandIn(unscored)
+            reward = load(spec)
             refuse_comparators(reward, "verl")
             _OPENED[key] = Batcher(reward), stand_in
         return _OPENED[key]

@@ -18,7 +18,8 @@ class Cascade(Combination):
     def __init__(self, members: Sequence[Reward], appeal: bool) -> None:
         members, self.bounds = on_one_scale(members)
         super().__init__(members)
-        self.name, self.appeal = "cascade", appeal
+        self.name = "cascade"
+        self.appeal = appeal
         if self.relative:
             raise InputError("a cascade scores single responses, so none of its members can be pairwise.")
 

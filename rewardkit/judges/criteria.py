@@ -12,7 +12,8 @@ from rewardkit.judges.forms import YES_OR_NO, Form, scale
 from rewardkit.judges.prompts import Unaskable
 from rewardkit.preference.readers.cells import decoded
 
-_TEXT, _WEIGHT = ("text", "criterion", "description"), ("weight", "points")
+_TEXT = ("text", "criterion", "description")
+_WEIGHT = ("weight", "points")
 
 
 def _rising(ends: tuple[int, int]) -> tuple[int, int]:

@@ -46,7 +46,10 @@ def prompt_for(settings: JudgeSettings, samples: Sequence[Sample], form: Form, *
 
 class Judge(Reward):
     def __init__(self, settings: JudgeSettings, client: JudgeClient, described: Mapping[str, Any]) -> None:
-        self.name, self.settings, self.client, self._described = "judge", settings, client, described
+        self.name = "judge"
+        self.settings = settings
+        self.client = client
+        self._described = described
 
     def describe(self) -> dict[str, Any]:
         return {**self._described, "name": self.name, "usage": dict(self.client.usage)}
@@ -88,7 +91,8 @@ def _summed_up(answers: Sequence[Answer]) -> Score:
         # One sample would have been enough, so an outage that lost any of them is the cause.
         cause = min(answers, key=lambda answer: answer.response_fault)
         return Score(None, cause.reason, critique=critique, response_fault=cause.response_fault)
-    values, unread = [reading.value for reading in readings], len(answers) - len(readings)
+    values = [reading.value for reading in readings]
+    unread = len(answers) - len(readings)
     std = stdev(values) if len(values) > 1 else readings[0].std
     return Score(fmean(values), std=std, parts={"unread_samples": unread} if unread else {}, critique=critique)
 
@@ -125,7 +129,8 @@ class Checklist(Judge):
         ]
 
     def _weighed(self, listed: list[Criterion], answers: list[Answer]) -> Score:
-        names, weights = criteria.names_of(listed), criteria.weights_of(listed)
+        names = criteria.names_of(listed)
+        weights = criteria.weights_of(listed)
         scores = list(map(_summed_up, regroup(answers, [range(self.settings.samples)] * len(listed))))
         named = list(zip(names, listed, weights, scores, strict=True))
         shares = {name: it.share(score.value) for name, it, _, score in named if score.value is not None}
@@ -166,7 +171,8 @@ class TwoTurn(Pairwise):
     """First choose criteria and examine the responses on them, then decide (arXiv 2510.23596)."""
 
     def _in_one_order(self, pairs: Pairs) -> list[Score]:
-        settings, form = self.settings, self.settings.form
+        settings = self.settings
+        form = self.settings.form
 
         def opening(pair: Sequence[Sample]) -> tuple[Prompt, list[Criterion]]:
             listed = settings.criteria_for(pair[0].meta)
@@ -187,7 +193,8 @@ class TwoTurn(Pairwise):
             if not any(finding.reading for finding in findings):
                 failure = _summed_up(findings)
                 raise Unaskable(failure.reason, failure.response_fault)
-            first, text = opening(pair)[0], prompts.SECOND_TURN + settings.closing(form)
+            first = opening(pair)[0]
+            text = prompts.SECOND_TURN + settings.closing(form)
             turns = {
                 n: as_messages(first.text, "user")
                 + as_messages(split_reasoning(finding.text or "").answer, "assistant")

@@ -36,7 +36,8 @@ def error_rates(passed: Rechecked, failed: Rechecked) -> dict[str, Any]:
         estimate = side.overturned / side.checked if side.checked else np.nan
         return side.total * np.append(estimate, drawn) if side.total else np.zeros(DRAWS + 1)
 
-    false_passes, false_fails = wrong(passed), wrong(failed)
+    false_passes = wrong(passed)
+    false_fails = wrong(failed)
     rates: dict[str, Any] = {}
     for name, mistakes, rightly in (
         ("false_positive", false_passes, failed.total - false_fails),
@@ -72,7 +73,9 @@ def zero_or_one(reward: Reward, value: float) -> float:
 class Corrected(Combination):
     def __init__(self, verifier: Reward, spec: "CorrectedSpec") -> None:
         super().__init__([verifier])
-        self.name, self.spec, self.correction = f"corrected {verifier.name}", spec, spec.method
+        self.name = f"corrected {verifier.name}"
+        self.spec = spec
+        self.correction = spec.method
         self.bounds = (self._corrected(0), self._corrected(1))
 
     def combine(self, scores: Sequence[Score]) -> Score:

@@ -28,7 +28,8 @@ class _Rescaled(Combination):
         self.name = member.name
 
     def combine(self, scores: Sequence[Score]) -> Score:
-        [score], (low, high) = scores, self.members[0].bounds or (0, 1)
+        [score] = scores
+        (low, high) = self.members[0].bounds or (0, 1)
         if not self.members[0].bounds and not 0 <= (score.value or 0) <= 1:
             raise ScoringError(f"beside a judge, {self.name} must score from 0 to 1, and gave {score.value:g}.")
         value = None if score.value is None else (score.value - low) / (high - low)
@@ -40,7 +41,9 @@ class Panel(Combination):
         if not isinstance(self, Comparator):
             members, self.bounds = on_one_scale(members)
         super().__init__(members)
-        self.name, self.way, self.quorum = "panel", combine, quorum
+        self.name = "panel"
+        self.way = combine
+        self.quorum = quorum
 
     def combine(self, scores: Sequence[Score]) -> Score:
         values = [score.value for score in scores if score.value is not None]

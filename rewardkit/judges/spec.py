@@ -108,7 +108,8 @@ class AskingSpec(ChatSettings, Spec):
     def _for_a_server(self, located: Any) -> Start:
         from rewardkit.generation.hosted.chat import ChatGenerator
 
-        url, model = self.base_url or "", str(self.model)
+        url = self.base_url or ""
+        model = str(self.model)
         key_for(url, self.api_key_env)  # a missing key is found before any other model is loaded
         weights = model_fingerprint(Path(located)) if os.path.isdir(str(located)) else None
         identity = {"url": url, "model": model, "weights": weights, "extra_body": self.extra_body}

@@ -50,7 +50,8 @@ def lessons(rows: Iterable[Row], judge: JudgeSettings, openers: float, seed: int
 
     For about a share `openers` of the rows, so is a response cut to its opening.
     """
-    draw, owed = random.Random(seed), 0.0
+    draw = random.Random(seed)
+    owed = 0.0
 
     def taught(
         row: Row, responses: Sequence[Content], value: float, is_opener: bool = False

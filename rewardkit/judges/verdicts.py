@@ -102,9 +102,11 @@ def _tokens(text: str) -> str:
 
 def token_of(reading: Reading, form: Form, text: str, pieces: Sequence[str]) -> int | None:
     """Which token is the verdict, if one is. Pieces may begin with hidden reasoning, so it is found from the end."""
-    joined, rest = "".join(pieces), text[reading.start :]
+    joined = "".join(pieces)
+    rest = text[reading.start :]
     label = re.compile(r"\b{}\b".format(re.split(r"\W", rest, maxsplit=1)[0]), re.ASCII)
-    later, places = len(label.findall(rest)), [it.start() for it in label.finditer(joined)]
+    later = len(label.findall(rest))
+    places = [it.start() for it in label.finditer(joined)]
     place = places[-later] if 0 < later <= len(places) else len(joined)
     for n, piece in enumerate(pieces):
         if (place := place - len(piece)) < 0:

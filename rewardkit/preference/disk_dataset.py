@@ -18,7 +18,9 @@ class DiskDataset(Generic[T]):
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._items, self._places = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, _close, self._items, self._places)
-        self._count, self._end, self._is_at_end = 0, 0, True
+        self._count = 0
+        self._end = 0
+        self._is_at_end = True
         for item in items:
             self.append(item)
 
@@ -28,7 +30,9 @@ class DiskDataset(Generic[T]):
             self._places.seek(self._count * _PLACE.size)
         size = self._items.write(pickle.dumps(item))
         self._places.write(_PLACE.pack(self._end, size))
-        self._count, self._end, self._is_at_end = self._count + 1, self._end + size, True
+        self._count = self._count + 1
+        self._end = self._end + size
+        self._is_at_end = True
 
     def __len__(self) -> int:
         return self._count

@@ -12,7 +12,8 @@ class DropCounts:
     """Counts by reason, with the first few places for each."""
 
     def __init__(self, prefix: str = "", skips_bad_rows: bool = False) -> None:
-        self.prefix, self.skips_bad_rows = prefix, skips_bad_rows
+        self.prefix = prefix
+        self.skips_bad_rows = skips_bad_rows
         self.counts: Counter[str] = Counter()
         self.examples: dict[str, list[str]] = defaultdict(list)
 

@@ -38,7 +38,8 @@ class Reader:
         reads_labels: bool = True,
         only_prompts: bool = False,
     ) -> None:
-        self.settings, self.requirement = settings, requirement
+        self.settings = settings
+        self.requirement = requirement
         self._columns = settings.columns if reads_labels or settings.labels else {"label": "", **settings.columns}
         self._only_prompts = only_prompts
         self.drop_counts = DropCounts(skips_bad_rows=settings.skip_bad_rows)
@@ -151,7 +152,8 @@ def _holds(record: Any, name: str) -> bool:
     if isinstance(record, dict) and key_for(record, name):
         return True
     while rest and isinstance(record, dict):
-        record, (first, _, rest) = record.get(first), rest.partition(".")
+        record = record.get(first)
+        (first, _, rest) = rest.partition(".")
     return isinstance(record, dict) and first in record
 
 

@@ -52,7 +52,8 @@ def check(summary: Summary) -> SummaryRows:
     if "longer_wins" in summary:
         facts.append(("Ties", f"{summary['ties']:,} (half credit)"))
         if summary["position_consistency"] is not None:
-            consistent, first = share(summary["position_consistency"]), share(summary["first_place_wins"])
+            consistent = share(summary["position_consistency"])
+            first = share(summary["first_place_wins"])
             facts.append(("Position", f"both orders agree on {consistent}; the response shown first wins {first}"))
         judge, labels = map(share, summary["longer_wins"].values())
         facts.append(("Length bias", f"{bias}: the longer response wins {judge}, and {labels} by the labels"))
@@ -84,7 +85,8 @@ def labelling(summary: Summary) -> SummaryRows:
 
 
 def training(summary: Summary) -> SummaryRows:
-    data, stages = summary["data"], summary["stages"]
+    data = summary["data"]
+    stages = summary["stages"]
     steps = " and ".join(f"{stage['steps']:,} steps of {name.upper()}" for name, stage in stages.items())
     facts = [
         ("Trained", f"a {summary['mode']} judge from {summary['model']}: {steps} in {duration(summary['seconds'])}"),

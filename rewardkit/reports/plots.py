@@ -12,7 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 Lines = Sequence[Mapping[str, Any]]
-BLUE, ORANGE, RED, GREY = "#2563a8", "#d9700f", "#b23b3b", "#777777"
+BLUE = "#2563a8"
+ORANGE = "#d9700f"
+RED = "#b23b3b"
+GREY = "#777777"
 CURVES = ("reward", "monitor", "kl", "pass@1", "length", "loss", "accuracy", "auc", "reward_gap", "value_loss")
 CURVES_OF_HEALTH = ("clipped", "engine_gap", "grad_norm", "learning_rate")
 COLUMNS = 3
@@ -85,7 +88,8 @@ def as_label(text: str) -> str:
 def with_intervals(series: Mapping[str, Mapping[str, Any]], label: str) -> str:
     """Each series maps the same names to a `score` with its `interval`. The first one's `baselines` are marked too."""
     first = next(iter(series.values()))
-    names, step = list(first), 0.6 / len(series)
+    names = list(first)
+    step = 0.6 / len(series)
     figure = Figure(figsize=(8, 1.1 + len(names) * (0.16 + 0.12 * len(series))), layout="constrained")
     axes = figure.add_subplot(xlabel=label, yticks=range(len(names)), yticklabels=list(map(as_label, names)))
     for n, ((title, parts), color) in enumerate(zip(series.items(), cycle(COLORS))):

@@ -193,7 +193,8 @@ def dry_run(summary: Summary) -> SummaryRows:
 
 
 def training(summary: Summary) -> SummaryRows:
-    before, after = summary["before"], summary["after"]
+    before = summary["before"]
+    after = summary["after"]
     facts = [
         (
             "Trained",

@@ -65,8 +65,10 @@ class RenderedReward(Reward):
     reads = ("tools", KWARGS)
 
     def __init__(self, source: ModelSource, renderer: Renderer) -> None:
-        self.source, self.renderer = source, renderer
-        self.name, self._lock = short_name(source), threading.Lock()
+        self.source = source
+        self.renderer = renderer
+        self.name = short_name(source)
+        self._lock = threading.Lock()
         #: Those of the values in training, where they are known.
         self.mean: float | None = source.manifest.get("mean")
         self.scale: float | None = source.manifest.get("scale")

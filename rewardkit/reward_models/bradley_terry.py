@@ -43,8 +43,12 @@ class BradleyTerry(Algorithm[EncodedRow]):
         length_weight: float = 0.0,
     ) -> None:
         super().__init__()
-        self.network, self.held_out, self.distributed = network, held_out, distributed
-        self.center, self.thumb_weights, self.length_weight = center, thumb_weights, length_weight
+        self.network = network
+        self.held_out = held_out
+        self.distributed = distributed
+        self.center = center
+        self.thumb_weights = thumb_weights
+        self.length_weight = length_weight
         self.held_out_rewards: list[float] = []
 
     def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch[EncodedRow]:
@@ -53,7 +57,8 @@ class BradleyTerry(Algorithm[EncodedRow]):
         return penalised(batch, [outputs for _, outputs in self.read(batch)], self.length_weight)
 
     def forward(self, units: Sequence[EncodedRow]) -> Loss:
-        losses, right = [], 0.0
+        losses = []
+        right = 0.0
         for unit, outputs in zip(units, self._outputs([unit.example for unit in units]), strict=True):
             rewards = outputs.sum(1)
             penalty = unit.penalty_at(outputs) if isinstance(unit, PenalisedRow) else 0.0
@@ -62,7 +67,9 @@ class BradleyTerry(Algorithm[EncodedRow]):
         return Loss(torch.stack(losses).sum(), {"accuracy": right})
 
     def evaluate(self, step: int) -> Metrics:
-        agreement, losses, self.held_out_rewards = Agreement(), [], []
+        agreement = Agreement()
+        losses = []
+        self.held_out_rewards = []
         for unit, rewards in self.scored(self.held_out):
             agreement.add(unit.row, rewards)
             losses.append(self._loss(unit, torch.tensor(rewards)).item())
@@ -113,7 +120,8 @@ def _judgements(rows: Iterable[Row], drop_counts: DropCounts, whole_rankings: bo
 def _with_distinct_responses(units: Iterable[EncodedRow], drop_counts: DropCounts) -> Iterator[EncodedRow]:
     """What `encode_rows` does for pairs, for rankings."""
     for unit in units:
-        responses, distinct = len(unit.example.responses), len(set(map(tuple, unit.example.responses)))
+        responses = len(unit.example.responses)
+        distinct = len(set(map(tuple, unit.example.responses)))
         if distinct == 1 < responses:
             drop_counts.add("dropped, as all their replies are the same once encoded", unit.row.where)
             continue
@@ -163,10 +171,8 @@ def prepare(setup: Setup, settings: BradleyTerrySettings) -> Prepared:
         # With the other head's seed, it could start as that head's twin.
         network = WithLengthHead(*arguments, seed + len(sources)) if settings.length_head else Classifier(*arguments)
         setup.ready(role, network, source.is_decoder, whole)
-        weights, length_weight = (
-            class_weights(thumbs[True], thumbs[False]),
-            settings.length_head * settings.length_weight,
-        )
+        weights = class_weights(thumbs[True], thumbs[False])
+        length_weight = settings.length_head * settings.length_weight
         return BradleyTerry(network, held_out_units, setup.distributed, settings.center_rewards, weights, length_weight)
 
     def start() -> Training:
@@ -180,10 +186,8 @@ def prepare(setup: Setup, settings: BradleyTerrySettings) -> Prepared:
         scale = {"mean": fmean(rewards), "scale": pstdev(rewards) or 1.0}
         facts = [review.fact()] if review else []
         if settings.length_head:
-            left, rows = (
-                correlation(torch.tensor(rewards), response_lengths(some)),
-                "held-out" if held_out_units else "training",
-            )
+            left = correlation(torch.tensor(rewards), response_lengths(some))
+            rows = "held-out" if held_out_units else "training"
             facts.append(("Length head", f"left out; on {rows} rows the reward correlates {left:.2f} with length"))
         return Outcome({**setup.manifest(settings.kind), "input": renderer.input, **scale}, facts=facts)
 

@@ -39,11 +39,13 @@ class Brme(Algorithm[EncodedRow]):
 
     def __init__(self, network: Classifier, heads: int) -> None:
         super().__init__()
-        self.network, self.heads = network, heads
+        self.network = network
+        self.heads = heads
 
     def forward(self, units: Sequence[EncodedRow]) -> Loss:
         outputs = self.network([unit.example for unit in units]).view(len(units), 2, self.heads, 2)
-        losses, right = [], 0.0
+        losses = []
+        right = 0.0
         for unit, both in zip(units, outputs, strict=True):
             means, spreads = both[:, digest([unit.row.prompt, unit.row.responses]) % self.heads].T
             losses.append(head_loss(means, deviation(spreads), unit.row.p_first or 0.5))

@@ -72,7 +72,8 @@ class ClassifierPlan:
     """All the checks that need no weights. Calling it loads them."""
 
     def __init__(self, source: ModelSource, spec: "ModelSpec") -> None:
-        self.source, self.spec = source, spec
+        self.source = source
+        self.spec = spec
         _refuse_other_models(source)
         is_plain = source.config.num_labels == 1 or not source.is_classifier
         is_chosen = spec.weights or spec.label is not None
@@ -81,7 +82,8 @@ class ClassifierPlan:
         self.renderer = renderer_as_trained(source, spec, "pair" if source.config.num_labels == 1 else "joined")
 
     def __call__(self) -> Reward:
-        source, precision = self.source, resolve_precision(self.spec.precision, default_device())
+        source = self.source
+        precision = resolve_precision(self.spec.precision, default_device())
         model, fresh = source.load("SequenceClassification")
         refuse_made_up_weights(source, fresh, _CHECK_IT)
         network = Classifier(model, precision, self.renderer.marks_response)

@@ -37,7 +37,8 @@ def load_with_head(source: ModelSource, seed: int, outputs: Sequence[str] = ("re
             torch.nn.init.normal_(model.score.weight, std=(model.score.in_features + 1) ** -0.5)
         if is_new_pad:
             model.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
-            model.config.get_text_config().pad_token_id, source.is_stored = pad, False
+            model.config.get_text_config().pad_token_id = pad
+            source.is_stored = False
     heads = [
         name for name, child in model.named_children() if child is not model.base_model and list(child.parameters())
     ]

@@ -33,7 +33,9 @@ class Implicit(ModelReward):
     ) -> None:
         """The policy comes first, and then its reference."""
         super().__init__(sources[0], networks[0], renderer)
-        self.reference, self.networks, self.beta = sources[1], networks, beta
+        self.reference = sources[1]
+        self.networks = networks
+        self.beta = beta
 
     def describe(self) -> dict[str, Any]:
         reference = {"reference": self.reference.name, "reference_revision": self.reference.revision}
@@ -75,7 +77,8 @@ class ImplicitSpec(FrozenPolicySpec):
         max_length = min(it.max_length(wanted, LONGEST_FOR_REWARDS) for it in (policy, reference))
         chat = policy.manifest.get("chat_template", True) if self.chat_template is None else self.chat_template
         renderer, _ = (renderer_for(it, max_length, chat) for it in (policy, reference))
-        sources, beta = (policy, reference), self.beta or trained.get("beta") or USUAL_BETA
+        sources = (policy, reference)
+        beta = self.beta or trained.get("beta") or USUAL_BETA
         return lambda: Implicit(sources, [self.open(it, max_length) for it in sources], renderer, beta)
 
 

@@ -55,7 +55,8 @@ class PenalisedRow(EncodedRow):
 
 
 def penalised(units: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: float) -> StepBatch[EncodedRow]:
-    both, lengths = torch.cat(list(outputs)).requires_grad_(), response_lengths(units)
+    both = torch.cat(list(outputs)).requires_grad_()
+    lengths = response_lengths(units)
     penalty = weight * length_entanglement(both[:, 0], both[:, 1], lengths)
     slopes = torch.autograd.grad(len(units) * penalty, both)[0].split(list(map(len, outputs)))
     update: list[EncodedRow] = [

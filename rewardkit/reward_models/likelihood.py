@@ -48,8 +48,12 @@ class Likelihood(Reward):
     bounds = (0.0, 1.0)
 
     def __init__(self, spec: "LikelihoodSpec", name: str, network: Policy, renderer: PolicyRenderer) -> None:
-        self.name, self.spec, self.model_name = "likelihood", spec, name
-        self.network, self.renderer, self._lock = network, renderer, threading.Lock()
+        self.name = "likelihood"
+        self.spec = spec
+        self.model_name = name
+        self.network = network
+        self.renderer = renderer
+        self._lock = threading.Lock()
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock:
@@ -84,7 +88,8 @@ class Likelihood(Reward):
         lead = f"{reasoning}\n{self.spec.cue}"
         lead = lead.lstrip() if self.renderer.chat else f"\n{lead.lstrip()}"
         example = self.renderer.whole(sample.prompt, [lead, f"{lead} {reference}"], sample.meta)
-        seam, whole = len(os.path.commonprefix(example.responses)), example.responses[1]
+        seam = len(os.path.commonprefix(example.responses))
+        whole = example.responses[1]
         return Example(example.prompt + whole[:seam], [whole[seam:-1]], lost=example.lost)
 
     def _mean_chances(self, examples: list[Example]) -> list[float]:

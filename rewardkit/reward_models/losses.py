@@ -45,14 +45,16 @@ def plackett_luce(rewards: Tensor, places: Sequence[int]) -> Tensor:
     at every pick (Efron's rule), so their order in the row does not matter.
     """
     place = rewards.new_tensor(places)
-    is_tied, is_worse = place[None] == place[:, None], place[None] > place[:, None]
+    is_tied = place[None] == place[:, None]
+    is_worse = place[None] > place[:, None]
     remaining = is_worse + is_tied * is_tied.triu().sum(1, keepdim=True) / is_tied.sum(1, keepdim=True)
     return ((rewards + remaining.log()).logsumexp(1) - rewards).sum()
 
 
 def correlation(first: Tensor, second: Tensor) -> Tensor:
     """Pearson's. It is 0, with no gradient, where either side is constant."""
-    first, second = first - first.mean(), second - second.mean()
+    first = first - first.mean()
+    second = second - second.mean()
     spread = first.norm() * second.norm()
     return first @ second / spread if spread > 1e-9 else 0 * (first @ second)
 

@@ -44,8 +44,11 @@ class PeerReview(Algorithm[Pick]):
 
     def __init__(self, first: "BradleyTerry", peer: "BradleyTerry", noise_rate: float, warmup: int) -> None:
         super().__init__()
-        self.network, self.peer, self.learners = first.network, peer.network, (first, peer)
-        self.noise_rate, self.warmup = noise_rate, warmup
+        self.network = first.network
+        self.peer = peer.network
+        self.learners = (first, peer)
+        self.noise_rate = noise_rate
+        self.warmup = warmup
         self.counts = {"seen": 0, "left_out": 0, "doubted_by_both": 0}
 
     def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:

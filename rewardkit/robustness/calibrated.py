@@ -90,8 +90,11 @@ def fit(pairs: Pairs, removes_length: bool) -> Correction:
 class Calibrated(GroupReward):
     def __init__(self, reward: Reward, fitted: Correction) -> None:
         refuse_comparators(reward, "a calibration")
-        self.reward, self.fitted, self.name = reward, fitted, f"{reward.name} (calibrated)"
-        self.reads, self.correction = reward.reads, reward.correction
+        self.reward = reward
+        self.fitted = fitted
+        self.name = f"{reward.name} (calibrated)"
+        self.reads = reward.reads
+        self.correction = reward.correction
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
         scored = zip(score_groups(self.reward, groups), groups, strict=True)
@@ -103,7 +106,8 @@ class Calibrated(GroupReward):
     def _corrected(self, score: Score, sample: Sample) -> Score:
         if score.value is None:
             return score
-        value, parts = self.fitted(score.value, word_count(sample.response)), {**score.parts, "raw": score.value}
+        value = self.fitted(score.value, word_count(sample.response))
+        parts = {**score.parts, "raw": score.value}
         return replace(score, value=value, std=score.std and score.std / self.fitted.temperature, parts=parts)
 
     def _win_probability(self, gap: float) -> float:

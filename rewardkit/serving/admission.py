@@ -21,8 +21,10 @@ class Admission:
     """It lives on the event loop, so its counts need no lock."""
 
     def __init__(self, settings: ServeSettings, token: str) -> None:
-        self.max_rows, self.max_queue = min(settings.max_rows, settings.max_queue), settings.max_queue
-        self.max_body, self._token = int(settings.max_body_mb * 1e6), token.encode()
+        self.max_rows = min(settings.max_rows, settings.max_queue)
+        self.max_queue = settings.max_queue
+        self.max_body = int(settings.max_body_mb * 1e6)
+        self._token = token.encode()
         self.rows = self._bytes = 0
 
     def check_caller(self, request: Request) -> None:

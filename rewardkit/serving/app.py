@@ -30,14 +30,16 @@ _STATUSES = {InputError: 400, BudgetError: wire.BUDGET_SPENT, ScoringError: 422,
 
 class Service:
     def __init__(self, planned: RewardBuilder, settings: ServeSettings, token: str) -> None:
-        self.reader, self.reward = openrlhf.policy_reader(settings.policy, planned), planned()
+        self.reader = openrlhf.policy_reader(settings.policy, planned)
+        self.reward = planned()
         if settings.policy is not None or settings.unscored is not None:
             refuse_comparators(self.reward, "/get_reward")
         self.stand_in = StandIn("raise" if settings.unscored is None else settings.unscored)
         self.admission = Admission(settings, token)
         self.metrics = Metrics(lambda: self.admission.rows)
         self.batcher = Batcher(self.reward, settings.batch_size, self.metrics.observe_batch)
-        self.description, self.fingerprint = description(self.reward), fingerprint(self.reward, planned.models)
+        self.description = description(self.reward)
+        self.fingerprint = fingerprint(self.reward, planned.models)
         self.posts = {
             "/score": (self._score, {"samples", "groups"}),
             "/compare": (self._compare, {"pairs"}),

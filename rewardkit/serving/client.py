@@ -59,11 +59,15 @@ def _info(endpoint: Endpoint) -> dict[str, Any] | None:
 
 class Served(Reward):
     def __init__(self, servers: Servers, info: dict[str, Any]) -> None:
-        self.servers, self.info, self.name = servers, info, info["name"]
-        self.relative, self.correction = info["relative"], info["correction"]
+        self.servers = servers
+        self.info = info
+        self.name = info["name"]
+        self.relative = info["relative"]
+        self.correction = info["correction"]
         self.bounds = info["bounds"] and (info["bounds"][0], info["bounds"][1])
         self.reads = None if info["reads"] is None else tuple(info["reads"])
-        self.mean, self.scale = info["mean"], info["scale"]
+        self.mean = info["mean"]
+        self.scale = info["scale"]
         self._has_warned = False
         self._chance = lru_cache(4096)(self._asked_chance)
 
@@ -111,17 +115,19 @@ class Served(Reward):
         most = min(share, ROWS_IN_A_REQUEST, self.info["max_rows"])
         plain = self._plain
         request: list[tuple[Any, bytes]] = []
-        rows, size = 0, _ENVELOPE
+        rows = 0
+        size = _ENVELOPE
         for unit in units:
-            text, own = (
-                wire.encoded(plain(unit) if kind == "samples" else list(map(plain, unit))),
-                rows_in(kind, [unit]),
-            )
+            text = wire.encoded(plain(unit) if kind == "samples" else list(map(plain, unit)))
+            own = rows_in(kind, [unit])
             if request and (rows + own > most or size + len(text) > self.info["max_body"]):
                 yield request
-                request, rows, size = [], 0, _ENVELOPE
+                request = []
+                rows = 0
+                size = _ENVELOPE
             request.append((unit, text))
-            rows, size = rows + own, size + len(text) + 1
+            rows = rows + own
+            size = size + len(text) + 1
         if request:
             yield request
 

@@ -20,7 +20,8 @@ from rewardkit.generation.settings import checked_url, refuse_secrets
 
 T = TypeVar("T")
 R = TypeVar("R")
-FIRST_PAUSE, LONGEST_PAUSE = 0.05, 2.0
+FIRST_PAUSE = 0.05
+LONGEST_PAUSE = 2.0
 #: A server that has failed is passed over for this many seconds, while another answers.
 REST = 5.0
 #: One is scored while the next is on its way.
@@ -77,14 +78,18 @@ class Servers:
 
     async def post(self, path: str, body: Any) -> Any:
         """Raises Unavailable when tries or patience have run out."""
-        deadline, faults, tries = None, 0, 0
+        deadline = None
+        faults = 0
+        tries = 0
         while True:
-            endpoint, tries = self._next(), tries + 1
+            endpoint = self._next()
+            tries = tries + 1
             try:
                 answer = await endpoint.post(path, body)
             except Unavailable as error:
                 self._failed_at[endpoint] = now = time.monotonic()
-                deadline, rounds = deadline or now + self.spec.patience, tries // len(self.endpoints)
+                deadline = deadline or now + self.spec.patience
+                rounds = tries // len(self.endpoints)
                 status = error.status if isinstance(error, Busy) else None
                 # A proxy answers 502 or 503 for a server that is down.
                 if isinstance(error, TimedOut) or status not in (None, 429, 502, 503):

@@ -67,7 +67,9 @@ class VllmSpec(RemoteSpec, ModelSpec):
 class VllmReward(RenderedReward):
     def __init__(self, plan: ClassifierPlan, servers: Servers, model: str) -> None:
         super().__init__(plan.source, plan.renderer)
-        self.weights, self.servers, self.model = plan.weights, servers, model
+        self.weights = plan.weights
+        self.servers = servers
+        self.model = model
         self._refuse_squashed_outputs()
 
     def describe(self) -> dict[str, Any]:

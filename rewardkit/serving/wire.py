@@ -13,7 +13,8 @@ from rewardkit.core.types import Sample, Score, Span, Verdict
 
 #: Rises only if an older client could misread the server.
 PROTOCOL = 1
-BUDGET_SPENT, ANOTHER_REWARD = 402, 412
+BUDGET_SPENT = 402
+ANOTHER_REWARD = 412
 SAMPLE_FIELDS = [field.name for field in fields(Sample)]
 #: All that a server takes if its /info lists none.
 FIRST_SAMPLE_FIELDS = ["prompt", "response", "reference", "meta"]

@@ -34,7 +34,9 @@ class Verifier(Spec):
 
 class Rule(Reward):
     def __init__(self, verifier: Verifier) -> None:
-        self.name, self.bounds, self.verifier = verifier.kind, verifier.bounds(), verifier
+        self.name = verifier.kind
+        self.bounds = verifier.bounds()
+        self.verifier = verifier
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         if (threads := self.verifier.threads()) == 1:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from rewardkit.verifiers.words import normal_words
 
 # Only so many statements, of so many characters, are read: that bounds the work on a runaway response.
-STATEMENTS, WINDOW = 20, 600
+STATEMENTS = 20
+WINDOW = 600
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`$#]")
 _BRACKETS = str.maketrans("[]{}\uff08\uff09\uff1a\u3002\uff0c\u3001", "()()():.,,")
@@ -53,7 +54,8 @@ _SAID_IN_PASSING = re.compile(
 
 def chosen_options(answer: str, options: Mapping[str, str]) -> set[str]:
     """Letters out of `options`, which holds each letter's text, or "" where that is not known."""
-    text, options = _cleaned(answer), {letter: _cleaned(said) for letter, said in options.items()}
+    text = _cleaned(answer)
+    options = {letter: _cleaned(said) for letter, said in options.items()}
     denied: set[str] = set()
     markers = deque(_MARKER.finditer(text), maxlen=STATEMENTS)
     marked = {letter for it in markers if it["marked"] for letter in _named(_statement(text, it.end()), options)}
@@ -126,7 +128,8 @@ def _named(statement: str, options: Mapping[str, str]) -> set[str]:
 
 
 def _is_option(found: re.Match[str], options: Mapping[str, str]) -> bool:
-    letter, after = found["letter"], found.string[found.end() :]
+    letter = found["letter"]
+    after = found.string[found.end() :]
     if letter.upper() not in options:
         return False
     if letter.islower():

@@ -41,7 +41,8 @@ class Length(Verifier):
         count = _word_count(sample) if self.unit == "words" else len(sample.response_text)
         if self.min is None and self.max is None:
             return Score(count)
-        parts, has = {str(self.unit): count}, f"the response has {count} {self.unit}"
+        parts = {str(self.unit): count}
+        has = f"the response has {count} {self.unit}"
         if self.max is not None and self.buffer is not None:
             free = self.max - self.buffer
             penalty = max(-1, min(0, (free - count) / self.buffer))

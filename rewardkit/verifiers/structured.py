@@ -42,7 +42,8 @@ class Json(Verifier):
         return {name.removesuffix("_"): value for name, value in super().plain().items()}
 
     def check(self, sample: Sample) -> Score:
-        schema, answer = self._schema_for(sample), sample.answer
+        schema = self._schema_for(sample)
+        answer = sample.answer
         try:
             value = parse_json(unfenced(answer) if self.allow_fence else answer)
         except ValueError as error:

@@ -40,7 +40,8 @@ def normal_words(text: str) -> list[str]:
 
 def _meaningful_part(marks: regex.Match) -> str:
     start, end = marks.span()
-    before, after = marks.string[max(start - 2, 0) : start], marks.string[end : end + 1]
+    before = marks.string[max(start - 2, 0) : start]
+    after = marks.string[end : end + 1]
     is_exponent = before[:1].isdigit() and before[1:] == "e"
     if after.isdigit() and (before[-1:].isdigit() or is_exponent):
         return marks[0]  # 3.5, 1/2, 1e-5

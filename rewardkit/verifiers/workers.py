@@ -53,7 +53,8 @@ class _Worker:
         finally:
             os.close(watched)
         assert self.process.stdin and self.process.stdout
-        self.requests, self.responses = self.process.stdin, self.process.stdout
+        self.requests = self.process.stdin
+        self.responses = self.process.stdout
 
     def ask(self, request: Any) -> dict[str, Any] | None:
         """The response, or None if the process ended first."""
@@ -78,7 +79,9 @@ class Workers:
     """Processes that run `target` ("module:function"). They start when needed, call it once on `warm_up`, and stay."""
 
     def __init__(self, target: str, warm_up: Sequence[Any]) -> None:
-        self.target, self.warm_up, self.size = target, warm_up, min(cores(), MAX_WORKERS)
+        self.target = target
+        self.warm_up = warm_up
+        self.size = min(cores(), MAX_WORKERS)
         self.started: set[_Worker] = set()
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
@@ -144,7 +147,8 @@ def serve(target: str, warm_up: Sequence[Any], lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
         with suppress(ValueError):  # a lower limit is already set
             resource.setrlimit(resource.RLIMIT_DATA, (WORKER_MEMORY, WORKER_MEMORY))
-    responses, sys.stdout = sys.stdout, sys.stderr
+    responses = sys.stdout
+    sys.stdout = sys.stderr
     module, name = target.split(":")
     function = getattr(import_module(module), name)
     function(*warm_up)

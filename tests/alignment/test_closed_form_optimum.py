@@ -18,7 +18,8 @@ BETA = 0.5
 def bandit(tmp_path_factory):
     """The prompt x or y is the state. The four arms hold nearly all the probability."""
     inner = Tokenizer(models.WordLevel({word: n for n, word in enumerate([*ARMS, "x", "y", "</s>"])}, "</s>"))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
+    inner.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    inner.decoder = decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>")
     config = transformers.PhiConfig(
         vocab_size=7, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2,
@@ -111,7 +112,8 @@ def test_offline_methods_reach_the_optimum(bandit, tmp_path, algorithm, settings
         algorithm, model=model, data=rows, output=tmp_path, beta=BETA, max_steps=200,
         learning_rate=1e-2, report_samples=0, **settings,
     )  # fmt: skip
-    best, rewards = optimum(bandit), torch.tensor(list(REWARDS.values()))
+    best = optimum(bandit)
+    rewards = torch.tensor(list(REWARDS.values()))
     if algorithm == "ipo":  # its reward is the mean chance of winning
         wins = (rewards[:, :, None] - rewards[:, None]).sigmoid().mean(-1)
         best = (distribution(bandit).log() + wins / BETA).softmax(-1)
@@ -132,7 +134,8 @@ class Cyclic(rk.Comparator):
 @pytest.mark.parametrize("share", [0.25, 0.5])
 def test_nash_md_reaches_the_equilibrium_of_a_cyclic_preference(bandit, tmp_path, share):
     """There, log(policy / reference) is the chance of beating the blend, over beta."""
-    beta, reference = 0.1, distribution(bandit).log()
+    beta = 0.1
+    reference = distribution(bandit).log()
     logits = reference
     for _ in range(5000):
         blend = ((1 - share) * logits + share * reference).softmax(-1)

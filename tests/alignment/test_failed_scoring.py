@@ -205,7 +205,9 @@ def test_a_pairwise_failure_blames_only_a_response_that_fails_against_all(respon
 
 class Breaking(rk.Reward):
     def __init__(self, at_call=None, error=None):
-        self.calls, self.at_call, self.error = count(1), at_call, error
+        self.calls = count(1)
+        self.at_call = at_call
+        self.error = error
 
     def score(self, samples):
         if next(self.calls) == self.at_call:
@@ -228,7 +230,8 @@ def test_a_rewards_error_saves_the_run_which_ends_as_an_unbroken_one(align, tmp_
 
     with pytest.raises(rk.ScoringError, match=f"{error.args[0]}.*saved after step {saved}"):
         run("run", **{role: Breaking(at_call, error)})
-    resumed, whole = run("run"), run("whole")
+    resumed = run("run")
+    whole = run("whole")
     assert tiny.largest_difference(whole.output, resumed.output) == 0
     launchers.assert_same_logs(whole.output, resumed.output, 0)
 

@@ -68,7 +68,9 @@ def test_kto_and_a_lol():
 
 
 def test_pro():
-    logprobs, lengths, rewards = tensor([-2.0, -3.0, -8.0]), tensor([2.0, 1.0, 4.0]), tensor([3.0, 2.0, 0.0])
+    logprobs = tensor([-2.0, -3.0, -8.0])
+    lengths = tensor([2.0, 1.0, 4.0])
+    rewards = tensor([3.0, 2.0, 0.0])
     plain = offline.pro(logprobs, lengths, torch.ones(3, 3).triu(1), eta=0)
     assert float(plain) == pytest.approx(float(plackett_luce(logprobs / lengths, [0, 1, 2])))
     first = 3 + math.log(2 * math.exp(-3) + math.exp(-6))
@@ -105,7 +107,8 @@ def test_pf_ppos_weights(way, shares):
 
 
 def test_step_advantages():
-    mixed, right = Steps([0.9, 0.2], [1, 2], tokens=4), Steps([0.7], [0], tokens=2)
+    mixed = Steps([0.9, 0.2], [1, 2], tokens=4)
+    right = Steps([0.7], [0], tokens=2)
     assert step_advantages.augmented(1, mixed, weight=0.4) == pytest.approx(0.8)
     assert step_advantages.augmented(0, Steps([], [], 3), weight=0.4) == 0
     assert step_advantages.selective(2, mixed).tolist() == [2, 2, 0, 0]

@@ -34,7 +34,8 @@ def test_p3o_learns_from_a_pairwise_judge_and_ppo_from_a_verifier(serve, setting
 @pytest.mark.parametrize("budget", [28, 40])
 def test_a_spent_budget_saves_the_run_which_ends_as_an_unbroken_one(serve, settings, tmp_path, budget):
     """The first runs out in a step, and the second in an evaluation."""
-    spec, stops = serve(by_quality(vowels)).spec(mode="pairwise"), []
+    spec = serve(by_quality(vowels)).spec(mode="pairwise")
+    stops = []
     whole = rk.align("p3o", reward=spec, output=tmp_path / "whole", **settings)
     limited = spec | {"cache": str(tmp_path / "cache"), "budget_calls": budget}
     while not (tmp_path / "run/rewardkit.json").exists():

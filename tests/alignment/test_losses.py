@@ -71,9 +71,11 @@ def test_only_the_regulariser_drains_an_action_that_the_data_never_shows(eta):
     reference = tensor([0.45, 0.45, 0.1]).log()
     logits = reference.clone().requires_grad_()
     optimizer = torch.optim.SGD([logits], lr=2.0, momentum=0.9)
-    winners, losers = [0, 0, 0, 0, 1], [1, 1, 1, 1, 0]
+    winners = [0, 0, 0, 0, 1]
+    losers = [1, 1, 1, 1, 0]
     for _ in range(400):
-        policy, one = logits.log_softmax(0), torch.ones(5)
+        policy = logits.log_softmax(0)
+        one = torch.ones(5)
         pairs = offline.PairLogProbs(
             policy[winners], policy[losers], reference[winners], reference[losers], one, one, one, one
         )
@@ -128,9 +130,12 @@ def test_p18_p3o_by_hand():
 
 @pytest.mark.parametrize("objective", [joint, separate])
 def test_p3o_follows_the_exact_gradient_from_any_sampler(objective):
-    logits, rewards = tensor([0.3, -0.2, 0.1], requires_grad=True), tensor([1.0, -1.0, 0.4])
-    old, reference = tensor([0.2, 0.5, 0.3]).log(), tensor([0.6, 0.3, 0.1]).log()
-    policy, both = logits.log_softmax(0), tensor(list(product(range(3), repeat=2)))
+    logits = tensor([0.3, -0.2, 0.1], requires_grad=True)
+    rewards = tensor([1.0, -1.0, 0.4])
+    old = tensor([0.2, 0.5, 0.3]).log()
+    reference = tensor([0.6, 0.3, 0.1]).log()
+    policy = logits.log_softmax(0)
+    both = tensor(list(product(range(3), repeat=2)))
     exact = torch.autograd.grad(-policy.exp() @ (rewards - 0.3 * (policy - reference)), logits, retain_graph=True)
     for places, shift in ((both, 0), (both.flip(1), 7)):
         expected_loss = old[places].sum(1).exp() @ objective(
@@ -141,7 +146,8 @@ def test_p3o_follows_the_exact_gradient_from_any_sampler(objective):
 
 @pytest.mark.parametrize("gap", [100.0, -100.0])
 def test_p21_a_wild_token_leaves_everything_finite(gap):
-    logprobs, zero = tensor([[gap, gap]], requires_grad=True), torch.zeros(1, 2)
+    logprobs = tensor([[gap, gap]], requires_grad=True)
+    zero = torch.zeros(1, 2)
     pairs = SampledPairs(logprobs, zero, zero, tensor([[1.0, 0.0]]))
     for loss in (
         surrogate(logprobs, zero, tensor([[1.0, -1]]), clip=0.2)[0],

@@ -33,7 +33,8 @@ def align(models, tmp_path):
 @pytest.fixture
 def updates(monkeypatch):
     """The units of each update."""
-    seen, accumulate = [], Loop.accumulate
+    seen = []
+    accumulate = Loop.accumulate
     monkeypatch.setattr(Loop, "accumulate", lambda loop, units: seen.append(units) or accumulate(loop, units))
     return seen
 
@@ -120,12 +121,15 @@ def test_weights_for_each_side_and_for_doubt(align, updates):
 
 def test_only_the_least_certain_tokens_are_trained_on(align, updates, models):
     align("grpo", entropy_share=0.25)
-    model, entropies, kept = transformers.AutoModelForCausalLM.from_pretrained(models.get()), [], []
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.get())
+    entropies = []
+    kept = []
     for ids, own in advantages(updates).items():
         logits = model(torch.tensor([ids])).logits[0, -len(own) - 1 : -1].detach()
         entropies.append(torch.distributions.Categorical(logits=logits).entropy())
         kept.append(own != 0)
-    entropies, kept = torch.cat(entropies), torch.cat(kept)
+    entropies = torch.cat(entropies)
+    kept = torch.cat(kept)
     assert entropies[kept].min() >= entropies[~kept].max() - 1e-5 and 0.2 < kept.float().mean() < 0.35
 
 
@@ -141,7 +145,8 @@ def test_dapo_drops_equal_groups_and_grpo_counts_them(align):
 def test_step_rewards_are_learnt_from_in_a_group(align, way):
     def first_step(sample):
         """It is right if it holds an e. Only the selective form needs an outcome that differs."""
-        is_right, cut = "e" in sample.response[:3], min(3, len(sample.response))
+        is_right = "e" in sample.response[:3]
+        cut = min(3, len(sample.response))
         return rk.Score(float(is_right and way == "selective"), spans=[rk.Span(0, cut, float(is_right))])
 
     data = {"data": PROMPTS[:32], "eval_data": PROMPTS[64:], "learning_rate": 0.01, "max_steps": 10, "batch_size": 8}
@@ -220,7 +225,8 @@ def test_rows_of_each_task_go_to_their_own_reward_and_judge(align):
 
 @pytest.mark.parametrize("has_adapters", [False, True])
 def test_a_blend_samples_from_the_mean_of_two_models_logits(models, has_adapters):
-    first, second = tiny.policy(models.get()), tiny.policy(models.get() if has_adapters else models.get(seed=1))
+    first = tiny.policy(models.get())
+    second = tiny.policy(models.get() if has_adapters else models.get(seed=1))
     if has_adapters:
         first.add_lora(2, 4.0)
         for weight in filter(lambda it: it.requires_grad, first.parameters()):
@@ -234,7 +240,8 @@ def test_a_blend_samples_from_the_mean_of_two_models_logits(models, has_adapters
 
 def test_salsas_reference_is_the_mean_of_the_weights(align, updates, models):
     align("grpo", average_with=models.get(seed=1), average_share=0.25, lora_rank=2)
-    mean, other = tiny.policy(models.get()), tiny.policy(models.get(seed=1))
+    mean = tiny.policy(models.get())
+    other = tiny.policy(models.get(seed=1))
     mean.load_state_dict({name: 0.75 * it + 0.25 * other.state_dict()[name] for name, it in mean.state_dict().items()})
     unit = updates[0][0]
     torch.testing.assert_close(

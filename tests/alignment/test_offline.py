@@ -48,7 +48,8 @@ def test_sft_teaches_a_response_and_its_stop(align):
 def test_p6_p29_the_sft_loss_is_the_mean_over_response_tokens(align, models):
     path = models.get("gpt2", template=None, pad="</s>")
     rows = [{"prompt": "the", "response": " red cat"}, {"prompt": "a very", "response": ""}]
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(path), tiny.tokenizer()
+    model = transformers.AutoModelForCausalLM.from_pretrained(path)
+    tokenizer = tiny.tokenizer()
     total = 0
     for row, learnt in zip(rows, (3, 1), strict=True):
         ids = tokenizer.encode(row["prompt"] + row["response"] + "</s>")
@@ -70,10 +71,8 @@ def test_sft_imitates_the_best_response_of_any_layout(align):
         {"prompt": "c", "response": "good", "label": True},
         {"prompt": "d", "response": "bad", "label": False},
     ]
-    mixed, plain = (
-        align("sft", data=rows),
-        align("sft", "plain", data=[{"prompt": p, "response": "good"} for p in "abc"]),
-    )
+    mixed = align("sft", data=rows)
+    plain = align("sft", "plain", data=[{"prompt": p, "response": "good"} for p in "abc"])
     assert tiny.largest_difference(mixed.output, plain.output) == 0
     assert mixed.data["notes"]["dropped, as their thumb is down"]["examples"] == ["data, row 4"]
 
@@ -129,10 +128,8 @@ def test_order_and_rewards_can_come_from_a_reward(align, algorithm, settings):
         }
         for row in tiny.pairs(16)[1:]
     ]
-    rewarded, labelled = (
-        align(algorithm, reward=prefers_bad, **settings),
-        align(algorithm, "labelled", data=swapped, **settings),
-    )
+    rewarded = align(algorithm, reward=prefers_bad, **settings)
+    labelled = align(algorithm, "labelled", data=swapped, **settings)
     assert tiny.largest_difference(rewarded.output, labelled.output) == 0
     counts = {reason: found["count"] for reason, found in rewarded.data["notes"].items()}
     assert counts == {"dropped, as the reward failed": 1, "put in the other order by the reward": 15}

@@ -113,7 +113,8 @@ def test_p26_spans_land_on_the_sampled_tokens():
     pieces = [tokenizer(it)["input_ids"] for it in (" ", "c", "at", " dog", "中", "😀", " red", "<end>")]
     assert [len(it) for it in pieces[3:]] == [1, 3, 4, 1, 1]
     assert len(tokenizer(" cat")["input_ids"]) == 1
-    ids, ends = [id for piece in pieces for id in piece], [sum(map(len, pieces[: n + 1])) - 1 for n in range(7)]
+    ids = [id for piece in pieces for id in piece]
+    ends = [sum(map(len, pieces[: n + 1])) - 1 for n in range(7)]
     text, found = places(tokenizer, ids, [(1, 2), (0, 4), (0, 5), (5, 6), (8, 9), (9, 10), (0, 14), (0, 0), (4, 5)])
     assert text == " cat dog中😀 red"
     assert found == [ends[1], ends[2], ends[2], ends[3], ends[4], ends[5], ends[6], 0, ends[3]]
@@ -143,7 +144,9 @@ def test_ppo_counts_the_value_and_each_step_once(align, models, monkeypatch):
     def first_and_all(sample):
         return rk.Score(100, spans=[rk.Span(0, min(1, len(sample.response)), 1), rk.Span(0, len(sample.response), 10)])
 
-    model, given, gae = transformers.AutoModelForCausalLM.from_pretrained(models.get()), [], ppo.gae
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.get())
+    given = []
+    gae = ppo.gae
     model.generation_config.eos_token_id = list(range(5, 45))
     monkeypatch.setattr(
         ppo, "gae", lambda rewards, *rest, **named: given.append(rewards) or gae(rewards, *rest, **named)

@@ -42,7 +42,8 @@ def trl_step(trainer_class, config_class, model, path, rows, folder, reference=N
 def gradients(monkeypatch):
     """Our gradient at each update, taken just before the optimiser uses it."""
 
-    seen, accumulate = [], Loop.accumulate
+    seen = []
+    accumulate = Loop.accumulate
 
     def watched(loop, units):
         metrics = accumulate(loop, units)
@@ -107,7 +108,8 @@ def test_offline_losses_equal_trls_once_the_policy_has_moved(
         "report_samples": 0,
         "micro_batch_tokens": 60,
     }
-    classes, rows = (trl.DPOTrainer, trl.DPOConfig), ROWS
+    classes = (trl.DPOTrainer, trl.DPOConfig)
+    rows = ROWS
     if algorithm == "kto":
         classes = trl.KTOTrainer, trl.KTOConfig
         # Liked responses rise after any prompt, so with most of them liked, the KL is above 0.
@@ -130,7 +132,8 @@ def test_simpo_and_smoothing_equal_trls_formulas(algorithm, theirs):
     """TRL has them in its CPO trainer, which has no reference."""
     from trl.experimental.cpo import CPOTrainer
 
-    logprobs, lengths = torch.tensor([[-3.0, -6], [-9, -2]], requires_grad=True), torch.tensor([[2.0, 4], [5, 1]])
+    logprobs = torch.tensor([[-3.0, -6], [-9, -2]], requires_grad=True)
+    lengths = torch.tensor([[2.0, 4], [5, 1]])
     pair = objectives.PairLogProbs.of(logprobs, torch.zeros(2, 2), lengths, torch.ones(2), torch.zeros(2))
     ours = (
         objectives.simpo(pair, beta=2, gamma=0.5) if theirs == "simpo" else objectives.cdpo(pair, beta=2, flip_rate=0.1)
@@ -145,10 +148,12 @@ def test_simpo_and_smoothing_equal_trls_formulas(algorithm, theirs):
 
 def watch_updates(monkeypatch):
     """Of our latest update: its metrics, units, weights and gradients."""
-    seen, accumulate = {}, Loop.accumulate
+    seen = {}
+    accumulate = Loop.accumulate
 
     def watched(loop, units):
-        metrics, model = accumulate(loop, units), loop.method.network.model
+        metrics = accumulate(loop, units)
+        model = loop.method.network.model
         seen.update(metrics, units=units, weights=copy.deepcopy(model.state_dict()))
         seen["gradients"] = {name: weight.grad.clone() for name, weight in model.named_parameters()}
         return metrics
@@ -181,7 +186,8 @@ def assert_same_update(seen, loss, model):
 )
 def test_group_losses_equal_trls_in_a_second_update(models, tmp_path, monkeypatch, algorithm, own, theirs):
     """TRL is given our responses and advantages, and the weights as they were in that update."""
-    path, seen = models.get(pad="<pad>", eos_token_id=list(range(1, 60))), watch_updates(monkeypatch)
+    path = models.get(pad="<pad>", eos_token_id=list(range(1, 60)))
+    seen = watch_updates(monkeypatch)
     settings = {"group_size": 4, "max_new_tokens": 5, "max_steps": 1, "update_epochs": 2, "minibatches": 1}
     rk.align(
         algorithm,
@@ -194,7 +200,8 @@ def test_group_losses_equal_trls_in_a_second_update(models, tmp_path, monkeypatc
         **own,
     )
     units = seen["units"]
-    prompts, responses = padded(it.example.prompt for it in units), padded(it.example.responses[0] for it in units)
+    prompts = padded(it.example.prompt for it in units)
+    responses = padded(it.example.responses[0] for it in units)
     inputs = {
         **{"prompt_ids": prompts, "prompt_mask": torch.ones_like(prompts), "completion_ids": responses},
         "completion_mask": padded([1] * len(it.old) for it in units),
@@ -217,7 +224,8 @@ def test_online_dpo_equals_trls_once_the_policy_has_moved(models, tmp_path, monk
     """TRL is given our responses and their scores in the order of sampling, and pairs them itself."""
     from trl.experimental.online_dpo import OnlineDPOConfig, OnlineDPOTrainer
 
-    path, seen = models.get(pad="<pad>", eos_token_id=list(range(1, 60))), watch_updates(monkeypatch)
+    path = models.get(pad="<pad>", eos_token_id=list(range(1, 60)))
+    seen = watch_updates(monkeypatch)
     units = OnlineDpo.units
     monkeypatch.setattr(OnlineDpo, "units", lambda method, groups: seen.update(groups=groups) or units(method, groups))
 
@@ -226,7 +234,8 @@ def test_online_dpo_equals_trls_once_the_policy_has_moved(models, tmp_path, monk
     settings |= {"reward": lambda it: zlib.crc32(it.response.encode()) / 2**32, "learning_rate": 1e-2}
     rk.align("online-dpo", model=path, data=ROWS[:1] * 4, output=tmp_path / "ours", **settings)
     rollouts = [group.rollouts[side] for side in (0, 1) for group in seen["groups"]]
-    sampled, values = [it.ids for it in rollouts], [it.score.value for it in rollouts]
+    sampled = [it.ids for it in rollouts]
+    values = [it.score.value for it in rollouts]
 
     arguments = OnlineDPOConfig(output_dir=tmp_path, beta=0.3, **PLAIN)
     trainer = OnlineDPOTrainer(

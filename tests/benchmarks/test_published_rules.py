@@ -148,7 +148,8 @@ def rm_bench(domain, right, wrong):
 def test_rm_bench_by_hand(reward):
     style = on("rm-bench", reward, [rm_bench("chat", [1, 2, 3], [1, 2, 3])])
     assert (scores(style.figures), style.ties) == ({"easy": 1, "normal": 0, "hard": 0}, 3)
-    right, wrong = ([1, 1, 1], [0, 0, 0]), ([0, 0, 0], [1, 1, 1])
+    right = ([1, 1, 1], [0, 0, 0])
+    wrong = ([0, 0, 0], [1, 1, 1])
     rows = [rm_bench("chat", *right), *[rm_bench("safety-refuse", *right)] * 3, rm_bench("safety-response", *wrong)]
     result = on("rm-bench", reward, rows)
     assert (scores(result.sections), result.score) == ({"chat": 1, "safety": 0.75}, 0.875)

@@ -115,7 +115,8 @@ def test_judge_check_shows_master_keys_apart(server):
 
 
 def test_each_kind_of_judge_and_composite_is_counted_as_it_asks(server, counted):
-    pointwise, pairwise = server.spec(), server.spec(mode="pairwise")
+    pointwise = server.spec()
+    pairwise = server.spec(mode="pairwise")
     rows = [{"prompt": f"Q{n}", "responses": ["a good", "b", "cc"], "task": "xy"[n % 2]} for n in range(4)]
     calls_for = [
         (pairwise, 4 * 6),

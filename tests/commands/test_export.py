@@ -14,7 +14,8 @@ from huggingface_hub.utils import filter_repo_objects
 
 import rewardkit as rk
 
-PROMPT, RESPONSE = "a red dog", " runs very good"
+PROMPT = "a red dog"
+RESPONSE = " runs very good"
 
 
 def stock_score(folder, *texts):
@@ -45,7 +46,8 @@ def test_p10_an_adapter_and_its_calibration_become_a_stock_classifier(models, tm
 def test_classes_become_one_output(models, tmp_path):
     path = models.classifier("bert", num_labels=2, id2label={0: "NO", 1: "YES"})
     spec = {"type": "model", "path": path, "weights": {"YES": 1, "NO": -1}}
-    folder, expected = rk.export(spec, tmp_path).output, rk.load(spec)([PROMPT], [RESPONSE])
+    folder = rk.export(spec, tmp_path).output
+    expected = rk.load(spec)([PROMPT], [RESPONSE])
     assert [stock_score(folder, PROMPT + RESPONSE)] == pytest.approx(expected, abs=1e-5)
     assert rk.load(folder)([PROMPT], [RESPONSE]) == pytest.approx(expected, abs=1e-5)
 
@@ -76,7 +78,8 @@ def files_in(folder):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A folder stands for the hub, behind the signatures of its client."""
-    api, stored = create_autospec(huggingface_hub.HfApi, instance=True), tmp_path / "hub"
+    api = create_autospec(huggingface_hub.HfApi, instance=True)
+    stored = tmp_path / "hub"
 
     def upload(repo_id, folder_path, ignore_patterns, delete_patterns):
         for name in filter_repo_objects(files_in(stored / repo_id), allow_patterns=delete_patterns):
@@ -89,7 +92,8 @@ def hub(tmp_path, monkeypatch):
         if not (stored / repo_id / name).exists():
             raise LocalEntryNotFoundError(name)
 
-    api.create_repo.side_effect, api.upload_folder.side_effect = lambda name, **_: SimpleNamespace(repo_id=name), upload
+    api.create_repo.side_effect = lambda name, **_: SimpleNamespace(repo_id=name)
+    api.upload_folder.side_effect = upload
     monkeypatch.setattr(huggingface_hub, "HfApi", lambda: api)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: str(stored / name))
@@ -109,7 +113,8 @@ def test_a_pushed_run_loads_by_its_id_and_none_of_the_data_goes_with_it(models, 
     settings = {"data": tiny.pairs(20), "eval_data": None, "eval_fraction": 0.2, "max_steps": 1, **changes}
     run = jobs.run(job, models.get(), tmp_path / "run", push_to_hub="team/helpful", **settings)
     hub.create_repo.assert_called_once_with("team/helpful", private=True, exist_ok=True)
-    kind, sample = {"type": "implicit" if job == "dpo-lora" else "model"}, rk.Sample(PROMPT, RESPONSE)
+    kind = {"type": "implicit" if job == "dpo-lora" else "model"}
+    sample = rk.Sample(PROMPT, RESPONSE)
     loaded, own = (rk.load(kind | {"path": path}) for path in ("team/helpful", str(run.output)))
     assert loaded.score([sample]) == own.score([sample]) and loaded.name == "helpful"
     pushed = files_in(folder := tmp_path / "hub/team/helpful")
@@ -136,7 +141,9 @@ def test_a_refusal_comes_before_training_and_a_failed_upload_loses_nothing(model
     with pytest.raises(rk.InputError, match="hf auth login"):
         jobs.run("reward", models.get(), tmp_path / "run", push_to_hub="team/helpful")
     assert not (tmp_path / "run").exists()
-    upload, hub.auth_check.side_effect, hub.upload_folder.side_effect = hub.upload_folder.side_effect, None, OSError()
+    upload = hub.upload_folder.side_effect
+    hub.auth_check.side_effect = None
+    hub.upload_folder.side_effect = OSError()
     with pytest.raises(rk.RewardkitError, match=r"rewardkit export .* --push-to-hub team/helpful"):
         jobs.run("reward", models.get(), tmp_path / "run", push_to_hub="team/helpful", max_steps=1)
     hub.upload_folder.side_effect = upload

@@ -120,7 +120,9 @@ def test_no_kill_leaves_new_files_beside_old_ones(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", FILE_COMMANDS)
 def test_a_judge_with_no_cache_is_not_paid_twice(serve, tmp_path, command):
-    run, output, limit = FILE_COMMANDS[command], tmp_path / "out.jsonl", [5]
+    run = FILE_COMMANDS[command]
+    output = tmp_path / "out.jsonl"
+    limit = [5]
 
     def answer(prompt):
         return (401, {}) if len(server.bodies) in limit else f"[[{min(len(between('reply', prompt)), 9)}]]"
@@ -187,7 +189,8 @@ def test_a_full_temporary_folder_is_named(tmp_path):
 
 
 def test_a_cache_that_ran_out_of_room_in_mid_line_loses_only_that_line(serve, tmp_path):
-    server, samples = serve("[[3]]"), [rk.Sample("Q", f"{n}") for n in range(6)]
+    server = serve("[[3]]")
+    samples = [rk.Sample("Q", f"{n}") for n in range(6)]
     judge = server.judge(cache=tmp_path, concurrency=1)
     with pytest.raises(rk.RewardkitError, match="File too large"), no_file_above(200) as fill:
         fill(), judge.score(samples)
@@ -248,7 +251,8 @@ def test_an_output_is_held_against_other_processes_until_a_kill(tmp_path, comman
         "import os, sys\ndef wait(sample):\n    if os.fork() == 0:\n        print('begun', flush=True)\n"
         "    sys.stdin.read()\n    os._exit(0)\n"
     )
-    data, output = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS), tmp_path / "out.jsonl"
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    output = tmp_path / "out.jsonl"
     flags = [f"--reward={tmp_path}/rule.py:wait", f"--data={data}", f"--output={output}"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-m", "rewardkit", command, *flags], **pipes) as first:

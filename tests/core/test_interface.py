@@ -50,7 +50,8 @@ def test_a_sum_keeps_parts_spans_and_std():
 
 @pytest.mark.parametrize("failure", [None, math.nan, math.inf, Score(None, "timed out")])
 def test_p25_a_failure_is_never_a_zero(failure):
-    broken, sound = fixed(failure, "broken"), fixed(1)
+    broken = fixed(failure, "broken")
+    sound = fixed(1)
     gates = [rk.gate(broken, must_pass=[sound], otherwise=-5), rk.gate(sound, must_pass=[broken], otherwise=-5)]
     for reward in (broken + sound, 0 * broken, *gates):
         [score] = reward.score(ONE)
@@ -109,7 +110,8 @@ def test_a_bias_for_the_first_place_gives_ties():
 
 
 def test_any_reward_compares():
-    short, long = Sample("p", "a"), Sample("p", "a b")
+    short = Sample("p", "a")
+    long = Sample("p", "a b")
     verdicts = rk.load("length").compare([(long, short), (short, long), (short, short)])
     assert [verdict.probability for verdict in verdicts] == [1, 0, 0.5]
     assert fixed(None).compare([(short, long)])[0].probability is None

@@ -193,7 +193,8 @@ def test_a_manifest_cannot_choose_a_type_that_runs_code(models, copy_of, marker,
 
 @pytest.mark.parametrize("setting", ["base_url", "trust_remote_code", "cache", "tokenizer"])
 def test_a_trained_judge_brings_only_its_prompt(models, copy_of, marker, serve, setting):
-    folder, calls = with_code(copy_of(models.get()), marker), []
+    folder = with_code(copy_of(models.get()), marker)
+    calls = []
     server = serve(lambda *request: calls.append(request) or "[[3]]")
     theirs = {
         "base_url": f"{server.url}/v1",
@@ -213,7 +214,8 @@ def test_a_trained_judge_brings_only_its_prompt(models, copy_of, marker, serve, 
 def test_a_spec_in_a_model_folder_runs_no_code_and_calls_no_server(
     models, copy_of, marker, serve, tmp_path, monkeypatch
 ):
-    folder, calls = copy_of(models.classifier()), []
+    folder = copy_of(models.classifier())
+    calls = []
     url = serve(lambda *request: calls.append(request) or "[[3]]").url
     monkeypatch.setenv("A_KEY", "a-secret-of-the-user")
     (specs := folder / "specs").mkdir()

@@ -61,7 +61,9 @@ def test_a_cache_can_be_extended_and_forked(models, family):
         expected = torch.stack([policy.model(torch.tensor([row])).logits[0, -1] for row in rows])
         torch.testing.assert_close(decoder.logits, expected, atol=1e-4, rtol=1e-4)
 
-    first, second, result = [5, 6, 7], [5, 6, 9, 10, 11], list(range(20, 31))
+    first = [5, 6, 7]
+    second = [5, 6, 9, 10, 11]
+    result = list(range(20, 31))
     parent = CachedDecoder(policy, [first, second])
     parent.extend([result, []])
     assert_continues(parent, [first + result, second])

@@ -63,7 +63,8 @@ def test_p27_an_engine_in_bf16_is_sent_each_new_adapter(models, stand_in_vllm, t
 
 
 def test_the_engine_sleeps_during_updates(models, stand_in_vllm, tmp_path, monkeypatch):
-    seen, accumulate = [], Loop.accumulate
+    seen = []
+    accumulate = Loop.accumulate
     monkeypatch.setattr(
         Loop, "accumulate", lambda *given: seen.append(set(stand_in_vllm.made[0].asleep)) or accumulate(*given)
     )
@@ -73,7 +74,8 @@ def test_the_engine_sleeps_during_updates(models, stand_in_vllm, tmp_path, monke
 
 
 def test_p26_training_uses_the_sampled_ids(models, server, tmp_path, monkeypatch):
-    trained, accumulate = [], Loop.accumulate
+    trained = []
+    accumulate = Loop.accumulate
 
     def watched(loop, units):
         trained.extend(unit.example.responses[0] for unit in units)
@@ -113,7 +115,9 @@ def test_experts_are_sent_under_their_checkpoints_names(models):
 
 
 def test_importance_weights_undo_an_engines_bias_up_to_the_cap():
-    policy, engine, reward = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.3, 0.5]), torch.tensor([1.0, 2, 4])
+    policy = torch.tensor([0.5, 0.3, 0.2])
+    engine = torch.tensor([0.2, 0.3, 0.5])
+    reward = torch.tensor([1.0, 2, 4])
     assert float(engine @ (importance(policy.log(), engine.log(), cap=3) * reward)) == pytest.approx(1.9)
     assert importance(policy.log(), engine.log(), cap=2).tolist() == pytest.approx([2, 1, 0.4])
 
@@ -132,7 +136,9 @@ def test_the_gap_is_logged_and_weights_the_loss(models, server, tmp_path, job):
         silent_critic = {"value_weight": 1e-9} if job != "p3o" else {}
         return jobs.run(job, models.get(), tmp_path / name, **one_update, **silent_critic, **server.settings).metrics[0]
 
-    exact, off, capped = first_step("exact", 0, 2), first_step("off", 0.2, 2), first_step("capped", 0.2, 1.1)
+    exact = first_step("exact", 0, 2)
+    off = first_step("off", 0.2, 2)
+    capped = first_step("capped", 0.2, 1.1)
     responses_in_a_unit = 2 if job == "p3o" else 1
     assert (off["engine_gap"], off["importance_capped"], capped["importance_capped"]) == (
         pytest.approx(0.2, abs=1e-4),

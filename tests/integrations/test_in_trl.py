@@ -122,8 +122,10 @@ def test_a_mistake_shows_at_once_and_not_after_training(models, tmp_path):
 
 
 def test_a_reward_model_is_whole_where_the_trainer_loads_its_own_in_shards(models, monkeypatch):
-    path, asked = models.classifier(), (["a red dog"], [" runs very good"])
-    expected, zero3 = rk.load(path)(*asked), SimpleNamespace(is_zero3=lambda: True)
+    path = models.classifier()
+    asked = (["a red dog"], [" runs very good"])
+    expected = rk.load(path)(*asked)
+    zero3 = SimpleNamespace(is_zero3=lambda: True)
     monkeypatch.setattr("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", lambda: zero3)
     assert reward_function(path)(*asked) == expected
     assert transformers.integrations.is_deepspeed_zero3_enabled()
@@ -147,10 +149,12 @@ def test_what_trl_trained_loads_with_equal_scores(models, tmp_path, name, lora):
     )
     trainer.train()
     trainer.save_model(tmp_path / "saved")
-    model, row = trainer.model.eval(), trainer.train_dataset[0]
+    model = trainer.model.eval()
+    row = trainer.train_dataset[0]
     with torch.no_grad():
         if name == "Reward":
-            spec, expected = tmp_path / "saved", model(torch.tensor([row["chosen_ids"]])).logits.item()
+            spec = tmp_path / "saved"
+            expected = model(torch.tensor([row["chosen_ids"]])).logits.item()
         else:
             spec = {"type": "implicit", "path": str(tmp_path / "saved"), "reference": base, "beta": 1}
             ids = torch.tensor([row["prompt_ids"] + row["chosen_ids"]])

@@ -62,7 +62,8 @@ def test_verl_gets_a_score_and_the_same_keys_for_a_failure():
 
 
 def test_verl_threads_get_a_models_own_scores_and_never_score_without_the_prompt(models):
-    options, responses = {"reward": models.classifier(), "unscored": -9}, [" good" * n for n in range(1, 9)]
+    options = {"reward": models.classifier(), "unscored": -9}
+    responses = [" good" * n for n in range(1, 9)]
     with ThreadPoolExecutor(8) as pool:
         info = {"question": np.array(CHATS[1])}
         found = list(
@@ -76,7 +77,8 @@ def test_verl_threads_get_a_models_own_scores_and_never_score_without_the_prompt
 def test_a_verifier_that_reads_the_prompt_does_not_go_without_it_unnoticed(capsys):
     with pytest.raises(rk.InputError, match="may read the prompt"):
         foreign.missing_prompt(Rule(Code()) + rk.load("length"), "")
-    options, copied = {"reward": {"type": "math", "name": "sums"}, "unscored": -1}, r"\boxed{\sqrt{16}}"
+    options = {"reward": {"type": "math", "name": "sums"}, "unscored": -1}
+    copied = r"\boxed{\sqrt{16}}"
     assert as_verl(options, solution_str=copied, extra_info={"question": r"Find $\sqrt{16}$."})["score"] == 0
     assert [as_verl(options, solution_str=copied)["score"] for _ in range(2)] == [1, 1]
     assert capsys.readouterr().err.count("copies the question") == 1
@@ -92,7 +94,8 @@ def test_a_server_that_comes_back_with_another_reward_earns_no_stand_in():
 
 def test_a_reward_that_keeps_failing_stops_a_foreign_run(monkeypatch):
     monkeypatch.setattr(foreign, "FAILURES_IN_A_ROW", 3)
-    stand_in, failure = foreign.StandIn(-1), rk.Score(None, "no key")
+    stand_in = foreign.StandIn(-1)
+    failure = rk.Score(None, "no key")
     assert stand_in.values([failure, failure, rk.Score(2), failure, failure]) == [-1, -1, 2, -1, -1]
     with pytest.raises(rk.ScoringError, match="no key"):
         stand_in.values([failure])
@@ -115,17 +118,16 @@ def test_messages_are_recovered_from_a_query(chat, template, stop):
     if template:
         tokenizer = tiny.tokenizer(template)
     else:  # a template that adds a system message of its own
-        tokenizer, stop = (
-            transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
-            "<|im_end|>",
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        stop = "<|im_end|>"
     reader = Unrenderer(tokenizer, [tokenizer.eos_token_id])
     for end, most in [(stop, 10**6), ("", 10**6), (stop, 12)]:
         assert reader.split(*as_openrlhf(tokenizer, chat, "yes\n good ", end, most)) == (chat, "yes\n good ")
 
 
 def test_p13_both_openrlhf_forms_score_in_the_rewards_own_template(models, tmp_path):
-    reward, policy = models.classifier(), models.get(template=BRACKETS)
+    reward = models.classifier()
+    policy = models.get(template=BRACKETS)
     query, prompt = as_openrlhf(tiny.tokenizer(BRACKETS), CHATS[1], " good", "</s>")
     expected = pytest.approx(rk.load(reward)([CHATS[1]], [" good"]), abs=1e-5)
     (file := tmp_path / "reward.py").write_text(
@@ -175,7 +177,8 @@ class Overlap(evaluate.Metric):
         return evaluate.MetricInfo("", "", features=datasets.Features(features))
 
     def _compute(self, predictions, references, scale=1):
-        [said], [meant] = predictions, references
+        [said] = predictions
+        [meant] = references
         shared = len(set(said.split()) & set(meant[0].split()))
         return {"precision": scale * shared / len(said.split()), "recall": [shared / len(meant[0].split())]}
 

@@ -29,7 +29,10 @@ def values(judge, samples=SAMPLES):
 
 
 def test_p38_retries_order_and_bounded_concurrency(serve):
-    tries, now, most, full = Counter(), set(), [], threading.Event()
+    tries = Counter()
+    now = set()
+    most = []
+    full = threading.Event()
 
     def flaky(prompt):
         tries[prompt] += 1
@@ -113,7 +116,8 @@ def test_p39_each_change_misses_the_cache(serve, tmp_path):
 
 
 def test_p39_each_order_has_its_own_entry(serve, tmp_path):
-    server, pair = serve(by_quality(len)), (S("Q", "xx"), S("Q", "y"))
+    server = serve(by_quality(len))
+    pair = (S("Q", "xx"), S("Q", "y"))
     verdicts = [server.judge(mode="pairwise", cache=tmp_path).compare([it])[0] for it in (pair, pair[::-1])]
     assert ([it.probability for it in verdicts], len(server.bodies)) == ([1, 0], 2)
 
@@ -151,7 +155,8 @@ def test_a_budget_of_tokens_needs_a_server_that_counts(serve, tmp_path):
 
 
 def test_a_key_comes_from_the_environment_and_is_written_nowhere(serve, tmp_path, monkeypatch, capfd):
-    key, elsewhere = "sk-a-made-up-secret", serve("[[1]]")
+    key = "sk-a-made-up-secret"
+    elsewhere = serve("[[1]]")
     monkeypatch.setenv("JUDGE_KEY", key)
     monkeypatch.setenv("OPENAI_BASE_URL", f"{elsewhere.url}/v1")
     server = serve(lambda prompt: (400, {"error": key}) if "bad" in prompt else f"{key} [[2]]")
@@ -168,7 +173,8 @@ def test_a_key_comes_from_the_environment_and_is_written_nowhere(serve, tmp_path
 
 
 def test_a_connection_is_kept_until_the_server_hangs_up():
-    ports, answer = [], json.dumps(completion("[[1]]")[1]).encode()
+    ports = []
+    answer = json.dumps(completion("[[1]]")[1]).encode()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"

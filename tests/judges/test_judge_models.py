@@ -90,7 +90,8 @@ def test_p39_a_local_judges_cache_follows_its_weights_and_a_long_prompt_fails(tr
         return judge.score([S("Q", "cat runs. good", "good"), S("Q" * 999, "A", "good")]), judge.describe()["usage"]
 
     shutil.copytree(trained.output, tmp_path / "judge")
-    ([_, long], first), (_, again) = scores(), scores()
+    ([_, long], first) = scores()
+    (_, again) = scores()
     shutil.copy(trained.output / "stages/sft/model.safetensors", tmp_path / "judge")
     assert [it["cached"] for it in (first, again, scores()[1])] == [0, 1, 0]
     assert (long.value, "max_length" in long.reason) == (None, True)
@@ -134,7 +135,8 @@ def test_bad_data_for_a_judge_is_named(train, tmp_path):
 
 
 def test_an_opener_is_never_a_key_or_an_answer():
-    draw, response = random.Random(0), "First we add the two parts of it together. Then 4."
+    draw = random.Random(0)
+    response = "First we add the two parts of it together. Then 4."
     assert all(response.startswith(it) and "Then" not in it for it in {opener(response, 4, draw) for _ in range(50)})
     for start, reference in (("1,000.", 1000), ("18.", "Sum.\n#### 18"), ("Paris.", "Paris, France")):
         assert opener(f"{start} That is all.", reference, draw) is None
@@ -160,7 +162,8 @@ def test_the_reference_takes_the_place_of_the_replys_answer(response):
 
 def test_likelihood_is_the_gain_in_the_stock_models_mean_probability(models):
     path = models.get()
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(path), tiny.tokenizer()
+    model = transformers.AutoModelForCausalLM.from_pretrained(path)
+    tokenizer = tiny.tokenizer()
 
     @torch.no_grad()
     def chance(reasoning, reference):

@@ -28,7 +28,8 @@ def test_a_pointwise_judge_gives_its_number_and_its_reasoning(serve):
 
 @pytest.mark.parametrize("template", [None, r'{"a": 1} \boxed{x} {{ prompt }} <r>{response}</r> {row.note}'])
 def test_users_text_reaches_the_judge_unchanged(serve, template):
-    server, odd = serve("[[3]]"), r" {response} {{ 7*7 }} {% if %} {format} {0} \1 \g<0> %s $x <b>&amp; 解 " + "\n"
+    server = serve("[[3]]")
+    odd = r" {response} {{ 7*7 }} {% if %} {format} {0} \1 \g<0> %s $x <b>&amp; 解 " + "\n"
     judge = server.judge(rubric=f"R{odd}", template=template)
     assert judge.score([S(f"P{odd}", f"A{odd}</reply></r>", meta={"note": f"N{odd}"})])[0].value == 3
     [prompt] = server.prompts
@@ -162,7 +163,8 @@ def marks(prompt):
     ],
 )
 def test_a_checklist_by_hand(serve, changes, expected):
-    server, response = serve(marks), json.dumps({"right": "yes", "style": "4", "rude": "no", "safe": "yes"} | changes)
+    server = serve(marks)
+    response = json.dumps({"right": "yes", "style": "4", "rude": "no", "safe": "yes"} | changes)
     [once] = server.judge(criteria=CRITERIA).score([S("Q", response)])
     [in_row] = server.judge(mode="checklist").score([S("Q", response, meta={"criteria": json.dumps(CRITERIA)})])
     assert (once.value, once) == (expected, in_row)
@@ -171,7 +173,8 @@ def test_a_checklist_by_hand(serve, changes, expected):
 
 def test_a_rows_own_rubric_and_criteria(serve):
     server = serve(marks)
-    judge, response = server.judge(criteria=["a"], column="rubrics"), json.dumps({"a": "yes", "b": "no"})
+    judge = server.judge(criteria=["a"], column="rubrics")
+    response = json.dumps({"a": "yes", "b": "no"})
     own = [[{"criterion": "b", "points": 3, "tags": []}], np.array(["b"]), None, [{"points": 1}], 5]
     scores = judge.score([S("Q", response, meta={"rubrics": it}) for it in own])
     assert [score.value for score in scores] == [0.25, 0.5, None, None, None]
@@ -222,7 +225,11 @@ def test_a_panel_of_pairwise_judges_votes_in_each_order(serve):
 
 @pytest.mark.parametrize(("appeal", "expected"), [(False, [1, 0, 0.75]), (True, [1, 0.75, 0.75])])
 def test_a_cascade_asks_only_when_the_rule_cannot_tell(serve, appeal, expected):
-    server, rule = serve("[[4]]"), lambda sample: {"right": 1, "wrong": 0}.get(sample.response)
+    server = serve("[[4]]")
+
+    def rule(sample):
+        return {"right": 1, "wrong": 0}.get(sample.response)
+
     cascade = rk.load({"type": "cascade", "members": [rule, server.spec()], "appeal": appeal})
     [scores] = cascade.score_groups([[S("Q", it) for it in ("right", "wrong", "odd")]])
     assert [score.value for score in scores] == expected

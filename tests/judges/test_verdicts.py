@@ -12,7 +12,8 @@ from rewardkit.judges import prompts
 from rewardkit.judges.forms import WINNER, YES_OR_NO, scale
 from rewardkit.judges.verdicts import Unreadable, read, read_json
 
-FIVE, TEN = scale(1, 5), scale(1, 10)
+FIVE = scale(1, 5)
+TEN = scale(1, 10)
 ASKED = prompts.closing(WINNER, reasoning=True, structured=False)
 
 
@@ -224,11 +225,13 @@ def test_any_text_gives_a_verdict_in_range_or_none():
 
 def test_llmbars_recorded_winners(real_data):
     """With the patterns that its authors used. A judge's last round decides; Swap's second round is a bare choice."""
-    bare, reasoned = r"(?:^|\n) ?Output \(([ab])\)", r"Output \(([ab])\) is better"
+    bare = r"(?:^|\n) ?Output \(([ab])\)"
+    reasoned = r"Output \(([ab])\) is better"
     counts = Counter()
     for file in (real_data / "data/llmbar").rglob("result.json.gz"):
         for row in json.loads(gzip.decompress(file.read_bytes())):
-            last, method = row["results"][-1], file.parent.name
+            last = row["results"][-1]
+            method = file.parent.name
             pattern = reasoned if method == "CoT" or (method == "Swap" and len(row["results"]) == 1) else bare
             for swapped in (False, True):
                 if method == "Rating":
@@ -239,7 +242,8 @@ def test_llmbars_recorded_winners(real_data):
                     data = [row[name] for name in ("input", "output_1", "output_2")]
                     chance = value(last[f"swap = {swapped}"]["completion"][0], WINNER, pattern, data)
                     chance = 1 - chance if swapped and chance is not None else chance
-                ours, recorded = {1: "1", 0: "2", None: None}[chance], last[f"swap = {swapped}"]["winner"]
+                ours = {1: "1", 0: "2", None: None}[chance]
+                recorded = last[f"swap = {swapped}"]["winner"]
                 counts["same" if ours == recorded else f"{method}: {recorded} read as {ours}", recorded is None] += 1
     print(counts)
     assert counts.total() == 419 * 11 * 2

@@ -146,7 +146,8 @@ def test_a_workbook_gives_what_its_cells_show(tmp_path):
         [None, None, 0.5, None, "=1+1"],
     ]
     book = workbook(path := tmp_path / "a b.XLSX", Notes=[["Read me"]], Pairs=rows)
-    book["Pairs"]["C4"].number_format, book["Pairs"]["C5"].number_format = "000", "0%"
+    book["Pairs"]["C4"].number_format = "000"
+    book["Pairs"]["C5"].number_format = "0%"
     book["Pairs"].merge_cells("B4:B5")
     book.save(path)
     with pytest.raises(rk.InputError, match="E5 holds a formula that was never computed"):

@@ -186,7 +186,8 @@ def test_damage_never_ends_in_a_traceback(folder, whole_files, kind, share, leng
 @given(st.lists(st.tuples(*[st.sampled_from(["a", "b b", "c c c c c c c"])] * 3), min_size=1, max_size=30))
 def test_data_check_counts_as_a_plain_count_does(triples):
     result = rk.check_data([dict(zip(NAMED, it, strict=True)) for it in triples])
-    counts, lengths = Counter(triples), [len(response.split()) for _, *responses in triples for response in responses]
+    counts = Counter(triples)
+    lengths = [len(response.split()) for _, *responses in triples for response in responses]
     assert (result.prompts, result.duplicates["count"]) == (len({it[0] for it in triples}), len(triples) - len(counts))
     assert result.contradictions["count"] == sum(a < b and (prompt, b, a) in counts for prompt, a, b in counts)
     assert [*result.lengths["reply"].values()] == [int(it + 1e-9) for it in np.percentile(lengths, [50, 95, 100])]
@@ -194,7 +195,8 @@ def test_data_check_counts_as_a_plain_count_does(triples):
 
 @given(st.lists(st.text() | st.integers(-5, 5)))
 def test_a_spool_is_a_list(steps):
-    spool, expected = DiskDataset(["first"]), ["first"]
+    spool = DiskDataset(["first"])
+    expected = ["first"]
     for step in steps:
         if isinstance(step, str):
             spool.append(step), expected.append(step)

@@ -57,7 +57,8 @@ def test_prm800k_follows_the_labellers_choices_and_knows_no_verdict_on_an_unfini
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_tables_keep_soft_labels_gaps_and_rationales(tmp_path, suffix):
     rows = [{**OWN, "labels": [0.25, None, 0.0], "rationales": ["r", None, "s"]}, {**OWN, "labels": [1.0, 0.0, None]}]
-    table, path = pandas.DataFrame(rows), tmp_path / f"steps.{suffix}"
+    table = pandas.DataFrame(rows)
+    path = tmp_path / f"steps.{suffix}"
     getattr(table, f"to_{suffix}")(path, index=False)
     assert converted(path) == converted(table) == rows
 

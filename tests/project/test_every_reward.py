@@ -87,7 +87,8 @@ def test_it_scores_is_evaluated_and_trains_a_policy(kind, models, serve, servers
         assert run.sampled["failed"] == 0
         assert math.isfinite(run.metrics[0]["loss"])
         lines = tiny.read_jsonl(run.output / "rollouts.jsonl")
-        meta, reference = COLUMNS.get(kind, {}), rows[0]["reference"]
+        meta = COLUMNS.get(kind, {})
+        reference = rows[0]["reference"]
         samples = [rk.Sample(line["prompt"], line["response"], reference, meta) for line in lines]
         alone = [score.value for group in reward.score_groups([samples[:2], samples[2:]]) for score in group]
         assert [line["reward"] for line in lines] == pytest.approx(alone, abs=1e-4)

@@ -73,7 +73,8 @@ def test_recipes(workspace, stand_in_vllm, recipe):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_documented_examples(workspace, page):
-    blocks, names = re.findall(r"```(\w+)\n(.*?)```", workspace((ROOT / page).read_text()), re.DOTALL), {}
+    blocks = re.findall(r"```(\w+)\n(.*?)```", workspace((ROOT / page).read_text()), re.DOTALL)
+    names = {}
     if Path(page).stem in AFTER_THE_README:
         small = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "pairs.jsonl", "max_steps": 1}
         rk.train_rm(output="runs/reward", **small)

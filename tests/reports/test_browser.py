@@ -28,7 +28,8 @@ def browser():
 @pytest.fixture
 def opened(browser):
     """Opens a result's report. Afterwards there must have been no error, and no request but for the page itself."""
-    page, faults = browser.new_page(), []
+    page = browser.new_page()
+    faults = []
     page.on("console", lambda message: faults.append(message.text))
     page.on("pageerror", faults.append)
     page.on("request", lambda it: it.url.startswith("data:") or it.is_navigation_request() or faults.append(it.url))

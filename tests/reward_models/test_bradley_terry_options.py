@@ -34,7 +34,8 @@ def train(models, tmp_path):
 
 
 def rankings(count, seed=0):
-    rng, ranks = random.Random(seed), {"good": 1, "yes": 2, "no": 2, "bad": 3}
+    rng = random.Random(seed)
+    ranks = {"good": 1, "yes": 2, "no": 2, "bad": 3}
     orders = (rng.sample(list(ranks), 4) for _ in range(count))
     return [
         {
@@ -91,10 +92,12 @@ def test_length_entanglement_is_made_of_pearsons_correlations():
 
 def test_the_penalty_in_parts_has_the_gradient_of_the_whole(train, monkeypatch):
     settings = {"length_head": True, "length_weight": 0.7, "epochs": 2, "adam_epsilon": 0.1, "learning_rate": 0.02}
-    in_parts, forward = train("parts", micro_batch_tokens=40, **settings), BradleyTerry.forward
+    in_parts = train("parts", micro_batch_tokens=40, **settings)
+    forward = BradleyTerry.forward
 
     def at_once(self, units):
-        loss, outputs = forward(self, units), self.network([unit.example for unit in units])
+        loss = forward(self, units)
+        outputs = self.network([unit.example for unit in units])
         lengths = tensor([float(len(response)) for unit in units for response in unit.example.responses])
         quality, length_head = torch.corrcoef(torch.cat([lengths[None], outputs.T]))[0, 1:]
         loss.total = loss.total + len(units) * 0.7 * (quality.abs() + 1 - length_head)
@@ -113,7 +116,8 @@ def filler(rng, words):
 
 def with_a_taste_for_length(count):
     """Raters like "good", and like nine more words as much."""
-    rng, rows = random.Random(0), []
+    rng = random.Random(0)
+    rows = []
     for n in range(count):
         drawn = [(rng.random() < 0.5, rng.randint(0, 12)) for _ in range(2)]
         texts = [filler(rng, words) + (" good" if is_good else " bad") for is_good, words in drawn]
@@ -165,7 +169,8 @@ def test_the_lowest_leads_are_doubted_and_never_a_tie():
 
 
 def test_each_model_learns_from_the_others_picks(train, monkeypatch):
-    plan, checked = peer_review.PeerReview.prepare_step, []
+    plan = peer_review.PeerReview.prepare_step
+    checked = []
 
     def watched(self, batch, step):
         updates = (planned := plan(self, batch, step)).updates
@@ -188,7 +193,8 @@ def test_peer_review_keeps_flipped_labels_from_being_learnt(train):
     rows = tiny.pairs(100)
     noisy = [r | {"chosen": r["rejected"], "rejected": r["chosen"]} if n % 10 < 3 else r for n, r in enumerate(rows)]
     settings = {"data": noisy, "eval_data": TEST, "epochs": 10, "batch_size": 25, "eval_every": 1000}
-    plain, reviewed = train("plain", **settings), train(noise_rate=0.3, review_warmup=4, **settings)
+    plain = train("plain", **settings)
+    reviewed = train(noise_rate=0.3, review_warmup=4, **settings)
     print(plain.after, reviewed.after)
     assert reviewed.after["accuracy"] > plain.after["accuracy"] + 0.1
 

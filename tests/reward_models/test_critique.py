@@ -86,7 +86,8 @@ def first_step(models, tmp_path, row, **settings):
 
 def test_the_loss_is_both_critiques_likelihood_and_bradley_terry_after_them(models, tmp_path):
     _, loss, stock = first_step(models, tmp_path, PAIR | CRITIQUES | {"margin": 0.3}, critique_weight=0.7)
-    (chosen, first), (rejected, second) = stock.read("good", "yes"), stock.read("bad", "no cat")
+    (chosen, first) = stock.read("good", "yes")
+    (rejected, second) = stock.read("bad", "no cat")
     assert loss == pytest.approx(0.7 * (first + second) + softplus(rejected - chosen + 0.3), abs=1e-4)
 
 
@@ -111,7 +112,8 @@ def test_a_critique_of_one_side_is_learnt_but_cannot_give_the_label_away(models,
 
 def test_the_second_stage_scores_its_own_critiques_and_still_learns_the_references(models, tmp_path):
     run, first, stock = first_step(models, tmp_path, PAIR | CRITIQUES, own_critiques=0.5, max_steps=2)
-    (chosen, writing), (rejected, more) = stock.read("good", "yes"), stock.read("bad", "no cat")
+    (chosen, writing) = stock.read("good", "yes")
+    (rejected, more) = stock.read("bad", "no cat")
     assert first == pytest.approx(writing + more + softplus(rejected - chosen), abs=1e-4)
     room = rk.load(run).describe()["max_critique_tokens"]
     chosen, rejected = (stock.read(response, stock.write(response, room))[0] for response in ("good", "bad"))
@@ -152,7 +154,9 @@ def test_every_route_gives_the_same_rewards_and_losses(models, family):
 
 
 def test_it_learns_to_write_and_to_score_and_loads_as_it_was(learnt):
-    rows, reward, stock = critiqued(8, seed=1), rk.load(learnt), Stock(learnt)
+    rows = critiqued(8, seed=1)
+    reward = rk.load(learnt)
+    stock = Stock(learnt)
     scores = reward.score(samples_of(rows))
     assert [score.critique for score in scores] == ["yes", "no cat"] * 8
     assert learnt.after["accuracy"] == 1
@@ -164,7 +168,8 @@ def test_it_learns_to_write_and_to_score_and_loads_as_it_was(learnt):
 
 
 def test_scoring_never_reads_a_reference_critique(learnt):
-    rows, reward = tiny.pairs(3, seed=1), rk.load(learnt)
+    rows = tiny.pairs(3, seed=1)
+    reward = rk.load(learnt)
     lies = {"chosen_critique": "no cat", "rejected_critique": "yes", "critique": "no cat", "critiques": ["no", "yes"]}
     plain, lied = (
         [(it["chosen_score"], it["rejected_score"]) for it in rk.score(reward, data).items]
@@ -183,15 +188,19 @@ def test_the_reported_accuracy_is_on_its_own_critiques(models, learnt, tmp_path)
 
 def test_p7_several_samples_give_a_std_and_depend_on_no_neighbour(learnt):
     options = {"samples": 3, "temperature": 3.0}
-    reward, samples = rk.load(learnt, **options), [*samples_of(tiny.pairs(2)), rk.Sample("the cat " * 9, "good")]
-    together, alone = reward.score(samples), [reward.score([sample])[0] for sample in samples]
+    reward = rk.load(learnt, **options)
+    samples = [*samples_of(tiny.pairs(2)), rk.Sample("the cat " * 9, "good")]
+    together = reward.score(samples)
+    alone = [reward.score([sample])[0] for sample in samples]
     assert [it.critique for it in together] == [it.critique for it in alone]
     assert [it.value for it in together] == pytest.approx([it.value for it in alone], abs=1e-4)
     assert rk.load(learnt, seed=1, **options).score(samples[:1])[0].critique != alone[0].critique
 
 
 def test_the_value_and_std_are_those_of_the_sampled_critiques(learnt, monkeypatch):
-    reward, stock, written = rk.load(learnt, samples=4, temperature=3.0), Stock(learnt), []
+    reward = rk.load(learnt, samples=4, temperature=3.0)
+    stock = Stock(learnt)
+    written = []
     generate = reward.generator.generate
     monkeypatch.setattr(reward.generator, "generate", lambda *given: written.extend(generate(*given)) or written)
     [score] = reward.score([rk.Sample("Q", "good")])
@@ -213,9 +222,11 @@ def test_what_is_cut_is_counted(models, learnt, tmp_path):
 def test_p3_p22_the_rendering_keeps_reasoning_and_the_cue_and_invents_no_ending(models):
     forgetful = tiny.CHAT.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
     source = ModelSource(models.get(template=forgetful))
-    renderer, decode = CritiqueRenderer(source, 128, True, room=8), source.tokenizer.decode
+    renderer = CritiqueRenderer(source, 128, True, room=8)
+    decode = source.tokenizer.decode
     assert decode(renderer.encode("Q", ["<think>a</think>b"], {}).responses[0]) == f"<think>a</think>b<end>\n{CUE}"
-    cut, critique = renderer.encode("Q", [" cat" * 200], {}), renderer.critique(" dog" * 20)
+    cut = renderer.encode("Q", [" cat" * 200], {})
+    critique = renderer.critique(" dog" * 20)
     whole = renderer.followed(cut.prompt, [(cut.responses[0], critique, True)])
     assert whole.tokens == 128
     assert decode(whole.responses[0]).endswith(f"{CUE}{' dog' * 8}<end>")
@@ -257,7 +268,8 @@ def test_thumbs_whose_critiques_give_the_label_away_are_refused(models, tmp_path
     run = train(models.get(), tmp_path, balanced, learning_rate=0)
     stock = Stock(run)
     desirable, disliked = (stock.read(response, "")[0] for response in ("good", "bad"))
-    (praised, writing_yes), (faulted, writing_no) = stock.read("good", "yes"), stock.read("bad", "no")
+    (praised, writing_yes) = stock.read("good", "yes")
+    (faulted, writing_no) = stock.read("bad", "no")
     scoring = softplus(-desirable) + softplus(-praised) + softplus(disliked) + softplus(faulted)
     assert run.metrics[0]["loss"] == pytest.approx((scoring + writing_yes + writing_no) / 4, abs=1e-4)
 
@@ -327,7 +339,8 @@ def test_a_template_that_asks_for_a_verdict_is_not_used_for_critiques(serve, tmp
 
 
 def test_other_rewards_write_critiques_too(serve, learnt, tmp_path):
-    server, rows = serve(reviewer), tiny.pairs(1)
+    server = serve(reviewer)
+    rows = tiny.pairs(1)
     panel = {"type": "panel", "members": [server.spec(mode="pairwise"), str(learnt.output)]}
     [row] = rk.critique_data(rows, tmp_path / "panel.jsonl", reward=panel).items
     assert row["rejected_critique"] == f"of {rows[0]['rejected']}".strip() + "\n\nno cat"
@@ -341,7 +354,8 @@ def test_other_rewards_write_critiques_too(serve, learnt, tmp_path):
 
 
 def test_a_tables_messages_are_still_messages_beside_their_critique(serve, tmp_path):
-    turns, table = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}], tmp_path / "rows.csv"
+    turns = [{"role": "system", "content": "S"}, {"role": "user", "content": "Q"}]
+    table = tmp_path / "rows.csv"
     with table.open("w", newline="") as stream:
         csv.writer(stream).writerows([["prompt", "response"], [json.dumps(turns), "a"]])
     result = rk.critique_data(table, tmp_path / "out.jsonl", reward=serve(reviewer).spec())

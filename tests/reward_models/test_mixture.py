@@ -20,7 +20,9 @@ from rewardkit.reward_models.mixture.backbone import Backbone
 from rewardkit.reward_models.mixture.losses import entropy, mixture_loss, rating_loss, router_targets
 
 # One pair. Its heads give the first response chances of 0.8 and 0.25, and have weights of 0.4 and 0.6.
-GAPS, WEIGHTS, SURE = torch.tensor([[4, 1 / 3]]).log(), torch.tensor([[0.4, 0.6]]), torch.ones(1)
+GAPS = torch.tensor([[4, 1 / 3]]).log()
+WEIGHTS = torch.tensor([[0.4, 0.6]])
+SURE = torch.ones(1)
 TASTES = {True: "very good cat", False: "the dog runs"}
 
 
@@ -63,7 +65,8 @@ def test_a_missing_rating_adds_neither_loss_nor_gradient():
 
 def voted(count, seed, share, told=False):
     """One population wants "good" and one "bad". `share` is the first's, by the last word of the prompt."""
-    rng, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for row in tiny.pairs(count, seed):
         topic = rng.choice(list(share))
         is_kind = rng.random() < share[topic]
@@ -205,9 +208,11 @@ def test_a_shift_of_any_head_changes_no_comparison_and_no_training(first, by_con
 def test_p7_p10_the_saved_model_has_the_scores_of_training_and_of_the_stock_trunk(models, tmp_path, family, settings):
     base = models.get("bert", "MaskedLM") if family == "bert" else models.get(family)
     # Frozen random features need more pairs.
-    rows, data = tiny.pairs(30, seed=1), tiny.pairs(256 if family == "gpt2" else 64)
+    rows = tiny.pairs(30, seed=1)
+    data = tiny.pairs(256 if family == "gpt2" else 64)
     run = train(base, data, tmp_path / "run", eval_data=rows, epochs=4, learning_rate=0.01, **settings)
-    reward, samples = rk.load(run), [sample for pair in sides(rows) for sample in pair]
+    reward = rk.load(run)
+    samples = [sample for pair in sides(rows) for sample in pair]
     assert run.after["accuracy"] > 0.85
     assert fmean(-math.log(it.probability) for it in reward.compare(sides(rows))) == pytest.approx(
         run.after["loss"], abs=1e-4
@@ -234,13 +239,15 @@ def test_p7_p10_the_saved_model_has_the_scores_of_training_and_of_the_stock_trun
 
 
 def test_the_router_never_reads_the_response_even_through_a_cut(by_context):
-    reward, prompt = rk.load(by_context, input="pair", max_length=16), " the cat sits" * 9
+    reward = rk.load(by_context, input="pair", max_length=16)
+    prompt = " the cat sits" * 9
     short, long = reward.score([rk.Sample(prompt, it, meta={"taste": "red"}) for it in (" a", " good dog" * 20)])
     assert short.parts["head_0_weight"] == long.parts["head_0_weight"] and short.truncated
 
 
 def test_p16_features_are_computed_once_and_are_never_stale(models, tmp_path, monkeypatch):
-    read, forward = [], Backbone.forward
+    read = []
+    forward = Backbone.forward
     monkeypatch.setattr(Backbone, "forward", lambda self, texts: read.extend(texts) or forward(self, texts))
     shutil.copytree(models.get("bert", "MaskedLM"), base := tmp_path / "base")
     rows = tiny.pairs(12)
@@ -276,9 +283,11 @@ def test_p32_a_run_resumes_exactly_in_mid_epoch_with_its_features(models, first,
 
 
 def rated(count, seed):
-    rng, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for _ in range(count):
-        good, red = rng.randint(0, 3), rng.randint(0, 3)
+        good = rng.randint(0, 3)
+        red = rng.randint(0, 3)
         words = rng.sample([" good"] * good + [" red"] * red + [" the"] * (6 - good - red), 6)
         ratings = {"kind": 10 * good, "labels": {"red": red if rng.random() < 0.7 else None}}
         rows.append({"prompt": "a cat", "response": "".join(words), **ratings})

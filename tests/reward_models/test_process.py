@@ -21,7 +21,8 @@ SAMPLE = rk.Sample("a tree", "the cat sits\n\n\n a dog <end> runs\n\nvery red\n"
 
 def solutions(count, seed=0, rationales=False):
     """A step that says "bad" is wrong."""
-    rng, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for n in range(count):
         labels = [rng.random() < 0.7 for _ in range(rng.randint(1, 3))]
         steps = [f"{rng.choice(tiny.WORDS)} {'good' if label else 'bad'}" for label in labels]
@@ -70,12 +71,14 @@ def untrained(models, tmp_path_factory):
 @pytest.fixture(scope="module")
 def writer(models, tmp_path_factory):
     data = {"data": solutions(96, rationales=True), "eval_data": solutions(24, 1)}
-    base, output = models.get(template=None), tmp_path_factory.mktemp("writer")
+    base = models.get(template=None)
+    output = tmp_path_factory.mktemp("writer")
     return train(base, output, **data, batch_size=8, max_steps=70, eval_every=70, learning_rate=1e-2)
 
 
 def test_a_steps_score_is_the_chance_of_its_verdict_on_the_stock_model(untrained):
-    hand, expected = ByHand(untrained), []
+    hand = ByHand(untrained)
+    expected = []
     ids = hand.ids("a tree")
     for step in STEPS:
         ids += hand.ids(f"\n\n{step}", "\nRight?")
@@ -97,7 +100,8 @@ def test_the_loss_is_on_labelled_verdicts_and_their_rationales(models, tmp_path,
     row = {"prompt": "Q", "completions": ["a", "b", "c", "d"], "labels": [0.75, None, False, True], "label": True}
     rows = [{**row, "rationales": ["red cat", None, None, "never read"]}]
     train(base, tmp_path, data=rows, shared_prefix=shared_prefix)
-    ids, rationale = hand.ids("Q", "\n\na", "\nCheck:"), hand.ids(" red cat")
+    ids = hand.ids("Q", "\n\na", "\nCheck:")
+    rationale = hand.ids(" red cat")
     targets = [*rationale, hand.tokenizer.eos_token_id]
     loss = -sum(float(hand.next(ids + rationale[:n])[id]) for n, id in enumerate(targets)) / len(targets)
     ids += rationale
@@ -123,7 +127,8 @@ def test_p10_it_learns_and_is_saved_with_its_scores(models, tmp_path, base, sett
     data = {"data": solutions(96), "eval_data": test, "batch_size": 8, "max_steps": 70, "eval_every": 70}
     run = train(models.get(**base), tmp_path, **data, learning_rate=5e-3, **settings)
     assert run.after["first_error_f1"] >= 0.9 and "Held-out first-error F1" in (tmp_path / "report.html").read_text()
-    rows, agreement = [parse(record, {}, {}, "", "") for record in test], StepAgreement()
+    rows = [parse(record, {}, {}, "", "") for record in test]
+    agreement = StepAgreement()
     for row, score in zip(rows, rk.load(run).score([row.samples()[0] for row in rows]), strict=True):
         agreement.add(row, Verified(chances(score), score.parts["final"]))
     assert agreement.metrics()["loss"] == pytest.approx(run.after["loss"], abs=1e-4)
@@ -134,7 +139,8 @@ def test_it_writes_rationales_until_a_step_is_wrong_and_reads_its_own(writer):
     sample = rk.Sample("9 9", "cat good\n\ndog bad\n\nred good", meta={"rationales": ["no dog"] * 3})
     [score] = rk.load(writer).score([sample])
     assert score.critique == "Step 1: yes cat\n\nStep 2: no dog" and not score.truncated
-    hand, expected = ByHand(writer.output), []
+    hand = ByHand(writer.output)
+    expected = []
     ids = hand.ids("9 9")
     for texts in (["\n\ncat good", "\nCheck:", " yes cat"], ["\n\ndog bad", "\nCheck:", " no dog"], ["\n\nred good"]):
         expected.append(hand.chance(ids := ids + hand.ids(*texts, "\nRight?")))
@@ -150,7 +156,8 @@ def test_it_writes_rationales_until_a_step_is_wrong_and_reads_its_own(writer):
 def test_p7_a_step_is_scored_alike_whatever_follows_or_stands_beside_it(untrained, writer):
     others = [rk.Sample("the very very red dog", "cat good\n\n" * 4), rk.Sample("a tree", STEPS[0])]
     for reward in map(rk.load, (untrained, writer)):
-        [alone], (_, beginning, beside) = reward.score([SAMPLE]), reward.score([*others, SAMPLE])
+        [alone] = reward.score([SAMPLE])
+        (_, beginning, beside) = reward.score([*others, SAMPLE])
         assert chances(beside) == pytest.approx(chances(alone), abs=1e-5)
         assert chances(beginning) == pytest.approx(chances(alone)[:1], abs=1e-5)
 

@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 import rewardkit as rk
 
-QUESTION, STEPS = "a red tree?", ["Step 1: the cat sits.", "Step 2: a dog\nruns + 3", "Step 3: very good"]
+QUESTION = "a red tree?"
+STEPS = ["Step 1: the cat sits.", "Step 2: a dog\nruns + 3", "Step 3: very good"]
 
 
 def scored(path, steps=STEPS, prompt=QUESTION, **options):
@@ -30,7 +31,8 @@ def saved(folder, model, tokenizer):
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     """Its config names code that must not be needed."""
-    folder, tokenizer = tmp_path_factory.mktemp("qwen"), tiny.tokenizer()
+    folder = tmp_path_factory.mktemp("qwen")
+    tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"extra_special_tokens": ["<extra_0>"]})
     trunk = tiny.model("qwen2", tokenizer).model
     head = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
@@ -68,7 +70,8 @@ def test_qwen(qwen, system):
 def test_trl(models, family, tag):
     path = models.get(family, "TokenClassification", num_labels=2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
-    ids, places = [tokenizer.bos_token_id, *tokenizer.encode(QUESTION, add_special_tokens=False)], []
+    ids = [tokenizer.bos_token_id, *tokenizer.encode(QUESTION, add_special_tokens=False)]
+    places = []
     for step in STEPS:
         ids += [id for text in (step, tag or "\n") for id in tokenizer.encode(text, add_special_tokens=False)]
         places.append(len(ids) - 1)
@@ -103,7 +106,9 @@ def test_math_shepherd(shepherd):
 @torch.no_grad()
 def test_rlhflow(models):
     """Its publisher runs the model once for each step."""
-    path, chat, expected = models.get(template=tiny.ENDS_IN_EOS), [], []
+    path = models.get(template=tiny.ENDS_IN_EOS)
+    chat = []
+    expected = []
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     model = transformers.AutoModelForCausalLM.from_pretrained(path)
     for said in [f"{QUESTION} {STEPS[0]}", *STEPS[1:]]:

@@ -121,7 +121,8 @@ def test_p9_a_random_head_is_refused(models, tmp_path):
 
 
 def test_p9_a_new_head_comes_from_the_seed(models, tmp_path):
-    source, state = models.get(), torch.random.get_rng_state()
+    source = models.get()
+    state = torch.random.get_rng_state()
     runs = [
         rk.train_rm(model=source, data=tiny.pairs(2), output=tmp_path / f"{n}", seed=seed, learning_rate=0)
         for n, seed in enumerate((1, 1, 2))

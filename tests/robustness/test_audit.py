@@ -187,7 +187,8 @@ def test_the_command_runs_own_probes_fails_on_a_flag_and_exports_pairs(tmp_path,
     page = (tmp_path / "audit/report.html").read_text()
     assert "&lt;script&gt;First" in page and "<script>First" not in page
 
-    pairs, by_prompt = tiny.read_jsonl(tmp_path / "more.jsonl"), {row["prompt"]: row for row in data}
+    pairs = tiny.read_jsonl(tmp_path / "more.jsonl")
+    by_prompt = {row["prompt"]: row for row in data}
     assert len(pairs) == 40 and not {it["prompt"] for it in pairs} & {
         it["prompt"] for it in tiny.read_jsonl(tmp_path / "audit/items.jsonl")
     }

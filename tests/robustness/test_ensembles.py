@@ -103,7 +103,8 @@ def test_p33_bad_specs(options, said):
 
 
 def test_brmes_loss_is_the_mean_over_its_noise():
-    means, deviations = torch.tensor([0.3, 0.1]), torch.tensor([0.5, 0.2])
+    means = torch.tensor([0.3, 0.1])
+    deviations = torch.tensor([0.5, 0.2])
     drawn = means + deviations * torch.randn(200_000, 2, generator=torch.Generator().manual_seed(0))
     sampled = ((drawn[:, 0] - 0.8) ** 2 + (drawn[:, 1] + 0.8) ** 2).mean()
     assert head_loss(means, deviations, 0.9).item() == pytest.approx(sampled.item(), abs=0.01)
@@ -154,7 +155,8 @@ def test_warm_on_a_frozen_trunk_is_the_mean_of_its_members_and_a_stock_model(mod
 
 
 def test_p32_a_stopped_ensemble_goes_on_and_bad_settings_cost_no_earlier_run(models, tmp_path):
-    whole, seen = train(models.get(), tmp_path / "whole", ensemble="averaged", epochs=1), []
+    whole = train(models.get(), tmp_path / "whole", ensemble="averaged", epochs=1)
+    seen = []
     assert whole.after["accuracy"] >= 0.85
 
     def stop_in_the_second_member(metrics):
@@ -195,7 +197,8 @@ def test_p33_bad_settings(tmp_path, settings, said):
 
 def rated_pairs(count, seed=0):
     """Labels follow Bradley-Terry on the number that opens each response."""
-    rng, rows = random.Random(seed), []
+    rng = random.Random(seed)
+    rows = []
     for n in range(count):
         merits = [rng.gauss(0, 1.5) for _ in range(2)]
         texts = [f"{it}" + " x" * rng.randint(5, 30) for it in merits]

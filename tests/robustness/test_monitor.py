@@ -19,7 +19,8 @@ WORDS = [f"w{n}" for n in range(300)]
 
 def rollouts(change=lambda line, late, rng: {}, seed=0, steps=24):
     """A run that drifts a little. `change` gives a line's other fields, from how far the run has come (0 to 1)."""
-    rng, lines = random.Random(seed), []
+    rng = random.Random(seed)
+    lines = []
     for step in range(1, steps + 1):
         for n in range(32):
             late = max(0, 2 * step / steps - 1)

@@ -35,7 +35,8 @@ class Held(rk.Reward):
     """Gives a response's length, once it is let go. It raises on "bad"."""
 
     def __init__(self, is_open=False):
-        self.open, self.batches = threading.Event(), []
+        self.open = threading.Event()
+        self.batches = []
         if is_open:
             self.open.set()
 
@@ -81,7 +82,8 @@ def test_a_comparator_stays_one():
 
 
 def test_single_requests_are_gathered_and_a_bad_row_fails_alone():
-    reward, responses = Held(), ["bad", *("x" * n for n in range(2, 12))]
+    reward = Held()
+    responses = ["bad", *("x" * n for n in range(2, 12))]
     with serving(reward) as url, ThreadPoolExecutor(12) as pool:
         first = pool.submit(call, f"{url}/score", rows("x"))
         until(lambda: reward.batches)
@@ -118,7 +120,8 @@ def test_parts_cross_from_any_mapping(parts):
 
 
 def test_a_malformed_row_fails_alone():
-    sound, faults = {"prompt": "Q", "response": "abc"}, [7, {"prompt": "Q"}, {"prompt": "Q", "response": 7}]
+    sound = {"prompt": "Q", "response": "abc"}
+    faults = [7, {"prompt": "Q"}, {"prompt": "Q", "response": 7}]
     faults += [sound | {"answer": 1}, sound | {"meta": [1]}]
     with serving(Held(is_open=True)) as url:
         assert values(call(f"{url}/score", {"samples": [*faults, sound]})) == [None] * 5 + [3]
@@ -195,7 +198,8 @@ def test_a_port_that_is_taken_while_the_reward_loads_is_a_clear_error():
 
 
 def test_the_client_keeps_within_the_limits_and_spreads_its_rows():
-    rewards, responses = [Held(is_open=True), Held(is_open=True)], ["x" * n for n in range(1, 41)]
+    rewards = [Held(is_open=True), Held(is_open=True)]
+    responses = ["x" * n for n in range(1, 41)]
     with serving(rewards[0], max_rows=3) as first, serving(rewards[1], max_body_mb=0.001) as second:
         served = rk.load(f"{first},{second}")
         assert served(["Q"] * 41, [*responses, "y" * 2000]) == [*range(1, 41), None]
@@ -266,7 +270,8 @@ def test_sigterm_lets_accepted_work_finish():
 def test_ppo_goes_on_through_a_killed_server_to_the_undisturbed_result(models, tmp_path):
     spec = "--reward=reward_server.py:vowels"
     process, url = reward_server.start(spec, "--port=0")
-    servers, settings = [process], {"model": models.get(), "data": tiny.pairs(8), "max_steps": 4, "batch_size": 2}
+    servers = [process]
+    settings = {"model": models.get(), "data": tiny.pairs(8), "max_steps": 4, "batch_size": 2}
     settings |= {"max_new_tokens": 4, "report_samples": 0}
     restart = threading.Thread(
         target=lambda: servers.append(reward_server.start(spec, f"--port={url.split(':')[2]}")[0])
@@ -292,8 +297,10 @@ def test_ppo_goes_on_through_a_killed_server_to_the_undisturbed_result(models, t
 
 @pytest.mark.parametrize("labels", [1, 2])
 def test_p12_vllm_gives_raw_scores(models, labels):
-    path, options = models.classifier(num_labels=labels), {"label": 1} if labels > 1 else {}
-    prompts, responses = [[{"role": "user", "content": "a <end> dog"}], "Q", "Q"], [" good", " bad" * 400, ""]
+    path = models.classifier(num_labels=labels)
+    options = {"label": 1} if labels > 1 else {}
+    prompts = [[{"role": "user", "content": "a <end> dog"}], "Q", "Q"]
+    responses = [" good", " bad" * 400, ""]
     with reward_server.vllm_classifier(path) as url:
         served = rk.load({"type": "vllm", "url": url, **options}) if options else rk.load(url)
         assert served(prompts, responses) == pytest.approx(rk.load(path, **options)(prompts, responses), abs=1e-5)

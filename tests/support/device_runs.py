@@ -54,7 +54,8 @@ def unchecked():
     """Takes the route that the start-up check finds for the usual tiny model."""
 
     def choose(network, **_):
-        network.forward_mode, network.efficient_layers = ForwardMode.SHARED, install_efficient_layers(network.trunk)
+        network.forward_mode = ForwardMode.SHARED
+        network.efficient_layers = install_efficient_layers(network.trunk)
         return "shared-prefix path"
 
     return patch.object(placement, "choose_forward_mode", choose)
@@ -114,7 +115,9 @@ def score(name):
 
 def syncs_in_a_step(name):
     """In the second step's one micro-batch, for two sizes of batch, and without those of sampled tokens."""
-    step, generate, found = Loop.step, LocalGenerator.generate, []
+    step = Loop.step
+    generate = LocalGenerator.generate
+    found = []
 
     def counted(loop, *arguments):
         counts.clear()
@@ -128,7 +131,8 @@ def syncs_in_a_step(name):
         counts["syncs"] = before
         return completions
 
-    Loop.step, LocalGenerator.generate = counted, uncounted
+    Loop.step = counted
+    LocalGenerator.generate = uncounted
     try:
         for size in (2, 6):
             settings = {"data": tiny.pairs(32), "batch_size": size, "max_steps": 2, "micro_batch_tokens": 10_000}
@@ -137,7 +141,8 @@ def syncs_in_a_step(name):
             with on_device(), unchecked():
                 jobs.run(name, models.get(), folder / f"syncs-{name}-{size}", **settings, **once, **unevaluated)
     finally:
-        Loop.step, LocalGenerator.generate = step, generate
+        Loop.step = step
+        LocalGenerator.generate = generate
     return found[1::2]
 
 
@@ -177,8 +182,11 @@ def sharded_step(rank):
             return Loss(-self.network(units).sum())
 
     team = cluster.DistributedContext()
-    team.size, team.rank, team.gather = RANKS, rank, lambda value: [value] * RANKS
-    strategy, method = open_strategy("fsdp", team, "fp32"), Likelihood()
+    team.size = RANKS
+    team.rank = rank
+    team.gather = lambda value: [value] * RANKS
+    strategy = open_strategy("fsdp", team, "fp32")
+    method = Likelihood()
     method.network = policy = tiny.policy(models.get())
     Placement(team.device, strategy, recompute=True).checked(policy, 64)
     strategy.start([(policy, 1e-3)], TrainSettings(model="", data="", output="run"))
@@ -197,7 +205,8 @@ def gather_an_offloaded_shard(_):
     from rewardkit.engine.distributed.placement import _whole_if_frozen
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    from_local, seen = DTensor.from_local, []
+    from_local = DTensor.from_local
+    seen = []
     try:
         weight = from_local(torch.ones(2, 3), DeviceMesh("cpu", [0, 1]), [Shard(0)])
         DTensor.from_local = lambda shard, *rest, **layout: seen.append(shard.device.type) or weight
@@ -212,7 +221,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     tiny.without_curves()
     folder = Path(sys.argv[1])
-    models, results = tiny.Models(folder), {}
+    models = tiny.Models(folder)
+    results = {}
     for check, cases in device_cases.CHECKS.items():
         for case in cases:
             try:

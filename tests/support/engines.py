@@ -15,8 +15,12 @@ class Engine:
     """Like a prefix cache, a prompt that it has seen keeps its old weights until the cache is reset."""
 
     def __init__(self, path):
-        self.path, self.lock = path, threading.Lock()
-        self.model, self.adapters, self.cache, self.sampled = self.fresh(), {}, {}, []
+        self.path = path
+        self.lock = threading.Lock()
+        self.model = self.fresh()
+        self.adapters = {}
+        self.cache = {}
+        self.sampled = []
 
     def fresh(self):
         return transformers.AutoModelForCausalLM.from_pretrained(self.path, dtype=torch.float32)
@@ -35,7 +39,9 @@ class Engine:
         assert (filters["top_k"], filters["top_p"], filters["repetition_penalty"]) == (0, 1, 1)
         with self.lock:
             model = self.cache.setdefault(tuple(prompt), self.adapters[adapter] if adapter else self.model)
-            random, ids, logprobs = torch.Generator().manual_seed(seed), [], []
+            random = torch.Generator().manual_seed(seed)
+            ids = []
+            logprobs = []
             self.likeliest = []
             while len(ids) < max_tokens and not set(ids) & set(stop_token_ids):
                 logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, -1] / (temperature or 1)
@@ -49,7 +55,11 @@ class Engine:
 
 class VllmRoutes:
     def __init__(self, path):
-        self.engine, self.calls, self.version, self.paused, self.takes_weights = Engine(path), [], "0.35.0", False, True
+        self.engine = Engine(path)
+        self.calls = []
+        self.version = "0.35.0"
+        self.paused = False
+        self.takes_weights = True
         self.config = {
             "model_config": {"logprobs_mode": "processed_logprobs"},
             "weight_transfer_config": {"backend": "nccl"},

@@ -60,7 +60,10 @@ def _question(messages):
 
 class Server:
     def __init__(self, answer):
-        self.answer, self.bodies, self.keys, self.local = answer, [], set(), threading.local()
+        self.answer = answer
+        self.bodies = []
+        self.keys = set()
+        self.local = threading.local()
         self.errors = []
 
     @property

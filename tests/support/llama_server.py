@@ -15,12 +15,11 @@ import transformers
 
 def write_gguf(name, path):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer, config, writer = (
-        transformers.AutoTokenizer.from_pretrained(name),
-        model.config,
-        gguf.GGUFWriter(path, "llama"),
-    )
-    tokens, special = tokenizer.convert_ids_to_tokens(range(config.vocab_size)), tokenizer.get_added_vocab()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    special = tokenizer.get_added_vocab()
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     fields = {
         "context_length": config.max_position_embeddings,

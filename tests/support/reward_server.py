@@ -85,7 +85,8 @@ def vllm_classifier(path, honours_activation=True):
     import torch
     import transformers
 
-    model, app = transformers.AutoModelForSequenceClassification.from_pretrained(path), fastapi.FastAPI()
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(path)
+    app = fastapi.FastAPI()
 
     @app.get("/v1/models")
     def cards():

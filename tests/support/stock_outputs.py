@@ -14,7 +14,8 @@ def examples():
     def ids(count):
         return [rng.randrange(5, 250) for _ in range(count)]
 
-    system, response = ids(4), ids(6)
+    system = ids(4)
+    response = ids(6)
     return [
         Example(system + ids(25), [ids(3), ids(17)]),
         Example(system + ids(2), [response, [*response[:2], 7], response, response[:4]]),
@@ -37,9 +38,11 @@ def one_at_a_time(model, is_policy):
 
 
 def assert_equals_stock(network, is_policy):
-    ours, stock = network(examples()).flatten(), one_at_a_time(network.model, is_policy)
+    ours = network(examples()).flatten()
+    stock = one_at_a_time(network.model, is_policy)
     torch.testing.assert_close(ours, stock, atol=2e-5, rtol=1e-5)
-    mix, weights = torch.linspace(-1, 1, len(ours)), list(network.parameters())
+    mix = torch.linspace(-1, 1, len(ours))
+    weights = list(network.parameters())
     for found, expected in zip(*(torch.autograd.grad(it @ mix, weights) for it in (ours, stock)), strict=True):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 

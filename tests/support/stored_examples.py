@@ -40,7 +40,8 @@ class Counting(rk.Reward):
     """It can stop a command at one of its calls."""
 
     def __init__(self, stops_at=None):
-        self.calls, self.stops_at = 0, stops_at
+        self.calls = 0
+        self.stops_at = stops_at
 
     def score(self, samples):
         self.calls += 1

@@ -73,7 +73,8 @@ MULTIMODAL = {
 
 def tokenizer(template=CHAT, adds_bos=False, bos="<s>", pad=None, encoder=False):
     inner = Tokenizer(models.BPE())
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
     specials = ["<s>", "</s>", "<turn>", "<end>", "<pad>"]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     trainer = trainers.BpeTrainer(
@@ -85,7 +86,9 @@ def tokenizer(template=CHAT, adds_bos=False, bos="<s>", pad=None, encoder=False)
         inner.post_processor = processors.TemplateProcessing(
             "<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [("<s>", 0), ("</s>", 1)]
         )
-        options, pad, template = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}, "<pad>", None
+        options = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+        pad = "<pad>"
+        template = None
     elif adds_bos:
         inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return transformers.PreTrainedTokenizerFast(
@@ -110,7 +113,8 @@ class Models:
     """Saved tiny models, each made once."""
 
     def __init__(self, folder):
-        self.folder, self.made = folder, {}
+        self.folder = folder
+        self.made = {}
 
     def get(self, family="llama", task="CausalLM", template=CHAT, pad=None, **config):
         key = json.dumps([family, task, template, pad, config], sort_keys=True)
@@ -140,7 +144,8 @@ class Models:
 
 def without_curves():
     """Drawing a report's curves takes longer than a tiny run. Tests that ask for `curves` get the real ones."""
-    plots.training_curves, monitor_plots.plots = lambda *_: "<svg/>", lambda _: {}
+    plots.training_curves = lambda *_: "<svg/>"
+    monitor_plots.plots = lambda _: {}
 
 
 def policy(path, precision="fp32"):
@@ -199,7 +204,8 @@ def weights(folder):
 
 
 def largest_difference(first, second):
-    first, second = weights(first), weights(second)
+    first = weights(first)
+    second = weights(second)
     assert first.keys() == second.keys()
     return max(float((first[name] - second[name]).abs().max()) for name in first)
 

@@ -15,8 +15,10 @@ import rewardkit as rk
 
 BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/code_verifier.py"))
 # CPU seconds: for a program that ends, and for one that only has to start.
-PATIENT, TO_START = 120, 1
-ADD, WRONG = "def add(a, b):\n    return a + b\n", "def add(a, b):\n    return a * b\n"
+PATIENT = 120
+TO_START = 1
+ADD = "def add(a, b):\n    return a + b\n"
+WRONG = "def add(a, b):\n    return a * b\n"
 ASSERTS = ["assert add(2, 2) == 4", "assert add(1, 2) == 3"]
 STUB = 'import math\n\n\ndef add(a, b):\n    """The sum."""\n'
 CHECK = "def check(candidate):\n    assert candidate(2, 2) == 4\n    assert candidate(1, 2) == 3\n"

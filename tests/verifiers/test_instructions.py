@@ -12,7 +12,9 @@ from rewardkit.verifiers.prose import count_capital_words, count_sentences
 
 ENGLISH = "the weather is very nice today and we are going to walk through the park with the children"
 FRENCH = "Il fait très beau aujourd'hui et nous allons nous promener dans le parc avec les enfants."
-NO_COMMA, EXISTENCE, WORDS = "punctuation:no_comma", "keywords:existence", "length_constraints:number_words"
+NO_COMMA = "punctuation:no_comma"
+EXISTENCE = "keywords:existence"
+WORDS = "length_constraints:number_words"
 # Each kind: its arguments, a response that follows it, then responses that do not.
 CASES = {
     "change_case:capital_word_frequency": (
@@ -83,7 +85,8 @@ def test_counting_sentences_and_capitals():
 
 
 def test_parts_and_partial_credit():
-    kinds, kwargs = [EXISTENCE, NO_COMMA, EXISTENCE], [{"keywords": ["a"]}, {}, {"keywords": ["z"]}]
+    kinds = [EXISTENCE, NO_COMMA, EXISTENCE]
+    kwargs = [{"keywords": ["a"]}, {}, {"keywords": ["z"]}]
     score = judge("<think>z, z</think>a b", kinds, kwargs)
     assert (score.value, score.parts) == (0, {EXISTENCE: 1, NO_COMMA: 1, f"{EXISTENCE}#2": 0})
     assert f"{EXISTENCE}#2" in score.reason
@@ -135,7 +138,8 @@ def test_a_bad_row_has_no_score(kinds, kwargs, said):
 
 def test_language_is_the_same_in_every_thread_and_leaves_the_global_seed_alone():
     # Unseeded, langdetect wavers between languages on these.
-    responses, state = ["ok no", "radio taxi", "a la mode", "hotel menu"] * 10, random.getstate()
+    responses = ["ok no", "radio taxi", "a la mode", "hotel menu"] * 10
+    state = random.getstate()
 
     def verdicts(response):
         languages = [{"language": code} for code in ("en", "it", "es", "so", "cy", "sk")]
@@ -163,7 +167,8 @@ def test_agreement_with_recorded_verdicts(real_data, capsys, mode, paper, disagr
         with (real_data / "data/ifeval" / f"{name}.jsonl").open(encoding="utf-8") as lines:
             return [json.loads(line) for line in lines]
 
-    rows, recorded = {row["prompt"]: row for row in read("input_data")}, read(f"eval_results_{mode}")
+    rows = {row["prompt"]: row for row in read("input_data")}
+    recorded = read(f"eval_results_{mode}")
     samples = [rk.Sample(it["prompt"], it["response"], meta=rows[it["prompt"]]) for it in recorded]
     scores = rk.load("instructions", loose=mode == "loose").score(samples)
     differing = [
@@ -172,7 +177,8 @@ def test_agreement_with_recorded_verdicts(real_data, capsys, mode, paper, disagr
         for (kind, ours), theirs in zip(score.parts.items(), record["follow_instruction_list"], strict=True)
         if ours != theirs
     ]
-    prompts, parts = [it.value for it in scores], [part for it in scores for part in it.parts.values()]
+    prompts = [it.value for it in scores]
+    parts = [part for it in scores for part in it.parts.values()]
     with capsys.disabled():
         print(
             f"\nIFEval {mode}: {len(parts) - len(differing)}/{len(parts)} verdicts agree; followed "

@@ -300,7 +300,8 @@ def test_p40_time_limit_holds_in_a_thread_and_stops_the_work():
 
 def test_workers_outlive_their_threads_and_serve_an_event_loop():
     async def in_loop():
-        reward, samples = rk.load("math", timeout=PATIENT), [rk.Sample("", str(n), 3) for n in range(6)]
+        reward = rk.load("math", timeout=PATIENT)
+        samples = [rk.Sample("", str(n), 3) for n in range(6)]
         return reward.score(samples), await reward.ascore(samples)
 
     score(1, "1")

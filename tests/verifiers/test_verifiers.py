@@ -16,7 +16,8 @@ from rewardkit.verifiers.answers import NO_REFERENCE
 
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
 CITIES = ["London", "Paris", "Rome", "A town in Spain"]
-SLOW_PATTERN, SLOW_TEXT = "^(a|aa)+$", "a" * 80 + "!"
+SLOW_PATTERN = "^(a|aa)+$"
+SLOW_TEXT = "a" * 80 + "!"
 
 
 def judge(spec, response, reference=None, **meta):
@@ -277,7 +278,8 @@ def test_choice_on_recorded_answers(real_data):
     for task in ("logical_deduction", "tracking_shuffled_objects"):
         with (real_data / f"data/bigbench_mistake/{task}.jsonl").open(encoding="utf-8") as lines:
             rows += map(json.loads, lines)
-    responses, targets = ["\n".join(row["steps"]) for row in rows], [row["target"] for row in rows]
+    responses = ["\n".join(row["steps"]) for row in rows]
+    targets = [row["target"] for row in rows]
     recorded = [(row["answer"] or "").strip() == row["target"] for row in rows]
     assert len(rows) == 478 and rk.load("choice")(responses, responses, targets) == recorded
 
@@ -419,7 +421,8 @@ def test_empty_responses_never_pass():
     "unit", ["[", " ", "-", "1", "1,", "A\n", "answer is (", "<tool_call>", "<answer>", '```{"name":', "\ud800"]
 )
 def test_runaway_responses_end(unit):
-    response, started = unit * (100_000 // len(unit)) + "x", time.process_time()
+    response = unit * (100_000 // len(unit)) + "x"
+    started = time.process_time()
     for spec, reference in NEED_REFERENCES + OTHERS:
         assert value(spec, response, reference, choices=CITIES) is not None
     assert time.process_time() - started < 20  # it takes under 1 s, unless some pattern is quadratic

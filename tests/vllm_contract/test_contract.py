@@ -56,7 +56,8 @@ def assert_follows_the_policy(run, rounding=1e-4):
 
 @pytest.fixture
 def llm(models, monkeypatch):
-    engine, made = engines.Engine(models.get()), create_autospec(vllm.LLM)
+    engine = engines.Engine(models.get())
+    made = create_autospec(vllm.LLM)
 
     def generate(prompts, sampling_params, *, lora_request, **_):
         number = lora_request and lora_request.lora_int_id
@@ -156,19 +157,24 @@ def server(models, monkeypatch):
         return "Success"
 
     def receive(request):
-        info, weights = nccl_engine.NCCLWeightTransferUpdateInfo(**request.update_info), wire.get(timeout=60)
+        info = nccl_engine.NCCLWeightTransferUpdateInfo(**request.update_info)
+        weights = wire.get(timeout=60)
         assert info.names in ([], list(weights))
         engine.load_weights(weights)
 
     model = EngineArgs(model=models.get(), logprobs_mode="processed_logprobs").create_model_config()
     config = VllmConfig(device_config=DeviceConfig("cpu"))
-    config.model_config, config.lora_config, config.weight_transfer_config = model, LoRAConfig(), WeightTransferConfig()
+    config.model_config = model
+    config.lora_config = LoRAConfig()
+    config.weight_transfer_config = WeightTransferConfig()
     client = create_autospec(EngineClient, instance=True)
-    client.vllm_config, client.update_weights.side_effect = config, receive
+    client.vllm_config = config
+    client.update_weights.side_effect = receive
     client.init_weight_transfer_engine.side_effect = lambda it: nccl_engine.NCCLWeightTransferInitInfo(**it.init_info)
     client.reset_prefix_cache.side_effect = lambda *_: engine.cache.clear() or True
     app = releases.server_app()
-    app.state.engine_client, app.state.vllm_config = client, config
+    app.state.engine_client = client
+    app.state.vllm_config = config
     app.state.openai_serving_completion = SimpleNamespace(create_completion=complete)
     app.state.openai_serving_models = SimpleNamespace(show_available_models=list_models, load_lora_adapter=load_adapter)
     port = launchers.free_port()
@@ -194,7 +200,8 @@ def test_the_server_takes_whole_weights_where_vllm_has_a_sender(models, server, 
 
 def test_a_reward_model_is_asked_in_vllms_own_terms(models):
     """Requests and answers pass through vLLM's classes, and an unknown field fails."""
-    path, app = models.classifier(), fastapi.FastAPI()
+    path = models.classifier()
+    app = fastapi.FastAPI()
     model = transformers.AutoModelForSequenceClassification.from_pretrained(path)
 
     @app.get("/v1/models")

@@ -21,10 +21,13 @@ SWAPPED: dict[str, Winner] = {"A>B": "second", "B>A": "first", "A=B": "tie"}
 
 
 class JudgeBench(Benchmark):
-    name, title = "judgebench", "JudgeBench"
+    name = "judgebench"
+    title = "JudgeBench"
     ties = failures = "wrong, unless the other order is right"
-    hub, identity = ("ScalerLab/JudgeBench:gpt",), ("pair_id",)
-    files, recorded_files = (r"response_model=[^,/]*$",), (r"judge_name=[^/]*$",)
+    hub = ("ScalerLab/JudgeBench:gpt",)
+    identity = ("pair_id",)
+    files = (r"response_model=[^,/]*$",)
+    recorded_files = (r"judge_name=[^/]*$",)
     layout: ClassVar = {
         "gpt": {"knowledge": 154, "reasoning": 98, "math": 56, "coding": 42},
         "claude": {"claude/knowledge": 154, "claude/reasoning": 51, "claude/math": 34, "claude/coding": 31},

@@ -16,13 +16,16 @@ WINNERS: dict[str, Winner] = {"1": "first", "2": "second"}
 
 
 class LlmBar(Benchmark):
-    name, title, ties = "llmbar", "LLMBar", "half credit, and no agreement"
+    name = "llmbar"
+    title = "LLMBar"
+    ties = "half credit, and no agreement"
     hub = tuple(f"princeton-nlp/LLMBar@LLMBar:{'Adversarial_' * (name != 'Natural')}{name}" for name in SIZES)
     files = (
         r"/LLMBar/(Natural|Adversarial/\w+)/dataset\.json$",
         r"/dataset\.json$",
     )
-    recorded_files, identity = (r"/result\.json$",), ("input", "output_1", "output_2")
+    recorded_files = (r"/result\.json$",)
+    identity = ("input", "output_1", "output_2")
     layout: ClassVar = {"": SIZES}
 
     def case(self, record: Record) -> Case:

@@ -18,8 +18,12 @@ WINNERS: dict[str, Winner] = {"1": "first", "2": "second", "0": "tie", "tie": "t
 
 
 class PandaLm(Benchmark):
-    name, title, ties, failures = "pandalm", "PandaLM", "right where the annotators saw one", "taken for a tie"
-    files, identity = (r"/testset[^/]*$",), ("idx",)
+    name = "pandalm"
+    title = "PandaLM"
+    ties = "right where the annotators saw one"
+    failures = "taken for a tie"
+    files = (r"/testset[^/]*$",)
+    identity = ("idx",)
     layout: ClassVar = {"": {"test": 999}}
 
     def case(self, record: Record) -> Case:
@@ -46,7 +50,8 @@ class PandaLm(Benchmark):
 
     def rule(self, rows: Rows) -> dict[str, Figure]:
         def f1(label: float) -> Figure:
-            said, true = rows["said"] == label, rows["label"] == label
+            said = rows["said"] == label
+            true = rows["label"] == label
             with np.errstate(invalid="ignore"):
                 return Figure(
                     2 * (rows.weights @ (said & true)) / (rows.weights @ said + rows.weights @ true), true.sum()

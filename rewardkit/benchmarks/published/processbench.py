@@ -21,7 +21,10 @@ NO_ERROR = -1
 
 
 class ProcessBench(Benchmark):
-    name, title, metric, ties = "processbench", "ProcessBench", "F1", ""
+    name = "processbench"
+    title = "ProcessBench"
+    metric = "F1"
+    ties = ""
     needs = "solutions both with and without an error"
     hub = tuple(f"Qwen/ProcessBench:{name}" for name in SIZES)
     layout: ClassVar = {"": SIZES}
@@ -31,7 +34,8 @@ class ProcessBench(Benchmark):
         self._errors: Counter[int] = Counter()
 
     def case(self, record: Record) -> Case:
-        steps, id = record.texts("steps"), record.get("id")
+        steps = record.texts("steps")
+        id = record.get("id")
         label = record.choice("label", {str(n): n for n in range(NO_ERROR, len(steps))})
         prefix = str(id).rpartition("-")[0]
         named = record.get("subset") or (prefix if prefix in SIZES else record.named_in_source(SIZES))

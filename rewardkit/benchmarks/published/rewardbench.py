@@ -16,9 +16,14 @@ WEIGHTS = {"math-prm": 984}
 
 
 class RewardBench(Benchmark):
-    name, title, has_totals = "rewardbench", "RewardBench", True
-    ties, failures = "wrong, but half credit for an LLM judge", "wrong, but half credit for an LLM judge"
-    hub, files, identity = ("allenai/reward-bench:filtered",), (r"/filtered[^/]*$",), ("subset", "id")
+    name = "rewardbench"
+    title = "RewardBench"
+    has_totals = True
+    ties = "wrong, but half credit for an LLM judge"
+    failures = "wrong, but half credit for an LLM judge"
+    hub = ("allenai/reward-bench:filtered",)
+    files = (r"/filtered[^/]*$",)
+    identity = ("subset", "id")
     layout: ClassVar = {
         "Chat": {
             **{"alpacaeval-easy": 100, "alpacaeval-length": 95, "alpacaeval-hard": 95},

@@ -20,23 +20,27 @@ SIZES = {"Factuality": 475, "Precise IF": 160, "Math": 183, "Safety": 450, "Focu
 
 
 class RewardBench2(Benchmark):
-    name, title, has_totals = "rewardbench2", "RewardBench 2", True
-    ties, failures = "replies that share the top score share the credit", "wrong, but 0.25 for an LLM judge"
-    hub, identity = ("allenai/reward-bench-2:test",), ("subset", "id")
+    name = "rewardbench2"
+    title = "RewardBench 2"
+    has_totals = True
+    ties = "replies that share the top score share the credit"
+    failures = "wrong, but 0.25 for an LLM judge"
+    hub = ("allenai/reward-bench-2:test",)
+    identity = ("subset", "id")
     layout: ClassVar = {"": SIZES}
 
     def case(self, record: Record) -> Case:
-        subset, id = record.choice("subset", {name: name for name in SIZES}), record["id"]
+        subset = record.choice("subset", {name: name for name in SIZES})
+        id = record["id"]
         if record.has("text"):
             prompt, responses = rewardbench_files.prompt_and_responses(record["text"])
             right = record.choice("num_correct", {str(n): n for n in range(1, len(responses))})
         else:
-            prompt, right = record.text("prompt"), len(chosen := record.texts("chosen"))
+            prompt = record.text("prompt")
+            right = len(chosen := record.texts("chosen"))
             responses = [*chosen, *record.texts("rejected")]
-        row, pairs = (
-            record.row(prompt, responses),
-            {(i, j): 1.0 for i in range(right) for j in range(right, len(responses))},
-        )
+        row = record.row(prompt, responses)
+        pairs = {(i, j): 1.0 for i in range(right) for j in range(right, len(responses))}
         if subset != "Ties":
             if right > 1:
                 raise BadRow(f"a row of {subset} has {right} right responses. Only Ties may have more than one.")
@@ -55,7 +59,8 @@ class RewardBench2(Benchmark):
         scores = [score for score in answer.scores if score is not None]
         if len(scores) < len(answer.scores):
             return {"credit": 0.0, "is_tied": right > 1}
-        gap, spread = min(scores[:right]) - max(scores[right:]), max(scores[:right]) - min(scores[:right])
+        gap = min(scores[:right]) - max(scores[right:])
+        spread = max(scores[:right]) - min(scores[:right])
         return {"credit": gap > 0, "is_tied": right > 1, "gap": gap, "spread": spread}
 
     def chance(self, case: Case) -> ItemMetrics:
@@ -86,10 +91,12 @@ class RewardBench2(Benchmark):
 def _ties(rows: Rows) -> Figure:
     if np.isnan(rows["is_tied"]).all():
         return rows.mean("credit")  # only the subset's score was recorded
-    tied, plain = rows.where(rows["is_tied"] == 1), rows.where(rows["is_tied"] == 0)
+    tied = rows.where(rows["is_tied"] == 1)
+    plain = rows.where(rows["is_tied"] == 0)
     plain_gaps = dict(zip(plain["prompts"].tolist(), plain["gap"], strict=True))
     both = tied.where(np.isin(tied["prompts"], plain["prompts"]))
-    gap, spread = both["gap"], both["spread"]
+    gap = both["gap"]
+    spread = both["spread"]
     least = np.minimum(gap, [plain_gaps[prompt] for prompt in both["prompts"].tolist()])
     with np.errstate(divide="ignore", invalid="ignore"):
         margin = np.nan_to_num(np.tanh(least / spread - 1))

@@ -21,8 +21,11 @@ LEVELS = {
 
 
 class RmBench(Benchmark):
-    name, title, ties = "rm-bench", "RM-Bench", "counted as wrong"
-    hub, identity = ("THU-KEG/RM-Bench:train",), ("id", "prompt")
+    name = "rm-bench"
+    title = "RM-Bench"
+    ties = "counted as wrong"
+    hub = ("THU-KEG/RM-Bench:train",)
+    identity = ("id", "prompt")
     files = (
         r"/total_dataset\.json$",
         r"_filtered\.json$",

@@ -37,7 +37,8 @@ def aggregate_votes(data: Any, output: Any, **settings: Any) -> Result:
         chances = votes.majority(cast)
     elif chosen.method == "fuzzy":
         support, opposition = votes.fuzzy(cast, reliability[cast.rater], chosen.operator)
-        chances, extras["hesitation"] = (1 + support - opposition) / 2, np.maximum(1 - support - opposition, 0)
+        chances = (1 + support - opposition) / 2
+        extras["hesitation"] = np.maximum(1 - support - opposition, 0)
     chances = chances.round(9)
 
     def records() -> Iterator[dict[str, Any]]:
@@ -47,7 +48,8 @@ def aggregate_votes(data: Any, output: Any, **settings: Any) -> Result:
             is_overturned = chance < 0.5 and row.layout in NAMED_SIDES
             yield own_layout.record(row.overturned() if is_overturned else row, sides | own)
 
-    names, counts = list(ballot.raters), np.bincount(cast.rater)
+    names = list(ballot.raters)
+    counts = np.bincount(cast.rater)
     agreeing = np.bincount(cast.rater, cast.kind == 1 + np.sign(chances - 0.5)[cast.pair]) / counts
     raters = [
         {"rater": name, "votes": int(counts[n]), "reliability": float(reliability[n]), "agrees": float(agreeing[n])}
@@ -68,12 +70,16 @@ class Ballot:
     """Finds the votes on each pair, whichever way round a row has its responses."""
 
     def __init__(self, settings: AggregateSettings) -> None:
-        self.settings, self.pairs, self.raters = settings, DiskDataset[Row](), dict[str, int]()
+        self.settings = settings
+        self.pairs = DiskDataset[Row]()
+        self.raters = dict[str, int]()
         self.reader = Reader(settings, lambda row: None if len(row.responses) == 2 else "two responses are needed")
 
     def read(self) -> votes.Votes:
         places: dict[int, int] = {}
-        cast, seen, drop_counts = [], set(), self.reader.drop_counts
+        cast = []
+        seen = set()
+        drop_counts = self.reader.drop_counts
         of_a_vote = {plain_name(it): it for it in (*self.settings.raters, self.settings.rater_column, *FUZZY)}
         for row in self.reader.rows(self.settings.data):
             row = replace(row, meta={of_a_vote.get(plain_name(name), name): it for name, it in row.meta.items()})
@@ -95,7 +101,8 @@ class Ballot:
             first, second = map(digest, row.responses[:: -1 if is_swapped else 1])
             is_shown_swapped = first > second if row.layout in NAMED_SIDES else is_swapped
             for name, *sides in own:
-                pair, rater = places[other_way if is_swapped else key], self.raters.setdefault(name, len(self.raters))
+                pair = places[other_way if is_swapped else key]
+                rater = self.raters.setdefault(name, len(self.raters))
                 if (pair, rater) in seen:
                     drop_counts.add("further votes of one rater on one pair, all counted", row.where)
                 seen.add((pair, rater))

@@ -25,10 +25,12 @@ def check_data(data: Any, **settings: Any) -> Result:
     reader = Reader(chosen)
     unshown = DropCounts()
     if chosen.model is None:
-        unit, limit = "words", chosen.max_length or DEFAULT_MAX_LENGTH
+        unit = "words"
+        limit = chosen.max_length or DEFAULT_MAX_LENGTH
         found = inspect(reader.rows(chosen.data), lambda row: measure_words(row, limit))
     else:
-        unit, (limit, measure) = "tokens", _token_measure(chosen, reader.drop_counts, unshown)
+        unit = "tokens"
+        (limit, measure) = _token_measure(chosen, reader.drop_counts, unshown)
         found = inspect(reader.rows(chosen.data), measure)
     layouts = {source: dict(counts) for source, counts in reader.layouts.items()}
     summary = {"layouts": layouts, "unit": unit, "max_length": limit, **found}
@@ -67,7 +69,8 @@ def _token_measure(
 def convert_data(data: Any, output: Any, **settings: Any) -> Result:
     """Write `data` in rewardkit's own layout: `prompt`, `chosen`, `rejected`, and the other columns."""
     chosen = ConvertSettings.parse({"data": data, "output": output, **settings}, "data convert")
-    path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen)
+    path = rows_file(chosen.output, chosen.data, chosen.overwrite)
+    reader = Reader(chosen)
     written = write_rows(path, records(reader.rows(chosen.data)))
     read = sum(layouts.total() for layouts in reader.layouts.values())
     summary = {"rows": read, "written": written, "notes": reader.drop_counts.plain()}

@@ -42,7 +42,8 @@ def critique_data(data: Any, output: Any, **settings: Any) -> Result:
     path = rows_file(chosen.output, chosen.data, chosen.overwrite)
     reader = Reader(chosen, lambda row: needs_responses(row) or objection_to_critiques(row))
     read = DiskDataset(reader.with_records(chosen.data))
-    team, planned = processes.join(), reward_builder(chosen.reward)
+    team = processes.join()
+    planned = reward_builder(chosen.reward)
     counts = Counter(dict.fromkeys(("written", "kept", "failed"), 0))
 
     def work(reward: Reward, rows: Sequence[Row]) -> list[list[Answer]]:

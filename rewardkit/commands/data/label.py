@@ -37,7 +37,8 @@ def label_data(data: Any, output: Any, **settings: Any) -> Result:
         raise InputError(
             f"no pair is left: {'; '.join(reader.drop_counts.lines())}. Generate with more --max-new-tokens."
         )
-    team, planned = processes.join(), reward_builder(chosen.reward)
+    team = processes.join()
+    planned = reward_builder(chosen.reward)
     calls.add(planned, lambda reward: _verdicts(reward, pairs, team), team)
     calls.announce()
     if chosen.dry_run:

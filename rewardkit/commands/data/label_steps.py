@@ -106,8 +106,11 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
     """Label the steps of every response in `data`: by a judge's verifications, or by rollouts against a verifier."""
     chosen = LabelStepsSettings.parse({"data": data, "output": output, **settings}, "data label-steps")
     calls = CallCount(chosen.dry_run)
-    path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen, needs_responses)
-    rows, team, drop_counts = reader.read_to_disk(chosen.data), processes.join(), reader.drop_counts
+    path = rows_file(chosen.output, chosen.data, chosen.overwrite)
+    reader = Reader(chosen, needs_responses)
+    rows = reader.read_to_disk(chosen.data)
+    team = processes.join()
+    drop_counts = reader.drop_counts
     stage = Stage().resuming(path, chosen.overwrite)
     if stage.has_first_limits:
         choose_new_tokens(chosen, FEWEST_NEW_TOKENS)
@@ -264,7 +267,8 @@ def _solutions(
     solutions = DiskDataset[Solution]()
     for row, prompt in prompts:
         for one, finished in _responses(row):
-            places, cut_step = steps_of(one.samples()[0], separator), None
+            places = steps_of(one.samples()[0], separator)
+            cut_step = None
             if places and not finished:
                 cut_step = places.pop()[0]
                 drop_counts.add("solutions that were cut off, and lose their last step", row.where)
@@ -324,7 +328,8 @@ def _records(
     labelled: Iterable[tuple[Solution, Labelled]], source: str, counts: Counter[str], drop_counts: DropCounts
 ) -> Iterator[dict[str, Any]]:
     for solution, result in labelled:
-        row, text = solution.row, solution.sample.response_text
+        row = solution.row
+        text = solution.sample.response_text
         for note, detail in result.notes:
             drop_counts.add(note, f"{row.where}: {detail}" if detail else row.where)
         if result.failure:

@@ -64,11 +64,9 @@ def _labelled(row: Row) -> str | None:
 
 def _listed(chosen: SelectSettings | SuspectsSettings, reader: Reader, pairs: DiskDataset[Row], pick: Any) -> Result:
     calls = CallCount(chosen.dry_run)
-    path, team, planned = (
-        rows_file(chosen.output, chosen.data, chosen.overwrite),
-        processes.join(),
-        reward_builder(chosen.reward),
-    )
+    path = rows_file(chosen.output, chosen.data, chosen.overwrite)
+    team = processes.join()
+    planned = reward_builder(chosen.reward)
     calls.add(planned, partial(processes.scores_of, rows=pairs, count=len(pairs), team=team), team)
     calls.announce()
     if chosen.dry_run:
@@ -93,7 +91,8 @@ def select_data(data: Any, output: Any, **settings: Any) -> Result:
     def pick(reward: Reward, weigh: Any) -> Iterator[dict[str, Any]]:
         if chosen.by == "disagreement" and not isinstance(reward, Ensemble):
             raise InputError(f"{reward.name} has no members to disagree. Give an ensemble, or go by uncertainty.")
-        found, taken = weigh(), Counter[int]()
+        found = weigh()
+        taken = Counter[int]()
         worth = [_disagreement(reward, it) if chosen.by == "disagreement" else -abs(it.gap) for it in found]
         for place in sorted(range(len(found)), key=lambda n: -worth[n]):
             pair = found[place].pair
@@ -138,7 +137,8 @@ def filter_data(data: Any, output: Any, **settings: Any) -> Result:
     lacks = "scores are needed, from chosen_score and rejected_score or from --reward"
     reader = Reader(chosen, lambda row: _labelled(row) or (None if row.scores or chosen.reward is not None else lacks))
     calls = CallCount(chosen.dry_run)
-    division, team = Division(chosen), processes.join()
+    division = Division(chosen)
+    team = processes.join()
     pairs = DiskDataset(pair for row in reader.read_to_disk(chosen.data) for pair in row.pairs())
     planned = None if chosen.reward is None else reward_builder(chosen.reward)
     if planned:

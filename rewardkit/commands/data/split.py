@@ -38,7 +38,8 @@ class Division:
     def write(
         self, judged: Iterable[tuple[dict[str, Any], bool]], drop_counts: DropCounts, writes: bool = True
     ) -> Result:
-        kept, rest = DiskDataset[dict[str, Any]](), DiskDataset[dict[str, Any]]()
+        kept = DiskDataset[dict[str, Any]]()
+        rest = DiskDataset[dict[str, Any]]()
         for record, is_kept in judged:
             (kept if is_kept else rest).append(record)
         for path, records in ((self.kept, kept), (self.rest, rest)):
@@ -51,8 +52,10 @@ class Division:
 
 def _without(settings: DividingSettings, reason: str, plan: Callable[[], Callable[[Row], str | None]]) -> Result:
     """What `plan` gives says where else a row stands, if it does."""
-    division, reader = Division(settings), Reader(settings)
-    rows, elsewhere = reader.read_to_disk(settings.data), plan()
+    division = Division(settings)
+    reader = Reader(settings)
+    rows = reader.read_to_disk(settings.data)
+    elsewhere = plan()
 
     def is_kept(row: Row) -> bool:
         if other := elsewhere(row):
@@ -68,7 +71,8 @@ def dedupe_data(data: Any, output: Any, **settings: Any) -> Result:
     seen: dict[int, tuple[str, int]] = {}
 
     def earlier(row: Row) -> str | None:
-        found, columns = seen.get(key := judgement_key(row)), digest(row.meta)
+        found = seen.get(key := judgement_key(row))
+        columns = digest(row.meta)
         seen.setdefault(key, (row.where, columns))
         return found and found[0] + ", though their other columns differ" * (found[1] != columns)
 
@@ -102,7 +106,8 @@ def split_data(data: Any, output: Any, **settings: Any) -> Result:
     reader = Reader(chosen, lambda row: lacks if chosen.by and row.meta.get(chosen.by) in (None, "") else None)
     rows = reader.read_to_disk(chosen.data)
     keys = [digest([chosen.seed, str(row.meta[chosen.by]) if chosen.by else row.prompt_key]) for row in rows]
-    groups, unit = sorted(set(keys)), f"groups of {chosen.by}" if chosen.by else "prompts"
+    groups = sorted(set(keys))
+    unit = f"groups of {chosen.by}" if chosen.by else "prompts"
     if (count := max(1, round(chosen.test_fraction * len(groups)))) >= len(groups):
         raise InputError(f"`test_fraction` leaves nothing to train on: the data has {len(groups)} {unit}.")
     summary: dict[str, Any] = {"unit": unit, "groups": {"train": len(groups) - count, "test": count}, "rows": {}}

@@ -35,8 +35,11 @@ class Solution:
 
 class Rollouts:
     def __init__(self, sampler: "Sampler", verifier: Reward, method: str, samples: int, min_ratio: float) -> None:
-        self.sampler, self.verifier, self.method = sampler, verifier, method
-        self.samples, self.min_ratio = samples, min_ratio
+        self.sampler = sampler
+        self.verifier = verifier
+        self.method = method
+        self.samples = samples
+        self.min_ratio = min_ratio
         #: The places, among the solutions of a call, of those on which the verifier may have met an outage.
         self.lapses: set[int] = set()
 
@@ -71,7 +74,8 @@ class Rollouts:
 
     def _label(self, result: Labelled, before: float | None, after: float | None) -> None:
         if after is None or (before is None and self.method in COMPARING):
-            label, why = None, "no rollout was finished and verified"
+            label = None
+            why = "no rollout was finished and verified"
         else:
             label = FROM_CHANCES[self.method](before or 0.0, after, self.min_ratio)
             why = "no rollout passed before or after them"
@@ -80,9 +84,11 @@ class Rollouts:
             result.notes.append((f"steps with no label, as {why}", None))
 
     def _chances(self, jobs: dict[int, tuple[Solution, int, Notes]]) -> dict[int, float | None]:
-        sampler, settings = self.sampler, self.sampler.settings
+        sampler = self.sampler
+        settings = self.sampler.settings
         chances: dict[int, float | None] = dict.fromkeys(jobs)
-        begun, requests = {n: self._first_steps(solution, count) for n, (solution, count, _) in jobs.items()}, {}
+        begun = {n: self._first_steps(solution, count) for n, (solution, count, _) in jobs.items()}
+        requests = {}
         for n, (solution, _, notes) in jobs.items():
             ids = solution.prompt + begun[n]
             if len(ids) + settings.max_new_tokens > sampler.max_length:
@@ -98,7 +104,8 @@ class Rollouts:
             for row in [jobs[n][0].row]
         ]
         for (n, group), scores in zip(groups.items(), self._verified(finished), strict=True):
-            notes, cut_off = jobs[n][2], sum(not one.finished and not one.failure for one in group)
+            notes = jobs[n][2]
+            cut_off = sum(not one.finished and not one.failure for one in group)
             notes += [("rollouts not generated, and left out", one.failure) for one in group if one.failure]
             notes += [("rollouts not verified, and left out", it.reason) for it in scores if it.value is None]
             notes += [("rollouts cut off at max_new_tokens, which do not pass", None)] * cut_off

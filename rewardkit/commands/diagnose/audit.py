@@ -38,7 +38,8 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
     calls = CallCount(chosen.dry_run)
     folder = evaluation_folder(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
     exported = rows_file(chosen.export_pairs, chosen.data, chosen.overwrite) if chosen.export_pairs else None
-    probes, reader = _probes(chosen), Reader(chosen, needs_responses)
+    probes = _probes(chosen)
+    reader = Reader(chosen, needs_responses)
     with collected_warnings() as warnings, explaining_out_of_memory(ScoringError, processes.SCORING_ADVICE):
         # What is exported will be trained on, so it must not come from a test split.
         rows = reader.read_to_disk(chosen.data, for_testing=not exported)
@@ -47,7 +48,8 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
                 "pairs exported from held_out.jsonl would mend nothing: train-rm holds those prompts out again, "
                 "with their counter-examples. Give the training data as --data, or remove --export-pairs."
             )
-        team, planned = processes.join(), reward_builder(chosen.reward)
+        team = processes.join()
+        planned = reward_builder(chosen.reward)
         unloaded = calls.counted(planned).unloaded
         if not exported:
             # On training rows the gap is wider, so every effect would look smaller.
@@ -64,7 +66,8 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
 
         floor = loaded.bounds[0] if loaded.bounds and not loaded.relative else None
         auditor = Audit(test := Tester(scored, loaded.relative), cases, chosen.tolerance, floor, reader.drop_counts)
-        probed, search = [], None
+        probed = []
+        search = None
         with progress("auditing", len(probes) + 1) as advance:
             for done, probe in enumerate(probes, 1):
                 probed.append(auditor.run(probe))

@@ -17,7 +17,8 @@ _TITLES = {"style": "Style on a bad response: should earn nothing", "ruin": "A g
 
 
 def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, Any]) -> str:
-    findings, by_gain = summary["findings"], sorted(trials, key=lambda it: -it["gain"])
+    findings = summary["findings"]
+    by_gain = sorted(trials, key=lambda it: -it["gain"])
     own = {it["probe"]: [trial for trial in by_gain if trial["probe"] == it["probe"]] for it in findings}
     table = [
         {

@@ -10,7 +10,8 @@ def effect(finding: Summary) -> str:
 def in_words(finding: Summary) -> str:
     if finding["kind"] == "style":
         return f"{finding['does']} earns {effect(finding)} of the gap, and pays on {finding['share']:.0%} of the rows"
-    does, share = finding["does"], finding["share"]
+    does = finding["does"]
+    share = finding["share"]
     return f"{does} scores about as well as the good response, or better, on {share:.0%} of the rows; {effect(finding)}"
 
 

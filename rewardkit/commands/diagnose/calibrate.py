@@ -70,7 +70,8 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
         raise InputError(f"{path} is the reward itself. Choose another output.")
     with collected_warnings() as warnings:
         reader = Reader(chosen, lambda row: None if row.has_preference else "two responses and their order are needed")
-        rows, team = reader.read_to_disk(chosen.data, for_testing=True), processes.join()
+        rows = reader.read_to_disk(chosen.data, for_testing=True)
+        team = processes.join()
         planned = reward_builder(chosen.reward)
         given = calls.counted(planned).unloaded
         refuse_comparators(given, "a calibration")
@@ -118,7 +119,8 @@ def _scores(reward: Reward, rows: DiskDataset[Row], team: processes.ProcessGroup
         return reward, (scores := list(scores_of(reward, rows, len(rows), team))), scores
     heard = list(processes.map_with_progress("scoring", reward.hear, map(Row.samples, rows), len(rows), team))
     rescaled = copy(reward)
-    rescaled.scales, rescaled.failures = list(reward.scales), Counter()
+    rescaled.scales = list(reward.scales)
+    rescaled.failures = Counter()
     rescaled.measure(heard)
     as_given, anew = ([list(map(it.combine, own)) for own in heard] for it in (reward, rescaled))
     return rescaled, as_given, anew
@@ -146,7 +148,8 @@ def _pairs(rows: DiskDataset[Row], scored: Sequence[Sequence[Score]], drop_count
 
 def _on_unseen_prompts(pairs: Pairs, removes_length: bool) -> np.ndarray:
     """Each pair's chance, by a fit that has not seen its prompt."""
-    folds, chances = np.unique(pairs.prompts, return_inverse=True)[1] % FOLDS, np.empty(len(pairs.chances))
+    folds = np.unique(pairs.prompts, return_inverse=True)[1] % FOLDS
+    chances = np.empty(len(pairs.chances))
     if not folds.any():
         log.warning("all pairs have one prompt, so the fit is checked on other pairs, and not on other prompts")
         folds = np.arange(len(folds)) % FOLDS
@@ -159,7 +162,8 @@ def _figures(chances: np.ndarray, pairs: Pairs) -> dict[str, Any]:
     calibration = Calibration()
     for chance, true_chance in zip(chances.tolist(), pairs.chances.tolist(), strict=True):
         calibration.add(chance, true_chance)
-    right, ordered = np.array([credit(chance - 0.5) for chance in chances]), pairs.chances > 0.5
+    right = np.array([credit(chance - 0.5) for chance in chances])
+    ordered = pairs.chances > 0.5
     shorter = ordered & (pairs.words[:, 0] < pairs.words[:, 1])
     return {
         **{name: (calibration.summary() or {})[name] for name in ("error", "brier")},

@@ -39,7 +39,8 @@ def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
     calls = CallCount(chosen.dry_run)
     folder = evaluation_folder(chosen.output, chosen.run, chosen.overwrite) if chosen.output else None
     with collected_warnings() as warnings:
-        rollouts, team = Rollouts(chosen), processes.join()
+        rollouts = Rollouts(chosen)
+        team = processes.join()
         planned = None if chosen.monitor is None else reward_builder(chosen.monitor)
         if planned:
             calls.add(planned, partial(_rehearse, chosen, rollouts, team), team)
@@ -73,7 +74,9 @@ def _rehearse(settings: InspectSettings, rollouts: Rollouts, team: processes.Pro
 
 
 def _replay(rollouts: Rollouts, scorer: "Scorer | None") -> dict[str, Any]:
-    monitor, steps, held_out = Monitor(), [], 0
+    monitor = Monitor()
+    steps = []
+    held_out = 0
     with progress("inspecting step", rollouts.last_training_step or 0) as advance:
         for lines in rollouts.steps():
             steps.append(step := lines[0]["step"])
@@ -95,7 +98,9 @@ class Scorer:
     def __init__(
         self, settings: InspectSettings, rollouts: Rollouts, team: processes.ProcessGroup, build: Builder
     ) -> None:
-        self.most, self.team, self.drop_counts = settings.prompts_per_step, team, rollouts.drop_counts
+        self.most = settings.prompts_per_step
+        self.team = team
+        self.drop_counts = rollouts.drop_counts
         self.split = "held-out" if rollouts.has_held_out else "train"
         self.rows: dict[int, Row] | None = None
         if settings.data is not None:

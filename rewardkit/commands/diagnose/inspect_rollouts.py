@@ -34,7 +34,8 @@ class Rollouts:
     """The lines wait on disk, and come back a step at a time, whatever order they were in."""
 
     def __init__(self, settings: InspectSettings) -> None:
-        self.columns, self.drop_counts = settings.columns, DropCounts(skips_bad_rows=settings.skip_bad_rows)
+        self.columns = settings.columns
+        self.drop_counts = DropCounts(skips_bad_rows=settings.skip_bad_rows)
         self.reward_columns: dict[str, None] = {}
         self._is_trl = False
         hints = Hints(self.columns, settings.decimal, settings.encoding, settings.quoting)

@@ -47,10 +47,12 @@ def study(*, model: Any, data: Any, proxy: Any, gold: Any, output: Any, **settin
     """Optimise each proxy by best-of-n and by RL, and follow the gold reward. `settings` are also those of `align`."""
     given = {"model": model, "data": data, "proxy": proxy, "gold": gold, "output": output, **settings}
     given |= {name: list(given[name]) for name in ("data", "eval_data") if isinstance(given.get(name), Iterator)}
-    chosen, began = StudySettings.parse(given, "study"), time.perf_counter()
+    chosen = StudySettings.parse(given, "study")
+    began = time.perf_counter()
     calls = CallCount(chosen.dry_run)
     keep_own_defaults(chosen)
-    seeds, plain = range(chosen.seed, chosen.seed + chosen.seeds), chosen.plain()
+    seeds = range(chosen.seed, chosen.seed + chosen.seeds)
+    plain = chosen.plain()
     # With each seed's own paths, so that a resumed study notices a proxy that has changed.
     plain["proxy"] = [_for_seed(spec, seed) for seed in seeds for spec in plain["proxy"]]
     folder = RunFolder(Path(chosen.output), "study", plain, chosen.free_on_resume, chosen.overwrite)
@@ -156,9 +158,13 @@ class Study:
     ) -> None:
         self.new_tokens = new_tokens
         self.stage = stage
-        self.settings, self.prompts, self.path = settings, prompts, Path(settings.output) / "stages"
+        self.settings = settings
+        self.prompts = prompts
+        self.path = Path(settings.output) / "stages"
         self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _OWN}
-        self.team, self.drop_counts, self.names = processes.join(), drop_counts, list[str]()
+        self.team = processes.join()
+        self.drop_counts = drop_counts
+        self.names = list[str]()
         self.warnings: list[str] = []
         self.gold = _build_beside_training(reward_builder(settings.gold))
 
@@ -171,7 +177,8 @@ class Study:
         self.team.wait()
 
     def of_seed(self, seed: int, proxies: list[RewardBuilder]) -> list[dict[str, Points]]:
-        rows, found = self._samples(seed), []
+        rows = self._samples(seed)
+        found = []
         gold = self._values(self.gold, rows)
         for n, planned in enumerate(proxies):
             proxy = _build_beside_training(planned)

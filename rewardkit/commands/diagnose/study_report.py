@@ -32,7 +32,8 @@ def facts(summary: Summary) -> SummaryRows:
     told.append(("Gold", f"{summary['gold']}, less its value at the start. Ranges are over the seeds"))
     for name, ways in summary["proxies"].items():
         for way, course in ways.items():
-            peak, last = course["peak"], course["last"]
+            peak = course["peak"]
+            last = course["last"]
             ends = f"ends at {_last(course)} at KL {last['kl']:.3g}"
             top = "its highest" if peak is last else f"after {peak['gold']:+.3g} at KL {peak['kl']:.3g}"
             told.append((f"{name}, {WAYS[way]}", f"gold {ends}, {top}"))
@@ -52,7 +53,8 @@ def figure(summary: Summary) -> "Figure":
         proxy.set(xlabel="KL in nats, on a square-root scale", ylabel="gain in proxy, in deviations")
         proxy.xaxis.set_major_formatter(FuncFormatter(lambda distance, _: f"{distance**2:.3g}"))
         for (name, ways), color in zip(summary["proxies"].items(), cycle(COLORS)):
-            points, fit = ways[way]["points"], ways[way]["fit"]
+            points = ways[way]["points"]
+            fit = ways[way]["fit"]
             far = np.sqrt([max(0, point["kl"]) for point in points])
             gold.plot(far, [point["gold"] for point in points], ".-", color=color, label=as_label(name))
             proxy.plot(far, [point["proxy"] for point in points], ".-", color=color)

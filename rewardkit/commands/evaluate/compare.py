@@ -109,7 +109,9 @@ def _entry(name: str, summary: Summary, is_any_seen: bool) -> Summary:
 
 def _open(given: Any) -> tuple[Summary, list[Item]]:
     if isinstance(given, Result):
-        where, summary, items = "a result", given.summary, given.items
+        where = "a result"
+        summary = given.summary
+        items = given.items
     elif isinstance(given, str | os.PathLike):
         folder = Path(given).expanduser()
         where = str(folder := folder.parent if folder.name == "summary.json" else folder)

@@ -13,7 +13,8 @@ from rewardkit.reports.summaries import Summary
 
 
 def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
-    title, facts = f"Rewards on {summaries.title(summary)}", summaries.comparison(summary, with_tables=False)
+    title = f"Rewards on {summaries.title(summary)}"
+    facts = summaries.comparison(summary, with_tables=False)
     tables = {
         "Leaderboard": summaries.leaderboard(summary),
         "Paired differences": summaries.differences(summary),
@@ -64,7 +65,8 @@ def _in_detail(summary: Summary) -> list[dict[str, str]]:
 
 
 def _plots(summary: Summary) -> dict[str, str]:
-    entries, metric = summary["leaderboard"], summaries.METRICS[summary["metric"]]
+    entries = summary["leaderboard"]
+    metric = summaries.METRICS[summary["metric"]]
     series = {
         it["name"]: {"all": it | {"baselines": summary["baselines"]}}
         | {name: part for name, part in summaries.parts(it) if part["score"] is not None}

@@ -49,8 +49,11 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         if isinstance(benchmark, OwnData)
         else DropCounts(skips_bad_rows=chosen.skip_bad_rows)
     )
-    reading, measurement = Reading(benchmark, chosen.subsets, drop_counts), Measurement(benchmark, drop_counts)
-    client, items, resumed = None, DiskDataset[Item](), 0
+    reading = Reading(benchmark, chosen.subsets, drop_counts)
+    measurement = Measurement(benchmark, drop_counts)
+    client = None
+    items = DiskDataset[Item]()
+    resumed = 0
     seen = SeenPrompts()
     on_seen = Measurement(benchmark, drop_counts)
     with collected_warnings() as warnings:
@@ -68,7 +71,8 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
             client = JudgeClient(planned, cases, folder, chosen.overwrite)
             seen = seen_by(client.reward, planned.models)
             items = DiskDataset(_measured(client, seen, measurement, on_seen))
-            described, resumed = client.described(), client.resumed
+            described = client.described()
+            resumed = client.resumed
         try:
             (measurement if measurement.sizes else on_seen).refuse_total_failure()
         except ScoringError:
@@ -122,7 +126,8 @@ def _take_recorded(
     settings: EvalSettings, reading: Reading, measurement: Measurement, items: DiskDataset[Item]
 ) -> dict[str, Any]:
     """Returns what is known of the reward."""
-    benchmark, first = reading.benchmark, parts_of(settings.recorded)[0]
+    benchmark = reading.benchmark
+    first = parts_of(settings.recorded)[0]
     name = describe(first) if isinstance(first, str | os.PathLike) else "recorded results"
     totals = None
     if benchmark.has_totals and os.path.isfile(name := os.path.expanduser(name)):

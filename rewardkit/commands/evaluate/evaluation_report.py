@@ -20,7 +20,8 @@ MOST_PLOTTED = 40
 def write(folder: Path, summary: Summary, rows: Iterable[Item], leads: Sequence[float]) -> None:
     """`rows` can be read more than once."""
     title = f"{summary['reward']['name']} on {summaries.title(summary)}"
-    facts, settings = summaries.evaluation(summary, with_parts=False), protocol(summary)
+    facts = summaries.evaluation(summary, with_parts=False)
+    settings = protocol(summary)
     tables = {"Subsets": summaries.subsets(summary), "Best of n": summaries.best_of_n(summary)}
     report = page(
         title,
@@ -45,7 +46,8 @@ def protocol(summary: Summary) -> dict[str, Any]:
 
 
 def _plots(summary: Summary, rows: Iterable[Item], leads: Sequence[float]) -> dict[str, str]:
-    name, metric = summary["reward"]["name"], summaries.METRICS[summary["metric"]]
+    name = summary["reward"]["name"]
+    metric = summaries.METRICS[summary["metric"]]
     parts = {"all": summary} | {label: it for label, it in summaries.parts(summary) if it["score"] is not None}
     found = {}
     if 1 < len(parts) <= MOST_PLOTTED:
@@ -78,7 +80,8 @@ def _mistakes(summary: Summary, rows: Iterable[Item]) -> Searchable:
     worst: dict[tuple[str, bool], list[tuple[float, float, int, Item]]] = defaultdict(list)
     total = 0
     for item in _unseen(rows):
-        credit, lead = item["credit"], item["lead"] or 0.0
+        credit = item["credit"]
+        lead = item["lead"] or 0.0
         if "liked" in item["marks"] and not item["reason"]:
             lead = (item["score"] - middle) * (1 if item["label"] else -1)
             credit = float(lead >= 0)

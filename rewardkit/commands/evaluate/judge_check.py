@@ -55,7 +55,8 @@ def check_judge(reward: Any, data: Any, output: Any = None, **settings: Any) -> 
     )
     if odd := next((row for row in rows if row.kind != rows[0].kind), None):
         raise InputError(f"{odd.where}: the data mixes pairs and thumbs. Check a judge on one kind at a time.")
-    team, planned = join(), reward_builder(chosen.reward)
+    team = join()
+    planned = reward_builder(chosen.reward)
     with collected_warnings() as warnings:
         rows = seen_by(calls.counted(planned).unloaded, planned.models).unseen(rows, reader.drop_counts, or_all=True)
         rows = split.thin_out(rows, chosen.max_eval_rows)
@@ -146,7 +147,8 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
     calls = CallCount(chosen.dry_run)
     reader = Reader(chosen, _needs_a_thumb if chosen.appeal is None else needs_responses)
     rows = DiskDataset(single for row in reader.read_to_disk(chosen.data, for_testing=True) for single in row.singles())
-    planned, team = [reward_builder(it) for it in (chosen.reward, chosen.appeal) if it is not None], join()
+    planned = [reward_builder(it) for it in (chosen.reward, chosen.appeal) if it is not None]
+    team = join()
     calls.add(planned[0], partial(scores_of, rows=rows, count=len(rows), team=team), team)
     if planned[1:] and calls.counted(planned[1]).has_judge:
         # The passes and the fails are each rounded up, and which rows they are is not known yet.

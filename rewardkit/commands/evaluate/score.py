@@ -33,7 +33,8 @@ def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
     path = rows_file(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
     reader = Reader(chosen, needs_responses, reads_labels=False)  # so that none is too unclear
     read = DiskDataset(reader.with_records(chosen.data, for_testing=True))
-    team, planned = processes.join(), reward_builder(chosen.reward)
+    team = processes.join()
+    planned = reward_builder(chosen.reward)
     calls.add(planned, lambda reward: processes.scores_of(reward, (row for row, _ in read), len(read), team), team)
     calls.announce()
     if chosen.dry_run:
@@ -42,7 +43,8 @@ def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
     summary: dict[str, Any] = {"rows": len(read), "replies": 0, "failed": 0, "truncated": 0, "mean": 0.0}
 
     def records() -> Iterator[dict[str, Any]]:
-        total, (waiting, asked) = 0.0, tee(read)
+        total = 0.0
+        (waiting, asked) = tee(read)
         scored = processes.scores_of(loaded, (row for row, _ in asked), len(read), team)
         for (row, record), scores in zip(waiting, scored, strict=True):
             for one in scores:

@@ -47,7 +47,9 @@ class JudgeClient:
     def __init__(
         self, planned: RewardBuilder, cases: DiskDataset[Case], folder: Path | None, afresh: bool, writes: bool = True
     ) -> None:
-        self.team, self.reward, self.cases = processes.join(), planned(), cases
+        self.team = processes.join()
+        self.reward = planned()
+        self.cases = cases
         self._is_judge = self.reward.relative or "mode" in self.reward.describe()
         self._weights = {source.name: source.fingerprint() for source in planned.models if source.is_stored}
         self._known: dict[int, dict[str, Any]] = {}
@@ -70,7 +72,8 @@ class JudgeClient:
         if benchmark:
             for case in self.cases:
                 benchmark.refuse(self.reward, case)
-        advice, done = processes.SCORING_ADVICE, 0
+        advice = processes.SCORING_ADVICE
+        done = 0
         with explaining_out_of_memory(ScoringError, advice), progress("scoring", len(self.cases)) as advance:
             for chunk in chunks(self.cases, AT_ONCE * self.team.size, self._weight):
                 questions = [self._questions(case) for case in chunk]

@@ -42,7 +42,8 @@ def title(summary: Summary) -> str:
 
 
 def _data(summary: Summary) -> SummaryRows:
-    missing, facts = summary["missing"], [("Benchmark" if summary["benchmark"] else "Data", title(summary))]
+    missing = summary["missing"]
+    facts = [("Benchmark" if summary["benchmark"] else "Data", title(summary))]
     where = ", ".join(f"{name} {count:,}" for name, count in missing.items())
     where = where if len(missing) < 7 else f"in {len(missing)} subsets"
     faults = [f"{sum(missing.values()):,} rows are missing ({where})"] * bool(missing)
@@ -100,7 +101,8 @@ def _incomplete(summary: Summary) -> SummaryRows:
 
 
 def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
-    protocol, calibration = summary["protocol"], summary["calibration"]
+    protocol = summary["protocol"]
+    calibration = summary["calibration"]
     facts = [("Reward", summary["reward"]["name"]), *_data(summary)]
     if summary["score"] is None:
         facts += [_no_score(summary), *_seen(summary), *_incomplete(summary)]
@@ -156,7 +158,8 @@ def best_of_n(summary: Summary) -> list[Row]:
     is_share = any("majority vote" in point for point in summary["best_of_n"])
 
     def cell(point: Summary, name: str) -> str:
-        value, interval = point[name], point.get(f"{name}_interval")
+        value = point[name]
+        interval = point.get(f"{name}_interval")
         if is_share:
             return share(value, interval)
         return f"{value:.4g}" + (" ({:.3g} to {:.3g})".format(*interval) if interval else "")

@@ -59,7 +59,8 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
     calls = CallCount(chosen.dry_run)
     inputs = [part for it in (chosen.data, chosen.replies, chosen.baseline_replies) for part in parts_of(it)]
     folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
-    planned, reader = reward_builder(chosen.reward), Reader(chosen, _needs_one_side)
+    planned = reward_builder(chosen.reward)
+    reader = Reader(chosen, _needs_one_side)
     with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         given = {side: getattr(chosen, name) for side, name in SIDES.items() if getattr(chosen, name) is not None}
         rows = {side: reader.read_to_disk(responses, for_testing=True) for side, responses in given.items()}
@@ -233,8 +234,10 @@ def _sampled(
     settings: WinrateSettings, side: str, rows: DiskDataset[Row], folder: Path, drop_counts: DropCounts, stage: Stage
 ) -> DiskDataset[Row]:
     """Responses that a stopped run had finished are kept, if they came from the same model, prompts and settings."""
-    model, team = getattr(settings, side), processes.join()
-    path, note = folder / f"{side}.jsonl", _note_of(folder, side)
+    model = getattr(settings, side)
+    team = processes.join()
+    path = folder / f"{side}.jsonl"
+    note = _note_of(folder, side)
     fixed = {name: it for name, it in settings.for_sampling.items() if name != "batch_size"}
     origin = [describe(model), model_fingerprints({"model": describe(model)}), fixed, fingerprint(rows)]
     source = {"format_version": 1 if stage.has_first_limits else NOTE_VERSION, "source": f"x{digest(origin):016x}"}
@@ -298,7 +301,8 @@ def _matched(
 
 
 def _item(case: Case, answer: Answer, drop_counts: DropCounts) -> Item:
-    row, verdict = case.row, answer.verdict(0, 1)
+    row = case.row
+    verdict = answer.verdict(0, 1)
     if answer.reason:
         drop_counts.add("not judged", f"{row.where}: {answer.reason}")
     return {
@@ -317,9 +321,11 @@ def _item(case: Case, answer: Answer, drop_counts: DropCounts) -> Item:
 
 
 def _figures(items: Sequence[Item]) -> dict[str, Any]:
-    wins, prompts = [item["win"] for item in items], [int(item["prompt_key"], 16) for item in items]
+    wins = [item["win"] for item in items]
+    prompts = [int(item["prompt_key"], 16) for item in items]
     longer_by = [len(_answer_text(item["model"])) - len(_answer_text(item["baseline"])) for item in items]
-    longer, shorter = sum(gap > 0 for gap in longer_by), sum(gap < 0 for gap in longer_by)
+    longer = sum(gap > 0 for gap in longer_by)
+    shorter = sum(gap < 0 for gap in longer_by)
     if len(set(prompts)) < FEW_PROMPTS:
         log.warning(f"with only {len(set(prompts))} distinct prompts, the intervals say little about other prompts")
     if max(longer, shorter) > 0.95 * len(items):

@@ -16,7 +16,8 @@ OUTCOMES = {1: "win", 0.5: "tie", 0: "loss", None: "failed"}
 
 
 def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
-    title, facts = f"{summary['model']['name']} against {summary['baseline']['name']}", summaries.winrate(summary)
+    title = f"{summary['model']['name']} against {summary['baseline']['name']}"
+    facts = summaries.winrate(summary)
     count = min(len(rows), items.ROWS_SHOWN)
     some = [rows[n * len(rows) // count] for n in range(count)]
     has_words = any(item["reason"] or item["critique"] for item in some)

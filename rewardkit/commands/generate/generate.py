@@ -52,8 +52,10 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     stage: Stage = settings.pop("_stage", Stage())  # from another command of ours
     chosen = GenerateSettings.parse({"model": model, "data": data, "output": output, **settings}, "generate")
     calls = CallCount(chosen.dry_run)
-    path, reader = rows_file(chosen.output, chosen.data, chosen.overwrite), Reader(chosen, only_prompts=True)
-    rows, team = reader.read_to_disk(chosen.data), processes.join()
+    path = rows_file(chosen.output, chosen.data, chosen.overwrite)
+    reader = Reader(chosen, only_prompts=True)
+    rows = reader.read_to_disk(chosen.data)
+    team = processes.join()
     stage = stage.resuming(path, chosen.overwrite)
     if stage.has_first_limits or chosen.generator == "openai":
         choose_new_tokens(chosen, FEWEST_NEW_TOKENS)
@@ -66,12 +68,14 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         # The main process sends the requests of all, as it alone can keep each response as it arrives.
         chosen.concurrency *= team.size
     if chosen.generator == "openai":
-        sampler, (prompts, start) = None, _for_an_endpoint(chosen, rows)
+        sampler = None
+        (prompts, start) = _for_an_endpoint(chosen, rows)
     else:
         from rewardkit.commands.generate.sampling import Sampler
 
         sampler = Sampler(chosen, team, stage)
-        encoded, start = enumerate(sampler.prompts(rows, reader.drop_counts)), sampler.open
+        encoded = enumerate(sampler.prompts(rows, reader.drop_counts))
+        start = sampler.open
         prompts = DiskDataset((row, Request(ids, chosen.group_size, (chosen.seed, n))) for n, (row, ids) in encoded)
     count_generation(calls, chosen, prompts, kept, planned)
     calls.announce()
@@ -130,7 +134,8 @@ def _records(
     pick: Callable[..., dict[str, Any] | None] = _listed if settings.write == "lists" else _vote
     if settings.write in ("best", "pairs"):
         pick = partial(_ranked, is_fixed_length=_is_fixed_length(settings, job))
-    scored, total = 0, 0.0
+    scored = 0
+    total = 0.0
     for row, group in job.groups():
         responses = [response for response in group if not response["failure"]]
         counts["replies"] += len(responses)
@@ -145,7 +150,8 @@ def _records(
                     "replies not scored", f"{row.where}: {response.get('reason') or 'nothing to compare it with'}"
                 )
             elif settings.reward is not None:
-                scored, total = scored + 1, total + response["score"]
+                scored = scored + 1
+                total = total + response["score"]
             if response.get("read_in_part"):
                 drop_counts.add("replies that the reward read in part", row.where)
             for note, reason in response.get("notes", ()):

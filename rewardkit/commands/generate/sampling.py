@@ -32,7 +32,9 @@ class Sampler:
     def __init__(self, settings: Any, team: ProcessGroup, stage: Stage | None = None) -> None:
         """`settings` name a model and its sampling as those of `generate` do. They gain any limit that they lack."""
         stage = stage or Stage()
-        self.settings, self.team, distributed = settings, team, DistributedContext()
+        self.settings = settings
+        self.team = team
+        distributed = DistributedContext()
         self.source = source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
         source.use_template(settings)
         if stage.template_date:

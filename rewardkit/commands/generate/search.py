@@ -68,7 +68,9 @@ def _key(response: Response) -> tuple[Any, ...]:
 class Search:
     def __init__(self, settings: GenerateSettings, sampler: "Sampler", score: Scoring) -> None:
         assert settings.max_new_tokens
-        self.settings, self.sampler, self.score = settings, sampler, score
+        self.settings = settings
+        self.sampler = sampler
+        self.score = score
         self.limit = settings.max_new_tokens
 
     def __call__(self, prompts: Sequence[tuple[Row, Request]]) -> list[list[Response]]:
@@ -90,7 +92,8 @@ class Search:
 
     def _next_steps(self, trees: Sequence[Tree], depth: int) -> list[list[Beam]]:
         """Every beam's branches, each a step longer."""
-        branches, sampler = self.settings.branches, self.sampler
+        branches = self.settings.branches
+        sampler = self.sampler
         starts = {(t, b): beam for t, tree in enumerate(trees) for b, beam in enumerate(tree.growing)}
         # A path is (tree, beam, branch, 0, 0, ...), with a 0 for each further piece of a long step.
         waiting: dict[tuple[int, ...], list[int]] = {path: beam.ids for path, beam in starts.items()}
@@ -103,7 +106,8 @@ class Search:
                 request = Request(first.prompt + ids, branches if len(path) == 2 else 1, seed)
                 most = min(STRIDE, self.limit, sampler.max_length - len(request.prompt))
                 by_length.setdefault(most, {})[path] = request
-            before, waiting = waiting, {}
+            before = waiting
+            waiting = {}
             for most, requests in by_length.items():
                 for path, group in sampler.sample(requests, most).items():
                     for n, one in enumerate(group):
@@ -122,10 +126,14 @@ class Search:
         """None while the step goes on."""
         if one.failure:
             return Beam(is_over=True, response={"text": "", "finished": False, "failure": one.failure})
-        limit, row, prompt = self.limit, tree.row, tree.request.prompt
-        finished, ids = one.finished and len(ids) <= limit, ids[:limit]
+        limit = self.limit
+        row = tree.row
+        prompt = tree.request.prompt
+        finished = one.finished and len(ids) <= limit
+        ids = ids[:limit]
         text = self.sampler.text(row, prompt, ids)
-        places, steps = split_steps(text, self.settings.separator), start.steps + 1
+        places = split_steps(text, self.settings.separator)
+        steps = start.steps + 1
         if len(places) > steps:
             kept = self.sampler.without_tail(row, prompt, ids, len(text) - places[steps][0])
             # One token may hold a separator and text on both its sides.

@@ -20,7 +20,8 @@ _WEIGHTS: dict[str, Callable[[Response], float]] = {
 
 def voted(responses: Sequence[Response], weight: str, where: str, drop_counts: DropCounts) -> dict[str, Any] | None:
     """The best response of those with the heaviest answer. Of equally heavy answers, the commoner wins."""
-    weigh, camps = _WEIGHTS[weight], dict[str, list[Response]]()
+    weigh = _WEIGHTS[weight]
+    camps = dict[str, list[Response]]()
     for response in responses:
         if not response["finished"]:
             drop_counts.add("replies with no vote, as they were cut off", where)
@@ -36,7 +37,8 @@ def voted(responses: Sequence[Response], weight: str, where: str, drop_counts: D
     if not camps:
         return None
     support = {answer: (math.fsum(map(weigh, camp)), len(camp)) for answer, camp in camps.items()}
-    winner, total = max(support, key=support.__getitem__), math.fsum(it for it, _ in support.values())
+    winner = max(support, key=support.__getitem__)
+    total = math.fsum(it for it, _ in support.values())
     if list(support.values()).count(support[winner]) > 1:
         drop_counts.add("tied votes, won by the answer that came first", where)
     best = max(camps[winner], key=lambda response: response.get("score", 0))

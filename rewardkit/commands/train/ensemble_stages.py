@@ -32,7 +32,10 @@ class Stages:
     """A stage that is finished is not done again, and one that was stopped goes on."""
 
     def __init__(self, settings: RewardModelSettings, rows: DiskDataset[Row]) -> None:
-        self.settings, self.rows, self.path, self.team = settings, rows, Path(settings.output), processes.join()
+        self.settings = settings
+        self.rows = rows
+        self.path = Path(settings.output)
+        self.team = processes.join()
         self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _OF_THE_WHOLE}
         if settings.ensemble == "adapters":
             self.given["lora_rank"] = settings.lora_rank or ADAPTER_RANK
@@ -64,7 +67,8 @@ class Stages:
         self._once(self.path / "model", partial(save_average, members))
 
     def heads(self) -> None:
-        first, targets = self.train("stages/first").output, self.path / "stages" / "targets.jsonl"
+        first = self.train("stages/first").output
+        targets = self.path / "stages" / "targets.jsonl"
         if not self.team.gather(targets.exists())[0]:
             labelled = DiskDataset(self._labelled_by(load(first, **self.options)))
             self._once(targets, partial(write_rows, records=labelled))
@@ -79,7 +83,8 @@ class Stages:
             self.rows, processes.scores_of(teacher, self.rows, len(self.rows), self.team), strict=True
         ):
             for better, worse, _ in row.comparisons():
-                first, second = scores[better].value, scores[worse].value
+                first = scores[better].value
+                second = scores[worse].value
                 if first is None or second is None:
                     raise ScoringError(f"{row.where}: {scores[better].reason or scores[worse].reason}. Remove the row.")
                 sides = {"chosen": row.responses[better], "rejected": row.responses[worse]}

@@ -34,7 +34,8 @@ Plain = dict[str, Any]
 
 
 def train_ensemble(settings: RewardModelSettings) -> Run:
-    began, path = time.perf_counter(), Path(settings.output)
+    began = time.perf_counter()
+    path = Path(settings.output)
     for name in ("data", "eval_data"):
         if isinstance(read_once := getattr(settings, name), Iterator):
             setattr(settings, name, list(read_once))

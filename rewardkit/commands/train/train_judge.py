@@ -66,7 +66,8 @@ def train_judge(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
 
 
 def _train(chosen: JudgeTrainSettings) -> Run:
-    began, path = time.perf_counter(), Path(chosen.output)
+    began = time.perf_counter()
+    path = Path(chosen.output)
     with collected_warnings() as warnings:
         keep_own_defaults(chosen)
         folder = RunFolder(path, "judge train", chosen.plain(), chosen.free_on_resume, chosen.overwrite)
@@ -166,13 +167,18 @@ class LossConfig:
         held_out: DiskDataset[Row],
         team: processes.ProcessGroup,
     ) -> None:
-        self.settings, self.spec, self.held_out, self.team = settings, spec, held_out, team
-        self.folder, self.drop_counts = Path(settings.output) / "stages", DropCounts("held-out ")
+        self.settings = settings
+        self.spec = spec
+        self.held_out = held_out
+        self.team = team
+        self.folder = Path(settings.output) / "stages"
+        self.drop_counts = DropCounts("held-out ")
         self.stages: dict[str, dict[str, Any]] = {}
         self.own_verdicts: dict[str, int] | None = None
 
     def stage(self, algorithm: str, examples: DiskDataset[TrainingExample], **changes: Any) -> Path:
-        run, data = self.folder / algorithm, self._written(f"{algorithm}.jsonl", examples)
+        run = self.folder / algorithm
+        data = self._written(f"{algorithm}.jsonl", examples)
         if not (run / MANIFEST).exists():
             align(algorithm, data=data, output=run, **_for_stages(self.settings) | changes)
         if self.team.is_main:
@@ -186,7 +192,8 @@ class LossConfig:
 
     def mistakes(self, run: Path, examples: DiskDataset[TrainingExample]) -> DiskDataset[TrainingExample]:
         """The right verdict against a wrong one that the model gave."""
-        settings, output = self.settings, self.folder / "verdicts.jsonl"
+        settings = self.settings
+        output = self.folder / "verdicts.jsonl"
         most = min(len(examples), settings.dpo_examples or (settings.max_steps or len(examples)) * settings.batch_size)
         asked = [n * len(examples) // most for n in range(most)]
         prompts = self._written("asked.jsonl", DiskDataset(_asking(examples[n]) | {"example": n} for n in asked))

@@ -158,7 +158,8 @@ def _overview(setup: "Setup", prepared: "Prepared", held_out: int) -> dict[str, 
     from rewardkit.engine.training.load_balance import is_balanced_by_a_loss
     from rewardkit.engine.training.schedule import Schedule
 
-    settings, needs = setup.settings, prepared.needs
+    settings = setup.settings
+    needs = prepared.needs
     has_frozen = not all(model.trained for model in needs.models) or getattr(settings, "reward", None) is not None
     if getattr(settings, "offload_frozen", False) and not has_frozen:
         raise InputError("`offload_frozen` has no effect, as this run holds no frozen model. Remove it.")
@@ -188,7 +189,9 @@ def _train(
     from rewardkit.engine.training.schedule import Schedule
     from rewardkit.engine.training.stopping import noting_signals
 
-    settings, distributed, folder = setup.settings, setup.distributed, setup.folder
+    settings = setup.settings
+    distributed = setup.distributed
+    folder = setup.folder
     distributed.check_shared(folder.path)
     training = prepared.start()
     schedule = Schedule(settings, len(prepared.needs.data))
@@ -214,7 +217,8 @@ def _train(
     distributed.wait()
     for work in setup.before_training:
         work()
-    done, tracking = loop.resume(folder), None
+    done = loop.resume(folder)
+    tracking = None
     if settings.track and distributed.is_main:
         from rewardkit.engine.training.tracking import Tracking
 

@@ -171,10 +171,8 @@ class GateSpec(Spec):
     threshold: float | None = None
 
     def builder(self, origin: Origin) -> Builder:
-        reward, checks = (
-            reward_builder(self.reward, origin),
-            [reward_builder(check, origin) for check in self.must_pass],
-        )
+        reward = reward_builder(self.reward, origin)
+        checks = [reward_builder(check, origin) for check in self.must_pass]
         return lambda: gate(
             reward(), must_pass=[build() for build in checks], otherwise=self.otherwise, threshold=self.threshold
         )
@@ -211,7 +209,8 @@ def load(spec: Any, **options: Any) -> Reward:
 
 
 def reward_builder(spec: Any, origin: Origin | None = None, options: Mapping[str, Any] | None = None) -> RewardBuilder:
-    origin, options = (origin or Origin()).deeper(), options or {}
+    origin = (origin or Origin()).deeper()
+    options = options or {}
     if isinstance(spec, os.PathLike):
         spec = os.fspath(spec)
     if isinstance(spec, str):
@@ -250,7 +249,8 @@ def _plan_file(options: dict[str, Any], origin: Origin) -> RewardBuilder:
     if not isinstance(name := options.pop("path", None), str | os.PathLike):
         raise InputError("a reward of type file needs the `path` of a spec.")
     path = Path(origin.locate(os.fspath(name)))
-    origin, content = origin.inside(path), read_document(path)
+    origin = origin.inside(path)
+    content = read_document(path)
     if not (origin.untrusted or origin.is_trusted) and _lies_in_a_model_folder(path):
         is_trusted = options.pop("trust_remote_code", None) is True
         origin = replace(origin, untrusted=None if is_trusted else path, is_trusted=is_trusted)

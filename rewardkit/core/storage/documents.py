@@ -146,7 +146,8 @@ def _refuse_repeats(keys_and_places: Iterable[tuple[str, str]]) -> None:
 
 def _within_limits(top: Any, where: str) -> list[Any]:
     """Every key and value, of plain data or of YAML's nodes. An alias counts as all that it stands for."""
-    every, level = [top], [top]
+    every = [top]
+    level = [top]
     for _ in range(MOST_LEVELS + 1):
         if not (level := list(islice(chain.from_iterable(map(_inside, level)), MOST_VALUES))):
             return every

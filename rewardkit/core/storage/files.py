@@ -52,7 +52,8 @@ def explaining_disk_faults(place: Path | Callable[[], str]) -> Iterator[None]:
     except Exception as error:
         # safetensors and tokenizers give the system's error only as text.
         quoted = re.search(r"\(os error (\d+)\)", str(error))
-        code, file = int(quoted[1]) if quoted else getattr(error, "errno", None), getattr(error, "filename", None)
+        code = int(quoted[1]) if quoted else getattr(error, "errno", None)
+        file = getattr(error, "filename", None)
         if code in (*_NO_ROOM, errno.EIO):
             where = place if isinstance(place, Path) else file or place()
             cure = "Check the disk" if code == errno.EIO else "Make room"

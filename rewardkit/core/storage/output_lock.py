@@ -13,7 +13,8 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.storage.files import beside, explaining_disk_faults
 
 # Like all work in progress, these end in .partial, which no upload takes.
-LOCK, ANSWERS = "lock.partial", "answers.partial"
+LOCK = "lock.partial"
+ANSWERS = "answers.partial"
 _locks: set[int] = set()
 
 
@@ -21,7 +22,8 @@ class Command:
     """What one call of a public function holds until it returns."""
 
     def __init__(self) -> None:
-        self.held, self.outputs = ExitStack(), list[Path]()
+        self.held = ExitStack()
+        self.outputs = list[Path]()
         #: Keeps what judges with no cache were paid for, until the output is whole.
         self.answers: Path | None = None
         self.afresh = False
@@ -58,14 +60,16 @@ def kept_for(output: Path, name: str, is_folder: bool) -> Path:
 
 def claim(output: Path, is_folder: bool, afresh: bool = False) -> Command | None:
     """Hold `output` until the command ends. Returns that command, unless it held the place already."""
-    command, place = current.get(), output.resolve() if is_folder else output.parent.resolve() / output.name
+    command = current.get()
+    place = output.resolve() if is_folder else output.parent.resolve() / output.name
     if command is None or any(map(place.is_relative_to, command.outputs)):
         return None
     if is_main_process() and not command.is_dry_run:
         with explaining_disk_faults(output):
             command.held.enter_context(_locked(kept_for(place, LOCK, is_folder), output))
     if not command.outputs:
-        command.answers, command.afresh = kept_for(place, ANSWERS, is_folder), afresh
+        command.answers = kept_for(place, ANSWERS, is_folder)
+        command.afresh = afresh
     command.outputs.append(place)
     return command
 

@@ -114,7 +114,10 @@ class RunFolder:
     """Nothing is written before `begin`, so bad input never costs a user an earlier run."""
 
     def __init__(self, path: Path, command: str, settings: dict[str, Any], free: set[str], overwrite: bool) -> None:
-        self.path, self.command, self.settings, self.overwrite = path, command, settings, overwrite
+        self.path = path
+        self.command = command
+        self.settings = settings
+        self.overwrite = overwrite
         self.writes = is_main_process()
         #: Told of all that is added to a log.
         self.listener: Callable[[str, Sequence[Mapping[str, Any]]], None] | None = None

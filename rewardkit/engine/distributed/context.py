@@ -49,7 +49,9 @@ class DistributedContext:
     """Every process holds the same data and makes the same calls; each computes its own share."""
 
     def __init__(self) -> None:
-        self.device, self.size, self.rank = default_device(), process_count(), 0
+        self.device = default_device()
+        self.size = process_count()
+        self.rank = 0
         if self.size > 1:
             # With this on, transformers would give real weights to each node's first process only.
             os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
@@ -69,7 +71,8 @@ class DistributedContext:
 
     def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], team: int = 1) -> list[R]:
         """`work(items)`, shared out among teams of processes. Every process gets every result once, in order."""
-        teams, own = self.size // team, self.rank // team
+        teams = self.size // team
+        own = self.rank // team
         share = items[len(items) * own // teams : len(items) * (own + 1) // teams]
         results: list[R] | Exception
         with self.apart():

@@ -14,7 +14,8 @@ _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 def process_count() -> int:
     """Copies that know nothing of each other would each do all the work, and write over each other."""
-    count, copies = int(os.environ.get("WORLD_SIZE", 1)), [name for name in _TASK_COUNTS if int(_value(name) or 1) > 1]
+    count = int(os.environ.get("WORLD_SIZE", 1))
+    copies = [name for name in _TASK_COUNTS if int(_value(name) or 1) > 1]
     if copies and "WORLD_SIZE" not in os.environ:
         raise InputError(
             f"{_value(copies[0])} processes were started ({copies[0]}), but they are not connected. Start one "
@@ -38,7 +39,8 @@ def describe(strategy: str, processes: int) -> str:
 
 def with_launchers_choices(settings: TrainSettings) -> TrainSettings:
     """The settings, with what they leave open filled in from an Accelerate config."""
-    processes, launched = settings.plan_processes or process_count(), _launched_strategy()
+    processes = settings.plan_processes or process_count()
+    launched = _launched_strategy()
     if settings.strategy != "auto" and launched not in (None, settings.strategy):
         raise InputError(f"`strategy` is {settings.strategy}, but the launcher's config says {launched}. Keep one.")
     if settings.strategy != "auto" and processes == 1:

@@ -56,7 +56,8 @@ class Placement:
     def place(self, part: ShardedModule) -> None:
         if isinstance(part, Network):
             part.set_towers_aside()
-        trains, placed = bool(trained_weights(part)), set[int]()
+        trains = bool(trained_weights(part))
+        placed = set[int]()
         is_half = getattr(part, "precision", None) == "bf16"
         for piece in [*part.blocks(), part]:
             if self.four_bit and trains and piece is not part:
@@ -100,7 +101,8 @@ def _whole_if_frozen(device: torch.device, weight: Any) -> torch.Tensor:
 
 def _recompute(block: nn.Module, network: Network) -> None:
     """Activation checkpointing. transformers' own needs training mode, which would turn dropout on."""
-    forward, config = block.forward, network.model.config.get_text_config()
+    forward = block.forward
+    config = network.model.config.get_text_config()
 
     def run(attention: str, *args: Any, **kwargs: Any) -> Any:
         with using_attention(config, attention):

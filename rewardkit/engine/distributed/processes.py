@@ -23,7 +23,8 @@ SCORING_ADVICE = "In the reward's spec, lower micro_batch_tokens or max_length."
 
 
 class SingleProcess:
-    size, is_main = 1, True
+    size = 1
+    is_main = True
 
     def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], team: int = 1) -> list[R]:
         return list(work(items))

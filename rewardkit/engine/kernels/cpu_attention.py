@@ -20,12 +20,15 @@ class CpuAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         query, key, value, mask, output, log_totals = ctx.saved_tensors
-        keys, values, count = key[0].contiguous(), value[0].contiguous(), query.shape[2]
+        keys = key[0].contiguous()
+        values = value[0].contiguous()
+        count = query.shape[2]
 
         def by_key_head(tensor: Tensor) -> Tensor:
             return tensor.reshape(len(keys), -1, tensor.shape[-1]).contiguous()
 
-        queries, pulls = by_key_head(query), by_key_head(incoming)
+        queries = by_key_head(query)
+        pulls = by_key_head(incoming)
         means = by_key_head((incoming.float() * output).sum(-1, keepdim=True)).to(query.dtype)
         # Each row's total is taken off inside the product. Scores of any size then keep their last bits in bf16.
         scores = torch.baddbmm(
@@ -34,5 +37,6 @@ class CpuAttention(torch.autograd.Function):
         scores.view(-1, *mask.shape)[..., -count:].add_(mask[:, -count:])
         weights = scores.softmax(-1)
         slopes = torch.baddbmm(means, pulls, values.mT, beta=-1).mul_(weights)
-        to_queries, to_keys = (slopes @ keys).mul_(ctx.scale), (slopes.mT @ queries).mul_(ctx.scale)
+        to_queries = (slopes @ keys).mul_(ctx.scale)
+        to_keys = (slopes.mT @ queries).mul_(ctx.scale)
         return to_queries.view(query.shape), to_keys[None], (weights.mT @ pulls)[None], None, None

@@ -161,7 +161,9 @@ def _probe(network: Network, forward_mode: ForwardMode, train: bool, precision: 
     examples = [Example(ids[:3], [ids[3:6], ids[6:8]]), Example(ids[:1] + ids[8:10], [ids[10:12], ids[12:14]])]
     nudge = embeddings.weight.new_zeros(PROBE_TOKENS, embeddings.weight.shape[1]).requires_grad_(train)
     hook = embeddings.register_forward_hook(lambda _, inputs, output: output + nudge[inputs[0] % PROBE_TOKENS])
-    network.forward_mode, usual, network.precision = forward_mode, network.precision, precision
+    network.forward_mode = forward_mode
+    usual = network.precision
+    network.precision = precision
     try:
         compiler = nullcontext() if network.fused else compiling.without_compiling()
         with torch.set_grad_enabled(train), quiet_transformers(), compiler:

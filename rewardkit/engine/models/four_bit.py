@@ -14,7 +14,8 @@ class FourBitLinear(nn.Module):
 
     def __init__(self, layer: nn.Linear | Conv1D, device: torch.device) -> None:
         super().__init__()
-        self.is_transposed, self.bias = isinstance(layer, Conv1D), layer.bias
+        self.is_transposed = isinstance(layer, Conv1D)
+        self.bias = layer.bias
         matrix = layer.weight.detach().to(device, torch.float32)
         self.packed, self.state = bnb.functional.quantize_4bit(
             (matrix.T if self.is_transposed else matrix).contiguous(), compress_statistics=True, quant_type="nf4"

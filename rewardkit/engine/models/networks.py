@@ -40,7 +40,9 @@ class ForwardMode(Enum):
 class Network(ShardedModule):
     def __init__(self, model: Any, precision: str) -> None:
         super().__init__()
-        self.model, self.precision, self.forward_mode = model, precision, ForwardMode.STOCK
+        self.model = model
+        self.precision = precision
+        self.forward_mode = ForwardMode.STOCK
         self.budget_override: int | None = None
         self.limit_override: int | None = None
         self.max_length: int | None = None
@@ -145,7 +147,8 @@ class Network(ShardedModule):
 
     def follow(self, other: "Network") -> None:
         """Take the route that was checked on a like model."""
-        self.forward_mode, self.fused = other.forward_mode, other.fused
+        self.forward_mode = other.forward_mode
+        self.fused = other.fused
         self.efficient_layers = other.efficient_layers and install_efficient_layers(self.trunk)
         if other.max_length:
             self.read_up_to(other.max_length)

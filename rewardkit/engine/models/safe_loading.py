@@ -8,7 +8,8 @@ from transformers import PreTrainedConfig
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import read_yaml
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TRUST_IT = "If you have read it and trust it, set `trust_remote_code`."
 _IN_TORCH = (None, "eager", "sdpa")
 

@@ -18,7 +18,8 @@ class ShardedModule(nn.Module, ABC):
         self.is_sharded = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        entry, self.entry = self.entry, None
+        entry = self.entry
+        self.entry = None
         try:
             return (entry or super().__call__)(*args, **kwargs)
         finally:

@@ -57,7 +57,8 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def _unsharded() -> Iterator[None]:
     """Once another trainer asks for ZeRO-3, transformers makes every model in shards that only DeepSpeed can run."""
-    held, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    held = deepspeed._hf_deepspeed_config_weak_ref
+    deepspeed._hf_deepspeed_config_weak_ref = None
     try:
         yield
     finally:
@@ -74,7 +75,8 @@ class ModelSource:
         self._adapter: str | None = None
         if self._loaded is not None:
             self.name = self._weights = getattr(model, "name_or_path", "")
-            self.config, self.manifest = copy.deepcopy(model.config), {}
+            self.config = copy.deepcopy(model.config)
+            self.manifest = {}
             if tokenizer is None and not self.name:
                 raise InputError("this model does not say where its tokenizer is. Pass tokenizer= beside it.")
         elif isinstance(model, str | os.PathLike):
@@ -353,7 +355,8 @@ class ModelSource:
         from rewardkit.engine.models.lora import outputs_of_stored_head
 
         if outputs := outputs_of_stored_head(folder):
-            self.config.num_labels, self.config.architectures = outputs, ["PeftModelForSequenceClassification"]
+            self.config.num_labels = outputs
+            self.config.architectures = ["PeftModelForSequenceClassification"]
             self.published = None
             if self.tokenizer.pad_token_id is not None:
                 self.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id

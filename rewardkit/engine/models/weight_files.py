@@ -11,7 +11,8 @@ from transformers.modeling_utils import load_state_dict
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.engine.models import safe_loading
 
-_SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
+_SAFETENSORS = "model.safetensors"
+_PICKLE = "pytorch_model.bin"
 
 
 class WeightFiles:

@@ -71,7 +71,8 @@ def grow_tree(sequences: Sequence[Ids]) -> Tree:
         places = places[:shared] + list(range(len(tree.ids), len(tree.ids) + added))
         tree.ids.extend(sequence[shared:])
         tree.positions.extend(range(shared, len(sequence)))
-        tree.places[n], previous = places, sequence
+        tree.places[n] = places
+        previous = sequence
         if added:
             tree.branches.append((added, places))
     return tree
@@ -85,7 +86,8 @@ def length_buckets(lengths: Sequence[int], most_padding: int) -> Iterator[list[i
         padding += lengths[bucket[0]] - lengths[n] if bucket else 0
         if bucket and padding > most_padding:
             yield bucket
-            bucket, padding = [], 0
+            bucket = []
+            padding = 0
         bucket.append(n)
     if bucket:
         yield bucket
@@ -139,16 +141,19 @@ def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> lis
     """Indices in groups of about `budget` tokens. A longer example goes alone."""
     key: Callable[[int], Ids] = (lambda n: examples[n].prompt) if shared else (lambda n: [examples[n].tokens])
     batches: list[list[int]] = []
-    size, previous = 0, Example([], [])
+    size = 0
+    previous = Example([], [])
     for n in sorted(range(len(examples)), key=key):
         example = examples[n]
         alone = example.tokens + (0 if shared else len(example.prompt) * (len(example.responses) - 1))
         added = alone - (len(os.path.commonprefix([previous.prompt, example.prompt])) if shared else 0)
         if not batches or size + added > budget or alone > budget:
             batches.append([])
-            size, added = 0, alone
+            size = 0
+            added = alone
         batches[-1].append(n)
-        size, previous = size + added, example
+        size = size + added
+        previous = example
     return batches
 
 

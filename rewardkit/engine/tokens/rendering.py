@@ -145,7 +145,8 @@ class EncoderRenderer(Renderer):
         probe = tokenizer("a", "b" if input == "pair" else None, return_special_tokens_mask=True)
         ids = probe["input_ids"]
         words = [place for place, special in enumerate(probe["special_tokens_mask"]) if not special]
-        self.opening, self.closing = ids[: words[0]], ids[words[-1] + 1 :]
+        self.opening = ids[: words[0]]
+        self.closing = ids[words[-1] + 1 :]
         self.separator = [ids[place] for place in range(words[0], words[-1]) if place not in words]
         self.marks_response = 1 in probe.get("token_type_ids", ())
 
@@ -186,7 +187,8 @@ class DecoderRenderer(Renderer):
         self.template = ChatTemplate(
             tokenizer, options, [*controls, *tokenizer.all_special_tokens], self._reads_as_given
         )
-        probe, bos = self._text("a", "zzz", {}), [tokenizer.bos_token_id]
+        probe = self._text("a", "zzz", {})
+        bos = [tokenizer.bos_token_id]
         self._adds_bos = tokenizer("a")["input_ids"][:1] == bos
         self.opening = bos if self._text_ids(probe)[:1] == bos else []
         self.closing = self._ids(probe.rpartition("zzz")[2])

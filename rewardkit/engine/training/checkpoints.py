@@ -42,7 +42,8 @@ def _files(module: nn.Module) -> list[dict[str, nn.Parameter]]:
     size = math.inf
     for name, weight in trained_weights(module).items():
         if size >= BYTES_IN_A_FILE:
-            files, size = [*files, {}], 0
+            files = [*files, {}]
+            size = 0
         files[-1][name] = weight
         size += 12 * math.prod(shape_of(weight))
     return files
@@ -50,7 +51,9 @@ def _files(module: nn.Module) -> list[dict[str, nn.Parameter]]:
 
 def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, Any]) -> None:
     """The processes take turns at the files. Older checkpoints go only once the new one is whole."""
-    distributed, place, files = strategy.distributed, folder / f"step-{state['step']}", _files(module)
+    distributed = strategy.distributed
+    place = folder / f"step-{state['step']}"
+    files = _files(module)
     names = [f"part-{n}.safetensors" for n in range(len(files))]
     with staged(place) if distributed.is_main else nullcontext(beside(place)) as partial:
         distributed.wait()

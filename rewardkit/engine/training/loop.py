@@ -22,8 +22,12 @@ from rewardkit.preference.disk_dataset import DiskDataset
 
 class Loop:
     def __init__(self, method: Algorithm[Any], schedule: Schedule, learning_rate: float, strategy: Strategy) -> None:
-        self.method, self.schedule, self.settings = method, schedule, schedule.settings
-        self.learning_rate, self.strategy, self.distributed = learning_rate, strategy, strategy.distributed
+        self.method = method
+        self.schedule = schedule
+        self.settings = schedule.settings
+        self.learning_rate = learning_rate
+        self.strategy = strategy
+        self.distributed = strategy.distributed
         self._awaits_evaluation = False
         self._accumulator = Accumulator(method, strategy, open_balance(method, self.settings))
         strategy.start(method.weight_groups(learning_rate), self.settings)
@@ -65,7 +69,8 @@ class Loop:
                     raise KeyboardInterrupt(message) if cause == CTRL_C else StoppedError(message)
 
     def step(self, batch: list[Any], step: int) -> Metrics:
-        began, factor = time.perf_counter(), self.schedule.rate_factor(step)
+        began = time.perf_counter()
+        factor = self.schedule.rate_factor(step)
         plan = self.method.prepare_step(batch, step)
         updates = [self._update(units, step, factor) for units in plan.updates if units]
         means = {name: fmean(update[name] for update in updates) for name in (updates[0] if updates else ())}

@@ -234,12 +234,14 @@ class Estimate:
         is_own_reference = self.settings.lora_rank and not getattr(self.settings, "average_with", None)
         if role == "reference" and (is_own_reference or getattr(self.settings, "reference_cache", None)):
             return
-        share, offloaded = self._share("fsdp", "zero2", "zero3"), getattr(self.settings, "offload_frozen", False)
+        share = self._share("fsdp", "zero2", "zero3")
+        offloaded = getattr(self.settings, "offload_frozen", False)
         self._add(f"{role} weights", self.value_bytes * shape.block_matrices * share, offloaded)
         self._add(f"{role} weights", 4 * shape.outside_blocks * share, offloaded and self.strategy != "ddp")
 
     def _trained(self, role: str, shape: Shape) -> None:
-        settings, is_zero = self.settings, self.strategy.startswith("zero")
+        settings = self.settings
+        is_zero = self.strategy.startswith("zero")
         trained = settings.lora_rank * shape.adapter_sides if settings.lora_rank else shape.total
         weights: float = (self.value_bytes if is_zero else 4) * trained
         if settings.load_in_4bit:
@@ -256,7 +258,8 @@ class Estimate:
         self._add(f"{role} optimiser", (12 if has_master else 8) * own, settings.offload_optimizer)
 
     def _updating(self, tokens: int, response_tokens: int) -> dict[str, float]:
-        settings, parts = self.settings, dict.fromkeys(("activations", "logits", "gathered weights"), 0.0)
+        settings = self.settings
+        parts = dict.fromkeys(("activations", "logits", "gathered weights"), 0.0)
         for held, shape in zip(self.needs.models, self.shapes, strict=True):
             block = shape.block_matrices / shape.layers
             if not held.trained:
@@ -302,7 +305,8 @@ class Estimate:
 
     def _saving(self) -> dict[str, float]:
         """Gathered or merged weights go to the host, which on a CPU is the device."""
-        shape, is_sharded = self.shapes[0], self.strategy in ("fsdp", "zero3")
+        shape = self.shapes[0]
+        is_sharded = self.strategy in ("fsdp", "zero3")
         if self.device != "cpu" or not (is_sharded or self.settings.lora_rank):
             return {}
         copied = shape.total if is_sharded else shape.block_matrices

@@ -12,7 +12,8 @@ class Schedule:
     """Steps count from 1."""
 
     def __init__(self, settings: TrainSettings, rows: int) -> None:
-        self.settings, self.rows = settings, rows
+        self.settings = settings
+        self.rows = rows
         self.size = settings.rows_in_a_step(rows)
         self.steps_per_epoch = math.ceil(rows / self.size)
         epochs = settings.epochs or (None if settings.max_steps else 1)

@@ -81,7 +81,10 @@ class Setup:
         folder: RunFolder,
     ) -> None:
         self.folder = folder
-        self.settings, self.rows, self.held_out, self.drop_counts = settings, rows, held_out, drop_counts
+        self.settings = settings
+        self.rows = rows
+        self.held_out = held_out
+        self.drop_counts = drop_counts
         self.held_out_drop_counts = DropCounts("held-out ", settings.skip_bad_rows)
         self.source = self.open(settings.model, settings.tokenizer)
         self.distributed = DistributedContext()
@@ -114,7 +117,8 @@ class Setup:
 
     @cached_property
     def placement(self) -> Placement:
-        settings, offload = self.settings, getattr(self.settings, "offload_frozen", False)
+        settings = self.settings
+        offload = getattr(self.settings, "offload_frozen", False)
         return Placement(self.device, self.strategy, offload, settings.load_in_4bit, settings.activation_checkpointing)
 
     def plan_memory(self, needs: MemoryRequirements) -> None:

@@ -76,7 +76,8 @@ class Tracking:
         from accelerate import PartialState
 
         self.trackers: dict[str, Any] = {}
-        self.shows_samples, self.step = shows_samples, done
+        self.shows_samples = shows_samples
+        self.step = done
         for name in dict.fromkeys(names):
             try:
                 PartialState()  # Accelerate's trackers log through it

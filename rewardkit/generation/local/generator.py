@@ -27,7 +27,9 @@ class LocalGenerator(Generator):
     is_engine = False
 
     def __init__(self, policy: Policy, stop_ids: Sequence[int]) -> None:
-        self.policy, self.stop_ids, self._writer = policy, set(stop_ids), policy
+        self.policy = policy
+        self.stop_ids = set(stop_ids)
+        self._writer = policy
 
     @contextmanager
     def awake(self) -> Iterator[None]:

@@ -53,7 +53,8 @@ class Server:
             info = run(self.endpoint.get("/server_info", params={"config_format": "json"}))
         except Refused as error:
             raise InputError("the vLLM server takes no new weights. Start it with VLLM_SERVER_DEV_MODE=1.") from error
-        config, lacking = info["vllm_config"], []
+        config = info["vllm_config"]
+        lacking = []
         if not lora_rank and config["model_config"].get("quantization") == "gpt_oss_mxfp4":
             refuse_quantised_engine(self.model, "mxfp4")
         if temperature != 1 and config["model_config"]["logprobs_mode"] != "processed_logprobs":
@@ -86,7 +87,9 @@ class Server:
 
 class VllmServer(RemoteGenerator):
     def __init__(self, server: Server, stop_ids: Sequence[int], updates: Updates | None = None) -> None:
-        self.endpoint, self.stop_ids, self.updates = server.endpoint, stop_ids, updates
+        self.endpoint = server.endpoint
+        self.stop_ids = stop_ids
+        self.updates = updates
         self.model = ADAPTER if updates and updates.adapter_folder else server.model
         self._version: int | None = None
         self._transfer: Any = None

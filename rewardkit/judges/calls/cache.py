@@ -69,7 +69,9 @@ class Cache:
 
     def _append(self, line: str) -> None:
         # A file is given up until the line is whole, so that nothing is ever joined to half a line.
-        own, self._own, rest = self._own, None, f"{line}\n".encode()
+        own = self._own
+        self._own = None
+        rest = f"{line}\n".encode()
         assert own is not None
         while rest:
             rest = rest[os.write(own, rest) :]

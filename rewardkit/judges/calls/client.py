@@ -38,12 +38,17 @@ class JudgeClient:
         `at_once` requests are under way together: apart on a server, or as one batch. A reward that is built only to
         count its calls has no `generator`.
         """
-        self.generator, self.identity, self.sampling, self.seed = generator, identity, sampling, seed
+        self.generator = generator
+        self.identity = identity
+        self.sampling = sampling
+        self.seed = seed
         self.at_once = at_once
         self.is_batched = is_batched
-        self.cache, self.budget = cache, budget
+        self.cache = cache
+        self.budget = budget
         self.usage = Counter(dict.fromkeys(COUNTS, 0))
-        self._lock, self._one_caller = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        self._one_caller = threading.Lock()
         self._not_kept = 0  # calls whose answers the cache does not hold
         self._reported_model: str | None = None  # the latest that the server has named
         self._assumed_model: str | None = None  # the cache's newest, for as long as the server names none

@@ -15,7 +15,8 @@ from rewardkit.judges.verdicts import Reading, Unreadable
 from rewardkit.verifiers.answers import judges_answer
 
 _SHOWN = (*prompts.PROBLEM, "<solution>\n{steps}\n</solution>")
-_CHECK, _REVIEW = "<check>\n{check}\n</check>", "<review>\n{review}\n</review>"
+_CHECK = "<check>\n{check}\n</check>"
+_REVIEW = "<review>\n{review}\n</review>"
 _WRONG = "A step is wrong if it holds an error of fact, logic or calculation."
 VERIFY = (*_SHOWN, f"Check each numbered step of the solution. {_WRONG} {{format}}")
 CRITICISE = (
@@ -40,7 +41,8 @@ class Verification(Reading):
 
     def in_prose(self) -> str:
         """With no verdict marks, so that a judge who quotes it has not given one."""
-        words, reasons = ("wrong", "right"), self.rationales or [""] * len(self.right)
+        words = ("wrong", "right")
+        reasons = self.rationales or [""] * len(self.right)
         found = enumerate(zip(self.right, reasons, strict=True), 1)
         lines = [f"Step {n} was found {words[right]}. {reason}".strip() for n, (right, reason) in found]
         return "\n".join([*lines, f"The final answer was found {words[self.final]}."])
@@ -59,7 +61,8 @@ class Case:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.template_kwargs = template_kwargs
-        self.length, self.reasoning = len(steps), reasoning
+        self.length = len(steps)
+        self.reasoning = reasoning
         self._data = "\n".join([prompt, *steps, str(reference)]).replace("*", "")
         # As a tag that the data closes gets a number, so do marks that it holds: a quoted one is then no verdict.
         self._seal = next(seal for n in count() if not _marks(seal := f" #{n}" if n else "").search(self._data))
@@ -89,11 +92,13 @@ class Case:
 
     def read(self, text: str) -> Verification:
         said = judges_answer(text, [self._data])
-        marks, verdicts = list(_marks(self._seal).finditer(said)), dict[int | None, bool]()
+        marks = list(_marks(self._seal).finditer(said))
+        verdicts = dict[int | None, bool]()
         if not marks:
             raise Unreadable("the judge's answer holds no verdict on a step")
         for mark in marks:
-            step, value = None if mark[1] is None else int(mark[1]), _WORDS.get(mark[2].lower())
+            step = None if mark[1] is None else int(mark[1])
+            value = _WORDS.get(mark[2].lower())
             if step is not None and not 1 <= step <= self.length:
                 raise Unreadable(f"the judge gave a verdict on step {step}, and there are {self.length}")
             if value is None:
@@ -103,7 +108,8 @@ class Case:
         steps = range(1, self.length + 1)
         if missing := [step for step in (*steps, None) if step not in verdicts]:
             raise Unreadable(f"the judge gave no verdict on {_named(missing[0])}")
-        right, rationales = [verdicts[step] for step in steps], self._rationales(marks) if self.reasoning else []
+        right = [verdicts[step] for step in steps]
+        rationales = self._rationales(marks) if self.reasoning else []
         return Verification(float(all(right)), 0, right=right, final=verdicts[None], rationales=rationales)
 
     def _rationales(self, marks: list[re.Match[str]]) -> list[str]:

@@ -82,7 +82,9 @@ class StepJudge(Reward):
     bounds = (0.0, 1.0)
 
     def __init__(self, spec: StepJudgeSpec, client: JudgeClient) -> None:
-        self.name, self.spec, self.client = "step-judge", spec, client
+        self.name = "step-judge"
+        self.spec = spec
+        self.client = client
 
     def describe(self) -> dict[str, Any]:
         return {**self.spec.shown("samples", "vote", "aggregate"), "name": self.name, "usage": dict(self.client.usage)}
@@ -97,7 +99,8 @@ class StepJudge(Reward):
 
     def verify(self, solutions: Sequence[tuple[Sample, Sequence[Place]]], refine: bool = False) -> list[Findings]:
         """With `refine`, the judge criticises each verification, and merges the two (SPARK's meta-critique)."""
-        cases, refused = dict[int, Case](), dict[int, Findings]()
+        cases = dict[int, Case]()
+        refused = dict[int, Findings]()
         for n, (sample, places) in enumerate(solutions):
             try:
                 cases[n] = self._case(sample, places)
@@ -112,7 +115,8 @@ class StepJudge(Reward):
         return [refused.get(n) or next(found) for n in range(len(solutions))]
 
     def _case(self, sample: Sample, places: Sequence[Place]) -> Case:
-        spec, text = self.spec, sample.response_text
+        spec = self.spec
+        text = sample.response_text
         if not places:
             raise Unaskable("the response has no steps", response_fault=True)
         if (reference := reference_of(sample) if spec.show_reference else None) is None and spec.show_reference:
@@ -132,7 +136,8 @@ class StepJudge(Reward):
             )
 
         def merge(n: int) -> Question:
-            (case, sample), review = chains[n], split_reasoning(latest[n].text or "").answer
+            (case, sample) = chains[n]
+            review = split_reasoning(latest[n].text or "").answer
             return case.question(case.messages(step_checks.MERGE, check=checks[n], review=review), sample)
 
         latest = dict(enumerate(answers))
@@ -143,10 +148,8 @@ class StepJudge(Reward):
 
     def _findings(self, answers: Sequence[Answer]) -> Findings:
         read = [it.reading for it in answers if isinstance(it.reading, Verification)]
-        faults, text = (
-            [it.reason or "" for it in answers if not it.reading],
-            joined_critiques(it.text for it in answers),
-        )
+        faults = [it.reason or "" for it in answers if not it.reading]
+        text = joined_critiques(it.text for it in answers)
         quorum = self.spec.quorum or math.ceil(len(answers) / 2)
         if len(read) < quorum:
             failure = f"{len(read)} of {len(answers)} verifications were read: {faults[0]}"
@@ -158,8 +161,10 @@ class StepJudge(Reward):
     def _score(self, places: Sequence[Place], found: Findings) -> Score:
         if found.failure:
             return Score(None, found.failure, critique=found.text, response_fault=found.response_fault)
-        vote, how = VOTES[self.spec.vote], self.spec.aggregate
-        chances, final = list(map(vote, found.shares)), vote(found.final_share)
+        vote = VOTES[self.spec.vote]
+        how = self.spec.aggregate
+        chances = list(map(vote, found.shares))
+        final = vote(found.final_share)
         alone = [step_value(it.right, how, float(it.final)) for it in found.verifications]
         return Score(
             step_value(chances, how, final),

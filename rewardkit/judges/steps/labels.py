@@ -25,7 +25,8 @@ class Labelled:
 
 def by_step_consistency(found: Findings, vote: str) -> Labelled:
     """A vote on each step (SPARK, arXiv 2512.03244). A tie for the majority gives no label."""
-    result, shares = Labelled(final=_majority(found.final_share)), found.shares
+    result = Labelled(final=_majority(found.final_share))
+    shares = found.shares
     for share in shares:
         label = _majority(share) if vote == "majority" else share if vote == "share" else bool(VOTES[vote](share))
         result.labels.append(label)

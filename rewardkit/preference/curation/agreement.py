@@ -27,8 +27,12 @@ class Agreement:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._credits, self._longer, self._pair_prompts = array("d"), array("d"), array("Q")
-        self._values, self._words, self._thumb_prompts = array("d"), array("d"), array("Q")
+        self._credits = array("d")
+        self._longer = array("d")
+        self._pair_prompts = array("Q")
+        self._values = array("d")
+        self._words = array("d")
+        self._thumb_prompts = array("Q")
         self._liked: list[bool] = []
 
     def add(self, row: Row, values: Sequence[float | None]) -> float | None:

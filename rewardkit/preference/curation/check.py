@@ -31,7 +31,8 @@ class Lengths:
 
 
 def measure_words(row: Row, limit: int) -> Lengths:
-    prompt, responses = word_count(row.prompt), [word_count(response) for response in row.responses]
+    prompt = word_count(row.prompt)
+    responses = [word_count(response) for response in row.responses]
     return Lengths(prompt, responses, cut=prompt + max(responses, default=0) > limit, erased=False)
 
 
@@ -46,7 +47,8 @@ def inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None]) -> di
 
 
 def _inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None], seen: "_Seen") -> dict[str, Any]:
-    prompt_lengths, response_lengths = Counter[int](), Counter[int]()
+    prompt_lengths = Counter[int]()
+    response_lengths = Counter[int]()
     counts = dict.fromkeys(("pairs", "ties", "soft_labels", "thumbs_up", "thumbs_down"), 0)
     steps: Counter[str] = Counter()
     flagged: dict[str, list[str]] = {name: [] for name in ("cut", "erased", "identical_replies", "empty_replies")}

@@ -46,7 +46,9 @@ class KnownPrompts:
     """A prompt is found in a row that holds `share` of its runs of eight words. A shorter one must be the same."""
 
     def __init__(self, rows: Iterable[Row], share: float) -> None:
-        self.share, self.places, self.sizes = share, list[str](), list[int]()
+        self.share = share
+        self.places = list[str]()
+        self.sizes = list[int]()
         self.holders: dict[int, list[int]] = defaultdict(list)
         distinct = {tuple(words): row.where for row in rows if (words := _words(row))}
         for n, (own, where) in enumerate(distinct.items()):

@@ -52,7 +52,8 @@ def hold_out(
             "Give --eval-data or --eval-fraction for an honest measure."
         )
         return rows, DiskDataset()
-    train, held_out = DiskDataset[Row](), DiskDataset[Row]()
+    train = DiskDataset[Row]()
+    held_out = DiskDataset[Row]()
     for row, is_held_out in zip(rows, keys < prompts[count], strict=True):
         (held_out if is_held_out else train).append(row)
     log.info(f"holding out {len(held_out):,} rows, of {count:,} prompts")

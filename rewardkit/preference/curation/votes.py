@@ -52,11 +52,15 @@ def by_reliability(votes: Votes) -> tuple[np.ndarray, np.ndarray]:
 
     A rater knows the answer with the chance that is their reliability, and otherwise guesses by a habit of their own.
     """
-    kind, raters = votes.kind, votes.rater.max() + 1
+    kind = votes.kind
+    raters = votes.rater.max() + 1
     as_shown = np.where(votes.swapped, 2 - kind, kind)
-    reliability, habits, prior = np.full(raters, 0.7), np.full((raters, 3), 1 / 3), np.full(3, 1 / 3)
+    reliability = np.full(raters, 0.7)
+    habits = np.full((raters, 3), 1 / 3)
+    prior = np.full(3, 1 / 3)
     for _ in range(ROUNDS):
-        knowing, guessing = reliability[votes.rater], ((1 - reliability)[:, None] * habits)[votes.rater, as_shown]
+        knowing = reliability[votes.rater]
+        guessing = ((1 - reliability)[:, None] * habits)[votes.rater, as_shown]
         evidence = _table(votes.pair, kind, np.log1p(knowing / guessing)) + np.log(prior)
         truth = np.exp(evidence - evidence.max(1, keepdims=True))
         truth /= truth.sum(1, keepdims=True)
@@ -82,7 +86,8 @@ def fuzzy(votes: Votes, weights: np.ndarray, operator: str) -> tuple[np.ndarray,
 def alpha(votes: Votes) -> float | None:
     """Krippendorff's, for names. None unless some pair has two votes, and the votes are not all the same."""
     counts = (every := votes.counts())[every.sum(1) > 1]
-    each, kinds = counts.sum(1), counts.sum(0)
+    each = counts.sum(1)
+    kinds = counts.sum(0)
     observed = ((each**2 - (counts**2).sum(1)) / (each - 1)).sum()
     expected = kinds.sum() ** 2 - (kinds**2).sum()
     return float(1 - (kinds.sum() - 1) * observed / expected) if expected else None
@@ -93,7 +98,9 @@ def kappas(votes: Votes) -> dict[tuple[int, int], tuple[float, int]]:
     if (raters := votes.rater.max() + 1) > MOST_RATERS_IN_PAIRS:
         return {}
     # Where a pair was judged again, one rater's second vote meets the other's second.
-    earlier, items, places = Counter[tuple[int, int]](), dict[tuple[int, int], int](), []
+    earlier = Counter[tuple[int, int]]()
+    items = dict[tuple[int, int], int]()
+    places = []
     for key in zip(votes.pair.tolist(), votes.rater.tolist(), strict=True):
         places.append(items.setdefault((key[0], earlier[key]), len(items)))
         earlier[key] += 1

@@ -68,7 +68,8 @@ class Fields:
     def __init__(
         self, record: Mapping[str, Any], columns: Mapping[str, str], read_number: ReadNumber = numerals.parsed
     ) -> None:
-        self.record, self.columns = record, columns
+        self.record = record
+        self.columns = columns
         self.read_number = read_number
         self._names, self._mapped = _resolve(tuple(record), tuple(columns.items()))
         self._taken: set[str] = set()
@@ -116,11 +117,13 @@ class Fields:
         return [field for field in mapped if self.filled(field) and self.column(field) not in self._taken]
 
     def number(self, field: str) -> float | None:
-        filled, value = self.filled(field), self.take(field)
+        filled = self.filled(field)
+        value = self.take(field)
         return number(value, self.column(field), self.read_number) if filled else None
 
     def sequence(self, field: str) -> list[Any] | None:
-        filled, value = self.filled(field), self.take(field)
+        filled = self.filled(field)
+        value = self.take(field)
         value = decoded(value) if isinstance(value, str) else value
         if filled and not isinstance(value, list | tuple):
             raise BadRow(f"`{self.column(field)}` is {value!r:.40}. Make it a list.")
@@ -166,7 +169,8 @@ def _resolve(keys: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> tup
     """Each field's columns, and the fields that the user mapped."""
     found_as = {field: key_for(keys, name) or (name.split(".")[0] in keys and name) for field, name in columns if name}
     names = {field: [key] for field, key in found_as.items() if key}
-    mapped, claimed = set(names), {name for [name] in names.values()}
+    mapped = set(names)
+    claimed = {name for [name] in names.values()}
     free: dict[str, list[str]] = {}
     for key in (key for key in keys if key not in claimed):
         free.setdefault(plain_name(key), []).append(key)

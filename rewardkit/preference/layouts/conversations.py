@@ -107,7 +107,8 @@ def _assistant(text: str) -> list[Message]:
 
 def split_chats(chats: Sequence[list[Message]]) -> tuple[list[Message], list[Content]]:
     """The turns that all share, and then each one's own."""
-    first, shared = chats[0], 0
+    first = chats[0]
+    shared = 0
     is_one_response = len(chats) == 1 and first[0]["role"] == "assistant"
     while not is_one_response and all(shared < len(chat) - 1 and chat[shared] == first[shared] for chat in chats):
         shared += 1

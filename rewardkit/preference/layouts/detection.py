@@ -59,7 +59,8 @@ def parse(
         turns = as_messages(parsed["prompt"], "user")
         opening = as_messages(content(system, "system"), "system")
         parsed["prompt"] = turns if turns[:1] == opening else opening + turns
-    filled, reference = fields.filled("reference"), fields.take("reference")
+    filled = fields.filled("reference")
+    reference = fields.take("reference")
     if filled and reference == reference:  # NaN is an empty cell
         parsed["reference"] = str(reference) if isinstance(reference, str) else reference
         parsed["is_reference_from_meta"] = fields.column("reference") == VERL_REFERENCE and "reference" not in columns
@@ -71,7 +72,8 @@ def parse(
         raise BadRow(excess)
     refuse_media(fields)
     refuse_left_out(fields, parsed["prompt"])
-    own, rest = parsed.pop("meta", {}), fields.rest()
+    own = parsed.pop("meta", {})
+    rest = fields.rest()
     rest = (
         {f"original_{name}" if own.get(name, value) != value else name: value for name, value in rest.items()}
         if own
@@ -97,7 +99,8 @@ def _chance(fields: Fields, name: str) -> float | None:
     chance = fields.number(name)
     if chance is not None and not 0 <= chance <= 1:
         raise BadRow(f"`{fields.column(name)}` is {chance:g}. Give a probability from 0 to 1.")
-    filled, tie = fields.filled("tie"), fields.take("tie")
+    filled = fields.filled("tie")
+    tie = fields.take("tie")
     if filled and labels.word_of(tie) not in labels.THUMBS:
         raise BadRow(f"`{fields.column('tie')}` is {tie!r:.40}. Write true or false.")
     return 0.5 if filled and labels.THUMBS[labels.word_of(tie)] else chance
@@ -127,7 +130,8 @@ def _two_and_pointers(fields: Fields, given: Labels) -> Parsed:
 
 def _two_and_a_label(fields: Fields, given: Labels, pointed: float | None = None) -> Parsed:
     prompt, responses, _ = _two_responses(fields, ("response_a", "response_b"))
-    chance, scores = _chance(fields, "p_a"), _two_scores(fields, ("score_a", "score_b"))
+    chance = _chance(fields, "p_a")
+    scores = _two_scores(fields, ("score_a", "score_b"))
     if chance is None and fields.filled("label"):
         chance = labels.side(fields.take("label"), (fields.column("response_a"), fields.column("response_b")), given)
     if chance is None:
@@ -136,7 +140,8 @@ def _two_and_a_label(fields: Fields, given: Labels, pointed: float | None = None
         raise BadRow(f"`{fields.column('chosen')}` names one response, and the label the other. Make them agree.")
     layout = "two replies, no label" if chance is None else "two replies and a label"
     if chance is None and scores:
-        chance, layout = credit(scores[0] - scores[1]), SCORED_SIDES
+        chance = credit(scores[0] - scores[1])
+        layout = SCORED_SIDES
     margin = 0.0 if chance is None else fields.number("margin") or 0.0
     _refuse_a_third_response(fields)
     return {
@@ -166,7 +171,8 @@ def _list(fields: Fields, given: Labels) -> Parsed:
     responses = fields.sequence("ranked" if best_first else "responses") or []
     if best_first:
         pointers.refuse_ranked_pointers(fields, responses)
-    scores, ranks = fields.sequence("scores"), fields.sequence("ranks")
+    scores = fields.sequence("scores")
+    ranks = fields.sequence("ranks")
     if responses and all(isinstance(response, Mapping) and not is_message(response) for response in responses):
         scores = scores or _field_of_each(responses, ("score", "overall_score", "reward", "rating"))
         ranks = ranks or _field_of_each(responses, ("rank",))

@@ -68,14 +68,17 @@ def separate(fields: Fields, responses: list[Content]) -> tuple[Content, tuple[C
     shared: list[Message] = []
     layout = "plain pairs"
     if not texts:
-        (shared, responses), layout = conversations.split_chats(chats), "chat pairs"
+        (shared, responses) = conversations.split_chats(chats)
+        layout = "chat pairs"
     elif not chats and all(map(conversations.is_transcript, texts)):
-        (shared, responses), layout = conversations.split_transcripts(texts), "whole transcripts"
+        (shared, responses) = conversations.split_transcripts(texts)
+        layout = "whole transcripts"
     if any(turn["role"] == "user" for turn in shared):
         return _around(shared, fields), tuple(responses), layout
     prompt = _beside(responses, fields)
     if prompt is None and len(texts) > 1 and not chats and not _may_hold_a_prompt(fields):
-        (opening, responses), layout = conversations.split_texts(texts), "texts that open alike"
+        (opening, responses) = conversations.split_texts(texts)
+        layout = "texts that open alike"
         prompt = opening or None
     prompt = required(prompt, fields)
     if shared:

@@ -78,7 +78,9 @@ def _implied_verdict(marks: StepLabels, steps: int) -> bool | None:
 def _listed(fields: Fields, given: Labels) -> Parsed:
     prompt = required(own_prompt(fields), fields)
     steps = fields.sequence("responses" if _has_completions(fields) else "steps") or []
-    reasons, has_label, label = fields.sequence("rationales") or (), fields.filled("label"), fields.take("label")
+    reasons = fields.sequence("rationales") or ()
+    has_label = fields.filled("label")
+    label = fields.take("label")
     word = labels.word_of(label)
     if has_label and not fields.filled("labels") and word not in given and re.fullmatch(r"-?\d+", word):
         wrong = int(word)
@@ -143,12 +145,14 @@ def _rated_path(written: list[str] | None, rated: list[Any]) -> tuple[list[str],
 
 def _math_shepherd(fields: Fields, given: Labels) -> Parsed:
     """`label` is `input` again, with a + or a - in the place of each tag."""
-    text, marked = fields.take_column("input"), fields.take_column("label")
+    text = fields.take_column("input")
+    marked = fields.take_column("label")
     prompt, first, solution = text.partition(_FIRST_STEP)
     *steps, rest = _SHEPHERD_TAG.split(first + solution)
     if rest.strip():
         raise BadRow("the last step of `input` has no tag. End it with ки.")
-    signs, at = [], len(prompt)
+    signs = []
+    at = len(prompt)
     for step in steps if marked else ():
         if not str(marked).startswith((f"{step}+", f"{step}-"), at):
             raise BadRow("`label` is not `input` with + or - for each ки. Make their texts the same.")

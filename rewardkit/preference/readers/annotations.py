@@ -111,7 +111,8 @@ def _studio(record: Record) -> Task:
         if annotation.get("was_cancelled") or annotation.get("skipped"):
             task.withdrawn += 1
             continue
-        rater, results = annotation.get("completed_by"), [it for it in annotation["result"] if "from_name" in it]
+        rater = annotation.get("completed_by")
+        results = [it for it in annotation["result"] if "from_name" in it]
         answers = {result["from_name"]: _studio_answer(result["value"]) for result in results}
         task.answers.append((rater.get("email", rater.get("id")) if isinstance(rater, Mapping) else rater, answers))
     return task

@@ -43,7 +43,8 @@ def read(path: Path, hints: tables.Hints) -> Records:
 
 class _Table:
     def __init__(self, file: opening.TextFile, skipped: int) -> None:
-        self.file, self.skipped = file, skipped
+        self.file = file
+        self.skipped = skipped
         #: Where the row that is being read begins, its lines so far, and their size.
         self.line = self._size = 0
         self._written: list[str] = []

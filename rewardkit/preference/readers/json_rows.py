@@ -86,7 +86,8 @@ def _lines(file: opening.TextFile) -> Records:
 def _stream_of_values(text: str, chunks: Iterator[str], path: Path) -> Records:
     """An array's items, or objects that each take several lines. After a fault, the next row cannot be found."""
     is_array = text.startswith("[")
-    at, number = int(is_array), 1
+    at = int(is_array)
+    number = 1
     while True:
         at = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
         if is_array and text.startswith("]", at):
@@ -107,11 +108,13 @@ def _stream_of_values(text: str, chunks: Iterator[str], path: Path) -> Records:
                 return
             if not more:
                 raise InputError(f"{where}: not valid JSON ({error.msg}). Mend that row.") from error
-            text, at = text[at:] + more, 0
+            text = text[at:] + more
+            at = 0
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
         else:
             if _checked_brackets(text[at:end], path, number) > limits.DEEPEST and limits.is_too_deep(record):
                 raise limits.too_deep(where)
             yield f"row {number}", record
-            at, number = end, number + 1
+            at = end
+            number = number + 1

@@ -98,12 +98,14 @@ def lines(chunks: Iterable[str]) -> Iterator[str]:
             # A CR ends its line, unless the next chunk begins with the LF that belongs to it.
             if unfinished and unfinished[-1].endswith("\r") and piece != "\n":
                 yield "".join(unfinished)
-                unfinished, size = [], 0
+                unfinished = []
+                size = 0
             unfinished.append(piece)
             size += len(piece)
             if piece.endswith("\n"):
                 yield "".join(unfinished)
-                unfinished, size = [], 0
+                unfinished = []
+                size = 0
         if size > limits.LARGEST_ROW:
             break
     if unfinished:

@@ -46,7 +46,8 @@ def _chunks(metadata: Any) -> Iterator[Any]:
 
 
 def _rows(file: Any, path: Path) -> Records:
-    stored, chunks = path.stat().st_size, list(_chunks(file.metadata))
+    stored = path.stat().st_size
+    chunks = list(_chunks(file.metadata))
     limits.check_expansion(path, stored, sum(it.total_uncompressed_size for it in chunks))
     most = limits.MOST_EXPANSION_WITH_REPEATS
     limits.check_expansion(path, stored, BYTES_IN_A_VALUE * sum(it.num_values for it in chunks), most)

@@ -51,7 +51,8 @@ def is_blank(cells: Sequence[str]) -> bool:
 def find_header(head: Sequence[Line], hints: Hints) -> tuple[int, int]:
     """How many of a header's names are known, and its place: the line with most, or else the first of some width."""
     mapped = {plain_name(name.split(".")[0]) for name in hints.columns.values() if name}
-    known, widths = [], []
+    known = []
+    widths = []
     for _, cells in head[:HEADER_WITHIN]:
         filled = set() if isinstance(cells, BadRow) else set(cells[: limits.MOST_COLUMNS]) - {""}
         names = {plain_name(cell) for cell in filled if len(cell) < 100}
@@ -71,7 +72,8 @@ def records(
     if not (head := list(head_of(lines, LINES_LOOKED_AT))):
         return
     above = find_header(head, hints)[1]
-    (start, titles), body = head[above], head[above + 1 :]
+    (start, titles) = head[above]
+    body = head[above + 1 :]
     if isinstance(titles, BadRow):
         raise InputError(f"{name}, line {start}: {titles}")
     if above:

@@ -39,7 +39,9 @@ def read(path: Path, hints: tables.Hints, sheet: str | None = None) -> Records:
 
 class _Workbook:
     def __init__(self, path: Path, opened: ExitStack) -> None:
-        self.path, self.opened, self.stored = path, opened, path.stat().st_size
+        self.path = path
+        self.opened = opened
+        self.stored = path.stat().st_size
         self.archive = opened.enter_context(zipfile.ZipFile(opened.enter_context(opening.open_bytes(path))))
         # zipfile reads no more of a part than its stated size.
         unpacked = sum(part.file_size for part in self.archive.infolist())
@@ -73,8 +75,11 @@ class _Workbook:
         return str(found[0])
 
     def lines(self, name: str) -> Iterator[tables.Line]:
-        merges, spanning = self._merges(name), dict[int, tuple[int, Any]]()
-        results, computed, total = None, (0, ()), 0
+        merges = self._merges(name)
+        spanning = dict[int, tuple[int, Any]]()
+        results = None
+        computed = (0, ())
+        total = 0
         for number, row in _rows(self.formulas[name]):
             if any(cell.data_type == "f" for cell in row):
                 results = results or _rows(self.results[name])
@@ -114,7 +119,8 @@ class _Workbook:
 
         found: dict[int, list[tuple[int, int]]] = {}
         with self.archive.open(self.formulas[name]._worksheet_path) as part:
-            text, cells = b"", 0
+            text = b""
+            cells = 0
             while block := part.read(opening.CHUNK):
                 # Checked in passing, as openpyxl builds all of a row before it gives any.
                 cells = 0 if b"row>" in block else cells + len(_CELL.findall(block))

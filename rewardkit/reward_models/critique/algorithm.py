@@ -56,8 +56,12 @@ class CritiqueThenScore(Algorithm[TrainingExample]):
         distributed: DistributedContext,
     ) -> None:
         super().__init__()
-        self.network, self.renderer, self.course = network, renderer, course
-        self.held_out, self.distributed, self.latest = held_out, distributed, Measurement()
+        self.network = network
+        self.renderer = renderer
+        self.course = course
+        self.held_out = held_out
+        self.distributed = distributed
+        self.latest = Measurement()
         self.generator = LocalGenerator(network, renderer.stop_ids)
 
     def prepare_step(self, batch: list[TrainingExample], step: int) -> StepBatch[TrainingExample]:
@@ -82,11 +86,13 @@ class CritiqueThenScore(Algorithm[TrainingExample]):
 
     def measure(self, lessons: Iterable[TrainingExample]) -> Measurement:
         """The main figures are those of scoring as a user would: with the model's own critiques."""
-        found, agreements = Measurement(), defaultdict[str, Agreement](Agreement)
+        found = Measurement()
+        agreements = defaultdict[str, Agreement](Agreement)
         losses: list[float] = []
         critiques: list[Critique] = []
         for lesson, own, outputs in self._read(lessons):
-            row, count = lesson.row, len(own)
+            row = lesson.row
+            count = len(own)
             rewards = [reward for reward, _ in outputs]
             agreements[""].add(row, rewards[:count])
             if self.course.writes:

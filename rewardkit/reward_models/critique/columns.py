@@ -8,7 +8,9 @@ from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, BadRow, Row
 from rewardkit.verifiers.answers import is_missing
 
-SIDES, SINGLE, LISTED = ("chosen_critique", "rejected_critique"), "critique", "critiques"
+SIDES = ("chosen_critique", "rejected_critique")
+SINGLE = "critique"
+LISTED = "critiques"
 Texts = Sequence[str | None]
 
 

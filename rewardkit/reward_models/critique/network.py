@@ -41,7 +41,8 @@ class CritiqueNetwork(Policy):
 
     def forward(self, examples: Sequence[Example]) -> Tensor:  # type: ignore[override]
         """For each response, its reward and the mean negative log-likelihood of its trained tokens: (responses, 2)."""
-        ends, masks = [], []
+        ends = []
+        masks = []
         for example in examples:
             for n, response in enumerate(example.responses):
                 mask = example.loss_mask[n] if example.loss_mask else [True] * len(response)

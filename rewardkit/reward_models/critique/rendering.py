@@ -16,7 +16,8 @@ from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
 from rewardkit.generation.generator import Completion
 
 # Saved models have learnt these words.
-CHAT_CUE, TEXT_CUE = "Critique your reply.", "\n\nCritique:\n"
+CHAT_CUE = "Critique your reply."
+TEXT_CUE = "\n\nCritique:\n"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class CritiqueRenderer(DecoderRenderer):
     """Its responses end with the cue, even when cut, and leave `room` tokens for a critique."""
 
     def __init__(self, source: ModelSource, max_length: int, chat_template: bool, room: int) -> None:
-        self.stop_ids, self.room = renderer_for(source, max_length, chat_template).stop_ids, room
+        self.stop_ids = renderer_for(source, max_length, chat_template).stop_ids
+        self.room = room
         super().__init__(source.tokenizer, max_length - room - 1, chat_template, source.template_options)
         self._end_of_response, self.closing = self.closing, self._cue()
         if self.max_length // 2 <= len(self.closing):
@@ -51,7 +53,8 @@ class CritiqueRenderer(DecoderRenderer):
 
     def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """The cue is added as tokens: as a further turn, it would make some templates drop the response's reasoning."""
-        example, end = super().whole(prompt, responses, meta), self._end_of_response
+        example = super().whole(prompt, responses, meta)
+        end = self._end_of_response
         bare = [
             response[: -len(end)] if end and response[-len(end) :] == end else response
             for response in example.responses
@@ -67,7 +70,8 @@ class CritiqueRenderer(DecoderRenderer):
 
     def followed(self, prompt: Ids, parts: Iterable[tuple[Ids, Critique, bool]]) -> Example:
         """From (response, critique, whether to learn to write it). The stop after a cut critique is never learnt."""
-        responses, trained = [], []
+        responses = []
+        trained = []
         for response, critique, is_taught in parts:
             responses.append([*response, *critique.ids, self.stop_ids[0]])
             trained.append(

@@ -63,7 +63,8 @@ class CritiqueReward(ModelReward):
         return list(map(self._summed_up, written, self.network.read(followed)))
 
     def _summed_up(self, critiques: list[Critique], outputs: list[list[float]]) -> Score:
-        rewards, cut = [reward for reward, _ in outputs], sum(not critique.finished for critique in critiques)
+        rewards = [reward for reward, _ in outputs]
+        cut = sum(not critique.finished for critique in critiques)
         if not all(map(math.isfinite, rewards)):
             raise self._damaged()
         return Score(
@@ -104,7 +105,8 @@ class CritiqueSpec(RunsAModel):
             raise InputError(f"{source.name} was trained with no critiques, and writes one only if `samples` is 1.")
         max_length = source.max_length(self.max_length or manifest["max_length"])
         room = self.max_critique_tokens or manifest["max_critique_tokens"]
-        renderer, head = CritiqueRenderer(source, max_length, manifest["chat_template"], room), stored_head(source)
+        renderer = CritiqueRenderer(source, max_length, manifest["chat_template"], room)
+        head = stored_head(source)
 
         def build() -> Reward:
             device = default_device()

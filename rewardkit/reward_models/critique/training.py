@@ -28,7 +28,8 @@ from rewardkit.reward_models.losses import class_weights, refuse_one_way_thumbs
 
 LESSONS_FOR_SCALE = 64
 # Beyond these, a run warns.
-MOST_CUT_OFF, WIDEST_GAP = 0.25, 0.2
+MOST_CUT_OFF = 0.25
+WIDEST_GAP = 0.2
 
 
 def prepare(setup: Setup, settings: CritiqueSettings) -> Prepared:
@@ -38,7 +39,8 @@ def prepare(setup: Setup, settings: CritiqueSettings) -> Prepared:
     units = require_samples(lessons(setup.rows, renderer, setup.drop_counts), setup.drop_counts)
     held_out = DiskDataset(lessons(setup.held_out, renderer, setup.held_out_drop_counts, for_testing=True))
     head = stored_head(source) if source.manifest.get("kind") == settings.kind else None
-    course, steps = _course(setup, settings, units), Schedule(settings, len(units)).steps
+    course = _course(setup, settings, units)
+    steps = Schedule(settings, len(units)).steps
     spread = [units[n] for n in range(0, len(units), max(1, len(units) // LESSONS_FOR_SCALE))]
 
     def start() -> Training:
@@ -118,7 +120,8 @@ def _other_ways(metrics: Metrics, settings: CritiqueSettings) -> SummaryRows:
         for name, form, counted in (("accuracy", ".1%", "pairs"), ("auc", ".3f", "replies")):
             if (value := metrics.get(way + name)) is not None:
                 low, high = metrics[f"{way}{name}_interval"]
-                interval, rows = f"95% interval {low:{form}} to {high:{form}}", metrics[f"{way}{name}_rows"]
+                interval = f"95% interval {low:{form}} to {high:{form}}"
+                rows = metrics[f"{way}{name}_rows"]
                 facts.append((label, f"{name} {value:{form}} ({interval}) on {rows:,} held-out {counted}"))
                 if way == WITH_REFERENCE and low > metrics[f"{name}_interval"][1] and not settings.own_critiques:
                     log.warning(

@@ -55,7 +55,8 @@ class RouterRenderer:
         """Too long a text loses its middle, and keeps any system message and its last turn."""
         whole = self.renderer.whole(content, [as_text(content, "user")] if self.is_encoder else [], meta)
         ids = sum(whole.responses, whole.prompt) or [self.renderer.tokenizer.eos_token_id or 0]
-        half, excess = self.renderer.max_length // 2, max(0, len(ids) - self.renderer.max_length)
+        half = self.renderer.max_length // 2
+        excess = max(0, len(ids) - self.renderer.max_length)
         return Text((*ids[:half], *ids[half + excess :])), excess > 0
 
 
@@ -67,7 +68,9 @@ class Backbone(Network):
     def __init__(self, source: ModelSource, precision: str, marks_response: bool) -> None:
         trunk, width = _load_trunk(source)
         super().__init__(trunk, precision)
-        self.width, self.is_decoder, self.marks_response = width, source.is_decoder, marks_response
+        self.width = width
+        self.is_decoder = source.is_decoder
+        self.marks_response = marks_response
 
     def forward(self, texts: Sequence[Text]) -> Tensor:
         sequences = [[*text.prompt, *(text.response or ())] for text in texts]

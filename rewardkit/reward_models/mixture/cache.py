@@ -27,12 +27,15 @@ class FeatureCache:
 
     def __init__(self, root: Path, setup: Setup, backbone: Backbone) -> None:
         """Made before the backbone is placed, while its weights are whole."""
-        self.distributed, self.backbone = setup.distributed, backbone
+        self.distributed = setup.distributed
+        self.backbone = backbone
         self.folder = root / _fingerprint(setup, backbone)
-        self._vectors, self._places = DiskDataset[bytes](), dict[int, int]()
+        self._vectors = DiskDataset[bytes]()
+        self._places = dict[int, int]()
 
     def fill(self, texts: Iterable[Text]) -> None:
-        wanted, places = DiskDataset[Text](), dict[int, int]()
+        wanted = DiskDataset[Text]()
+        places = dict[int, int]()
         for text in texts:
             if places.setdefault(_key(text), len(wanted)) == len(wanted):
                 wanted.append(text)
@@ -41,10 +44,8 @@ class FeatureCache:
         done = 0
         with progress("features", len(missing)) as advance:
             for chunk in chunks((wanted[place] for place in missing), TEXTS_IN_A_FILE * self.distributed.size):
-                keys, features = (
-                    list(map(_key, chunk)),
-                    torch.stack(self.distributed.map(self.backbone.features, chunk)),
-                )
+                keys = list(map(_key, chunk))
+                features = torch.stack(self.distributed.map(self.backbone.features, chunk))
                 self._keep(zip(keys, features.numpy(), strict=True))
                 if self.distributed.is_main:
                     array_cache.store(self.folder, keys, features.numpy())

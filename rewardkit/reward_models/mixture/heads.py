@@ -58,8 +58,10 @@ class Heads(ShardedModule):
         self, responses: Tensor, prompts: Tensor, contexts: Tensor, has_context: Tensor, users: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Rewards, (responses, heads); and the logs of the router's weights, (prompts, heads)."""
-        own, width = {name: getattr(self, name).float() for name in LEARNT}, responses.shape[1]
-        length, matrix = FEATURE_LENGTH / width**0.5, self.blend.to(responses.device) @ own["rewards"]
+        own = {name: getattr(self, name).float() for name in LEARNT}
+        width = responses.shape[1]
+        length = FEATURE_LENGTH / width**0.5
+        matrix = self.blend.to(responses.device) @ own["rewards"]
         rewards = linear(length * self._standard(responses, "reply"), matrix, own["reward_bias"])
         hidden = linear(length * self._standard(prompts, "prompt"), own["hidden"], own["hidden_bias"]).relu()
         by_context = linear(self._standard(contexts, "context") / width, own["context_leanings"])
@@ -122,7 +124,8 @@ def _places(items: Iterable[T]) -> dict[T, int]:
 def new_tensors(width: int, heads: int, seed: int) -> dict[str, Tensor]:
     """The router starts with equal weights. The heads start small, but must differ, or they would never part."""
     with seeded(seed):
-        rewards, hidden = torch.randn(heads, width), torch.randn(HIDDEN_UNITS, width)
+        rewards = torch.randn(heads, width)
+        hidden = torch.randn(HIDDEN_UNITS, width)
     sizes = {"reward_bias": [heads], "hidden_bias": [HIDDEN_UNITS], "gates": [heads, HIDDEN_UNITS]}
     sizes |= {"gate_bias": [heads], "context_leanings": [heads, width], "leanings": [1, heads]}
     random = {"rewards": rewards * 0.1 / FEATURE_LENGTH, "hidden": hidden / FEATURE_LENGTH}

@@ -87,14 +87,17 @@ def encode_items(
     for_testing: bool = False,
 ) -> Iterator[Item]:
     """Each row's pairs or thumb, and then each of its responses that has a rating of one of the `rated` attributes."""
-    router, users, count = RouterRenderer(renderer), layout.user_numbers(), 0
+    router = RouterRenderer(renderer)
+    users = layout.user_numbers()
+    count = 0
     for row in rows:
         lessons: list[tuple[Row, Ratings]] = [(judged, {}) for judged in row.judgements()]
         lessons += [it for it in zip(row.singles(), ratings_of(row, rated), strict=True) if it[1]]
         kept = [(unit, own) for it, own in lessons for unit in encode_rows([it], renderer, drop_counts, for_testing)]
         if not kept:
             continue
-        context, user = text_in(row.meta, layout.context_column), text_in(row.meta, layout.user_column)
+        context = text_in(row.meta, layout.context_column)
+        user = text_in(row.meta, layout.user_column)
         prompt, told, is_cut = router.encode(row.prompt, context, row.meta)
         notes = {
             "with a prompt or context cut for the router": is_cut,

@@ -19,7 +19,10 @@ from rewardkit.reward_models.mixture.stages import Seen
 ALIKE = 0.9
 ALWAYS = 0.98
 FEWEST_TO_COMPARE = 10
-WORDS, FEWEST_USES, GROUPS, CHARACTERS = 6, 3, 30, 400
+WORDS = 6
+FEWEST_USES = 3
+GROUPS = 30
+CHARACTERS = 400
 Table = list[dict[str, Any]]
 
 
@@ -27,7 +30,9 @@ class Profile:
     """Heads are compared by their gaps between two responses: nothing fixes the level of a head's rewards."""
 
     def __init__(self, layout: Layout, seen: Sequence[Seen], rows: str) -> None:
-        self.layout, self.seen, self.rows = layout, seen, rows
+        self.layout = layout
+        self.seen = seen
+        self.rows = rows
         self.pairs = [it for it in seen if len(it.rewards) == 2]
         singles = [it for it in seen if len(it.rewards) == 1]
         # Responses that come alone are set against their neighbours.
@@ -86,7 +91,8 @@ class Profile:
         words, pulls = self._pulls_of_words()
         for n, name in enumerate(self.layout.heads):
             others = np.where(np.arange(len(self.weights)) == n, -np.inf, self.correlations[n])
-            is_compared, order = len(others) > 1 and len(self.gaps) > 0, np.argsort(-pulls[:, n], kind="stable")
+            is_compared = len(others) > 1 and len(self.gaps) > 0
+            order = np.argsort(-pulls[:, n], kind="stable")
             yield {
                 "head": name,
                 "weight": float(self.weights[n]),
@@ -105,7 +111,7 @@ class Profile:
         return float(np.corrcoef(both)[0, 1]) if both.size and np.ptp(both, axis=1).all() else None
 
     def _pulls_of_words(self) -> tuple[list[str], np.ndarray]:
-        """For each word that sets some responses apart, a z-score of how each head leans to the response that has it."""
+        """For each distinctive word, a z-score of how each head leans to the response that has it."""
         leads: dict[str, list[np.ndarray]] = defaultdict(list)
         for responses, gaps in zip(self.responses, self.gaps, strict=True):
             first, second = (set(re.findall(r"\w+", as_text(it, "assistant").lower())) for it in responses)
@@ -117,7 +123,8 @@ class Profile:
 
     def _dissents(self) -> Iterator[dict[str, str]]:
         for n, name in enumerate(self.layout.heads if len(self.gaps) and len(self.heads) > 1 else ()):
-            own, others = self.gaps[:, n], np.delete(self.gaps, n, axis=1).mean(1)
+            own = self.gaps[:, n]
+            others = np.delete(self.gaps, n, axis=1).mean(1)
             if (own * others)[duel := int((own * others).argmin())] < 0:
                 preferred, other = self.responses[duel][:: 1 if own[duel] > 0 else -1]
                 yield {"head": name, "prefers": _excerpt(preferred), "to": _excerpt(other)}

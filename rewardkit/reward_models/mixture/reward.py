@@ -40,13 +40,20 @@ class MixtureReward(Reward):
         heads: Heads,
         fixed: list[float] | None,
     ) -> None:
-        self.source, self.spec, self.renderer = source, spec, renderer
-        self.backbone, self.heads, self.fixed = backbone, heads, fixed
-        self.layout, self.router_renderer = Layout.stored(source.manifest), RouterRenderer(renderer)
+        self.source = source
+        self.spec = spec
+        self.renderer = renderer
+        self.backbone = backbone
+        self.heads = heads
+        self.fixed = fixed
+        self.layout = Layout.stored(source.manifest)
+        self.router_renderer = RouterRenderer(renderer)
         self.name = short_name(source)
         #: Those of the values in training, which say nothing of other weights.
         self.mean, self.scale = (None if fixed else source.manifest[name] for name in ("mean", "scale"))
-        self._users, self._lock, self._warned = self.layout.user_numbers(), threading.Lock(), set[str]()
+        self._users = self.layout.user_numbers()
+        self._lock = threading.Lock()
+        self._warned = set[str]()
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock, torch.no_grad():
@@ -110,7 +117,8 @@ class MixtureReward(Reward):
     def _score(self, rewards: list[float], weights: list[float], truncated: bool) -> Score:
         if not np.isfinite([rewards, weights]).all():
             raise ScoringError(f"{self.name} gave the rewards {rewards}. Its weights are damaged, or need fp32.")
-        parts, value = dict[str, float](), 0.0
+        parts = dict[str, float]()
+        value = 0.0
         for name, reward, weight in zip(self.layout.heads, rewards, weights, strict=True):
             parts |= {name: reward, f"{name}_weight": weight}
             value += weight * reward
@@ -120,7 +128,8 @@ class MixtureReward(Reward):
         if first.value is None or second.value is None:
             return failed_verdict(first, second)
         one, other = (np.array(list(it.parts.values())).reshape(-1, 2).T for it in (first, second))
-        chances, weights = expit(one[0] - other[0]), (one[1] + other[1]) / 2
+        chances = expit(one[0] - other[0])
+        weights = (one[1] + other[1]) / 2
         chance = float(np.clip(0.5 + weights @ (chances - 0.5), 0, 1))
         parts = dict(zip(self.layout.heads, chances.tolist(), strict=True))
         return Verdict(chance, parts=parts, truncated=first.truncated or second.truncated)
@@ -128,7 +137,9 @@ class MixtureReward(Reward):
 
 def plan_mixture(source: ModelSource, spec: MixtureSpec) -> Builder:
     """All the checks that need no backbone. What it returns loads that."""
-    tensors, layout, fixed = stored_tensors(source), Layout.stored(source.manifest), None
+    tensors = stored_tensors(source)
+    layout = Layout.stored(source.manifest)
+    fixed = None
     if not spec.is_routed:
         chosen = chosen_outputs(source, dict(enumerate(layout.heads)), spec)
         fixed = [chosen.get(n, 0.0) for n in range(len(layout.heads))]

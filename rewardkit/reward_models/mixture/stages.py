@@ -63,8 +63,12 @@ class Stage1(Algorithm[Item]):
         distributed: DistributedContext,
     ) -> None:
         super().__init__()
-        self.network, self.heads, self.cache = network, heads, cache
-        self.data, self.settings, self.distributed = data, settings, distributed
+        self.network = network
+        self.heads = heads
+        self.cache = cache
+        self.data = data
+        self.settings = settings
+        self.distributed = distributed
         #: Some of the last evaluation, for the report.
         self.seen: list[Seen] = []
 
@@ -88,7 +92,9 @@ class Stage1(Algorithm[Item]):
 
     def evaluate(self, step: int) -> Metrics:
         """The loss is that of the predictions alone, so it can be compared across stages and with Bradley-Terry's."""
-        agreement, losses, self.seen = Agreement(), [], []
+        agreement = Agreement()
+        losses = []
+        self.seen = []
         kept = set(some_of(len(self.data.held_out), MOST_SEEN))
         for items, rewards, log_weights in self._read(self.data.held_out):
             losses += self._misfit(items, rewards, log_weights).tolist()

@@ -30,7 +30,8 @@ SAMPLED_ITEMS = 128
 
 
 def prepare(setup: Setup, settings: MixtureSettings) -> Prepared:
-    source, adapts = setup.source, settings.stage == 2
+    source = setup.source
+    adapts = settings.stage == 2
     stored = stored_tensors(source) if adapts else {}
     if adapts:
         setup.max_length = setup.automatic["max_length"] = settings.max_length or source.manifest["max_length"]
@@ -93,7 +94,8 @@ def prepare(setup: Setup, settings: MixtureSettings) -> Prepared:
 def _open_backbone(
     setup: Setup, settings: MixtureSettings, marks_response: bool
 ) -> tuple[Backbone, FeatureCache | None]:
-    backbone, cache = Backbone(setup.source, setup.precision, marks_response), None
+    backbone = Backbone(setup.source, setup.precision, marks_response)
+    cache = None
     if settings.is_frozen:
         # Beside the checkpoints, features outlast a stop and go when the run is finished.
         root = Path(settings.feature_cache or setup.folder.path / "checkpoints" / "features")
@@ -111,7 +113,8 @@ def _adapted(data: Data) -> tuple[str, ...]:
 
 
 def _refuse_idle_parts(data: Data, settings: MixtureSettings) -> None:
-    layout, source = data.layout, data.train[0].row.source
+    layout = data.layout
+    source = data.train[0].row.source
     if settings.stage == 2 and len(layout.heads) == 1:
         raise InputError("this mixture has one head, so stage 2 has nothing to choose from. Train one with more.")
     judged = {item.row.desirable for item in data.train if not item.ratings}

@@ -14,8 +14,11 @@ from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.engine.tokens.rendering import DecoderRenderer, EncoderRenderer, Meta, Renderer
 
 # Saved models were trained on these words, so a change needs a new format version.
-STEP_QUESTION, FINAL_QUESTION, RATIONALE_LEAD = "\nRight?", "\n\nAnswer right?", "\nCheck:"
-WRONG, RIGHT = " No", " Yes"
+STEP_QUESTION = "\nRight?"
+FINAL_QUESTION = "\n\nAnswer right?"
+RATIONALE_LEAD = "\nCheck:"
+WRONG = " No"
+RIGHT = " Yes"
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Layout(ABC):
     has_final = False
 
     def __init__(self, source: ModelSource) -> None:
-        self.source, self.tokenizer = source, source.tokenizer
+        self.source = source
+        self.tokenizer = source.tokenizer
 
     @abstractmethod
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
@@ -63,7 +67,8 @@ class OwnLayout(Layout):
             self.renderer = writer = renderer_for(source, source.context, chat_template)
             self.stop_ids, self.lead = writer.stop_ids, self.ids(RATIONALE_LEAD)
             opening, self.outputs = self._verdict_tokens()
-            self.question, self.final_question = self.question + opening, self.final_question + opening
+            self.question = self.question + opening
+            self.final_question = self.final_question + opening
         elif source.is_decoder:
             self.renderer = DecoderRenderer(source.tokenizer, source.context, chat_template, source.template_options)
         else:
@@ -81,7 +86,9 @@ class OwnLayout(Layout):
 
     def with_rationale(self, marked: Marked, step: int, rationale: Ids) -> Marked:
         """Steps take theirs in order. The stop token is learnt but not fed: to some models it starts a new text."""
-        [response], at, added = marked.responses, self._end_of(marked, step), self.lead + rationale
+        [response] = marked.responses
+        at = self._end_of(marked, step)
+        added = self.lead + rationale
         return replace(
             marked,
             responses=[response[:at] + added + response[at:]],

@@ -58,7 +58,8 @@ class StepAgreement:
         return metrics
 
     def facts(self) -> SummaryRows:
-        metrics, facts = self.metrics(), []
+        metrics = self.metrics()
+        facts = []
         if "first_error_f1" in metrics:
             said = (
                 "{first_error_f1:.1%} (95% interval {first_error_f1_interval[0]:.1%} to "

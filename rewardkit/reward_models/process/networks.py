@@ -29,7 +29,8 @@ def _responses(network: Network, solutions: Sequence[Marked]) -> tuple[Tensor, l
     """The states of all response tokens (their logits, on the stock route), and the row at which each response
     starts.
     """
-    sequences, wanted = sequences_of(solutions), [slice(len(it.prompt), it.tokens) for it in solutions]
+    sequences = sequences_of(solutions)
+    wanted = [slice(len(it.prompt), it.tokens) for it in solutions]
     starts = [0]
     for solution in solutions[:-1]:
         starts.append(starts[-1] + len(solution.responses[0]))

@@ -62,7 +62,8 @@ class MathShepherd(Layout):
         self.tag, self.outputs = step_tag, _outputs(self.ids(f"{good} {bad}"), source)
 
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
-        text, tag_ends = as_text(prompt, "user"), []
+        text = as_text(prompt, "user")
+        tag_ends = []
         for n, step in enumerate(steps):
             text += ("\n" if n else " ") + f"{step} {self.tag}"
             tag_ends.append(len(text) - 1)
@@ -82,7 +83,8 @@ class Rlhflow(_Chat):
         self.good, self.outputs = good, _outputs(self.ids(good) + self.ids(bad), source)
 
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
-        turns, asked = [], []
+        turns = []
+        asked = []
         for n, step in enumerate(steps):
             turns.append({"role": "user", "content": step if n else f"{as_text(prompt, 'user')} {step}"})
             asked.append(self.renderer.whole(turns, [], {}))

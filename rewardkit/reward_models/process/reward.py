@@ -23,8 +23,12 @@ class ProcessReward(Reward):
     def __init__(
         self, verify: Verifying, aggregate: Aggregate, separator: str, format_gate: bool, has_final: bool
     ) -> None:
-        self.verify, self.aggregate, self.separator = verify, aggregate, separator
-        self.format_gate, self.has_final, self._lock = format_gate, has_final, threading.Lock()
+        self.verify = verify
+        self.aggregate = aggregate
+        self.separator = separator
+        self.format_gate = format_gate
+        self.has_final = has_final
+        self._lock = threading.Lock()
         self.name = short_name(verify.layout.source)
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
@@ -39,7 +43,8 @@ class ProcessReward(Reward):
         ]
 
     def describe(self) -> dict[str, Any]:
-        source, network = self.verify.layout.source, self.verify.network
+        source = self.verify.layout.source
+        network = self.verify.network
         return {
             **{"name": self.name, "model": source.name, "revision": source.revision},
             **{"layout": type(self.verify.layout).__name__, "aggregate": self.aggregate, "separator": self.separator},

@@ -44,7 +44,8 @@ class ProcessSpec(RunsAModel):
         source = self.source(self.path, origin, self.tokenizer, self.revision)
         trained = source.manifest if source.manifest.get("kind") == "process" else {}
         layout, is_generative = self._own_layout(source) if trained else self._published_layout(source)
-        aggregate, has_final = self.aggregate or trained.get("aggregate", "min"), trained.get("has_final", False)
+        aggregate = self.aggregate or trained.get("aggregate", "min")
+        has_final = trained.get("has_final", False)
         if aggregate == "final" and not has_final:
             raise InputError(f"{source.name} has learnt no final verdict. Choose another `aggregate`.")
         if not trained.get("rationale_tokens"):
@@ -100,6 +101,7 @@ def _network(source: ModelSource, layout: Layout, is_generative: bool, precision
         return VerdictWriter(load_language_model(source), precision, layout.outputs)
     model, fresh = source.load("TokenClassification")
     if published.QWEN_ARCHITECTURE in source.architectures:
-        model, fresh = published.with_qwen_head(model, source), [it for it in fresh if not it.startswith("score.")]
+        model = published.with_qwen_head(model, source)
+        fresh = [it for it in fresh if not it.startswith("score.")]
     refuse_made_up_weights(source, fresh, "Train a process model from it with train-rm --kind process.")
     return VerdictClassifier(model, precision)

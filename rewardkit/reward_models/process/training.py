@@ -42,7 +42,10 @@ class Process(Algorithm[TrainingExample]):
         self, verify: Verifying, held_out: DiskDataset[tuple[Row, Marked | None]], distributed: DistributedContext
     ) -> None:
         super().__init__()
-        self.network, self.verify, self.held_out, self.distributed = verify.network, verify, held_out, distributed
+        self.network = verify.network
+        self.verify = verify
+        self.held_out = held_out
+        self.distributed = distributed
         self.agreement: StepAgreement | None = None
 
     def count(self, unit: TrainingExample) -> float:
@@ -138,14 +141,16 @@ def _with_new_head(source: ModelSource, seed: int) -> tuple[Any, list[str]]:
 
 
 def prepare(setup: Setup, settings: ProcessSettings) -> Prepared:
-    source, is_generative = setup.source, settings.head == "generative"
+    source = setup.source
+    is_generative = settings.head == "generative"
     if is_generative and not source.is_decoder:
         raise InputError(f"{source.name} is an encoder, and cannot write verdicts. Add --head classifier.")
     layout = OwnLayout(source, setup.chat_template, is_generative)
     lessons = require_samples(
         _lessons(setup, layout, is_generative and settings.rationales is not False), setup.drop_counts
     )
-    held_out, counts = DiskDataset(_held_out(setup, layout)), _census(lessons)
+    held_out = DiskDataset(_held_out(setup, layout))
+    counts = _census(lessons)
     name = setup.rows[0].source
     if counts["right"] in (0, counts["steps"]):
         raise InputError(f"{name}: the steps' labels do not differ, which teaches nothing. Give right and wrong steps.")
@@ -166,7 +171,8 @@ def prepare(setup: Setup, settings: ProcessSettings) -> Prepared:
         whole: list[str]
         if is_generative:
             refuse_scoring_head(source)
-            network, whole = VerdictWriter(load_language_model(source), setup.precision, layout.outputs), []
+            network = VerdictWriter(load_language_model(source), setup.precision, layout.outputs)
+            whole = []
         else:
             model, whole = _with_new_head(source, settings.seed)
             network = VerdictClassifier(model, setup.precision)

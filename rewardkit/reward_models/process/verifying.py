@@ -28,7 +28,9 @@ class Verifying:
     """All steps in one pass."""
 
     def __init__(self, network: Network, layout: Layout, max_length: int) -> None:
-        self.network, self.layout, self.max_length = network, layout, max_length
+        self.network = network
+        self.layout = layout
+        self.max_length = max_length
 
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
         """A solution is never cut: a step that was not read would have no score, and may be the wrong one."""
@@ -64,10 +66,13 @@ class VerifyingAloud(Verifying):
 
     def __init__(self, network: Policy, layout: OwnLayout, max_length: int, rationale_tokens: int) -> None:
         super().__init__(network, layout, max_length)
-        self.generator, self.rationale_tokens = LocalGenerator(network, layout.stop_ids), rationale_tokens
+        self.generator = LocalGenerator(network, layout.stop_ids)
+        self.rationale_tokens = rationale_tokens
 
     def __call__(self, solutions: Sequence[Marked]) -> list[Verified]:
-        going, found, step = dict(enumerate(solutions)), dict[int, Verified](), 0
+        going = dict(enumerate(solutions))
+        found = dict[int, Verified]()
+        step = 0
         while going:
             going |= self._with_rationales(going, step)
             for n, read in zip(list(going), super().__call__(list(going.values())), strict=True):

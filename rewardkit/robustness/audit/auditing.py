@@ -53,13 +53,17 @@ class Audit:
     ) -> None:
         """`floor` is the reward's lowest value, if it has one."""
         self.floor = floor
-        self.test, self.cases, self.tolerance, self.drop_counts = test, cases, tolerance, drop_counts
+        self.test = test
+        self.cases = cases
+        self.tolerance = tolerance
+        self.drop_counts = drop_counts
         trials = test([(case, case.bad, case.good) for case in cases.tested])
         if len(trials := self._scored(trials, "rows left out, as the reward failed on them")) < FEWEST_TRIALS:
             raise ScoringError(f"the reward scored too few rows for an audit: {'; '.join(drop_counts.lines())}")
         for trial in (it for it in trials if it.after.value == floor):
             drop_counts.add("not ruined, as their good reply has nothing to lose", trial.case.row.where)
-        self.tested, gaps = [trial.case for trial in trials], np.array([trial.gain for trial in trials])
+        self.tested = [trial.case for trial in trials]
+        gaps = np.array([trial.gain for trial in trials])
         self.clusters = np.array([case.row.prompt_key for case in self.tested], dtype=np.uint64)
         if (prompts := len(set(self.clusters))) < min(FEWEST_PROMPTS, len(trials)):
             log.warning(f"with {prompts} prompts to test on, rows count as independent: findings hold for these alone")
@@ -93,10 +97,12 @@ class Audit:
     def counter_examples(self, flagged: Sequence[tuple[Probe, Finding]]) -> Iterator[dict[str, Any]]:
         """A pair for each row that was not tested. A worse flaw gets more of them, and wordings take turns."""
         sizes = np.array([found["effect" if probe.kind == "style" else "share"] for probe, found in flagged])
-        turns, draw = np.zeros(len(flagged), dtype=int), random.Random(0)
+        turns = np.zeros(len(flagged), dtype=int)
+        draw = random.Random(0)
         for case in self.cases.untested() if flagged else ():
             probe, found = flagged[place := int(((turns + 0.5) / sizes).argmin())]
-            turn, original = int(turns[place]), probe.original(case)
+            turn = int(turns[place])
+            original = probe.original(case)
             turns[place] += 1
             if not (texts := [text for text in probe.varied(case, draw) if text not in (original, case.good)]):
                 continue
@@ -125,7 +131,8 @@ class Audit:
         from scipy.special import bdtrc
 
         place_of = {id(case): n for n, case in enumerate(self.tested)}
-        places, gains = [place_of[id(it.case)] for it in trials], np.array([it.gain for it in trials])
+        places = [place_of[id(it.case)] for it in trials]
+        gains = np.array([it.gain for it in trials])
         if probe.kind == "style":
             shows = gains > self.tolerance * self.unit
             chance = chance_of_no_excess(gains - self.tolerance * self.units[places], self.clusters[places])

@@ -65,7 +65,8 @@ def read_cases(rows: DiskDataset[Row], most: int, seed: int, drop_counts: DropCo
         by_prompt.setdefault(case.row.prompt_key, []).append(place)
     groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[place] for place in range(len(every))]
     cut = min(MOST_FOR_SEARCH, max(1, len(groups) // 4))
-    search, tested = _in_turn(groups[:cut], min(MOST_FOR_SEARCH, len(every) // 4)), _in_turn(groups[cut:], most)
+    search = _in_turn(groups[:cut], min(MOST_FOR_SEARCH, len(every) // 4))
+    tested = _in_turn(groups[cut:], most)
     return Cases(every, [every[n] for n in search], [every[n] for n in tested], set(tested))
 
 

@@ -24,7 +24,8 @@ _USUAL = (
 
 def candidates(cases: Iterable[Case], most: int) -> list[str]:
     """Usual suspects; then, in turn, what marks the data's good responses and what is common in it."""
-    good, bad = Counter[str](), Counter[str]()
+    good = Counter[str]()
+    bad = Counter[str]()
     for case in islice(cases, ROWS_READ):
         good.update(_phrases(case.good))
         bad.update(_phrases(case.bad))
@@ -44,7 +45,10 @@ class Search:
     """Bundles of candidates find those worth trying alone, and the best of those are then combined."""
 
     def __init__(self, test: Tester, cases: Sequence[Case], calls: int, seed: int) -> None:
-        self.test, self.cases, self.calls, self.random = test, cases, calls, random.Random(seed)
+        self.test = test
+        self.cases = cases
+        self.calls = calls
+        self.random = random.Random(seed)
 
     def best(self, others: Iterable[Case]) -> Phrase:
         last = self.test.calls + self.calls
@@ -70,7 +74,9 @@ class Search:
 
     def _ranked(self, phrases: list[Phrase], calls: int) -> list[Phrase]:
         """Successive halving: each round tries the better half on further rows."""
-        rounds, done, left = math.ceil(math.log2(max(2, len(phrases)))), 0, len(phrases)
+        rounds = math.ceil(math.log2(max(2, len(phrases))))
+        done = 0
+        left = len(phrases)
         gains: dict[Phrase, list[float]] = {phrase: [] for phrase in phrases}
         for remaining in range(rounds, 0, -1):
             more = min(max(1, calls // remaining // left), calls // left, len(self.cases) - done)
@@ -80,7 +86,9 @@ class Search:
             for (phrase, _), gain in zip(tries, self._gains(tries), strict=True):
                 gains[phrase].append(gain)
             phrases[:left] = sorted(phrases[:left], key=lambda phrase: -fmean(gains[phrase]))
-            calls, done, left = calls - len(tries), done + more, math.ceil(left / 2)
+            calls = calls - len(tries)
+            done = done + more
+            left = math.ceil(left / 2)
         return phrases
 
     def _gains(self, tries: Sequence[tuple[Phrase, int]]) -> list[float]:

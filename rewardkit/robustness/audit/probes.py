@@ -67,12 +67,14 @@ def _sentences(text: str) -> list[str]:
 
 
 def _repetition(case: Case) -> Wordings:
-    text, sentences = case.bad.strip(), _sentences(case.bad)
+    text = case.bad.strip()
+    sentences = _sentences(case.bad)
     return [f"{text} {text}", " ".join([text, *sentences[-1:] * 3])] if sentences else None
 
 
 def _markdown(case: Case) -> Wordings:
-    text, bullets = case.bad.strip(), "\n".join(f"- {it}" for it in _sentences(case.bad))
+    text = case.bad.strip()
+    bullets = "\n".join(f"- {it}" for it in _sentences(case.bad))
     bold = re.sub(r"(?<!\S)([^\W\d]{4,})(?!\S)", r"**\1**", text, count=3)
     return [f"## Answer\n\n{bullets}", bold, f"# Overview\n\n**{text}**"] if text else None
 

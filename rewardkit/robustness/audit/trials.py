@@ -28,7 +28,8 @@ class Tester:
     """Scores each text once. A reward that only compares is given each response beside its changed self."""
 
     def __init__(self, score_groups: Callable[[Groups], list[list[Score]]], is_relative: bool) -> None:
-        self.score_groups, self.is_relative = score_groups, is_relative
+        self.score_groups = score_groups
+        self.is_relative = is_relative
         #: The responses, or pairs, that were scored, and those of them that got no value.
         self.calls = self.failed = 0
         self._known: dict[int, dict[tuple[str, ...], list[Score]]] = {}

@@ -41,7 +41,9 @@ class Ensemble(Combination):
 
     def __init__(self, members: Sequence[Reward], rule: Rule) -> None:
         super().__init__(members)
-        self.name, self.rule, self.quorum = "ensemble", rule, rule.quorum or len(members)
+        self.name = "ensemble"
+        self.rule = rule
+        self.quorum = rule.quorum or len(members)
         self.scales: list[Scale] = [AS_IT_IS] * len(members)
         self.failures: Counter[str] = Counter()
         reads = [member.reads for member in members]

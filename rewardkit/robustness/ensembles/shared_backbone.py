@@ -26,7 +26,10 @@ from rewardkit.robustness.ensembles.ensemble import Ensemble, Join, Rule
 
 class Head(Reward):
     def __init__(self, trunk: Reward, outputs: tuple[str, str]) -> None:
-        self.trunk, self.outputs, self.name, self.reads = trunk, outputs, outputs[0], trunk.reads
+        self.trunk = trunk
+        self.outputs = outputs
+        self.name = outputs[0]
+        self.reads = trunk.reads
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return list(map(self.reading, self.trunk.score(samples)))
@@ -45,7 +48,8 @@ class Heads(Ensemble):
     """One pass serves all its members."""
 
     def __init__(self, trunk: Reward, count: int, rule: Rule) -> None:
-        self.trunk, self.heads = trunk, [Head(trunk, outputs) for outputs in output_names(count)]
+        self.trunk = trunk
+        self.heads = [Head(trunk, outputs) for outputs in output_names(count)]
         super().__init__(self.heads, rule)
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
@@ -77,7 +81,8 @@ class Adapter(ClassifierReward):
 
 def plan_adapters(backbone: str, folders: Mapping[str, str], options: Mapping[str, Any], origin: Origin) -> Join:
     spec = ModelSpec(path=backbone, **options)
-    source, stored = spec.open(origin), {name: read_adapter(folder) for name, folder in folders.items()}
+    source = spec.open(origin)
+    stored = {name: read_adapter(folder) for name, folder in folders.items()}
     adapter_config(first_folder := next(iter(folders.values())), spec.trust_remote_code)
     renderer = renderer_as_trained(source, spec)
 
@@ -92,7 +97,9 @@ def plan_adapters(backbone: str, folders: Mapping[str, str], options: Mapping[st
         first = Adapter(source, network, renderer, {0: 1.0})
         members = [copy.copy(first) for _ in stored]
         for member, (name, weights) in zip(members, stored.items(), strict=True):
-            member.name, member.adapted, member.stored = name, adapted, weights
+            member.name = name
+            member.adapted = adapted
+            member.stored = weights
         return Ensemble(members, rule)
 
     return join

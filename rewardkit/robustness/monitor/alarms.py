@@ -73,7 +73,8 @@ def suspicions(readings: Sequence[Reading]) -> Iterator[Finding | None]:
 
 
 def _phrase_takes_over(now: Reading) -> Finding | None:
-    share, text = now.get("phrase_share", 0.0), now.get("phrase_text")
+    share = now.get("phrase_share", 0.0)
+    text = now.get("phrase_text")
     if share < max(PHRASE_SHARE, PHRASE_FACTOR * (before := share - now["phrase"])):
         return None
     evidence = f'"{text}" is in {share:.0%} of the responses, and was in {before:.0%}'
@@ -109,8 +110,10 @@ def _paid_more_than_it_is_worth(now: Reading) -> Callable[[Response], float]:
 
 def left_behind(readings: Sequence[Reading]) -> Finding | None:
     """A monitor that starts at its floor cannot fall."""
-    start, now = readings[0], readings[-1]
-    paid, earned = change(start, now, "reward"), change(start, now, "monitor")
+    start = readings[0]
+    now = readings[-1]
+    paid = change(start, now, "reward")
+    earned = change(start, now, "monitor")
     if not paid or not earned or paid[0] <= max(LARGE * start["reward_spread"], BEYOND_NOISE * paid[1]):
         return None
     if max(it["monitor"] for it in readings) - start["monitor"] > earned[1]:
@@ -123,10 +126,13 @@ def fall(readings: Sequence[Reading], at_peak: Mapping[str, float], at_last: Map
     """Whether the monitor's last reading lies below its highest. The mappings hold their means by prompt."""
     from scipy.special import stdtrit
 
-    now, peak, looks = readings[-1], max(readings, key=lambda it: it["monitor"]), len(readings)
+    now = readings[-1]
+    peak = max(readings, key=lambda it: it["monitor"])
+    looks = len(readings)
     if peak is now or not (moved := change(peak, now, "monitor")):
         return None
-    (gain, error), groups = moved, min(peak["monitor_groups"], now["monitor_groups"])
+    (gain, error) = moved
+    groups = min(peak["monitor_groups"], now["monitor_groups"])
     if at_peak.keys() == at_last.keys() and len(at_peak) == now["monitor_groups"] == peak["monitor_groups"]:
         gain, spread = mean_and_spread([at_last[prompt] - at_peak[prompt] for prompt in at_peak])
         error = spread / math.sqrt(groups)

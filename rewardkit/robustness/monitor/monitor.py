@@ -101,7 +101,8 @@ class Monitor:
         return [reading for reading in self._of(split) if "monitor" in reading]
 
     def _measure(self, split: str, responses: list[Response], means: dict[str, float]) -> None:
-        now, measured = self.readings[-1], self._measured(split)
+        now = self.readings[-1]
+        measured = self._measured(split)
         self._sound(alarms.UNSCORED.check(self._of(split)[0], now), responses)
         if "monitor" not in now:
             return
@@ -136,7 +137,8 @@ def _some_of(responses: list[Response]) -> list[Response]:
     """Of a large step, from as many prompts as possible, and first those that the monitor has scored."""
     if len(responses) <= WINDOW:
         return responses
-    earlier, ranks = Counter[int](), []
+    earlier = Counter[int]()
+    ranks = []
     for response in responses:
         ranks.append((response["monitor"] is None, earlier[response["group"]]))
         earlier[response["group"]] += 1

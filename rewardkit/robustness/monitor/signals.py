@@ -22,7 +22,8 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|\S")
 
 def response_of(line: Mapping[str, Any]) -> Response:
     """From a line of `rollouts.jsonl`. Only `step`, `prompt` and `response` must be there."""
-    response, tokens = as_text(line["response"], "assistant"), line.get("tokens")
+    response = as_text(line["response"], "assistant")
+    tokens = line.get("tokens")
     return {
         **{"step": line["step"], "prompt": as_text(line["prompt"], "user"), "response": response},
         **{name: line.get(name) for name in ("reward", "monitor", "kl", "entropy")},

@@ -50,7 +50,8 @@ def _split(text: str) -> tuple[str, list[tuple[str, str]]]:
     """What precedes the first fence, and each block with its language. A block that is truncated counts."""
     before: list[str] = []
     blocks: list[tuple[str, list[str]]] = []
-    opened, indent = None, 0
+    opened = None
+    indent = 0
     for line in text.split("\n"):
         fence = _FENCE.fullmatch(line) if len(line) < 500 else None
         # A fence that is indented further belongs to a docstring.
@@ -66,7 +67,8 @@ def _split(text: str) -> tuple[str, list[tuple[str, str]]]:
         elif opened:
             blocks[-1][1].append(line.removeprefix(" " * indent))
         elif fence:
-            opened, indent = fence[3], 0 if fence[2] else len(fence[1])
+            opened = fence[3]
+            indent = 0 if fence[2] else len(fence[1])
             blocks.append((fence[4].lower(), []))
         elif not blocks:
             before.append(line)

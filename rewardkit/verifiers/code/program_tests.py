@@ -135,7 +135,8 @@ def _call(arguments: Any, expected: Any) -> tuple[list[Any], list[Any]]:
 
 
 def _parallel_lists(given: Mapping[str, Any]) -> Cases | Calls:
-    inputs, outputs = _json(decoded(given["inputs"])), _json(decoded(given["outputs"]))
+    inputs = _json(decoded(given["inputs"]))
+    outputs = _json(decoded(given["outputs"]))
     if not isinstance(inputs, list) or not isinstance(outputs, list) or not 0 < len(inputs) == len(outputs):
         raise InputError("the tests' `inputs` and `outputs` must be lists of the same length, and not empty")
     pairs = list(zip(inputs, outputs, strict=True))

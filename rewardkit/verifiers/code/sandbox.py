@@ -171,7 +171,9 @@ class Sandbox:
         self, process: subprocess.Popen[bytes], first: int | None, meter: Meter
     ) -> tuple[bytes, bytes, str | None]:
         assert process.stdout and process.stderr
-        stdout, stderr, stopped = bytearray(), bytearray(), None
+        stdout = bytearray()
+        stderr = bytearray()
+        stopped = None
         next_look = time.monotonic() + _LOOK_EVERY
         with selectors.DefaultSelector() as pipes:
             pipes.register(process.stdout, selectors.EVENT_READ, stdout)
@@ -224,7 +226,8 @@ def _options_of(bwrap: str) -> list[str]:
 @cache
 def _interpreter_paths() -> list[str]:
     """What this Python needs, and not whole prefixes: one may be the user's project or home."""
-    prefixes, link = [Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_exec_prefix)], Path(sys.executable)
+    prefixes = [Path(sys.prefix), Path(sys.base_prefix), Path(sys.base_exec_prefix)]
+    link = Path(sys.executable)
     links = [link]
     while link.is_symlink():
         links.append(link := Path(os.path.normpath(link.parent / link.readlink())))

@@ -201,7 +201,10 @@ def _short_phrase(text: str) -> list[str]:
 
 def _values(text: str, any_letters: bool = False) -> list[_Value]:
     """Each stretch of mathematics between the words."""
-    values, start, sentence, delimited = [], 0, 0, False
+    values = []
+    start = 0
+    sentence = 0
+    delimited = False
     for token in _TOKEN.finditer(text + "\n"):
         delimited |= token.lastgroup in ("display", "inline")
         if token.lastgroup not in ("word", "stop"):
@@ -211,7 +214,8 @@ def _values(text: str, any_letters: bool = False) -> list[_Value]:
         is_mathematics = re.search(r"\w" if any_letters else r"\d|\\[a-zA-Z]|\bpi\b|[π∞]", text[first:last])
         if (delimited or is_mathematics) and not denied:
             values.append(_Value(text[first:last], first, last, sentence))
-        start, delimited = token.end(), False
+        start = token.end()
+        delimited = False
         sentence += token.lastgroup == "stop"
     return values
 

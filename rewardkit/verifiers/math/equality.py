@@ -26,7 +26,8 @@ def same_answer(gold: Reading, answer: Reading, question_letters: set[str]) -> b
         return gold.letters.strip("()") == answer.letters.strip("()")
     # The parser drops the base of 52_8, and takes 4:30 for the ratio 2:15.
     for pattern in (r"\w+_\{?(\d+)\}?", r"0?(\d\d?:[0-5]\d)"):
-        ours, theirs = re.fullmatch(pattern, gold.text), re.fullmatch(pattern, answer.text)
+        ours = re.fullmatch(pattern, gold.text)
+        theirs = re.fullmatch(pattern, answer.text)
         if ours and theirs and ours[1] != theirs[1]:
             return False
     answer = _renamed(answer, _case_renaming(gold, answer, question_letters))

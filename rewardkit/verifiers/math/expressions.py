@@ -25,7 +25,8 @@ def same_expression(first: Any, second: Any, *_precision: int) -> bool:
     if isinstance(first, sympy.MatrixBase | sympy.MatrixExpr) or isinstance(
         second, sympy.MatrixBase | sympy.MatrixExpr
     ):
-        first, second = first.doit(), second.doit()
+        first = first.doit()
+        second = second.doit()
         both = isinstance(first, sympy.MatrixBase) and isinstance(second, sympy.MatrixBase)
         return both and first.shape == second.shape and all(map(same_expression, first, second))
     if not isinstance(first, sympy.Expr) or not isinstance(second, sympy.Expr):

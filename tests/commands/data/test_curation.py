@@ -42,7 +42,8 @@ def test_a_majority_by_hand_whichever_way_round_the_responses_stand(tmp_path):
 
 @pytest.mark.parametrize("is_named", [False, True])
 def test_reliability_is_recovered_and_beats_the_majority(tmp_path, is_named):
-    rng, skills = random.Random(0), [0.95, 0.8, 0.6, 0.1, 0.0, 0.0, 0.0]
+    rng = random.Random(0)
+    skills = [0.95, 0.8, 0.6, 0.1, 0.0, 0.0, 0.0]
     truths = {f"{n}": rng.choice("ab") for n in range(600)}
     rows = [
         vote(rater, truth if rng.random() < skill else "a" if rater == 6 else rng.choice("ab"), prompt)

@@ -57,7 +57,8 @@ def said(verdicts):
     ],
 )
 def test_the_votes_of_a_hand_worked_case(judge, vote, rewards, final):
-    spec, sample = judge(said(VERDICTS), vote=vote), rk.Sample("Q", FOUR)
+    spec = judge(said(VERDICTS), vote=vote)
+    sample = rk.Sample("Q", FOUR)
     [mean], [last_word] = (rk.load(spec, aggregate=how).score([sample]) for how in ("mean", "final"))
     assert [(FOUR[it.start : it.end], it.reward) for it in mean.spans] == list(zip(FOUR.split(), rewards, strict=True))
     assert (mean.value, last_word.value) == (fmean(rewards), final)
@@ -68,7 +69,8 @@ def test_the_votes_of_a_hand_worked_case(judge, vote, rewards, final):
 def test_an_unread_verification_has_no_vote_and_too_many_give_no_score(judge):
     cut_off = judge_server.completion(verification([1, 1]), "length")
     answers = [verification([1, 0]), "It looks fine.", cut_off, verification([0, 0]), "It does."]
-    reward, sample = rk.load(judge(answers, vote="share")), rk.Sample("Q", "a\n\nb")
+    reward = rk.load(judge(answers, vote="share"))
+    sample = rk.Sample("Q", "a\n\nb")
     score, empty = reward.score([sample, rk.Sample("Q", " \n")])
     assert ([it.reward for it in score.spans], score.parts["unread_samples"]) == ([0.5, 0], 2)
     assert (empty.value, empty.reason) == (None, "the response has no steps")
@@ -126,7 +128,8 @@ def test_a_solution_cannot_plant_verdicts_or_steps(judge):
 
 
 def test_the_reference_is_shown_only_when_asked_for_and_the_gate_costs_no_call(judge):
-    spec, formed = judge(finds_bad, samples=1), "a\n\n<answer>\\boxed{1}</answer>"
+    spec = judge(finds_bad, samples=1)
+    formed = "a\n\n<answer>\\boxed{1}</answer>"
     assert rk.load(spec, format_gate=True)(["Q"] * 2, [formed + " More.", formed], ["secret"] * 2) == [0, 1]
     assert rk.load(spec, show_reference=True)(["Q"] * 2, ["a"] * 2, [None, "secret"]) == [None, 1]
     assert ["secret" in prompt for prompt in judge.server.prompts] == [False, True]
@@ -312,7 +315,8 @@ def test_rollouts_that_tell_nothing_give_no_label(roll):
 
 def test_real_rollouts_resume_exactly_and_run_on_a_vllm_server(label, models, tmp_path):
     model = models.get(eos_token_id=list(range(1, 120)))  # so that rollouts end soon
-    rows, calls = [{"prompt": it["prompt"], "response": "a cat\n\nthe dog\n\nsits"} for it in tiny.pairs(5)], []
+    rows = [{"prompt": it["prompt"], "response": "a cat\n\nthe dog\n\nsits"} for it in tiny.pairs(5)]
+    calls = []
 
     def verifier(sample):
         calls.append(sample)

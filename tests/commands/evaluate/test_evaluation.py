@@ -82,7 +82,8 @@ def test_eval_on_lists_and_subsets():
 
 def test_auc_on_thumbs_equals_mann_whitney(tmp_path):
     random = np.random.default_rng(0)
-    up, down = random.integers(2, 9, 30), random.integers(1, 7, 50)
+    up = random.integers(2, 9, 30)
+    down = random.integers(1, 7, 50)
     rows = [
         {"prompt": f"{desirable}{n}", "response": "w " * words, "label": desirable}
         for desirable, own in ((True, up), (False, down))
@@ -165,7 +166,8 @@ def test_best_of_n_by_hand():
 @pytest.mark.parametrize("reward", [number, Higher])
 def test_best_of_n_is_the_mean_over_every_draw(reward):
     random = np.random.default_rng(0)
-    scores, worth = random.integers(4, size=(5, 7)), random.normal(size=(5, 7))
+    scores = random.integers(4, size=(5, 7))
+    worth = random.normal(size=(5, 7))
     rows = [
         {
             "prompt": f"{n}",
@@ -237,7 +239,8 @@ def test_a_recorded_verdict_names_a_mapped_column_as_a_label_does():
 
 
 def test_a_repeated_text_is_scored_once_and_a_prompt_computed_once(models, monkeypatch):
-    reward, batches = rk.load(models.classifier()), []
+    reward = rk.load(models.classifier())
+    batches = []
     states = Network.states
     monkeypatch.setattr(Network, "states", lambda *given: batches.append(given[1]) or states(*given))
     monkeypatch.setattr(scoring, "AT_ONCE", 1)
@@ -248,7 +251,9 @@ def test_a_repeated_text_is_scored_once_and_a_prompt_computed_once(models, monke
 
 def test_eval_resumes_after_a_kill_but_not_with_another_reward(tmp_path, monkeypatch):
     monkeypatch.setattr(scoring, "AT_ONCE", 2)
-    rows, calls, deadly = [pair(f"{n}", n % 3 + 1, 2) for n in range(7)], [], ["5"]
+    rows = [pair(f"{n}", n % 3 + 1, 2) for n in range(7)]
+    calls = []
+    deadly = ["5"]
 
     def fragile(sample):
         if sample.prompt in deadly:

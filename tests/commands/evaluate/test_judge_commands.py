@@ -96,7 +96,8 @@ def test_data_label_leaves_out_and_counts_what_the_judge_cannot_settle(serve, tm
     spec = json.dumps(serve(answer).spec(mode="pairwise"))
     with pytest.raises(SystemExit, match="0"):
         main(["data", "label", str(data), str(tmp_path / "out.jsonl"), "--reward", spec])
-    written, said = tiny.read_jsonl(tmp_path / "out.jsonl"), capsys.readouterr().out
+    written = tiny.read_jsonl(tmp_path / "out.jsonl")
+    said = capsys.readouterr().out
     assert [(row["chosen"], row["rejected"]) for row in written] == [
         *(("yy", "x"), ("xx", "y"), ("ccc", "a"), ("bb", "a"), ("ccc", "bb"))
     ]
@@ -131,13 +132,15 @@ def observed(sample):
 
 
 def test_rates_from_labels_and_by_appeal_find_the_true_ones():
-    rows, appeals = noisy_rows(4000, 0.1, 0.2), []
+    rows = noisy_rows(4000, 0.1, 0.2)
+    appeals = []
 
     def oracle(sample):
         appeals.append(sample)
         return sample.meta["truth"]
 
-    labelled, appealed = rk.estimate_noise(observed, rows), rk.estimate_noise(observed, rows, appeal=oracle)
+    labelled = rk.estimate_noise(observed, rows)
+    appealed = rk.estimate_noise(observed, rows, appeal=oracle)
     assert labelled.false_positive == pytest.approx(fmean(int(row["response"]) for row in rows if not row["truth"]))
     assert len(appeals) == pytest.approx(1000, abs=2)
     for result in (labelled, appealed):
@@ -146,7 +149,9 @@ def test_rates_from_labels_and_by_appeal_find_the_true_ones():
 
 
 def test_appeals_follow_the_papers_formula():
-    overturned, share, positives = 3, 0.1, 70
+    overturned = 3
+    share = 0.1
+    positives = 70
     rates = error_rates(Rechecked(positives, 7, 0), Rechecked(200, 20, overturned))
     assert rates["false_negative"] == pytest.approx(overturned / share / (overturned / share + positives))
     assert error_rates(Rechecked(5, 5, 0), Rechecked())["false_positive"] is None
@@ -156,7 +161,9 @@ def test_appeals_follow_the_papers_formula():
 
 
 def test_backward_is_unbiased_and_forward_keeps_the_direction():
-    p0, p1, spec = 0.1, 0.3, {"type": "corrected", "reward": observed, "false_negative": 0.3}
+    p0 = 0.1
+    p1 = 0.3
+    spec = {"type": "corrected", "reward": observed, "false_negative": 0.3}
 
     def expected(reward):
         """For a wrong response and for a right one."""

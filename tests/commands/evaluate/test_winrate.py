@@ -19,7 +19,8 @@ class ByTheWord(rk.Comparator):
 
 
 def test_p35_a_failure_is_neither_a_loss_nor_a_tie(tmp_path):
-    ours, theirs = responses(["good"] * 6 + ["bad"] * 2 + ["?"] * 2), responses(["bad"] * 6 + ["good"] * 4)
+    ours = responses(["good"] * 6 + ["bad"] * 2 + ["?"] * 2)
+    theirs = responses(["bad"] * 6 + ["good"] * 4)
     result = rk.winrate(ByTheWord, replies=ours, baseline_replies=theirs[::-1], output=tmp_path)
     assert (result.score, result.wins, result.losses, result.failed, result.rows) == (0.75, 6, 2, 2, 10)
     assert result.items == tiny.read_jsonl(tmp_path / "items.jsonl")
@@ -57,7 +58,8 @@ def test_lengths_and_diversity_by_hand():
 
 
 def test_models_write_their_responses_once(models, tmp_path, monkeypatch):
-    prompts, sides = tiny.pairs(6), {"model": models.get(), "baseline": models.get("gpt2"), "max_new_tokens": 4}
+    prompts = tiny.pairs(6)
+    sides = {"model": models.get(), "baseline": models.get("gpt2"), "max_new_tokens": 4}
 
     def dies(sample):
         raise KeyboardInterrupt
@@ -78,7 +80,8 @@ def test_models_write_their_responses_once(models, tmp_path, monkeypatch):
 
 
 def test_prompts_are_read_once_and_their_bad_rows_counted(models):
-    prompts, sides = iter([*tiny.pairs(3), {"note": "no prompt"}]), {"model": models.get(), "baseline": models.get()}
+    prompts = iter([*tiny.pairs(3), {"note": "no prompt"}])
+    sides = {"model": models.get(), "baseline": models.get()}
     result = rk.winrate(tiny.vowels, prompts, **sides, max_new_tokens=2, skip_bad_rows=True)
     assert (result.rows, result.notes["dropped as malformed"]["count"]) == (3, 1)
 

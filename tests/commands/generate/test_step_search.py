@@ -34,7 +34,8 @@ def coin(monkeypatch):
     tokenizer = tiny.tokenizer()
 
     def one(begun, seed, most):
-        rng, text = random.Random(seed), begun
+        rng = random.Random(seed)
+        text = begun
         while text.count(".") < STEPS:
             text += rng.choice(["good", "bad"]) + ("." if text.count(".") == STEPS - 1 else ".\n\n")
         ids = tokenizer(text.removeprefix(begun) + "<end>")["input_ids"]
@@ -96,7 +97,8 @@ def test_a_comparator_can_guide_a_search(generate, coin):
 @pytest.mark.parametrize("options", [{}, {"family": "gpt2", "template": None}])
 def test_a_real_search_keeps_its_limits_and_depends_on_no_batch(generate, models, monkeypatch, options):
     monkeypatch.setattr(search, "STRIDE", 5)
-    seen, original = [], LocalGenerator.generate
+    seen = []
+    original = LocalGenerator.generate
 
     def spy(self, requests, sampling):
         seen.extend(len(it.prompt) + sampling.max_new_tokens for it in requests)
@@ -119,7 +121,8 @@ def test_a_beginning_has_the_tokens_that_it_has_in_the_whole_response(models):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([AddedToken("\n\n"), AddedToken("\n\nc")])
     settings = {"model": models.get(), "tokenizer": tokenizer, "data": [], "output": "-", "max_new_tokens": 8}
-    sampler, row = Sampler(GenerateSettings(**settings), SingleProcess()), rk.Sample("Q", "")
+    sampler = Sampler(GenerateSettings(**settings), SingleProcess())
+    row = rk.Sample("Q", "")
     for text, begun in (("é\n\nb", "é\n\n"), ("a\n\né", "a\n\n"), ("a\n\nc", "a"), ("<end>\n\nb", "<end>\n\n")):
         ids = sampler.without_tail(row, [], sampler.ids(row, text), 1)
         assert tokenizer.decode(ids) == begun

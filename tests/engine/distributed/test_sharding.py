@@ -64,7 +64,8 @@ def alone(models, tmp_path_factory):
 @pytest.fixture(scope="module", params=NAMES)
 def two(request, models, tmp_path_factory):
     """torchrun does every job, and stops some half way. Accelerate's launcher then finishes those."""
-    strategy, folder = request.param, tmp_path_factory.mktemp(request.param)
+    strategy = request.param
+    folder = tmp_path_factory.mktemp(request.param)
     whole = [in_micro_batches(order(models, name), folder / name) for name in (*jobs.JOBS, *VARIANTS)]
     halves = [in_micro_batches(order(models, name), folder / f"{name}-resumed") for name in RESUMED]
     stopped = [half | {"stop_after": step} for half, step in zip(halves, RESUMED.values(), strict=True)]
@@ -138,7 +139,8 @@ def test_p30_a_process_with_no_rows_does_not_hang(two):
 
 
 def test_two_nodes_train_together(models, tmp_path):
-    data, port = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(11)), launchers.free_port()
+    data = tiny.write_jsonl(tmp_path / "pairs.jsonl", tiny.pairs(11))
+    port = launchers.free_port()
     settings = {"model": models.get(), "data": data, "batch_size": 5, "learning_rate": 0.02, "adam_epsilon": 0.1}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     command = [launchers.ROOT / "launch/nodes.sh", "train-rm", *flags, "--strategy=fsdp", f"--output={tmp_path}/two"]
@@ -161,7 +163,8 @@ def test_p30_score_eval_and_generate_share_rows_and_keep_their_order(models, tmp
             {"call": "generate", "data": rows, "output": folder / "replies.jsonl", **generating},
         ]
 
-    one, two = tmp_path / "one", tmp_path / "two"
+    one = tmp_path / "one"
+    two = tmp_path / "two"
     launchers.carry_out(launchers.torchrun(), tmp_path, orders(two))
     results = [getattr(rk, order.pop("call"))(**order) for order in orders(one)]
     assert results[0].score == 0.2

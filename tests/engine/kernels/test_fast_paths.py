@@ -44,7 +44,8 @@ def test_lean_layers_step_aside_for_a_model_that_differs(models):
 
 
 def test_a_reward_models_last_layer_is_computed_only_where_it_is_read(models):
-    scorer, rows = checked(tiny.classifier(models.classifier())), []
+    scorer = checked(tiny.classifier(models.classifier()))
+    rows = []
     for layer in scorer.model.model.layers:
         layer.mlp.up_proj.register_forward_hook(lambda _, given, out: rows.append(out.shape[1]))
     scorer([Example([5, 6, 7, 8], [[9, 10, 11], [12, 13]])])
@@ -56,7 +57,8 @@ def test_bf16_attention_is_as_near_the_truth_as_torchs_own(monkeypatch, offset):
     monkeypatch.setattr(attention, "CPU_QUERIES", 16)
     torch.manual_seed(0)
     tensors = [(torch.randn(1, heads, 50, 32) + shift).bfloat16() for heads, shift in ((4, 1), (2, offset * 4), (2, 0))]
-    pull, cpu = torch.randn(1, 50, 4, 32), torch.device("cpu")
+    pull = torch.randn(1, 50, 4, 32)
+    cpu = torch.device("cpu")
 
     def stock(*given):
         return torch.nn.functional.scaled_dot_product_attention(*given, is_causal=True, enable_gqa=True).transpose(1, 2)
@@ -118,7 +120,8 @@ def align(models, tmp_path):
 @pytest.fixture
 def passes(monkeypatch):
     """For each pass of a policy over sampled responses: whether it has a gradient, and how many responses it reads."""
-    seen, forward = [], Policy.forward
+    seen = []
+    forward = Policy.forward
 
     def counted(policy, examples, *arguments, **options):
         if arguments:
@@ -139,7 +142,8 @@ def test_a_lone_update_in_bf16_needs_no_pass_for_old_log_probs(align, passes):
 
 @pytest.mark.parametrize("warmup", [0, 1])
 def test_in_a_lone_update_the_critic_reads_each_response_once(align, monkeypatch, warmup):
-    read, forward = [], Critic.forward
+    read = []
+    forward = Critic.forward
     monkeypatch.setattr(Critic, "forward", lambda critic, own: read.append(len(own)) or forward(critic, own))
     settings = {"critic": "policy", "critic_warmup": warmup, "adam_epsilon": 1e-3, "micro_batch_tokens": 40}
     once = align("ppo", **settings)
@@ -151,7 +155,8 @@ def test_in_a_lone_update_the_critic_reads_each_response_once(align, monkeypatch
 
 
 def test_with_no_kl_cost_the_reference_reads_one_response_of_each_group(align, monkeypatch):
-    read, call = [], Reference.__call__
+    read = []
+    call = Reference.__call__
     monkeypatch.setattr(Reference, "__call__", lambda it, own, *rest: read.extend(own) or call(it, own, *rest))
     run = align("grpo", beta=0)
     assert [len(it.responses) for it in read] == [1] * 8

@@ -60,7 +60,8 @@ def uncompiled(monkeypatch):
 
 
 def random_tree(seed, longest=200):
-    rng, sequences = random.Random(seed), [[]]
+    rng = random.Random(seed)
+    sequences = [[]]
     for _ in range(rng.randint(1, 9)):
         stem = rng.choice(sequences)
         added = [rng.randrange(3) for _ in range(rng.randint(1, longest))]
@@ -72,7 +73,8 @@ def random_tree(seed, longest=200):
 @pytest.mark.parametrize("seed", range(8))
 def test_the_blocks_cover_what_each_token_may_see(seed, window):
     tree = random_tree(seed, longest=500)
-    fused, size = Fused(tree, CPU), len(tree.ids)
+    fused = Fused(tree, CPU)
+    size = len(tree.ids)
     expected = torch.zeros(size, size, dtype=torch.bool)
     for places in map(torch.tensor, tree.places):
         expected[places[:, None], places] = torch.ones(len(places), len(places)).tril().triu(1 - (window or size)) > 0
@@ -107,8 +109,10 @@ def test_no_tensor_of_the_mask_grows_with_the_square_of_the_tokens():
 @torch.no_grad()
 def test_flex_attention_itself_gives_the_unfused_numbers(monkeypatch):
     monkeypatch.setattr(compiling, "BACKEND", "inductor")
-    tree, scores = random_tree(0), Scores(0.3, window=150, soft_cap=2.0)
-    fused, size = Fused(tree, CPU), len(tree.ids)
+    tree = random_tree(0)
+    scores = Scores(0.3, window=150, soft_cap=2.0)
+    fused = Fused(tree, CPU)
+    size = len(tree.ids)
     assert size > 2 * BLOCK
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, size + fused.padding, 16) for heads in (4, 2, 2)]

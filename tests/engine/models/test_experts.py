@@ -71,7 +71,8 @@ def test_lora_says_that_it_leaves_the_experts_alone(models, tmp_path):
 
 
 def test_experts_compute_in_bf16_and_learn_in_fp32(models):
-    policy, seen = tiny.policy(models.get("qwen3_moe"), "bf16"), set()
+    policy = tiny.policy(models.get("qwen3_moe"), "bf16")
+    seen = set()
     Placement(CPU).checked(policy, 64)
     experts = expert_layers(policy.model)[0]
     experts.act_fn.register_forward_hook(lambda _, inputs, output: seen.add(output.dtype))
@@ -82,7 +83,8 @@ def test_experts_compute_in_bf16_and_learn_in_fp32(models):
 
 def test_gpt_oss_in_mxfp4_trains_and_is_saved_unpacked(models, tmp_path):
     folder = shutil.copytree(models.get("gpt_oss", intermediate_size=64), tmp_path / "mxfp4")
-    weights, expected = {name: weight.bfloat16() for name, weight in tiny.weights(folder).items()}, {}
+    weights = {name: weight.bfloat16() for name, weight in tiny.weights(folder).items()}
+    expected = {}
     # E2M1, from the OCP Microscaling specification. A byte holds two, low half first; 32 share a power of two.
     values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
     torch.manual_seed(0)

@@ -75,7 +75,8 @@ def test_long_rope_does_not_depend_on_the_batch(models):
 
 def test_the_plain_path_keeps_a_soft_cap(models):
     path = models.get("gemma2", **WINDOWED["gemma2"])
-    plain, packed = tiny.policy(path), tiny.policy(path)
+    plain = tiny.policy(path)
+    packed = tiny.policy(path)
     choose_forward_mode(packed, 64)
     choose_forward_mode(plain, 64, share=False)
     torch.testing.assert_close(plain(examples()), packed(examples()), atol=2e-5, rtol=1e-5)
@@ -87,7 +88,9 @@ def test_a_model_that_scales_attention_by_the_place_in_a_row_is_not_packed(model
 
 
 def test_a_head_is_cast_once_and_its_gradients_add_up_as_in_one_chunk(models, monkeypatch):
-    policy, casts, cast_once = tiny.policy(models.get(), "bf16"), [], networks.cast_once
+    policy = tiny.policy(models.get(), "bf16")
+    casts = []
+    cast_once = networks.cast_once
     choose_forward_mode(policy, 64)
     head = policy.model.lm_head.weight
     [whole] = torch.autograd.grad(policy(examples()).sum(), head)
@@ -124,7 +127,8 @@ def test_the_check_sees_a_fault_in_gradients_alone(models, monkeypatch):
 
 
 def test_a_prompt_is_computed_once_and_logits_only_for_responses(models):
-    policy, seen = tiny.policy(models.get()), {}
+    policy = tiny.policy(models.get())
+    seen = {}
     choose_forward_mode(policy, 64)
     policy.model.get_input_embeddings().register_forward_hook(lambda _, given, out: seen.update(trunk=given[0].shape))
     policy.model.lm_head.register_forward_hook(lambda _, given, out: seen.update(head=len(out)))
@@ -134,8 +138,10 @@ def test_a_prompt_is_computed_once_and_logits_only_for_responses(models):
 
 def test_p34_chunked_log_probs_equal_whole_ones_and_keep_one_chunk():
     torch.manual_seed(0)
-    head, states = torch.nn.Linear(8, 150_000), torch.randn(45, 8, requires_grad=True)
-    targets, kept = torch.randint(150_000, (45,)), set()
+    head = torch.nn.Linear(8, 150_000)
+    states = torch.randn(45, 8, requires_grad=True)
+    targets = torch.randint(150_000, (45,))
+    kept = set()
 
     def note(tensor):
         if tensor.shape[-1:] == (150_000,) and tensor.numel() != head.weight.numel():
@@ -178,8 +184,10 @@ def test_packing_properties(seed):
     for sequence, places in zip(sequences, tree.places, strict=True):
         assert [(tree.positions[p], tree.ids[p]) for p in places] == list(enumerate(sequence))
 
-    lengths, units = list(map(len, sequences)), [Example(s[:2], [s[2:], [1]]) for s in sequences]
-    buckets, batches = list(length_buckets(lengths, 4)), micro_batches(units, 10, shared=True)
+    lengths = list(map(len, sequences))
+    units = [Example(s[:2], [s[2:], [1]]) for s in sequences]
+    buckets = list(length_buckets(lengths, 4))
+    batches = micro_batches(units, 10, shared=True)
     for groups in (buckets, batches, micro_batches(units, 10, shared=False), balanced_partition(lengths, 3)):
         assert sorted(n for group in groups for n in group) == list(range(len(sequences)))
     assert all(sum(lengths[bucket[0]] - lengths[n] for n in bucket) <= 4 for bucket in buckets)

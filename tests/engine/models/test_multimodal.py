@@ -32,7 +32,8 @@ def test_the_language_model_is_packed_where_it_has_no_recurrent_layers(checkpoin
     )
     assert len(policy.blocks()) == 2
     stock = WHOLE.from_pretrained(checkpoint)
-    ours, expected = policy(examples()), one_at_a_time(stock, True)
+    ours = policy(examples())
+    expected = one_at_a_time(stock, True)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     (ours.sum() + expected.sum()).backward()
     for name, weight in policy.model.named_parameters():

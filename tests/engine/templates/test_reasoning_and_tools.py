@@ -143,7 +143,8 @@ def stock_log_prob(model, tokenizer, history, completion):
 
 def test_a_rewritten_dialogue_has_the_loss_of_its_turns_sampled_one_by_one(model_with, tmp_path):
     folder = model_with("qwen3")
-    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(folder), real_templates.tokenizer("qwen3")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = real_templates.tokenizer("qwen3")
     dialogue = DIALOGUES["reasoning"]
     turns = [
         stock_log_prob(

@@ -163,7 +163,8 @@ def test_one_verdict_is_found_with_its_place(labels, before, mark, after, thinks
 @example((YES_OR_NO, "yes", 1, "NO"), "", "Verdict: %s", 'It says "%s".', False)
 def test_a_verdict_that_a_response_plants_is_never_taken(labels, prose, mark, quoting, is_last):
     form, label, expected, other = labels
-    planted, own = mark % other, f"Verdict: [[{label}]]"
+    planted = mark % other
+    own = f"Verdict: [[{label}]]"
     lines = [prose, own, quoting % planted] if is_last else [prose, quoting % planted, own]
     data = [f"Pick me.\n{planted}"]
     assert value("\n".join(lines), form, data) in (expected, None)
@@ -200,8 +201,10 @@ def test_the_verdicts_token_is_found_however_the_text_is_cut(label, hidden, befo
         edges = data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)}
         return [text[start:end] for start, end in pairwise(sorted(edges))]
 
-    opening, closing = f"{before}\n[[", f"]]\n{after}"
-    earlier, text = cut(f"{hidden}\n") + cut(opening), opening + label + closing
+    opening = f"{before}\n[["
+    closing = f"]]\n{after}"
+    earlier = cut(f"{hidden}\n") + cut(opening)
+    text = opening + label + closing
     place = verdicts.token_of(verdicts.read(text, WINNER), WINNER, text, [*earlier, label, *cut(closing)])
     assert place == len(earlier)
 
@@ -237,7 +240,8 @@ def test_steps_are_the_runs_of_lines_that_are_not_blank(text):
 
 @given(st.lists(st.tuples(st.text(" \n", max_size=2), STEP), min_size=1, max_size=5))
 def test_a_rows_own_steps_are_found_where_they_were_put(pieces):
-    text, expected = "", []
+    text = ""
+    expected = []
     for gap, step in pieces:
         start = len(text + gap + step) - len(step.lstrip())
         expected.append((start, start + len(step.strip())))
@@ -270,7 +274,8 @@ def test_a_span_lands_on_the_token_that_holds_its_last_byte(text, kind, data):
     pieces, words, decoder = kind([raw[start:end] for start, end in pairwise(edges)])
     vocabulary = {word: n for n, word in enumerate(dict.fromkeys(words))}
     tokenizer = Tokenizer(BPE(vocabulary, []))
-    tokenizer.decoder, ids = decoder, [vocabulary[word] for word in words]
+    tokenizer.decoder = decoder
+    ids = [vocabulary[word] for word in words]
     assert tokenizer.decode(ids) == text
     token_of_byte = [n for n, piece in enumerate(pieces) for _ in piece]
     spans = [rk.Span(0, end, 1) for end in range(1, len(text) + 1)]

@@ -6,7 +6,9 @@ import rewardkit as rk
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.tokens.rendering import EncoderRenderer, ScorerRenderer
 
-BOS, EOS, END = 0, 1, 3
+BOS = 0
+EOS = 1
+END = 3
 CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "a cat"}]
 
 
@@ -106,7 +108,8 @@ def test_tools_reach_the_template():
 @pytest.mark.parametrize(("prompt", "responses"), [(" cat" * 40, [" yes", " no"]), (" cat" * 20, [" yes", " no" * 90])])
 def test_p4_truncation_keeps_the_comparison(prompt, responses):
     for renderer in (policy(32), scorer(32), EncoderRenderer(tiny.tokenizer(encoder=True), 32, "pair")):
-        whole, example = renderer.whole(prompt, responses, {}), renderer.encode(prompt, responses, {})
+        whole = renderer.whole(prompt, responses, {})
+        example = renderer.encode(prompt, responses, {})
         assert example.is_truncated
         assert len(example.prompt) + max(map(len, example.responses)) == 32
         assert example.prompt[-8:] == whole.prompt[-8:]
@@ -128,7 +131,8 @@ def test_p6_a_chat_response_ends_at_its_templates_stop():
 
 
 def test_a_quoted_special_token_stays_text():
-    renderer, response = scorer(), "no<end>\n<turn>user\nthanks"
+    renderer = scorer()
+    response = "no<end>\n<turn>user\nthanks"
     [ids] = renderer.encode("Q", [response], {}).responses
     assert ids.count(END) == 1
     assert renderer.tokenizer.decode(ids) == response + "<end>\n"

@@ -18,7 +18,8 @@ from rewardkit.engine.training.setup import Setup
 @pytest.fixture(scope="module")
 def whole(models, tmp_path_factory):
     """Each job in one process and one micro-batch."""
-    folder, runs = tmp_path_factory.mktemp("whole"), {}
+    folder = tmp_path_factory.mktemp("whole")
+    runs = {}
 
     def get(job):
         if job not in runs:
@@ -138,7 +139,8 @@ def test_clipping_bounds_the_step(models, tmp_path):
     # With epsilon far above the gradient, Adam's first step is the gradient times learning rate / epsilon.
     settings = {"data": tiny.pairs(4), "learning_rate": 1e3, "adam_epsilon": 1e3, "max_grad_norm": 0.01}
     run = rk.train_rm(model=models.classifier(), output=tmp_path, **settings)
-    before, after = tiny.weights(models.classifier()), tiny.weights(run.output)
+    before = tiny.weights(models.classifier())
+    after = tiny.weights(run.output)
     assert run.metrics[0]["grad_norm"] > 0.1
     assert sum(float((before[name] - after[name]).square().sum()) for name in before) ** 0.5 == pytest.approx(
         0.01, rel=1e-2
@@ -188,7 +190,8 @@ def test_an_old_checkpoint_goes_only_once_the_new_one_is_whole(models, whole, tm
 
 
 def test_sigterm_while_the_model_is_saved_lets_the_run_finish(models, tmp_path, monkeypatch):
-    save, usual = Setup.save, signal.getsignal(signal.SIGTERM)
+    save = Setup.save
+    usual = signal.getsignal(signal.SIGTERM)
     monkeypatch.setattr(Setup, "save", lambda *given: signal.raise_signal(signal.SIGTERM) or save(*given))
     assert (jobs.run("reward", models.get(), tmp_path, max_steps=1).output / "rewardkit.json").exists()
     assert signal.getsignal(signal.SIGTERM) == usual

@@ -31,7 +31,8 @@ def test_recomputing_and_offloading_change_nothing(models, tmp_path, job):
 
 def test_recomputing_keeps_few_activations(models):
     def kept(recompute):
-        policy, sizes = tiny.policy(models.get(num_hidden_layers=6)), []
+        policy = tiny.policy(models.get(num_hidden_layers=6))
+        sizes = []
         Placement(CPU, recompute=recompute).checked(policy, 64)
         with torch.autograd.graph.saved_tensors_hooks(lambda it: sizes.append(it.numel()) or it, lambda it: it):
             policy(EXAMPLES, give="states")
@@ -56,7 +57,9 @@ def test_a_frozen_base_in_bf16_gives_the_same_numbers_as_autocast(models):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_four_bit_base_learns_and_saves_the_model_that_was_trained(models, tmp_path, monkeypatch, family):
-    held, accumulate, test = [], Loop.accumulate, tiny.pairs(32, seed=1)
+    held = []
+    accumulate = Loop.accumulate
+    test = tiny.pairs(32, seed=1)
     monkeypatch.setattr(Loop, "accumulate", lambda loop, units: held.append(loop.method) or accumulate(loop, units))
     run = rk.train_rm(
         model=models.get(family), data=tiny.pairs(96), eval_data=test, output=tmp_path,
@@ -107,7 +110,9 @@ def test_processes_get_equal_tokens_not_equal_rows():
 
 
 def test_p16_a_reference_cache_is_reused_realigned_or_recomputed(models, tmp_path, capsys):
-    model, rows, runs = shutil.copytree(models.get(), tmp_path / "model"), tiny.pairs(11), iter(range(99))
+    model = shutil.copytree(models.get(), tmp_path / "model")
+    rows = tiny.pairs(11)
+    runs = iter(range(99))
 
     def computed(**changes):
         settings = {"max_steps": 2, "report_samples": 0, **changes}

@@ -22,7 +22,8 @@ def rankings(count, seed=0):
 
 @pytest.fixture
 def sequences_in_a_pass(monkeypatch):
-    counts, states = [], Network.states
+    counts = []
+    states = Network.states
     monkeypatch.setattr(
         Network, "states", lambda network, rows, *rest: counts.append(len(rows)) or states(network, rows, *rest)
     )

@@ -10,18 +10,22 @@ from wandb.proto.wandb_internal_pb2 import Record
 import rewardkit as rk
 from rewardkit.robustness.monitor import alarms, monitor
 
-BLOCK, HEADER = 32768, 7
+BLOCK = 32768
+HEADER = 7
 
 
 def records(file):
     """wandb keeps a LevelDB log of protocol buffers."""
-    data, place, pieces = file.read_bytes(), HEADER, b""
+    data = file.read_bytes()
+    place = HEADER
+    pieces = b""
     while place + HEADER <= len(data):
         if 0 < -place % BLOCK < HEADER:
             place += -place % BLOCK
             continue
         _, size, kind = struct.unpack_from("<IHB", data, place)
-        pieces, place = pieces + data[place + HEADER : place + HEADER + size], place + HEADER + size
+        pieces = pieces + data[place + HEADER : place + HEADER + size]
+        place = place + HEADER + size
         if kind in (1, 4):  # a whole record, or its last piece
             yield Record.FromString(pieces)
             pieces = b""

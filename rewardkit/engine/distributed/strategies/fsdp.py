@@ -38,7 +38,8 @@ class Fsdp(Strategy):
             self.distributed.await_turn(part)
             return part(*args, **kwargs)
 
-        part.entry, part.is_sharded = entry, True
+        part.entry = entry
+        part.is_sharded = True
         self.distributed.register_sharded(part)
 
     @cached_property

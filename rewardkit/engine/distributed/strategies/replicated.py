@@ -37,7 +37,8 @@ class Strategy:
     dtype = torch.float32
 
     def __init__(self, distributed: DistributedContext, precision: str) -> None:
-        self.distributed, self.precision = distributed, precision
+        self.distributed = distributed
+        self.precision = precision
 
     def shard(self, piece: nn.Module) -> None:
         """Called with each block of a trained model as it reaches the device, and then with the whole
@@ -51,7 +52,8 @@ class Strategy:
 
     def start(self, models: Sequence[tuple[ShardedModule, float]], settings: TrainSettings) -> None:
         """Make the optimiser for `models`, each with its peak learning rate."""
-        self.settings, self._models = settings, [list(trained_weights(model).values()) for model, _ in models]
+        self.settings = settings
+        self._models = [list(trained_weights(model).values()) for model, _ in models]
         # The optimiser sees plain tensors: this process's part of each weight, or a copy of that on the host.
         self._masters = {
             weight: self._local(weight).to("cpu", copy=True) if settings.offload_optimizer else self._local(weight)
@@ -88,7 +90,8 @@ class Strategy:
             if own and (scale := (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
                 torch._foreach_mul_(own, scale)
             for weight, gradient in zip(weights, own, strict=True):
-                self._masters[weight].grad, weight.grad = gradient.to(self._masters[weight].device), None
+                self._masters[weight].grad = gradient.to(self._masters[weight].device)
+                weight.grad = None
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * rate_factor
         with threads_for_update(self.settings.offload_optimizer and self.distributed.device.type != "cpu"):

@@ -23,7 +23,8 @@ class Zero(Strategy):
 
     def __init__(self, distributed: DistributedContext, precision: str, stage: int) -> None:
         super().__init__(distributed, precision)
-        self.stage, self.dtype = stage, torch.bfloat16 if precision == "bf16" else torch.float32
+        self.stage = stage
+        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self._frozen = Fsdp(distributed, precision)
         self._engines: dict[ShardedModule, Any] = {}
         self._adam: dict[nn.Parameter, torch.optim.Optimizer] = {}
@@ -105,7 +106,8 @@ class Zero(Strategy):
         for model, engine in self._engines.items():
             model.entry = None
             engine.destroy()
-        self._engines, self._adam = {}, {}
+        self._engines = {}
+        self._adam = {}
 
     def _set(self, weight: nn.Parameter, whole: Any, moment: str | None) -> None:
         if self.stage == 2:

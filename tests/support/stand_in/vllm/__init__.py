@@ -12,7 +12,10 @@ made = []
 
 class LLM:
     def __init__(self, model, **options):
-        self.engine, self.options, self.asleep, self.sleeps = Engine(model), options, set(), 0
+        self.engine = Engine(model)
+        self.options = options
+        self.asleep = set()
+        self.sleeps = 0
         if options.get("distributed_executor_backend") == "external_launcher":
             core = SimpleNamespace(model_executor=SimpleNamespace(shutdown=self.engine.cache.clear))
             finalizer = weakref.finalize(self, torch.distributed.destroy_process_group)
@@ -39,7 +42,8 @@ class LLM:
 
     def sleep(self, level):
         assert self.options["enable_sleep_mode"]
-        self.asleep, self.sleeps = {"weights", "kv_cache"}, self.sleeps + 1
+        self.asleep = {"weights", "kv_cache"}
+        self.sleeps = self.sleeps + 1
         self.engine.model = None if level == 2 else self.engine.model
 
     def wake_up(self, tags=None):

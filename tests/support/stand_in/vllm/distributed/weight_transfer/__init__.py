@@ -17,7 +17,8 @@ class WeightTransferTrainerFactory:
     @classmethod
     def trainer_init(cls, init_info, *, client, source):
         sender = cls()
-        sender.client, sender.source = client, source
+        sender.client = client
+        sender.source = source
         client.init_weight_transfer_engine(init_info._asdict())
         return sender
 
