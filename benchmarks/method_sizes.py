@@ -4,7 +4,7 @@ import inspect
 
 from rewardkit.alignment import constrained, offline_objectives
 from rewardkit.alignment.algorithms import ALGORITHMS
-from rewardkit.core.loading.functions import import_object
+from rewardkit.core.loading.imports import import_object
 
 ALSO = {"cgpo": (constrained.Crpg, constrained.Codpo, constrained.Crraft, constrained.Judged, constrained.Passing)}
 ALSO |= {name: (getattr(offline_objectives, name.replace("-", "_")),) for name in ("kto", "pro", "a-lol")}

@@ -10,7 +10,7 @@ import click
 
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
-from rewardkit.core.loading.functions import import_ours
+from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.loading.specs import SPEC_TYPES
 
 OPENING = """# Reference

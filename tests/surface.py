@@ -9,7 +9,7 @@ import click
 
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
-from rewardkit.core.loading.functions import import_ours
+from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.loading.specs import SPEC_TYPES, reward_builder
 from rewardkit.serving.app import Service
 from rewardkit.serving.settings import ServeSettings

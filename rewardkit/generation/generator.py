@@ -30,7 +30,7 @@ class Request:
     content: Content = ""  # the prompt before rendering, for an endpoint that applies its own template
     tools: Any = None
     schema: Any = None  # a JSON schema, for an endpoint to enforce
-    first: int = 0  # on a server, the number of the first response, where a group is asked for in parts
+    first: int = 0  # the number of the first response, where a group is asked for in parts
     template_kwargs: Mapping[str, Any] | None = None  # the row's, for whatever renders `content`
 
     def seeds(self) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.functions import import_ours
+from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.loading.specs import Builder, Origin, Spec
 from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.settings import PathText, describe

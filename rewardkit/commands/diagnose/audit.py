@@ -13,7 +13,7 @@ from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import seen_by
 from rewardkit.core.console import collected_warnings, progress
 from rewardkit.core.errors import AuditError, InputError, ScoringError, explaining_out_of_memory
-from rewardkit.core.loading.functions import import_object
+from rewardkit.core.loading.imports import import_object
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Groups, score_groups
 from rewardkit.core.storage.files import write_json, write_text

@@ -9,7 +9,7 @@ from rewardkit.commands.results import Run
 from rewardkit.commands.train.publishing import published
 from rewardkit.commands.train.training import run_training
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.functions import import_ours
+from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.settings import suggestion
 from rewardkit.core.storage import output_lock
 from rewardkit.judges.calls.counting import CallCount

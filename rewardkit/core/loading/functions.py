@@ -1,13 +1,8 @@
 """A user's Python function as a reward."""
 
-import importlib
-import importlib.util
 import inspect
-import os
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -92,45 +87,3 @@ def as_reward(value: Any) -> Reward:
     if not callable(value):
         raise InputError(f"{value!r:.60} is neither a function nor a Reward")
     return FunctionReward(value)
-
-
-def import_ours(entry: str) -> Any:
-    """From `module:name`. The working folder is not searched: it may be a stranger's model folder."""
-    module, _, name = entry.partition(":")
-    return getattr(importlib.import_module(module), name)
-
-
-def is_python_file(name: str) -> bool:
-    return name.lower().endswith(".py")
-
-
-def import_object(source: str, name: str) -> Any:
-    """`name` from a user's Python file or module."""
-    try:
-        module = _import_file(Path(source)) if is_python_file(source) else _import_module(source)
-    except Exception as error:
-        raise InputError(f"cannot import {source} ({first_line(error)}). Mend it, or check the path.") from error
-    if not hasattr(module, name):
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{source} has no {name!r}. It has: {', '.join(defined) or 'no functions'}.")
-    return getattr(module, name)
-
-
-def _import_module(name: str) -> Any:
-    # An installed command, unlike `python`, does not look in the working folder.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> Any:
-    path = path.resolve()
-    loader = SourceFileLoader(f"_rewardkit_user_{digest(str(path)):x}", str(path))
-    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    # Compiled afresh: cached bytecode misses an edit that keeps the file's size and second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module

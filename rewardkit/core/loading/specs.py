@@ -17,8 +17,9 @@ from pydantic import Field
 
 from rewardkit.core.combinators import ByTask, Sum, gate
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.functions import as_reward, import_object, import_ours, is_python_file
+from rewardkit.core.loading.functions import as_reward
 from rewardkit.core.loading.hub import local_folder
+from rewardkit.core.loading.imports import import_object, import_ours, is_python_file
 from rewardkit.core.loading.unloaded import Unloaded, left_out
 from rewardkit.core.reward import Reward
 from rewardkit.core.settings import Settings, describe, suggestion

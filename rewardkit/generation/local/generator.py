@@ -74,9 +74,7 @@ class LocalGenerator(Generator):
         """The host waits for the device once for each token: to learn what was drawn."""
         decoder = self.start([request.prompt for request in requests])
         device = decoder.logits.device
-        shapes = ((request.seed, (request.count, sampling.max_new_tokens)) for request in requests)
-        draws = torch.from_numpy(np.concatenate([np.random.default_rng(seed).random(size) for seed, size in shapes]))
-        draws = draws.to(device)
+        draws = torch.from_numpy(np.concatenate([_uniform_draws(request, sampling) for request in requests])).to(device)
         stops = torch.tensor(list(self.stop_ids), dtype=torch.long, device=device)
         completions = [Completion() for _ in range(len(draws))]
         # For each row in the batch, its completion, or None if that is finished.
@@ -102,6 +100,12 @@ class LocalGenerator(Generator):
             decoder.step(tokens)
         ended = [replace(completion, finished=completion.ids[-1] in self.stop_ids) for completion in completions]
         return regroup(ended, [range(request.count) for request in requests])
+
+
+def _uniform_draws(request: Request, sampling: Sampling) -> np.ndarray:
+    """(responses, tokens). A response gets the same numbers however its group is split into requests."""
+    shape = (request.first + request.count, sampling.max_new_tokens)
+    return np.random.default_rng(request.seed).random(shape)[request.first :]
 
 
 def _draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
