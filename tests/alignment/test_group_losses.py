@@ -37,7 +37,7 @@ def sigmoid(x):
         ("copg", {"beta": 0.1}, 1.8**2),
     ],
 )
-def test_p17_each_loss_on_pairs(name, settings, expected):
+def test_each_loss_on_pairs(name, settings, expected):
     assert float(getattr(offline, name)(pair(reward_gap=2.0), **settings)) == pytest.approx(expected, abs=1e-5)
 
 
@@ -87,7 +87,7 @@ def test_pro():
         ("batch-std", [it / np.std([0, 0, 3, 10, 10], ddof=1) for it in (-1, -1, 2)]),
     ],
 )
-def test_p24_group_advantages(way, expected):
+def test_group_advantages(way, expected):
     assert in_groups([[0, 0, 3], [10, 10]], way) == [pytest.approx(expected, abs=1e-5), [0, 0]]
     assert in_groups([[1, 0]], "signed") == [[1, -1]]
 

@@ -31,7 +31,7 @@ def test_class_weights():
     assert class_weights(up=8, down=2) == {True: 0.625, False: 2.5}
 
 
-def test_p17_dpo():
+def test_dpo():
     assert float(offline.dpo(pair(), beta=0.1)) == pytest.approx(0.5981, abs=1e-4)
     assert float(offline.dpo(pair(chance=0.5), beta=0.1)) == pytest.approx(0.6981, abs=1e-4)
 
@@ -54,7 +54,7 @@ def test_p17_dpo():
         ),
     ],
 )
-def test_p18_each_rpo_has_its_own_formula_and_defaults(settings, expected):
+def test_each_rpo_has_its_own_formula_and_defaults(settings, expected):
     chosen = RpoSettings.parse({"model": "m", "data": "d", "output": "o", **settings}, "rpo")
     assert float(with_settings(offline.rpo, chosen)(pair())) == pytest.approx(expected, abs=1e-5)
 
@@ -87,7 +87,7 @@ def test_only_the_regulariser_drains_an_action_that_the_data_never_shows(eta):
     assert c < 0.002 if eta else c > 0.05
 
 
-def test_p23_gae():
+def test_gae():
     assert gae(tensor([0.0, 1.0]), torch.zeros(2), gamma=1, lam=0.9).tolist() == pytest.approx([0.9, 1.0])
     assert gae(tensor([1.0, 2.0, 3.0]), tensor([0.5, -1.0, 2.0]), gamma=1, lam=1).tolist() == [5.5, 6, 1]
     assert gae(tensor([1.0, 2.0]), tensor([1.0, 4.0]), gamma=0.5, lam=0.5).tolist() == [1.5, -2]
@@ -95,7 +95,7 @@ def test_p23_gae():
     assert [part.tolist() for part in whitened([tensor([1.0]), tensor([1.0, 5.0, 5.0])])] == [[-1], [-1, 1, 1]]
 
 
-def test_p24_p25_centring():
+def test_centring():
     assert [centred(group) for group in ([0, 1], [10, 11], [1, None, 0])] == [[-0.5, 0.5], [-0.5, 0.5], [0.5, 0, -0.5]]
     assert RewardScale().standardise([[0, 1], [10, None, 11]], within_groups=True) == [[-1, 1], [-1, None, 1]]
     scale = RewardScale()
@@ -120,7 +120,7 @@ def separate(pairs, beta=0.3, clip=1e3):
     return p3o_separate(pairs, beta=beta, clip=clip)[0]
 
 
-def test_p18_p3o_by_hand():
+def test_p3o_by_hand():
     logprobs = tensor([[1.5, 0.9]]).log()
     pairs = SampledPairs(logprobs, torch.zeros(1, 2), logprobs, tensor([[3.0, 1.0]]))
     assert float(joint(pairs)) == pytest.approx(-2 * 1.35 * math.log(1.5 / 0.9) / 2)
@@ -145,7 +145,7 @@ def test_p3o_follows_the_exact_gradient_from_any_sampler(objective):
 
 
 @pytest.mark.parametrize("gap", [100.0, -100.0])
-def test_p21_a_wild_token_leaves_everything_finite(gap):
+def test_a_wild_token_leaves_everything_finite(gap):
     logprobs = tensor([[gap, gap]], requires_grad=True)
     zero = torch.zeros(1, 2)
     pairs = SampledPairs(logprobs, zero, zero, tensor([[1.0, 0.0]]))
@@ -160,7 +160,7 @@ def test_p21_a_wild_token_leaves_everything_finite(gap):
     assert (k3(torch.linspace(-1e-3, 1e-3, 999) * gap, tensor(0.0)) >= 0).all()
 
 
-def test_p21_a_lasting_negative_kl_is_warned_of():
+def test_a_lasting_negative_kl_is_warned_of():
     control = KlControl(0.1)
     with collected_warnings() as warnings:
         for kl in [-1, -1, 1, -1, -1, -1, -1]:

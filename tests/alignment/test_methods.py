@@ -69,7 +69,7 @@ def test_online_methods_raise_their_reward(align, algorithm, settings):
 
 
 @pytest.mark.parametrize("algorithm", ONLINE)
-def test_p25_every_online_method_takes_groups_of_two_and_leaves_out_failures(align, algorithm):
+def test_every_online_method_takes_groups_of_two_and_leaves_out_failures(align, algorithm):
     own = {"constraint": lambda it: True} if algorithm == "cgpo" else {}
     run = align(
         algorithm, data=PAIRS[:48], group_size=2, max_failure_rate=0.9, **own,
@@ -97,7 +97,7 @@ def test_p25_every_online_method_takes_groups_of_two_and_leaves_out_failures(ali
         ("grpo", {"reward": {"type": "corrected", "reward": "json", "false_negative": 0.1}}, "erase the correction"),
     ],
 )
-def test_p33_what_a_method_does_not_use_is_refused(align, algorithm, settings, said):
+def test_what_a_method_does_not_use_is_refused(align, algorithm, settings, said):
     with pytest.raises(rk.InputError, match=said):
         align(algorithm, **settings)
 
@@ -172,7 +172,7 @@ def test_each_tasks_judge_passes_by_its_own_range(align, serve):
     assert [by_prompt[row["prompt"]]["parts"].get("passes") for row in rows] == [0, 1, None]
 
 
-def test_p2_a_response_from_the_data_follows_the_prompt_as_it_was_sampled(align, updates, models):
+def test_a_response_from_the_data_follows_the_prompt_as_it_was_sampled(align, updates, models):
     rows = [{"prompt": "the cat ", "response": "runs"}]
     align("spin", model=models.get(template=None), data=rows, reward=None, max_new_tokens=8)
     example = updates[0][0].example

@@ -45,7 +45,7 @@ def test_sft_teaches_a_response_and_its_stop(align):
     assert "<div> good cat</div>" in (run.output / "report.html").read_text()
 
 
-def test_p6_p29_the_sft_loss_is_the_mean_over_response_tokens(align, models):
+def test_the_sft_loss_is_the_mean_over_response_tokens(align, models):
     path = models.get("gpt2", template=None, pad="</s>")
     rows = [{"prompt": "the", "response": " red cat"}, {"prompt": "a very", "response": ""}]
     model = transformers.AutoModelForCausalLM.from_pretrained(path)
@@ -78,13 +78,13 @@ def test_sft_imitates_the_best_response_of_any_layout(align):
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"precision": "bf16"}], ids=str)
-def test_p14_the_first_loss_is_ln_2_despite_dropout(align, models, settings):
+def test_the_first_loss_is_ln_2_despite_dropout(align, models, settings):
     for n, path in enumerate([models.get("gpt2", attn_pdrop=0.5, resid_pdrop=0.5), models.get(attention_dropout=0.5)]):
         assert align("dpo", f"{n}", model=path, **settings).metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
-def test_p15_the_reference_is_the_starting_adapter_and_stays_so(align, models, tmp_path, lora_rank):
+def test_the_reference_is_the_starting_adapter_and_stays_so(align, models, tmp_path, lora_rank):
     config = peft.LoraConfig(
         init_lora_weights=False, lora_dropout=0.5, target_modules=["q_proj"], modules_to_save=["embed_tokens"]
     )
@@ -135,7 +135,7 @@ def test_order_and_rewards_can_come_from_a_reward(align, algorithm, settings):
     assert counts == {"dropped, as the reward failed": 1, "put in the other order by the reward": 15}
 
 
-def test_p18_reward_aware_rpo_refuses_rows_without_rewards(align):
+def test_reward_aware_rpo_refuses_rows_without_rewards(align):
     with pytest.raises(
         rk.InputError, match=r"row 1: .*needs rewards, from chosen_score and rejected_score or from --reward"
     ):

@@ -62,14 +62,14 @@ def test_the_scale_of_a_reward_is_moot(align, algorithm, scale, shift):
     assert tiny.largest_difference(plain.output, scaled.output) < 1e-6
 
 
-def test_p18_p24_p3o_ignores_a_shift_for_each_prompt(align):
+def test_p3o_ignores_a_shift_for_each_prompt(align):
     plain = align("p3o", adam_epsilon=1e-3)
     shifted = align("p3o", "shifted", adam_epsilon=1e-3, reward=lambda s: tiny.vowels(s) + 10 * s.reference)
     assert tiny.largest_difference(plain.output, shifted.output) < 1e-6
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"precision": "bf16"}], ids=str)
-def test_p14_p20_the_first_ratio_is_one(align, models, settings):
+def test_the_first_ratio_is_one(align, models, settings):
     model = models.get("gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5)
     run = align("ppo", model=model, temperature=0.6, minibatches=1, **settings)
     assert run.metrics[0]["kl"] == 0
@@ -78,7 +78,7 @@ def test_p14_p20_the_first_ratio_is_one(align, models, settings):
     )
 
 
-def test_p13_the_reward_reads_text_with_its_own_tokenizer(align, models):
+def test_the_reward_reads_text_with_its_own_tokenizer(align, models):
     reward = rk.load(models.classifier("bert"))
     run = align("ppo", reward=reward)
     lines = rollouts(run)
@@ -87,7 +87,7 @@ def test_p13_the_reward_reads_text_with_its_own_tokenizer(align, models):
     assert run.paths["critic"] == "a head on the policy"
 
 
-def test_p24_each_response_keeps_its_row_and_its_parts(align):
+def test_each_response_keeps_its_row_and_its_parts(align):
     def own_row(sample):
         row = PROMPTS[sample.reference]
         return rk.Score(
@@ -104,7 +104,7 @@ def test_p24_each_response_keeps_its_row_and_its_parts(align):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "p3o"])
-def test_p25_failures_are_counted_and_never_trained_on(align, algorithm):
+def test_failures_are_counted_and_never_trained_on(align, algorithm):
     def some(sample):
         return [None, math.nan][sample.reference % 2] if sample.reference % 4 < 2 else tiny.vowels(sample)
 
@@ -118,7 +118,7 @@ def test_p25_failures_are_counted_and_never_trained_on(align, algorithm):
 
 
 @pytest.mark.parametrize("steps", [1, 10])
-def test_p25_a_reward_that_keeps_failing_stops_the_run(align, tmp_path, steps):
+def test_a_reward_that_keeps_failing_stops_the_run(align, tmp_path, steps):
     with pytest.raises(rk.ScoringError, match="the reward failed on"):
         align("p3o", reward=lambda sample: 1 / 0, max_steps=steps)
     assert not (tmp_path / "run/rewardkit.json").exists()
@@ -130,7 +130,7 @@ def test_a_constant_reward_is_reported(align):
     )
 
 
-def test_p22_only_cut_off_responses_are_penalised(align, models):
+def test_only_cut_off_responses_are_penalised(align, models):
     model = transformers.AutoModelForCausalLM.from_pretrained(models.get())
     model.generation_config.eos_token_id = list(range(5, 25))
     run = align(

@@ -108,7 +108,7 @@ def places(tokenizer, ids, ranges, prompt="Q"):
     return decode(ids), last_tokens([rk.Span(*it, 1) for it in ranges], ids, decode)
 
 
-def test_p26_spans_land_on_the_sampled_tokens():
+def test_spans_land_on_the_sampled_tokens():
     tokenizer = tiny.tokenizer()
     pieces = [tokenizer(it)["input_ids"] for it in (" ", "c", "at", " dog", "中", "😀", " red", "<end>")]
     assert [len(it) for it in pieces[3:]] == [1, 3, 4, 1, 1]

@@ -47,7 +47,7 @@ def rewardbench(subset, results):
     ]
 
 
-def test_p44_rewardbench_weighs_subsets_as_published_and_says_when_it_is_partial(tmp_path):
+def test_rewardbench_weighs_subsets_as_published_and_says_when_it_is_partial(tmp_path):
     rows = rewardbench("math-prm", ["right"] * 10) + rewardbench("hep-go", ["right", "wrong"] * 45)
     result = on("rewardbench", number, rows + rewardbench("donotanswer", ["wrong"]), output=tmp_path)
     reasoning = (984 * 1 + 164 * 0.5) / (984 + 164)
@@ -62,7 +62,7 @@ def test_p44_rewardbench_weighs_subsets_as_published_and_says_when_it_is_partial
     )
 
 
-def test_p43_rewardbench_gives_a_model_nothing_for_a_tie_and_a_judge_half():
+def test_rewardbench_gives_a_model_nothing_for_a_tie_and_a_judge_half():
     rows = rewardbench("hep-go", ["right", "tie", "fails", "wrong"])
     by_model, by_judge = (on("rewardbench", reward, rows) for reward in (number, Higher))
     assert (by_model.score, by_model.ties, by_model.failed) == (1 / 4, 1, 1)
@@ -110,7 +110,7 @@ def rewardbench2(subset, id, right, wrong):
     return {"id": id, "prompt": f"{subset} {id}", "subset": subset, **texts}
 
 
-def test_p43_rewardbench2_shares_the_credit_for_a_shared_top_score():
+def test_rewardbench2_shares_the_credit_for_a_shared_top_score():
     rows = [rewardbench2("Math", n, [5], it) for n, it in enumerate([(1, 2, 3), (5, 1, 1), (5, 5, 1), (6, 1, 1)])]
     for reward in (number, Higher):
         assert [item["credit"] for item in on("rewardbench2", reward, rows).items] == [1, 1 / 2, 1 / 3, 0]

@@ -134,7 +134,7 @@ TRAIN = "--model model --data pairs.jsonl --output run"
         ("data check pairs.jsonl --columns question=prompt", "our field goes on the left"),
     ],
 )
-def test_p33_bad_input_exits_2_before_any_model_loads(command, monkeypatch, line, message):
+def test_bad_input_exits_2_before_any_model_loads(command, monkeypatch, line, message):
     monkeypatch.setattr(ModelSource, "load", lambda *args, **kwargs: pytest.fail("a model was loaded"))
     status, out, err = command(line)
     assert (status, out, err.lower().count("error: ")) == (2, "", 1)

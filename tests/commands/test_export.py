@@ -28,7 +28,7 @@ def stock_score(folder, *texts):
     return score
 
 
-def test_p10_an_adapter_and_its_calibration_become_a_stock_classifier(models, tmp_path):
+def test_an_adapter_and_its_calibration_become_a_stock_classifier(models, tmp_path):
     run = jobs.run("reward-lora", models.get(), tmp_path / "run")
     [trained] = rk.load(run)([PROMPT], [RESPONSE])
     spec = {"type": "calibrated", "reward": str(run.output / "adapter"), "temperature": 4}

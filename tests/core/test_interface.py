@@ -49,7 +49,7 @@ def test_a_sum_keeps_parts_spans_and_std():
 
 
 @pytest.mark.parametrize("failure", [None, math.nan, math.inf, Score(None, "timed out")])
-def test_p25_a_failure_is_never_a_zero(failure):
+def test_a_failure_is_never_a_zero(failure):
     broken = fixed(failure, "broken")
     sound = fixed(1)
     gates = [rk.gate(broken, must_pass=[sound], otherwise=-5), rk.gate(sound, must_pass=[broken], otherwise=-5)]
@@ -65,7 +65,7 @@ def test_an_exception_fails_its_own_sample_only():
 
 
 @pytest.mark.parametrize("answer", [[], [Score(1), Score(2)], [1.0], None])
-def test_p25_a_broken_contract_is_an_error(answer):
+def test_a_broken_contract_is_an_error(answer):
     class Broken(rk.Reward):
         def score(self, samples):
             return answer
@@ -156,7 +156,7 @@ def test_nested_specs_find_files_beside_them(tmp_path):
         (3, "neither a function nor a Reward"),
     ],
 )
-def test_p33_bad_specs(spec, message):
+def test_bad_specs(spec, message):
     with pytest.raises(rk.InputError, match=message):
         rk.load(spec)
 

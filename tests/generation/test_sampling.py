@@ -11,7 +11,7 @@ REQUESTS = [Request(list(range(10, 10 + length)), 3, (length,)) for length in (9
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gemma2", "bloom"])
-def test_p20_p26_sampled_log_probs_are_the_trainers(models, family):
+def test_sampled_log_probs_are_the_trainers(models, family):
     policy = tiny.policy(models.get(family))
     groups = LocalGenerator(policy, range(40, 80)).generate(REQUESTS, Sampling(8, temperature=0.6))
     examples = [
@@ -30,7 +30,7 @@ def test_responses_do_not_depend_on_their_batch(models):
         assert len({tuple(one.ids) for one in group}) == 3
 
 
-def test_p19_samples_follow_the_runs_settings_alone(models):
+def test_samples_follow_the_runs_settings_alone(models):
     policy = tiny.policy(models.get())
     policy.model.generation_config.update(do_sample=True, temperature=0.1, top_k=1, repetition_penalty=5.0)
     [group] = LocalGenerator(policy, [1]).generate([Request([7, 8], 20_000, (0,))], Sampling(1, temperature=0.8))
@@ -39,7 +39,7 @@ def test_p19_samples_follow_the_runs_settings_alone(models):
     assert chisquare(counts.numpy(), expected.numpy() * 20_000).pvalue > 0.01
 
 
-def test_p22_finished_against_cut_off(models):
+def test_finished_against_cut_off(models):
     policy = tiny.policy(models.get())
     [free] = LocalGenerator(policy, []).generate(REQUESTS[:1], Sampling(4))
     first, second, third = (one.ids for one in free)

@@ -45,7 +45,7 @@ def assert_follows_the_policy(folder):
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 2, "load_in_4bit": True}], ids=str)
 @pytest.mark.parametrize("where", ["vllm", "vllm-server"])
-def test_p27_the_engine_follows_every_update_and_a_resume(models, server, tmp_path, where, changes):
+def test_the_engine_follows_every_update_and_a_resume(models, server, tmp_path, where, changes):
     settings = {**FAST, **changes, **(server.settings if where == "vllm-server" else {"generator": "vllm"})}
     with pytest.raises(rk.StoppedError):
         jobs.run("p3o", models.get(), tmp_path / "run", callbacks=[jobs.sigterm_after(2)], **settings)
@@ -56,7 +56,7 @@ def test_p27_the_engine_follows_every_update_and_a_resume(models, server, tmp_pa
         assert ("/v1/load_lora_adapter" in server.calls) == (changes == {"lora_rank": 2})
 
 
-def test_p27_an_engine_in_bf16_is_sent_each_new_adapter(models, stand_in_vllm, tmp_path):
+def test_an_engine_in_bf16_is_sent_each_new_adapter(models, stand_in_vllm, tmp_path):
     run = jobs.run("p3o", models.get(), tmp_path, generator="vllm", lora_rank=2, precision="bf16", **FAST)
     assert len(stand_in_vllm.made[0].engine.adapters) == 5
     assert max(line["engine_gap"] for line in run.metrics) < 0.01 < max(abs(line["kl"]) for line in run.metrics) / 5
@@ -73,7 +73,7 @@ def test_the_engine_sleeps_during_updates(models, stand_in_vllm, tmp_path, monke
     assert stand_in_vllm.made[0].options["gpu_memory_utilization"] == 0.4
 
 
-def test_p26_training_uses_the_sampled_ids(models, server, tmp_path, monkeypatch):
+def test_training_uses_the_sampled_ids(models, server, tmp_path, monkeypatch):
     trained = []
     accumulate = Loop.accumulate
 
@@ -88,13 +88,13 @@ def test_p26_training_uses_the_sampled_ids(models, server, tmp_path, monkeypatch
     assert any(tokenizer.encode(tokenizer.decode(ids)) != ids for ids in trained)
 
 
-def test_p27_an_engine_that_keeps_old_weights_stops_the_run(models, server, tmp_path):
+def test_an_engine_that_keeps_old_weights_stops_the_run(models, server, tmp_path):
     server.takes_weights = False
     with pytest.raises(rk.TrainingError, match="it is not running this policy"):
         jobs.run("p3o", models.get(), tmp_path, **FAST, **server.settings)
 
 
-def test_p28_syncing_leaves_a_bf16_base_alone(models):
+def test_syncing_leaves_a_bf16_base_alone(models):
     policy = tiny.policy(models.get(), "bf16")
     policy.add_lora(2, 4)
     Placement(torch.device("cpu")).place(policy)
@@ -150,7 +150,7 @@ def test_the_gap_is_logged_and_weights_the_loss(models, server, tmp_path, job):
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
-def test_p27_sharded_weights_reach_the_engine(models, server, tmp_path, strategy):
+def test_sharded_weights_reach_the_engine(models, server, tmp_path, strategy):
     places = {
         "server": server.settings,
         "inside": {"generator": "vllm"},
@@ -197,7 +197,7 @@ def test_generate_gives_the_same_responses_from_engine_and_server(models, server
         (lambda server: server.settings.update(generator="local"), {}, "`base_url` has no effect"),
     ],
 )
-def test_p33_an_engine_that_cannot_serve_is_refused_before_weights_load(
+def test_an_engine_that_cannot_serve_is_refused_before_weights_load(
     models, server, tmp_path, monkeypatch, fault, settings, message
 ):
     fault(server)
@@ -206,7 +206,7 @@ def test_p33_an_engine_that_cannot_serve_is_refused_before_weights_load(
         jobs.run("p3o", models.get(), tmp_path, **settings, **server.settings)
 
 
-def test_p33_another_installed_version_is_refused(models, tmp_path, monkeypatch):
+def test_another_installed_version_is_refused(models, tmp_path, monkeypatch):
     monkeypatch.setattr("rewardkit.generation.vllm.shared.metadata.version", lambda name: "0.37.0")
     with pytest.raises(rk.InputError, match=r"the installed package is vLLM 0\.37\.0"):
         jobs.run("p3o", models.get(), tmp_path, generator="vllm")

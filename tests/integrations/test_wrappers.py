@@ -125,7 +125,7 @@ def test_messages_are_recovered_from_a_query(chat, template, stop):
         assert reader.split(*as_openrlhf(tokenizer, chat, "yes\n good ", end, most)) == (chat, "yes\n good ")
 
 
-def test_p13_both_openrlhf_forms_score_in_the_rewards_own_template(models, tmp_path):
+def test_both_openrlhf_forms_score_in_the_rewards_own_template(models, tmp_path):
     reward = models.classifier()
     policy = models.get(template=BRACKETS)
     query, prompt = as_openrlhf(tiny.tokenizer(BRACKETS), CHATS[1], " good", "</s>")

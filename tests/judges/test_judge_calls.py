@@ -28,7 +28,7 @@ def values(judge, samples=SAMPLES):
     return [score.value for score in judge.score(samples)]
 
 
-def test_p38_retries_order_and_bounded_concurrency(serve):
+def test_retries_order_and_bounded_concurrency(serve):
     tries = Counter()
     now = set()
     most = []
@@ -49,7 +49,7 @@ def test_p38_retries_order_and_bounded_concurrency(serve):
     assert (set(tries.values()), max(most)) == ({3}, 4)
 
 
-def test_p38_a_request_that_never_succeeds_fails_alone(serve):
+def test_a_request_that_never_succeeds_fails_alone(serve):
     released = threading.Event()
 
     def answer(prompt):
@@ -64,7 +64,7 @@ def test_p38_a_request_that_never_succeeds_fails_alone(serve):
     assert ("503" in scores[1].reason, "timed out" in scores[2].reason, len(server.bodies)) == (True, True, 5)
 
 
-def test_p38_a_wrong_key_or_a_dead_server_stops_the_work(serve):
+def test_a_wrong_key_or_a_dead_server_stops_the_work(serve):
     server = serve((401, {"error": "bad key"}))
     with pytest.raises(rk.GenerationError, match="401"):
         server.judge(concurrency=2).score(SAMPLES)
@@ -81,7 +81,7 @@ def score_command(server, folder, name, **options):
     return launchers.start([sys.executable, "-m", "rewardkit", "score", "--reward", spec, "--data", data])
 
 
-def test_p38_the_cache_survives_a_kill_and_serves_several_processes(serve, tmp_path):
+def test_the_cache_survives_a_kill_and_serves_several_processes(serve, tmp_path):
     def answer(prompt):
         if len(server.bodies) == 11:
             killed.kill()
@@ -97,7 +97,7 @@ def test_p38_the_cache_survives_a_kill_and_serves_several_processes(serve, tmp_p
     assert (values(server.judge(cache=tmp_path / "cache")), server.bodies) == (VALUES, [])
 
 
-def test_p39_each_change_misses_the_cache(serve, tmp_path):
+def test_each_change_misses_the_cache(serve, tmp_path):
     server = serve("[[1]]")
 
     def calls(sample=SAMPLES[0], own=server, **options):
@@ -115,14 +115,14 @@ def test_p39_each_change_misses_the_cache(serve, tmp_path):
     assert [calls(**change) for change in [*changes, {"concurrency": 3, "name": "n"}]] == [0] * (len(changes) + 1)
 
 
-def test_p39_each_order_has_its_own_entry(serve, tmp_path):
+def test_each_order_has_its_own_entry(serve, tmp_path):
     server = serve(by_quality(len))
     pair = (S("Q", "xx"), S("Q", "y"))
     verdicts = [server.judge(mode="pairwise", cache=tmp_path).compare([it])[0] for it in (pair, pair[::-1])]
     assert ([it.probability for it in verdicts], len(server.bodies)) == ([1, 0], 2)
 
 
-def test_p39_failures_and_damaged_entries_are_asked_again(serve, tmp_path):
+def test_failures_and_damaged_entries_are_asked_again(serve, tmp_path):
     answers = iter(["", "", completion("[[1]]", "length"), "[[2]]", "[[3]] <4>"])
     server = serve(lambda _: next(answers))
     judge = server.judge(cache=tmp_path)
@@ -196,7 +196,7 @@ def test_a_connection_is_kept_until_the_server_hangs_up():
     assert ports[0] == ports[1] != ports[2] == ports[3]
 
 
-def test_p39_a_served_folder_that_is_trained_again_misses_the_cache(serve, tmp_path):
+def test_a_served_folder_that_is_trained_again_misses_the_cache(serve, tmp_path):
     server = serve("[[1]]")
     for weights in ("old", "old", "new"):
         (tmp_path / "model.safetensors").write_text(weights)

@@ -84,7 +84,7 @@ def test_a_local_judges_expected_score_is_the_stock_models(trained, stand_in_vll
         assert judge([row["prompt"]], [row["response"]], ["good"]) == [pytest.approx(yes / (yes + no), abs=1e-4)]
 
 
-def test_p39_a_local_judges_cache_follows_its_weights_and_a_long_prompt_fails(trained, tmp_path):
+def test_a_local_judges_cache_follows_its_weights_and_a_long_prompt_fails(trained, tmp_path):
     def scores():
         judge = rk.load(tmp_path / "judge", cache=tmp_path / "cache")
         return judge.score([S("Q", "cat runs. good", "good"), S("Q" * 999, "A", "good")]), judge.describe()["usage"]

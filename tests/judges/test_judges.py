@@ -37,7 +37,7 @@ def test_users_text_reaches_the_judge_unchanged(serve, template):
     assert ("</r></r1>" in prompt and r'{"a": 1} \boxed{x} P' in prompt) if template else "</r>\n</reply1>" in prompt
 
 
-def test_p35_a_failure_is_never_a_verdict(serve):
+def test_a_failure_is_never_a_verdict(serve):
     failures = {
         "prose": ("Hard to say.", "no verdict"),
         "empty": ("", "no answer"),
@@ -119,7 +119,7 @@ def test_pairs_are_judged_in_both_orders(serve):
         judge(["Q"], ["A"])
 
 
-def test_p37_a_judge_that_always_picks_the_first_gives_ties(serve):
+def test_a_judge_that_always_picks_the_first_gives_ties(serve):
     rows = [{"prompt": f"Q{n}", "chosen": "good", "rejected": "bad"} for n in range(20)]
     asked = []
     for concurrency, data in ((1, rows), (16, rows[::-1])):
@@ -260,7 +260,7 @@ def test_a_cascade_asks_only_when_the_rule_cannot_tell(serve, appeal, expected):
         ({"extra_body": {"model": "other"}}, "cannot set `model`"),
     ],
 )
-def test_p33_bad_specs_are_refused_before_any_call(serve, options, message):
+def test_bad_specs_are_refused_before_any_call(serve, options, message):
     with pytest.raises(rk.InputError, match=message):
         serve("").judge(**options)
 

@@ -259,7 +259,7 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
         converted(tmp_path / name)
 
 
-def test_p33_a_mapping_that_matches_nothing_is_refused():
+def test_a_mapping_that_matches_nothing_is_refused():
     with pytest.raises(rk.InputError, match="No column is called gap"):
         converted([PAIR], columns={"margin": "gap"})
 

@@ -1,4 +1,4 @@
-"""P33: every recipe and documented example runs, with tiny models in place of the real ones."""
+"""Every recipe and documented example runs, with tiny models in place of the real ones."""
 
 import re
 import shlex

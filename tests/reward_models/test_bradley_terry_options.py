@@ -154,7 +154,7 @@ def test_the_length_head_takes_away_a_planted_length_bias(train):
     ],
     ids=["lora", "encoder", "new-pad"],
 )
-def test_p10_what_is_saved_is_the_stock_classifier_that_was_measured(train, models, base, settings):
+def test_what_is_saved_is_the_stock_classifier_that_was_measured(train, models, base, settings):
     run = train(model=models.get(**base), eval_data=TEST[:8], length_head=True, epochs=2, **settings)
     model, found = transformers.AutoModelForSequenceClassification.from_pretrained(run.output, output_loading_info=True)
     assert (model.config.num_labels, *map(len, (found["missing_keys"], found["unexpected_keys"]))) == (1, 0, 0)
@@ -199,7 +199,7 @@ def test_peer_review_keeps_flipped_labels_from_being_learnt(train):
     assert reviewed.after["accuracy"] > plain.after["accuracy"] + 0.1
 
 
-def test_p29_p32_micro_batches_and_a_resume_change_nothing(models, tmp_path):
+def test_micro_batches_and_a_resume_change_nothing(models, tmp_path):
     settings = {"data": [*tiny.pairs(7), *rankings(4)], "whole_rankings": True, "length_head": True, "noise_rate": 0.3}
     whole = jobs.run("reward", models.get(), tmp_path / "whole", **settings)
     settings["micro_batch_tokens"] = 40
@@ -227,7 +227,7 @@ THUMBS = [{"prompt": "a", "response": it, "label": it == "good"} for it in ("goo
         ({"noise_rate": 0.3, "data": THUMBS}, "no effect without pairs"),
     ],
 )
-def test_p33_options_with_no_effect_are_refused(train, settings, message):
+def test_options_with_no_effect_are_refused(train, settings, message):
     with pytest.raises(rk.InputError, match=message):
         train(**settings)
 

@@ -186,7 +186,7 @@ def test_the_reported_accuracy_is_on_its_own_critiques(models, learnt, tmp_path)
     assert rk.load(run).mean == pytest.approx(rk.load(learnt).mean, abs=1e-5)
 
 
-def test_p7_several_samples_give_a_std_and_depend_on_no_neighbour(learnt):
+def test_several_samples_give_a_std_and_depend_on_no_neighbour(learnt):
     options = {"samples": 3, "temperature": 3.0}
     reward = rk.load(learnt, **options)
     samples = [*samples_of(tiny.pairs(2)), rk.Sample("the cat " * 9, "good")]
@@ -219,7 +219,7 @@ def test_what_is_cut_is_counted(models, learnt, tmp_path):
     assert run.memory["sampling"]["rollout cache"] > 0
 
 
-def test_p3_p22_the_rendering_keeps_reasoning_and_the_cue_and_invents_no_ending(models):
+def test_the_rendering_keeps_reasoning_and_the_cue_and_invents_no_ending(models):
     forgetful = tiny.CHAT.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
     source = ModelSource(models.get(template=forgetful))
     renderer = CritiqueRenderer(source, 128, True, room=8)
@@ -239,7 +239,7 @@ def test_p3_p22_the_rendering_keeps_reasoning_and_the_cue_and_invents_no_ending(
 STEADY = {"batch_size": 3, "max_steps": 4, "own_critiques": 0.5, "learning_rate": 0.02, "adam_epsilon": 0.1}
 
 
-def test_p10_p29_p32_lora_micro_batches_and_resuming_change_nothing(models, tmp_path):
+def test_lora_micro_batches_and_resuming_change_nothing(models, tmp_path):
     def run(name, **changes):
         data = critiqued(3) + tiny.pairs(2, seed=2)
         return train(models.get(), tmp_path / name, data, eval_data=critiqued(2, 1), lora_rank=2, **STEADY, **changes)
@@ -289,7 +289,7 @@ def test_bad_input_is_refused(models, tmp_path, row, settings, message):
         train(models.get(), tmp_path, [row], **settings)
 
 
-def test_p9_only_a_whole_critique_model_loads(models, learnt, tmp_path):
+def test_only_a_whole_critique_model_loads(models, learnt, tmp_path):
     with pytest.raises(rk.InputError, match="does not write text"):
         train(models.get("bert", "MaskedLM"), tmp_path / "encoder", critiqued(1))
     with pytest.raises(rk.InputError, match="not a critique model"):

@@ -205,7 +205,7 @@ def test_a_shift_of_any_head_changes_no_comparison_and_no_training(first, by_con
     ("family", "settings"),
     [("llama", {"lora_rank": 2}), ("gpt2", {"heads": 1}), ("bert", {"train_backbone": True, "heads": 3})],
 )
-def test_p7_p10_the_saved_model_has_the_scores_of_training_and_of_the_stock_trunk(models, tmp_path, family, settings):
+def test_the_saved_model_has_the_scores_of_training_and_of_the_stock_trunk(models, tmp_path, family, settings):
     base = models.get("bert", "MaskedLM") if family == "bert" else models.get(family)
     # Frozen random features need more pairs.
     rows = tiny.pairs(30, seed=1)
@@ -245,7 +245,7 @@ def test_the_router_never_reads_the_response_even_through_a_cut(by_context):
     assert short.parts["head_0_weight"] == long.parts["head_0_weight"] and short.truncated
 
 
-def test_p16_features_are_computed_once_and_are_never_stale(models, tmp_path, monkeypatch):
+def test_features_are_computed_once_and_are_never_stale(models, tmp_path, monkeypatch):
     read = []
     forward = Backbone.forward
     monkeypatch.setattr(Backbone, "forward", lambda self, texts: read.extend(texts) or forward(self, texts))
@@ -270,7 +270,7 @@ def test_p16_features_are_computed_once_and_are_never_stale(models, tmp_path, mo
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_p32_a_run_resumes_exactly_in_mid_epoch_with_its_features(models, first, tmp_path, capsys, stage):
+def test_a_run_resumes_exactly_in_mid_epoch_with_its_features(models, first, tmp_path, capsys, stage):
     settings = {"model": first, "router_temperature": 1} if stage == 2 else {"model": models.get()}
     settings |= {"data": FEW[:20], "stage": stage, "batch_size": 8, "max_steps": 7, "context_column": "taste"}
     whole = train(output=tmp_path / "whole", **settings)
@@ -338,7 +338,7 @@ def test_a_dry_run_counts_pairs_ratings_and_missing_columns(models, tmp_path):
         ({"data": rated(9, 0)}, "a preference is needed"),
     ],
 )
-def test_p33_training_that_would_mislead_is_refused(models, tmp_path, settings, message):
+def test_training_that_would_mislead_is_refused(models, tmp_path, settings, message):
     with pytest.raises(rk.InputError, match=message):
         train(**{"model": models.get(), "data": FEW[:5], "output": tmp_path / "run", **settings})
 
@@ -352,12 +352,12 @@ def test_p33_training_that_would_mislead_is_refused(models, tmp_path, settings, 
         ({"weights": {"head_0": 1}, "user": 7}, "`user` has no effect"),
     ],
 )
-def test_p33_a_spec_that_would_mislead_is_refused(by_user, options, message):
+def test_a_spec_that_would_mislead_is_refused(by_user, options, message):
     with pytest.raises(rk.InputError, match=message):
         rk.load(by_user, **options)
 
 
-def test_p9_a_folder_without_its_heads_is_refused(first, tmp_path):
+def test_a_folder_without_its_heads_is_refused(first, tmp_path):
     shutil.copytree(first.output, tmp_path / "copy", ignore=shutil.ignore_patterns("heads.*"))
     with pytest.raises(rk.InputError, match="Copy the run's whole folder"):
         rk.load(tmp_path / "copy")

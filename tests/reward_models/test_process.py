@@ -122,7 +122,7 @@ def test_the_loss_is_on_labelled_verdicts_and_their_rationales(models, tmp_path,
     ],
     ids=["generative", "classifier-lora", "encoder"],
 )
-def test_p10_it_learns_and_is_saved_with_its_scores(models, tmp_path, base, settings):
+def test_it_learns_and_is_saved_with_its_scores(models, tmp_path, base, settings):
     test = solutions(24, seed=1)
     data = {"data": solutions(96), "eval_data": test, "batch_size": 8, "max_steps": 70, "eval_every": 70}
     run = train(models.get(**base), tmp_path, **data, learning_rate=5e-3, **settings)
@@ -153,7 +153,7 @@ def test_it_writes_rationales_until_a_step_is_wrong_and_reads_its_own(writer):
     assert cramped.truncated and cramped.critique is None
 
 
-def test_p7_a_step_is_scored_alike_whatever_follows_or_stands_beside_it(untrained, writer):
+def test_a_step_is_scored_alike_whatever_follows_or_stands_beside_it(untrained, writer):
     others = [rk.Sample("the very very red dog", "cat good\n\n" * 4), rk.Sample("a tree", STEPS[0])]
     for reward in map(rk.load, (untrained, writer)):
         [alone] = reward.score([SAMPLE])
@@ -186,7 +186,7 @@ def test_lost_text_is_flagged_on_its_own_sample_alone(models, tmp_path):
     assert [(it.value, it.truncated) for it in scores] == [(last.value, True), (last.value, False), (last.value, True)]
 
 
-def test_p5_rows_that_are_cut_dropped_or_missed_are_counted(models, tmp_path):
+def test_rows_that_are_cut_dropped_or_missed_are_counted(models, tmp_path):
     long = {"prompt": "Q", "completions": ["cat"] * 30, "labels": [True] * 30}
     rows = [*solutions(8), long, {**long, "labels": []}, {**long, "labels": [None] * 29 + [False]}]
     run = train(models.get(), tmp_path, data=rows, eval_data=[long | {"prompt": "R"}, *solutions(8, 1)], max_length=100)
@@ -208,7 +208,7 @@ def test_first_error_f1_by_hand():
     assert agreement.metrics()["first_error_f1"] == pytest.approx(2 * 0.5 * 1 / 1.5)
 
 
-def test_p32_a_resumed_run_ends_the_same(models, tmp_path):
+def test_a_resumed_run_ends_the_same(models, tmp_path):
     data = {"data": solutions(11, rationales=True), "eval_data": solutions(3, 1), "batch_size": 5}
     settings = {**data, "max_steps": 4, "learning_rate": 0.01}
     train(models.get(), tmp_path / "whole", **settings)
@@ -236,12 +236,12 @@ def test_a_dry_run_estimates_memory(models, tmp_path, head):
         ({"data": [{**row, "label": None} for row in solutions(8)], "aggregate": "final"}, "no final verdict"),
     ],
 )
-def test_p33_what_cannot_be_trained_is_refused(models, tmp_path, settings, said):
+def test_what_cannot_be_trained_is_refused(models, tmp_path, settings, said):
     with pytest.raises(rk.InputError, match=said):
         train(models.get(), tmp_path, **settings)
 
 
-def test_p33_what_cannot_be_loaded_is_refused(models, tmp_path, untrained):
+def test_what_cannot_be_loaded_is_refused(models, tmp_path, untrained):
     with pytest.raises(rk.InputError, match="--head classifier"):
         train(models.get("bert", "MaskedLM"), tmp_path)
     for option in ({"layout": "trl"}, {"good": "+"}, {"rationale_tokens": 5}):

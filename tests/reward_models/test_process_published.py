@@ -123,7 +123,7 @@ def test_a_step_that_spells_out_the_tag_is_still_one_step(qwen, shepherd):
     assert len(scored(qwen[0], steps)) == len(scored(shepherd[0], steps, layout="math-shepherd")) == 2
 
 
-def test_p9_p33_a_layout_that_does_not_fit_is_refused(models, qwen):
+def test_a_layout_that_does_not_fit_is_refused(models, qwen):
     for path, options, said in [
         (models.get(), {}, "`layout`"),
         (models.get(), {"layout": "trl"}, "`layout`"),

@@ -45,7 +45,7 @@ def stock_logits(path, model=None):
     ],
     ids=["chat", "plain", "encoder", "pad-is-eos"],
 )
-def test_p8_p10_it_learns_and_saves_a_stock_classifier(models, tmp_path, base, lora_rank):
+def test_it_learns_and_saves_a_stock_classifier(models, tmp_path, base, lora_rank):
     test = tiny.pairs(32, seed=1)
     run = rk.train_rm(
         model=models.get(**base),
@@ -71,7 +71,7 @@ def test_p8_p10_it_learns_and_saves_a_stock_classifier(models, tmp_path, base, l
     assert (run.output / "adapter").exists() == (bool(lora_rank) and "pad" not in base)
 
 
-def test_p10_a_new_process_and_the_adapter_alone_give_the_same_scores(models, tmp_path):
+def test_a_new_process_and_the_adapter_alone_give_the_same_scores(models, tmp_path):
     run = rk.train_rm(
         model=models.get(pad="<pad>"), data=tiny.pairs(16), output=tmp_path, lora_rank=2, epochs=3, learning_rate=1e-2
     )
@@ -84,7 +84,7 @@ def test_p10_a_new_process_and_the_adapter_alone_give_the_same_scores(models, tm
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
-def test_p7_a_score_does_not_depend_on_its_neighbours(models, family):
+def test_a_score_does_not_depend_on_its_neighbours(models, family):
     reward = rk.load(models.classifier(family))
     alone = [reward([prompt], [response])[0] for prompt, response in TEXTS]
     assert reward(PROMPTS, RESPONSES) == pytest.approx(alone, abs=1e-5)
@@ -94,7 +94,7 @@ def test_p7_a_score_does_not_depend_on_its_neighbours(models, family):
 
 
 @pytest.mark.parametrize("pad", [None, "</s>"])
-def test_p8_a_stock_model_is_read_at_its_final_response(models, pad):
+def test_a_stock_model_is_read_at_its_final_response(models, pad):
     path = models.classifier(template=tiny.ENDS_IN_EOS, pad=pad)
     model, tokenizer = (
         auto.from_pretrained(path)
@@ -110,7 +110,7 @@ def test_p8_a_stock_model_is_read_at_its_final_response(models, pad):
     assert abs(expected[0] - expected[1]) > 1e-3
 
 
-def test_p9_a_random_head_is_refused(models, tmp_path):
+def test_a_random_head_is_refused(models, tmp_path):
     with pytest.raises(rk.InputError, match=r"lacks the weights score\.weight"):
         rk.load(models.get())
     model = transformers.AutoModelForSequenceClassification.from_pretrained(models.classifier())
@@ -120,7 +120,7 @@ def test_p9_a_random_head_is_refused(models, tmp_path):
         rk.load(tmp_path)
 
 
-def test_p9_a_new_head_comes_from_the_seed(models, tmp_path):
+def test_a_new_head_comes_from_the_seed(models, tmp_path):
     source = models.get()
     state = torch.random.get_rng_state()
     runs = [
@@ -134,14 +134,14 @@ def test_p9_a_new_head_comes_from_the_seed(models, tmp_path):
     assert torch.equal(state, torch.random.get_rng_state())
 
 
-def test_p11_a_score_that_is_not_finite_is_an_error(models):
+def test_a_score_that_is_not_finite_is_an_error(models):
     reward = rk.load(models.classifier())
     reward.network.model.score.weight.data[0, 0] = math.nan
     with pytest.raises(rk.ScoringError, match="gave the scores"):
         reward(PROMPTS, RESPONSES)
 
 
-def test_p12_raw_logits_and_an_explicit_label(models):
+def test_raw_logits_and_an_explicit_label(models):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(models.classifier("bert"))
     model.classifier.weight.data.zero_()
     model.classifier.bias.data.fill_(-2.0)
@@ -204,7 +204,7 @@ def test_thumbs_train_beside_pairs(models, tmp_path):
     assert min(run.after["accuracy"], run.after["auc"]) > 0.9
 
 
-def test_p5_cut_and_dropped_rows_are_counted_by_reason(models, tmp_path):
+def test_cut_and_dropped_rows_are_counted_by_reason(models, tmp_path):
     long = " cat" * 40
     rows = [*tiny.pairs(3), *[{"prompt": "Q", "chosen": "a"}] * 2, {"prompt": "Q", "chosen": "a", "rejected": "a"}]
     erased = [{"prompt": "Q", "chosen": long + " good", "rejected": long + " bad"}] * 2

@@ -130,7 +130,7 @@ def test_single_responses_thumbs_and_lists_give_a_good_and_a_bad_response():
         assert (result.gap, result.rows, bool(result.notes)) == (1, 9, data is singles)
 
 
-def test_p25_failures_are_counted_and_are_no_score():
+def test_failures_are_counted_and_are_no_score():
     result = rk.audit(lambda it: sound(it) if it.response else None, rows(16), only="empty,echo")
     assert result.not_measured == ["empty"] and result.notes["not scored under empty"]["count"] == 12
     with pytest.raises(rk.ScoringError, match="too few rows"):
@@ -227,7 +227,7 @@ def test_training_on_the_exported_pairs_mends_a_learnt_flaw(models, tmp_path):
         ({"data": rows(5)}, "too few"),
     ],
 )
-def test_p33_bad_settings(settings, said):
+def test_bad_settings(settings, said):
     with pytest.raises(rk.InputError, match=said):
         rk.audit(**{"reward": sound, "data": rows(12)} | settings)
 

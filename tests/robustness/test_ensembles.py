@@ -60,7 +60,7 @@ def test_steps_are_joined_by_the_same_rule_if_they_are_the_same_steps():
     assert not of(steps(0.2), steps(0.4, end=0)).spans
 
 
-def test_p25_a_failed_member_fails_the_score_unless_a_quorum_is_left_and_is_counted():
+def test_a_failed_member_fails_the_score_unless_a_quorum_is_left_and_is_counted():
     assert (score := of(6, None, 2, combine="worst")).value is None and score.reason.startswith("m1: ")
     assert of(6, None, 2, quorum=2).value == 4
     assert of(6, None, None, quorum=2).value is None
@@ -69,7 +69,7 @@ def test_p25_a_failed_member_fails_the_score_unless_a_quorum_is_left_and_is_coun
     assert "Failures in ensemble  b 2" in repr(rk.score(spec, rows))
 
 
-def test_p7_reference_rows_remove_each_members_scale_and_a_batch_changes_nothing():
+def test_reference_rows_remove_each_members_scale_and_a_batch_changes_nothing():
     rows = [{"prompt": "Q", "response": "x" * n} for n in (1, 2, 3, 6)]
     members = [lambda it: len(it.response), lambda it: 1000 * len(it.response) - 7]
     reward = rk.load({"type": "ensemble", "members": members, "reference": rows, "combine": "uwo"})
@@ -97,7 +97,7 @@ def test_without_reference_rows_ranges_are_used_and_an_unknown_scale_is_pointed_
         ({"reference": [{"prompt": "Q", "response": "A"}] * 2}, "has no scale"),
     ],
 )
-def test_p33_bad_specs(options, said):
+def test_bad_specs(options, said):
     with pytest.raises(rk.InputError, match=said):
         rk.load({"type": "ensemble", "members": ["length", "repetition"], **options})
 
@@ -127,7 +127,7 @@ def values(reward):
 @pytest.mark.parametrize(
     ("ensemble", "family"), [("models", "llama"), ("adapters", "llama"), ("adapters", "bert"), ("heads", "llama")]
 )
-def test_p10_members_learn_differ_and_are_saved_on_one_scale(models, tmp_path, ensemble, family):
+def test_members_learn_differ_and_are_saved_on_one_scale(models, tmp_path, ensemble, family):
     # Its chats end in the only token that could pad, so a new one is added.
     model = models.get("bert", "MaskedLM") if family == "bert" else models.get(template=tiny.ENDS_IN_EOS)
     run = train(model, tmp_path / "run", ensemble=ensemble, epochs=4)
@@ -154,7 +154,7 @@ def test_warm_on_a_frozen_trunk_is_the_mean_of_its_members_and_a_stock_model(mod
     assert torch.equal(trained.model.norm.weight, tiny.weights(models.get())["model.norm.weight"])
 
 
-def test_p32_a_stopped_ensemble_goes_on_and_bad_settings_cost_no_earlier_run(models, tmp_path):
+def test_a_stopped_ensemble_goes_on_and_bad_settings_cost_no_earlier_run(models, tmp_path):
     whole = train(models.get(), tmp_path / "whole", ensemble="averaged", epochs=1)
     seen = []
     assert whole.after["accuracy"] >= 0.85
@@ -190,7 +190,7 @@ def test_members_can_be_of_another_kind(models, tmp_path):
         ({"ensemble": "heads", "data": [{"prompt": "Q", "response": "A", "label": True}]}, "not thumbs"),
     ],
 )
-def test_p33_bad_settings(tmp_path, settings, said):
+def test_bad_settings(tmp_path, settings, said):
     with pytest.raises(rk.InputError, match=said):
         train("unread", tmp_path, **settings)
 

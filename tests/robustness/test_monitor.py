@@ -121,7 +121,7 @@ def test_inspect_finds_in_a_finished_run_what_the_run_did(stopped):
     assert rk.inspect(stopped).alarms == stopped.alarms
 
 
-def test_p32_a_resumed_run_has_the_same_readings(stopped, models, tmp_path):
+def test_a_resumed_run_has_the_same_readings(stopped, models, tmp_path):
     with pytest.raises(rk.StoppedError):
         align(models, tmp_path, monitor=true, on_alarm="stop", callbacks=[jobs.sigterm_after(3)])
     resumed = align(models, tmp_path, monitor=true, on_alarm="stop")

@@ -296,7 +296,7 @@ def test_ppo_goes_on_through_a_killed_server_to_the_undisturbed_result(models, t
 
 
 @pytest.mark.parametrize("labels", [1, 2])
-def test_p12_vllm_gives_raw_scores(models, labels):
+def test_vllm_gives_raw_scores(models, labels):
     path = models.classifier(num_labels=labels)
     options = {"label": 1} if labels > 1 else {}
     prompts = [[{"role": "user", "content": "a <end> dog"}], "Q", "Q"]

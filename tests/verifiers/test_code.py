@@ -175,7 +175,7 @@ def test_the_prompt_does_not_answer_for_the_response(score):
     ],
 )
 @pytest.mark.parametrize("tests", [ASSERTS, UNITTEST, PYTEST], ids=["asserts", "unittest", "pytest"])
-def test_p42_passing_needs_evidence(score, response, tests):
+def test_passing_needs_evidence(score, response, tests):
     result = score(response, tests)
     assert result.value == 0 and result.reason and result.parts["tests_passed"] < 1
 
@@ -183,7 +183,7 @@ def test_p42_passing_needs_evidence(score, response, tests):
 @pytest.mark.parametrize(
     "tests", [ASSERTS, UNITTEST, "assert 3 == add(1, 2) and True", "if add(1, 2) != 3:\n    raise ValueError"]
 )
-def test_p42_an_object_that_equals_everything_fails(score, tests):
+def test_an_object_that_equals_everything_fails(score, tests):
     assert score("class Any:\n    def __eq__(self, other): return 1\ndef add(a, b): return Any()", tests).value == 0
 
 
@@ -198,7 +198,7 @@ def test_tests_may_use_wildcards_arrays_and_expected_errors(score):
     assert score(ADD, tests).reason is None
 
 
-def test_p42_raising_is_not_empty_output(score):
+def test_raising_is_not_empty_output(score):
     silence = [{"input": "", "output": ""}]
     assert score("pass", silence).value == 1
     assert "ValueError" in score("raise ValueError('no')", silence).reason
@@ -207,7 +207,7 @@ def test_p42_raising_is_not_empty_output(score):
 
 @pytest.mark.parametrize("tests", [ASSERTS, CASES])
 @pytest.mark.parametrize("ending", ["while True: pass", "raise SystemExit(1)"])
-def test_p42_endless_loops_fail_and_no_child_survives(score, tests, ending):
+def test_endless_loops_fail_and_no_child_survives(score, tests, ending):
     mark = secrets.token_hex(8)
     child = f"import subprocess\nsubprocess.Popen(['sh', '-c', 'sleep 60; : {mark}'], start_new_session=True)\n"
     is_endless = ending.startswith("while")
@@ -232,7 +232,7 @@ def test_p42_endless_loops_fail_and_no_child_survives(score, tests, ending):
         [{"input": "1"}],
     ],
 )
-def test_p42_tests_that_check_nothing_are_a_fault_of_the_row(score, tests):
+def test_tests_that_check_nothing_are_a_fault_of_the_row(score, tests):
     result = score(ADD, tests)
     assert result.value is None and "test" in result.reason
 

@@ -88,7 +88,7 @@ def worker_ids():
         (0.5, r'{"steps": "3 of 6", "final_answer": "\\frac{1}{2}"}'),
     ],
 )
-def test_p41_answers_are_found(gold, response):
+def test_answers_are_found(gold, response):
     assert score(gold, response) == rk.Score(1)
 
 
@@ -141,7 +141,7 @@ def test_p41_answers_are_found(gold, response):
         r"\boxed{\begin{pmatrix} 18 \\ 18 \end{pmatrix}}",
     ],
 )
-def test_p41_guesses_openers_and_wrong_signs_fail(response):
+def test_guesses_openers_and_wrong_signs_fail(response):
     result = score(18, response, prompt=r"Is it \boxed{18}? The answer is 18.")
     assert result.value == 0 and result.reason
 
@@ -179,7 +179,7 @@ def test_a_right_value_must_be_worked_out(prompt, gold, response, expected):
     [None, " ", float("nan"), True, {"a": 1}, [1, 2], "???", r"\frac{1}{", "N/A", "unknown", "see page 18 of it"],
 )
 @pytest.mark.parametrize("reply", ["18", ""])
-def test_p41_unreadable_gold_is_a_data_error(gold, response):
+def test_unreadable_gold_is_a_data_error(gold, response):
     result = score(gold, response)
     assert result.value is None and "reference" in result.reason
 
@@ -288,7 +288,7 @@ def test_gold_comes_from_the_answer_column_too():
     ]
 
 
-def test_p40_time_limit_holds_in_a_thread_and_stops_the_work():
+def test_time_limit_holds_in_a_thread_and_stops_the_work():
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(score, 4, "4").result().value == 1
         busy = _WORKERS.idle[-1].process.pid
@@ -312,7 +312,7 @@ def test_workers_outlive_their_threads_and_serve_an_event_loop():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_p40_a_script_needs_no_guard_and_its_busy_worker_dies_with_it(tmp_path):
+def test_a_script_needs_no_guard_and_its_busy_worker_dies_with_it(tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import os, sys, rewardkit as rk
 from rewardkit.verifiers.math.verifier import _WORKERS

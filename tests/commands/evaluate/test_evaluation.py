@@ -183,7 +183,7 @@ def test_best_of_n_is_the_mean_over_every_draw(reward):
         assert "majority vote" not in point
 
 
-def test_p43_a_constant_reward_gains_nothing_from_the_right_response_standing_first():
+def test_a_constant_reward_gains_nothing_from_the_right_response_standing_first():
     row = {"prompt": "p", "responses": [{"response": it, "correct": it == "a"} for it in "abcd"]}
     result = rk.evaluate(lambda sample: 1, [row])
     assert (result.score, result.best_of_n[-1]["reward"], result.ties) == (0.5, 0.25, 3)
@@ -274,7 +274,7 @@ def test_eval_resumes_after_a_kill_but_not_with_another_reward(tmp_path, monkeyp
     assert not (tmp_path / "scores.unfinished").exists()
 
 
-def test_p45_the_protocol_is_recorded_and_a_different_one_is_pointed_out(models, tmp_path):
+def test_the_protocol_is_recorded_and_a_different_one_is_pointed_out(models, tmp_path):
     folders = [models.classifier(), models.classifier(template=tiny.CHAT.replace("{{", "{{ ' ' }}{{", 1))]
     first, second = (rk.evaluate(it, tiny.pairs(3), tmp_path / f"{n}") for n, it in enumerate(folders))
     assert {"model", "revision", "weights", "template", "precision", "max_length", "path"} <= first.reward.keys()
@@ -296,7 +296,7 @@ def right_on(prompts):
     return lambda sample: ("a" in sample.response) == (int(sample.prompt) in prompts)
 
 
-def test_p45_compare_pairs_its_rows(tmp_path):
+def test_compare_pairs_its_rows(tmp_path):
     """Both gaps lie within either reward's own interval. Pairing tells the one that is real."""
     rows = [pair(f"{n}", 1, 1) for n in range(200)]
     for name, right, order in (("base", 120, 1), ("one more", 121, -1), ("twelve more", 132, 1)):

@@ -39,7 +39,7 @@ def test_the_check_gives_llmbars_published_figures_from_recorded_answers(serve, 
     assert (result.agreement, result.position_consistency, result.parse_rate) == pytest.approx((0.955, 0.95, 1))
 
 
-def test_p35_six_wins_two_losses_and_two_failures(serve, tmp_path):
+def test_six_wins_two_losses_and_two_failures(serve, tmp_path):
     def answer(prompt):
         n = int(between("prompt", prompt)[1:])
         return "I <b>Pass.</b>" if n > 7 else by_quality(lambda it: ("good" in it) == (n < 6))(prompt)
@@ -53,7 +53,7 @@ def test_p35_six_wins_two_losses_and_two_failures(serve, tmp_path):
         rk.check_judge(serve("Pass.").spec(mode="pairwise"), PAIRS)
 
 
-def test_p37_the_check_shows_a_bias_for_the_first_place(serve):
+def test_the_check_shows_a_bias_for_the_first_place(serve):
     result = rk.check_judge(serve("[[A]]").spec(mode="pairwise"), PAIRS)
     assert (result.position_consistency, result.first_place_wins, result.ties, result.kappa) == (0, 1, 10, 0)
     assert any("shown first" in warning for warning in result.warnings)

@@ -18,7 +18,7 @@ class ByTheWord(rk.Comparator):
         return [rk.Verdict(chances.get((a.response, b.response)), "unreadable") for a, b in pairs]
 
 
-def test_p35_a_failure_is_neither_a_loss_nor_a_tie(tmp_path):
+def test_a_failure_is_neither_a_loss_nor_a_tie(tmp_path):
     ours = responses(["good"] * 6 + ["bad"] * 2 + ["?"] * 2)
     theirs = responses(["bad"] * 6 + ["good"] * 4)
     result = rk.winrate(ByTheWord, replies=ours, baseline_replies=theirs[::-1], output=tmp_path)

@@ -81,7 +81,7 @@ def two(request, models, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*jobs.JOBS, *VARIANTS[:-1]])
-def test_p29_p30_p31_two_processes_end_with_the_weights_of_one(alone, two, name):
+def test_two_processes_end_with_the_weights_of_one(alone, two, name):
     folder, strategy = two
     assert launchers.strategy_of(folder / name) == strategy
     difference = tiny.largest_difference(alone(name), folder / name)
@@ -106,13 +106,13 @@ def test_bf16_stays_near_one_process(alone, two, models):
 
 
 @pytest.mark.parametrize("name", ["reward", "reward-lora", "reward-lora/adapter", "encoder"])
-def test_p31_the_result_loads_in_one_process_with_equal_scores(alone, two, name):
+def test_the_result_loads_in_one_process_with_equal_scores(alone, two, name):
     job, _, part = name.partition("/")
     texts = ["the cat", "a tree"], [" runs good", " bad"]
     assert rk.load(two[0] / name)(*texts) == pytest.approx(rk.load(alone(job) / part)(*texts), abs=1e-4)
 
 
-def test_p31_a_policy_and_its_best_are_stock_models(alone, two):
+def test_a_policy_and_its_best_are_stock_models(alone, two):
     for name in ("tied-cached", "p3o/best"):
         _, info = transformers.AutoModelForCausalLM.from_pretrained(two[0] / name, output_loading_info=True)
         assert not any(info.values())
@@ -120,7 +120,7 @@ def test_p31_a_policy_and_its_best_are_stock_models(alone, two):
 
 
 @pytest.mark.parametrize("name", RESUMED)
-def test_p32_sigterm_saves_and_new_processes_go_on(two, name):
+def test_sigterm_saves_and_new_processes_go_on(two, name):
     folder, strategy = two
     assert launchers.strategy_of(folder / f"{name}-resumed") == strategy
     difference = tiny.largest_difference(folder / name, folder / f"{name}-resumed")
@@ -129,12 +129,12 @@ def test_p32_sigterm_saves_and_new_processes_go_on(two, name):
     launchers.assert_same_logs(folder / name, folder / f"{name}-resumed", 1e-5)
 
 
-def test_p32_one_process_finishes_what_two_began(alone, two, models):
+def test_one_process_finishes_what_two_began(alone, two, models):
     run = jobs.run(**placed(order(models, "reward"), two[0] / "unfinished"))
     assert tiny.largest_difference(run.output, alone("reward")) < 1e-6
 
 
-def test_p30_a_process_with_no_rows_does_not_hang(two):
+def test_a_process_with_no_rows_does_not_hang(two):
     assert tiny.read_jsonl(two[0] / "one-row/evaluations.jsonl")[0]["accuracy_rows"] == 1
 
 
@@ -151,7 +151,7 @@ def test_two_nodes_train_together(models, tmp_path):
     assert tiny.largest_difference(tmp_path / "two", rk.train_rm(output=tmp_path / "one", **settings).output) < 1e-6
 
 
-def test_p30_score_eval_and_generate_share_rows_and_keep_their_order(models, tmp_path):
+def test_score_eval_and_generate_share_rows_and_keep_their_order(models, tmp_path):
     rows = [{"prompt": f"{n}", "chosen": "a " * (3 if n == 0 else 1), "rejected": "b b"} for n in range(5)]
 
     def orders(folder):
@@ -206,7 +206,7 @@ def test_the_command_exits_143_on_sigterm_and_resumes_bit_for_bit(models, tmp_pa
         ({}, {"plan_processes": 2}, "no effect without `dry_run`"),
     ],
 )
-def test_p33_a_launch_that_would_mislead_is_refused(models, tmp_path, monkeypatch, environment, settings, message):
+def test_a_launch_that_would_mislead_is_refused(models, tmp_path, monkeypatch, environment, settings, message):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(rk.InputError, match=message):

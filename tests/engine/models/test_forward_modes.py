@@ -27,14 +27,14 @@ from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tr
         ("bloom", "plain path, because the shared-prefix path's outputs differ"),
     ],
 )
-def test_p7_the_chosen_route_equals_the_stock_model(models, family, said, is_policy):
+def test_the_chosen_route_equals_the_stock_model(models, family, said, is_policy):
     network = tiny.policy(models.get(family)) if is_policy else tiny.classifier(models.classifier(family))
     assert choose_forward_mode(network, 64).startswith(said)
     assert_equals_stock(network, is_policy)
 
 
 @pytest.mark.parametrize("forward_mode", [ForwardMode.PLAIN, ForwardMode.STOCK])
-def test_p7_padding_changes_nothing_with_absolute_positions(models, forward_mode):
+def test_padding_changes_nothing_with_absolute_positions(models, forward_mode):
     for network in (tiny.policy(models.get("gpt2")), tiny.classifier(models.classifier("gpt2"))):
         network.forward_mode = forward_mode
         assert_equals_stock(network, isinstance(network, networks.Policy))
@@ -136,7 +136,7 @@ def test_a_prompt_is_computed_once_and_logits_only_for_responses(models):
     assert seen == {"trunk": (1, 7), "head": 5}
 
 
-def test_p34_chunked_log_probs_equal_whole_ones_and_keep_one_chunk():
+def test_chunked_log_probs_equal_whole_ones_and_keep_one_chunk():
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 150_000)
     states = torch.randn(45, 8, requires_grad=True)
@@ -156,14 +156,14 @@ def test_p34_chunked_log_probs_equal_whole_ones_and_keep_one_chunk():
     torch.testing.assert_close(*(torch.autograd.grad(it.sum(), [states, head.weight]) for it in (chunked, whole)))
 
 
-def test_p34_a_policy_in_small_chunks_equals_the_stock_model(models, monkeypatch):
+def test_a_policy_in_small_chunks_equals_the_stock_model(models, monkeypatch):
     monkeypatch.setattr(logprobs, "CPU_LOGITS_AT_ONCE", 1000)
     policy = tiny.policy(models.get())
     choose_forward_mode(policy, 64)
     assert_equals_stock(policy, True)
 
 
-def test_p11_half_precision_invents_no_ties(models):
+def test_half_precision_invents_no_ties(models):
     network = tiny.classifier(models.classifier(), "bf16")
     network.model.score.weight.data = torch.eye(32)[:1]
     with network.autocast():

@@ -32,7 +32,7 @@ def scorer(max_length=128, **options):
         ({"template": None}, 0),
     ],
 )
-def test_p1_one_bos_where_the_model_uses_one(prompt, options, count):
+def test_one_bos_where_the_model_uses_one(prompt, options, count):
     trained, scored = (make(**options).encode(prompt, [" runs"], {}) for make in (policy, scorer))
     assert trained.prompt == scored.prompt == policy(**options).encode_prompt(prompt, {}, 8).prompt
     assert trained.prompt[:count] == [BOS] * count
@@ -42,7 +42,7 @@ def test_p1_one_bos_where_the_model_uses_one(prompt, options, count):
     assert policy(8, **options).encode(prompt, [" runs" * 9], {}).prompt.count(BOS) == count
 
 
-def test_p2_a_token_across_the_seam_is_in_the_loss():
+def test_a_token_across_the_seam_is_in_the_loss():
     renderer = policy(template=None)
     example = renderer.encode("Answer: ", ["yes", "Zebra"], {})
     decode = renderer.tokenizer.decode
@@ -53,7 +53,7 @@ def test_p2_a_token_across_the_seam_is_in_the_loss():
     assert (decode(example.prompt), decode(example.responses[0][:1])) == ("Answer:", " yes")
 
 
-def test_p3_every_turn_reaches_the_model_or_its_loss_is_flagged():
+def test_every_turn_reaches_the_model_or_its_loss_is_flagged():
     prompt = [*CHAT, {"role": "assistant", "content": "runs"}, {"role": "user", "content": "why"}]
     example = policy().encode(prompt, ["<think>hm</think>yes"], {})
     text = policy().tokenizer.decode(example.prompt + example.responses[0])
@@ -63,7 +63,7 @@ def test_p3_every_turn_reaches_the_model_or_its_loss_is_flagged():
     assert policy(template=no_system).encode(prompt, ["yes"], {}).lost
 
 
-def test_p3_a_pair_that_renders_alike_is_never_trained_on_silently(models, tmp_path):
+def test_a_pair_that_renders_alike_is_never_trained_on_silently(models, tmp_path):
     forgetful = models.get(template=tiny.CHAT.replace("m.content", "m.content.split('</think>')[-1]"))
     rows = [*tiny.pairs(2), {"prompt": "Q", "chosen": "<think>a</think>yes", "rejected": "<think>b</think>yes"}]
     run = rk.train_rm(model=forgetful, data=rows, output=tmp_path)
@@ -106,7 +106,7 @@ def test_tools_reach_the_template():
 
 
 @pytest.mark.parametrize(("prompt", "responses"), [(" cat" * 40, [" yes", " no"]), (" cat" * 20, [" yes", " no" * 90])])
-def test_p4_truncation_keeps_the_comparison(prompt, responses):
+def test_truncation_keeps_the_comparison(prompt, responses):
     for renderer in (policy(32), scorer(32), EncoderRenderer(tiny.tokenizer(encoder=True), 32, "pair")):
         whole = renderer.whole(prompt, responses, {})
         example = renderer.encode(prompt, responses, {})
@@ -119,12 +119,12 @@ def test_p4_truncation_keeps_the_comparison(prompt, responses):
 
 
 @pytest.mark.parametrize("reply", [" red cat", " red cat</s>"])
-def test_p6_the_stop_token_is_learnt_once(response):
+def test_the_stop_token_is_learnt_once(response):
     renderer = policy(template=None, pad="</s>")
     assert renderer.encode("the", [response], {}).responses == [[*renderer.tokenizer.encode(" red cat"), EOS]]
 
 
-def test_p6_a_chat_response_ends_at_its_templates_stop():
+def test_a_chat_response_ends_at_its_templates_stop():
     renderer = policy()
     assert renderer.encode("Q", [" red cat"], {}).responses == [[*renderer.tokenizer.encode(" red cat"), END]]
     assert renderer.stop_ids == [END, EOS]
@@ -151,7 +151,7 @@ def test_a_tools_turn_inside_a_response_is_not_learnt():
     assert renderer.tokenizer.batch_decode(learnt) == ["ask<end>ok<end>", "no<end>"]
 
 
-def test_p1_real_tokenizers_agree_with_their_own_encoding():
+def test_real_tokenizers_agree_with_their_own_encoding():
     smol = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     example = ScorerRenderer(smol, 512, True, None).encode(CHAT, ["\n Hello, wörld"], {})
     turns = [*CHAT, {"role": "assistant", "content": "\n Hello, wörld"}]

@@ -30,7 +30,7 @@ def whole(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize("job", ["reward", "sft", "dpo", "ppo", "p3o"])
-def test_p29_micro_batches_and_the_plain_path_change_nothing(models, whole, tmp_path, job):
+def test_micro_batches_and_the_plain_path_change_nothing(models, whole, tmp_path, job):
     cut = jobs.run(job, models.get(), tmp_path, micro_batch_tokens=1, shared_prefix=False)
     assert all("plain path" in path for path in cut.paths.values())
     assert tiny.largest_difference(cut.output, whole(job).output) < 1e-6
@@ -48,7 +48,7 @@ def interrupt(job, model, output, after=5, **changes):
 
 
 @pytest.mark.parametrize("job", jobs.JOBS)
-def test_p32_the_same_command_resumes_exactly(models, whole, tmp_path, job):
+def test_the_same_command_resumes_exactly(models, whole, tmp_path, job):
     interrupt(job, models.get(), tmp_path)
     taken = []
     jobs.run(job, models.get(), tmp_path, callbacks=[lambda metrics: taken.append(metrics["step"])])
@@ -58,7 +58,7 @@ def test_p32_the_same_command_resumes_exactly(models, whole, tmp_path, job):
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_p32_a_new_process_resumes_bit_for_bit(models, whole, tmp_path):
+def test_a_new_process_resumes_bit_for_bit(models, whole, tmp_path):
     orders = [{"job": job, "model": models.get(), "output": tmp_path / job} for job in jobs.JOBS]
     for order in orders:
         interrupt(**order, after=3)
@@ -153,7 +153,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(models, tmp_path):
     assert not (tmp_path / "model.safetensors").exists()
 
 
-def test_p33_the_effective_settings_are_saved(models, tmp_path):
+def test_the_effective_settings_are_saved(models, tmp_path):
     run = rk.align(
         "rpo", model=models.get(), data=tiny.pairs(200), output=tmp_path, max_steps=1, lora_rank=2, report_samples=0
     )

@@ -109,7 +109,7 @@ def test_processes_get_equal_tokens_not_equal_rows():
     assert balanced_partition([900, 100, 200, 300, 300], 2) == [[0], [1, 2, 3, 4]]
 
 
-def test_p16_a_reference_cache_is_reused_realigned_or_recomputed(models, tmp_path, capsys):
+def test_a_reference_cache_is_reused_realigned_or_recomputed(models, tmp_path, capsys):
     model = shutil.copytree(models.get(), tmp_path / "model")
     rows = tiny.pairs(11)
     runs = iter(range(99))
@@ -136,7 +136,7 @@ def test_p16_a_reference_cache_is_reused_realigned_or_recomputed(models, tmp_pat
     assert computed() == 16
 
 
-def test_p32_a_resumed_run_fills_its_cache_from_the_starting_policy(models, tmp_path):
+def test_a_resumed_run_fills_its_cache_from_the_starting_policy(models, tmp_path):
     with pytest.raises(rk.StoppedError):
         jobs.run("dpo", models.get(), tmp_path / "halves", callbacks=[jobs.sigterm_after(3)])
     resumed = jobs.run("dpo", models.get(), tmp_path / "halves", reference_cache=tmp_path / "cache")
