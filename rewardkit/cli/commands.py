@@ -177,7 +177,7 @@ _TOP = {
         "run",
     ),
     "study": _command(
-        "study", "rewardkit.commands.diagnose.settings:StudySettings", "Plot proxy and gold reward against KL."
+        "study", "rewardkit.commands.diagnose.study_settings:StudySettings", "Plot proxy and gold reward against KL."
     ),
     "generate": _command(
         "generate",

@@ -1,17 +1,15 @@
-"""The settings of `audit`, `calibrate` and `study`."""
+"""The settings of `audit` and `calibrate`."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rewardkit.alignment.settings import OnlineSettings
 from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ReportSettings
 from rewardkit.core.settings import Names, PathText, Several, suggestion
 from rewardkit.preference.settings import DataSettings
 from rewardkit.robustness.audit.probes import PROBES
 
 PHRASE_SEARCH = "phrase_search"
-ONLINE = ("p3o", "ppo", "grpo", "dr-grpo", "dapo", "lite-ppo", "rloo")
 
 
 class AuditSettings(ReportSettings):
@@ -58,21 +56,3 @@ class CalibrateSettings(CallingSettings, DataSettings):
         if output and not output.lower().endswith((".yaml", ".yml")):
             raise ValueError("it is a spec file, so end its name in .yaml")
         return output
-
-
-class StudySettings(OnlineSettings):
-    without: ClassVar[set[str]] = {
-        *("reward", "monitor", "on_alarm", "push_to_hub"),
-        *("plan_processes", "plan_device"),
-    }
-    proxy: Several = Field(
-        description="A reward to optimise. Repeat it to compare several. SEED in a path stands for each seed."
-    )
-    gold: Any = Field(description=f"The reward that is taken for the truth. {REWARD_HELP}")
-    algorithm: Literal[ONLINE] = Field("p3o", description="The online method.")  # type: ignore[valid-type]
-    seeds: int = Field(1, ge=1, description="Runs for each proxy, from --seed upwards.")
-    best_of: int = Field(64, ge=4, description="The largest n of best-of-n.")
-    output: PathText = Field(description="The folder for runs and report. The same command again resumes.")
-    beta: float = Field(0.0, ge=0, description="The KL weight. With none, the policy goes as far as it can.")
-    dry_run: bool = CallingSettings.model_fields["dry_run"]  # type: ignore[assignment]
-    reward: Any = None

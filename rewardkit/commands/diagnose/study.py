@@ -12,7 +12,7 @@ import numpy as np
 
 from rewardkit.benchmarks.best_of_n import top_of
 from rewardkit.commands.diagnose import study_report
-from rewardkit.commands.diagnose.settings import StudySettings
+from rewardkit.commands.diagnose.study_settings import StudySettings
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.generate.generate import generate
 from rewardkit.commands.generate.sampling_defaults import Stage
