@@ -11,7 +11,7 @@ from rewardkit.core.joining import distinct, joined_critiques
 from rewardkit.core.reward import GroupReward, Groups, Reward, checked_scores, passes, score_groups
 from rewardkit.core.types import Sample, Score
 
-USUAL_THRESHOLD = 0.5
+DEFAULT_THRESHOLD = 0.5
 
 
 class Composite(Reward):
@@ -27,7 +27,7 @@ class Composite(Reward):
 
 
 class Combination(Composite):
-    """Asks every member about every sample, and joins their answers with `combine`."""
+    """Every member scores every sample, and `combine` makes one score of theirs."""
 
     def __init__(self, members: Sequence[Reward]) -> None:
         super().__init__(members)
@@ -38,24 +38,25 @@ class Combination(Composite):
         """One sample's score from its members' scores."""
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        answers = [checked_scores(member, member.score(samples), len(samples)) for member in self.members]
-        return [self.combine(scores) for scores in zip(*answers, strict=True)]
+        by_member = [checked_scores(member, member.score(samples), len(samples)) for member in self.members]
+        return [self.combine(scores) for scores in zip(*by_member, strict=True)]
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
         return [list(map(self.combine, group)) for group in self.hear(groups)]
 
     def hear(self, groups: Groups) -> list[list[Sequence[Score]]]:
         """For each sample of each group, its members' scores."""
-        answers = [score_groups(member, groups) for member in self.members]
-        return [list(zip(*group, strict=True)) for group in zip(*answers, strict=True)]
+        by_member = [score_groups(member, groups) for member in self.members]
+        return [list(zip(*group, strict=True)) for group in zip(*by_member, strict=True)]
 
     def _joined(self, scores: Sequence[Score], value: float | None, **fields: Any) -> Score:
+        """A score of `value` that carries the members' parts, critiques and failures."""
         parts: dict[str, float | None] = {}
-        heard = list(zip(self.labels[: len(scores)], scores, strict=True))
-        for label, score in heard:
+        labelled = list(zip(self.labels[: len(scores)], scores, strict=True))
+        for label, score in labelled:
             parts[label] = score.value
             parts.update({f"{label}/{name}": part for name, part in score.parts.items()})
-        failures = [f"{label}: {s.reason}" for label, s in heard if s.value is None]
+        failures = [f"{label}: {score.reason}" for label, score in labelled if score.value is None]
         return Score(
             value,
             reason="; ".join(failures) if value is None else None,
@@ -68,14 +69,14 @@ class Combination(Composite):
 
 
 class Sum(Combination):
-    """A weighted sum. Its `std` treats the members' errors as independent."""
+    """offset + sum(weight * value). Its `std` treats the members' errors as independent."""
 
     def __init__(self, members: Sequence[Reward], weights: Sequence[float], offset: float = 0.0) -> None:
         terms: list[tuple[Reward, float]] = []
         for member, weight in zip(members, weights, strict=True):
-            # `a + b + c` should have three parts, not two. A sum that was given a name stays whole.
+            # `a + b + c` should have three parts, not two. A sum that has a name stays one part.
             if isinstance(member, Sum) and member._name is None:
-                terms += [(inner, weight * w) for inner, w in zip(member.members, member.weights, strict=True)]
+                terms += [(inner, weight * scale) for inner, scale in zip(member.members, member.weights, strict=True)]
                 offset += weight * member.offset
             else:
                 terms.append((member, weight))
@@ -90,9 +91,9 @@ class Sum(Combination):
         terms = [weight * score.value for weight, score in weighted if score.value is not None]
         if len(terms) < len(scores):
             return self._joined(scores, None)
-        spreads = [weight * score.std for weight, score in weighted if score.std is not None]
+        stds = [weight * score.std for weight, score in weighted if score.std is not None]
         spans = [replace(span, reward=weight * span.reward) for weight, score in weighted for span in score.spans]
-        std = math.hypot(*spreads) if spreads else None
+        std = math.hypot(*stds) if stds else None
         return self._joined(scores, sum(terms) + self.offset, std=std, spans=tuple(spans))
 
     def describe(self) -> dict[str, Any]:
@@ -127,15 +128,15 @@ class Gate(Combination):
         return self._joined(scores, main.value, std=main.std, spans=main.spans)
 
     def describe(self) -> dict[str, Any]:
-        is_usual = self.threshold is None and all(check.bounds in (None, (0, 1)) for check in self.members[1:])
-        threshold = USUAL_THRESHOLD if is_usual else self.threshold
+        is_default = self.threshold is None and all(check.bounds in (None, (0, 1)) for check in self.members[1:])
+        threshold = DEFAULT_THRESHOLD if is_default else self.threshold
         return {**super().describe(), "otherwise": self.otherwise, "threshold": threshold}
 
     def _passes(self, check: Reward, value: float) -> bool:
         """A fixed 0.5 would pass every rating of 1 to 5, and a tool call with the right name and no right argument."""
         if self.threshold is None and check.bounds:
             return passes(check, value)
-        return value >= (USUAL_THRESHOLD if self.threshold is None else self.threshold)
+        return value >= (DEFAULT_THRESHOLD if self.threshold is None else self.threshold)
 
 
 class ByTask(Composite, GroupReward):
@@ -151,30 +152,31 @@ class ByTask(Composite, GroupReward):
         self.bounds = ranges.pop() if len(ranges) == 1 else None
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
-        places: dict[str | None, list[int]] = {}
-        for place, group in enumerate(groups):
-            named = group[0].meta.get(self.column) if group else None
-            if isinstance(named, float) and named.is_integer():
-                named = int(named)  # a table with gaps turns task 1 into 1.0
-            places.setdefault(None if named is None else str(named), []).append(place)
+        indices_by_task: dict[str | None, list[int]] = {}
+        for index, group in enumerate(groups):
+            cell = group[0].meta.get(self.column) if group else None
+            if isinstance(cell, float) and cell.is_integer():
+                cell = int(cell)  # a table with gaps turns task 1 into 1.0
+            indices_by_task.setdefault(None if cell is None else str(cell), []).append(index)
         scored: dict[int, list[Score]] = {}
-        for task, own in places.items():
-            asked = [groups[place] for place in own]
+        for task, indices in indices_by_task.items():
+            batch = [groups[index] for index in indices]
             if task is not None and (reward := self.rewards.get(task, self.otherwise)):
-                answers = [[_under(task, it) for it in scores] for scores in score_groups(reward, asked)]
+                task_scores = [[_prefixed(task, score) for score in group] for group in score_groups(reward, batch)]
             else:
                 reason = f"`{self.column}` is {task}, which has no reward. Add one, or give `otherwise`"
                 reason = f"the row has no `{self.column}`. Add it, or set `column`" if task is None else reason
-                answers = [[Score(None, reason)] * len(group) for group in asked]
-            scored.update(zip(own, answers, strict=True))
-        return [scored[place] for place in range(len(groups))]
+                task_scores = [[Score(None, reason)] * len(group) for group in batch]
+            scored.update(zip(indices, task_scores, strict=True))
+        return [scored[index] for index in range(len(groups))]
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "column": self.column, "tasks": list(self.rewards)}
 
 
-def _under(task: str, score: Score) -> Score:
-    return replace(score, parts={task: score.value, **{f"{task}/{name}": it for name, it in score.parts.items()}})
+def _prefixed(task: str, score: Score) -> Score:
+    parts = {f"{task}/{name}": part for name, part in score.parts.items()}
+    return replace(score, parts={task: score.value} | parts)
 
 
 def gate(reward: Reward, *, must_pass: Sequence[Reward], otherwise: float, threshold: float | None = None) -> Reward:

@@ -23,50 +23,50 @@ class Comparator(Reward):
     def compare(self, pairs: Pairs) -> list[Verdict]:
         """For each pair, the probability that the first wins."""
 
-    def _win_probability(self, gap: float) -> float:
-        """Two responses that are scored against each other have chances that add up to 1."""
-        return (1 + gap) / 2
+    def _win_probability(self, margin: float) -> float:
+        """(1 + margin) / 2, as the scores of a pair are win probabilities that add up to 1."""
+        return (1 + margin) / 2
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         raise InputError(f"{self.name} compares responses and cannot score one alone. Give it pairs or groups.")
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
-        """Each response's mean chance of winning against the others of its group."""
+        """Each response's mean probability of winning against the others of its group."""
         if any(len(group) < 2 for group in groups):
             self.score([])
-        matches = [(g, *places) for g, group in enumerate(groups) for places in combinations(range(len(group)), 2)]
+        matches = [(g, *pair) for g, group in enumerate(groups) for pair in combinations(range(len(group)), 2)]
         verdicts = in_both_orders(self, [(groups[g][i], groups[g][j]) for g, i, j in matches])
         results: list[list[list[Verdict]]] = [[[] for _ in group] for group in groups]
         for (g, i, j), verdict in zip(matches, verdicts, strict=True):
             results[g][i].append(verdict)
             results[g][j].append(from_the_other_side(verdict))
-        return [[_standing(played) for played in group] for group in results]
+        return [[_tournament_score(verdicts) for verdicts in group] for group in results]
 
 
 def in_both_orders(reward: Reward, pairs: Pairs) -> list[Verdict]:
-    """`reward.compare`, asked again with the responses swapped wherever their order could matter and was not tried."""
+    """`reward.compare`. A comparator that tried only one order is asked again with the responses swapped."""
     verdicts = _checked_compare(reward, pairs)
-    once = [n for n, verdict in enumerate(verdicts) if len(verdict.orders) < 2 and isinstance(reward, Comparator)]
-    for n, swapped in zip(once, _checked_compare(reward, [pairs[n][::-1] for n in once]), strict=True):
+    one_order = [n for n, verdict in enumerate(verdicts) if len(verdict.orders) < 2 and isinstance(reward, Comparator)]
+    for n, swapped in zip(one_order, _checked_compare(reward, [pairs[n][::-1] for n in one_order]), strict=True):
         verdicts[n] = joined_orders(verdicts[n], swapped)
     return verdicts
 
 
-def joined_orders(given: Verdict, swapped: Verdict) -> Verdict:
-    """One order alone would carry the judge's bias for a place, so a failure in either fails the pair."""
-    chances = [given.probability, from_the_other_side(swapped).probability]
-    known = [chance for chance in chances if chance is not None]
-    spreads = [verdict.std for verdict in (given, swapped) if verdict.std is not None]
-    critiques = [given.critique, swapped.critique and f"With the responses swapped:\n{swapped.critique}"]
+def joined_orders(original: Verdict, swapped: Verdict) -> Verdict:
+    """The mean verdict of both orders. If either fails, so does the pair: one order alone has position bias."""
+    probabilities = [original.probability, from_the_other_side(swapped).probability]
+    known = [probability for probability in probabilities if probability is not None]
+    stds = [verdict.std for verdict in (original, swapped) if verdict.std is not None]
+    critiques = [original.critique, swapped.critique and f"With the responses swapped:\n{swapped.critique}"]
     return Verdict(
         fmean(known) if len(known) == 2 else None,
-        given.reason or swapped.reason,
-        orders=tuple(None if chance is None else winner(chance) for chance in chances),
-        std=fmean(spreads) if spreads else None,
-        parts=mean_parts([given.parts, swapped.parts]),
+        original.reason or swapped.reason,
+        orders=tuple(None if probability is None else winner(probability) for probability in probabilities),
+        std=fmean(stds) if stds else None,
+        parts=mean_parts([original.parts, swapped.parts]),
         critique=joined_critiques(critiques),
-        response_fault=given.response_fault or swapped.response_fault,
-        truncated=given.truncated or swapped.truncated,
+        response_fault=original.response_fault or swapped.response_fault,
+        truncated=original.truncated or swapped.truncated,
     )
 
 
@@ -78,21 +78,21 @@ def _checked_compare(reward: Reward, pairs: Pairs) -> list[Verdict]:
 
 
 def from_the_other_side(verdict: Verdict) -> Verdict:
-    chance = None if verdict.probability is None else 1 - verdict.probability
-    return replace(verdict, probability=chance, orders=tuple(_OPPOSITE[it] for it in verdict.orders))
+    probability = None if verdict.probability is None else 1 - verdict.probability
+    return replace(verdict, probability=probability, orders=tuple(_OPPOSITE[outcome] for outcome in verdict.orders))
 
 
-def _standing(played: list[Verdict]) -> Score:
-    chances = [verdict.probability for verdict in played if verdict.probability is not None]
-    critique = joined_critiques(verdict.critique for verdict in played)
-    if not chances:
+def _tournament_score(verdicts: list[Verdict]) -> Score:
+    probabilities = [verdict.probability for verdict in verdicts if verdict.probability is not None]
+    critique = joined_critiques(verdict.critique for verdict in verdicts)
+    if not probabilities:
         # One failed comparison could be either response's doing. Failing against every opponent points to this one.
-        response_fault = sum(verdict.response_fault for verdict in played) > 1
-        return Score(None, played[0].reason, critique=critique, response_fault=response_fault)
-    failed = len(played) - len(chances)
-    spreads = [verdict.std for verdict in played if verdict.std is not None]
+        response_fault = sum(verdict.response_fault for verdict in verdicts) > 1
+        return Score(None, verdicts[0].reason, critique=critique, response_fault=response_fault)
+    failed = len(verdicts) - len(probabilities)
+    stds = [verdict.std for verdict in verdicts if verdict.std is not None]
     # A verdict's parts speak of a pair as it was given, so they say nothing of one response among several.
-    parts = {"failed_comparisons": failed} if failed else played[0].parts if len(played) == 1 else {}
-    std = fmean(spreads) if spreads else None
-    truncated = any(verdict.truncated for verdict in played)
-    return Score(fmean(chances), std=std, parts=parts, critique=critique, truncated=truncated)
+    parts = {"failed_comparisons": failed} if failed else verdicts[0].parts if len(verdicts) == 1 else {}
+    std = fmean(stds) if stds else None
+    truncated = any(verdict.truncated for verdict in verdicts)
+    return Score(fmean(probabilities), std=std, parts=parts, critique=critique, truncated=truncated)

@@ -29,7 +29,7 @@ log = _Log(logging.getLogger("rewardkit"))
 
 
 def is_main_process() -> bool:
-    """As the launcher says, so it is known before torch is imported."""
+    """Whether this is rank 0, by the launcher's variable, which is known before torch is imported."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -57,7 +57,7 @@ def collected_warnings() -> Iterator[list[str]]:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """No note, warning or progress bar, for a rehearsal of work that will give its own."""
+    """Drop notes, warnings and progress bars, during a trial pass whose real pass will give them."""
     token = _is_muted.set(True)
     try:
         yield
@@ -72,19 +72,19 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
     from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
     console = Console(stderr=True)
-    shown = is_main_process() and log.isEnabledFor(logging.INFO)
-    if shown and (find_spec("ipywidgets") if console.is_jupyter else console.is_terminal):
+    is_shown = is_main_process() and log.isEnabledFor(logging.INFO)
+    if is_shown and (find_spec("ipywidgets") if console.is_jupyter else console.is_terminal):
         columns = *Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[status]}")
         with Progress(*columns, console=console, redirect_stdout=False, refresh_per_second=2) as bar:
             task = bar.add_task(title, total=total, completed=done, status="")
             yield lambda done, status: bar.update(task, completed=done, status=status)
         return
-    last = time.monotonic()
+    last_logged = time.monotonic()
 
     def advance(done: int, status: str) -> None:
-        nonlocal last
-        if time.monotonic() - last > 15:
-            last = time.monotonic()
+        nonlocal last_logged
+        if time.monotonic() - last_logged > 15:
+            last_logged = time.monotonic()
             log.info(f"{title} {done}/{total} {status}".rstrip())
 
     yield advance

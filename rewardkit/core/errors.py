@@ -25,7 +25,7 @@ class TrainingError(RewardkitError):
 
 
 class GenerationError(RewardkitError):
-    """An engine or server could not write responses."""
+    """An engine or server could not generate responses."""
 
 
 class Unavailable(GenerationError):
@@ -44,13 +44,15 @@ class StoppedError(RewardkitError):
     """A run was asked to stop, and saved a checkpoint first."""
 
 
-#: A reward has stopped the work. All processes raise these together, so a trainer can save a checkpoint first.
+#: A reward stops the work with these. All processes raise them together, so a trainer can save a checkpoint first.
 REWARD_ERRORS = (BudgetError, ScoringError)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = ("out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(it in str(error) for it in said))
+    phrases = ("out of memory", "can't allocate memory")
+    if isinstance(error, RuntimeError):
+        return any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, MemoryError)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The one form of a chat message, and how other forms are read into it.
+"""The canonical form of a chat message, and the conversion of other forms to it.
 
 A message has a `role` and text as its `content`. An assistant's may have `reasoning_content` and `tool_calls`.
 A call keeps the form that it came in, nested or flat, as judges' cache keys and runs' fingerprints hold its text.
@@ -13,7 +13,7 @@ from rewardkit.core.reasoning import split_reasoning
 
 Message = dict[str, Any]
 
-#: Where a message may hold its reasoning. The first is ours.
+#: Where a message may hold its reasoning. The first is the canonical one.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 #: ShareGPT's and ms-swift's turns whose text is a tool call.
 _CALL_ROLES = ("function_call", "tool_call")
@@ -38,7 +38,7 @@ def is_message(value: Any) -> bool:
 
 
 def read_messages(turns: Iterable[Mapping[str, Any]]) -> list[Message]:
-    """Messages in our form, which stay as they are if they are read again. A role that is unknown is kept."""
+    """The turns as canonical messages. Reading them again changes nothing. An unknown role is kept."""
     messages: list[Message] = []
     awaits_answer = False
     for turn in turns:
@@ -47,7 +47,7 @@ def read_messages(turns: Iterable[Mapping[str, Any]]) -> list[Message]:
         for message in _read_turn(turn if has_role else _item_as_turn(turn)):
             # Where calls and reasoning are turns of their own, they are still part of one assistant turn.
             is_part = (is_call or awaits_answer) and messages and messages[-1]["role"] == message["role"] == "assistant"
-            messages.append(_joined(messages.pop(), message) if is_part else message)
+            messages.append(_merged(messages.pop(), message) if is_part else message)
         awaits_answer = not has_role and turn["type"] == "reasoning"
     return messages
 
@@ -69,7 +69,7 @@ def _call(name: Any, arguments: Any, call_id: Any = None) -> dict[str, Any]:
     return {"id": call_id, **call} if call_id else call
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _merged(first: Message, second: Message) -> Message:
     texts = first.keys() & second.keys() & {"content", "reasoning_content"}
     added = {key: first[key] + second[key] for key in texts}
     calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
@@ -80,13 +80,13 @@ def _read_turn(turn: Mapping[str, Any]) -> Iterator[Message]:
     role_key, text_key = ("role", "content") if "role" in turn else ("from", "value")
     speaker = _speaker(turn)
     content = turn.get(text_key)
-    others = {key: value for key, value in turn.items() if key not in (role_key, text_key) and value is not None}
-    message = {"role": ROLES.get(speaker, str(turn[role_key])), "content": "", **others}
+    other_keys = {key: value for key, value in turn.items() if key not in (role_key, text_key) and value is not None}
+    message = {"role": ROLES.get(speaker, str(turn[role_key])), "content": "", **other_keys}
     for key in ("image", "images", "audio"):
-        if others.get(key):
+        if other_keys.get(key):
             raise InputError(f"a message has `{key}`. {ONLY_TEXT}")
     if speaker in _CALL_ROLES:
-        message |= _written_calls(content, speaker)
+        message |= _parse_calls(content, speaker)
     elif isinstance(content, str):
         message["content"] = content
     elif message["role"] == "tool" and content is not None and not _are_parts(content):
@@ -101,7 +101,7 @@ def _read_turn(turn: Mapping[str, Any]) -> Iterator[Message]:
         if results and len(results) == len(parts):
             return
         message |= _read_parts([part for part in parts if part not in results])
-    yield _with_our_keys(message) if others and message["role"] == "assistant" else message
+    yield _with_canonical_keys(message) if other_keys and message["role"] == "assistant" else message
 
 
 def _type_of(part: Any) -> Any:
@@ -109,7 +109,7 @@ def _type_of(part: Any) -> Any:
 
 
 def _are_parts(content: Any) -> bool:
-    """A tool's result may be any JSON, in which `type` may mean something else."""
+    """Whether a tool's result is a list of content parts, and not other JSON that happens to have a `type`."""
     if not isinstance(content, list | tuple) or not content:
         return False
     return all(_type_of(part) in _PARTS and _type_of(part) not in ("file", "document") for part in content)
@@ -117,14 +117,14 @@ def _are_parts(content: Any) -> bool:
 
 def _read_parts(parts: list[Any]) -> Message:
     texts = []
-    thoughts = []
+    reasoning = []
     calls = []
     for part in parts:
         kind = _type_of(part)
         if kind in _TEXT_PARTS:
             texts.append(_text_of_part(part))
         elif kind in _REASONING_PARTS:
-            thoughts.append("" if kind == "redacted_thinking" else _text_of_part(part))
+            reasoning.append("" if kind == "redacted_thinking" else _text_of_part(part))
         elif kind == "tool_use":
             calls.append(_call(part.get("name"), part.get("input"), part.get("id")))
         elif kind in _MEDIA_PARTS:
@@ -133,8 +133,8 @@ def _read_parts(parts: list[Any]) -> Message:
             raise InputError(
                 f"a message's content holds {part!r:.60}. Give text, or a list of parts of the type `text`."
             )
-    found = {"reasoning_content": "\n\n".join(filter(None, thoughts)), "tool_calls": calls}
-    return {"content": "".join(texts)} | {key: value for key, value in found.items() if value}
+    extras = {"reasoning_content": "\n\n".join(filter(None, reasoning)), "tool_calls": calls}
+    return {"content": "".join(texts)} | {key: value for key, value in extras.items() if value}
 
 
 def _text_of_part(part: Mapping[str, Any]) -> str:
@@ -146,10 +146,10 @@ def _text_of_part(part: Mapping[str, Any]) -> str:
     return text
 
 
-def _written_calls(content: Any, speaker: str) -> Message:
-    """One call or a list of them, as JSON, which reasoning may precede."""
+def _parse_calls(content: Any, speaker: str) -> Message:
+    """The message keys for one call or a list of calls, written as JSON, which reasoning may precede."""
     parts = split_reasoning(content) if isinstance(content, str) and content.lstrip().startswith("<") else None
-    calls = _listed(parts.answer if parts else content)
+    calls = _as_call_list(parts.answer if parts else content)
     if not calls or not all("name" in call.get("function", call) for call in calls):
         raise InputError(f"a `{speaker}` turn holds {content!r:.60}. Write it as JSON, with `name` and `arguments`.")
     nested = [
@@ -159,8 +159,8 @@ def _written_calls(content: Any, speaker: str) -> Message:
     return {**reasoning, "tool_calls": nested}
 
 
-def _listed(calls: Any) -> list[Any] | None:
-    """None unless it is a call or a list of calls, also as JSON text."""
+def _as_call_list(calls: Any) -> list[Any] | None:
+    """A call, a list of calls, or the JSON text of either, as a list. None for anything else."""
     try:
         calls = json.loads(calls or "[]") if isinstance(calls, str) else calls
     except (ValueError, RecursionError):
@@ -170,8 +170,8 @@ def _listed(calls: Any) -> list[Any] | None:
     return calls if are_calls else None
 
 
-def _with_our_keys(message: Message) -> Message:
-    """An assistant's refusal is its text. Its reasoning and its calls have one key each."""
+def _with_canonical_keys(message: Message) -> Message:
+    """Move an assistant's refusal to `content`, its reasoning to `reasoning_content`, its calls to `tool_calls`."""
     if message.get("refusal") and isinstance(message["refusal"], str):
         refusal = message.pop("refusal")
         if refusal not in message["content"]:
@@ -183,9 +183,9 @@ def _with_our_keys(message: Message) -> Message:
     if not isinstance(message.get("reasoning_content", ""), str):
         raise InputError(f"a message's `reasoning_content` is {message['reasoning_content']!r:.60}. Give text.")
     if message.get("function_call") and not message.get("tool_calls"):
-        message |= _written_calls(message.pop("function_call"), "function_call")
+        message |= _parse_calls(message.pop("function_call"), "function_call")
     if "tool_calls" in message:
-        if (calls := _listed(message["tool_calls"])) is None:
+        if (calls := _as_call_list(message["tool_calls"])) is None:
             raise InputError(f"a message's `tool_calls` is {message['tool_calls']!r:.60}. Give a list of calls.")
         message["tool_calls"] = calls
     return message

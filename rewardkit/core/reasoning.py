@@ -1,16 +1,16 @@
-"""Reasoning apart from the answer, in the text that each family of models writes."""
+"""Splitting a response into reasoning and answer, in the format of each family of models."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Reasoned:
-    """A response's text in its parts. Reasoning that never closes has no answer."""
+    """A response split into reasoning and answer. Reasoning that never closes has no answer."""
 
     reasoning: str | None
     answer: str
     is_closed: bool = True
-    gap: str = ""  # the blanks between the closing tag and the answer
+    gap: str = ""  # the whitespace between the closing tag and the answer
 
     @property
     def tagged(self) -> str:
@@ -35,7 +35,7 @@ class ReasoningFormat:
         return text.lstrip().startswith((self.opening_tag, *self.answer_headers[-1:]))
 
     def split(self, text: str) -> Reasoned:
-        """Reasoning stands at the start, in one block or several. A tag inside the answer is text."""
+        """Split off the reasoning at the start, which may be several blocks. A tag inside the answer is text."""
         if not self.opens(text):
             return Reasoned(None, text)
         blocks = []
@@ -70,9 +70,9 @@ def opens_reasoning(text: str) -> bool:
     return any(reasoning_format.opens(text) for reasoning_format in FORMATS)
 
 
-def split_reasoning(text: str, own_format: ReasoningFormat | None = None) -> Reasoned:
-    """For text from any model. A closing tag with no opening one closes a block that the prompt opened."""
-    for reasoning_format in (own_format, *FORMATS):
+def split_reasoning(text: str, preferred_format: ReasoningFormat | None = None) -> Reasoned:
+    """Split text from any model. A closing tag with no opening one closes a block that the prompt opened."""
+    for reasoning_format in (preferred_format, *FORMATS):
         if reasoning_format and reasoning_format.opens(text):
             return reasoning_format.split(text)
     for reasoning_format in FORMATS:
@@ -84,7 +84,7 @@ def split_reasoning(text: str, own_format: ReasoningFormat | None = None) -> Rea
 
 
 def split_continuation(prompt: str, text: str) -> Reasoned | None:
-    """The parts of a text that continues `prompt`. None unless the prompt ends by opening reasoning."""
+    """Split a text that continues `prompt`. None unless the prompt ends by opening reasoning."""
     for reasoning_format in FORMATS:
         if prompt.rstrip().endswith(reasoning_format.opening_tag):
             return reasoning_format.split(reasoning_format.opening_tag + text)

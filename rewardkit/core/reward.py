@@ -63,16 +63,16 @@ class Reward(ABC):
         ]
 
     def describe(self) -> dict[str, Any]:
-        """What a reader of a report needs to get these scores again."""
+        """The settings that a reader of a report needs to reproduce these scores."""
         return {"name": self.name}
 
-    def _win_probability(self, gap: float) -> float:
-        return 0.5 if gap == 0 else float(gap > 0)
+    def _win_probability(self, margin: float) -> float:
+        return 0.5 if margin == 0 else float(margin > 0)
 
     def __call__(
         self, prompts: Sequence[Content], responses: Sequence[Content], references: Sequence[Any] | None = None
     ) -> list[float | None]:
-        """The short way: lists in, values out."""
+        """The value of each response, or None where scoring failed: `reward(["2+2?"], ["4"])`."""
         columns = [prompts, responses, [None] * len(prompts) if references is None else references]
         if any(isinstance(column, str) or len(column) != len(prompts) for column in columns):
             raise InputError("a reward is called with lists of equal length, such as reward(['2+2?'], ['4'])")
@@ -111,7 +111,7 @@ class Reward(ABC):
 
 
 class GroupReward(Reward):
-    """A reward that writes `score_groups`, and scores a single sample as a group of one."""
+    """A reward whose subclass writes `score_groups`. A single sample is scored as a group of one."""
 
     @abstractmethod
     def score_groups(self, groups: Groups) -> list[list[Score]]: ...
@@ -136,9 +136,9 @@ def passes(reward: Reward, value: float) -> bool:
     return value > fmean(reward.bounds or (0, 1))
 
 
-def win_probability(reward: Reward, gap: float) -> float:
-    """The chance that the reward itself gives to a response whose score leads by `gap`."""
-    return reward._win_probability(gap)
+def win_probability(reward: Reward, margin: float) -> float:
+    """The probability of winning that the reward gives to a response whose score leads by `margin`."""
+    return reward._win_probability(margin)
 
 
 def checked_scores(reward: Reward, scores: Sequence[Score], expected: int) -> list[Score]:
@@ -152,7 +152,7 @@ def checked_scores(reward: Reward, scores: Sequence[Score], expected: int) -> li
 
 
 def score_groups(reward: Reward, groups: Groups) -> list[list[Score]]:
-    """`reward.score_groups`, held to its contract: a user's class may have overridden it."""
+    """Call `reward.score_groups` and check the result's shape, as a user's class may have overridden it."""
     scored = reward.score_groups(groups) if groups else []
     if len(scored) != len(groups):
         raise ScoringError(f"{reward.name} returned {len(scored)} groups of scores for {len(groups)} groups")

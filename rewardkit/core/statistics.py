@@ -9,7 +9,7 @@ Z_95 = 1.959964
 RESAMPLES = 1000
 WEIGHTS_AT_ONCE = 1 << 22
 #: Each block costs a pass over the rows, so ever smaller blocks would make the time quadratic.
-FEWEST_AT_ONCE = 16
+MIN_BLOCK_SIZE = 16
 Interval = tuple[float, float]
 Prompts = Sequence[int] | np.ndarray
 
@@ -17,32 +17,35 @@ Prompts = Sequence[int] | np.ndarray
 def auc(
     scores: Sequence[float] | np.ndarray, labels: Sequence[bool] | np.ndarray, weights: np.ndarray | None = None
 ) -> float:
-    """The chance that a liked response outscores a disliked one, ties counting half. NaN without both kinds."""
+    """P(a desirable response outscores an undesirable one), with ties counting half. NaN without both kinds."""
     _, level = np.unique(scores, return_inverse=True)
     desirable = np.asarray(labels, dtype=bool)
     weights = np.ones(len(desirable)) if weights is None else weights
-    up, down = (np.bincount(level, weights * kind) for kind in (desirable, ~desirable))
-    pairs = up.sum() * down.sum()
-    return float(up @ (down.cumsum() - down / 2) / pairs) if pairs else math.nan
+    positives, negatives = (np.bincount(level, weights * kind) for kind in (desirable, ~desirable))
+    pairs = positives.sum() * negatives.sum()
+    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else math.nan
 
 
 def kappa(first: np.ndarray, second: np.ndarray, weights: np.ndarray | None = None) -> float:
     """Cohen's kappa between two raters. NaN if both always give the same one label."""
     weights = np.ones(len(first)) if weights is None else weights
     total = weights.sum()
-    by_chance = sum(weights[first == it].sum() * weights[second == it].sum() for it in np.unique(first)) / total**2
-    return float((weights[first == second].sum() / total - by_chance) / (1 - by_chance)) if by_chance < 1 else math.nan
+    observed = weights[first == second].sum() / total
+    expected = sum(weights[first == vote].sum() * weights[second == vote].sum() for vote in np.unique(first)) / total**2
+    return float((observed - expected) / (1 - expected)) if expected < 1 else math.nan
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The unbiased chance that at least one of k responses passes."""
+    """The unbiased estimate of P(at least one of k responses passes): 1 - C(samples - passed, k) / C(samples, k)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def wilson(share: float, count: int) -> Interval:
+def wilson(fraction: float, count: int) -> Interval:
+    """Wilson's 95% interval for a fraction of `count` trials."""
     spread = Z_95**2 / count
-    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
-    return max(0.0, (share + spread / 2 - half) / (1 + spread)), min(1.0, (share + spread / 2 + half) / (1 + spread))
+    half = math.sqrt(spread * fraction * (1 - fraction) + spread**2 / 4)
+    centre = fraction + spread / 2
+    return max(0.0, (centre - half) / (1 + spread)), min(1.0, (centre + half) / (1 + spread))
 
 
 def resamples(prompts: Prompts) -> Iterator[np.ndarray]:
@@ -50,9 +53,9 @@ def resamples(prompts: Prompts) -> Iterator[np.ndarray]:
     unique, prompt_of_row = np.unique(np.asarray(prompts, dtype=np.uint64), return_inverse=True)
     random = np.random.default_rng(0)
     count = len(unique)
-    at_once = max(FEWEST_AT_ONCE, WEIGHTS_AT_ONCE // len(prompt_of_row))
-    for done in range(0, RESAMPLES, at_once):
-        block = np.empty((min(at_once, RESAMPLES - done), len(prompt_of_row)))
+    block_size = max(MIN_BLOCK_SIZE, WEIGHTS_AT_ONCE // len(prompt_of_row))
+    for done in range(0, RESAMPLES, block_size):
+        block = np.empty((min(block_size, RESAMPLES - done), len(prompt_of_row)))
         for weights in block:
             # One resample at a time, in bytes, stays in the processor's cache. A prompt is drawn once on average.
             times_drawn = np.bincount(random.integers(count, size=count), minlength=count).astype(np.uint8)
@@ -81,7 +84,7 @@ def mean_interval(values: Sequence[float], prompts: Prompts) -> Interval:
 
 
 def accuracy_interval(credits: Sequence[float], prompts: Prompts) -> Interval:
-    """Never narrower than Wilson's interval: a bootstrap collapses with one prompt, or with every row right."""
+    """The bootstrap interval, widened to Wilson's: a bootstrap collapses with one prompt, or with every row right."""
     return hull(mean_interval(credits, prompts), wilson(float(np.mean(credits)), len(credits)))
 
 

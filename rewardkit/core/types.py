@@ -12,6 +12,7 @@ from rewardkit.core.reasoning import Reasoned, split_reasoning
 
 Content = str | list[Message]
 Winner = Literal["first", "second", "tie"]
+#: The probability that the first response wins, for each outcome.
 CHANCES: dict[Winner, float] = {"first": 1.0, "tie": 0.5, "second": 0.0}
 
 
@@ -25,7 +26,7 @@ def message_text(message: Message) -> str:
 
 
 def as_text(content: Content, own_role: str) -> str:
-    """Plain text for a prompt or response. Speakers are named unless all of it is one turn by `own_role`."""
+    """A prompt or response as plain text, such as "User: Hi". A single turn by `own_role` gets no speaker's name."""
     if isinstance(content, str):
         return content
     if len(content) == 1 and content[0]["role"] == own_role:
@@ -47,9 +48,9 @@ def word_count(response: Content) -> int:
 class Sample:
     """One response to one prompt. Each is text, or a list of `{"role": ..., "content": ...}` messages.
 
-    Messages may come in any form that a data file may hold, and are kept in the one form of `core.messages`.
+    Messages may come in any form that a data file may hold, and are converted to the form of `core.messages`.
     `finished` is False for a response that was truncated, and `tokens` is its length as sampled, where that is known.
-    `parsed` is the response's text in its parts, where the chat template of the policy that wrote it has reasoning.
+    `parsed` is the response split into reasoning and answer, if its policy's chat template has reasoning.
     """
 
     prompt: Content
@@ -82,16 +83,16 @@ class Sample:
 
     @property
     def reasoning(self) -> str | None:
-        """That of the response's last assistant turn, if it has any."""
+        """The reasoning of the response's last assistant turn, if it has any."""
         return self._last_turn().reasoning
 
     @property
     def answer(self) -> str:
-        """The text of the response's last assistant turn, without its reasoning. Empty if that never closes."""
+        """The text of the response's last assistant turn, after its reasoning. Empty if the reasoning never closes."""
         return self._last_turn().answer
 
     def without_reasoning(self) -> "Sample":
-        """Less the reasoning that its policy's template or its messages declare. Undeclared tags stay as text."""
+        """A copy without the reasoning that `parsed` or the messages declare. Undeclared tags stay as text."""
         if self.parsed:
             return replace(self, response=self.parsed.answer, parsed=None)
         if isinstance(self.response, str):
@@ -135,7 +136,7 @@ class Score:
     response_fault: bool = False
 
     def __post_init__(self) -> None:
-        _plain_parts(self)
+        _make_parts_a_dict(self)
         if self.value is not None:
             value = float(self.value)
             object.__setattr__(self, "value", value if math.isfinite(value) else None)
@@ -145,14 +146,14 @@ class Score:
             object.__setattr__(self, "reason", "the reward gave no value")
 
 
-def _plain_parts(answer: "Score | Verdict") -> None:
-    """`asdict` garbles a Counter, and fails on other mappings."""
-    if type(answer.parts) is not dict:
-        object.__setattr__(answer, "parts", dict(answer.parts or {}))
+def _make_parts_a_dict(result: "Score | Verdict") -> None:
+    """Make `parts` a plain dict: `asdict` garbles a Counter, and fails on other mappings."""
+    if type(result.parts) is not dict:
+        object.__setattr__(result, "parts", dict(result.parts or {}))
 
 
-def winner(chance_of_first: float) -> Winner:
-    return "tie" if math.isclose(chance_of_first, 0.5) else "first" if chance_of_first > 0.5 else "second"
+def winner(probability_of_first: float) -> Winner:
+    return "tie" if math.isclose(probability_of_first, 0.5) else "first" if probability_of_first > 0.5 else "second"
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,6 @@ class Verdict:
     truncated: bool = False
 
     def __post_init__(self) -> None:
-        _plain_parts(self)
+        _make_parts_a_dict(self)
         if self.probability is not None and not 0 <= self.probability <= 1:
             raise InputError(f"a Verdict's probability lies between 0 and 1, not at {self.probability}")

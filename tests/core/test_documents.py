@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import rewardkit as rk
 from rewardkit.cli.main import main
-from rewardkit.core.loading.specs import MOST_NESTED
+from rewardkit.core.loading.specs import MAX_NESTING
 from rewardkit.core.storage.documents import parse_yaml, read_document, to_yaml
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.reward_models.kinds import KINDS
@@ -62,10 +62,10 @@ def test_text_stays_as_it_was_written(text):
 def test_numbers_and_switches_are_read_as_they_were_meant():
     text = """{model: m, data: d, output: 2024, learning_rate: 1e-5,
         seed: 010, max_steps: 1_000, shuffle: no, batch_size: 1e1}"""
-    settings = KINDS.parse(parse_yaml(text, "it"), "train-rm")
-    found = settings.output, settings.learning_rate, settings.seed, settings.max_steps, settings.batch_size
-    assert found == ("2024", 1e-5, 10, 1000, 10) and settings.shuffle is False
-    judge = JudgeSettings.parse(parse_yaml("{mode: pairwise, labels: {yes: A, no: B}}", "it"), "a judge")
+    settings = KINDS.parse(parse_yaml(text, "the text"), "train-rm")
+    values = settings.output, settings.learning_rate, settings.seed, settings.max_steps, settings.batch_size
+    assert values == ("2024", 1e-5, 10, 1000, 10) and settings.shuffle is False
+    judge = JudgeSettings.parse(parse_yaml("{mode: pairwise, labels: {yes: A, no: B}}", "the text"), "a judge")
     assert [judge.with_labels(judge.form).value(word) for word in ("yes", "no")] == [1, 0]
 
 
@@ -76,20 +76,20 @@ def test_a_task_is_found_whatever_type_its_name_was_given():
 
 
 @pytest.mark.parametrize(
-    ("setting", "said"),
+    ("setting", "message"),
     [
         ("revision: 1.10", "put it in quotes"),
         ("label: true", "put it in quotes"),
         ("micro_batch_tokens: true", "switch"),
     ],
 )
-def test_a_value_whose_text_is_lost_is_refused(setting, said):
-    with pytest.raises(rk.InputError, match=said):
-        ModelSpec.parse(parse_yaml(f"path: m\n{setting}", "it"), "a model")
+def test_a_value_whose_text_is_lost_is_refused(setting, message):
+    with pytest.raises(rk.InputError, match=message):
+        ModelSpec.parse(parse_yaml(f"path: m\n{setting}", "the text"), "a model")
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "said"),
+    ("name", "text", "message"),
     [
         ("a.yaml", "type: sum\nmembers:\n  - name: a\n    name: b\n", "a.yaml, line 4: `name` stands twice"),
         ("a.json", '{"type": "length", "type": "math"}', "a.json: `type` stands twice"),
@@ -100,18 +100,18 @@ def test_a_value_whose_text_is_lost_is_refused(setting, said):
         ("a.yaml", "# nothing\n", "a.yaml: it holds no spec"),
     ],
 )
-def test_a_fault_is_named_with_its_place(name, text, said):
+def test_a_fault_is_named_with_its_place(name, text, message):
     Path(name).write_text(text)
-    with pytest.raises(rk.InputError, match=said):
+    with pytest.raises(rk.InputError, match=message):
         rk.load(name)
 
 
 def test_anchors_and_merges_work():
     text = "a: {deep: &one {<<: {x: 1, y: 1}, x: 2}}\nb: {<<: *one, y: 3}"
-    assert parse_yaml(text, "it") == {"a": {"deep": {"x": 2, "y": 1}}, "b": {"x": 2, "y": 3}}
+    assert parse_yaml(text, "the text") == {"a": {"deep": {"x": 2, "y": 1}}, "b": {"x": 2, "y": 3}}
 
 
-def test_a_config_and_a_function_with_odd_names(capsys):
+def test_file_names_may_have_spaces_and_capitals(capsys):
     Path("My Rules.PY").write_text("def seven(sample):\n    return 7\n")
     Path("rows.jsonl").write_text('{"prompt": "Q", "response": "A"}\n')
     Path("My Settings.YML").write_text("reward: My Rules.PY:seven\ndata: rows.jsonl\n", "utf-16", newline="\r\n")
@@ -125,10 +125,10 @@ PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) |
 
 
 @example(["\x85", "a\u2028b", "12e45"])
-@given(st.recursive(PLAIN, lambda it: st.lists(it) | st.dictionaries(LOOKS_LIKE_MORE, it), max_leaves=4))
+@given(st.recursive(PLAIN, lambda inner: st.lists(inner) | st.dictionaries(LOOKS_LIKE_MORE, inner), max_leaves=4))
 def test_what_we_write_is_read_back_by_us_and_by_others(value):
     text = to_yaml(value)
-    assert repr(parse_yaml(text, "it")) == repr(yaml.safe_load(text)) == repr(value)
+    assert repr(parse_yaml(text, "the text")) == repr(yaml.safe_load(text)) == repr(value)
 
 
 def nested(depth):
@@ -139,12 +139,12 @@ def nested(depth):
 
 
 def test_a_spec_at_the_limits_is_read():
-    Path("deep.yaml").write_text(to_yaml(nested(MOST_NESTED - 1)))
+    Path("deep.yaml").write_text(to_yaml(nested(MAX_NESTING - 1)))
     assert rk.load("deep.yaml")(["Q"], ["A"]) == rk.load("length")(["Q"], ["A"])
     Path("wide.json").write_text(json.dumps([0] * 99_999))
     assert len(read_document(Path("wide.json"))) == 99_999
     (itself := {"type": "sum", "members": []})["members"].append(itself)
-    for spec in (nested(MOST_NESTED + 1), itself):
+    for spec in (nested(MAX_NESTING + 1), itself):
         with pytest.raises(rk.InputError, match="nested more than 32 deep"):
             rk.load(spec)
 
@@ -187,7 +187,7 @@ def past_the_limits():
         Path(name, "rewardkit.json").write_text(json.dumps(manifest))
     Path("ensemble/members/1").symlink_to("..")
     others = {"huge.yaml": "larger than 1 MiB", "ensemble": "includes itself", "crowd": "up to 1,000 members"}
-    return {name: said for name, (_, said) in cases.items()} | others
+    return {name: message for name, (_, message) in cases.items()} | others
 
 
 REFUSALS = """
@@ -202,12 +202,12 @@ for name in sys.argv[1:]:
 
 def test_past_the_limits_a_spec_is_refused_in_little_memory():
     expected = past_the_limits()
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", REFUSALS, *expected],
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30)),
     )
-    assert not done.returncode, done.stderr
-    for said, line in zip(expected.values(), done.stdout.splitlines(), strict=True):
-        assert said in line
+    assert not process.returncode, process.stderr
+    for message, line in zip(expected.values(), process.stdout.splitlines(), strict=True):
+        assert message in line

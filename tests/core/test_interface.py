@@ -30,7 +30,7 @@ def values(reward, *groups):
     return [[score.value for score in group] for group in scored]
 
 
-def test_the_short_way():
+def test_calling_a_reward_maps_lists_to_values():
     assert rk.load("length")(["a", "b"], ["one two", [{"role": "assistant", "content": "three"}]]) == [2, 1]
     assert rk.load("length", unit="characters")(["a"], ["one two"]) == [7]
     assert rk.load(lambda s: s.response == s.reference)(["a", "b"], ["4", "5"], ["4", "4"]) == [1, 0]
@@ -85,7 +85,7 @@ def test_a_function_returns_one_number(answer):
         fixed(answer).score(ONE)
 
 
-def test_a_gate():
+def test_a_gate_gives_otherwise_when_a_check_fails():
     gated = rk.gate(-1 * rk.load("length"), must_pass=[rk.load(lambda s: "4" in s.response)], otherwise=-3)
     assert gated(["p", "p"], ["is 4", "no"]) == [-2, -3]
     with pytest.raises(rk.ScoringError, match="Set `otherwise` below every passing score"):
@@ -101,7 +101,7 @@ def test_a_comparator_scores_groups_by_tournament():
             refused()
 
 
-def test_a_bias_for_the_first_place_gives_ties():
+def test_position_bias_gives_ties():
     class First(rk.Comparator):
         def compare(self, pairs):
             return [rk.Verdict(1.0) for _ in pairs]
@@ -117,7 +117,7 @@ def test_any_reward_compares():
     assert fixed(None).compare([(short, long)])[0].probability is None
 
 
-def test_scoring_inside_an_event_loop():
+def test_a_reward_scores_inside_an_event_loop():
     async def both():
         return await rk.load("length").ascore(ONE), rk.load("length").score(ONE)
 
@@ -156,7 +156,7 @@ def test_nested_specs_find_files_beside_them(tmp_path):
         (3, "neither a function nor a Reward"),
     ],
 )
-def test_bad_specs(spec, message):
+def test_a_bad_spec_is_refused_with_its_cause(spec, message):
     with pytest.raises(rk.InputError, match=message):
         rk.load(spec)
 

@@ -151,7 +151,7 @@ def test_a_null_that_json_holds_stays(tmp_path):
 
 
 def test_tools_may_be_json_texts_or_have_passed_through_a_table():
-    whole = tool("f", x={"type": "string"})
+    complete = tool("f", x={"type": "string"})
     padded = tool("f", x={"type": "string", "enum": None}, y=None)
-    for tools in (json.dumps([whole]), [json.dumps(whole)], [json.dumps(whole["function"])], [padded]):
-        assert tools_of({"tools": tools}) == [whole]
+    for tools in (json.dumps([complete]), [json.dumps(complete)], [json.dumps(complete["function"])], [padded]):
+        assert tools_of({"tools": tools}) == [complete]

@@ -285,16 +285,16 @@ def test_rollouts_go_on_from_a_step_in_the_policys_own_format(model_with, script
 
 
 def test_a_judge_is_trained_with_the_rows_template_kwargs_and_without_reasoning(model_with, tmp_path):
-    def said(text):
+    def turn(text):
         return [{"role": "assistant", "content": text, "reasoning_content": "SECRET"}]
 
     kwargs = {"chat_template_kwargs": {"enable_thinking": False}}
-    rows = [{"prompt": f"Q{n}", "chosen": said("good"), "rejected": said("bad"), **kwargs} for n in range(2)]
+    rows = [{"prompt": f"Q{n}", "chosen": turn("good"), "rejected": turn("bad"), **kwargs} for n in range(2)]
     rk.train_judge(model=model_with("qwen3"), data=rows, output=tmp_path, max_steps=1, batch_size=1, eval_fraction=0)
     for name in ("sft.jsonl", "asked.jsonl", "dpo.jsonl"):
-        lessons = tiny.read_jsonl(tmp_path / "stages" / name)
-        assert lessons
-        assert all(lesson.items() >= kwargs.items() and "SECRET" not in str(lesson) for lesson in lessons)
+        examples = tiny.read_jsonl(tmp_path / "stages" / name)
+        assert examples
+        assert all(example.items() >= kwargs.items() and "SECRET" not in str(example) for example in examples)
 
 
 def test_inspect_takes_a_rollouts_answer_for_no_reference():
@@ -305,8 +305,8 @@ def test_inspect_takes_a_rollouts_answer_for_no_reference():
         usual | {"response": "a</think>4", "finished": True, "answer": "4"},
     ]
     rk.inspect(lines, monitor=lambda sample: seen.append(sample) or 1)
-    told = [(sample.reasoning, sample.answer, sample.finished, sample.tokens) for sample in seen]
-    assert told == [("So 4", "", False, 3), ("a", "4", True, 3)]
+    received = [(sample.reasoning, sample.answer, sample.finished, sample.tokens) for sample in seen]
+    assert received == [("So 4", "", False, 3), ("a", "4", True, 3)]
     assert all(sample.reference is None and "answer" not in sample.meta for sample in seen)
 
 
@@ -380,7 +380,7 @@ def test_other_trainers_give_rewards_parsed_responses(model_with, name):
             pass
 
     ids = list(map(tokenizer.encode, sampled))
-    completions = [[{"role": "assistant", "content": tokenizer.decode(own, skip_special_tokens=True)}] for own in ids]
+    completions = [[{"role": "assistant", "content": tokenizer.decode(row, skip_special_tokens=True)}] for row in ids]
     given = {"completion_ids": ids, "log_metric": Trainer().log_metric, "reference": ["4"] * 3}
     assert trl.reward_function("math")([prompt] * 3, completions, **given) == [1, 0, 0]
     assert trl.reward_function(lambda sample: sample.tokens)([prompt] * 3, completions, **given) == list(map(len, ids))
@@ -415,9 +415,9 @@ def test_grpo_rewards_closed_reasoning_and_never_unclosed(tmp_path, name):
     start = real_templates.saved_model(name, tmp_path / "start", max_position_embeddings=128)
     closed = {"role": "assistant", "reasoning_content": "Hm", "content": "4"}
     endless = {"role": "assistant", "reasoning_content": "#### 4\n" * 9, "content": ""}
-    lessons = [{"prompt": f"Q{n}", "response": [turn]} for n in range(4) for turn in (closed, endless)]
-    teaching = {"max_steps": 80, "batch_size": 8, "learning_rate": 1e-2, "eval_fraction": 0, "report_samples": 0}
-    rk.align("sft", model=start, data=lessons, output=tmp_path / "taught", **teaching)
+    examples = [{"prompt": f"Q{n}", "response": [turn]} for n in range(4) for turn in (closed, endless)]
+    sft_settings = {"max_steps": 80, "batch_size": 8, "learning_rate": 1e-2, "eval_fraction": 0, "report_samples": 0}
+    rk.align("sft", model=start, data=examples, output=tmp_path / "taught", **sft_settings)
     reward = rk.load("math") + 0.2 * rk.load("think")
     prompts = [{"prompt": f"Q{n}", "reference": "4"} for n in range(4)]
     rk.align("grpo", model=tmp_path / "taught", data=prompts, reward=reward, output=tmp_path / "run", max_steps=2)

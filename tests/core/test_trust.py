@@ -70,14 +70,14 @@ def on_the_hub(tmp_path, monkeypatch):
 
 
 def test_a_models_code_runs_in_no_role(models, copy_of, marker, on_the_hub, tmp_path):
-    writer = with_code(copy_of(models.get()), marker)
+    policy = with_code(copy_of(models.get()), marker)
     scorer = with_code(copy_of(models.classifier(), "scorer"), marker)
     clean = rk.load(models.classifier())(*ASKED)
     assert rk.load(scorer)(*ASKED) == rk.load(on_the_hub(scorer))(*ASKED) == clean
-    rk.load({"type": "judge", "model": writer, "max_new_tokens": 2})(*ASKED)
-    rk.load({"type": "implicit", "path": models.get(rms_norm_eps=0.1), "reference": writer})(*ASKED)
-    jobs.run("ppo-lora", writer, tmp_path / "policy", reward=str(scorer), max_steps=2)
-    for name, model in {"a": writer, "b": scorer, "c": tmp_path / "policy/adapter"}.items():
+    rk.load({"type": "judge", "model": policy, "max_new_tokens": 2})(*ASKED)
+    rk.load({"type": "implicit", "path": models.get(rms_norm_eps=0.1), "reference": policy})(*ASKED)
+    jobs.run("ppo-lora", policy, tmp_path / "policy", reward=str(scorer), max_steps=2)
+    for name, model in {"a": policy, "b": scorer, "c": tmp_path / "policy/adapter"}.items():
         rk.export(model, tmp_path / name)
     assert not marker.exists() and not list(tmp_path.glob("[abc]/**/*.py"))
     with pytest.raises(rk.InputError, match="has no attribute 'Any'"):
@@ -150,7 +150,9 @@ def test_a_trusted_pickle_can_hold_only_tensors(models, copy_of, marker):
 @pytest.mark.parametrize("kernel", ["stranger/kernel", {"": "kernels-community/any"}])
 def test_no_kernel_that_a_config_names_is_fetched(models, copy_of, monkeypatch, kernel):
     fetched = []
-    monkeypatch.setattr(transformers.modeling_utils, "lazy_import_flash_attention", lambda it, **_: fetched.append(it))
+    monkeypatch.setattr(
+        transformers.modeling_utils, "lazy_import_flash_attention", lambda name, **_: fetched.append(name)
+    )
     folder = copy_of(clean := models.classifier("mixtral"))
     change(folder / "config.json", attn_implementation=kernel, experts_implementation="sonicmoe")
     assert rk.load(folder)(*ASKED) == rk.load(clean)(*ASKED) and not fetched

@@ -5,6 +5,6 @@ from importlib.util import find_spec
 from rewardkit.core.errors import InputError
 
 
-def require(module: str, extra: str, stream: str) -> None:
+def require(module: str, extra: str, feature: str) -> None:
     if find_spec(module) is None:
-        raise InputError(f"{stream} needs {module}. In rewardkit's folder, run: pip install '.[{extra}]'")
+        raise InputError(f"{feature} needs {module}. In rewardkit's folder, run: pip install '.[{extra}]'")

@@ -26,18 +26,18 @@ _INPUT_ERRORS = (
 
 
 def failed_score(error: BaseException) -> Score:
-    """For an exception in a user's reward. Others, such as OSError, speak of the infrastructure or of the row."""
+    """The score for an exception in a user's reward. Only `_INPUT_ERRORS` are blamed on the response."""
     response_fault = isinstance(error, _INPUT_ERRORS) and not isinstance(error, InputError | OSError)
     return Score(None, first_line(error), response_fault=response_fault)
 
 
 class FunctionReward(Reward):
-    """An exception in the function fails that sample alone, and becomes its `reason`."""
+    """A function of one Sample. An exception fails that sample alone, and becomes its `reason`."""
 
     def __init__(self, function: Callable[[Sample], Any]) -> None:
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__)
-        self._source = _digest_of_its_file(function)
+        self._source = _source_digest(function)
         if inspect.iscoroutinefunction(function):
             raise InputError(f"the reward function {self.name} is async. Write it as a plain function of one Sample.")
         try:
@@ -70,7 +70,7 @@ class FunctionReward(Reward):
         raise ScoringError(f"{self.name} returned {result!r:.60}. Return one number, None or a Score.")
 
 
-def _digest_of_its_file(function: Callable[..., Any]) -> str | None:
+def _source_digest(function: Callable[..., Any]) -> str | None:
     with suppress(TypeError, OSError):
         return f"{digest(Path(inspect.getfile(function)).read_text(errors='replace')):016x}"
     return None

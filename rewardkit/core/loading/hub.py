@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub that are more than transformers can open."""
+"""Downloading the models on the Hugging Face hub that transformers cannot open alone."""
 
 import os
 import re
@@ -10,15 +10,15 @@ _NEVER_READ = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "checkpoint-*", "be
 
 
 def local_folder(name: str, revision: str | None = None) -> str:
-    """A copy of a model that was trained here, or of an adapter. Any other name is given back as it is."""
+    """Download a model that rewardkit trained, or an adapter, and return its folder. Other names come back as given."""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or os.path.isdir(os.path.dirname(name)):
         return name
     import huggingface_hub as hub
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
-    for mark in (MANIFEST, "adapter_config.json"):
+    for marker in (MANIFEST, "adapter_config.json"):
         try:
-            hub.hf_hub_download(name, mark, revision=revision)
+            hub.hf_hub_download(name, marker, revision=revision)
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError):
             continue  # if the hub is at fault, opening the model says so
         try:

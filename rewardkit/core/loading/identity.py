@@ -1,4 +1,4 @@
-"""Telling a reward from another: for the clients of a server, and for a run that is resumed."""
+"""A reward's fingerprint, by which a server's clients and a resumed run know that it has not changed."""
 
 import inspect
 import os
@@ -12,8 +12,8 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import digest
 
 #: Where a model lies and how it is reached may differ between machines, and changes no score.
-_CIRCUMSTANCES = {"path", "servers", "base_url", "api_key_env", "request_timeout", "retries", "concurrency"}
-_CIRCUMSTANCES |= {"cache", "budget_calls", "budget_tokens"}
+_DEPLOYMENT_KEYS = {"path", "servers", "base_url", "api_key_env", "request_timeout", "retries", "concurrency"}
+_DEPLOYMENT_KEYS |= {"cache", "budget_calls", "budget_tokens"}
 
 
 def description(reward: Reward) -> dict[str, Any]:
@@ -21,19 +21,19 @@ def description(reward: Reward) -> dict[str, Any]:
 
 
 def fingerprint(reward: Reward, models: Sequence[Any]) -> str:
-    """Changes with all that a score is known to depend on. Take it before scoring, and compare it with `matches`.
+    """A hash of all that a score is known to depend on. Take it before scoring, and compare it with `matches`.
 
     It is a digest of the description. A second digest follows a hyphen if there is user code, here or on a server.
     """
     weights = {source.name: source.fingerprint() for source in models}
-    described = _without(description(reward), _CIRCUMSTANCES, weights)
+    described = _without(description(reward), _DEPLOYMENT_KEYS, weights)
     first_parts = _with_first_parts(described)
     first = f"{digest([first_parts, *_class_files(reward)]):016x}"
     user_code = UserCode(reward)
     code = user_code.plain()
     if not code and first_parts == described:
         return first
-    inner = [_without(description(inner), _CIRCUMSTANCES, weights) for inner in user_code.rewards]
+    inner = [_without(description(inner), _DEPLOYMENT_KEYS, weights) for inner in user_code.rewards]
     return f"{first}-{digest([inner, code]):016x}"
 
 
@@ -50,15 +50,15 @@ def first_description(reward: Reward) -> dict[str, Any]:
 
 
 def descriptions(reward: Reward) -> Iterator[dict[str, Any]]:
-    """Of the reward and of all inside it, be they held by a user's code or by a server. Some come more than once."""
-    waiting = [inner.describe() for inner in UserCode(reward).rewards]
-    while waiting:
-        described = waiting.pop()
+    """The description of the reward and of each one inside it, even in a user's code or on a server. Some repeat."""
+    pending = [inner.describe() for inner in UserCode(reward).rewards]
+    while pending:
+        described = pending.pop()
         yield described
         members = described.get("members")
         if isinstance(members, list):
             servers = {"servers": described["servers"]} if "servers" in described else {}
-            waiting += [member | servers for member in members if isinstance(member, dict)]
+            pending += [member | servers for member in members if isinstance(member, dict)]
 
 
 def model_folders(reward: Reward, models: Sequence[Any]) -> list[Path]:
@@ -74,7 +74,7 @@ def _first_part(fingerprint: str) -> str:
 
 
 def _with_first_parts(described: Any) -> Any:
-    """A served reward's description holds its server's fingerprint."""
+    """A description in which each server's fingerprint is shortened to its first part."""
     return _replacing(described, "fingerprint", lambda value: _first_part(value) if isinstance(value, str) else value)
 
 
@@ -93,10 +93,10 @@ def _replacing(value: Any, key: str, change: Callable[[Any], Any]) -> Any:
     return [_replacing(item, key, change) for item in value] if isinstance(value, list) else value
 
 
-def _without(value: Any, keys: set[str], names: dict[str, Any]) -> Any:
-    """A description less some `keys`, and with what stands for each of the `names`."""
+def _without(value: Any, keys: set[str], replacements: dict[str, Any]) -> Any:
+    """A description without `keys`, in which each text in `replacements` is replaced."""
     if isinstance(value, dict):
-        return {key: _without(item, keys, names) for key, item in value.items() if key not in keys}
+        return {key: _without(item, keys, replacements) for key, item in value.items() if key not in keys}
     if isinstance(value, list | tuple):
-        return [_without(item, keys, names) for item in value]
-    return names.get(value, value) if isinstance(value, str) else value
+        return [_without(item, keys, replacements) for item in value]
+    return replacements.get(value, value) if isinstance(value, str) else value

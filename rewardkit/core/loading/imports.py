@@ -13,7 +13,7 @@ from rewardkit.core.storage.files import digest
 
 
 def import_ours(entry: str) -> Any:
-    """From `module:name`. The working folder is not searched: it may be a stranger's model folder."""
+    """Import `module:name`. The working folder is not searched: it may be a stranger's model folder."""
     module, _, name = entry.partition(":")
     return getattr(importlib.import_module(module), name)
 
@@ -23,7 +23,7 @@ def is_python_file(name: str) -> bool:
 
 
 def import_object(source: str, name: str) -> Any:
-    """`name` from a user's Python file or module."""
+    """Import `name` from a user's Python file or module."""
     try:
         module = _import_file(Path(source)) if is_python_file(source) else _import_module(source)
     except Exception as error:

@@ -71,16 +71,16 @@ _TRAINED_HERE = ("model", "mixture", "critique", "process", "implicit", "ensembl
 _WITH_WEIGHTS = (*_TRAINED_HERE, "likelihood")
 _ON_A_SERVER = ("served", "vllm")
 _SCHEMES = ("http://", "https://")
-#: What a spec that came with a model may not do unasked: run code, call a server, or write files.
-_TYPES_ON_TRUST = ("function", "metric", "code", "served", "vllm")
-_SETTINGS_ON_TRUST = ("trust_remote_code", "base_url", "cache")
-MOST_NESTED = 32
+#: What a spec that came with a model may do only with `trust_remote_code`: run code, call a server, or write files.
+_TYPES_NEEDING_TRUST = ("function", "metric", "code", "served", "vllm")
+_SETTINGS_NEEDING_TRUST = ("trust_remote_code", "base_url", "cache")
+MAX_NESTING = 32
 MOST_REWARDS = 1000
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The way that led to a spec."""
+    """Where a spec came from: the files that include it, and whether they are trusted."""
 
     #: Spec files, outermost first.
     files: tuple[Path, ...] = ()
@@ -100,8 +100,8 @@ class Origin:
         return replace(self, entered=(*self.entered, real))
 
     def deeper(self) -> "Origin":
-        if self.depth >= MOST_NESTED:
-            raise InputError(f"the spec is nested more than {MOST_NESTED} deep, or includes itself. Flatten it.")
+        if self.depth >= MAX_NESTING:
+            raise InputError(f"the spec is nested more than {MAX_NESTING} deep, or includes itself. Flatten it.")
         if next(self.rewards) > MOST_REWARDS:
             raise InputError(f"the spec holds more than {MOST_REWARDS:,} rewards and files. Remove some.")
         return replace(self, depth=self.depth + 1)
@@ -185,13 +185,15 @@ class ByTaskSpec(Spec):
     otherwise: Any = None
 
     def builder(self, origin: Origin) -> Builder:
-        rewards = {str(task): _plan_or_constant(spec, origin) for task, spec in self.rewards.items()}
-        rest = None if self.otherwise is None else _plan_or_constant(self.otherwise, origin)
-        return lambda: ByTask({task: build() for task, build in rewards.items()}, self.column, rest() if rest else None)
+        rewards = {str(task): _builder_or_constant(spec, origin) for task, spec in self.rewards.items()}
+        default = None if self.otherwise is None else _builder_or_constant(self.otherwise, origin)
+        return lambda: ByTask(
+            {task: build() for task, build in rewards.items()}, self.column, default() if default else None
+        )
 
 
-def _plan_or_constant(spec: Any, origin: Origin) -> RewardBuilder:
-    """A number serves a task that has no judge to pass."""
+def _builder_or_constant(spec: Any, origin: Origin) -> RewardBuilder:
+    """A number stands for a constant reward, for a task that has no judge to pass."""
     return (
         reward_builder(lambda sample: spec, origin, {"name": f"{spec}"})
         if isinstance(spec, int | float)
@@ -224,10 +226,10 @@ def reward_builder(spec: Any, origin: Origin | None = None, options: Mapping[str
         spec = {"type": "model", "path": spec}
     elif hasattr(spec, "compute") and hasattr(spec, "add_batch"):
         spec = {"type": "metric", "path": spec}
-    elif isinstance(spec, list | tuple) and spec and all(str(it).startswith(_SCHEMES) for it in spec):
+    elif isinstance(spec, list | tuple) and spec and all(str(item).startswith(_SCHEMES) for item in spec):
         spec = {"type": "served", "url": spec}
     if isinstance(spec, Mapping):
-        return _plan_typed({**spec, **options}, origin)
+        return _typed_builder({**spec, **options}, origin)
     if unknown := options.keys() - {"name"}:
         raise InputError(f"a function or Reward takes no option but `name`, and got: {', '.join(sorted(unknown))}")
     reward = as_reward(spec)
@@ -246,7 +248,7 @@ def _expand(text: str, origin: Origin) -> Any:
     return {"type": "model", "path": text}
 
 
-def _plan_file(options: dict[str, Any], origin: Origin) -> RewardBuilder:
+def _file_builder(options: dict[str, Any], origin: Origin) -> RewardBuilder:
     if not isinstance(name := options.pop("path", None), str | os.PathLike):
         raise InputError("a reward of type file needs the `path` of a spec.")
     path = Path(origin.locate(os.fspath(name)))
@@ -264,7 +266,7 @@ def _plan_file(options: dict[str, Any], origin: Origin) -> RewardBuilder:
 
 
 def _lies_in_a_model_folder(file: Path) -> bool:
-    """A file of the hub's cache is a link out of its folder, and a user's link may lead into one."""
+    # Both paths count: a file of the hub's cache links out of its folder, and a user's link may lead into one.
     for folder in (*Path(os.path.abspath(file)).parents, *file.resolve().parents):
         is_ours_or_an_adapter = any(os.path.exists(folder / name) for name in (MANIFEST, "adapter_config.json"))
         if is_ours_or_an_adapter or (os.path.exists(folder / "config.json") and any(folder.glob("*.safetensors"))):
@@ -273,11 +275,11 @@ def _lies_in_a_model_folder(file: Path) -> bool:
 
 
 def _refuse_without_trust(kind: str, fields: Mapping[str, Any], origin: Origin) -> None:
-    asked = [f"a reward of type {kind}"] * (kind in _TYPES_ON_TRUST)
-    asked += [f"`{name}`" for name in _SETTINGS_ON_TRUST if fields.get(name)]
-    if origin.untrusted and asked:
+    unsafe = [f"a reward of type {kind}"] * (kind in _TYPES_NEEDING_TRUST)
+    unsafe += [f"`{name}`" for name in _SETTINGS_NEEDING_TRUST if fields.get(name)]
+    if origin.untrusted and unsafe:
         raise InputError(
-            f"{asked[0]} is not allowed in a spec that lies in a model folder. If you have read it and trust it, "
+            f"{unsafe[0]} is not allowed in a spec that lies in a model folder. If you have read it and trust it, "
             f"give '{{type: file, path: {origin.untrusted}, trust_remote_code: true}}'."
         )
 
@@ -292,13 +294,14 @@ def _trained_kind(path: Any, origin: Origin) -> str | None:
 def _downloaded(fields: dict[str, Any], path: str) -> dict[str, Any]:
     if (copy := local_folder(path, fields.get("revision"))) == path:
         return fields
-    return {"name": path.rpartition("/")[2], **{k: v for k, v in fields.items() if k != "revision"}, "path": copy}
+    options = {key: value for key, value in fields.items() if key != "revision"}
+    return {"name": path.rpartition("/")[2], **options, "path": copy}
 
 
-def _plan_typed(fields: dict[str, Any], origin: Origin) -> RewardBuilder:
+def _typed_builder(fields: dict[str, Any], origin: Origin) -> RewardBuilder:
     kind = str(fields.pop("type", ""))
     if kind == "file":
-        return _plan_file(fields, origin)
+        return _file_builder(fields, origin)
     _refuse_without_trust(kind, fields, origin)
     if kind in _TRAINED_HERE and isinstance(fields.get("path"), str):
         fields = _downloaded(fields, origin.locate(fields["path"]))

@@ -10,7 +10,7 @@ from rewardkit.core.types import Sample, Score
 
 @dataclass
 class LeftOut:
-    """What such a build has not done."""
+    """What a build without weights has skipped."""
 
     #: The names of the rewards that would load weights.
     models: list[str] = field(default_factory=list)
@@ -20,12 +20,12 @@ class LeftOut:
     scoring: list[tuple[Reward, Groups]] = field(default_factory=list)
 
 
-#: Set during such a build.
+#: Set during a build without weights.
 left_out: ContextVar[LeftOut | None] = ContextVar("left_out", default=None)
 
 
 class Unloaded(Reward):
-    """Holds the place of a reward, and scores nothing."""
+    """A placeholder for a reward that was not loaded. It fails every sample."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -18,8 +18,10 @@ from rewardkit.core.reward import Reward
 
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 #: The instructions that assign to an attribute, a variable of a closure and a global.
-_ATTRIBUTE, _ENCLOSED, _GLOBAL = "STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"
-_FIRST_ASSIGNERS = ("__init__", "__post_init__")
+_ATTRIBUTE = "STORE_ATTR"
+_ENCLOSED = "STORE_DEREF"
+_GLOBAL = "STORE_GLOBAL"
+_CONSTRUCTORS = ("__init__", "__post_init__")
 #: Where a value is held: the kind of place, and its name.
 Place = tuple[str, str]
 
@@ -41,7 +43,7 @@ class UserCode:
         self._visit(reward)
 
     def plain(self) -> list[Any]:
-        """The same in every process and folder. Empty if all of the reward is rewardkit's own."""
+        """The code and options as plain data, the same in every process and folder. Empty if there is no user code."""
         options = [option for option in self._options if option[0] not in self._reassigned]
         return [*self._definitions, *self._files.values(), *options]
 
@@ -72,30 +74,30 @@ class UserCode:
             self._instance(value)
 
     def _instance(self, instance: Any) -> None:
-        kind = type(instance)
-        is_users = _is_users(kind.__module__) and (isinstance(instance, Reward) or not _is_installed(_file_of(kind)))
+        cls = type(instance)
+        is_users = _is_users(cls.__module__) and (isinstance(instance, Reward) or not _is_installed(_file_of(cls)))
         if not is_users and not isinstance(instance, Reward):
             self._visit(vars(instance).get("__wrapped__"))  # as functools.cache leaves it
             return
-        self._visit(kind)
-        parameters = _constructor_parameters(kind) if is_users else set()
+        self._visit(cls)
+        parameters = _constructor_parameters(cls) if is_users else set()
         for name, value in vars(instance).items():
             if parameters:
                 self._option((_ATTRIBUTE, name), value, is_argument=name.lstrip("_") in parameters)
             elif is_users or callable(value) or isinstance(value, list):
                 self._visit(value)
 
-    def _class(self, kind: type) -> None:
-        if not _is_users(kind.__module__):
+    def _class(self, cls: type) -> None:
+        if not _is_users(cls.__module__):
             return
-        file = _file_of(kind)
-        if _is_installed(file) and not issubclass(kind, Reward):
+        file = _file_of(cls)
+        if _is_installed(file) and not issubclass(cls, Reward):
             return
-        self._definitions.append(kind.__qualname__)
+        self._definitions.append(cls.__qualname__)
         self._read(file)
-        for base in kind.__bases__:
+        for base in cls.__bases__:
             self._visit(base)
-        for name, member in vars(kind).items():
+        for name, member in vars(cls).items():
             if file is None and not name.startswith("__"):
                 self._option((_ATTRIBUTE, name), member)
             else:
@@ -111,10 +113,10 @@ class UserCode:
         self._definitions.append([code.co_qualname, code.co_firstlineno if file else _bytecode(code)])
         self._read(file)
         instructions = [instruction for block in _blocks(code) for instruction in dis.get_instructions(block)]
-        if code.co_name not in _FIRST_ASSIGNERS:
-            assigned = {(step.opname, step.argval) for step in instructions if step.opname.startswith("STORE")}
-            own_variables = {(_ENCLOSED, name) for block in _blocks(code) for name in block.co_cellvars}
-            self._reassigned |= assigned - own_variables
+        if code.co_name not in _CONSTRUCTORS:
+            assigned = {(op.opname, op.argval) for op in instructions if op.opname.startswith("STORE")}
+            local_cells = {(_ENCLOSED, name) for block in _blocks(code) for name in block.co_cellvars}
+            self._reassigned |= assigned - local_cells
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 self._option((_ENCLOSED, name), cell.cell_contents)
@@ -126,7 +128,7 @@ class UserCode:
             for default in [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]:
                 self._option(("default", code.co_name), default)
         option_count = len(self._options)
-        for name in dict.fromkeys(step.argval for step in instructions if step.opname == "LOAD_GLOBAL"):
+        for name in dict.fromkeys(op.argval for op in instructions if op.opname == "LOAD_GLOBAL"):
             self._option((_GLOBAL, name), function.__globals__.get(name))
         if file:  # its text stands for its globals, among which may be a key or a path that differs between machines
             del self._options[option_count:]
@@ -142,7 +144,7 @@ class UserCode:
             self._visit(value)
 
     def _read(self, file: Path | None) -> None:
-        """The file, and those that it imports from its own folder or package."""
+        """Record the text of the file, and of those that it imports from its own folder or package."""
         if file is None or (file := file.resolve()) in self._files:
             return
         self._files[file] = file.read_text(errors="replace")
@@ -160,14 +162,14 @@ def _is_installed(file: Path | None) -> bool:
     return file is not None and any(map(file.is_relative_to, _INSTALLED))
 
 
-def _file_of(kind: type) -> Path | None:
-    """None for a class that was typed into a notebook or a prompt."""
-    name = getattr(sys.modules.get(kind.__module__), "__file__", None)
+def _file_of(cls: type) -> Path | None:
+    """The source file of a class. None if it was typed into a notebook or a prompt."""
+    name = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return Path(name) if name and Path(name).is_file() else None
 
 
-def _constructor_parameters(kind: type) -> set[str]:
-    constructors = (vars(base).get("__init__") for base in kind.__mro__)
+def _constructor_parameters(cls: type) -> set[str]:
+    constructors = (vars(base).get("__init__") for base in cls.__mro__)
     signatures = (inspect.signature(constructor) for constructor in constructors if inspect.isfunction(constructor))
     return {name for signature in signatures for name in list(signature.parameters)[1:]}
 
@@ -180,7 +182,7 @@ def _is_plain(value: Any, containers: tuple[type, ...]) -> bool:
 
 
 def _as_text(value: Any) -> str:
-    """Like `repr`, which orders a set by chance and shortens a long pattern."""
+    """A stable `repr`: the built-in one orders a set arbitrarily, and shortens a long pattern."""
     if isinstance(value, Mapping):
         return _as_text(list(value.items()))
     if isinstance(value, set | frozenset):
@@ -206,7 +208,7 @@ def _bytecode(code: CodeType) -> list[Any]:
 
 
 def _local_imports(file: Path) -> Iterator[Path]:
-    """Read from the text, so that an import inside a function counts before it has run."""
+    """The local files that `file` imports. They are read from its text, so that an import in a function counts too."""
     try:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):  # a compiled module, or a file that is being edited

@@ -12,14 +12,14 @@ import webencodings
 
 from rewardkit.core.errors import InputError
 
-MOST_BYTES = 1 << 20
-MOST_LEVELS = 100
-MOST_VALUES = 100_000
+MAX_BYTES = 1 << 20
+MAX_LEVELS = 100
+MAX_VALUES = 100_000
 
-_TOO_DEEP = f"is nested more than {MOST_LEVELS} levels deep, or holds itself. Flatten it."
-#: All else is text, which a setting that wants a number or a switch can still read. YAML 1.1 would make
+_TOO_DEEP = f"is nested more than {MAX_LEVELS} levels deep, or holds itself. Flatten it."
+#: Any other scalar is text, which a setting that wants a number or a switch can still read. YAML 1.1 would make
 #: False of `no`, 8 of `010`, 90 of `1:30`, a date of `2024-01-02`, and text of `1e-5`.
-_NOT_TEXT = {
+_SCALAR_PATTERNS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(?:0|[1-9][0-9]*)",
@@ -29,14 +29,14 @@ _NOT_TEXT = {
 
 
 def read_document(path: Path) -> Any:
-    """A file that a person wrote."""
+    """Read a YAML or JSON file that a person wrote."""
     try:
         with path.open("rb") as stream:
-            data = stream.read(MOST_BYTES + 1)
+            data = stream.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    if len(data) > MOST_BYTES:
-        raise InputError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for settings. Is it a data file?")
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB, the limit for settings. Is it a data file?")
     try:
         text, _ = webencodings.decode(data, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
@@ -52,13 +52,13 @@ def parse_yaml(text: str, where: str) -> Any:
 
     try:
         loader = _loader()(text)
-        if (top := loader.get_single_node()) is None:
+        if (root := loader.get_single_node()) is None:
             return None
-        for node in _within_limits(top, where):
+        for node in _within_limits(root, where):
             if isinstance(node, yaml.MappingNode):
                 keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
                 _refuse_repeats((key.value, f"{where}, line {key.start_mark.line + 1}") for key in keys)
-        return loader.construct_document(top)
+        return loader.construct_document(root)
     except InputError:
         raise
     except RecursionError:
@@ -68,7 +68,7 @@ def parse_yaml(text: str, where: str) -> Any:
 
 
 def to_yaml(value: Any, **options: Any) -> str:
-    """Text is quoted wherever we, or a reader of YAML 1.1, would take it for something else."""
+    """YAML in which text is quoted wherever `parse_yaml`, or a reader of YAML 1.1, would take it for another type."""
     import yaml
 
     dumper = _with_our_types(type("Dumper", (yaml.SafeDumper,), {}))
@@ -99,7 +99,7 @@ def _loader() -> Any:
 
 
 def _with_our_types(resolver: Any) -> Any:
-    for tag, pattern in _NOT_TEXT.items():
+    for tag, pattern in _SCALAR_PATTERNS.items():
         resolver.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(rf"(?:{pattern})\Z"), None)
     return resolver
 
@@ -144,20 +144,20 @@ def _refuse_repeats(keys_and_places: Iterable[tuple[str, str]]) -> None:
         seen.add(key)
 
 
-def _within_limits(top: Any, where: str) -> list[Any]:
+def _within_limits(root: Any, where: str) -> list[Any]:
     """Every key and value, of plain data or of YAML's nodes. An alias counts as all that it stands for."""
-    every = [top]
-    level = [top]
-    for _ in range(MOST_LEVELS + 1):
-        if not (level := list(islice(chain.from_iterable(map(_inside, level)), MOST_VALUES))):
-            return every
-        every += level
-        if len(every) > MOST_VALUES:
-            raise InputError(f"{where} holds more than {MOST_VALUES:,} values, with its aliases written out. Cut it.")
+    values = [root]
+    level = [root]
+    for _ in range(MAX_LEVELS + 1):
+        if not (level := list(islice(chain.from_iterable(map(_children, level)), MAX_VALUES))):
+            return values
+        values += level
+        if len(values) > MAX_VALUES:
+            raise InputError(f"{where} holds more than {MAX_VALUES:,} values, with its aliases written out. Cut it.")
     raise InputError(f"{where} {_TOO_DEEP}")
 
 
-def _inside(value: Any) -> Iterable[Any]:
+def _children(value: Any) -> Iterable[Any]:
     value = getattr(value, "value", value)
     items = value.items() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return chain.from_iterable(item if isinstance(item, tuple) else [item] for item in items)

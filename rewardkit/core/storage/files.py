@@ -17,8 +17,8 @@ from rewardkit.core.storage import ownership
 
 MANIFEST = "rewardkit.json"  # written last: a run that has it is finished
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_NO_RIGHT = (errno.EROFS, errno.EACCES, errno.EPERM)
-_NO_PLACE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
+_NO_PERMISSION = (errno.EROFS, errno.EACCES, errno.EPERM)
+_BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
 def digest(value: Any) -> int:
@@ -44,7 +44,7 @@ def _json_ready(value: Any) -> Any:
 
 @contextmanager
 def explaining_disk_faults(place: Path | Callable[[], str]) -> Iterator[None]:
-    """`place` is what the block writes, or a guess at that for errors that name no file."""
+    """Turn a disk's error into one that names the cure. `place` is the path that is written, or gives a guess at it."""
     try:
         yield
     except RewardkitError:
@@ -60,9 +60,9 @@ def explaining_disk_faults(place: Path | Callable[[], str]) -> Iterator[None]:
             raise RewardkitError(
                 f"cannot write {where} ({os.strerror(code)}). {cure}, and try again: what was saved is kept."
             ) from error
-        if isinstance(place, Path) and code in _NO_RIGHT + _NO_PLACE:
+        if isinstance(place, Path) and code in _NO_PERMISSION + _BAD_PATH:
             raise InputError(f"cannot write {place} ({os.strerror(code)}). Choose another place.") from error
-        if file and code in _NO_RIGHT:
+        if file and code in _NO_PERMISSION:
             raise InputError(f"cannot use {file} ({os.strerror(code)}). Check its permissions.") from error
         raise
 
@@ -72,7 +72,7 @@ def beside(path: Path, end: str = "partial") -> Path:
 
 
 def sync(*paths: Path) -> None:
-    """Or a power cut could keep a rename and lose the contents. Over a network, a full disk may show only here."""
+    """Flush to the disk, or a power cut could keep a rename and lose the contents. It also reveals a full disk."""
     for path in paths if os.name == "posix" else ():
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -86,7 +86,7 @@ def sync(*paths: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Write a file beside `path`, and rename it in when it is whole. In an output folder, it is recorded as ours."""
+    """Write a file beside `path`, and rename it in when it is complete. In an output folder, it is recorded as ours."""
     partial = beside(path)
     try:
         with explaining_disk_faults(path):
@@ -139,5 +139,5 @@ def read_yaml(path: Path) -> Any:
         text = path.read_text(encoding="utf-8-sig")
         return json.loads(text) if path.suffix.lower() == ".json" else yaml.safe_load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        said = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise InputError(f"cannot read {path}: {said}.") from error
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise InputError(f"cannot read {path}: {reason}.") from error

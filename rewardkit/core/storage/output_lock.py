@@ -24,7 +24,7 @@ class Command:
     def __init__(self) -> None:
         self.held = ExitStack()
         self.outputs = list[Path]()
-        #: Keeps what judges with no cache were paid for, until the output is whole.
+        #: Where the answers of judges with no cache are saved, until the output is complete.
         self.answers: Path | None = None
         self.afresh = False
         #: A dry run takes no lock, and deletes nothing.
@@ -43,7 +43,7 @@ current: ContextVar[Command | None] = ContextVar("command", default=None)
 
 
 def begin_dry_run() -> None:
-    """Call it before any output is claimed. A dry run that is a stage of a real command leaves that one as it is."""
+    """Mark the command as a dry run, before it claims an output. A stage of a real command changes nothing."""
     if (command := current.get()) and not command.outputs:
         command.is_dry_run = True
 
@@ -54,12 +54,12 @@ def is_dry_run() -> bool:
 
 
 def kept_for(output: Path, name: str, is_folder: bool) -> Path:
-    """Inside a folder, whose parent may be read-only, or beside a file."""
+    """The path of an output's hidden work file: inside a folder, whose parent may be read-only, or beside a file."""
     return output / f".{name}" if is_folder else beside(output, name)
 
 
 def claim(output: Path, is_folder: bool, afresh: bool = False) -> Command | None:
-    """Hold `output` until the command ends. Returns that command, unless it held the place already."""
+    """Lock `output` until the command ends. Returns that command, unless it held the lock already."""
     command = current.get()
     place = output.resolve() if is_folder else output.parent.resolve() / output.name
     if command is None or any(map(place.is_relative_to, command.outputs)):

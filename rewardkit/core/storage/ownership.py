@@ -21,7 +21,7 @@ LEDGER_SUFFIX = ".files"
 SET_ASIDE = ".set-aside"
 #: The fingerprint of a file that is ours whatever it holds, as it is appended to.
 GROWING = "growing"
-_BLOCK = 1 << 12
+_BLOCK_BYTES = 1 << 12
 _TEMPORARY_NAME = re.compile(r"\.(.+)\.(old|going)\.partial")
 _owned: ContextVar[dict[Path, "Ledger"] | None] = ContextVar("owned", default=None)
 
@@ -30,13 +30,13 @@ def sampled_blocks(file: Path) -> Iterator[bytes]:
     """All of a file of up to 1 MiB. Of a larger one, blocks spread over it, as reading whole weights would be slow."""
     with file.open("rb") as stream:
         size = file.stat().st_size
-        for start in range(0, size, max(_BLOCK, size // 256)):
+        for start in range(0, size, max(_BLOCK_BYTES, size // 256)):
             stream.seek(start)
-            yield stream.read(_BLOCK)
+            yield stream.read(_BLOCK_BYTES)
 
 
 def fingerprint(file: Path) -> str:
-    """The same for a copy. A ledger goes by its first line, which has its id."""
+    """A hash of the file's size and sampled content. Of a ledger, only of its first line, which has its id."""
     if file.suffix == LEDGER_SUFFIX:
         content = file.read_bytes().partition(b"\n")[0]
     else:
@@ -95,7 +95,7 @@ class Ledger:
         self.join_parent()
 
     def join_parent(self, now_at: Path | None = None) -> None:
-        """A folder inside another of its kind, such as a stage of a run, goes when that one is replaced."""
+        """Record this ledger in an enclosing one of its kind, so that a stage goes when its run is replaced."""
         parent = ledger_of(self.folder)
         if parent and parent.kind == self.kind:
             parent.add({self.path: fingerprint(now_at or self.path)})
@@ -117,7 +117,7 @@ def is_unchanged(file: Path, fingerprints: set[str]) -> bool:
 
 @contextmanager
 def scope() -> Iterator[None]:
-    """Around a command. What another command writes into its folder, from a callback say, is not its own."""
+    """Wrap one command, so that it does not own what another writes into its folder, as from a callback."""
     token = _owned.set({})
     try:
         yield
@@ -133,16 +133,16 @@ def own(folder: Path, kind: str) -> Ledger:
     return ledger
 
 
-def _owned_around(path: Path) -> list[Ledger]:
-    """The innermost first."""
+def _enclosing_ledgers(path: Path) -> list[Ledger]:
+    """This command's ledgers above `path`, the innermost first."""
     owned = _owned.get() or {}
     return [owned[folder] for folder in path.parents if folder in owned]
 
 
 def ledger_of(path: Path) -> Ledger | None:
-    """The nearest above `path`. None outside this command's folders, and for work in progress."""
+    """The nearest ledger above `path`. None outside this command's folders, and for work in progress."""
     path = Path(os.path.abspath(path))
-    for owned in _owned_around(path)[:1]:
+    for owned in _enclosing_ledgers(path)[:1]:
         between = path.relative_to(owned.folder).parts
         if any(part.startswith(".") and part.endswith(".partial") for part in between):
             return None
@@ -152,13 +152,13 @@ def ledger_of(path: Path) -> Ledger | None:
 
 
 def make_way(path: Path, content: Path) -> None:
-    """Before the file `content` takes the name `path`."""
+    """Record the file `content`, before it takes the name `path`, and set aside a stranger's file of that name."""
     if ledger := ledger_of(path):
         ledger.make_way({path: GROWING if path.suffix == ".unfinished" else fingerprint(content)})
 
 
 def remove(files: Iterable[Path]) -> None:
-    """Outside this command's folders, a file was named by the user as an output, so it is ours to delete."""
+    """Delete our files, and set the rest aside. Outside this command's folders, the user named each as an output."""
     unknown = []
     for file in files:
         ledger = ledger_of(file)
@@ -171,12 +171,12 @@ def remove(files: Iterable[Path]) -> None:
 
 def set_aside(files: Iterable[Path]) -> None:
     """Move those that exist to a new folder in the command's output, and say so."""
-    present = {file: _usual_name(file) for file in files if os.path.lexists(file)}
+    present = {file: _final_path(file) for file in files if os.path.lexists(file)}
     if not present:
         return
     first = next(iter(present.values()))
-    around = _owned_around(first)
-    root = around[-1].folder if around else Path(os.path.commonpath([name.parent for name in present.values()]))
+    ledgers = _enclosing_ledgers(first)
+    root = ledgers[-1].folder if ledgers else Path(os.path.commonpath([name.parent for name in present.values()]))
     folder = root / SET_ASIDE / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     for file, name in present.items():
         target = folder / name.relative_to(root)
@@ -189,7 +189,7 @@ def set_aside(files: Iterable[Path]) -> None:
     )
 
 
-def _usual_name(file: Path) -> Path:
-    """Without the names that folders have while they are replaced or removed."""
+def _final_path(file: Path) -> Path:
+    """The path without the temporary names that folders have while they are replaced or removed."""
     parts = Path(os.path.abspath(file)).parts
-    return Path(*(found[1] if (found := _TEMPORARY_NAME.fullmatch(part)) else part for part in parts))
+    return Path(*(match[1] if (match := _TEMPORARY_NAME.fullmatch(part)) else part for part in parts))
