@@ -1,6 +1,5 @@
 """One writer for each output. The lock is the system's, so it ends with its process, however that ends."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +14,6 @@ from rewardkit.core.storage.files import beside, explaining_disk_faults
 # Like all work in progress, these end in .partial, which no upload takes.
 LOCK = "lock.partial"
 ANSWERS = "answers.partial"
-_locks: set[int] = set()
 
 
 class Command:
@@ -75,49 +73,25 @@ def claim(output: Path, is_folder: bool, afresh: bool = False) -> Command | None
 
 
 @contextmanager
-def _locked(lock: Path, output: Path) -> Iterator[None]:
-    """Folders that were made for the lock alone go with it."""
-    made = [folder for folder in lock.parents if not folder.exists()]
-    while (descriptor := _acquired(lock, output)) is None:
-        pass
-    _locks.add(descriptor)
+def _locked(path: Path, output: Path) -> Iterator[None]:
+    """Folders that were made for the lock alone go with it. A forked worker does not inherit the lock."""
+    from filelock import FileLock, Timeout
+
+    new_folders = [folder for folder in path.parents if not folder.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()  # A disk that cannot be written is an error. One that only cannot lock is not.
+    lock = FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False)  # a soft lock survives a kill
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another command is writing {output}. Wait for it, or choose another output.") from None
+    except OSError as error:
+        log.warning(f"{output} cannot be locked ({first_line(error)}), so aim no second command at it")
     try:
         yield
     finally:
         with suppress(OSError):
-            lock.unlink()
-            for folder in made:
+            path.unlink()
+            for folder in new_folders:
                 folder.rmdir()
-        _locks.discard(descriptor)
-        os.close(descriptor)
-
-
-def _acquired(lock: Path, output: Path) -> int | None:
-    """None if its last holder removed the file just as it was opened."""
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise InputError(f"another command is writing {output}. Wait for it, or choose another output.") from None
-    except (ImportError, OSError) as error:
-        log.warning(f"{output} cannot be locked ({first_line(error)}), so aim no second command at it")
-        return descriptor
-    with suppress(FileNotFoundError):
-        if os.path.samestat(os.fstat(descriptor), lock.stat()):
-            return descriptor
-    os.close(descriptor)
-    return None
-
-
-def _leave_locks_to_the_parent() -> None:
-    """A forked worker may outlive a killed run, and must not keep its resume out."""
-    while _locks:
-        os.close(_locks.pop())
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
+        lock.release()
