@@ -1,103 +1,16 @@
-"""Rewards made of other rewards."""
+"""Rewards that choose among their members: a gate, and one reward for each task."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.joining import distinct, joined_critiques
-from rewardkit.core.reward import GroupReward, Groups, Reward, checked_scores, passes, score_groups
-from rewardkit.core.types import Sample, Score
+from rewardkit.core.reward import Combination, Composite, GroupReward, Groups, Reward, passes, score_groups
+from rewardkit.core.reward import Sum as Sum
+from rewardkit.core.types import Score
 
 DEFAULT_THRESHOLD = 0.5
-
-
-class Composite(Reward):
-    def __init__(self, members: Sequence[Reward]) -> None:
-        if not members or not all(isinstance(member, Reward) for member in members):
-            raise InputError("rewards are combined with other rewards: pass each one through rewardkit.load first")
-        self.members = list(members)
-        self.relative = any(member.relative for member in members)
-        self.correction = next((member.correction for member in members if member.correction), None)
-
-    def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "members": [member.describe() for member in self.members]}
-
-
-class Combination(Composite):
-    """Every member scores every sample, and `combine` makes one score of theirs."""
-
-    def __init__(self, members: Sequence[Reward]) -> None:
-        super().__init__(members)
-        self.labels = distinct([member.name for member in members])
-
-    @abstractmethod
-    def combine(self, scores: Sequence[Score]) -> Score:
-        """One sample's score from its members' scores."""
-
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
-        by_member = [checked_scores(member, member.score(samples), len(samples)) for member in self.members]
-        return [self.combine(scores) for scores in zip(*by_member, strict=True)]
-
-    def score_groups(self, groups: Groups) -> list[list[Score]]:
-        return [list(map(self.combine, group)) for group in self.hear(groups)]
-
-    def hear(self, groups: Groups) -> list[list[Sequence[Score]]]:
-        """For each sample of each group, its members' scores."""
-        by_member = [score_groups(member, groups) for member in self.members]
-        return [list(zip(*group, strict=True)) for group in zip(*by_member, strict=True)]
-
-    def _joined(self, scores: Sequence[Score], value: float | None, **fields: Any) -> Score:
-        """A score of `value` that carries the members' parts, critiques and failures."""
-        parts: dict[str, float | None] = {}
-        labelled = list(zip(self.labels[: len(scores)], scores, strict=True))
-        for label, score in labelled:
-            parts[label] = score.value
-            parts.update({f"{label}/{name}": part for name, part in score.parts.items()})
-        failures = [f"{label}: {score.reason}" for label, score in labelled if score.value is None]
-        return Score(
-            value,
-            reason="; ".join(failures) if value is None else None,
-            parts=parts,
-            critique=joined_critiques(score.critique for score in scores),
-            truncated=any(score.truncated for score in scores),
-            response_fault=value is None and any(score.response_fault for score in scores),
-            **fields,
-        )
-
-
-class Sum(Combination):
-    """offset + sum(weight * value). Its `std` treats the members' errors as independent."""
-
-    def __init__(self, members: Sequence[Reward], weights: Sequence[float], offset: float = 0.0) -> None:
-        terms: list[tuple[Reward, float]] = []
-        for member, weight in zip(members, weights, strict=True):
-            # `a + b + c` should have three parts, not two. A sum that has a name stays one part.
-            if isinstance(member, Sum) and member._name is None:
-                terms += [(inner, weight * scale) for inner, scale in zip(member.members, member.weights, strict=True)]
-                offset += weight * member.offset
-            else:
-                terms.append((member, weight))
-        super().__init__([member for member, _ in terms])
-        self.weights: list[float] = [weight for _, weight in terms]
-        self.offset: float = offset
-        if not all(map(math.isfinite, [*self.weights, offset])):
-            raise InputError(f"a sum's weights must be finite, not {self.weights}")
-
-    def combine(self, scores: Sequence[Score]) -> Score:
-        weighted = list(zip(self.weights, scores, strict=True))
-        terms = [weight * score.value for weight, score in weighted if score.value is not None]
-        if len(terms) < len(scores):
-            return self._joined(scores, None)
-        stds = [weight * score.std for weight, score in weighted if score.std is not None]
-        spans = [replace(span, reward=weight * span.reward) for weight, score in weighted for span in score.spans]
-        std = math.hypot(*stds) if stds else None
-        return self._joined(scores, sum(terms) + self.offset, std=std, spans=tuple(spans))
-
-    def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "weights": self.weights, "offset": self.offset}
 
 
 class Gate(Combination):

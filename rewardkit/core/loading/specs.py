@@ -15,13 +15,13 @@ from typing import Any
 
 from pydantic import Field
 
-from rewardkit.core.combinators import ByTask, Sum, gate
+from rewardkit.core.combinators import ByTask, gate
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.functions import as_reward
 from rewardkit.core.loading.hub import local_folder
 from rewardkit.core.loading.imports import import_object, import_ours, is_python_file
 from rewardkit.core.loading.unloaded import Unloaded, left_out
-from rewardkit.core.reward import Reward
+from rewardkit.core.reward import Reward, Sum
 from rewardkit.core.settings import Settings, describe, suggestion
 from rewardkit.core.storage import output_lock
 from rewardkit.core.storage.documents import parse_yaml, read_document
@@ -194,11 +194,9 @@ class ByTaskSpec(Spec):
 
 def _builder_or_constant(spec: Any, origin: Origin) -> RewardBuilder:
     """A number stands for a constant reward, for a task that has no judge to pass."""
-    return (
-        reward_builder(lambda sample: spec, origin, {"name": f"{spec}"})
-        if isinstance(spec, int | float)
-        else reward_builder(spec, origin)
-    )
+    if isinstance(spec, int | float):
+        return reward_builder(lambda sample: spec, origin, {"name": f"{spec}"})
+    return reward_builder(spec, origin)
 
 
 def load(spec: Any, **options: Any) -> Reward:
@@ -214,14 +212,8 @@ def load(spec: Any, **options: Any) -> Reward:
 def reward_builder(spec: Any, origin: Origin | None = None, options: Mapping[str, Any] | None = None) -> RewardBuilder:
     origin = (origin or Origin()).deeper()
     options = options or {}
-    if isinstance(spec, os.PathLike):
-        spec = os.fspath(spec)
-    if isinstance(spec, str):
-        is_file = spec.lower().endswith((".yaml", ".yml", ".json")) and not os.path.isdir(origin.locate(spec))
-        if is_file and not spec.lstrip().startswith(("{", *_SCHEMES)):
-            spec = {"type": "file", "path": spec}
-        else:
-            spec = _expand(spec, origin)
+    if isinstance(spec, str | os.PathLike):
+        spec = _expand(os.fspath(spec), origin)
     elif hasattr(spec, "config") and hasattr(spec, "state_dict"):
         spec = {"type": "model", "path": spec}
     elif hasattr(spec, "compute") and hasattr(spec, "add_batch"):
@@ -241,6 +233,8 @@ def _expand(text: str, origin: Origin) -> Any:
         return parse_yaml(text, "the reward spec")
     if text.startswith(_SCHEMES):
         return {"type": "served", "url": text}
+    if text.lower().endswith((".yaml", ".yml", ".json")) and not os.path.isdir(origin.locate(text)):
+        return {"type": "file", "path": text}
     if text in _VERIFIERS:
         return {"type": text}
     if not os.path.exists(origin.locate(text)) and (is_python_file(text) or re.search(r":[A-Za-z_]\w*$", text)):
