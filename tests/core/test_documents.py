@@ -15,6 +15,7 @@ import rewardkit as rk
 from rewardkit.cli.main import main
 from rewardkit.core.loading.specs import MAX_NESTING
 from rewardkit.core.storage.documents import parse_yaml, read_document, to_yaml
+from rewardkit.core.storage.files import read_yaml
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.reward_models.kinds import KINDS
 from rewardkit.reward_models.spec import ModelSpec
@@ -211,3 +212,15 @@ def test_past_the_limits_a_spec_is_refused_in_little_memory():
     assert not process.returncode, process.stderr
     for message, line in zip(expected.values(), process.stdout.splitlines(), strict=True):
         assert message in line
+
+
+def test_a_key_cannot_repeat_beside_a_merge():
+    with pytest.raises(rk.InputError, match="`y` stands twice"):
+        parse_yaml("{<<: {x: 1}, y: 1, y: 2}", "the text")
+
+
+def test_a_runs_record_is_read_back_as_it_was_written():
+    """PyYAML writes the texts `1e-05`, `12e45` and `0o7` unquoted, and a reader of YAML 1.2 takes them for numbers."""
+    values = [1e-5, 7, True, "1e-05", "12e45", "on", "no", "y", "2024-01-02", "0o7", "010", "089"]
+    Path("run.yaml").write_text(yaml.safe_dump(values))
+    assert repr(read_yaml(Path("run.yaml"))) == repr(values)
