@@ -16,9 +16,10 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.generation.generator import Generator
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.generation.settings import GeneratorSettings
-from rewardkit.generation.vllm import shared, sizing
+from rewardkit.generation.vllm import releases, sizing
 from rewardkit.generation.vllm.sharing import device_is_shared
 from rewardkit.generation.vllm.sizing import DeviceMemory, EngineFootprint, TrainingLoad
+from rewardkit.generation.vllm.updates import Updates, lora_room, refuse_quantised_engine
 
 
 class Backend:
@@ -37,8 +38,8 @@ class Backend:
 
             self.server = Server(settings, max_length)
         elif settings.generator == "vllm":
-            shared.check_installed("`generator` vllm")
-            shared.check_opens(source.config.model_type, shared.installed_version())
+            releases.check_installed("`generator` vllm")
+            releases.check_opens(source.config.model_type, releases.installed_version())
             if not source.stored_name:
                 raise InputError("vLLM opens a model by name. Save this one, and give its folder as `model`.")
             if distributed.size > 1:
@@ -52,14 +53,14 @@ class Backend:
         if self.settings.generator == "vllm-server":
             self.server.check_for_training(temperature, self.lora_rank)
             if not self.lora_rank:
-                shared.check_reloads(self.source.config.model_type, self.server.version)
+                releases.check_reloads(self.source.config.model_type, self.server.version)
         elif self.settings.generator == "vllm":
             self._check_teams()
             if self.lora_rank:
-                shared.lora_room(self.lora_rank)
+                lora_room(self.lora_rank)
             else:
                 self._check_not_quantised()
-                shared.check_reloads(self.source.config.model_type, shared.installed_version())
+                releases.check_reloads(self.source.config.model_type, releases.installed_version())
 
     def open(
         self,
@@ -76,7 +77,7 @@ class Backend:
         updates = None
         if run and policy:
             adapter = run / "checkpoints" / "adapter" if self.lora_rank else None
-            updates = shared.Updates(policy, self.distributed, adapter, self.lora_rank or 0)
+            updates = Updates(policy, self.distributed, adapter, self.lora_rank or 0)
         if self.settings.generator == "vllm-server":
             from rewardkit.generation.vllm.server import VllmServer
 
@@ -105,7 +106,7 @@ class Backend:
         is_shared = device_is_shared() or placement_for_rewards() is not None
         if load is None and not is_shared:
             return sizing.size_alone(memory, fraction)
-        adapter_rank = shared.lora_room(self.lora_rank) if self.lora_rank else 0
+        adapter_rank = lora_room(self.lora_rank) if self.lora_rank else 0
         tensor_parallel = self.settings.vllm_tensor_parallel
         model = EngineFootprint.of(self.source, precision, tensor_parallel, adapter_rank, self.max_length)
         # Processes that share an engine must schedule the same batches, and all must stop if one has no room.
@@ -119,7 +120,7 @@ class Backend:
         """vLLM lays its weights out as the stored config says, whatever the trainer makes of them."""
         stored_config, _ = PreTrainedConfig.get_config_dict(self.source.stored_name)
         if quantization := stored_config.get("quantization_config"):
-            shared.refuse_quantised_engine(self.source.name, quantization.get("quant_method"))
+            refuse_quantised_engine(self.source.name, quantization.get("quant_method"))
 
     def _check_teams(self) -> None:
         if self.distributed.size % (team := self.settings.vllm_tensor_parallel):

@@ -8,9 +8,9 @@ from pydantic import Field, field_validator, model_validator
 from rewardkit.core.settings import Settings
 from rewardkit.core.storage.documents import parse_yaml
 from rewardkit.engine.templates.settings import TemplateSettings
-from rewardkit.generation.hosted.keys import AZURE_VERSION
 
 RETRIES = 4
+AZURE_VERSION = "api-version"
 API_KEY_ENV_HELP = (
     "The environment variable that holds the server's key. "
     "Without it no key is sent, except OPENAI_API_KEY to OpenAI or to OPENAI_BASE_URL."

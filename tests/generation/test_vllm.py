@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import tomllib
 
@@ -21,8 +22,8 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.training.loop import Loop
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.settings import GeneratorSettings
-from rewardkit.generation.vllm import shared
-from rewardkit.generation.vllm.shared import Updates
+from rewardkit.generation.vllm import releases
+from rewardkit.generation.vllm.updates import Updates
 
 pytestmark = pytest.mark.usefixtures("stand_in_vllm")
 # Large steps on the same few prompts, so that old weights or an old cache would show.
@@ -159,7 +160,8 @@ def test_sharded_weights_reach_the_engine(models, server, tmp_path, strategy):
     runs = {**places, "adapter": server.settings | {"lora_rank": 2}}
     common = {"job": "p3o", "model": models.get(), "strategy": strategy, **FAST, "max_steps": 3}
     orders = [common | settings | {"output": tmp_path / name} for name, settings in runs.items()]
-    launchers.carry_out(launchers.torchrun(), tmp_path, orders, PYTHONPATH=str(launchers.ROOT / "tests/stand_in"))
+    python_path = os.pathsep.join(map(str, [launchers.ROOT / "tests/support/stand_in", launchers.ROOT]))
+    launchers.carry_out(launchers.torchrun(), tmp_path, orders, PYTHONPATH=python_path)
     for name in runs:
         assert_follows_the_policy(tmp_path / name)
     launchers.assert_same_logs(tmp_path / "inside", tmp_path / "team", 1e-5)
@@ -207,15 +209,15 @@ def test_an_engine_that_cannot_serve_is_refused_before_weights_load(
 
 
 def test_another_installed_version_is_refused(models, tmp_path, monkeypatch):
-    monkeypatch.setattr("rewardkit.generation.vllm.shared.metadata.version", lambda name: "0.37.0")
+    monkeypatch.setattr("rewardkit.generation.vllm.releases.metadata.version", lambda name: "0.37.0")
     with pytest.raises(rk.InputError, match=r"the installed package is vLLM 0\.37\.0"):
         jobs.run("p3o", models.get(), tmp_path, generator="vllm")
 
 
 def test_the_pin_is_the_range_that_a_run_accepts():
     project = tomllib.loads((launchers.ROOT / "pyproject.toml").read_text())["project"]
-    oldest = shared.OLDEST_RELEASE[1]
-    newest = shared.NEWEST_RELEASE[1]
+    oldest = releases.OLDEST_RELEASE[1]
+    newest = releases.NEWEST_RELEASE[1]
     assert project["optional-dependencies"]["vllm"] == [f"vllm>=0.{oldest},<0.{newest + 1}"]
 
 
@@ -240,7 +242,7 @@ def test_llama_4_is_sent_merged_weights_in_place_of_an_adapter(models):
 
 @pytest.mark.parametrize(("model_type", "message"), [("mistral3", r"Install 0\.31"), ("gpt_oss", r"Install 0\.36")])
 def test_a_family_that_an_old_release_gets_wrong_is_refused(models, monkeypatch, model_type, message):
-    monkeypatch.setattr(shared, "installed_version", lambda: "0.30.0")
+    monkeypatch.setattr(releases, "installed_version", lambda: "0.30.0")
     source = ModelSource(models.get())
     source.config = transformers.AutoConfig.for_model(model_type)
     with pytest.raises(rk.InputError, match=message):

@@ -7,7 +7,7 @@ import vllm
 from vllm.distributed.weight_transfer import nccl_engine
 from vllm.model_executor.model_loader import reload
 
-from rewardkit.generation.vllm.shared import release_of
+from rewardkit.generation.vllm.releases import release_of
 
 RELEASE = release_of(vllm.__version__)
 HAS_NCCL_SENDER = hasattr(nccl_engine, "NCCLTrainerInitInfo")

@@ -24,7 +24,8 @@ from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.networks import Policy
 from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.generation.vllm import engine
-from rewardkit.generation.vllm.shared import FIRST_TO_OPEN, FIRST_TO_RELOAD, Updates
+from rewardkit.generation.vllm.releases import FIRST_TO_OPEN, FIRST_TO_RELOAD
+from rewardkit.generation.vllm.updates import Updates
 
 CPU = torch.device("cpu")
 

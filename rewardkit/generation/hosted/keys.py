@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qs, urlsplit
 
 from rewardkit.core.errors import InputError
+from rewardkit.generation.settings import AZURE_VERSION
 
 OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
-AZURE_VERSION = "api-version"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from rewardkit.core.joining import regroup
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.settings import GeneratorSettings
-from rewardkit.generation.vllm.shared import ADAPTER, Updates, completion, lora_room, sampling_fields
+from rewardkit.generation.vllm.sampling import completion, sampling_fields
+from rewardkit.generation.vllm.updates import ADAPTER, Updates, lora_room
 
 
 @contextmanager

@@ -16,17 +16,9 @@ from rewardkit.generation.hosted.event_loop import run
 from rewardkit.generation.hosted.keys import key_for
 from rewardkit.generation.hosted.remote import ABOUT_ONE_REQUEST, RemoteGenerator
 from rewardkit.generation.settings import GeneratorSettings
-from rewardkit.generation.vllm.shared import (
-    ADAPTER,
-    Updates,
-    check_installed,
-    check_version,
-    completion,
-    installed_version,
-    refuse_quantised_engine,
-    release_of,
-    sampling_fields,
-)
+from rewardkit.generation.vllm.releases import check_installed, check_version, installed_version, release_of
+from rewardkit.generation.vllm.sampling import completion, sampling_fields
+from rewardkit.generation.vllm.updates import ADAPTER, Updates, refuse_quantised_engine
 
 _FIRST_WITH_NCCL_SENDER = (0, 28)
 

@@ -1,0 +1,62 @@
+"""Sending the policy's new weights to vLLM, in full or as a LoRA adapter."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import NoReturn
+
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from rewardkit.core.errors import InputError
+from rewardkit.engine.artifacts.staging import staged
+from rewardkit.engine.distributed.context import DistributedContext
+from rewardkit.engine.models.export import sampling_weights, save_adapter
+from rewardkit.engine.models.networks import Policy
+
+ADAPTER = "rewardkit-policy"
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def refuse_quantised_engine(model: str, method: str) -> NoReturn:
+    raise InputError(
+        f"vLLM holds {model} quantised ({method}), so it cannot take the trainer's dequantised weights. Train with "
+        "--lora-rank, in bf16 and without --load-in-4bit, which sends it only an adapter. Or start from a dequantised "
+        "copy of the model, or use --generator local."
+    )
+
+
+def lora_room(rank: int) -> int:
+    """vLLM reserves room for adapters in a few sizes only."""
+    if rank > _LORA_RANKS[-1]:
+        raise InputError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower `lora_rank`.")
+    return next(size for size in _LORA_RANKS if size >= rank)
+
+
+@dataclass
+class Updates:
+    """A policy in training, as a source of new weights. Every process must make these calls."""
+
+    policy: Policy
+    distributed: DistributedContext
+    #: Where to write the adapter, if vLLM holds the policy's own base. Otherwise it gets whole weights.
+    adapter_folder: Path | None = None
+    lora_rank: int = 0
+
+    def write_adapter(self) -> str:
+        assert self.adapter_folder
+        with staged(self.adapter_folder) if self.distributed.is_main else nullcontext() as partial:
+            save_adapter(self.policy, partial)
+        self.distributed.wait()
+        return str(self.adapter_folder.resolve())
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Under a checkpoint's names, which vLLM reads. A layer goes together, as its experts may be split up."""
+        for _, layer in groupby(sampling_weights(self.policy), lambda item: _layer(item[0])):
+            yield from revert_weight_conversion(self.policy.model, dict(layer)).items()
+
+
+def _layer(name: str) -> str:
+    return next((step for step in name.split(".") if step.isdigit()), name)
