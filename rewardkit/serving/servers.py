@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import Unavailable
@@ -77,32 +78,37 @@ class Servers:
         return event_loop.run(event_loop.gather(map(in_turn, requests)))
 
     async def post(self, path: str, body: Any) -> Any:
-        """Raises Unavailable when tries or patience have run out."""
+        """POST to one server after another. Raises `Unavailable` once `retries` or `patience` is used up."""
+        faults = count(1)
         deadline = None
-        faults = 0
-        tries = 0
-        while True:
-            endpoint = self._next()
-            tries = tries + 1
-            try:
-                answer = await endpoint.post(path, body)
-            except Unavailable as error:
-                self._failed_at[endpoint] = now = time.monotonic()
-                deadline = deadline or now + self.spec.patience
-                rounds = tries // len(self.endpoints)
-                status = error.status if isinstance(error, Busy) else None
-                # A proxy answers 502 or 503 for a server that is down.
-                if isinstance(error, TimedOut) or status not in (None, 429, 502, 503):
-                    if (faults := faults + 1) > self.spec.retries:
-                        raise
-                elif rounds and (now >= deadline or self._given_up):
-                    self._given_up = True
-                    raise
-                if tries % len(self.endpoints) == 0:
-                    await self._pause(rounds, error if status != 429 else None)
-            else:
-                self._given_up = self._is_waiting = False
-                return answer
+
+        def should_stop(state: RetryCallState) -> bool:
+            nonlocal deadline
+            deadline = deadline or time.monotonic() + self.spec.patience
+            if _is_fault(_error_of(state)):
+                return next(faults) > self.spec.retries
+            has_tried_all = state.attempt_number >= len(self.endpoints)
+            self._given_up |= has_tried_all and time.monotonic() >= deadline
+            return has_tried_all and self._given_up
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(Unavailable),
+            stop=should_stop,
+            wait=self._backoff,
+            before_sleep=self._warn_once,
+            reraise=True,
+        )
+        return await retrying(self._post_to_next, path, body)
+
+    async def _post_to_next(self, path: str, body: Any) -> Any:
+        endpoint = self._next()
+        try:
+            answer = await endpoint.post(path, body)
+        except Unavailable:
+            self._failed_at[endpoint] = time.monotonic()
+            raise
+        self._given_up = self._is_waiting = False
+        return answer
 
     def _next(self) -> Endpoint:
         rested = [it for it in self.endpoints if time.monotonic() - self._failed_at[it] >= REST]
@@ -110,10 +116,25 @@ class Servers:
             rested[next(self._turns) % len(rested)] if rested else min(self.endpoints, key=self._failed_at.__getitem__)
         )
 
-    async def _pause(self, rounds: int, error: Exception | None) -> None:
-        if error and not self._is_waiting:
+    def _backoff(self, state: RetryCallState) -> float:
+        """Seconds to wait: none until every server has been tried, and then twice as long after each round."""
+        rounds, tries_in_round = divmod(state.attempt_number, len(self.endpoints))
+        pause = 0 if tries_in_round else min(FIRST_PAUSE * 2 ** min(rounds, 10), LONGEST_PAUSE)
+        # tenacity's jitter would draw from the global generator, whose state a user's program may depend on.
+        return pause * random.SystemRandom().uniform(0.5, 1)
+
+    def _warn_once(self, state: RetryCallState) -> None:
+        error = _error_of(state)
+        is_full = isinstance(error, Busy) and error.status == 429
+        if state.upcoming_sleep and not is_full and not self._is_waiting:
             self._is_waiting = True
             log.warning(f"{error} Trying again.")
-        # Not the global generator, whose state a user's program may depend on.
-        pause = min(FIRST_PAUSE * 2 ** min(rounds, 10), LONGEST_PAUSE)
-        await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+
+
+def _error_of(state: RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None
+
+
+def _is_fault(error: BaseException | None) -> bool:
+    """Whether the server was up and failed. A full one answers 429, and a proxy 502 or 503 for one that is down."""
+    return isinstance(error, TimedOut) or (isinstance(error, Busy) and error.status not in (429, 502, 503))

@@ -1,13 +1,16 @@
 import base64
 import http.client
 import json
+import random
 import signal
 import socket
 import threading
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import MappingProxyType
 
+import engines
 import pytest
 import reward_server
 import tiny
@@ -15,10 +18,14 @@ from judge_server import any_judge
 from reward_server import call, metric, serving, until
 
 import rewardkit as rk
+from rewardkit.core.console import collected_warnings
+from rewardkit.core.errors import Unavailable
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import win_probability
+from rewardkit.generation.hosted import event_loop
 from rewardkit.serving.app import Service
 from rewardkit.serving.listening import answer_until_stopped, bound_socket
+from rewardkit.serving.servers import RemoteSpec, Servers
 from rewardkit.serving.settings import ServeSettings
 
 
@@ -217,6 +224,33 @@ def test_the_client_goes_on_without_one_server_and_makes_nothing_up_without_any(
     assert score.value is None and "did not answer" in score.reason
     with pytest.raises(rk.InputError, match="did not answer"):
         rk.load(first)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "patience", "error", "warning_count"),
+    [
+        ([429, 429, 429, 200], 60, None, 0),
+        ([502, 503, 503, 200], 60, None, 1),
+        ([500, 503, 200], 60, None, 1),
+        ([500, 503, 500], 60, Unavailable, 1),
+        ([503, 503], 0, Unavailable, 0),
+        ([400], 60, rk.GenerationError, 0),
+    ],
+)
+def test_a_fault_uses_up_retries_and_a_full_or_stopped_server_uses_up_patience(
+    statuses, patience, error, warning_count
+):
+    class Spec(RemoteSpec):
+        builder = None
+
+    remaining = list(statuses)
+    random_state = random.getstate()
+    with engines.serving(lambda *_: (remaining.pop(0), {})) as url, collected_warnings() as warnings:
+        servers = Servers(Spec(url=[f"{url}/a", f"{url}/b"], retries=1, patience=patience))
+        with pytest.raises(error, match=str(statuses[-1])) if error else nullcontext():
+            event_loop.run(servers.post("/score", {}))
+    assert (remaining, len(warnings)) == ([], warning_count)
+    assert random.getstate() == random_state
 
 
 def test_another_reward_at_the_same_address_is_noticed(models):
