@@ -1,13 +1,15 @@
 """A reward model that vLLM hosts. We render and tokenise, so it reads what it would read here."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rewardkit.core.errors import GenerationError, InputError, ScoringError, Unavailable
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.types import Score
+from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import EncoderInput
 from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.endpoint import Refused
 from rewardkit.generation.hosted.remote import ABOUT_ONE_REQUEST
@@ -20,15 +22,34 @@ from rewardkit.serving.servers import RemoteSpec, Servers
 TEXTS_IN_A_REQUEST = 64
 
 
-class VllmSpec(RemoteSpec, ModelSpec):
-    without = {"precision", "micro_batch_tokens"}  # noqa: RUF012 - a ClassVar
+class VllmSpec(RemoteSpec, TemplateSettings):
+    """The servers, and those options of a `ModelSpec` that say how a text is rendered and the outputs are read."""
+
     path: Any = Field(None, description="Where the config and tokenizer are. By default, what the server loaded.")
     model: str | None = Field(None, description="The name that it serves. By default its only one.")
+    tokenizer: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    max_length: int | None = None
+    label: str | int | None = None
+    weights: dict[str | int, float] | None = None
+    input: EncoderInput | None = None
+    chat_template: bool | None = None
+    normalize_reward: bool | None = None
+
+    @model_validator(mode="after")
+    def _is_a_valid_model_spec(self) -> Self:
+        self._model_spec(self.path)
+        return self
+
+    def _model_spec(self, path: Any) -> ModelSpec:
+        options = {name: getattr(self, name) for name in self.model_fields_set & ModelSpec.model_fields.keys()}
+        return ModelSpec.parse(options | {"path": path}, "a reward of type vllm")
 
     def builder(self, origin: Origin) -> Builder:
         servers = Servers(self)
         card = self._card(servers)
-        local = self.model_copy(update={"path": self.path or card.get("root") or card["id"]})
+        local = self._model_spec(self.path or card.get("root") or card["id"])
         # The server holds the weights, so the model is not one of this run's.
         source = local.open(Origin(origin.files))
         if source.manifest.get("kind", "bradley-terry") != "bradley-terry":

@@ -341,3 +341,18 @@ def test_vllm_gives_raw_scores(models, labels):
     older = reward_server.vllm_classifier(path, honours_activation=False)
     with older as url, pytest.raises(rk.InputError, match="gives probabilities"):
         rk.load({"type": "vllm", "url": url, **options})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "fp32"}, "has no setting `precision`"),
+        ({"micro_batch_tokens": 8}, "has no setting `micro_batch_tokens`"),
+        ({"max_length": 1}, "`max_length` cannot be 1"),
+        ({"label": 0, "weights": {0: 1}}, "`label` has no effect"),
+        ({"chat_template": False, "chat_template_file": "tools"}, "without a chat template"),
+    ],
+)
+def test_a_vllm_spec_is_checked_before_its_server_is_asked(options, message):
+    with engines.serving(lambda *_: (404, {})) as url, pytest.raises(rk.InputError, match=message):
+        rk.load({"type": "vllm", "url": url, **options})
