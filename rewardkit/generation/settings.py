@@ -11,10 +11,6 @@ from rewardkit.engine.templates.settings import TemplateSettings
 
 RETRIES = 4
 AZURE_VERSION = "api-version"
-API_KEY_ENV_HELP = (
-    "The environment variable that holds the server's key. "
-    "Without it no key is sent, except OPENAI_API_KEY to OpenAI or to OPENAI_BASE_URL."
-)
 _SET_BY_US = ("model", "messages", "n", "stream", "temperature", "seed")
 
 
@@ -41,7 +37,11 @@ class GeneratorSettings(Settings):
         "local", description="What samples: the model itself, vLLM inside each process, or a vLLM server."
     )
     base_url: str | None = Field(None, description="The server's address.")
-    api_key_env: str | None = Field(None, description=API_KEY_ENV_HELP)
+    api_key_env: str | None = Field(
+        None,
+        description="The environment variable that holds the server's key. "
+        "Without it no key is sent, except OPENAI_API_KEY to OpenAI or to OPENAI_BASE_URL.",
+    )
     request_timeout: float = Field(600.0, gt=0, description="Seconds to wait for one answer from the server.")
     concurrency: int = Field(64, ge=1, description="Requests that each process keeps open at the server.")
     vllm_tensor_parallel: int = Field(1, ge=1, description="Devices that share one vLLM engine.")

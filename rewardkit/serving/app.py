@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -58,7 +59,7 @@ class Service:
         app.add_api_route("/info", self._info)
         app.add_api_route("/metrics", self._metrics)
         for kind, status in _STATUSES.items():
-            app.add_exception_handler(kind, _answering(status))
+            app.add_exception_handler(kind, partial(_error_response, status))
         return app
 
     async def _health(self) -> Response:
@@ -66,17 +67,13 @@ class Service:
 
     async def _info(self, request: Request) -> Response:
         self.admission.check_caller(request)
-        return _json(
-            {"rewardkit": __version__, "protocol": wire.PROTOCOL, "fingerprint": self.fingerprint}
-            | {name: getattr(self.reward, name) for name in ("name", "relative", "bounds", "correction", "reads")}
-            | {
-                name: it if isinstance(it := getattr(self.reward, name, None), float) else None
-                for name in ("mean", "scale")
-            }
-            | {"comparator": isinstance(self.reward, Comparator), "description": self.description}
-            | {"sample_fields": wire.SAMPLE_FIELDS}
-            | {"limits": {name: getattr(self.admission, name) for name in ("max_rows", "max_body", "max_queue")}}
-        )
+        info = {"rewardkit": __version__, "protocol": wire.PROTOCOL, "fingerprint": self.fingerprint}
+        info |= {name: getattr(self.reward, name) for name in ("name", "relative", "bounds", "correction", "reads")}
+        for name in ("mean", "scale"):
+            info[name] = value if isinstance(value := getattr(self.reward, name, None), float) else None
+        info |= {"comparator": isinstance(self.reward, Comparator), "description": self.description}
+        limits = {name: getattr(self.admission, name) for name in ("max_rows", "max_body", "max_queue")}
+        return _json(info | {"sample_fields": wire.SAMPLE_FIELDS, "limits": limits})
 
     async def _metrics(self, request: Request) -> Response:
         self.admission.check_caller(request)
@@ -159,11 +156,8 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(wire.encoded(value), status, media_type="application/json")
 
 
-def _answering(status: int) -> Callable[[Request, Exception], Awaitable[Response]]:
-    async def handler(request: Request, error: Exception) -> Response:
-        return _json({"detail": str(error)}, status)
-
-    return handler
+async def _error_response(status: int, request: Request, error: Exception) -> Response:
+    return _json({"detail": str(error)}, status)
 
 
 def _listed(body: Body, key: str, nested: bool = False) -> list[Any]:

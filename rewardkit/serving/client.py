@@ -113,12 +113,11 @@ class Served(Reward):
         """Within the servers' limits, and enough to keep all of them busy. A group is never split."""
         share = math.ceil(rows_in(kind, units) / len(self.servers.endpoints))
         most = min(share, ROWS_IN_A_REQUEST, self.info["max_rows"])
-        plain = self._plain
         request: list[tuple[Any, bytes]] = []
         rows = 0
         size = _ENVELOPE
         for unit in units:
-            text = wire.encoded(plain(unit) if kind == "samples" else list(map(plain, unit)))
+            text = wire.encoded(self._plain(unit) if kind == "samples" else list(map(self._plain, unit)))
             own = rows_in(kind, [unit])
             if request and (rows + own > most or size + len(text) > self.info["max_body"]):
                 yield request
@@ -126,8 +125,8 @@ class Served(Reward):
                 rows = 0
                 size = _ENVELOPE
             request.append((unit, text))
-            rows = rows + own
-            size = size + len(text) + 1
+            rows += own
+            size += len(text) + 1
         if request:
             yield request
 
@@ -150,11 +149,8 @@ class Served(Reward):
 
     async def _post(self, path: str, key: str, items: list[bytes]) -> Any:
         """Of the refusals, only that of too large a request is left to the caller."""
-        body = b'{"fingerprint":%s,"%s":[%s]}' % (
-            wire.encoded(self.info["fingerprint"]),
-            key.encode(),
-            b",".join(items),
-        )
+        fingerprint = wire.encoded(self.info["fingerprint"])
+        body = b'{"fingerprint":%s,"%s":[%s]}' % (fingerprint, key.encode(), b",".join(items))
         if len(body) > self.info["max_body"]:
             raise Refused(f"the row is {len(body):,} bytes, which the server's --max-body-mb does not allow", 413)
         try:

@@ -22,9 +22,8 @@ def server_token() -> str:
 def bound_socket(settings: ServeSettings, token: str) -> socket.socket:
     """Bound before the reward loads, so that a port in use costs no wait. It listens only once that is ready."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        candidates = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = candidates[0]
         if not ipaddress.ip_address(address[0]).is_loopback and not token and not settings.allow_no_token:
             raise InputError(
                 f"on {settings.host}, other machines could use this reward. "

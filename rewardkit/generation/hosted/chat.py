@@ -125,12 +125,10 @@ class ChatGenerator(RemoteGenerator):
             if not had_grown and not completion.finished:
                 if self.before_extra_call:
                     self.before_extra_call()
-                paid = completion.usage or (0, 0)
+                paid_input, paid_output = completion.usage or (0, 0)
                 completion, _ = await self._ask(request, seed, sampling, has_room=True)
-                if completion.usage:
-                    completion = replace(
-                        completion, usage=(paid[0] + completion.usage[0], paid[1] + completion.usage[1])
-                    )
+                if usage := completion.usage:
+                    completion = replace(completion, usage=(paid_input + usage[0], paid_output + usage[1]))
         if has_reasoned and not completion.finished and not completion.failure:
             self._say(f"{self.model} used up its tokens on reasoning, and was truncated. Raise `max_new_tokens`.")
         return completion

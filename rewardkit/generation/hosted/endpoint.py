@@ -64,7 +64,8 @@ class Endpoint:
         # By process id: a forked process must not use or close its parent's sockets.
         self._connections: dict[int, tuple[openai.AsyncOpenAI, asyncio.Semaphore]] = {}
         weakref.finalize(self, _close, self._connections, wait=False).atexit = False
-        _OPEN.add(self)
+        # aiohttp complains of any session that is open when Python exits.
+        atexit.register(_close, self._connections, wait=True)
 
     async def get(self, path: str, **options: Any) -> Any:
         """`options` are the client's: params, max_retries, timeout."""
@@ -163,13 +164,3 @@ def _close(connections: dict[int, tuple[openai.AsyncOpenAI, asyncio.Semaphore]],
         closing = event_loop.submit(connection[0].close())
         with suppress(TimeoutError):
             closing.result(timeout=2 if wait else 0)
-
-
-_OPEN: weakref.WeakSet[Endpoint] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    """aiohttp complains of any session that is open when Python exits."""
-    for endpoint in list(_OPEN):
-        endpoint.close()

@@ -62,10 +62,10 @@ class _Product:
         weight = self._joined([layer.weight for layer in self.layers])
         bias = None
         if any(layer.bias is not None for layer in self.layers):
-            zeros = [weight.new_zeros(width) for width in self.widths]
-            bias = self._joined(
-                [zero if own.bias is None else own.bias for own, zero in zip(self.layers, zeros, strict=True)]
-            )
+            biases = [
+                weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in self.layers
+            ]
+            bias = self._joined(biases)
         if weight.is_cpu and _onednn_has(self.dtype):
             # It would otherwise rearrange the matrix for every token.
             return partial(onednn_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS), bias=bias)
