@@ -14,7 +14,7 @@ import time
 import rewardkit as rk
 
 JUDGEMENTS = 1000
-AT_ONCE = 64
+CONCURRENCY = 64
 LATENCY = 0.1
 RUNS = 5
 BODY = json.dumps({"choices": [{"message": {"content": "Sound. [[4]]"}, "finish_reason": "stop"}]})
@@ -41,18 +41,18 @@ def main():
     calls = multiprocessing.Value("i")
     multiprocessing.Process(target=serve, args=(listener, calls), daemon=True).start()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-    ideal = JUDGEMENTS * LATENCY / AT_ONCE
+    ideal = JUDGEMENTS * LATENCY / CONCURRENCY
     samples = [rk.Sample(f"Question {n}? " * 20, f"Answer {n}. " * 100) for n in range(JUDGEMENTS)]
     for _ in range(RUNS):
         with tempfile.TemporaryDirectory() as cache:
             for run in ("first run", "rerun"):
-                judge = rk.load({"type": "judge", "model": "m", "base_url": url}, concurrency=AT_ONCE, cache=cache)
+                judge = rk.load({"type": "judge", "model": "m", "base_url": url}, concurrency=CONCURRENCY, cache=cache)
                 calls.value = 0
-                began = time.perf_counter()
-                cpu_began = time.process_time()
+                start = time.perf_counter()
+                cpu_start = time.process_time()
                 assert {score.value for score in judge.score(samples)} == {4}
-                seconds = time.perf_counter() - began
-                cpu = (time.process_time() - cpu_began) / JUDGEMENTS
+                seconds = time.perf_counter() - start
+                cpu = (time.process_time() - cpu_start) / JUDGEMENTS
                 ratio = f"{seconds / ideal:.2f} times the ideal"
                 print(f"{run}: {seconds:.2f} s, {ratio}, {calls.value} calls, {cpu * 1000:.2f} ms of CPU a judgement")
 

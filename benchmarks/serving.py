@@ -36,12 +36,14 @@ class Clients:
         self.port = port
         self.expected = expected
         self.idle = []
-        self.bodies = [json.dumps({"samples": [{"prompt": it.prompt, "response": it.response}]}) for it in samples]
+        self.bodies = [
+            json.dumps({"samples": [{"prompt": sample.prompt, "response": sample.response}]}) for sample in samples
+        ]
         self.outcomes = Counter()
         self.seconds = {200: [], 429: []}
 
     async def ask(self, n):
-        began = time.perf_counter()
+        start = time.perf_counter()
         body = self.bodies[n]
         while self.idle and self.idle[-1][0].at_eof():
             self.idle.pop()[1].close()
@@ -50,28 +52,28 @@ class Clients:
         head = await reader.readuntil(b"\r\n\r\n")
         answer = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
         self.idle.append((reader, writer))
-        self.seconds[status := int(head.split()[1])].append(time.perf_counter() - began)
+        self.seconds[status := int(head.split()[1])].append(time.perf_counter() - start)
         is_right = status == 200 and abs(json.loads(answer)["scores"][0]["value"] - self.expected[n]) < 1e-4
         self.outcomes["refused" if status == 429 else "right" if is_right else "WRONG"] += 1
 
     async def in_turn(self):
-        places = iter(range(len(self.bodies)))
+        indices = iter(range(len(self.bodies)))
 
         async def client():
-            for n in places:
+            for n in indices:
                 await self.ask(n)
 
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
     async def at_a_rate(self, rate, pid):
         """Requests go out on time, answered or not. Returns the server's megabytes in each second."""
-        began = time.perf_counter()
-        places = cycle(range(len(self.bodies)))
+        start = time.perf_counter()
+        indices = cycle(range(len(self.bodies)))
         megabytes = []
         async with asyncio.TaskGroup() as requests:
             for n in range(int(rate * SECONDS_OF_OVERLOAD)):
-                await asyncio.sleep(max(0, began + n / rate - time.perf_counter()))
-                requests.create_task(self.ask(next(places)))
+                await asyncio.sleep(max(0, start + n / rate - time.perf_counter()))
+                requests.create_task(self.ask(next(indices)))
                 if n / rate >= len(megabytes):
                     status = Path(f"/proc/{pid}/status").read_text()
                     megabytes.append(int(re.search(r"VmRSS:\s+(\d+)", status)[1]) // 1024)
@@ -92,15 +94,15 @@ async def measure(reward, samples, port, pid):
     clients = Clients(port, samples, [score.value for score in reward.score(samples)])
     rates = []
     for _ in range(ROUNDS):
-        began = time.perf_counter()
+        start = time.perf_counter()
         reward.score(samples)
         middle = time.perf_counter()
         await asyncio.sleep(0.1)  # idle connections that the server has closed are seen to be so
         await clients.in_turn()
-        rates.append([len(samples) / (middle - began), len(samples) / (time.perf_counter() - middle - 0.1)])
-    shares = ", ".join(f"{served / library:.0%}" for library, served in rates)
+        rates.append([len(samples) / (middle - start), len(samples) / (time.perf_counter() - middle - 0.1)])
+    fractions = ", ".join(f"{served / library:.0%}" for library, served in rates)
     library, served = np.median(rates, 0)
-    print(f"library {library:.1f} samples a second; {CLIENTS} clients {served:.1f} ({shares})")
+    print(f"library {library:.1f} samples a second; {CLIENTS} clients {served:.1f} ({fractions})")
     clients.report()
     megabytes = await clients.at_a_rate(10 * served, pid)
     print(f"{10 * served:.0f} requests a second; the server's highest MB in each 5 s:", end=" ")
@@ -110,7 +112,7 @@ async def measure(reward, samples, port, pid):
 
 def main(spec, data):
     rows = Reader(DataSettings(data=data)).rows(data)
-    distinct = {str([it.prompt, it.response]): it for row in rows for it in row.samples()}
+    distinct = {str([sample.prompt, sample.response]): sample for row in rows for sample in row.samples()}
     samples = random.Random(0).sample(list(distinct.values()), min(SAMPLES, len(distinct)))
     command = [sys.executable, "-m", "rewardkit", "serve", f"--reward={spec}", "--port=0", f"--max-queue={QUEUE}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -1,4 +1,4 @@
-"""Choosing what samples from a model whose tokenizer we hold."""
+"""Starting the generator that the settings name, for a model whose tokenizer is in this process."""
 
 import os
 from pathlib import Path
@@ -19,11 +19,11 @@ from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.generation.vllm import releases, sizing
 from rewardkit.generation.vllm.sharing import device_is_shared
 from rewardkit.generation.vllm.sizing import DeviceMemory, EngineFootprint, TrainingLoad
-from rewardkit.generation.vllm.updates import Updates, lora_room, refuse_quantised_engine
+from rewardkit.generation.vllm.updates import Updates, refuse_quantised_engine, reserved_lora_rank
 
 
 class Backend:
-    """All the checks that need no weights. `open` starts the generator."""
+    """A generator that has passed every check that needs no weights. `open` starts it."""
 
     def __init__(
         self, settings: GeneratorSettings, source: ModelSource, max_length: int, distributed: DistributedContext
@@ -34,19 +34,22 @@ class Backend:
         self.distributed = distributed
         self.lora_rank: int | None = None
         if settings.generator == "vllm-server":
-            from rewardkit.generation.vllm.server import Server
+            from rewardkit.generation.vllm.server import ServerInfo
 
-            self.server = Server(settings, max_length)
+            self.server = ServerInfo(settings, max_length)
         elif settings.generator == "vllm":
             releases.check_installed("`generator` vllm")
             releases.check_opens(source.config.model_type, releases.installed_version())
             if not source.stored_name:
                 raise InputError("vLLM opens a model by name. Save this one, and give its folder as `model`.")
             if distributed.size > 1:
-                self._check_teams()
+                self._check_tensor_parallel()
 
     def check_for_training(self, temperature: float, adapter_rank: int | None) -> None:
-        """With an `adapter_rank`, vLLM keeps the base model and is sent adapters. Otherwise it gets whole weights."""
+        """Check that the generator can follow a policy in training.
+
+        With an `adapter_rank`, vLLM keeps the base model and is sent adapters. Otherwise it is sent the full weights.
+        """
         # vLLM reorders the rows of Llama 4's query and key weights as it loads them, but not those of an adapter.
         takes_adapters = self.source.is_stored and self.source.config.get_text_config().model_type != "llama4_text"
         self.lora_rank = adapter_rank if takes_adapters else None
@@ -55,9 +58,9 @@ class Backend:
             if not self.lora_rank:
                 releases.check_reloads(self.source.config.model_type, self.server.version)
         elif self.settings.generator == "vllm":
-            self._check_teams()
+            self._check_tensor_parallel()
             if self.lora_rank:
-                lora_room(self.lora_rank)
+                reserved_lora_rank(self.lora_rank)
             else:
                 self._check_not_quantised()
                 releases.check_reloads(self.source.config.model_type, releases.installed_version())
@@ -70,14 +73,17 @@ class Backend:
         run: Path | None = None,
         load: TrainingLoad | None = None,
     ) -> Generator:
-        """In a `run`, the generator follows `policy` as it learns, and vLLM in this process is sized for `load`."""
+        """Start the generator.
+
+        Given a `run` folder, it follows `policy` as that learns. vLLM in this process is sized for `load`.
+        """
         if self.settings.generator == "local":
             assert policy is not None
             return LocalGenerator(policy, stop_ids)
         updates = None
         if run and policy:
-            adapter = run / "checkpoints" / "adapter" if self.lora_rank else None
-            updates = Updates(policy, self.distributed, adapter, self.lora_rank or 0)
+            adapter_folder = run / "checkpoints" / "adapter" if self.lora_rank else None
+            updates = Updates(policy, self.distributed, adapter_folder, self.lora_rank or 0)
         if self.settings.generator == "vllm-server":
             from rewardkit.generation.vllm.server import VllmServer
 
@@ -100,21 +106,22 @@ class Backend:
         return VllmEngine(arguments, stop_ids, self.settings, self.distributed.size, updates)
 
     def _engine_size(self, precision: str, load: TrainingLoad | None) -> dict[str, Any]:
+        """vLLM's arguments for its fraction of the device's memory and its batch limits."""
         free_device()
         memory = sizing.device_memory(self.distributed.device)
         fraction = self.settings.vllm_memory_share
         is_shared = device_is_shared() or placement_for_rewards() is not None
         if load is None and not is_shared:
             return sizing.size_alone(memory, fraction)
-        adapter_rank = lora_room(self.lora_rank) if self.lora_rank else 0
+        adapter_rank = reserved_lora_rank(self.lora_rank) if self.lora_rank else 0
         tensor_parallel = self.settings.vllm_tensor_parallel
-        model = EngineFootprint.of(self.source, precision, tensor_parallel, adapter_rank, self.max_length)
+        footprint = EngineFootprint.of(self.source, precision, tensor_parallel, adapter_rank, self.max_length)
         # Processes that share an engine must schedule the same batches, and all must stop if one has no room.
         devices = self.distributed.gather(memory)
         memory = DeviceMemory(min(device.total for device in devices), min(device.free for device in devices))
         if load is None:
-            return sizing.size_shared(model, memory, fraction)
-        return sizing.size_for_training(model, memory, fraction, load)
+            return sizing.size_shared(footprint, memory, fraction)
+        return sizing.size_for_training(footprint, memory, fraction, load)
 
     def _check_not_quantised(self) -> None:
         """vLLM lays its weights out as the stored config says, whatever the trainer makes of them."""
@@ -122,6 +129,6 @@ class Backend:
         if quantization := stored_config.get("quantization_config"):
             refuse_quantised_engine(self.source.name, quantization.get("quant_method"))
 
-    def _check_teams(self) -> None:
-        if self.distributed.size % (team := self.settings.vllm_tensor_parallel):
-            raise InputError(f"`vllm_tensor_parallel` is {team}, so launch a multiple of {team} processes.")
+    def _check_tensor_parallel(self) -> None:
+        if self.distributed.size % (size := self.settings.vllm_tensor_parallel):
+            raise InputError(f"`vllm_tensor_parallel` is {size}, so launch a multiple of {size} processes.")

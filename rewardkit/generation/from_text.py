@@ -1,4 +1,4 @@
-"""A model of our own behind the text interface of an endpoint."""
+"""A model whose weights we load, behind the text interface of a hosted one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,65 +18,68 @@ from rewardkit.generation.settings import ChatSettings
 
 
 class FromText(Generator):
-    """Takes each request's `content`, and gives `text`. A prompt is never cut: one that does not fit fails."""
+    """Renders each request's `content`, samples, and decodes the response into `text`.
 
-    def __init__(self, generator: Generator, renderer: PolicyRenderer, reasoning_room: int = 0) -> None:
-        """A response may pass the limit of a `Sampling`, up to `reasoning_room` tokens, if its prompt leaves them."""
+    A prompt is never truncated: one that does not fit fails.
+    """
+
+    def __init__(self, generator: Generator, renderer: PolicyRenderer, reasoning_tokens: int = 0) -> None:
+        """A response may exceed `max_new_tokens`, up to `reasoning_tokens`, if its prompt leaves room for that."""
         self.generator = generator
         self.renderer = renderer
-        self.reasoning_room = reasoning_room
+        self.reasoning_tokens = reasoning_tokens
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        room = self.renderer.max_length - sampling.max_new_tokens
+        max_prompt_tokens = self.renderer.max_length - sampling.max_new_tokens
         groups: dict[int, list[Completion]] = {}
         by_limit: dict[int, dict[int, Request]] = {}
-        for place, given in enumerate(requests):
-            prompt = self.renderer.whole(given.content, [], {KWARGS: given.template_kwargs}).prompt
-            request = replace(given, prompt=prompt)
-            if len(prompt) > room:
-                groups[place] = [_too_long(request, room)] * request.count
+        for index, unrendered in enumerate(requests):
+            prompt = self.renderer.whole(unrendered.content, [], {KWARGS: unrendered.template_kwargs}).prompt
+            request = replace(unrendered, prompt=prompt)
+            if len(prompt) > max_prompt_tokens:
+                groups[index] = [_too_long(request, max_prompt_tokens)] * request.count
             else:
-                limit = max(sampling.max_new_tokens, min(self.reasoning_room, self.renderer.max_length - len(prompt)))
-                by_limit.setdefault(limit, {})[place] = request
+                limit = max(sampling.max_new_tokens, min(self.reasoning_tokens, self.renderer.max_length - len(prompt)))
+                by_limit.setdefault(limit, {})[index] = request
         for limit, batch in by_limit.items():
-            written = self.generator.generate(list(batch.values()), replace(sampling, max_new_tokens=limit))
-            for (place, request), group in zip(batch.items(), written, strict=True):
-                groups[place] = [replace(self._as_text(request, one), limit=limit) for one in group]
-        return [groups[place] for place in range(len(requests))]
+            sampled = self.generator.generate(list(batch.values()), replace(sampling, max_new_tokens=limit))
+            for (index, request), group in zip(batch.items(), sampled, strict=True):
+                groups[index] = [replace(self._as_text(request, completion), limit=limit) for completion in group]
+        return [groups[index] for index in range(len(requests))]
 
     def close(self) -> None:
         self.generator.close()
 
-    def _as_text(self, request: Request, one: Completion) -> Completion:
-        def piece(before: list[int], id: int) -> str:
-            # Alone, a token may lose its leading space.
+    def _as_text(self, request: Request, completion: Completion) -> Completion:
+        def token_text(context: list[int], id: int) -> str:
+            # Decoded without the token before it, a token may lose its leading space.
             decode = self.renderer.tokenizer.decode
-            return decode([*before, id]).removeprefix(decode(before))
+            return decode([*context, id]).removeprefix(decode(context))
 
-        text = self.renderer.decode(request.content, request.prompt, one.ids)
+        text = self.renderer.decode(request.content, request.prompt, completion.ids)
         if parsed := self.renderer.parse(request.prompt, text):
-            # A cache keeps only the text, which must then say by itself where its reasoning lies.
+            # A cache keeps only the text, so the reasoning must be marked in it.
             text = parsed.answer if parsed.reasoning is None else parsed.tagged
-        places = [one.ids[max(0, n - 1) : n] for n in range(len(one.alternatives))]
+        contexts = [completion.ids[max(0, n - 1) : n] for n in range(len(completion.alternatives))]
         return replace(
-            one,
+            completion,
             text=text,
-            pieces=list(map(piece, places, one.ids)),
+            pieces=list(map(token_text, contexts, completion.ids)),
             alternatives=[
-                [(piece(before, id), log_prob) for id, log_prob in likeliest]
-                for before, likeliest in zip(places, one.alternatives, strict=True)
+                [(token_text(context, id), logprob) for id, logprob in top_tokens]
+                for context, top_tokens in zip(contexts, completion.alternatives, strict=True)
             ],
-            usage=(len(request.prompt), len(one.ids)),
+            usage=(len(request.prompt), len(completion.ids)),
         )
 
 
-def _too_long(request: Request, room: int) -> Completion:
-    failure = f"the prompt has {len(request.prompt)} tokens, and max_length leaves {room}"
+def _too_long(request: Request, max_prompt_tokens: int) -> Completion:
+    failure = f"the prompt has {len(request.prompt)} tokens, and max_length leaves {max_prompt_tokens}"
     return Completion(failure=failure, content_fault=True)
 
 
 class TextModel:
-    """All the checks that need no weights. `open` loads them."""
+    """A model that has passed every check that needs no weights. `open` loads it as a generator of text."""
 
     def __init__(
         self,
@@ -98,17 +101,17 @@ class TextModel:
         may_reason = chat_template and self.source.declares_reasoning
         max_length = self.source.max_length(max_length, None if may_reason else LONGEST_FOR_REWARDS)
         may_grow = may_reason and "max_new_tokens" not in settings.model_fields_set
-        self.reasoning_room = min(NEW_TOKENS_WITH_REASONING, max_length // 2) if may_grow else 0
-        self.has_own_file = settings.chat_template_file is not None
+        self.reasoning_tokens = min(NEW_TOKENS_WITH_REASONING, max_length // 2) if may_grow else 0
+        self.has_template_file = settings.chat_template_file is not None
         check_room(new_tokens, max_length)
         self.renderer = renderer_for(self.source, max_length, chat_template)
         self.precision = resolve_precision(precision, distributed.device)
         self.backend = Backend(settings, self.source, max_length, distributed)
 
     def identity(self) -> dict[str, Any]:
-        """Changes whenever the responses could."""
+        """The model's part of a cache key. It changes whenever the responses could."""
         controls = {
-            "template": self.has_own_file and self.renderer.template.source,
+            "template": self.has_template_file and self.renderer.template.source,
             KWARGS: dict(self.source.template_options.kwargs),
         }
         return {
@@ -123,4 +126,4 @@ class TextModel:
         is_local = self.backend.settings.generator == "local"
         policy = open_for_sampling(self.source, self.precision, self.renderer.max_length) if is_local else None
         generator = self.backend.open(self.renderer.stop_ids, self.precision, policy)
-        return FromText(generator, self.renderer, self.reasoning_room)
+        return FromText(generator, self.renderer, self.reasoning_tokens)

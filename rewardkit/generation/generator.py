@@ -1,4 +1,4 @@
-"""The interface of anything that writes responses."""
+"""The interface of anything that samples responses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,11 +13,11 @@ from rewardkit.core.types import Content
 
 @dataclass(frozen=True)
 class Sampling:
-    """All that shapes a sample. Nothing is inherited from a checkpoint's generation config."""
+    """The sampling parameters. None is inherited from a checkpoint's generation config."""
 
     max_new_tokens: int
-    temperature: float = 1.0  # 0 takes the likeliest token
-    alternatives: int = 0  # how many of the likeliest tokens to report at each place
+    temperature: float = 1.0  # 0 is greedy decoding
+    alternatives: int = 0  # how many top log-probs to report at each position
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,27 @@ class Request:
     content: Content = ""  # the prompt before rendering, for an endpoint that applies its own template
     tools: Any = None
     schema: Any = None  # a JSON schema, for an endpoint to enforce
-    first: int = 0  # the number of the first response, where a group is asked for in parts
+    first: int = 0  # the index of the first response, where a group is split over several requests
     template_kwargs: Mapping[str, Any] | None = None  # the row's, for whatever renders `content`
 
     def seeds(self) -> list[int]:
-        """One for each response, small enough for any server."""
+        """A seed for each response, of 31 bits so that any server accepts it."""
         return [digest([*map(int, self.seed), n]) >> 33 for n in range(self.first, self.first + self.count)]
 
 
 @dataclass(frozen=True)
 class Completion:
+    """One sampled response, or the `failure` in its place."""
+
     ids: list[int] = field(default_factory=list)  # as sampled, with the stop token if there was one
     logprobs: list[float] = field(default_factory=list)
     finished: bool = False
     text: str | None = None  # from an endpoint, which gives no ids
     failure: str | None = None
     pieces: list[str] = field(default_factory=list)  # the text of each token, if alternatives were asked for
-    alternatives: list[list[tuple[Any, float]]] = field(default_factory=list)  # (an id or a piece, its log-prob)
-    usage: tuple[int, int] | None = None  # tokens read and written, beside a `text`
-    content_fault: bool = False  # the `failure` is about what was asked: a refusal, a filter, or too long a prompt
+    alternatives: list[list[tuple[Any, float]]] = field(default_factory=list)  # top (id or text, log-prob)
+    usage: tuple[int, int] | None = None  # (prompt tokens, completion tokens), beside a `text`
+    content_fault: bool = False  # the request caused the `failure`: a refusal, a filter, or too long a prompt
     model: str | None = None  # the model that a server says has answered
     reasoning: str | None = None  # where a server gives it apart from the `text`
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
@@ -57,9 +59,11 @@ class Completion:
 
 
 class Generator(ABC):
+    """Samples responses: from a model in this process, from vLLM, or from a hosted model."""
+
     #: Whether responses come from an inference engine, whose log-probs only approximate the trainer's.
     is_engine = True
-    #: How many processes share one engine, and so must give it the same requests.
+    #: How many ranks share one engine, and so must give it the same requests.
     team = 1
     #: Called before each paid request that the generator adds to those it was given. It raises to forbid one.
     before_extra_call: Callable[[], None] | None = None
@@ -71,19 +75,19 @@ class Generator(ABC):
         """Each request's responses, in order."""
 
     def stream(
-        self, requests: Iterable[Request], sampling: Sampling, at_once: int
+        self, requests: Iterable[Request], sampling: Sampling, concurrency: int
     ) -> Iterator[tuple[int, list[Completion]]]:
         """Each request's index and completions, as soon as they are ready, in any order.
 
-        A request is drawn only when there is room for it among the `at_once` under way. After an error no more are
-        drawn, and those that finish are still yielded before it is raised.
+        At most `concurrency` requests are in flight, and the next is read from `requests` only when there is room.
+        After an error no more are read, and those that finish are still yielded before it is raised.
         """
         numbered = enumerate(requests)
-        while batch := dict(islice(numbered, at_once)):
+        while batch := dict(islice(numbered, concurrency)):
             yield from zip(batch, self.generate(list(batch.values()), sampling), strict=True)
 
     def served_models(self) -> list[str] | None:
-        """The ids that a server lists, from one quick try. None if it does not say, or if there is no server."""
+        """The model ids that the server lists, asked for once. None if it lists none, or if there is no server."""
         return None
 
     @contextmanager
@@ -92,4 +96,4 @@ class Generator(ABC):
         yield
 
     def close(self) -> None:  # noqa: B027 - most hold nothing
-        """Give back any connection or device memory."""
+        """Release any connection or device memory."""

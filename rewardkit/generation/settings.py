@@ -11,10 +11,11 @@ from rewardkit.engine.templates.settings import TemplateSettings
 
 RETRIES = 4
 AZURE_VERSION = "api-version"
-_SET_BY_US = ("model", "messages", "n", "stream", "temperature", "seed")
+_RESERVED_FIELDS = ("model", "messages", "n", "stream", "temperature", "seed")
 
 
 def checked_url(url: str) -> str:
+    """A server's address, with no trailing slash."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("write it as http://host:port")
@@ -22,7 +23,10 @@ def checked_url(url: str) -> str:
 
 
 def refuse_secrets(url: str) -> None:
-    """For a model's validator, as the message of a field's validator would quote the address."""
+    """Refuse an address that may hold a password or a key.
+
+    Call it from a model validator, as the message of a field validator would quote the address.
+    """
     parts = urlsplit(url)
     query = dict(parse_qsl(parts.query, keep_blank_values=True))
     if "@" in parts.netloc or parts.fragment or query.keys() - {AZURE_VERSION}:
@@ -34,23 +38,25 @@ def refuse_secrets(url: str) -> None:
 
 class GeneratorSettings(Settings):
     generator: Literal["local", "vllm", "vllm-server"] = Field(
-        "local", description="What samples: the model itself, vLLM inside each process, or a vLLM server."
+        "local", description="What samples responses: the model itself, vLLM inside each process, or a vLLM server."
     )
-    base_url: str | None = Field(None, description="The server's address.")
+    base_url: str | None = Field(None, description="The address of the server that samples responses.")
     api_key_env: str | None = Field(
         None,
         description="The environment variable that holds the server's key. "
         "Without it no key is sent, except OPENAI_API_KEY to OpenAI or to OPENAI_BASE_URL.",
     )
-    request_timeout: float = Field(600.0, gt=0, description="Seconds to wait for one answer from the server.")
-    concurrency: int = Field(64, ge=1, description="Requests that each process keeps open at the server.")
-    vllm_tensor_parallel: int = Field(1, ge=1, description="Devices that share one vLLM engine.")
+    request_timeout: float = Field(600.0, gt=0, description="Seconds to wait for the server to answer one request.")
+    concurrency: int = Field(64, ge=1, description="Requests that each process has in flight to the server.")
+    vllm_tensor_parallel: int = Field(
+        1, ge=1, description="Devices that share one vLLM engine (its tensor_parallel_size)."
+    )
     vllm_memory_share: float | None = Field(
         None,
         gt=0,
         lt=1,
-        description="The fraction of each device's memory that vLLM takes. By default, what the model and its "
-        "rollouts need in training, and otherwise most of what is free.",
+        description="The fraction of each device's memory that vLLM takes (its gpu_memory_utilization). "
+        "By default, what the model and its rollouts need in training, and otherwise most of what is free.",
     )
 
     @field_validator("base_url")
@@ -61,8 +67,8 @@ class GeneratorSettings(Settings):
     @model_validator(mode="after")
     def _each_generator_setting_is_used(self) -> Self:
         if self.generator in ("local", "vllm"):
-            of_a_server = ["base_url", "api_key_env", "request_timeout", "concurrency"]
-            self.refuse_unused(of_a_server, f"when `generator` is {self.generator}")
+            server_settings = ["base_url", "api_key_env", "request_timeout", "concurrency"]
+            self.refuse_unused(server_settings, f"when `generator` is {self.generator}")
         elif self.base_url is None:
             raise ValueError(f"`generator` is {self.generator}, so `base_url` is needed.")
         else:
@@ -73,9 +79,11 @@ class GeneratorSettings(Settings):
 
 
 class ChatSettings(TemplateSettings, GeneratorSettings):
-    """Where the generator may also be `openai`: any server of chat completions."""
+    """Generator settings where `generator` may also be `openai`: any server of chat completions."""
 
-    retries: int = Field(RETRIES, ge=0, description="Further tries after a time-out, a rate limit or a server error.")
+    retries: int = Field(
+        RETRIES, ge=0, description="Retries of a request after a time-out, rate limit or server error."
+    )
     extra_body: dict[str, Any] | None = Field(
         None, description="JSON of fields to add to each request to an OpenAI-compatible server. null takes one out."
     )
@@ -91,8 +99,8 @@ class ChatSettings(TemplateSettings, GeneratorSettings):
             self.refuse_unused(["retries", "extra_body"], f"when `generator` is {self.generator}")
         else:
             self.refuse_unused(["chat_template_file"], "on a server that applies its own chat template")
-        if ours := [name for name in _SET_BY_US if (self.extra_body or {}).get(name) is not None]:
-            raise ValueError(f"`extra_body` cannot set `{ours[0]}`. Remove it.")
+        if reserved := [name for name in _RESERVED_FIELDS if (self.extra_body or {}).get(name) is not None]:
+            raise ValueError(f"`extra_body` cannot set `{reserved[0]}`. Remove it.")
         return self
 
 

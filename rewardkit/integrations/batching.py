@@ -18,31 +18,36 @@ from rewardkit.core.types import Score, Verdict
 
 Kind = Literal["samples", "groups", "pairs"]
 BATCH_SIZE = 256
-#: Callers whose answers have just gone out come back at once. They are awaited for this share of a batch's time.
-LINGER, LONGEST_LINGER = 0.05, 0.05
+#: Callers that were just answered come back at once, so the next batch waits for this fraction of the last one's time.
+LINGER_FRACTION = 0.05
+MAX_LINGER_SECONDS = 0.05
 
 
-def rows_in(kind: Kind, units: Sequence[Any]) -> int:
-    return len(units) if kind == "samples" else sum(map(len, units))
+def rows_in(kind: Kind, items: Sequence[Any]) -> int:
+    """The number of responses in these samples, groups or pairs."""
+    return len(items) if kind == "samples" else sum(map(len, items))
 
 
-def failed(kind: Kind, unit: Any, reason: str | None, response_fault: bool = False) -> Any:
+def failed(kind: Kind, item: Any, reason: str | None, response_fault: bool = False) -> Any:
+    """The answer for a sample, group or pair that could not be scored."""
     if kind == "pairs":
         return Verdict(None, reason, response_fault=response_fault)
     failure = Score(None, reason, response_fault=response_fault)
-    return failure if kind == "samples" else [failure] * len(unit)
+    return failure if kind == "samples" else [failure] * len(item)
 
 
 @dataclass
 class _Job:
     kind: Kind
-    units: Sequence[Any]
+    items: Sequence[Any]
     rows: int
     future: Future[list[Any]] = field(default_factory=Future)
 
 
 class Batcher:
-    def __init__(self, reward: Reward, size: int = BATCH_SIZE, observe: Callable[[int, float], Any] | None = None):
+    def __init__(
+        self, reward: Reward, size: int = BATCH_SIZE, observe: Callable[[int, float], Any] | None = None
+    ) -> None:
         """`observe` is told the rows and the seconds of each batch."""
         self.reward = reward
         self.size = size
@@ -53,9 +58,9 @@ class Batcher:
         self._is_working = False
         self._last_seconds = 0.0
 
-    def submit(self, kind: Kind, units: Sequence[Any]) -> Future[list[Any]]:
+    def submit(self, kind: Kind, items: Sequence[Any]) -> Future[list[Any]]:
         """A score for each sample, a list of them for each group, or a verdict for each pair."""
-        job = _Job(kind, units, rows_in(kind, units))
+        job = _Job(kind, items, rows_in(kind, items))
         with self._changed:
             self._jobs.append(job)
             self._changed.notify()
@@ -76,46 +81,50 @@ class Batcher:
                 self._run(jobs)
 
     def _take(self) -> list[_Job] | None:
-        """None ends the thread, so that an idle reward can be freed."""
+        """The jobs of the next batch. None, after 5 idle seconds, ends the thread so that the reward can be freed."""
         with self._changed:
             if not self._changed.wait_for(lambda: self._jobs, timeout=5):
                 self._is_working = False
                 return None
-            linger = min(LINGER * self._last_seconds, LONGEST_LINGER)
+            linger = min(LINGER_FRACTION * self._last_seconds, MAX_LINGER_SECONDS)
             self._changed.wait_for(lambda: sum(job.rows for job in self._jobs) >= self.size, timeout=linger)
             taken = list[_Job]()
-            left = deque[_Job]()
+            remaining = deque[_Job]()
             rows = 0
             for job in self._jobs:
                 fits = not taken or (job.kind == taken[0].kind and rows + job.rows <= self.size)
-                (taken if fits else left).append(job)
+                (taken if fits else remaining).append(job)
                 rows += job.rows * fits
-            self._jobs = left
+            self._jobs = remaining
         return [job for job in taken if job.future.set_running_or_notify_cancel()]
 
     def _run(self, jobs: list[_Job]) -> None:
-        began = time.perf_counter()
+        start = time.perf_counter()
         try:
-            answers = self._answers(jobs[0].kind, [unit for job in jobs for unit in job.units])
+            answers = self._answers(jobs[0].kind, [item for job in jobs for item in job.items])
         except BaseException as error:
             for job in jobs:
                 if isinstance(error, ScoringError) and len(jobs) > 1:
-                    self._run([job])  # it stops only the callers whose own rows bring it about
+                    self._run([job])  # it stops only the callers whose rows cause it
                 else:
                     job.future.set_exception(error)
             return
-        self._last_seconds = time.perf_counter() - began
+        self._last_seconds = time.perf_counter() - start
         if self.observe:
             self.observe(sum(job.rows for job in jobs), self._last_seconds)
-        for job, own in zip(jobs, regroup(answers, [job.units for job in jobs]), strict=True):
-            job.future.set_result(own)
+        for job, job_answers in zip(jobs, regroup(answers, [job.items for job in jobs]), strict=True):
+            job.future.set_result(job_answers)
 
-    def _answers(self, kind: Kind, units: list[Any]) -> list[Any]:
-        """A batch that raises is halved until the unit at fault stands alone. What is meant to stop a run passes."""
+    def _answers(self, kind: Kind, items: list[Any]) -> list[Any]:
+        """An answer for each item.
+
+        A batch that raises is halved until the item at fault stands alone. An error that is meant to stop a run is
+        raised.
+        """
         try:
             if kind == "samples":
-                return checked_scores(self.reward, self.reward.score(units), len(units)) if units else []
-            return in_both_orders(self.reward, units) if kind == "pairs" else score_groups(self.reward, units)
+                return checked_scores(self.reward, self.reward.score(items), len(items)) if items else []
+            return in_both_orders(self.reward, items) if kind == "pairs" else score_groups(self.reward, items)
         except (BudgetError, ScoringError):
             raise
         except (Exception, SystemExit) as error:
@@ -123,7 +132,7 @@ class Batcher:
             if type(error) not in self._errors:
                 self._errors.add(type(error))
                 log.warning(f"{self.reward.name} raised {failure.reason!r}. The rows at fault are left unscored")
-        if len(units) == 1:
-            return [failed(kind, units[0], failure.reason, failure.response_fault)]
-        half = len(units) // 2
-        return self._answers(kind, units[:half]) + self._answers(kind, units[half:])
+        if len(items) == 1:
+            return [failed(kind, items[0], failure.reason, failure.response_fault)]
+        half = len(items) // 2
+        return self._answers(kind, items[:half]) + self._answers(kind, items[half:])

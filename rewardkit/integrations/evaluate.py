@@ -22,7 +22,7 @@ _INPUTS = ("predictions", "references", "prompts")
 
 
 class RewardMetric(evaluate.Metric):
-    """Inputs are kept as JSON, so that each can be text, messages, a number or absent.
+    """A reward's mean. Inputs are stored as JSON, so that each can be text, messages, a number or absent.
 
     evaluate adds to the docstrings of these methods, so each must have one.
     """
@@ -42,12 +42,14 @@ class RewardMetric(evaluate.Metric):
 
     def add_batch(self, *, predictions: Any = None, references: Any = None, prompts: Any = None) -> None:
         """Keep responses for `compute`."""
-        columns = [[None] * len(predictions) if it is None else it for it in (predictions, references, prompts)]
+        columns = [
+            [None] * len(predictions) if column is None else column for column in (predictions, references, prompts)
+        ]
         if not len(predictions):
             raise InputError("`predictions` holds no response.")
         if any(isinstance(column, str) or len(column) != len(predictions) for column in columns):
             raise InputError("`predictions`, `references` and `prompts` are lists of equal length.")
-        super().add_batch(**{name: list(map(to_json, own)) for name, own in zip(_INPUTS, columns, strict=True)})
+        super().add_batch(**{name: list(map(to_json, column)) for name, column in zip(_INPUTS, columns, strict=True)})
 
     def add(self, *, prediction: Any = None, reference: Any = None, prompts: Any = None) -> None:
         """Keep one response."""
@@ -67,9 +69,13 @@ class RewardMetric(evaluate.Metric):
             for response, reference, prompt in zip(*(map(json.loads, inputs[name]) for name in _INPUTS), strict=True)
         ]
         scores = checked_scores(self.reward, self.reward.score(samples), len(samples))
-        if not (known := [score.value for score in scores if score.value is not None]):
+        if not (values := [score.value for score in scores if score.value is not None]):
             raise ScoringError(f"{self.reward.name} failed on every response ({scores[0].reason}).")
-        return {"reward": fmean(known), "rewards": [it.value for it in scores], "unscored": len(scores) - len(known)}
+        return {
+            "reward": fmean(values),
+            "rewards": [score.value for score in scores],
+            "unscored": len(scores) - len(values),
+        }
 
 
 def as_metric(reward: Any, **options: Any) -> RewardMetric:

@@ -16,12 +16,12 @@ from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.readers.arrow_nulls import without_nulls
 from rewardkit.verifiers.base import Rule
 
-#: A reward that fails this often in a row is broken, and a run on its stand-in value would learn nothing.
-FAILURES_IN_A_ROW = 1000
+#: A reward that fails this often in a row is broken, and a run on its fallback value would learn nothing.
+MAX_CONSECUTIVE_FAILURES = 1000
 
 
 def sample_of(prompt: Any, response: Any, columns: Mapping[str, Any], reference: str | None = None) -> Sample:
-    """`columns` are read as those of a data file are. `reference` names the one that holds it."""
+    """A sample whose `columns` are read as those of a data file. `reference` names the column of references."""
     if reference and reference not in columns:
         raise InputError(f"no column is called {reference}. There are: {', '.join(columns) or 'none'}.")
     prompt = without_nulls(prompt)
@@ -30,13 +30,16 @@ def sample_of(prompt: Any, response: Any, columns: Mapping[str, Any], reference:
     return Sample(content(prompt, "prompt"), content(response, "response"), fields.take("reference"), fields.rest())
 
 
-def missing_prompt(reward: Reward, cure: str) -> str:
-    """Only a verifier can be trusted without one, and not `code`, as a response may continue the prompt's program."""
-    kinds = {it.verifier.kind if isinstance(it, Rule) else None for it in _leaves(reward)}
+def missing_prompt(reward: Reward, advice: str) -> str:
+    """An empty prompt, for a reward that can do without one.
+
+    Only a verifier can, and not `code`, as a response may continue the prompt's program.
+    """
+    kinds = {leaf.verifier.kind if isinstance(leaf, Rule) else None for leaf in _leaves(reward)}
     if kinds & {None, "code"}:
-        raise InputError(f"{reward.name} may read the prompt, and none was given. {cure}")
+        raise InputError(f"{reward.name} may read the prompt, and none was given. {advice}")
     if "math" in kinds:
-        _warn_once(f"without the prompt, {reward.name} passes an answer that only copies the question. {cure}")
+        _warn_once(f"without the prompt, {reward.name} passes an answer that only copies the question. {advice}")
     return ""
 
 
@@ -49,8 +52,8 @@ def _warn_once(text: str) -> None:
     log.warning(text)
 
 
-class StandIn:
-    """For a trainer that cannot be told "unscored": the number that a failure becomes, or "raise"."""
+class FallbackReward:
+    """What an unscored response earns in a trainer that cannot leave it out: a number, or "raise"."""
 
     def __init__(self, value: Any) -> None:
         is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
@@ -61,7 +64,7 @@ class StandIn:
             )
         self.value = value
         self.failed = 0
-        self._in_a_row = 0
+        self._consecutive_failures = 0
         self._lock = threading.Lock()
 
     def values(self, scores: Sequence[Score]) -> list[float]:
@@ -70,14 +73,16 @@ class StandIn:
 
     def _value(self, score: Score) -> float:
         if score.value is not None:
-            self._in_a_row = 0
+            self._consecutive_failures = 0
             return score.value
         self.failed += 1
-        self._in_a_row += 1
+        self._consecutive_failures += 1
         if self.value == "raise":
             raise ScoringError(f"a response could not be scored ({score.reason}). To go on, give `unscored` a number.")
-        if self._in_a_row >= FAILURES_IN_A_ROW:
-            raise ScoringError(f"the last {self._in_a_row:,} responses all failed ({score.reason}). Mend the reward.")
+        if self._consecutive_failures >= MAX_CONSECUTIVE_FAILURES:
+            raise ScoringError(
+                f"the last {self._consecutive_failures:,} responses all failed ({score.reason}). Mend the reward."
+            )
         if math.log10(self.failed).is_integer():
             log.warning(f"{self.failed:,} unscored so far, each given {self.value:g}. The last: {score.reason!r}")
         return float(self.value)

@@ -38,7 +38,7 @@ class MetricSpec(Spec):
 
 
 class MetricReward(Reward):
-    """Each response is a data set of one row, as most metrics give only a mean."""
+    """Scores each response as a data set of one row, as most metrics give only a mean."""
 
     reads = ("answer",)
 
@@ -47,9 +47,9 @@ class MetricReward(Reward):
         self.spec = spec
         self.name = spec.key or metric.name
         self._lock = threading.Lock()
-        self._forms = metric.features if isinstance(metric.features, list) else [metric.features]
-        if others := set(self._forms[0]) - {"predictions", "references", "prompts", "sources"}:
-            raise InputError(f"the metric {metric.name} needs {', '.join(sorted(others))}, which a sample lacks.")
+        self._schemas = metric.features if isinstance(metric.features, list) else [metric.features]
+        if unknown := set(self._schemas[0]) - {"predictions", "references", "prompts", "sources"}:
+            raise InputError(f"the metric {metric.name} needs {', '.join(sorted(unknown))}, which a sample lacks.")
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock:
@@ -60,12 +60,12 @@ class MetricReward(Reward):
 
     def _score_one(self, sample: Sample) -> Score:
         reference = reference_of(sample)
-        given = {"predictions": sample.response_text, "references": self._as_taken(reference)}
-        given |= dict.fromkeys(("prompts", "sources"), sample.prompt_text)
-        if "references" in self._forms[0] and reference is None:
+        inputs = {"predictions": sample.response_text, "references": self._as_metric_expects(reference)}
+        inputs |= dict.fromkeys(("prompts", "sources"), sample.prompt_text)
+        if "references" in self._schemas[0] and reference is None:
             return Score(None, "the row has no `reference`")
         try:
-            results = self.metric.compute(**{name: [given[name]] for name in self._forms[0]}, **self.spec.options)
+            results = self.metric.compute(**{name: [inputs[name]] for name in self._schemas[0]}, **self.spec.options)
         except Exception as error:
             # A failed call leaves its row in the metric, where the next one would find it.
             self.metric.writer = self.metric.buf_writer = None
@@ -76,14 +76,17 @@ class MetricReward(Reward):
             raise ScoringError(f"{self.metric.name} gives {', '.join(parts) or 'no number'}. Choose with `key`.")
         return Score(parts[key], parts=parts if len(parts) > 1 else {})
 
-    def _as_taken(self, reference: Any) -> Any:
-        kinds = [form["references"] for form in self._forms if "references" in form]
-        is_text = any(getattr(getattr(kind, "feature", kind), "dtype", None) == "string" for kind in kinds)
+    def _as_metric_expects(self, reference: Any) -> Any:
+        """The reference as text or in a list, where the metric's schema demands that."""
+        features = [schema["references"] for schema in self._schemas if "references" in schema]
+        is_text = any(getattr(getattr(feature, "feature", feature), "dtype", None) == "string" for feature in features)
         reference = str(reference) if is_text and isinstance(reference, Real) else reference
-        only_lists = all(hasattr(kind, "feature") for kind in kinds)
+        only_lists = all(hasattr(feature, "feature") for feature in features)
         return [reference] if only_lists and not isinstance(reference, list) else reference
 
 
 def _numbers(results: Mapping[str, Any]) -> dict[str, float]:
-    single = {name: it[0] if isinstance(it, list) and len(it) == 1 else it for name, it in results.items()}
+    single = {
+        name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in results.items()
+    }
     return {name: float(value) for name, value in single.items() if isinstance(value, Real)}

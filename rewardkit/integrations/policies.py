@@ -1,4 +1,4 @@
-"""What another trainer's policy tells of a response: whether it finished, and where its reasoning ends."""
+"""Using another trainer's policy to tell whether a response finished, and where its reasoning ends."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ class ForeignPolicy:
         return cls(tokenizer, [token for token in stop_ids if token is not None], kwargs)
 
     def from_ids(self, sample: Sample, ids: list[int]) -> Sample:
-        """The ids hold the control tokens that TRL leaves out of a response's text."""
+        """The sample with `finished` and `parsed`, from ids, which hold the control tokens that TRL's text lacks."""
         sample = replace(sample, finished=bool(ids) and ids[-1] in self.stop_ids)
         if not is_one_turn(sample.response) or as_messages(sample.response, "assistant")[0].get("tool_calls"):
             return sample  # the trainer has parsed it

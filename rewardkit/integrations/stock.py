@@ -1,4 +1,4 @@
-"""A policy or a reward as a model that transformers, vLLM and TRL open with no help from us."""
+"""A policy or a reward as a model that transformers, vLLM and TRL open without rewardkit."""
 
 import copy
 import os
@@ -27,6 +27,8 @@ _RESPONSES = ["It is 4.", "No.", "Blue, like the sky in June."]
 
 @dataclass
 class Stock:
+    """A model that is ready to export, and the reward that it stands for, if any."""
+
     source: ModelSource
     network: Network
     manifest: dict[str, Any]
@@ -41,15 +43,15 @@ class Stock:
         """The saved model must score as the reward that it came from."""
         if self.reward is None:
             return []
-        before, after = (
-            it(_PROMPTS, _RESPONSES) for it in (self.reward, load(folder, precision=self.network.precision))
-        )
+        exported = load(folder, precision=self.network.precision)
+        before = self.reward(_PROMPTS, _RESPONSES)
+        after = exported(_PROMPTS, _RESPONSES)
         values = torch.tensor([before, after])
-        gap = float((values[0] - values[1]).abs().max())
+        difference = float((values[0] - values[1]).abs().max())
         tolerance = 1e-3 if self.network.precision == "fp32" else 0.05
-        if not gap <= tolerance * max(1.0, float(values.abs().max())):
+        if not difference <= tolerance * max(1.0, float(values.abs().max())):
             raise ScoringError(f"the export scores {after} where the reward gives {before}, so it was not kept.")
-        return [("Checked", f"{len(before)} responses score within {gap:.0e} of the original")]
+        return [("Checked", f"{len(before)} responses score within {difference:.0e} of the original")]
 
 
 def as_stock(model: Any) -> Stock:
@@ -58,24 +60,27 @@ def as_stock(model: Any) -> Stock:
         source = ModelSource(model)
         if not source.is_classifier and source.manifest.get("kind", "policy") in ("policy", "judge"):
             network = Policy(load_language_model(source), "fp32")
-            kept = {name: it for name, it in source.manifest.items() if name not in ("format_version", "rewardkit")}
-            return Stock(source, network, {"kind": "policy", **kept}, _origin(source))
+            manifest = {
+                name: value for name, value in source.manifest.items() if name not in ("format_version", "rewardkit")
+            }
+            return Stock(source, network, {"kind": "policy", **manifest}, _origin(source))
     return _classifier(reward_builder(model)())
 
 
 def _classifier(reward: Reward) -> Stock:
+    """The reward as a classifier with one output. Its factor and its choice of outputs are folded into the head."""
     inner, factor = _unwrapped(reward)
     source = inner.source
     renderer = inner.renderer
     model, _ = source.load("SequenceClassification")
     *_, head = (layer for layer in model.float().modules() if isinstance(layer, nn.Linear))
-    mix = torch.zeros(1, head.out_features)
+    output_weights = torch.zeros(1, head.out_features)
     for index, weight in inner.weights.items():
-        mix[0, index] = factor * weight
-    head.weight = nn.Parameter(mix @ head.weight)
+        output_weights[0, index] = factor * weight
+    head.weight = nn.Parameter(output_weights @ head.weight)
     head.out_features = 1
     if head.bias is not None:
-        head.bias = nn.Parameter(mix @ head.bias)
+        head.bias = nn.Parameter(output_weights @ head.bias)
     model.config = config = copy.deepcopy(model.config)
     config.id2label = {0: "reward"}
     config.label2id = {"reward": 0}
@@ -87,11 +92,11 @@ def _classifier(reward: Reward) -> Stock:
     reads = {"pair": "the prompt and the response as a pair of texts", "response": "the response alone"}.get(
         renderer.input or "", "a chat, in its template" if renderer.chat else "the prompt and the response as one text"
     )
-    facts = [*_origin(source), ("Reads", f"{reads}, up to {renderer.max_length:,} tokens")]
+    summary_rows = [*_origin(source), ("Reads", f"{reads}, up to {renderer.max_length:,} tokens")]
     if factor != 1 or len(source.config.id2label) > 1:
         terms = [f"{factor * weight:.4g} x {source.config.id2label[n]}" for n, weight in inner.weights.items()]
-        facts.append(("Its one output", " + ".join(terms)))
-    return Stock(source, Classifier(model, inner.network.precision), manifest, facts, reward)
+        summary_rows.append(("Its one output", " + ".join(terms)))
+    return Stock(source, Classifier(model, inner.network.precision), manifest, summary_rows, reward)
 
 
 def _unwrapped(reward: Reward) -> tuple[ClassifierReward, float]:

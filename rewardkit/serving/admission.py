@@ -13,19 +13,20 @@ from fastapi import HTTPException, Request
 from rewardkit.serving.settings import TOKEN_VARIABLE, ServeSettings
 
 #: Requests in progress may hold this many bodies of the largest size.
-BODIES_HELD = 16
-SECONDS_FOR_A_BODY = 60
+MAX_BODIES_HELD = 16
+BODY_TIMEOUT = 60
 
 
 class Admission:
-    """It lives on the event loop, so its counts need no lock."""
+    """Checks each request's token, size and place in the queue. It lives on the event loop, so it needs no lock."""
 
     def __init__(self, settings: ServeSettings, token: str) -> None:
         self.max_rows = min(settings.max_rows, settings.max_queue)
         self.max_queue = settings.max_queue
         self.max_body = int(settings.max_body_mb * 1e6)
         self._token = token.encode()
-        self.rows = self._bytes = 0
+        self.rows = 0
+        self._bytes = 0
 
     def check_caller(self, request: Request) -> None:
         if not self._token:
@@ -33,22 +34,22 @@ class Admission:
             if "origin" in request.headers:
                 raise HTTPException(403, f"a web page may call this server only with a token. Set {TOKEN_VARIABLE}.")
             return
-        scheme, _, said = request.headers.get("authorization", "").partition(" ")
-        given = said.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        scheme, _, credentials = request.headers.get("authorization", "").partition(" ")
+        token = credentials.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if scheme.lower() == "basic":  # OpenRLHF can send no header, but a password in its URL
             with suppress(ValueError):
-                given = base64.b64decode(said).partition(b":")[2]
-        if not hmac.compare_digest(given, self._token):
+                token = base64.b64decode(credentials).partition(b":")[2]
+        if not hmac.compare_digest(token, self._token):
             raise HTTPException(
                 401, f"send the server's {TOKEN_VARIABLE} as a bearer token.", {"WWW-Authenticate": "Bearer"}
             )
 
     @contextmanager
-    def room_for_body(self, request: Request) -> Iterator[None]:
+    def reserve_body(self, request: Request) -> Iterator[None]:
         size = int(request.headers.get("content-length", self.max_body))
         if size > self.max_body:
             raise self._too_large()
-        if self.rows >= self.max_queue or self._bytes + size > BODIES_HELD * self.max_body:
+        if self.rows >= self.max_queue or self._bytes + size > MAX_BODIES_HELD * self.max_body:
             raise _busy()
         self._bytes += size
         try:
@@ -59,14 +60,14 @@ class Admission:
     async def body(self, request: Request, allowed: set[str]) -> dict[str, Any]:
         data = bytearray()
         try:
-            async with asyncio.timeout(SECONDS_FOR_A_BODY):
+            async with asyncio.timeout(BODY_TIMEOUT):
                 async for chunk in request.stream():
                     data += chunk
                     if len(data) > self.max_body:
                         raise self._too_large()
             body = json.loads(data)
         except TimeoutError:
-            raise HTTPException(408, f"the body took more than {SECONDS_FOR_A_BODY} seconds to arrive.") from None
+            raise HTTPException(408, f"the body took more than {BODY_TIMEOUT} seconds to arrive.") from None
         except (ValueError, RecursionError) as error:
             raise HTTPException(400, f"the body is not JSON ({error}).") from None
         if not isinstance(body, dict) or not body.keys() <= allowed:
@@ -74,7 +75,7 @@ class Admission:
         return body
 
     @contextmanager
-    def room_for(self, rows: int) -> Iterator[None]:
+    def reserve_rows(self, rows: int) -> Iterator[None]:
         if rows > self.max_rows:
             raise HTTPException(
                 413, f"a request holds at most {self.max_rows:,} responses. Split it, or raise --max-rows."

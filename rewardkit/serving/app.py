@@ -19,7 +19,7 @@ from rewardkit.core.types import Sample, Score, Verdict
 from rewardkit.core.version import __version__
 from rewardkit.integrations import openrlhf
 from rewardkit.integrations.batching import Batcher, Kind, rows_in
-from rewardkit.integrations.foreign import StandIn
+from rewardkit.integrations.foreign import FallbackReward
 from rewardkit.serving import wire
 from rewardkit.serving.admission import Admission
 from rewardkit.serving.metrics import Metrics
@@ -30,17 +30,19 @@ _STATUSES = {InputError: 400, BudgetError: wire.BUDGET_SPENT, ScoringError: 422,
 
 
 class Service:
-    def __init__(self, planned: RewardBuilder, settings: ServeSettings, token: str) -> None:
-        self.reader = openrlhf.policy_reader(settings.policy, planned)
-        self.reward = planned()
+    """One reward, and the routes that answer for it."""
+
+    def __init__(self, builder: RewardBuilder, settings: ServeSettings, token: str) -> None:
+        self.unrenderer = openrlhf.policy_unrenderer(settings.policy, builder)
+        self.reward = builder()
         if settings.policy is not None or settings.unscored is not None:
             refuse_comparators(self.reward, "/get_reward")
-        self.stand_in = StandIn("raise" if settings.unscored is None else settings.unscored)
+        self.fallback = FallbackReward("raise" if settings.unscored is None else settings.unscored)
         self.admission = Admission(settings, token)
         self.metrics = Metrics(lambda: self.admission.rows)
         self.batcher = Batcher(self.reward, settings.batch_size, self.metrics.observe_batch)
         self.description = description(self.reward)
-        self.fingerprint = fingerprint(self.reward, planned.models)
+        self.fingerprint = fingerprint(self.reward, builder.models)
         self.posts = {
             "/score": (self._score, {"samples", "groups"}),
             "/compare": (self._compare, {"pairs"}),
@@ -49,7 +51,8 @@ class Service:
         }
 
     def app(self) -> Any:
-        return self.metrics.around(self.api())
+        """The ASGI application: `api`, with its requests counted and timed."""
+        return self.metrics.middleware(self.api())
 
     def api(self) -> FastAPI:
         app = FastAPI(title="rewardkit", version=__version__, openapi_url=None)
@@ -58,8 +61,8 @@ class Service:
         app.add_api_route("/health", self._health)
         app.add_api_route("/info", self._info)
         app.add_api_route("/metrics", self._metrics)
-        for kind, status in _STATUSES.items():
-            app.add_exception_handler(kind, partial(_error_response, status))
+        for error_class, status in _STATUSES.items():
+            app.add_exception_handler(error_class, partial(_error_response, status))
         return app
 
     async def _health(self) -> Response:
@@ -80,9 +83,11 @@ class Service:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     def _admitted(self, answer: Callable[[Request, Body], Awaitable[Body]], keys: set[str]) -> Callable[..., Any]:
+        """A route that checks the caller and the body, which may hold only `keys`, before it calls `answer`."""
+
         async def endpoint(request: Request) -> Response:
             self.admission.check_caller(request)
-            with self.admission.room_for_body(request):
+            with self.admission.reserve_body(request):
                 body = await self.admission.body(request, {*keys, "fingerprint"})
                 if body.pop("fingerprint", self.fingerprint) != self.fingerprint:
                     raise HTTPException(wire.ANOTHER_REWARD, "this server now holds another reward.")
@@ -96,46 +101,48 @@ class Service:
         if "samples" in body:
             if self.reward.relative:
                 raise InputError(f"{self.reward.name} compares responses and cannot score one alone. Give it `groups`.")
-            rows = _listed(body, "samples")
-            with self.admission.room_for(len(rows)):
-                read = list(map(_read, rows))
-                scores = _merged(read, await self._ask(request, "samples", _samples(read)))
-            return {"scores": self._counted(scores)}
-        groups = _listed(body, "groups", nested=True)
-        with self.admission.room_for(rows_in("groups", groups) + groups.count([])):
-            reads = [list(map(_read, group)) for group in groups]
-            answers = iter(await self._ask(request, "groups", list(filter(None, map(_samples, reads)))))
-        return {"scores": [self._counted(_merged(own, next(answers) if _samples(own) else [])) for own in reads]}
+            rows = _list_at(body, "samples")
+            with self.admission.reserve_rows(len(rows)):
+                entries = list(map(_sample_or_failure, rows))
+                scores = _merged(entries, await self._submit(request, "samples", _samples(entries)))
+            return {"scores": self._record(scores)}
+        groups = _list_at(body, "groups", nested=True)
+        with self.admission.reserve_rows(rows_in("groups", groups) + groups.count([])):
+            entry_groups = [list(map(_sample_or_failure, group)) for group in groups]
+            answers = iter(await self._submit(request, "groups", list(filter(None, map(_samples, entry_groups)))))
+        return {
+            "scores": [self._record(_merged(group, next(answers) if _samples(group) else [])) for group in entry_groups]
+        }
 
     async def _compare(self, request: Request, body: Body) -> Body:
-        pairs = _listed(body, "pairs", nested=True)
+        pairs = _list_at(body, "pairs", nested=True)
         if any(len(pair) != 2 for pair in pairs):
             raise InputError("each of `pairs` is a list of two samples.")
-        with self.admission.room_for(rows_in("pairs", pairs)):
-            reads = [tuple(map(_read, pair)) for pair in pairs]
-            faults = [next((it.reason for it in pair if isinstance(it, Score)), None) for pair in reads]
-            sound = [pair for pair, fault in zip(reads, faults, strict=True) if not fault]
-            answers = iter(await self._ask(request, "pairs", sound))
-        return {"verdicts": self._counted([Verdict(None, fault) if fault else next(answers) for fault in faults])}
+        with self.admission.reserve_rows(rows_in("pairs", pairs)):
+            entry_pairs = [tuple(map(_sample_or_failure, pair)) for pair in pairs]
+            faults = [next((entry.reason for entry in pair if isinstance(entry, Score)), None) for pair in entry_pairs]
+            valid = [pair for pair, fault in zip(entry_pairs, faults, strict=True) if not fault]
+            answers = iter(await self._submit(request, "pairs", valid))
+        return {"verdicts": self._record([Verdict(None, fault) if fault else next(answers) for fault in faults])}
 
     async def _win_probability(self, request: Request, body: Body) -> Body:
-        gaps = _listed(body, "gaps")
-        if not all(isinstance(gap, int | float) and abs(gap) < 1e300 for gap in gaps):
+        margins = _list_at(body, "gaps")
+        if not all(isinstance(margin, int | float) and abs(margin) < 1e300 for margin in margins):
             raise InputError("`gaps` is a list of numbers.")
-        with self.admission.room_for(len(gaps)):
-            return {"probabilities": [win_probability(self.reward, gap) for gap in gaps]}
+        with self.admission.reserve_rows(len(margins)):
+            return {"probabilities": [win_probability(self.reward, margin) for margin in margins]}
 
     async def _get_reward(self, request: Request, body: Body) -> Body:
         refuse_comparators(self.reward, "/get_reward")
-        with self.admission.room_for(len(_listed(body, "query"))):
-            samples = openrlhf.samples_of(self.reader, body["query"], body.get("prompts"), body.get("labels"))
-            scores = await self._ask(request, "samples", samples)
-        self._counted(scores)
-        return openrlhf.answer(scores, self.stand_in)
+        with self.admission.reserve_rows(len(_list_at(body, "query"))):
+            samples = openrlhf.samples_of(self.unrenderer, body["query"], body.get("prompts"), body.get("labels"))
+            scores = await self._submit(request, "samples", samples)
+        self._record(scores)
+        return openrlhf.answer(scores, self.fallback)
 
-    async def _ask(self, request: Request, kind: Kind, units: Sequence[Any]) -> list[Any]:
-        """Work whose caller has hung up leaves the queue."""
-        work = asyncio.wrap_future(self.batcher.submit(kind, units))
+    async def _submit(self, request: Request, kind: Kind, items: Sequence[Any]) -> list[Any]:
+        """The batcher's answers. If the caller hangs up first, the items leave the queue."""
+        work = asyncio.wrap_future(self.batcher.submit(kind, items))
         hung_up: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([work, hung_up], return_when=asyncio.FIRST_COMPLETED)
@@ -146,8 +153,9 @@ class Service:
             work.cancel()
             hung_up.cancel()
 
-    def _counted(self, answers: Sequence[Score | Verdict]) -> list[Any]:
-        failed = sum((it.value if isinstance(it, Score) else it.probability) is None for it in answers)
+    def _record(self, answers: Sequence[Score | Verdict]) -> list[Any]:
+        """The answers as JSON objects, counted in the metrics."""
+        failed = sum((answer.value if isinstance(answer, Score) else answer.probability) is None for answer in answers)
         self.metrics.count(len(answers), failed)
         return list(map(asdict, answers))
 
@@ -160,23 +168,24 @@ async def _error_response(status: int, request: Request, error: Exception) -> Re
     return _json({"detail": str(error)}, status)
 
 
-def _listed(body: Body, key: str, nested: bool = False) -> list[Any]:
-    if not isinstance(value := body.get(key), list) or (nested and not all(isinstance(it, list) for it in value)):
+def _list_at(body: Body, key: str, nested: bool = False) -> list[Any]:
+    if not isinstance(value := body.get(key), list) or (nested and not all(isinstance(item, list) for item in value)):
         raise InputError(f"`{key}` is a list{' of lists' * nested}.")
     return value
 
 
-def _read(row: Any) -> Sample | Score:
+def _sample_or_failure(row: Any) -> Sample | Score:
     try:
         return wire.read_sample(row)
     except InputError as error:
         return Score(None, str(error))
 
 
-def _samples(read: Sequence[Sample | Score]) -> list[Sample]:
-    return [it for it in read if isinstance(it, Sample)]
+def _samples(entries: Sequence[Sample | Score]) -> list[Sample]:
+    return [entry for entry in entries if isinstance(entry, Sample)]
 
 
-def _merged(read: Sequence[Sample | Score], scores: Sequence[Score]) -> list[Score]:
-    rest = iter(scores)
-    return [it if isinstance(it, Score) else next(rest) for it in read]
+def _merged(entries: Sequence[Sample | Score], scores: Sequence[Score]) -> list[Score]:
+    """A score for each entry: its own failure, or else the next of `scores`."""
+    remaining = iter(scores)
+    return [entry if isinstance(entry, Score) else next(remaining) for entry in entries]

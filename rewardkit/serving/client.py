@@ -1,4 +1,4 @@
-"""A served reward, which is a reward like any other."""
+"""The client of `rewardkit serve`: a served reward is a reward like any other."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +19,9 @@ from rewardkit.serving import wire
 from rewardkit.serving.servers import RemoteSpec, Servers
 from rewardkit.serving.settings import TOKEN_VARIABLE
 
-ROWS_IN_A_REQUEST = 256
-# Room in a body for all but its samples.
-_ENVELOPE = 100
+MAX_ROWS_PER_REQUEST = 256
+# The bytes of a body beside its samples.
+_ENVELOPE_BYTES = 100
 
 
 class ServedSpec(RemoteSpec):
@@ -37,12 +37,12 @@ class ServedSpec(RemoteSpec):
                 raise InputError(f"{self.url[0]} and {endpoint.url} serve different rewards. Compare their /info.")
         limits = {name: min(info["limits"][name] for info in infos if info) for name in ("max_rows", "max_body")}
         accepted = (set(info.get("sample_fields", wire.FIRST_SAMPLE_FIELDS)) for info in infos if info)
-        shared = first | limits | {"sample_fields": sorted(set.intersection(*accepted))}
-        return lambda: (ServedComparator if first["comparator"] else Served)(servers, shared)
+        common_info = first | limits | {"sample_fields": sorted(set.intersection(*accepted))}
+        return lambda: (ServedComparator if first["comparator"] else Served)(servers, common_info)
 
 
 def _info(endpoint: Endpoint) -> dict[str, Any] | None:
-    """None from a server of another kind."""
+    """The server's /info, or None if it is not `rewardkit serve`."""
     try:
         info = event_loop.run(endpoint.get("/info"))
     except GenerationError as error:
@@ -69,7 +69,7 @@ class Served(Reward):
         self.mean = info["mean"]
         self.scale = info["scale"]
         self._has_warned = False
-        self._chance = lru_cache(4096)(self._asked_chance)
+        self._cached_probability = lru_cache(4096)(self._request_probability)
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         if self.relative:
@@ -88,51 +88,56 @@ class Served(Reward):
         served = {"name": self.name, "servers": self.servers.spec.url, "fingerprint": self.info["fingerprint"]}
         return self.info["description"] | served
 
-    def _win_probability(self, gap: float) -> float:
-        return self._chance(float(gap))
+    def _win_probability(self, margin: float) -> float:
+        return self._cached_probability(float(margin))
 
-    def _asked_chance(self, gap: float) -> float:
-        return event_loop.run(self._post("/win_probability", "gaps", [wire.encoded(gap)]))["probabilities"][0]
+    def _request_probability(self, margin: float) -> float:
+        return event_loop.run(self._post("/win_probability", "gaps", [wire.encoded(margin)]))["probabilities"][0]
 
-    def _ask(self, kind: Kind, units: Sequence[Any], read: Callable[[Any], Any]) -> list[Any]:
+    def _ask(self, kind: Kind, items: Sequence[Any], parse: Callable[[Any], Any]) -> list[Any]:
+        """An answer for each item. The items of a request that fails are left unscored."""
         path, key = ("/compare", "verdicts") if kind == "pairs" else ("/score", "scores")
 
         async def ask(request: list[tuple[Any, bytes]]) -> list[Any]:
             try:
                 answers = await self._post(path, kind, [text for _, text in request])
             except (Unavailable, Refused) as error:
-                return [failed(kind, unit, str(error)) for unit, _ in request]
+                return [failed(kind, item, str(error)) for item, _ in request]
             try:
-                return [read(answer) for answer, _ in zip(answers[key], request, strict=True)]
+                return [parse(answer) for answer, _ in zip(answers[key], request, strict=True)]
             except (KeyError, TypeError, ValueError) as error:
                 raise ScoringError(f"the server of {self.name} answered in an unknown form ({error!r}).") from error
 
-        return [answer for own in self.servers.each(ask, list(self._requests(kind, units))) for answer in own]
+        return [answer for answers in self.servers.each(ask, list(self._requests(kind, items))) for answer in answers]
 
-    def _requests(self, kind: Kind, units: Sequence[Any]) -> Iterator[list[tuple[Any, bytes]]]:
-        """Within the servers' limits, and enough to keep all of them busy. A group is never split."""
-        share = math.ceil(rows_in(kind, units) / len(self.servers.endpoints))
-        most = min(share, ROWS_IN_A_REQUEST, self.info["max_rows"])
+    def _requests(self, kind: Kind, items: Sequence[Any]) -> Iterator[list[tuple[Any, bytes]]]:
+        """The items and their JSON, in requests that fit the servers' limits and keep all of them busy.
+
+        A group is never split.
+        """
+        rows_per_server = math.ceil(rows_in(kind, items) / len(self.servers.endpoints))
+        max_rows = min(rows_per_server, MAX_ROWS_PER_REQUEST, self.info["max_rows"])
         request: list[tuple[Any, bytes]] = []
         rows = 0
-        size = _ENVELOPE
-        for unit in units:
-            text = wire.encoded(self._plain(unit) if kind == "samples" else list(map(self._plain, unit)))
-            own = rows_in(kind, [unit])
-            if request and (rows + own > most or size + len(text) > self.info["max_body"]):
+        size = _ENVELOPE_BYTES
+        for item in items:
+            text = wire.encoded(self._plain(item) if kind == "samples" else list(map(self._plain, item)))
+            item_rows = rows_in(kind, [item])
+            if request and (rows + item_rows > max_rows or size + len(text) > self.info["max_body"]):
                 yield request
                 request = []
                 rows = 0
-                size = _ENVELOPE
-            request.append((unit, text))
-            rows += own
+                size = _ENVELOPE_BYTES
+            request.append((item, text))
+            rows += item_rows
             size += len(text) + 1
         if request:
             yield request
 
     def _plain(self, sample: Sample) -> dict[str, Any]:
+        """The sample as a JSON object, with only the fields that every server accepts."""
         accepted = self.info["sample_fields"]
-        # A model, which lists the columns that it `reads`, scores the whole text on such a server, as it always has.
+        # A reward model, known by its list of `reads`, scores the full text on an old server, so it needs no parse.
         if "parsed" not in accepted and self.reads is None:
             if sample.parsed and sample.parsed.reasoning is not None and not _has_think_tags(sample.response_text):
                 raise ScoringError(
@@ -148,7 +153,7 @@ class Served(Reward):
         return wire.plain_sample(sample, self.reads, accepted)
 
     async def _post(self, path: str, key: str, items: list[bytes]) -> Any:
-        """Of the refusals, only that of too large a request is left to the caller."""
+        """The answer to {key: items}. `Unavailable` and a 413 are left to the caller. Other refusals are fatal."""
         fingerprint = wire.encoded(self.info["fingerprint"])
         body = b'{"fingerprint":%s,"%s":[%s]}' % (fingerprint, key.encode(), b",".join(items))
         if len(body) > self.info["max_body"]:
@@ -164,9 +169,9 @@ class Served(Reward):
 
 
 def _has_think_tags(text: str) -> bool:
-    """All that rewardkit 0.1.0 knows reasoning by."""
+    """Whether rewardkit 0.1.0, which knows only <think> tags, would find reasoning in this text."""
     return THINK.opens(text) or THINK.closing_tag in text
 
 
 class ServedComparator(Served, Comparator):
-    """What only compares responses there, only compares them here."""
+    """A served reward that only compares responses."""

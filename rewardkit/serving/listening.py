@@ -1,4 +1,4 @@
-"""Taking a port, and answering on it until a signal."""
+"""Binding a port, and serving on it until a signal."""
 
 import ipaddress
 import os
@@ -20,7 +20,10 @@ def server_token() -> str:
 
 
 def bound_socket(settings: ServeSettings, token: str) -> socket.socket:
-    """Bound before the reward loads, so that a port in use costs no wait. It listens only once that is ready."""
+    """A socket that is bound, and does not listen yet.
+
+    It is made before the reward loads, so that a port in use is reported at once.
+    """
     try:
         candidates = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
         family, kind, protocol, _, address = candidates[0]
@@ -54,14 +57,15 @@ def answer_until_stopped(app: Any, listener: socket.socket, name: str) -> None:
         listener.listen(server.config.backlog)
     except OSError as error:  # another server has begun to listen there since
         raise _unusable(host, port, error) from error
-    # uvicorn sets no handlers outside the main thread. Its own lets accepted work finish.
-    stops = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    usual = {stop: signal.signal(stop, server.handle_exit) for stop in stops}
+    # uvicorn sets no handlers outside the main thread. `handle_exit` lets accepted work finish.
+    stop_signals = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous_handlers = {number: signal.signal(number, server.handle_exit) for number in stop_signals}
     try:
         log.info(f"serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}")
         # In a thread, as a notebook's own event loop is already running.
-        (worker := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
+        worker = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        worker.start()
         worker.join()
     finally:
-        for stop, handler in usual.items():
-            signal.signal(stop, handler or signal.SIG_DFL)
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Several servers that hold one reward: taking turns, retrying, and waiting for one that restarts."""
+"""Several servers that hold one reward: round-robin, retries, and waiting for one that restarts."""
 
 import asyncio
 import random
@@ -24,18 +24,18 @@ R = TypeVar("R")
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 2.0
 #: A server that has failed is passed over for this many seconds, while another answers.
-REST = 5.0
-#: One is scored while the next is on its way.
-REQUESTS_FOR_A_SERVER = 2
-#: To one server, over all of the threads that call a reward.
-MOST_CONNECTIONS = 1000
+COOLDOWN = 5.0
+#: One request is scored while the next is on its way.
+REQUESTS_PER_SERVER = 2
+#: Connections to one server, over all of the threads that call a reward.
+MAX_CONNECTIONS = 1000
 
 
 class RemoteSpec(Spec):
     url: Names = Field(min_length=1)
     api_key_env: str | None = Field(None, description="The environment variable that holds the servers' key.")
-    request_timeout: float = Field(300, gt=0, description="Seconds to wait for one answer.")
-    retries: int = Field(2, ge=0, description="Further tries after a time-out or an error in the server.")
+    request_timeout: float = Field(300, gt=0, description="Seconds to wait for a server to answer one request.")
+    retries: int = Field(2, ge=0, description="Retries of a request after a time-out or a server error.")
     patience: float = Field(120, ge=0, description="Seconds to keep trying while no server is up, or all are full.")
 
     @field_validator("url")
@@ -58,24 +58,26 @@ class Servers:
                 url,
                 key_for(url, spec.api_key_env, default_key_variable),
                 timeout=spec.request_timeout,
-                concurrency=MOST_CONNECTIONS,
+                concurrency=MAX_CONNECTIONS,
                 retries=0,
             )
             for url in spec.url
         ]
-        self._failed_at = dict.fromkeys(self.endpoints, -REST)
+        self._failed_at = dict.fromkeys(self.endpoints, -COOLDOWN)
         self._turns = count()
         #: Once patience has run out, each request gets one round of tries, until any is answered.
-        self._given_up = self._is_waiting = False
+        self._has_given_up = False
+        self._has_warned = False
 
     def each(self, ask: Callable[[T], Awaitable[R]], requests: Sequence[T]) -> list[R]:
-        slots = asyncio.Semaphore(REQUESTS_FOR_A_SERVER * len(self.endpoints))
+        """`ask`'s result for each request, with enough in flight to keep every server busy."""
+        semaphore = asyncio.Semaphore(REQUESTS_PER_SERVER * len(self.endpoints))
 
-        async def in_turn(request: T) -> R:
-            async with slots:
+        async def limited(request: T) -> R:
+            async with semaphore:
                 return await ask(request)
 
-        return event_loop.run(event_loop.gather(map(in_turn, requests)))
+        return event_loop.run(event_loop.gather(map(limited, requests)))
 
     async def post(self, path: str, body: Any) -> Any:
         """POST to one server after another. Raises `Unavailable` once `retries` or `patience` is used up."""
@@ -88,8 +90,8 @@ class Servers:
             if _is_fault(_error_of(state)):
                 return next(faults) > self.spec.retries
             has_tried_all = state.attempt_number >= len(self.endpoints)
-            self._given_up |= has_tried_all and time.monotonic() >= deadline
-            return has_tried_all and self._given_up
+            self._has_given_up |= has_tried_all and time.monotonic() >= deadline
+            return has_tried_all and self._has_given_up
 
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(Unavailable),
@@ -107,14 +109,16 @@ class Servers:
         except Unavailable:
             self._failed_at[endpoint] = time.monotonic()
             raise
-        self._given_up = self._is_waiting = False
+        self._has_given_up = False
+        self._has_warned = False
         return answer
 
     def _next(self) -> Endpoint:
-        rested = [it for it in self.endpoints if time.monotonic() - self._failed_at[it] >= REST]
-        return (
-            rested[next(self._turns) % len(rested)] if rested else min(self.endpoints, key=self._failed_at.__getitem__)
-        )
+        """The next server in turn that has not failed lately, or else the one that failed longest ago."""
+        ready = [endpoint for endpoint in self.endpoints if time.monotonic() - self._failed_at[endpoint] >= COOLDOWN]
+        if ready:
+            return ready[next(self._turns) % len(ready)]
+        return min(self.endpoints, key=self._failed_at.__getitem__)
 
     def _backoff(self, state: RetryCallState) -> float:
         """Seconds to wait: none until every server has been tried, and then twice as long after each round."""
@@ -126,8 +130,8 @@ class Servers:
     def _warn_once(self, state: RetryCallState) -> None:
         error = _error_of(state)
         is_full = isinstance(error, Busy) and error.status == 429
-        if state.upcoming_sleep and not is_full and not self._is_waiting:
-            self._is_waiting = True
+        if state.upcoming_sleep and not is_full and not self._has_warned:
+            self._has_warned = True
             log.warning(f"{error} Trying again.")
 
 

@@ -1,4 +1,4 @@
-"""A reward model that vLLM hosts. We render and tokenise, so it reads what it would read here."""
+"""A reward model that vLLM hosts. Texts are rendered and tokenised here, so it reads the ids of a local run."""
 
 from typing import Any, Self
 
@@ -12,21 +12,21 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderInput
 from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.endpoint import Refused
-from rewardkit.generation.hosted.remote import ABOUT_ONE_REQUEST
+from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES
 from rewardkit.preference.disk_dataset import chunks
 from rewardkit.reward_models.base import RenderedReward
 from rewardkit.reward_models.classifier import ClassifierPlan, score_of
 from rewardkit.reward_models.spec import ModelSpec
 from rewardkit.serving.servers import RemoteSpec, Servers
 
-TEXTS_IN_A_REQUEST = 64
+TEXTS_PER_REQUEST = 64
 
 
 class VllmSpec(RemoteSpec, TemplateSettings):
     """The servers, and those options of a `ModelSpec` that say how a text is rendered and the outputs are read."""
 
-    path: Any = Field(None, description="Where the config and tokenizer are. By default, what the server loaded.")
-    model: str | None = Field(None, description="The name that it serves. By default its only one.")
+    path: Any = Field(None, description="The model's config and tokenizer. By default, what the server loaded.")
+    model: str | None = Field(None, description="The model's name on the server. By default, its only model.")
     tokenizer: Any = None
     revision: str | None = None
     trust_remote_code: bool = False
@@ -48,29 +48,30 @@ class VllmSpec(RemoteSpec, TemplateSettings):
 
     def builder(self, origin: Origin) -> Builder:
         servers = Servers(self)
-        card = self._card(servers)
-        local = self._model_spec(self.path or card.get("root") or card["id"])
+        card = self._model_card(servers)
+        model_spec = self._model_spec(self.path or card.get("root") or card["id"])
         # The server holds the weights, so the model is not one of this run's.
-        source = local.open(Origin(origin.files))
+        source = model_spec.open(Origin(origin.files))
         if source.manifest.get("kind", "bradley-terry") != "bradley-terry":
             raise InputError(
                 f"vLLM cannot run a {source.manifest['kind']} model as it was trained. Use rewardkit serve."
             )
-        plan = ClassifierPlan(source, local)
+        plan = ClassifierPlan(source, model_spec)
         if plan.renderer.marks_response:
             raise InputError(f"{source.name} needs token types, which /classify cannot take. Use rewardkit serve.")
-        if plan.renderer.max_length > (most := card.get("max_model_len") or plan.renderer.max_length):
+        if plan.renderer.max_length > (server_length := card.get("max_model_len") or plan.renderer.max_length):
             raise InputError(
-                f"the server reads {most:,} tokens. Set `max_length` to that, or raise its --max-model-len."
+                f"the server reads {server_length:,} tokens. Set `max_length` to that, or raise its --max-model-len."
             )
         return lambda: VllmReward(plan, servers, card["id"])
 
-    def _card(self, servers: Servers) -> dict[str, Any]:
+    def _model_card(self, servers: Servers) -> dict[str, Any]:
+        """The model's entry in /v1/models, which must be the same on every server."""
         cards = []
         for endpoint in servers.endpoints:
             try:
                 listed = event_loop.run(endpoint.get("/v1/models"))["data"]
-                served = [it for it in listed if self.model in (None, it["id"])]
+                served = [card for card in listed if self.model in (None, card["id"])]
             except (GenerationError, KeyError, TypeError) as error:
                 if isinstance(error, Refused) and error.status == 401:
                     raise InputError(str(error)) from None
@@ -91,47 +92,54 @@ class VllmReward(RenderedReward):
         self.weights = plan.weights
         self.servers = servers
         self.model = model
-        self._refuse_squashed_outputs()
+        self._require_raw_logits()
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"servers": self.servers.spec.url, "labels": self.weights}
 
     def _scores(self, examples: list[Example]) -> list[Score]:
-        requests = list(chunks(examples, TEXTS_IN_A_REQUEST))
-        return [score for own in self.servers.each(self._scored, requests) for score in own]
+        requests = list(chunks(examples, TEXTS_PER_REQUEST))
+        return [score for scores in self.servers.each(self._score_batch, requests) for score in scores]
 
-    async def _scored(self, examples: list[Example]) -> list[Score]:
+    async def _score_batch(self, examples: list[Example]) -> list[Score]:
+        """A batch that the server refuses is sent again one example at a time, so that only the bad ones fail."""
         try:
             return [score_of(self.source, self.weights, logits) for logits in await self._classify(examples, False)]
         except Unavailable as error:
             return [Score(None, str(error))] * len(examples)
         except Refused as error:
-            if error.status not in ABOUT_ONE_REQUEST:
+            if error.status not in BAD_REQUEST_STATUSES:
                 raise ScoringError(str(error)) from None
             if len(examples) == 1:
                 return [Score(None, str(error), response_fault=True)]
-        return [score for example in examples for score in await self._scored([example])]
+        return [score for example in examples for score in await self._score_batch([example])]
 
-    async def _classify(self, examples: list[Example], squashed: bool) -> list[list[float]]:
+    async def _classify(self, examples: list[Example], use_activation: bool) -> list[list[float]]:
         ids = [example.prompt + example.responses[0] for example in examples]
-        body = {"model": self.model, "input": ids, "add_special_tokens": False, "use_activation": squashed}
+        body = {"model": self.model, "input": ids, "add_special_tokens": False, "use_activation": use_activation}
         answer = await self.servers.post("/classify", body)
         try:
-            by_place = {item["index"]: item["probs"] for item in answer["data"]}
-            return [by_place[place] for place in range(len(ids))]
+            by_index = {item["index"]: item["probs"] for item in answer["data"]}
+            return [by_index[index] for index in range(len(ids))]
         except (KeyError, TypeError) as error:
             raise ScoringError(f"vLLM's /classify answered in an unknown form ({error!r}).") from error
 
-    def _refuse_squashed_outputs(self) -> None:
+    def _require_raw_logits(self) -> None:
         """A server that does not know `use_activation` ignores it, and its probabilities would pass for rewards."""
         probes = [self.renderer.encode("Is this good?", [response], {}) for response in ("Yes.", "No, no, no.", "?")]
         try:
-            raw, squashed = (event_loop.run(self._classify(probes, it)) for it in (False, True))
+            raw, activated = (
+                event_loop.run(self._classify(probes, use_activation)) for use_activation in (False, True)
+            )
         except GenerationError as error:
             raise InputError(f"{error} Start vLLM on a sequence classifier, with --runner pooling.") from None
         if len(raw[0]) != self.source.config.num_labels:
             raise InputError(f"the server gives {len(raw[0])} outputs, unlike {self.source.name}. Check `path`.")
-        pairs = [pair for ours, theirs in zip(raw, squashed, strict=True) for pair in zip(ours, theirs, strict=True)]
-        is_squashed = all(0 <= value <= 1 and abs(value - other) < 0.01 for value, other in pairs)
-        if is_squashed and self.source.config.problem_type != "regression":
+        pairs = [
+            pair
+            for raw_row, activated_row in zip(raw, activated, strict=True)
+            for pair in zip(raw_row, activated_row, strict=True)
+        ]
+        are_probabilities = all(0 <= value <= 1 and abs(value - other) < 0.01 for value, other in pairs)
+        if are_probabilities and self.source.config.problem_type != "regression":
             raise InputError("this vLLM ignores use_activation, so it gives probabilities and not rewards. Upgrade it.")

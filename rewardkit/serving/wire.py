@@ -1,4 +1,4 @@
-"""Samples, scores and verdicts as JSON, for both ends."""
+"""Samples, scores and verdicts as JSON, for the server and the client."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
@@ -16,18 +16,18 @@ PROTOCOL = 1
 BUDGET_SPENT = 402
 ANOTHER_REWARD = 412
 SAMPLE_FIELDS = [field.name for field in fields(Sample)]
-#: All that a server takes if its /info lists none.
+#: The fields that a server accepts if its /info lists none.
 FIRST_SAMPLE_FIELDS = ["prompt", "response", "reference", "meta"]
 _PARSED = TypeAdapter(Reasoned)
 
 
 def encoded(value: Any) -> bytes:
-    """Half of a character becomes the escape that JSON has for it."""
+    """JSON in UTF-8. A lone surrogate, which UTF-8 cannot hold, is written as its JSON escape."""
     return to_json(value).encode(errors="backslashreplace")
 
 
 def plain_sample(sample: Sample, reads: Sequence[str] | None, accepted: Sequence[str]) -> dict[str, Any]:
-    """With those of its fields that the server has `accepted`."""
+    """The sample as a JSON object, with the `accepted` fields and the columns that the reward `reads`."""
     meta = {name: value for name, value in sample.meta.items() if reads is None or name in reads}
     plain = vars(sample) | {"meta": meta, "parsed": sample.parsed and asdict(sample.parsed)}
     return {name: value for name, value in plain.items() if name in accepted}
@@ -58,13 +58,13 @@ def _read_parsed(plain: Any) -> Reasoned | None:
 
 
 def read_score(plain: Mapping[str, Any]) -> Score:
-    return _built(Score, {**plain, "spans": tuple(_built(Span, span) for span in plain["spans"])})
+    return _from_fields(Score, {**plain, "spans": tuple(_from_fields(Span, span) for span in plain["spans"])})
 
 
 def read_verdict(plain: Mapping[str, Any]) -> Verdict:
-    return _built(Verdict, {**plain, "orders": tuple(plain["orders"])})
+    return _from_fields(Verdict, {**plain, "orders": tuple(plain["orders"])})
 
 
-def _built(kind: Any, plain: Mapping[str, Any]) -> Any:
-    """A newer server may say more, and an older one less."""
-    return kind(**{field.name: plain[field.name] for field in fields(kind) if field.name in plain})
+def _from_fields(cls: Any, plain: Mapping[str, Any]) -> Any:
+    """A dataclass from the fields that it knows, as a newer server may send more and an older one fewer."""
+    return cls(**{field.name: plain[field.name] for field in fields(cls) if field.name in plain})

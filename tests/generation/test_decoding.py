@@ -16,9 +16,9 @@ from rewardkit.generation.local.generator import LocalGenerator
 
 
 @pytest.fixture(autouse=True)
-def short_stretches(monkeypatch):
-    monkeypatch.setattr(kv_cache, "CPU_STRETCH", 3)
-    monkeypatch.setattr(decoding, "MOST_TOKENS_AT_ONCE", 4)
+def short_blocks_and_chunks(monkeypatch):
+    monkeypatch.setattr(kv_cache, "CPU_BLOCK_TOKENS", 3)
+    monkeypatch.setattr(decoding, "MAX_CHUNK_TOKENS", 4)
 
 
 def sampled(policy):
@@ -91,9 +91,9 @@ class Recording(TorchDispatchMode):
 
     def replay(self):
         for operation, arguments, options, result in self.calls:
-            for kept, new in zip(tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True):
-                if isinstance(kept, torch.Tensor):
-                    kept.copy_(new)
+            for recorded, new in zip(tree_leaves(result), tree_leaves(operation(*arguments, **options)), strict=True):
+                if isinstance(recorded, torch.Tensor):
+                    recorded.copy_(new)
 
 
 @pytest.fixture
@@ -108,28 +108,28 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(cuda_graphs, "capture", capture)
     monkeypatch.setattr(cuda_graphs, "GRAPHING_DEVICES", ("cpu",))
-    monkeypatch.setattr(cuda_graphs, "_REFUSED", set())
-    monkeypatch.setattr(kv_cache, "CPU_STRETCH", 16)
+    monkeypatch.setattr(cuda_graphs, "_UNCAPTURABLE", set())
+    monkeypatch.setattr(kv_cache, "CPU_BLOCK_TOKENS", 16)
     return recordings
 
 
-def assert_same_responses(found, expected):
-    for (_, ours), (_, theirs) in zip(found, expected, strict=True):
-        assert (ours.ids, ours.finished) == (theirs.ids, theirs.finished)
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+def assert_same_responses(actual, expected):
+    for (_, completion), (_, expected_completion) in zip(actual, expected, strict=True):
+        assert (completion.ids, completion.finished) == (expected_completion.ids, expected_completion.finished)
+        assert completion.logprobs == pytest.approx(expected_completion.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_replayed_steps_sample_what_plain_ones_do(models, request, caplog, family):
+def test_replayed_steps_sample_what_eager_ones_do(models, request, caplog, family):
     policy = checked(tiny.policy(models.get(family, **WINDOWED.get(family, {}))))
     expected = sampled(policy)
     recordings = request.getfixturevalue("graphs")
     assert_same_responses(sampled(policy), expected)
     assert 2 <= len(recordings) <= 5
-    assert not cuda_graphs._REFUSED
+    assert not cuda_graphs._UNCAPTURABLE
 
 
-def test_a_step_that_cannot_be_captured_is_run_plainly_with_a_warning(models, request, capsys):
+def test_a_step_that_cannot_be_captured_runs_eagerly_with_a_warning(models, request, capsys):
     policy = checked(tiny.policy(models.get()))
     expected = sampled(policy)
     request.getfixturevalue("graphs")

@@ -63,7 +63,7 @@ def credentials(monkeypatch):
         ("http://gateway.example/openai/v1", False),
     ],
 )
-def test_which_addresses_get_openais_key(credentials, monkeypatch, url, is_sent):
+def test_only_openai_and_the_users_base_url_get_openais_key(credentials, monkeypatch, url, is_sent):
     monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.example/openai/v1/")
     assert key_for(url, None).headers(url) == ({"Authorization": f"Bearer {KEY}"} if is_sent else {})
 
@@ -119,7 +119,7 @@ def test_an_address_cannot_hold_a_secret(url):
 
 
 @pytest.mark.parametrize("end", ["", "/", "/chat/completions"])
-def test_an_azure_address(credentials, end):
+def test_an_azure_address_keeps_its_version_and_gets_an_api_key_header(credentials, end):
     with running(services.claude) as service:
         url = service.url.replace("/v1", f"/openai/deployments/d{end}?api-version=2024-10-21")
         assert values(service.judge(base_url=url, api_key_env="OWN_KEY"), 1) == [4]
@@ -128,7 +128,7 @@ def test_an_azure_address(credentials, end):
 
 
 @pytest.mark.parametrize("answer", [services.claude, services.gemini, services.mistral])
-def test_a_judges_default_request_is_taken_at_once(answer):
+def test_a_judges_default_request_is_accepted_the_first_time(answer):
     with running(answer) as service:
         assert values(service.judge()) == [4] * 3
     assert service.statuses == [200] * 3
@@ -136,14 +136,14 @@ def test_a_judges_default_request_is_taken_at_once(answer):
 
 
 @pytest.mark.parametrize("answer", [services.gemini, services.mistral])
-def test_a_refused_seed_is_dropped_remembered_and_said_once(tmp_path, answer):
+def test_a_refused_seed_is_dropped_for_the_run_with_one_warning(tmp_path, answer):
     with running(answer) as service, collected_warnings() as warnings:
         assert service.generate(tmp_path / "out.jsonl", 5, concurrency=1).responses == 5
     assert service.statuses[1:] == [200] * 5
     assert ["`seed`" in warning for warning in warnings] == [True]
 
 
-def test_a_reasoning_model_is_asked_in_its_own_terms_and_given_room():
+def test_a_reasoning_model_gets_the_parameters_it_accepts_and_a_higher_limit():
     with running(services.openai_reasoning) as service, collected_warnings() as warnings:
         judge = service.judge(concurrency=1)
         assert values(judge) == [4] * 3
@@ -153,14 +153,14 @@ def test_a_reasoning_model_is_asked_in_its_own_terms_and_given_room():
     assert len(warnings) == 3
 
 
-def test_a_limit_of_the_users_own_holds_and_is_named():
+def test_an_explicit_token_limit_holds_and_is_named():
     with running(services.openai_reasoning) as service:
         [score] = service.judge(max_new_tokens=512).score(SAMPLES[:1])
     assert (score.value, "max_new_tokens" in score.reason) == (None, True)
     assert {body.get("max_completion_tokens") for body in service.bodies} == {None, 512}
 
 
-def test_room_for_reasoning_shrinks_to_fit_a_small_context():
+def test_the_reasoning_limit_shrinks_to_fit_a_small_context():
     with running(services.vllm_reasoning) as service:
         assert values(service.judge(), 1) == [4]
     assert [body["max_tokens"] for body in service.bodies] == [512, 16384, 8192, 4096, 2048]
@@ -275,7 +275,7 @@ def test_a_stream_draws_only_as_there_is_room_and_yields_what_finishes_after_an_
     assert sorted(finished) == [0, 1, 2]
 
 
-def test_it_works_from_threads_inside_an_event_loop_and_after_a_fork():
+def test_a_generator_works_from_threads_inside_an_event_loop_and_after_a_fork():
     def texts(_=None):
         return [completion.text for [completion] in generator.generate(list(requests(4)), Sampling(9))]
 

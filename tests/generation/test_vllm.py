@@ -124,7 +124,7 @@ def test_importance_weights_undo_an_engines_bias_up_to_the_cap():
 
 
 @pytest.mark.parametrize("job", ["ppo-shared", "p3o"])
-def test_the_gap_is_logged_and_weights_the_loss(models, server, tmp_path, job):
+def test_the_log_prob_mismatch_is_logged_and_weights_the_loss(models, server, tmp_path, job):
     def first_step(name, shift, cap):
         sample = engines.Engine.sample.__get__(server.engine)
 
@@ -155,7 +155,7 @@ def test_sharded_weights_reach_the_engine(models, server, tmp_path, strategy):
     places = {
         "server": server.settings,
         "inside": {"generator": "vllm"},
-        "team": {"generator": "vllm", "vllm_tensor_parallel": 2},
+        "tensor-parallel": {"generator": "vllm", "vllm_tensor_parallel": 2},
     }
     runs = {**places, "adapter": server.settings | {"lora_rank": 2}}
     common = {"job": "p3o", "model": models.get(), "strategy": strategy, **FAST, "max_steps": 3}
@@ -164,7 +164,7 @@ def test_sharded_weights_reach_the_engine(models, server, tmp_path, strategy):
     launchers.carry_out(launchers.torchrun(), tmp_path, orders, PYTHONPATH=python_path)
     for name in runs:
         assert_follows_the_policy(tmp_path / name)
-    launchers.assert_same_logs(tmp_path / "inside", tmp_path / "team", 1e-5)
+    launchers.assert_same_logs(tmp_path / "inside", tmp_path / "tensor-parallel", 1e-5)
     launchers.assert_same_logs(tmp_path / "inside", tmp_path / "server", 1e-5)
 
 
@@ -180,7 +180,7 @@ def test_generate_gives_the_same_responses_from_engine_and_server(models, server
     ("fault", "settings", "message"),
     [
         (lambda server: setattr(server, "version", "0.25.1"), {}, r"is vLLM 0\.25\.1, and only 0\.26 to 0\.36"),
-        (lambda server: setattr(server, "version", "0.27.1"), {}, r"whole weights needs 0\.28 or later"),
+        (lambda server: setattr(server, "version", "0.27.1"), {}, r"full weights needs 0\.28 or later"),
         (lambda server: setattr(server, "version", "0.36.0"), {}, "Install the same release on both"),
         (lambda server: server.config["model_config"].update(quantization="gpt_oss_mxfp4"), {}, "--lora-rank"),
         (lambda server: server.config.update(weight_transfer_config=None), {}, "--weight-transfer-config"),

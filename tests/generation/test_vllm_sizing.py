@@ -1,4 +1,4 @@
-"""vLLM's part of a device, for models in their real shapes, and the commands that ask for it."""
+"""vLLM's fraction of a device, for models in their real shapes, and the commands that ask for it."""
 
 import jobs
 import pytest
@@ -76,7 +76,7 @@ def test_an_engine_with_no_room_is_refused_unless_a_fraction_is_given(model):
 
 @pytest.fixture
 def fractions(stand_in_vllm, monkeypatch):
-    """Those of the engines started so far, on an empty card."""
+    """The memory fractions of the engines started so far, on an empty card."""
     monkeypatch.setattr(sizing, "device_memory", lambda _: DeviceMemory(CARD, CARD))
     return lambda: [llm.options["gpu_memory_utilization"] for llm in stand_in_vllm.made]
 

@@ -56,7 +56,7 @@ def test_grpo_learns_from_an_ensemble(models, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["GRPO", "RLOO"])
-def test_a_served_reward_with_columns_and_failures_teaches(models, tmp_path, name):
+def test_a_served_reward_with_columns_and_failures_trains_the_policy(models, tmp_path, name):
     def fails_on_a_quarter(sample):
         assert sample.prompt == PROMPTS[sample.reference]["prompt"]
         return vowels(sample) if len(sample.response_text) % 4 else None
@@ -84,9 +84,9 @@ def test_the_monitor_stops_a_hacked_run_and_lets_a_sound_one_go_on(models, tmp_p
         return len(set(sample.response_text)) / max(1, len(sample.response_text))
 
     runs = {}
-    for name, second in {"hacked": variety, "sound": letters}.items():
+    for name, monitor_reward in {"hacked": variety, "sound": letters}.items():
         trained = reward_function(vowels)
-        monitor = HackingMonitor(trained, monitor=second, on_alarm="stop")
+        monitor = HackingMonitor(trained, monitor=monitor_reward, on_alarm="stop")
         trainer = trainer_for("GRPO", models, trained, tmp_path / name, [monitor], evaluates=True, max_steps=24)
         trainer.train()
         runs[name] = monitor.verdict == "fall", trainer.state.global_step < 24
@@ -108,8 +108,8 @@ def test_the_monitor_goes_on_after_a_resume(models, tmp_path):
 
 
 def test_too_few_rollouts_are_not_called_sound_or_incomplete():
-    said = repr(rk.inspect([{"step": 1, "prompt": "Q", "response": "a", "reward": 1, "finished": True}]))
-    assert "not checked" in said and "Not in the file" not in said
+    report = repr(rk.inspect([{"step": 1, "prompt": "Q", "response": "a", "reward": 1, "finished": True}]))
+    assert "not checked" in report and "Not in the file" not in report
 
 
 def test_a_mistake_shows_at_once_and_not_after_training(models, tmp_path):
@@ -121,7 +121,7 @@ def test_a_mistake_shows_at_once_and_not_after_training(models, tmp_path):
     assert trainer.state.global_step == 1
 
 
-def test_a_reward_model_is_whole_where_the_trainer_loads_its_own_in_shards(models, monkeypatch):
+def test_a_reward_model_is_unsharded_where_the_trainer_loads_its_own_in_shards(models, monkeypatch):
     path = models.classifier()
     asked = (["a red dog"], [" runs very good"])
     expected = rk.load(path)(*asked)
@@ -138,7 +138,10 @@ def test_what_trl_trained_loads_with_equal_scores(models, tmp_path, name, lora):
         return [{"role": role, "content": text}]
 
     rows = [
-        {"prompt": turn("user", row["prompt"]), **{it: turn("assistant", row[it]) for it in ("chosen", "rejected")}}
+        {
+            "prompt": turn("user", row["prompt"]),
+            **{side: turn("assistant", row[side]) for side in ("chosen", "rejected")},
+        }
         for row in tiny.pairs(8)
     ]
     base = models.get(template=tiny.ENDS_IN_EOS, pad="<pad>")

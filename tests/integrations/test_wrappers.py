@@ -52,12 +52,12 @@ def test_verl_gets_a_score_and_the_same_keys_for_a_failure():
     assert as_verl(options | {"reward": routed}, solution_str="4", reward_router_address="x")["score"] == 1
     with pytest.raises(rk.ScoringError, match="reference"):
         as_verl(options | {"unscored": "raise"}, solution_str="4", ground_truth=None)
-    for wrong, said in [
+    for wrong, message in [
         ({"reward": "math"}, "`unscored`"),
         (options | {"unscord": 1}, "unscord"),
         ({}, "needs a spec"),
     ]:
-        with pytest.raises(rk.InputError, match=said):
+        with pytest.raises(rk.InputError, match=message):
             as_verl(wrong, solution_str="4")
 
 
@@ -66,10 +66,10 @@ def test_verl_threads_get_a_models_own_scores_and_never_score_without_the_prompt
     responses = [" good" * n for n in range(1, 9)]
     with ThreadPoolExecutor(8) as pool:
         info = {"question": np.array(CHATS[1])}
-        found = list(
+        results = list(
             pool.map(lambda response: as_verl(options, solution_str=response, extra_info=info)["score"], responses)
         )
-    assert found == pytest.approx(rk.load(options["reward"])([CHATS[1]] * 8, responses), abs=1e-5)
+    assert results == pytest.approx(rk.load(options["reward"])([CHATS[1]] * 8, responses), abs=1e-5)
     with pytest.raises(rk.InputError, match="prompt_key"):
         as_verl(options, solution_str="4")
 
@@ -84,7 +84,7 @@ def test_a_verifier_that_reads_the_prompt_does_not_go_without_it_unnoticed(capsy
     assert capsys.readouterr().err.count("copies the question") == 1
 
 
-def test_a_server_that_comes_back_with_another_reward_earns_no_stand_in():
+def test_a_server_that_comes_back_with_another_reward_raises_and_earns_no_fallback():
     with serving("length") as url:
         options = {"reward": url, "unscored": -1, "prompt_key": ""}
         assert as_verl(options, solution_str="a b")["unscored"] == 0
@@ -93,23 +93,23 @@ def test_a_server_that_comes_back_with_another_reward_earns_no_stand_in():
 
 
 def test_a_reward_that_keeps_failing_stops_a_foreign_run(monkeypatch):
-    monkeypatch.setattr(foreign, "FAILURES_IN_A_ROW", 3)
-    stand_in = foreign.StandIn(-1)
+    monkeypatch.setattr(foreign, "MAX_CONSECUTIVE_FAILURES", 3)
+    fallback = foreign.FallbackReward(-1)
     failure = rk.Score(None, "no key")
-    assert stand_in.values([failure, failure, rk.Score(2), failure, failure]) == [-1, -1, 2, -1, -1]
+    assert fallback.values([failure, failure, rk.Score(2), failure, failure]) == [-1, -1, 2, -1, -1]
     with pytest.raises(rk.ScoringError, match="no key"):
-        stand_in.values([failure])
+        fallback.values([failure])
 
 
-def as_openrlhf(tokenizer, chat, response, stop, most=10**6):
-    """The prompt is rendered, tokenised and cut on the left; the query is all ids decoded, with special tokens."""
+def as_openrlhf(tokenizer, chat, response, stop, max_prompt_tokens=10**6):
+    """The prompt is rendered, tokenised and left-truncated; the query is all ids decoded, with special tokens."""
     prompt = (
         chat
         if isinstance(chat, str)
         else tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     )
     ids = [tokenizer(text=text, add_special_tokens=False)["input_ids"] for text in (prompt, response + stop)]
-    return tokenizer.decode(ids[0][-most:] + ids[1], skip_special_tokens=False), prompt
+    return tokenizer.decode(ids[0][-max_prompt_tokens:] + ids[1], skip_special_tokens=False), prompt
 
 
 @pytest.mark.parametrize("chat", [*CHATS, "A plain prompt:"])
@@ -120,9 +120,12 @@ def test_messages_are_recovered_from_a_query(chat, template, stop):
     else:  # a template that adds a system message of its own
         tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         stop = "<|im_end|>"
-    reader = Unrenderer(tokenizer, [tokenizer.eos_token_id])
-    for end, most in [(stop, 10**6), ("", 10**6), (stop, 12)]:
-        assert reader.split(*as_openrlhf(tokenizer, chat, "yes\n good ", end, most)) == (chat, "yes\n good ")
+    unrenderer = Unrenderer(tokenizer, [tokenizer.eos_token_id])
+    for end, max_prompt_tokens in [(stop, 10**6), ("", 10**6), (stop, 12)]:
+        assert unrenderer.split(*as_openrlhf(tokenizer, chat, "yes\n good ", end, max_prompt_tokens)) == (
+            chat,
+            "yes\n good ",
+        )
 
 
 def test_both_openrlhf_forms_score_in_the_rewards_own_template(models, tmp_path):
@@ -144,8 +147,8 @@ def test_both_openrlhf_forms_score_in_the_rewards_own_template(models, tmp_path)
     with serving(reward, policy=policy) as url:
         assert call(f"{url}/get_reward", body)[1]["rewards"] == expected
     with serving(reward) as url:
-        status, said = call(f"{url}/get_reward", body)
-        assert status == 400 and "`policy`" in said
+        status, message = call(f"{url}/get_reward", body)
+        assert status == 400 and "`policy`" in message
         query, prompt = as_openrlhf(tiny.tokenizer(), CHATS[1], " good", "<end>")
         assert call(f"{url}/get_reward", {"query": [query], "prompts": [prompt]})[1]["rewards"] == expected
 
@@ -177,10 +180,10 @@ class Overlap(evaluate.Metric):
         return evaluate.MetricInfo("", "", features=datasets.Features(features))
 
     def _compute(self, predictions, references, scale=1):
-        [said] = predictions
-        [meant] = references
-        shared = len(set(said.split()) & set(meant[0].split()))
-        return {"precision": scale * shared / len(said.split()), "recall": [shared / len(meant[0].split())]}
+        [prediction] = predictions
+        [reference] = references
+        shared = len(set(prediction.split()) & set(reference[0].split()))
+        return {"precision": scale * shared / len(prediction.split()), "recall": [shared / len(reference[0].split())]}
 
 
 def test_a_metric_is_a_reward(tmp_path):
@@ -214,5 +217,5 @@ def test_a_reward_is_a_metric(models):
     with pytest.raises(rk.InputError, match="`prompts`"):
         model.compute(predictions=["a"])
     both = evaluate.combine({"first": as_metric("math"), "second": as_metric("exact")})
-    found = both.compute(predictions=["4.0"], references=["4"])
-    assert json.dumps([found["first_reward"], found["second_reward"]]) == "[1.0, 0.0]"
+    results = both.compute(predictions=["4.0"], references=["4"])
+    assert json.dumps([results["first_reward"], results["second_reward"]]) == "[1.0, 0.0]"

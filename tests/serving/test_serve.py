@@ -1,3 +1,5 @@
+"""`rewardkit serve` and its client, on loopback."""
+
 import base64
 import http.client
 import json
@@ -62,10 +64,10 @@ class Longer(rk.Comparator):
         return [rk.Verdict(0.8 if len(a.response) > len(b.response) else 0.3, critique="so") for a, b in pairs]
 
 
-def test_the_whole_score_crosses_in_both_directions():
+def test_every_field_of_a_sample_and_a_score_crosses_the_wire():
     def everything(sample):
-        said = json.dumps([sample.prompt, sample.response, sample.reference, dict(sample.meta)])
-        return rk.Score(1 / 3, "why", 0.1, {"a": None, "b": -2.0}, (rk.Span(0, 1, 0.5),), said, True)
+        critique = json.dumps([sample.prompt, sample.response, sample.reference, dict(sample.meta)])
+        return rk.Score(1 / 3, "why", 0.1, {"a": None, "b": -2.0}, (rk.Span(0, 1, 0.5),), critique, True)
 
     chat = [{"role": "system", "content": "é\ud83d"}, {"role": "user", "content": "\x00"}]
     samples = [rk.Sample(chat, "007", {"x": [1, None]}, {"task": "a"}), rk.Sample("", "", 0)]
@@ -74,7 +76,7 @@ def test_the_whole_score_crosses_in_both_directions():
         assert rk.load(url).score([]) == []
 
 
-def test_a_comparator_stays_one():
+def test_a_served_comparator_is_still_a_comparator():
     group = [rk.Sample("Q", response) for response in ("a", "bb", "ccc")]
     with serving(Longer()) as url:
         served = rk.load(url)
@@ -97,7 +99,7 @@ def test_single_requests_are_gathered_and_a_bad_row_fails_alone():
         others = [pool.submit(call, f"{url}/score", rows(response)) for response in responses]
         until(lambda: metric(url, "queued_rows") == 12)
         reward.open.set()
-        assert [values(it.result()) for it in [first, *others]] == [[1], [None], *([n] for n in range(2, 12))]
+        assert [values(future.result()) for future in [first, *others]] == [[1], [None], *([n] for n in range(2, 12))]
         assert others[0].result()[1]["scores"][0]["reason"] == "RuntimeError: a bad row"
         assert sorted(reward.batches[1]) == sorted(responses)
         assert metric(url, "batch_rows_count") == 2
@@ -127,18 +129,18 @@ def test_parts_cross_from_any_mapping(parts):
 
 
 def test_a_malformed_row_fails_alone():
-    sound = {"prompt": "Q", "response": "abc"}
+    valid = {"prompt": "Q", "response": "abc"}
     faults = [7, {"prompt": "Q"}, {"prompt": "Q", "response": 7}]
-    faults += [sound | {"answer": 1}, sound | {"meta": [1]}]
+    faults += [valid | {"answer": 1}, valid | {"meta": [1]}]
     with serving(Held(is_open=True)) as url:
-        assert values(call(f"{url}/score", {"samples": [*faults, sound]})) == [None] * 5 + [3]
-        groups = call(f"{url}/score", {"groups": [[7, sound], [7], [], [sound]]})[1]["scores"]
-        assert [[it["value"] for it in group] for group in groups] == [[None, 3], [None], [], [3]]
-        verdicts = call(f"{url}/compare", {"pairs": [[7, sound], [sound, sound]]})[1]["verdicts"]
-        assert [it["probability"] for it in verdicts] == [None, 0.5]
+        assert values(call(f"{url}/score", {"samples": [*faults, valid]})) == [None] * 5 + [3]
+        groups = call(f"{url}/score", {"groups": [[7, valid], [7], [], [valid]]})[1]["scores"]
+        assert [[answer["value"] for answer in group] for group in groups] == [[None, 3], [None], [], [3]]
+        verdicts = call(f"{url}/compare", {"pairs": [[7, valid], [valid, valid]]})[1]["verdicts"]
+        assert [answer["probability"] for answer in verdicts] == [None, 0.5]
 
 
-def test_requests_that_are_refused():
+def test_malformed_oversized_and_cross_origin_requests_are_refused():
     reward = Held(is_open=True)
     with serving(reward, max_rows=2, max_body_mb=0.01) as url:
         for body, status in [
@@ -181,8 +183,8 @@ def test_a_token_guards_all_but_health(monkeypatch):
     with serving("length", token) as url:
         assert [call(url + path)[0] for path in ("/health", "/info", "/metrics")] == [200, 401, 401]
         basic = f"Basic {base64.b64encode(f'me:{token}'.encode()).decode()}"
-        for said, status in [("", 401), ("Bearer é", 401), ("Basic !", 401), (f"Bearer {token}", 200), (basic, 200)]:
-            assert call(f"{url}/score", rows("a"), Authorization=said)[0] == status
+        for header, status in [("", 401), ("Bearer é", 401), ("Basic !", 401), (f"Bearer {token}", 200), (basic, 200)]:
+            assert call(f"{url}/score", rows("a"), Authorization=header)[0] == status
         with pytest.raises(rk.InputError, match="REWARDKIT_TOKEN"):
             rk.load(url)
         monkeypatch.setenv("REWARDKIT_TOKEN", token)
@@ -190,7 +192,7 @@ def test_a_token_guards_all_but_health(monkeypatch):
         assert token not in str(rk.load(url).describe())
 
 
-def test_a_place_that_cannot_be_taken_is_refused_before_the_reward_loads(monkeypatch):
+def test_an_unusable_address_is_refused_before_the_reward_loads(monkeypatch):
     monkeypatch.delenv("REWARDKIT_TOKEN", raising=False)
     with pytest.raises(rk.InputError, match="--allow-no-token"):
         rk.serve("missing.yaml", host="0.0.0.0")

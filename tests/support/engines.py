@@ -42,13 +42,21 @@ class Engine:
             random = torch.Generator().manual_seed(seed)
             ids = []
             logprobs = []
-            self.likeliest = []
+            self.top_logprobs = []
             while len(ids) < max_tokens and not set(ids) & set(stop_token_ids):
                 logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, -1] / (temperature or 1)
-                known = logits.log_softmax(0)
-                ids.append(int(torch.multinomial(known.exp(), 1, generator=random) if temperature else known.argmax()))
-                self.likeliest.append({int(id): float(known[id]) for id in known.topk(filters["logprobs"]).indices})
-                logprobs.append(float(known[ids[-1]]))
+                distribution = logits.log_softmax(0)
+                ids.append(
+                    int(
+                        torch.multinomial(distribution.exp(), 1, generator=random)
+                        if temperature
+                        else distribution.argmax()
+                    )
+                )
+                self.top_logprobs.append(
+                    {int(id): float(distribution[id]) for id in distribution.topk(filters["logprobs"]).indices}
+                )
+                logprobs.append(float(distribution[ids[-1]]))
             self.sampled.append(ids)
         return ids, logprobs, "stop" if ids[-1] in stop_token_ids else "length"
 

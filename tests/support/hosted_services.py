@@ -38,23 +38,23 @@ def mistral(body):
     return (422, {"object": "error", "message": {"detail": faults}}) if faults else chat()
 
 
-def openai_reasoning(body, thinks=3000):
+def openai_reasoning(body, reasoning_tokens=3000):
     if "max_tokens" in body:
         message = "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens'."
         return error(400, message, param="max_tokens", code="unsupported_parameter")
     if body.get("temperature", 1) != 1:
         message = "Unsupported value: 'temperature' does not support 0 with this model. Only the default (1) is."
         return error(400, message, param="temperature", code="unsupported_value")
-    spent = min(thinks, body["max_completion_tokens"])
+    spent = min(reasoning_tokens, body["max_completion_tokens"])
     usage = {"prompt_tokens": 9, "completion_tokens": spent, "completion_tokens_details": {"reasoning_tokens": spent}}
-    return chat(usage=usage) if spent == thinks else chat("", "length", usage)
+    return chat(usage=usage) if spent == reasoning_tokens else chat("", "length", usage)
 
 
-def vllm_reasoning(body, context=4096, thinks=1000):
+def vllm_reasoning(body, context=4096, reasoning_tokens=1000):
     if body["max_tokens"] > context - 100:
         message = f"'max_tokens' or 'max_completion_tokens' is too large. The maximum context length is {context}."
         return error(400, message, param="max_tokens")
-    return chat(reasoning="Hm.") if body["max_tokens"] > thinks else chat(None, "length", reasoning="H")
+    return chat(reasoning="Hm.") if body["max_tokens"] > reasoning_tokens else chat(None, "length", reasoning="H")
 
 
 class Service:

@@ -41,8 +41,8 @@ def start(*flags):
     command = [Path(sys.executable).with_name("rewardkit"), "serve", *flags]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=Path(__file__).parent)
     for line in process.stderr:
-        if found := re.search(r"serving .* at (\S+)", line):
-            return process, found[1]
+        if match := re.search(r"serving .* at (\S+)", line):
+            return process, match[1]
     raise AssertionError(f"the server ended with status {process.wait()}")
 
 
@@ -98,7 +98,7 @@ def vllm_classifier(path, honours_activation=True):
         with torch.no_grad():
             outputs = [model(torch.tensor([ids])).logits[0] for ids in body["input"]]
         if body["use_activation"] or not honours_activation:
-            outputs = [it.sigmoid() if len(it) == 1 else it.softmax(0) for it in outputs]
-        return {"data": [{"index": n, "probs": it.tolist()} for n, it in enumerate(outputs)][::-1]}
+            outputs = [output.sigmoid() if len(output) == 1 else output.softmax(0) for output in outputs]
+        return {"data": [{"index": n, "probs": output.tolist()} for n, output in enumerate(outputs)][::-1]}
 
     return hosting(app)

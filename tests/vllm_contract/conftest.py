@@ -2,8 +2,13 @@
 
 import pytest
 import torch
-import vllm.platforms
-from vllm.platforms.cpu import CpuPlatform
+
+try:
+    import vllm.platforms
+    from vllm.platforms.cpu import CpuPlatform
+except ModuleNotFoundError as error:
+    error.add_note("These tests need vLLM. `make test-vllm` installs it in an environment of its own, and runs them.")
+    raise
 
 
 def pytest_configure(config):

@@ -57,7 +57,7 @@ def assert_follows_the_policy(run, rounding=1e-4):
 @pytest.fixture
 def llm(models, monkeypatch):
     engine = engines.Engine(models.get())
-    made = create_autospec(vllm.LLM)
+    llm_class = create_autospec(vllm.LLM)
 
     def generate(prompts, sampling_params, *, lora_request, **_):
         number = lora_request and lora_request.lora_int_id
@@ -66,9 +66,9 @@ def llm(models, monkeypatch):
         for prompt, params in zip(prompts, sampling_params, strict=True):
             assert prompt.keys() <= TokensPrompt.__annotations__.keys()
             ids, logprobs, reason = sample(engine, prompt["prompt_token_ids"], number, params)
-            known = [{id: Logprob(value)} for id, value in zip(ids, logprobs, strict=True)]
+            tables = [{id: Logprob(value)} for id, value in zip(ids, logprobs, strict=True)]
             yield RequestOutput(
-                "0", None, None, None, [CompletionOutput(0, "", ids, 0, known, finish_reason=reason)], True
+                "0", None, None, None, [CompletionOutput(0, "", ids, 0, tables, finish_reason=reason)], True
             )
 
     def call_the_worker(method, kwargs):
@@ -76,11 +76,11 @@ def llm(models, monkeypatch):
         call = inspect.signature(getattr(releases.Reloader, method)).bind(None, **kwargs)
         engine.load_weights(call.arguments["weights_iterator"])
 
-    made.return_value.generate.side_effect = generate
-    made.return_value.collective_rpc.side_effect = call_the_worker
-    made.return_value.reset_prefix_cache.side_effect = lambda: engine.cache.clear() or True
-    monkeypatch.setattr(vllm_engine, "LLM", made)
-    return made
+    llm_class.return_value.generate.side_effect = generate
+    llm_class.return_value.collective_rpc.side_effect = call_the_worker
+    llm_class.return_value.reset_prefix_cache.side_effect = lambda: engine.cache.clear() or True
+    monkeypatch.setattr(vllm_engine, "LLM", llm_class)
+    return llm_class
 
 
 def assert_valid_arguments(llm, logprobs="processed_logprobs"):
@@ -91,7 +91,9 @@ def assert_valid_arguments(llm, logprobs="processed_logprobs"):
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
-def test_the_engine_inside_the_process(models, llm, tmp_path, monkeypatch, lora_rank):
+def test_the_engine_in_this_process_gets_valid_arguments_and_follows_the_policy(
+    models, llm, tmp_path, monkeypatch, lora_rank
+):
     monkeypatch.setattr(type(vllm.platforms.current_platform), "is_sleep_mode_available", lambda *_: True)
     run = jobs.run("p3o", models.get(), tmp_path, generator="vllm", lora_rank=lora_rank, precision="bf16", **RUN)
     assert_follows_the_policy(run, rounding=0.01)
@@ -104,7 +106,7 @@ def test_the_engine_inside_the_process(models, llm, tmp_path, monkeypatch, lora_
     assert config.scheduler_config.enable_chunked_prefill
 
 
-def test_the_engine_of_several_processes(models, llm):
+def test_an_engine_shared_by_processes_gets_a_valid_executor(models, llm):
     vllm_engine.VllmEngine({"model": models.get()}, [1], GeneratorSettings(generator="vllm", vllm_tensor_parallel=2), 4)
     assert (
         assert_valid_arguments(llm, "raw_logprobs").distributed_executor_backend
@@ -112,7 +114,7 @@ def test_the_engine_of_several_processes(models, llm):
     )
 
 
-def test_closing_that_engine_spares_our_process_group(models, llm, monkeypatch):
+def test_closing_a_shared_engine_spares_our_process_group(models, llm, monkeypatch):
     core = create_autospec(core_client.EngineCore, instance=True)
     core.model_executor = create_autospec(ExecutorWithExternalLauncher, instance=True)
     monkeypatch.setattr(core_client, "EngineCore", lambda *args, **kwargs: core)
@@ -142,9 +144,9 @@ def server(models, monkeypatch):
         assert request.return_token_ids
         params = request.to_sampling_params(request.max_tokens, {"top_k": 5, "top_p": 0.5, "repetition_penalty": 2})
         ids, logprobs, reason = sample(engine, request.prompt, request.model != "base" and request.model, params)
-        known = protocol.CompletionLogProbs(token_logprobs=logprobs)
+        token_logprobs = protocol.CompletionLogProbs(token_logprobs=logprobs)
         choice = protocol.CompletionResponseChoice(
-            index=0, text="", logprobs=known, finish_reason=reason, token_ids=ids
+            index=0, text="", logprobs=token_logprobs, finish_reason=reason, token_ids=ids
         )
         return protocol.CompletionResponse(model=request.model, choices=[choice], usage=UsageInfo())
 
@@ -170,7 +172,9 @@ def server(models, monkeypatch):
     client = create_autospec(EngineClient, instance=True)
     client.vllm_config = config
     client.update_weights.side_effect = receive
-    client.init_weight_transfer_engine.side_effect = lambda it: nccl_engine.NCCLWeightTransferInitInfo(**it.init_info)
+    client.init_weight_transfer_engine.side_effect = lambda request: nccl_engine.NCCLWeightTransferInitInfo(
+        **request.init_info
+    )
     client.reset_prefix_cache.side_effect = lambda *_: engine.cache.clear() or True
     app = releases.server_app()
     app.state.engine_client = client
@@ -190,11 +194,11 @@ def test_the_server_takes_adapters(models, server, tmp_path):
     assert_follows_the_policy(jobs.run("p3o", models.get(), tmp_path, lora_rank=2, **server, **RUN))
 
 
-def test_the_server_takes_whole_weights_where_vllm_has_a_sender(models, server, tmp_path):
+def test_the_server_takes_full_weights_where_vllm_has_a_sender(models, server, tmp_path):
     if releases.HAS_NCCL_SENDER:
         assert_follows_the_policy(jobs.run("p3o", models.get(), tmp_path, **server, **RUN))
     else:
-        with pytest.raises(rk.InputError, match=r"whole weights needs 0\.28 or later"):
+        with pytest.raises(rk.InputError, match=r"full weights needs 0\.28 or later"):
             jobs.run("p3o", models.get(), tmp_path, **server, **RUN)
 
 
@@ -212,10 +216,10 @@ def test_a_reward_model_is_asked_in_vllms_own_terms(models):
     def classify(request: classification.ClassificationCompletionRequest):
         assert not request.model_extra and request.add_special_tokens is False
         outputs = [model(torch.tensor([ids])).logits[0] for ids in request.input]
-        outputs = [it.sigmoid() if request.to_pooling_params().use_activation else it for it in outputs]
+        outputs = [output.sigmoid() if request.to_pooling_params().use_activation else output for output in outputs]
         data = [
-            classification.ClassificationData(index=n, label=None, probs=it.tolist(), num_classes=1)
-            for n, it in enumerate(outputs)
+            classification.ClassificationData(index=n, label=None, probs=output.tolist(), num_classes=1)
+            for n, output in enumerate(outputs)
         ]
         return classification.ClassificationResponse(model="scorer", data=data, usage=UsageInfo())
 

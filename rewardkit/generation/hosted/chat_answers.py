@@ -1,4 +1,4 @@
-"""Reading what a chat-completions server answers."""
+"""Parsing the answer of a chat-completions server."""
 
 import re
 from typing import Any
@@ -43,13 +43,15 @@ class _Usage(BaseModel):
     completion_tokens_details: dict[str, Any] | None = None
 
     def counts(self) -> tuple[int, int]:
-        """Gemini counts reasoning only in the total."""
-        read = self.prompt_tokens or 0
-        return read, max(self.completion_tokens or 0, (self.total_tokens or 0) - read)
+        """(prompt tokens, completion tokens). Gemini counts reasoning only in the total."""
+        prompt_tokens = self.prompt_tokens or 0
+        return prompt_tokens, max(self.completion_tokens or 0, (self.total_tokens or 0) - prompt_tokens)
 
     def has_reasoning(self) -> bool:
-        stated = (self.completion_tokens_details or {}).get("reasoning_tokens")
-        return bool(stated) or (self.completion_tokens is not None and self.counts()[1] > self.completion_tokens)
+        reasoning_tokens = (self.completion_tokens_details or {}).get("reasoning_tokens")
+        return bool(reasoning_tokens) or (
+            self.completion_tokens is not None and self.counts()[1] > self.completion_tokens
+        )
 
 
 class _Answer(BaseModel):
@@ -59,9 +61,13 @@ class _Answer(BaseModel):
 
 
 def status_of(answer: Any) -> int:
-    """The status that a 200 should have had: that of the error in it (OpenRouter), or one that is retried."""
+    """The status that an answer of 200 should have had.
+
+    That is 200 if it parses, the code of the error in it if it has one (OpenRouter), and otherwise 502, which is
+    retried.
+    """
     try:
-        read(answer)
+        parse(answer)
     except (ValidationError, LookupError, TypeError, AttributeError):
         error = answer.get("error") if isinstance(answer, dict) else None
         code = error.get("code") if isinstance(error, dict) else None
@@ -69,7 +75,7 @@ def status_of(answer: Any) -> int:
     return 200
 
 
-def read(body: Any) -> tuple[Completion, bool]:
+def parse(body: Any) -> tuple[Completion, bool]:
     """The completion, and whether the model reasoned before it answered."""
     answer = _Answer.model_validate(body)
     choice = answer.choices[0]
@@ -81,31 +87,28 @@ def read(body: Any) -> tuple[Completion, bool]:
         return Completion(failure=failure, content_fault=True, usage=usage, model=answer.model), False
 
     parts = message.content if isinstance(message.content, list) else [_Part(text=message.content or "")]
-    text = _joined(parts)
-    reasoning = message.reasoning_content or message.reasoning or "".join(_joined(part.thinking) for part in parts)
+    text = _text_of(parts)
+    reasoning = message.reasoning_content or message.reasoning or "".join(_text_of(part.thinking) for part in parts)
     is_truncated = choice.finish_reason in _TRUNCATED
     is_empty = message.content is None and not reasoning and not message.tool_calls
     if not is_truncated and (is_empty or choice.finish_reason not in _FINISHED):
-        raise LookupError("no whole response")
+        raise LookupError("no complete response")
     tokens = (choice.logprobs or {}).get("content") or []
     completion = Completion(
         text=text,
         finished=not is_truncated,
         pieces=[token["token"] for token in tokens],
-        alternatives=[
-            [(other["token"], other["logprob"]) for other in token.get("top_logprobs") or []] for token in tokens
-        ],
+        alternatives=[[(top["token"], top["logprob"]) for top in token.get("top_logprobs") or []] for token in tokens],
         usage=usage,
         tokens=usage[1] if usage else None,
         model=answer.model,
         reasoning=reasoning or None,
         tool_calls=message.tool_calls or [],
     )
-    is_hidden = (answer.usage and answer.usage.has_reasoning()) or (
-        is_truncated and not text and not message.tool_calls
-    )
-    return completion, bool(reasoning or is_hidden or opens_reasoning(text))
+    counts_reasoning = answer.usage and answer.usage.has_reasoning()
+    hides_reasoning = is_truncated and not text and not message.tool_calls
+    return completion, bool(reasoning or counts_reasoning or hides_reasoning or opens_reasoning(text))
 
 
-def _joined(parts: list[_Part] | str) -> str:
+def _text_of(parts: list[_Part] | str) -> str:
     return parts if isinstance(parts, str) else "".join(part.text for part in parts)

@@ -21,7 +21,7 @@ from rewardkit.generation.settings import RETRIES
 
 # A shorter key is a local server's placeholder, such as EMPTY, which a response may well contain.
 _SHORTEST_SECRET = 12
-# OpenAI says so with a 429, which would otherwise be retried, and Anthropic with a 400.
+# OpenAI reports an empty account with a 429, which would otherwise be retried, and Anthropic with a 400.
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|credit balance is too low")
 # The client adds others from the environment: an organisation, a project, OPENAI_CUSTOM_HEADERS.
 _PLAIN_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
@@ -30,6 +30,8 @@ StatusOf = Callable[[Any], int]
 
 
 class Refused(GenerationError):
+    """The server answered with an error status."""
+
     def __init__(self, message: str, status: int, body: Any = None) -> None:
         super().__init__(message)
         self.status = status
@@ -37,7 +39,7 @@ class Refused(GenerationError):
 
 
 class Busy(Refused, Unavailable):
-    """A refusal that was worth retrying."""
+    """A refusal that is worth retrying: 408, 409, 429 or 5xx."""
 
 
 class TimedOut(Unavailable):
@@ -45,7 +47,7 @@ class TimedOut(Unavailable):
 
 
 class Endpoint:
-    """Its coroutines run on `event_loop`."""
+    """JSON requests to one server. Its coroutines run on `event_loop`."""
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class Endpoint:
         atexit.register(_close, self._connections, wait=True)
 
     async def get(self, path: str, **options: Any) -> Any:
-        """`options` are the client's: params, max_retries, timeout."""
+        """`options` are the `openai` client's: params, max_retries, timeout."""
         return await self._send("get", path, options=options)
 
     async def post(self, path: str, body: Any = None, **options: Any) -> Any:
@@ -82,34 +84,36 @@ class Endpoint:
     async def _send(self, method: str, path: str, **arguments: Any) -> Any:
         if os.getpid() not in self._connections:
             self._connections[os.getpid()] = self._connect(), asyncio.Semaphore(self.concurrency)
-        client, slots = self._connections[os.getpid()]
+        client, semaphore = self._connections[os.getpid()]
         try:
-            async with slots:
+            async with semaphore:
                 text = await getattr(client, method)(self.url + path, cast_to=str, **arguments)
         except openai.APIStatusError as error:
             raise self._refusal(path, error.response) from None
         except openai.APIConnectionError as error:
-            # The client's own kind of error will not do: with aiohttp it calls a refused connection a time-out.
+            # Look at the cause: with aiohttp, the client also calls a refused connection a time-out.
             cause: BaseException = error
             while cause.__cause__ and not isinstance(cause, TimeoutError):
                 cause = cause.__cause__
             if isinstance(cause, TimeoutError):
                 raise TimedOut(f"{self.url}{path} timed out. Check the server, or raise `request_timeout`.") from None
-            said = self._redacted(str(cause))
-            raise Unavailable(f"{self.url}{path} did not answer ({said}). Check the server and its address.") from None
+            reason = self._redacted(str(cause))
+            raise Unavailable(
+                f"{self.url}{path} did not answer ({reason}). Check the server and its address."
+            ) from None
         return _parsed(self._redacted(text) if len(self._key.value) >= _SHORTEST_SECRET else text)
 
     def _refusal(self, path: str, response: Any) -> GenerationError:
         status = response.status_code
         text = self._redacted(response.text)
-        stated = "200 with an error or in an unknown form" if response.extensions.get("was_200") else status
-        message = f"{self.url}{path} answered {stated}: {' '.join(text.split())[:300]}"
+        outcome = "200 with an error or in an unknown form" if response.extensions.get("was_200") else status
+        message = f"{self.url}{path} answered {outcome}: {' '.join(text.split())[:300]}"
         if _OUT_OF_CREDIT.search(text):
             return GenerationError(f"{message} The account is out of credit. Add some, and run the same command again.")
         if status == 401:
             message += f" {self._key.advice()}"
-        kind = Busy if status in (408, 409, 429) or status >= 500 else Refused
-        return kind(message, status, _parsed(text))
+        error_class = Busy if status in (408, 409, 429) or status >= 500 else Refused
+        return error_class(message, status, _parsed(text))
 
     def _redacted(self, text: str) -> str:
         return text.replace(self._key.value, "[key]") if self._key.value else text
@@ -122,10 +126,10 @@ def _client(
     is_trusted = gets_openai_credentials(url)
 
     async def set_headers(request: Any) -> None:
-        named = ((name.decode().lower(), value) for name, value in request.headers.raw)
-        kept = {name: value for name, value in named if name in _PLAIN_HEADERS or is_trusted}
-        kept.pop("authorization", None)
-        request.headers = type(request.headers)(kept | key_headers)
+        headers = ((name.decode().lower(), value) for name, value in request.headers.raw)
+        allowed = {name: value for name, value in headers if name in _PLAIN_HEADERS or is_trusted}
+        allowed.pop("authorization", None)
+        request.headers = type(request.headers)(allowed | key_headers)
 
     async def steer_retries(response: Any) -> None:
         await response.aread()
@@ -159,7 +163,7 @@ def _parsed(text: str) -> Any:
 
 
 def _close(connections: dict[int, tuple[openai.AsyncOpenAI, asyncio.Semaphore]], wait: bool) -> None:
-    """Garbage collection cannot wait, as it may be running on the event loop's own thread."""
+    """Close this process's client. A finaliser must not `wait`, as it may be running on the event loop's thread."""
     if connection := connections.pop(os.getpid(), None):
         closing = event_loop.submit(connection[0].close())
         with suppress(TimeoutError):

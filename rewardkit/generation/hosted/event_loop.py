@@ -17,13 +17,14 @@ _lock = threading.Lock()
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start the coroutine on the loop, from any thread."""
     if os.getpid() not in _loops:
         _start()
     return asyncio.run_coroutine_threadsafe(coroutine, _loops[os.getpid()])
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Wait for the result. Ctrl-C cancels the work."""
+    """Run the coroutine on the loop and wait for its result. Ctrl-C cancels it."""
     future = submit(coroutine)
     try:
         return future.result()
@@ -32,7 +33,10 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Unlike `asyncio.gather`, an error cancels the rest. Unlike a task group, it is raised as it is."""
+    """Run the coroutines together.
+
+    Unlike in `asyncio.gather`, an error cancels the rest. Unlike in a task group, the error is not wrapped.
+    """
     tasks = list(map(asyncio.create_task, coroutines))
     try:
         return await asyncio.gather(*tasks)

@@ -12,6 +12,8 @@ OPENAI_KEY_VARIABLE = "OPENAI_API_KEY"
 
 @dataclass(frozen=True)
 class Key:
+    """An API key, and the environment variable that it is read from."""
+
     variable: str | None = None
     value: str = field(default="", repr=False)
 
@@ -34,7 +36,11 @@ class Key:
 
 
 def key_for(url: str, api_key_env: str | None, default_variable: str | None = None) -> Key:
-    """`default_variable` holds a key that is meant for any server of this kind."""
+    """The key to send to `url`, which may be empty.
+
+    It is read from `api_key_env`, or else from `default_variable`, which is meant for any server of one kind, or else
+    from OPENAI_API_KEY if the server may have that.
+    """
     variable = api_key_env or default_variable or (OPENAI_KEY_VARIABLE if gets_openai_credentials(url) else None)
     value = os.environ.get(variable, "").strip() if variable else ""
     if api_key_env and not value:
@@ -50,7 +56,7 @@ def gets_openai_credentials(url: str) -> bool:
 
 
 def is_openai(url: str) -> bool:
-    """Its main address, or a regional one such as eu.api.openai.com."""
+    """Whether this is OpenAI's main address, or a regional one such as eu.api.openai.com."""
     scheme, host, _ = _location(url)
     return scheme == "https" and f".{host}".endswith(".api.openai.com")
 
@@ -61,7 +67,7 @@ def is_azure(url: str) -> bool:
 
 
 def _location(url: str) -> tuple[str, str, str]:
-    """The path counts, as one gateway may lead to several providers."""
+    """(scheme, host, path). The path counts, as one gateway may lead to several providers."""
     parts = urlsplit(url)
     host = parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
     return parts.scheme, host, parts.path.rstrip("/").removesuffix("/v1")

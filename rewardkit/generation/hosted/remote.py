@@ -1,4 +1,4 @@
-"""What generators on a server share: many requests under way at once."""
+"""The base of generators on a server, which keep many requests in flight."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.endpoint import Endpoint
 
 #: A server gives these for one request that it cannot take, such as too long a prompt.
-ABOUT_ONE_REQUEST = (400, 413, 422)
+BAD_REQUEST_STATUSES = (400, 413, 422)
 
 
 class RemoteGenerator(Generator):
@@ -21,47 +21,47 @@ class RemoteGenerator(Generator):
     async def _sample(self, request: Request, seed: int, sampling: Sampling) -> Completion:
         """One response. Some servers ignore or limit `n`, so none is asked for several."""
 
-    def _may_send(self, under_way: int, at_once: int) -> bool:
-        return under_way < at_once
+    def _may_send(self, in_flight: int, concurrency: int) -> bool:
+        return in_flight < concurrency
 
     def _check_progress(self, sampling: Sampling) -> None:
-        """Called when nothing is under way. It raises if there is no use in going on."""
+        """Raise if there is no use in going on. Called whenever no request is in flight."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         groups = dict(self.stream(requests, sampling, self.endpoint.concurrency))
         return [groups[index] for index in range(len(requests))]
 
     def stream(
-        self, requests: Iterable[Request], sampling: Sampling, at_once: int
+        self, requests: Iterable[Request], sampling: Sampling, concurrency: int
     ) -> Iterator[tuple[int, list[Completion]]]:
         waiting = enumerate(requests)
-        under_way: dict[Future[list[Completion]], int] = {}
+        in_flight: dict[Future[list[Completion]], int] = {}
         finished: SimpleQueue[Future[list[Completion]]] = SimpleQueue()
         errors: list[Exception] = []
         try:
             while True:
                 try:
-                    if not errors and not under_way:
+                    if not errors and not in_flight:
                         self._check_progress(sampling)
-                    while not errors and (not under_way or self._may_send(len(under_way), at_once)):
-                        if (drawn := next(waiting, None)) is None:
+                    while not errors and (not in_flight or self._may_send(len(in_flight), concurrency)):
+                        if (numbered := next(waiting, None)) is None:
                             break
-                        index, request = drawn
+                        index, request = numbered
                         samples = map(partial(self._sample, request, sampling=sampling), request.seeds())
                         future = event_loop.submit(event_loop.gather(samples))
-                        under_way[future] = index
+                        in_flight[future] = index
                         future.add_done_callback(finished.put)
-                    if not under_way:
+                    if not in_flight:
                         break
                     future = finished.get()
-                    index = under_way.pop(future)
+                    index = in_flight.pop(future)
                     completions = future.result()
                 except Exception as error:
                     errors.append(error)
                 else:
                     yield index, completions
         finally:
-            for future in under_way:
+            for future in in_flight:
                 future.cancel()
         if errors:
             raise errors[0]

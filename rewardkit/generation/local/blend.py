@@ -14,12 +14,16 @@ from rewardkit.generation.local.generator import LocalGenerator
 
 
 class _Member(NamedTuple):
-    share: float
+    """One model's decoder, the weight of its logits, and the context in which its forward pass runs."""
+
+    weight: float
     decoder: Decoder
-    reading: Callable[[], AbstractContextManager[None]]
+    context: Callable[[], AbstractContextManager[None]]
 
 
 class _Blend:
+    """A decoder whose logits are a weighted sum of its members'."""
+
     def __init__(self, members: list[_Member]) -> None:
         self.members = members
         self.has_fixed_shapes = any(member.decoder.has_fixed_shapes for member in members)
@@ -27,7 +31,7 @@ class _Blend:
 
     def step(self, tokens: Tensor) -> None:
         for member in self.members:
-            with member.reading():
+            with member.context():
                 member.decoder.step(tokens)
         self.logits = self._blended()
 
@@ -37,31 +41,38 @@ class _Blend:
         self.logits = self.logits[rows]
 
     def _blended(self) -> Tensor:
-        return torch.stack([member.share * member.decoder.logits.float() for member in self.members]).sum(0)
+        return torch.stack([member.weight * member.decoder.logits.float() for member in self.members]).sum(0)
 
 
 class BlendedGenerator(LocalGenerator):
-    """With LoRA, `reference` is the policy itself, and is read without its adapters."""
+    """Samples from softmax((1 - w) policy_logits + w ref_logits), where w is `reference_share`.
+
+    With LoRA, `reference` is the policy itself, and runs without its adapters.
+    """
 
     def __init__(self, policy: Policy, reference: Policy, stop_ids: Sequence[int], reference_share: float) -> None:
         super().__init__(policy, stop_ids)
         self.reference = LocalGenerator(reference, stop_ids)
-        self.share = reference_share
+        self.reference_weight = reference_share
 
     @contextmanager
     def awake(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.share < 1:
+            if self.reference_weight < 1:
                 stack.enter_context(super().awake())
-            if self.share > 0:
+            if self.reference_weight > 0:
                 with self.reference.policy.without_adapters():
                     stack.enter_context(self.reference.awake())
             yield
 
     def start(self, prompts: Sequence[Ids]) -> Decoder:
-        members = [_Member(1 - self.share, super().start(prompts), nullcontext)] if self.share < 1 else []
-        if self.share > 0:
-            reading = self.reference.policy.without_adapters
-            with reading():
-                members.append(_Member(self.share, self.reference.start(prompts), reading))
+        members = (
+            [_Member(1 - self.reference_weight, super().start(prompts), nullcontext)]
+            if self.reference_weight < 1
+            else []
+        )
+        if self.reference_weight > 0:
+            context = self.reference.policy.without_adapters
+            with context():
+                members.append(_Member(self.reference_weight, self.reference.start(prompts), context))
         return _Blend(members)

@@ -1,4 +1,4 @@
-"""Rows of tokens that a policy continues. Use them with no gradient, inside the policy's `autocast`."""
+"""Decoders: rows of tokens that a policy continues. Use them with no gradient, inside the policy's `autocast`."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from rewardkit.engine.tokens.packing import Ids, grow_tree
 from rewardkit.generation.local.cuda_graphs import Replay, can_replay
 from rewardkit.generation.local.kv_cache import Continuation, KvCache, Prefill
 
-#: A longer extension is read in parts, as its mask has a row for each new token.
-MOST_TOKENS_AT_ONCE = 256
+#: A longer extension is run in chunks, as its mask has a row for each new token.
+MAX_CHUNK_TOKENS = 256
 
 
 class Decoder(Protocol):
-    #: For the token after each row: (rows, vocabulary). The next step may overwrite them.
+    #: For the next token of each row: (rows, vocabulary). The next step may overwrite them.
     logits: Tensor
-    #: Whether a change in the number of rows is dear.
+    #: Whether a change in the number of rows is costly, as it needs a new CUDA graph.
     has_fixed_shapes: bool
 
     def step(self, tokens: Tensor) -> None:
@@ -35,7 +35,7 @@ def start_decoding(policy: Policy, prompts: Sequence[Ids]) -> Decoder:
 
 
 class CachedDecoder:
-    """On the shared-prefix route: prompts are read as one tree, and no step waits for the device."""
+    """For the shared-prefix forward mode: prompts are prefilled as one tree, and no step waits for the device."""
 
     def __init__(self, policy: Policy, prompts: Sequence[Ids]) -> None:
         self.policy = policy
@@ -52,14 +52,14 @@ class CachedDecoder:
             self._replay = None
         if self.has_fixed_shapes:
             self._replay = self._replay or Replay(self.policy)
-        self.logits = self._replay(self._read, tokens) if self._replay else self._read(tokens)
+        self.logits = self._replay(self._forward, tokens) if self._replay else self._forward(tokens)
         self.cache.lengths += 1
         self.cache.longest += 1
 
     def extend(self, tokens: Sequence[Ids]) -> None:
         """Add any number of tokens to each row, such as a tool's result."""
-        for start in range(0, max(map(len, tokens)), MOST_TOKENS_AT_ONCE):
-            self._extend([own[start : start + MOST_TOKENS_AT_ONCE] for own in tokens])
+        for start in range(0, max(map(len, tokens)), MAX_CHUNK_TOKENS):
+            self._extend([row[start : start + MAX_CHUNK_TOKENS] for row in tokens])
 
     def select(self, rows: Tensor) -> None:
         self._replay = None
@@ -67,24 +67,24 @@ class CachedDecoder:
         self.cache.select(rows)
 
     def fork(self, rows: Tensor) -> Self:
-        """A decoder of its own for these rows. This one is left as it is."""
+        """A separate decoder for these rows. This one is left as it is."""
         forked = copy(self)
         forked._replay = None
         forked.logits = self.logits[rows]
         forked.cache = self.cache.fork(rows)
         return forked
 
-    def _read(self, tokens: Tensor) -> Tensor:
+    def _forward(self, tokens: Tensor) -> Tensor:
         layout = Continuation(self.cache, 1, self.has_fixed_shapes)
         return self.policy.logits(self.policy.through(tokens[None], layout.positions.T, layout, None))
 
     def _extend(self, tokens: list[Ids]) -> None:
-        """Shorter rows are padded. What padding writes lies beyond its row's length, so nothing ever sees it."""
+        """Add one chunk. Shorter rows are padded, and the padding lies past their lengths, so nothing attends to it."""
         cache = self.cache
         width = max(map(len, tokens))
         if cache.reserve(width):
             self._replay = None
-        ids = cache.lengths.new_tensor([own + [0] * (width - len(own)) for own in tokens])
+        ids = cache.lengths.new_tensor([row + [0] * (width - len(row)) for row in tokens])
         counts = cache.lengths.new_tensor(list(map(len, tokens)))
         layout = Continuation(cache, width)
         # A model with a table of positions has none past its context.
@@ -107,20 +107,20 @@ class StockDecoder:
         self._cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
         self._cache: Any = None
         width = max(map(len, prompts))
-        rows = [[[0] * (width - len(own)) + filling for filling in (own, [1] * len(own))] for own in prompts]
-        ids, self._mask = torch.tensor(rows, device=policy.device).unbind(1)
-        self.logits = self._read(ids)
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=policy.device)
+        self._mask = ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        self.logits = self._forward(ids)
 
     def step(self, tokens: Tensor) -> None:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        self.logits = self._read(tokens[:, None])
+        self.logits = self._forward(tokens[:, None])
 
     def select(self, rows: Tensor) -> None:
         self.logits = self.logits[rows]
         self._mask = self._mask[rows]
         self._cache.reorder_cache(rows)
 
-    def _read(self, ids: Tensor) -> Tensor:
+    def _forward(self, ids: Tensor) -> Tensor:
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {"input_ids": ids, "attention_mask": self._mask, "position_ids": positions}
         output = self.model(**inputs, **{self._cache_name: self._cache}, use_cache=True, logits_to_keep=1)

@@ -1,4 +1,4 @@
-"""Keys and values for rows of text that are being continued. It is written in place, and grows by whole stretches."""
+"""The KV cache of `CachedDecoder`, and attention over it. It is written in place, and grows in blocks."""
 
 import math
 from copy import copy
@@ -11,8 +11,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from rewardkit.engine.kernels.attention import Layout, Scores, by_products
 
 #: The capacity is a multiple of this. On a GPU, each new capacity costs a new graph.
-CPU_STRETCH = 64
-GPU_STRETCH = 256
+CPU_BLOCK_TOKENS = 64
+GPU_BLOCK_TOKENS = 256
 
 
 class KvCache:
@@ -23,11 +23,11 @@ class KvCache:
         self.lengths = torch.tensor(lengths, device=device)
         #: No row is longer. The host knows this without asking the device.
         self.longest = max(lengths)
-        self.stretch = CPU_STRETCH if device.type == "cpu" else GPU_STRETCH
+        self.block_tokens = CPU_BLOCK_TOKENS if device.type == "cpu" else GPU_BLOCK_TOKENS
         self.capacity = self._rounded(self.longest + 1)
 
     def reserve(self, tokens: int) -> bool:
-        """Make room for that many more in each row. Returns whether the tensors have moved."""
+        """Make room for that many more tokens in each row. Returns whether the tensors have moved."""
         added = self._rounded(self.longest + tokens) - self.capacity
         if added <= 0:
             return False
@@ -43,14 +43,14 @@ class KvCache:
             layer[:] = [stored.index_select(0, rows) for stored in layer]
 
     def fork(self, rows: Tensor) -> Self:
-        """A cache of its own for these rows."""
+        """A separate cache for these rows."""
         forked = copy(self)
         forked.layers = [list(layer) for layer in self.layers]
         forked.select(rows)
         return forked
 
     def _rounded(self, tokens: int) -> int:
-        return tokens + -tokens % self.stretch
+        return tokens + -tokens % self.block_tokens
 
 
 class Prefill:
@@ -59,11 +59,11 @@ class Prefill:
     def __init__(self, cache: KvCache, layout: Layout, places: list[list[int]]) -> None:
         self.cache = cache
         self.layout = layout
-        self.places = cache.lengths.new_tensor([own + [0] * (cache.capacity - len(own)) for own in places])
+        self.places = cache.lengths.new_tensor([row + [0] * (cache.capacity - len(row)) for row in places])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         heads = (key.to(value.dtype), value)
-        self.cache.layers.append([own[0, :, self.places].transpose(0, 1).contiguous() for own in heads])
+        self.cache.layers.append([states[0, :, self.places].transpose(0, 1).contiguous() for states in heads])
         return self.layout.attend(query, key, value, scores)
 
 
@@ -79,7 +79,7 @@ class Continuation:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         rows, tokens = self.positions.shape
-        query, key, value = (own[0].unflatten(1, (rows, tokens)).transpose(0, 1) for own in (query, key, value))
+        query, key, value = (states[0].unflatten(1, (rows, tokens)).transpose(0, 1) for states in (query, key, value))
         query = query.to(value.dtype)
         layer = next(self.layers)
         for stored, new in zip(layer, (key, value), strict=True):
@@ -97,7 +97,7 @@ class Continuation:
 
     def _mask(self, like: Tensor, window: int | None) -> Tensor:
         if window not in self._masks:
-            ages = self.positions[:, None, :, None] - torch.arange(self.width, device=like.device)
-            is_hidden = (ages < 0) | (ages >= window) if window else ages < 0
-            self._masks[window] = like.new_zeros(ages.shape).masked_fill_(is_hidden, -math.inf)
+            distances = self.positions[:, None, :, None] - torch.arange(self.width, device=like.device)
+            is_hidden = (distances < 0) | (distances >= window) if window else distances < 0
+            self._masks[window] = like.new_zeros(distances.shape).masked_fill_(is_hidden, -math.inf)
         return self._masks[window]

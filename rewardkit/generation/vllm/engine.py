@@ -15,18 +15,18 @@ from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.generation.vllm.sampling import completion, sampling_fields
-from rewardkit.generation.vllm.updates import ADAPTER, Updates, lora_room
+from rewardkit.generation.vllm.updates import ADAPTER, Updates, reserved_lora_rank
 
 
 @contextmanager
 def _keeping_stock_configs() -> Iterator[None]:
-    """vLLM registers config classes of its own over transformers', from which a later model could not be built."""
+    """Undo vLLM's replacement of transformers' config classes, as a later model could not be built from vLLM's."""
     registered = CONFIG_MAPPING._extra_content
-    earlier = set(registered)
+    before = set(registered)
     try:
         yield
     finally:
-        for model_type in (registered.keys() - earlier) & CONFIG_MAPPING_NAMES.keys():
+        for model_type in (registered.keys() - before) & CONFIG_MAPPING_NAMES.keys():
             del registered[model_type]
 
 
@@ -59,7 +59,7 @@ class VllmEngine(Generator):
         if updates:
             options["enable_sleep_mode"] = True
             if updates.adapter_folder:
-                options |= {"enable_lora": True, "max_lora_rank": lora_room(updates.lora_rank)}
+                options |= {"enable_lora": True, "max_lora_rank": reserved_lora_rank(updates.lora_rank)}
         with _keeping_stock_configs():
             self.llm = LLM(**arguments, **options)
         self._sleep()
@@ -74,13 +74,13 @@ class VllmEngine(Generator):
         )
         responses = []
         for [response] in (output.outputs for output in outputs):
-            logprobs = [known[id].logprob for id, known in zip(response.token_ids, response.logprobs, strict=False)]
-            one = completion(response.token_ids, logprobs, response.finish_reason, self.stop_ids)
+            tables = response.logprobs
+            logprobs = [table[id].logprob for id, table in zip(response.token_ids, tables, strict=False)]
+            sampled = completion(response.token_ids, logprobs, response.finish_reason, self.stop_ids)
             if sampling.alternatives:
-                one = replace(
-                    one, alternatives=[[(id, it.logprob) for id, it in at.items()] for at in response.logprobs]
-                )
-            responses.append(one)
+                top_logprobs = [[(id, entry.logprob) for id, entry in table.items()] for table in tables]
+                sampled = replace(sampled, alternatives=top_logprobs)
+            responses.append(sampled)
         return regroup(responses, [range(request.count) for request in requests])
 
     @contextmanager
@@ -116,6 +116,6 @@ class VllmEngine(Generator):
         free_device()
 
     def _sleep(self) -> None:
-        """Level 2 forgets the weights. An adapter's base is needed again, so level 1 parks it on the host."""
+        """Free the device. Level 2 discards the weights, and level 1 moves them to the host, as a LoRA base needs."""
         if self.updates:
             self.llm.sleep(level=1 if self.updates.adapter_folder else 2)

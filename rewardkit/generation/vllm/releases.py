@@ -17,7 +17,7 @@ FIRST_TO_RELOAD = {"gpt_oss": (0, 36)}
 
 
 def release_of(version: str) -> tuple[int, ...]:
-    """(major, minor)"""
+    """(major, minor), as (0, 27) for "0.27.1"."""
     return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
 
 
@@ -25,15 +25,15 @@ def installed_version() -> str:
     return metadata.version("vllm")
 
 
-def check_version(version: str, whose: str) -> None:
-    """Its interface for new weights changes from one minor version to the next."""
+def check_version(version: str, subject: str) -> None:
+    """Refuse an untested release, as vLLM's interface for new weights changes with each minor version."""
     if not OLDEST_RELEASE <= release_of(version) <= NEWEST_RELEASE:
         supported = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_RELEASE, NEWEST_RELEASE))
-        raise InputError(f"{whose} is vLLM {version}, and only {supported} are supported. Install one of those.")
+        raise InputError(f"{subject} is vLLM {version}, and only {supported} are supported. Install one of those.")
 
 
-def check_installed(stream: str) -> None:
-    require("vllm", "vllm", stream)
+def check_installed(purpose: str) -> None:
+    require("vllm", "vllm", purpose)
     check_version(installed_version(), "the installed package")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 

@@ -14,7 +14,7 @@ from rewardkit.generation.generator import Completion, Request, Sampling
 from rewardkit.generation.hosted.endpoint import Endpoint, Refused
 from rewardkit.generation.hosted.event_loop import run
 from rewardkit.generation.hosted.keys import key_for
-from rewardkit.generation.hosted.remote import ABOUT_ONE_REQUEST, RemoteGenerator
+from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES, RemoteGenerator
 from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.generation.vllm.releases import check_installed, check_version, installed_version, release_of
 from rewardkit.generation.vllm.sampling import completion, sampling_fields
@@ -23,8 +23,8 @@ from rewardkit.generation.vllm.updates import ADAPTER, Updates, refuse_quantised
 _FIRST_WITH_NCCL_SENDER = (0, 28)
 
 
-class Server:
-    """What a server says of itself. Asking loads no weights, so a wrong server is refused early."""
+class ServerInfo:
+    """A vLLM server's version, model and config. Asking loads no weights, so a wrong server is refused early."""
 
     def __init__(self, settings: GeneratorSettings, max_length: int) -> None:
         url = (settings.base_url or "").removesuffix("/v1")
@@ -46,30 +46,30 @@ class Server:
         except Refused as error:
             raise InputError("the vLLM server takes no new weights. Start it with VLLM_SERVER_DEV_MODE=1.") from error
         config = info["vllm_config"]
-        lacking = []
+        missing = []
         if not lora_rank and config["model_config"].get("quantization") == "gpt_oss_mxfp4":
             refuse_quantised_engine(self.model, "mxfp4")
         if temperature != 1 and config["model_config"]["logprobs_mode"] != "processed_logprobs":
-            lacking.append("--logprobs-mode processed_logprobs")
+            missing.append("--logprobs-mode processed_logprobs")
         if not lora_rank and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
-            lacking.append("""--weight-transfer-config '{"backend": "nccl"}'""")
+            missing.append("""--weight-transfer-config '{"backend": "nccl"}'""")
         if lora_rank and (config["lora_config"] or {}).get("max_lora_rank", 0) < lora_rank:
-            lacking.append(f"--enable-lora and a --max-lora-rank of at least {lora_rank}")
+            missing.append(f"--enable-lora and a --max-lora-rank of at least {lora_rank}")
         if lora_rank and not info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
-            lacking.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
-        if lacking:
-            raise InputError(f"the vLLM server cannot serve this run. Start it with {', '.join(lacking)}.")
+            missing.append("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+        if missing:
+            raise InputError(f"the vLLM server cannot serve this run. Start it with {', '.join(missing)}.")
         if not lora_rank:
             self._check_sender()
 
     def _check_sender(self) -> None:
-        """Whole weights go through the installed vLLM, whose messages only a server of the same release reads."""
+        """Full weights are sent by the installed vLLM, whose messages only a server of the same release reads."""
         if release_of(self.version) < _FIRST_WITH_NCCL_SENDER:
             raise InputError(
-                f"the server is vLLM {self.version}, and sending it whole weights needs 0.28 or later. "
+                f"the server is vLLM {self.version}, and sending it full weights needs 0.28 or later. "
                 "Upgrade it, train with --lora-rank, or use --generator vllm."
             )
-        check_installed("sending whole weights to a vLLM server")
+        check_installed("sending full weights to a vLLM server")
         if release_of(installed_version()) != release_of(self.version):
             raise InputError(
                 f"the server is vLLM {self.version}, and the installed package, which sends it the weights, is "
@@ -78,7 +78,7 @@ class Server:
 
 
 class VllmServer(RemoteGenerator):
-    def __init__(self, server: Server, stop_ids: Sequence[int], updates: Updates | None = None) -> None:
+    def __init__(self, server: ServerInfo, stop_ids: Sequence[int], updates: Updates | None = None) -> None:
         self.endpoint = server.endpoint
         self.stop_ids = stop_ids
         self.updates = updates
@@ -94,7 +94,7 @@ class VllmServer(RemoteGenerator):
             logprobs = choice["logprobs"]["token_logprobs"]
             return completion(choice["token_ids"], logprobs, choice["finish_reason"], self.stop_ids)
         except Refused as error:
-            if error.status not in ABOUT_ONE_REQUEST:
+            if error.status not in BAD_REQUEST_STATUSES:
                 raise
             return Completion(failure=str(error), content_fault=True)
         except (KeyError, TypeError) as error:
@@ -118,8 +118,9 @@ class VllmServer(RemoteGenerator):
     def _update(self, updates: Updates) -> None:
         adapter = updates.write_adapter() if updates.adapter_folder else None
         if not updates.distributed.is_main:
-            # The main process cannot gather sharded weights alone.
-            for _ in range(0 if adapter else 2 if self._version is None else 1):
+            # Join each gather of the main process. Its first update makes one more, to list the shapes.
+            gathers = 2 if self._version is None else 1
+            for _ in range(0 if adapter else gathers):
                 for _ in updates.weights():
                     pass
         else:
@@ -141,22 +142,27 @@ def _open_transfer(endpoint: Endpoint, updates: Updates) -> Any:
     from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
     from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
-    address, port = _own_address(endpoint.url)
-    meeting = NCCLTrainerInitInfo(address, port, 1 + run(endpoint.get("/get_world_size"))["world_size"], rank=0)
-    return WeightTransferTrainerFactory.trainer_init(meeting, client=_Control(endpoint), source=_weight_source(updates))
+    address, port = _rendezvous_address(endpoint.url)
+    init_info = NCCLTrainerInitInfo(address, port, 1 + run(endpoint.get("/get_world_size"))["world_size"], rank=0)
+    return WeightTransferTrainerFactory.trainer_init(
+        init_info, client=_TransferClient(endpoint), source=_weight_source(updates)
+    )
 
 
 def _weight_source(updates: Updates) -> Any:
-    """vLLM 0.33 changed this interface, and checks each subclass as it is defined."""
+    """The policy as a vLLM `WeightSource`.
+
+    vLLM 0.33 changed that interface, and checks each subclass as it is defined, so only one of the two may be.
+    """
     from vllm.distributed.weight_transfer import ParamMeta, WeightSource
 
-    described = [ParamMeta(name, weight.dtype, tuple(weight.shape)) for name, weight in updates.weights()]
+    parameters = [ParamMeta(name, weight.dtype, tuple(weight.shape)) for name, weight in updates.weights()]
     if hasattr(WeightSource, "iter_full"):
 
         class Source(WeightSource):
             @cached_property
             def metadata(self) -> list[Any]:
-                return described
+                return parameters
 
             def iter_full(self) -> Iterator[tuple[str, Tensor]]:
                 return updates.weights()
@@ -165,7 +171,7 @@ def _weight_source(updates: Updates) -> Any:
 
     class IterableSource(WeightSource):
         def metadata(self) -> list[Any]:
-            return described
+            return parameters
 
         def __iter__(self) -> Iterator[tuple[str, Tensor]]:
             return updates.weights()
@@ -173,19 +179,19 @@ def _weight_source(updates: Updates) -> Any:
     return IterableSource()
 
 
-def _own_address(url: str) -> tuple[str, int]:
+def _rendezvous_address(url: str) -> tuple[str, int]:
     """A free port, on the interface through which this machine reaches the server."""
     server = urlsplit(url)
     port = server.port or (443 if server.scheme == "https" else 80)
     with (
-        socket.create_connection((server.hostname or "", port), 30) as forward_mode,
-        socket.socket(forward_mode.family) as free,
+        socket.create_connection((server.hostname or "", port), 30) as connection,
+        socket.socket(connection.family) as listener,
     ):
-        free.bind((forward_mode.getsockname()[0], 0))
-        return free.getsockname()[:2]
+        listener.bind((connection.getsockname()[0], 0))
+        return listener.getsockname()[:2]
 
 
-class _Control:
+class _TransferClient:
     """The sender's calls to the server. Each is half of a broadcast, so none may be sent twice."""
 
     def __init__(self, endpoint: Endpoint) -> None:

@@ -11,21 +11,21 @@ from rewardkit.engine.kernels.allocator import host_memory
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.training.memory import BYTES_PER_LOGIT, GIB, ModelFootprint, Rollouts, Shape
 
-#: Of the free memory. The rest is for a reward model's activations, and for what vLLM does not count.
-MOST_OF_FREE_MEMORY = 0.85
-#: Of the device: the KV cache of an engine that stays awake beside other models.
+#: The most of the free memory that vLLM takes. The rest is for a reward model's activations, and what vLLM omits.
+MAX_FREE_FRACTION = 0.85
+#: The fraction of the device for the KV cache of an engine that stays awake beside other models.
 SHARED_CACHE_FRACTION = 0.1
 SHARED_SEQUENCES = 256
-#: Of the device: in training, this stays free for gathering weights and for the error of the estimates.
+#: The fraction of the device that stays free in training, for gathering weights and for the error of the estimates.
 HEADROOM_FRACTION = 0.05
 #: CUDA graphs, kernels' workspaces and communication buffers.
 RUNTIME_BYTES = 2 * GIB
 #: A recurrent layer's state has a fixed size, and vLLM does not start unless each sequence of a batch has room for one.
-FEWEST_CACHED_TOKENS = 1024
-MOST_SEQUENCES = 1024
+MIN_CACHED_TOKENS = 1024
+MAX_SEQUENCES = 1024
 #: A batch must hold one block of the cache, which with recurrent layers can pass 2,048 tokens.
-FEWEST_BATCHED_TOKENS = 4096
-MOST_BATCHED_TOKENS = 8192
+MIN_BATCHED_TOKENS = 4096
+MAX_BATCHED_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ def device_memory(device: torch.device) -> DeviceMemory:
 
 @dataclass(frozen=True)
 class TrainingLoad:
+    """What a training step asks of the devices that vLLM shares with the trainer."""
+
     rollouts: Rollouts
     #: What the trainer holds while vLLM samples. Most of it, such as the optimiser, is made after vLLM starts.
     trainer_bytes: float
@@ -77,26 +79,26 @@ class EngineFootprint:
 
 def size_alone(memory: DeviceMemory, fraction: float | None) -> dict[str, Any]:
     """vLLM's arguments for an engine that is the last model to load. Its own batch limits suit a whole device."""
-    return {"gpu_memory_utilization": fraction or MOST_OF_FREE_MEMORY * memory.free / memory.total}
+    return {"gpu_memory_utilization": fraction or MAX_FREE_FRACTION * memory.free / memory.total}
 
 
 def size_shared(model: EngineFootprint, memory: DeviceMemory, fraction: float | None) -> dict[str, Any]:
-    """For an engine that never sleeps, with other models still to load."""
+    """vLLM's arguments for an engine that never sleeps, with other models still to load."""
     cache_bytes = SHARED_CACHE_FRACTION * memory.total
-    room = MOST_OF_FREE_MEMORY * memory.free
-    return _size(model, memory, fraction, SHARED_SEQUENCES, FEWEST_BATCHED_TOKENS, cache_bytes, room)
+    available_bytes = MAX_FREE_FRACTION * memory.free
+    return _size(model, memory, fraction, SHARED_SEQUENCES, MIN_BATCHED_TOKENS, cache_bytes, available_bytes)
 
 
 def size_for_training(
     model: EngineFootprint, memory: DeviceMemory, fraction: float | None, load: TrainingLoad
 ) -> dict[str, Any]:
-    """The cache holds all of a step's rollouts at once, if the trainer leaves room for that."""
+    """vLLM's arguments in training: the cache holds all of a step's rollouts, if the trainer leaves room for that."""
     rollouts = load.rollouts
-    sequences = min(rollouts.responses, MOST_SEQUENCES)
-    cache_bytes = model.cache_per_token * sequences * max(rollouts.tokens / rollouts.responses, FEWEST_CACHED_TOKENS)
-    batched_tokens = min(max(rollouts.prompt_tokens, FEWEST_BATCHED_TOKENS), MOST_BATCHED_TOKENS)
-    room = min(memory.free, memory.total - load.trainer_bytes) - HEADROOM_FRACTION * memory.total
-    return _size(model, memory, fraction, sequences, batched_tokens, cache_bytes, room)
+    sequences = min(rollouts.responses, MAX_SEQUENCES)
+    cache_bytes = model.cache_per_token * sequences * max(rollouts.tokens / rollouts.responses, MIN_CACHED_TOKENS)
+    batched_tokens = min(max(rollouts.prompt_tokens, MIN_BATCHED_TOKENS), MAX_BATCHED_TOKENS)
+    available_bytes = min(memory.free, memory.total - load.trainer_bytes) - HEADROOM_FRACTION * memory.total
+    return _size(model, memory, fraction, sequences, batched_tokens, cache_bytes, available_bytes)
 
 
 def _size(
@@ -106,22 +108,22 @@ def _size(
     sequences: int,
     batched_tokens: int,
     cache_bytes: float,
-    room: float,
+    available_bytes: float,
 ) -> dict[str, Any]:
-    """The engine wants `sequences` and `cache_bytes`, and gets fewer of both if they do not fit in `room`."""
+    """vLLM's arguments for `sequences` and `cache_bytes`, or for less of both if `available_bytes` is too little."""
     fixed_bytes = model.weights + RUNTIME_BYTES + batched_tokens * model.activations_per_token
-    sequence_bytes = model.logits_per_sequence + FEWEST_CACHED_TOKENS * model.cache_per_token
+    sequence_bytes = model.logits_per_sequence + MIN_CACHED_TOKENS * model.cache_per_token
     if fraction is None:
         # vLLM does not start without a cache for one sequence of the greatest length.
-        least = fixed_bytes + sequence_bytes + model.max_length * model.cache_per_token
-        if least > memory.free:
+        min_bytes = fixed_bytes + sequence_bytes + model.max_length * model.cache_per_token
+        if min_bytes > memory.free:
             raise InputError(
-                f"vLLM needs about {least / GIB:.1f} GiB of each device, and {memory.free / GIB:.1f} GiB are free. "
+                f"vLLM needs about {min_bytes / GIB:.1f} GiB of each device, and {memory.free / GIB:.1f} GiB are free. "
                 "Raise `vllm_tensor_parallel`, lower `max_length`, or run vLLM as a server on other devices. "
                 "To try anyway, set `vllm_memory_share`."
             )
-        wanted = fixed_bytes + sequences * model.logits_per_sequence + cache_bytes
-        fraction = max(least, min(wanted, room)) / memory.total
+        wanted_bytes = fixed_bytes + sequences * model.logits_per_sequence + cache_bytes
+        fraction = max(min_bytes, min(wanted_bytes, available_bytes)) / memory.total
     fitting = math.floor(round((fraction * memory.total - fixed_bytes) / sequence_bytes, 3))
     sequences = max(1, min(sequences, fitting))
     return {

@@ -28,8 +28,8 @@ def refuse_quantised_engine(model: str, method: str) -> NoReturn:
     )
 
 
-def lora_room(rank: int) -> int:
-    """vLLM reserves room for adapters in a few sizes only."""
+def reserved_lora_rank(rank: int) -> int:
+    """The smallest `max_lora_rank` that vLLM offers and that holds an adapter of this rank."""
     if rank > _LORA_RANKS[-1]:
         raise InputError(f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}. Lower `lora_rank`.")
     return next(size for size in _LORA_RANKS if size >= rank)
@@ -41,22 +41,25 @@ class Updates:
 
     policy: Policy
     distributed: DistributedContext
-    #: Where to write the adapter, if vLLM holds the policy's own base. Otherwise it gets whole weights.
+    #: Where to write the adapter, if vLLM holds the policy's base model. Otherwise it is sent the full weights.
     adapter_folder: Path | None = None
     lora_rank: int = 0
 
     def write_adapter(self) -> str:
         assert self.adapter_folder
-        with staged(self.adapter_folder) if self.distributed.is_main else nullcontext() as partial:
-            save_adapter(self.policy, partial)
+        with staged(self.adapter_folder) if self.distributed.is_main else nullcontext() as staging:
+            save_adapter(self.policy, staging)
         self.distributed.wait()
         return str(self.adapter_folder.resolve())
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Under a checkpoint's names, which vLLM reads. A layer goes together, as its experts may be split up."""
+        """The full weights, under the checkpoint's names, which vLLM reads.
+
+        Each layer is converted as one, as its fused experts may have to be split.
+        """
         for _, layer in groupby(sampling_weights(self.policy), lambda item: _layer(item[0])):
             yield from revert_weight_conversion(self.policy.model, dict(layer)).items()
 
 
 def _layer(name: str) -> str:
-    return next((step for step in name.split(".") if step.isdigit()), name)
+    return next((part for part in name.split(".") if part.isdigit()), name)

@@ -15,7 +15,6 @@ class LLM:
         self.engine = Engine(model)
         self.options = options
         self.asleep = set()
-        self.sleeps = 0
         if options.get("distributed_executor_backend") == "external_launcher":
             core = SimpleNamespace(model_executor=SimpleNamespace(shutdown=self.engine.cache.clear))
             finalizer = weakref.finalize(self, torch.distributed.destroy_process_group)
@@ -29,21 +28,21 @@ class LLM:
         if number and number not in self.engine.adapters:
             self.engine.load_adapter(number, lora_request.lora_path)
         return [
-            self._output(prompt["prompt_token_ids"], number, own) for prompt, own in zip(prompts, params, strict=True)
+            self._output(prompt["prompt_token_ids"], number, prompt_params)
+            for prompt, prompt_params in zip(prompts, params, strict=True)
         ]
 
     def _output(self, prompt, adapter, params):
         ids, logprobs, reason = self.engine.sample(prompt, adapter, **params)
-        known = [
-            {id: SimpleNamespace(logprob=value) for id, value in {sampled: log_prob, **others}.items()}
-            for sampled, log_prob, others in zip(ids, logprobs, self.engine.likeliest, strict=True)
+        tables = [
+            {id: SimpleNamespace(logprob=value) for id, value in {sampled: logprob, **others}.items()}
+            for sampled, logprob, others in zip(ids, logprobs, self.engine.top_logprobs, strict=True)
         ]
-        return SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids, logprobs=known, finish_reason=reason)])
+        return SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids, logprobs=tables, finish_reason=reason)])
 
     def sleep(self, level):
         assert self.options["enable_sleep_mode"]
         self.asleep = {"weights", "kv_cache"}
-        self.sleeps = self.sleeps + 1
         self.engine.model = None if level == 2 else self.engine.model
 
     def wake_up(self, tags=None):

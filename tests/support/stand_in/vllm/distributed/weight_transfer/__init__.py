@@ -24,7 +24,7 @@ class WeightTransferTrainerFactory:
 
     def send_weights(self):
         weights = dict(self.source.iter_full())
-        assert self.source.metadata == [(name, it.dtype, it.shape) for name, it in weights.items()]
+        assert self.source.metadata == [(name, weight.dtype, weight.shape) for name, weight in weights.items()]
         with tempfile.TemporaryDirectory() as folder:
             save_file(weights, f"{folder}/weights")
             self.client.start_weight_update()
