@@ -138,7 +138,7 @@ def test_a_judges_default_request_is_accepted_the_first_time(answer):
 @pytest.mark.parametrize("answer", [services.gemini, services.mistral])
 def test_a_refused_seed_is_dropped_for_the_run_with_one_warning(tmp_path, answer):
     with running(answer) as service, collected_warnings() as warnings:
-        assert service.generate(tmp_path / "out.jsonl", 5, concurrency=1).responses == 5
+        assert service.generate(tmp_path / "out.jsonl", 5, concurrency=1).replies == 5
     assert service.statuses[1:] == [200] * 5
     assert ["`seed`" in warning for warning in warnings] == [True]
 

@@ -26,8 +26,9 @@ from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import win_probability
 from rewardkit.generation.hosted import event_loop
 from rewardkit.serving.app import Service
+from rewardkit.serving.client import ServedSpec
 from rewardkit.serving.listening import answer_until_stopped, bound_socket
-from rewardkit.serving.servers import RemoteSpec, Servers
+from rewardkit.serving.servers import Servers
 from rewardkit.serving.settings import ServeSettings
 
 
@@ -242,13 +243,10 @@ def test_the_client_goes_on_without_one_server_and_makes_nothing_up_without_any(
 def test_a_fault_uses_up_retries_and_a_full_or_stopped_server_uses_up_patience(
     statuses, patience, error, warning_count
 ):
-    class Spec(RemoteSpec):
-        builder = None
-
     remaining = list(statuses)
     random_state = random.getstate()
     with engines.serving(lambda *_: (remaining.pop(0), {})) as url, collected_warnings() as warnings:
-        servers = Servers(Spec(url=[f"{url}/a", f"{url}/b"], retries=1, patience=patience))
+        servers = Servers(ServedSpec(url=[f"{url}/a", f"{url}/b"], retries=1, patience=patience))
         with pytest.raises(error, match=str(statuses[-1])) if error else nullcontext():
             event_loop.run(servers.post("/score", {}))
     assert (remaining, len(warnings)) == ([], warning_count)
