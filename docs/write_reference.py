@@ -10,7 +10,6 @@ import click
 
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
-from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.loading.specs import SPEC_TYPES
 
 OPENING = """# Reference
@@ -89,8 +88,8 @@ def option(name, field):
 def of_specs():
     yield "## Specs\n\nEvery type takes `name`. [Rewards](rewards.md#specs) says where each is explained.\n"
     yield "| `type` | Options |\n|---|---|"
-    for kind, entry in SPEC_TYPES.items():
-        spec = import_ours(entry)
+    for kind in SPEC_TYPES.built_in:
+        spec = SPEC_TYPES[kind]
         own = [option(name, it) for name, it in spec.model_fields.items() if name not in ("name", *spec.without)]
         yield f"| `{kind}` | {cell(', '.join(own))} |"
 

@@ -9,7 +9,6 @@ import click
 
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
-from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.loading.specs import SPEC_TYPES, reward_builder
 from rewardkit.serving.app import Service
 from rewardkit.serving.settings import ServeSettings
@@ -58,8 +57,8 @@ def of_commands():
 
 
 def of_specs():
-    for kind, entry in SPEC_TYPES.items():
-        spec = import_ours(entry)
+    for kind in SPEC_TYPES.built_in:
+        spec = SPEC_TYPES[kind]
         fields = {it.alias or name: it for name, it in spec.model_fields.items() if name not in spec.without}
         yield f"spec {kind}", [*fields, *(f"{name}={it}" for name in fields for it in choices(fields[name].annotation))]
 

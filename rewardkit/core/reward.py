@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from numbers import Real
 from statistics import fmean
@@ -29,6 +29,8 @@ class Reward(ABC):
     #: The columns of `Sample.meta` that a score depends on, where they are known.
     reads: tuple[str, ...] | None = None
     _name: str | None = None
+    #: What a plug-in's spec gave it, for its fingerprint.
+    _plugin_options: Mapping[str, Any] = {}
 
     @property
     def name(self) -> str:

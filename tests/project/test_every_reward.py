@@ -66,7 +66,7 @@ def spec_of(kind, models, server, folder, servers):
     return {"type": kind, **options.get(kind, {})}
 
 
-@pytest.mark.parametrize("kind", sorted({*SPEC_TYPES, *KINDS.classes}))
+@pytest.mark.parametrize("kind", sorted({*SPEC_TYPES.built_in, *KINDS.classes}))
 def test_it_scores_is_evaluated_and_trains_a_policy(kind, models, serve, servers, tmp_path):
     reward = rk.load(spec_of(kind, models, serve(any_judge), tmp_path / "reward", servers))
     rows = [row | {"prompt": f"new {row['prompt']}"} for row in rows_for(kind, 2)]  # not trained on

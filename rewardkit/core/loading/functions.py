@@ -1,8 +1,9 @@
 """A user's Python function as a reward."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score
 
+#: The most calls of an async function that one batch has under way.
+MAX_CONCURRENT_CALLS = 64
 #: What code raises when it meets input that it did not expect, as `int(response)` does.
 _INPUT_ERRORS = (
     ArithmeticError,
@@ -31,59 +34,135 @@ def failed_score(error: BaseException) -> Score:
     return Score(None, first_line(error), response_fault=response_fault)
 
 
-class FunctionReward(Reward):
-    """A function of one Sample. An exception fails that sample alone, and becomes its `reason`."""
+def batched(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare that a reward function, plain or async, takes a list of Samples and returns one result for each."""
+    if not inspect.isfunction(function):  # a bound method takes no attribute
+        function = update_wrapper(partial(function), function, updated=())
+    vars(function)["_rewardkit_batched"] = True
+    return function
 
-    def __init__(self, function: Callable[[Sample], Any]) -> None:
+
+def _is_batched(function: Callable[..., Any]) -> bool:
+    if isinstance(function, partial) and _is_batched(function.func):
+        return True
+    return any(getattr(marked, "_rewardkit_batched", None) is True for marked in (function, type(function).__call__))
+
+
+class FunctionReward(Reward):
+    """A function of one Sample, or of a list if it is `batched`. `options` are its keyword arguments.
+
+    An exception fails only the sample that caused it, and becomes its `reason`.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any] | None = None) -> None:
         self.function = function
+        self.options = options or {}
         self.name = getattr(function, "__name__", type(function).__name__)
         self._source = _source_digest(function)
-        if inspect.iscoroutinefunction(function):
-            raise InputError(f"the reward function {self.name} is async. Write it as a plain function of one Sample.")
+        self._is_batched = _is_batched(function)
         try:
-            inspect.signature(function).bind(None)
-        except TypeError:
+            inspect.signature(function).bind(None, **self.options)
+        except TypeError as error:
+            argument = "a list of Samples" if self._is_batched else "a Sample, with .prompt and .response"
             raise InputError(
-                f"the reward function {self.name} must take one argument: a Sample, with .prompt and .response"
+                f"the reward function {self.name} must take one argument: {argument} ({error}). "
+                "Give any further parameter a default, or a value in the spec."
             ) from None
         except ValueError:
             pass  # some built-in functions do not tell their signature
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return [self._score_one(sample) for sample in samples]
+        if not self._is_batched:
+            return list(map(self._as_score, self._call_each(samples)))
+        if not samples:
+            return []
+        [results] = self._call_each([list(samples)])
+        if not isinstance(results, _Raised):
+            return self._as_scores(results, len(samples))
+        if len(samples) > 1 and isinstance(results.error, _INPUT_ERRORS) and not isinstance(results.error, OSError):
+            return [score for sample in samples for score in self.score([sample])]  # to find the sample at fault
+        return [failed_score(results.error)] * len(samples)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "source": self._source}
 
-    def _score_one(self, sample: Sample) -> Score:
+    def _call_each(self, arguments: Sequence[Any]) -> list[Any]:
+        """The function's result for each argument, or a `_Raised`. Async calls run concurrently."""
+        results = list(map(self._call, arguments))
+        if not any(map(inspect.isawaitable, results)):
+            return results
+        from rewardkit.core import event_loop
+
+        return event_loop.run(_await_all(results), event_loop.USER_CODE)
+
+    def _call(self, argument: Any) -> Any:
         try:
-            result = self.function(sample)
+            return self.function(argument, **self.options)
         except BudgetError:
             raise
         except Exception as error:
-            return failed_score(error)
+            return _Raised(error)
+
+    def _as_score(self, result: Any) -> Score:
         if isinstance(result, Score):
             return result
+        if isinstance(result, _Raised):
+            return failed_score(result.error)
         if result is None or hasattr(result, "__float__"):
             with suppress(TypeError, ValueError, RuntimeError):
                 return Score(result)
         raise ScoringError(f"{self.name} returned {result!r:.60}. Return one number, None or a Score.")
+
+    def _as_scores(self, results: Any, count: int) -> list[Score]:
+        results = results.tolist() if hasattr(results, "tolist") else results
+        if not isinstance(results, list | tuple):
+            raise ScoringError(f"{self.name} is batched, and returned {results!r:.60}. Return a list.")
+        if len(results) != count:
+            raise ScoringError(
+                f"{self.name} returned {len(results)} results for {count} samples. "
+                "Return one for each, in order, with None where there is no score."
+            )
+        return list(map(self._as_score, results))
+
+
+def constant(value: float) -> Reward:
+    """The same value for every sample."""
+    reward = FunctionReward(lambda sample: value)
+    reward.name = str(value)
+    reward._source = "421652f554dace71"  # fixed, as stored fingerprints hold it: an edit here must not stop a resume
+    return reward
+
+
+class _Raised:
+    """The exception of a call, in place of its result."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error.with_traceback(None)  # its frames could hold tensors while the next sample is scored
+
+
+async def _await_all(results: Sequence[Awaitable[Any] | Any]) -> list[Any]:
+    import asyncio
+
+    from rewardkit.core.event_loop import gather
+
+    slots = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
+
+    async def awaited(result: Any) -> Any:
+        try:
+            async with slots:
+                return await result if inspect.isawaitable(result) else result
+        except BudgetError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            return _Raised(error)
+        finally:
+            if inspect.iscoroutine(result):
+                result.close()  # or one that was cancelled while it waited for a slot would warn
+
+    return await gather(map(awaited, results))
 
 
 def _source_digest(function: Callable[..., Any]) -> str | None:
     with suppress(TypeError, OSError):
         return f"{digest(Path(inspect.getfile(function)).read_text(errors='replace')):016x}"
     return None
-
-
-def as_reward(value: Any) -> Reward:
-    if isinstance(value, type) and issubclass(value, Reward):
-        try:
-            return value()
-        except TypeError as error:
-            raise InputError(f"cannot make a {value.__name__} ({first_line(error)}). Give an instance.") from error
-    if isinstance(value, Reward):
-        return value
-    if not callable(value):
-        raise InputError(f"{value!r:.60} is neither a function nor a Reward")
-    return FunctionReward(value)

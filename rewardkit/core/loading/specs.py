@@ -17,9 +17,11 @@ from pydantic import Field
 
 from rewardkit.core.combinators import ByTask, gate
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.functions import as_reward
+from rewardkit.core.loading.functions import constant
 from rewardkit.core.loading.hub import local_folder
-from rewardkit.core.loading.imports import import_object, import_ours, is_python_file
+from rewardkit.core.loading.imports import is_python_file
+from rewardkit.core.loading.plugins import plugin_builder, with_options
+from rewardkit.core.loading.registry import Registry, subclass_of
 from rewardkit.core.loading.unloaded import Unloaded, left_out
 from rewardkit.core.reward import Reward, Sum
 from rewardkit.core.settings import Settings, describe, suggestion
@@ -66,7 +68,9 @@ _VERIFIERS = {
     "length": "rewardkit.verifiers.length:Length",
     "repetition": "rewardkit.verifiers.length:Repetition",
 }
-SPEC_TYPES = _NEED_OPTIONS | _VERIFIERS
+SPEC_TYPES: Registry[Any] = Registry(
+    "reward type", "rewardkit.rewards", _NEED_OPTIONS | _VERIFIERS, expected="a function, or a Reward or Spec subclass"
+)
 _TRAINED_HERE = ("model", "mixture", "critique", "process", "implicit", "ensemble")
 _WITH_WEIGHTS = (*_TRAINED_HERE, "likelihood")
 _ON_A_SERVER = ("served", "vllm")
@@ -146,11 +150,9 @@ class FunctionSpec(Spec):
     path: str
 
     def builder(self, origin: Origin) -> Builder:
-        source, _, name = self.path.rpartition(":")
-        if not source:
+        if not self.path.rpartition(":")[0]:
             raise InputError(f"{self.path!r} names no function. Write it as file.py:name or module:name.")
-        reward = as_reward(import_object(origin.locate(source) if is_python_file(source) else source, name))
-        return lambda: reward
+        return _plugin_type_builder(self.path, {}, origin)
 
 
 class SumSpec(Spec):
@@ -194,17 +196,16 @@ class ByTaskSpec(Spec):
 
 def _builder_or_constant(spec: Any, origin: Origin) -> RewardBuilder:
     """A number stands for a constant reward, for a task that has no judge to pass."""
-    if isinstance(spec, int | float):
-        return reward_builder(lambda sample: spec, origin, {"name": f"{spec}"})
-    return reward_builder(spec, origin)
+    return reward_builder(constant(spec) if isinstance(spec, int | float) else spec, origin)
 
 
 def load(spec: Any, **options: Any) -> Reward:
     """Make a reward.
 
-    `spec` is a model folder or hub id, a loaded classifier, a built-in name such as "length", "file.py:name",
-    "module:name", a function of one Sample, a Reward, a server's address, or a dict or YAML or JSON file whose `type`
-    chooses among these. `options` are further keys of the spec: `load(classifier, label="POSITIVE")`.
+    `spec` is a model folder or hub id, a loaded classifier, a built-in name such as "length", an installed plug-in's
+    name, "file.py:name", "module:name", a function of one Sample, a Reward or its class, a server's address, or a dict
+    or YAML or JSON file whose `type` chooses among these. `options` are further keys of the spec, as in
+    `load(classifier, label="POSITIVE")` or `load("mine.py:Letters", weight=2)`.
     """
     return reward_builder(spec, Origin(), options)()
 
@@ -222,10 +223,9 @@ def reward_builder(spec: Any, origin: Origin | None = None, options: Mapping[str
         spec = {"type": "served", "url": spec}
     if isinstance(spec, Mapping):
         return _typed_builder({**spec, **options}, origin)
-    if unknown := options.keys() - {"name"}:
-        raise InputError(f"a function or Reward takes no option but `name`, and got: {', '.join(sorted(unknown))}")
-    reward = as_reward(spec)
-    return RewardBuilder(lambda: reward, options.get("name"))
+    if not callable(spec):
+        raise InputError(f"{spec!r:.60} is neither a function nor a Reward")
+    return _plugin_type_builder(spec, options, origin)
 
 
 def _expand(text: str, origin: Origin) -> Any:
@@ -237,8 +237,11 @@ def _expand(text: str, origin: Origin) -> Any:
         return {"type": "file", "path": text}
     if text in _VERIFIERS:
         return {"type": text}
-    if not os.path.exists(origin.locate(text)) and (is_python_file(text) or re.search(r":[A-Za-z_]\w*$", text)):
-        return {"type": "function", "path": text}
+    if not os.path.exists(origin.locate(text)):
+        if is_python_file(text):
+            return {"type": "function", "path": text}
+        if re.search(r":[A-Za-z_]\w*$", text) or (text not in SPEC_TYPES.built_in and text in SPEC_TYPES):
+            return {"type": text}
     return {"type": "model", "path": text}
 
 
@@ -269,7 +272,7 @@ def _lies_in_a_model_folder(file: Path) -> bool:
 
 
 def _refuse_without_trust(kind: str, fields: Mapping[str, Any], origin: Origin) -> None:
-    unsafe = [f"a reward of type {kind}"] * (kind in _TYPES_NEEDING_TRUST)
+    unsafe = [f"a reward of type {kind}"] * (kind in _TYPES_NEEDING_TRUST or kind not in SPEC_TYPES.built_in)
     unsafe += [f"`{name}`" for name in _SETTINGS_NEEDING_TRUST if fields.get(name)]
     if origin.untrusted and unsafe:
         raise InputError(
@@ -293,26 +296,46 @@ def _downloaded(fields: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 def _typed_builder(fields: dict[str, Any], origin: Origin) -> RewardBuilder:
-    kind = str(fields.pop("type", ""))
+    kind = fields.pop("type", "")
+    if callable(kind):  # only Python can give an object, so it needs no trust
+        return _plugin_type_builder(kind, fields, origin)
+    kind = str(kind)
     if kind == "file":
         return _file_builder(fields, origin)
+    if ":" not in kind and kind not in SPEC_TYPES:
+        raise InputError(
+            f"a reward spec needs a `type` out of {', '.join(SPEC_TYPES)}, or your own as file.py:name; "
+            f"got {kind!r}.{suggestion(kind, SPEC_TYPES)}"
+        )
     _refuse_without_trust(kind, fields, origin)
+    if kind not in SPEC_TYPES.built_in:
+        return _plugin_type_builder(kind, fields, origin)
     if kind in _TRAINED_HERE and isinstance(fields.get("path"), str):
         fields = _downloaded(fields, origin.locate(fields["path"]))
     if kind == "model" and (trained := _trained_kind(fields.get("path"), origin)) in (*_TRAINED_HERE, "judge"):
         kind = str(trained)
         if kind == "judge":
             fields["model"] = fields.pop("path")
-    if kind not in SPEC_TYPES:
-        raise InputError(
-            f"a reward spec needs a `type` out of {', '.join(SPEC_TYPES)}; got {kind!r}.{suggestion(kind, SPEC_TYPES)}"
-        )
-    spec = import_ours(SPEC_TYPES[kind]).parse(fields, f"a reward of type {kind}")
+    spec = SPEC_TYPES[kind].parse(fields, f"a reward of type {kind}")
     if kind in _ON_A_SERVER and output_lock.is_dry_run():
         return RewardBuilder(partial(_not_contacted, ", ".join(spec.url)), spec.name, origin.models)
     has_weights = kind in _WITH_WEIGHTS and not fields.get("members")
     weights = str(describe(fields.get("path", kind))) if has_weights else None
     return RewardBuilder(spec.builder(origin), spec.name, origin.models, weights)
+
+
+def _plugin_type_builder(choice: Any, fields: Mapping[str, Any], origin: Origin) -> RewardBuilder:
+    """For a type that is not built in. Resolving it runs a user's code, so trust is checked before this."""
+    plugin = SPEC_TYPES.resolve(choice, origin.locate)
+    label = choice if isinstance(choice, str) else getattr(choice, "__name__", type(choice).__name__)
+    owner = f"a reward of type {label}"
+    if not subclass_of(Spec)(plugin):
+        return RewardBuilder(*plugin_builder(plugin, fields, owner), origin.models)
+    spec = plugin.parse(fields, owner)
+    build = spec.builder(origin)
+    # Keyed by the class, as the reward may be another plug-in's, with options of the same names.
+    options = {f"{plugin.__qualname__}.{key}": value for key, value in {**fields, "type": plugin}.items()}
+    return RewardBuilder(lambda: with_options(build(), options), spec.name, origin.models)
 
 
 def _not_contacted(url: str) -> Reward:

@@ -15,6 +15,7 @@ from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from rewardkit.core.reward import Reward
+from rewardkit.core.settings import Settings
 
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 #: The instructions that assign to an attribute, a variable of a closure and a global.
@@ -53,6 +54,8 @@ class UserCode:
         self._visited[id(value)] = value  # held, so that its id is not used again
         if isinstance(value, Reward):
             self.rewards.append(value)
+            for key in sorted(value._plugin_options):
+                self._option(("plugin", key), value._plugin_options[key], is_argument=True)
         if isinstance(value, list | tuple | dict):
             for item in value.values() if isinstance(value, dict) else value:
                 if callable(item):
@@ -91,7 +94,7 @@ class UserCode:
         if not _is_users(cls.__module__):
             return
         file = _file_of(cls)
-        if _is_installed(file) and not issubclass(cls, Reward):
+        if _is_installed(file) and not issubclass(cls, Reward | Settings):
             return
         self._definitions.append(cls.__qualname__)
         self._read(file)
