@@ -1,6 +1,7 @@
 """Having any reward say, in words, what is good and bad in one response."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from rewardkit.core.combinators import Combination
 from rewardkit.core.joining import joined_critiques
@@ -10,9 +11,10 @@ from rewardkit.core.types import Sample, Score, as_messages
 from rewardkit.judges import prompts
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.judge import Judge
+from rewardkit.judges.prompts import as_judged
 from rewardkit.judges.settings import JudgeSettings
-from rewardkit.judges.verdicts import Reading, Unreadable
-from rewardkit.verifiers.answers import as_judged, reference_of
+from rewardkit.judges.verdicts import read_prose
+from rewardkit.verifiers.answers import reference_of
 
 ASKING = (
     "Write a critique of the reply in a few sentences: what it does well, and what is wrong or missing. "
@@ -53,17 +55,12 @@ def _question(settings: JudgeSettings, sample: Sample) -> Question:
     if template and "format" not in prompts.fields_in(template):
         template = None  # it asks for a verdict in its own words
     prompt = prompts.render(template or TEMPLATE, values, sample.meta, ASKING)
-    return Question(as_messages(prompt.text, "user"), _read, template_kwargs=prompt.template_kwargs)
+    read = partial(read_prose, if_empty="the judge wrote nothing")
+    return Question(as_messages(prompt.text, "user"), read, template_kwargs=prompt.template_kwargs)
 
 
 def _said(text: str | None) -> str:
     return split_reasoning(text or "").answer.strip()
-
-
-def _read(text: str) -> Reading:
-    if not _said(text):
-        raise Unreadable("the judge wrote nothing")
-    return Reading(0, 0)
 
 
 def _from_score(score: Score) -> Answer:

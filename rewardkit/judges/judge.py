@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 from rewardkit.core.comparing import Comparator, joined_orders
 from rewardkit.core.joining import joined_critiques, regroup
 from rewardkit.core.reasoning import split_reasoning
-from rewardkit.core.reward import Pairs, Reward
+from rewardkit.core.reward import Groups, Pairs, Reward
 from rewardkit.core.types import Message, Sample, Score, Verdict, as_messages
 from rewardkit.judges import criteria, prompts, verdicts
 from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, FollowUp, Question
 from rewardkit.judges.criteria import Criterion
 from rewardkit.judges.forms import Form
-from rewardkit.judges.prompts import Prompt, Unaskable
+from rewardkit.judges.prompts import Prompt, Unaskable, as_judged
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.judges.verdicts import Reading, Unreadable
-from rewardkit.verifiers.answers import NO_REFERENCE, as_judged, reference_of
+from rewardkit.verifiers.answers import NO_REFERENCE, reference_of
 
 T = TypeVar("T")
 MOST_CRITERIA = 3
@@ -44,6 +44,16 @@ def prompt_for(settings: JudgeSettings, samples: Sequence[Sample], form: Form, *
     return prompts.render(template, known | shown | values, sample.meta, settings.closing(form))
 
 
+def _follow_up(settings: JudgeSettings, form: Form) -> FollowUp:
+    """Asks for the verdict alone."""
+    asks_in_own_words = settings.template and "format" not in prompts.fields_in(settings.template)
+    if settings.pattern or (asks_in_own_words and settings.mode != "two-turn"):
+        how = prompts.AS_ASKED
+    else:
+        how = prompts.closing(form, reasoning=False, structured=settings.structured)
+    return FollowUp(prompts.ASK_AGAIN + how, form.schema(reasoning=False) if settings.structured else None)
+
+
 class Judge(Reward):
     def __init__(self, settings: JudgeSettings, client: JudgeClient, described: Mapping[str, Any]) -> None:
         self.name = "judge"
@@ -64,7 +74,7 @@ class Judge(Reward):
             partial(read, form=form, data=prompt.data),
             schema=form.schema(settings.reasoning) if settings.structured else None,
             weighted_by=form if settings.weighted else None,
-            follow_up=settings.follow_up(form),
+            follow_up=_follow_up(settings, form),
             template_kwargs=prompt.template_kwargs,
         )
         return [replace(question, sample=n) for n in range(settings.samples)]
@@ -81,6 +91,12 @@ class Judge(Reward):
                 faults[n] = [Answer(None, reason=str(error), response_fault=error.response_fault)]
         answers = regroup(self.client.ask([question for own in asked for question in own]), asked)
         return [faults.get(n, own) for n, own in enumerate(answers)]
+
+    def _judge(self, groups: Groups) -> list[Score]:
+        """One score for each group: a single response, or two in the order in which they are shown."""
+        form = self.settings.form
+        answers = self._ask(groups, lambda group: self._questions(prompt_for(self.settings, group, form), form))
+        return list(map(_summed_up, answers))
 
 
 def _summed_up(answers: Sequence[Answer]) -> Score:
@@ -105,9 +121,7 @@ class Pointwise(Judge):
         self.bounds = settings.form.bounds
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        form = self.settings.form
-        answers = self._ask(samples, lambda sample: self._questions(prompt_for(self.settings, [sample], form), form))
-        return list(map(_summed_up, answers))
+        return self._judge([[sample] for sample in samples])
 
 
 class Checklist(Judge):
@@ -151,7 +165,7 @@ class Pairwise(Judge, Comparator):
     """Every pair is shown in both orders."""
 
     def compare(self, pairs: Pairs) -> list[Verdict]:
-        scores = self._in_one_order([shown for first, second in pairs for shown in ((first, second), (second, first))])
+        scores = self._judge([shown for first, second in pairs for shown in ((first, second), (second, first))])
         halves = [
             Verdict(score.value, score.reason, (), score.std, score.parts, score.critique, score.response_fault)
             for score in scores
@@ -161,59 +175,50 @@ class Pairwise(Judge, Comparator):
         self.client.count(pairs=len(read), consistent_pairs=sum(given == swapped for given, swapped in read))
         return joined
 
-    def _in_one_order(self, pairs: Pairs) -> list[Score]:
-        form = self.settings.form
-        answers = self._ask(pairs, lambda pair: self._questions(prompt_for(self.settings, pair, form), form))
-        return list(map(_summed_up, answers))
-
 
 class TwoTurn(Pairwise):
     """First choose criteria and examine the responses on them, then decide (arXiv 2510.23596)."""
 
-    def _in_one_order(self, pairs: Pairs) -> list[Score]:
-        settings = self.settings
-        form = self.settings.form
-
-        def opening(pair: Sequence[Sample]) -> tuple[Prompt, list[Criterion]]:
-            listed = settings.criteria_for(pair[0].meta)
-            numbered = "\n".join(f"{n}. {criterion.text}" for n, criterion in enumerate(listed, 1))
-            return prompt_for(settings, pair, form, criteria=numbered), listed
-
-        def first_turn(pair: Sequence[Sample]) -> list[Question]:
-            prompt, listed = opening(pair)
-            read = partial(_names_criteria, count=len(listed))
-            messages = as_messages(prompt.text, "user")
-            question = Question(
-                messages, read, follow_up=_PICK_AGAIN, later_turns=1, template_kwargs=prompt.template_kwargs
-            )
-            return [replace(question, sample=n) for n in range(settings.samples)]
-
-        def second_turn(item: tuple[Sequence[Sample], list[Answer]]) -> list[Question]:
-            pair, findings = item
-            if not any(finding.reading for finding in findings):
-                failure = _summed_up(findings)
-                raise Unaskable(failure.reason, failure.response_fault)
-            first = opening(pair)[0]
-            text = prompts.SECOND_TURN + settings.closing(form)
-            turns = {
-                n: as_messages(first.text, "user")
-                + as_messages(split_reasoning(finding.text or "").answer, "assistant")
-                for n, finding in enumerate(findings)
-                if finding.reading
-            }
-            return [self._questions(replace(first, text=text), form, earlier)[n] for n, earlier in turns.items()]
-
-        items = list(zip(pairs, self._ask(pairs, first_turn), strict=True))
+    def _judge(self, groups: Groups) -> list[Score]:
+        first_turns = list(zip(groups, self._ask(groups, self._first_turn), strict=True))
         scores = []
-        for (pair, findings), decisions in zip(items, self._ask(items, second_turn), strict=True):
+        for (pair, findings), decisions in zip(first_turns, self._ask(first_turns, self._second_turn), strict=True):
             score = _summed_up(decisions + [finding for finding in findings if not finding.reading])
             parts = dict(score.parts)
             texts = [finding.text for finding in findings if finding.reading]
             if picks := [finding.reading.numbers for finding in findings if isinstance(finding.reading, _Picked)]:
-                names = criteria.names_of(settings.criteria_for(pair[0].meta))
+                names = criteria.names_of(self.settings.criteria_for(pair[0].meta))
                 parts |= {name: fmean(n in numbers for numbers in picks) for n, name in enumerate(names, 1)}
             scores.append(replace(score, parts=parts, critique=joined_critiques([*texts, score.critique])))
         return scores
+
+    def _first_prompt(self, pair: Sequence[Sample]) -> Prompt:
+        row_criteria = self.settings.criteria_for(pair[0].meta)
+        numbered = "\n".join(f"{n}. {criterion.text}" for n, criterion in enumerate(row_criteria, 1))
+        return prompt_for(self.settings, pair, self.settings.form, criteria=numbered)
+
+    def _first_turn(self, pair: Sequence[Sample]) -> list[Question]:
+        prompt = self._first_prompt(pair)
+        read = partial(_read_picks, count=len(self.settings.criteria_for(pair[0].meta)))
+        messages = as_messages(prompt.text, "user")
+        question = Question(
+            messages, read, follow_up=_PICK_AGAIN, later_turns=1, template_kwargs=prompt.template_kwargs
+        )
+        return [replace(question, sample=n) for n in range(self.settings.samples)]
+
+    def _second_turn(self, first_turn: tuple[Sequence[Sample], list[Answer]]) -> list[Question]:
+        pair, findings = first_turn
+        if not any(finding.reading for finding in findings):
+            failure = _summed_up(findings)
+            raise Unaskable(failure.reason, failure.response_fault)
+        first = self._first_prompt(pair)
+        second = replace(first, text=prompts.SECOND_TURN + self.settings.closing(self.settings.form))
+        histories = {
+            n: as_messages(first.text, "user") + as_messages(split_reasoning(finding.text or "").answer, "assistant")
+            for n, finding in enumerate(findings)
+            if finding.reading
+        }
+        return [self._questions(second, self.settings.form, history)[n] for n, history in histories.items()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -221,15 +226,11 @@ class _Picked(Reading):
     numbers: set[int]
 
 
-def _picked(text: str) -> set[int]:
+def _read_picks(text: str, count: int) -> Reading:
     """From "Criteria: 1, 3", "Criteria: 1-3" or a numbered list."""
     listed = _PICKED.search(split_reasoning(text).answer.replace("*", ""))
     ranges = re.findall(r"(?:^|[,;]|and) *(\d\d?)(?:-(\d\d?))?\b", listed[1] if listed else "", re.MULTILINE)
-    return {n for first, last in ranges for n in range(int(first), int(last or first) + 1)}
-
-
-def _names_criteria(text: str, count: int) -> Reading:
-    picked = _picked(text)
+    picked = {n for first, last in ranges for n in range(int(first), int(last or first) + 1)}
     if not 1 <= len(picked) <= MOST_CRITERIA or not picked <= set(range(1, count + 1)):
         raise Unreadable(f"the judge's first turn does not pick 1 to {MOST_CRITERIA} of the criteria")
     return _Picked(len(picked), 0, numbers=picked)

@@ -54,16 +54,6 @@ def error_rates(passed: Rechecked, failed: Rechecked) -> dict[str, Any]:
     return rates
 
 
-def backward(reward: float, false_positive: float, false_negative: float) -> float:
-    """Its expected value is the clean reward."""
-    return (reward - false_positive) / (1 - false_positive - false_negative)
-
-
-def forward(reward: float, false_negative: float) -> float:
-    """Its expected gradient points the way of the clean one."""
-    return reward + false_negative - 1
-
-
 def zero_or_one(reward: Reward, value: float) -> float:
     if value not in (0, 1):
         raise ScoringError(f"rates of error are for a reward of 0 or 1, and {reward.name} gave {value:g}.")
@@ -87,9 +77,10 @@ class Corrected(Combination):
         return super().describe() | self.spec.model_dump(exclude={"name", "reward"})
 
     def _corrected(self, reward: float) -> float:
-        if self.spec.method == "forward":
-            return forward(reward, self.spec.false_negative)
-        return backward(reward, self.spec.false_positive, self.spec.false_negative)
+        if self.spec.method == "forward":  # its expected gradient points the way of the clean one
+            return reward + self.spec.false_negative - 1
+        # The expected value of the backward correction is the clean reward.
+        return (reward - self.spec.false_positive) / (1 - self.spec.false_positive - self.spec.false_negative)
 
 
 class CorrectedSpec(Spec):

@@ -97,10 +97,10 @@ class PanelSpec(Spec):
     def builder(self, origin: Origin) -> Builder:
         if (quorum := self.quorum or len(self.members)) > len(self.members):
             raise InputError(f"a panel of {len(self.members)} cannot reach a `quorum` of {quorum}. Lower it.")
-        planned = [reward_builder(member, origin) for member in self.members]
+        builders = [reward_builder(member, origin) for member in self.members]
 
         def build() -> Reward:
-            members = [build() for build in planned]
+            members = [build() for build in builders]
             return (PairwisePanel if any(it.relative for it in members) else Panel)(members, self.combine, quorum)
 
         return build

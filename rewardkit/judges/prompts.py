@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import count
 from typing import Any
 
 from rewardkit.core.errors import InputError
+from rewardkit.core.messages import without_reasoning
 from rewardkit.core.settings import suggestion
+from rewardkit.core.types import Sample
 from rewardkit.engine.templates.options import KWARGS, template_kwargs
 from rewardkit.judges.forms import Form
 
@@ -146,3 +148,13 @@ def render(template: str | Collection[str], values: Mapping[str, Any], meta: Map
         raise Unaskable("the text holds half of a Unicode character, which no model can read", broken <= _RESPONSES)
     # A rubric may well spell out a verdict, as it says how to give one.
     return Prompt(text, tuple(text for name, text in data.items() if name != "rubric"), template_kwargs_of(meta))
+
+
+def as_judged(sample: Sample, show_reasoning: bool) -> Sample:
+    """What a judge sees. Declared reasoning is hidden by default, so that training puts no pressure on it."""
+    if show_reasoning:
+        # A server gives a response's reasoning apart from its text.
+        is_apart = sample.parsed and sample.parsed.reasoning and sample.parsed.answer == sample.response_text
+        return replace(sample, response=sample.parsed.tagged) if sample.parsed and is_apart else sample
+    prompt = sample.prompt if isinstance(sample.prompt, str) else list(map(without_reasoning, sample.prompt))
+    return replace(sample.without_reasoning(), prompt=prompt)

@@ -9,7 +9,6 @@ from pydantic import Field, field_validator, model_validator
 
 from rewardkit.core.settings import Settings
 from rewardkit.judges import criteria, forms, prompts
-from rewardkit.judges.calls.questions import FollowUp
 from rewardkit.judges.criteria import Criterion, Scale
 from rewardkit.judges.forms import Form
 from rewardkit.judges.prompts import Unaskable
@@ -99,15 +98,6 @@ class JudgeSettings(Settings):
 
     def closing(self, form: Form) -> str:
         return prompts.closing(form, self.reasoning, self.structured)
-
-    def follow_up(self, form: Form) -> FollowUp:
-        """Asks for the verdict alone."""
-        asks_in_own_words = self.template and "format" not in prompts.fields_in(self.template)
-        if self.pattern or (asks_in_own_words and self.mode != "two-turn"):
-            how = prompts.AS_ASKED
-        else:
-            how = prompts.closing(form, reasoning=False, structured=self.structured)
-        return FollowUp(prompts.ASK_AGAIN + how, form.schema(reasoning=False) if self.structured else None)
 
     def rubric_for(self, meta: Mapping[str, Any]) -> Any:
         own = None if self.mode in ("checklist", "two-turn") else self._from_row(meta, "rubric")

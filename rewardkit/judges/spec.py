@@ -92,9 +92,9 @@ class AskingSpec(ChatSettings, Spec):
 
         return build
 
-    def shown(self, *always: str) -> dict[str, Any]:
+    def shown(self, **always: Any) -> dict[str, Any]:
         """The settings that are not at their defaults, and some that always matter."""
-        stated = {name: getattr(self, name) for name in (*always, "generator", "max_new_tokens", "seed")}
+        stated = always | {"generator": self.generator, "max_new_tokens": self.max_new_tokens, "seed": self.seed}
         # Checkpoints hold a fingerprint of this description, in which the usual variable has no entry.
         unsaid = {"api_key_env"} if self.api_key_env == OPENAI_KEY_VARIABLE else set()
         if self.vllm_memory_share == _FIRST_VLLM_MEMORY_SHARE:
@@ -144,19 +144,16 @@ class JudgeSpec(JudgeSettings, AskingSpec):
 
     def builder(self, origin: Origin) -> Builder:
         model = self.located(origin)
-        spec = self._as_trained(model)
-        described = spec.shown("mode")
         manifest = read_manifest(Path(model)) if isinstance(model, str) else {}
+        spec = self._as_trained(model, manifest["judge"]) if manifest.get("judge") else self
+        described = spec.shown(mode=spec.mode)
         if manifest.get("judge") and "template_date" not in manifest and "show_reasoning" not in spec.model_fields_set:
             spec = spec.model_copy(update={"show_reasoning": True})  # as rewardkit 0.1.0 taught it
         client = spec.plan_client(origin, ALTERNATIVES * spec.weighted)
         return lambda: JUDGES[spec.mode](spec, client(), described)
 
-    def _as_trained(self, model: Any) -> Self:
+    def _as_trained(self, model: str, taught: Any) -> Self:
         """A judge that was trained here is asked as it was taught."""
-        taught = read_manifest(Path(model)).get("judge") if isinstance(model, str) else None
-        if not taught:
-            return self
         if not isinstance(taught, dict) or taught.keys() - _TAUGHT or "mode" not in taught:
             raise InputError(
                 f"in {Path(model, MANIFEST)}, `judge` must give a `mode`, and can hold only "

@@ -11,9 +11,10 @@ from rewardkit.engine.templates.options import KWARGS
 from rewardkit.judges import prompts
 from rewardkit.judges.judge import prompt_for
 from rewardkit.judges.master_keys import opener
+from rewardkit.judges.prompts import as_judged
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.preference.rows import Row
-from rewardkit.verifiers.answers import as_judged, reference_of
+from rewardkit.verifiers.answers import reference_of
 
 TrainingExample = dict[str, Any]
 VERDICT_TOKENS = 16

@@ -5,11 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rewardkit.core.reasoning import split_reasoning
+from rewardkit.core.reasoning import FORMATS, opens_reasoning, split_reasoning
 from rewardkit.judges import verdict_places
 from rewardkit.judges.forms import Form
 from rewardkit.judges.verdict_places import Candidate
-from rewardkit.verifiers.answers import judges_answer
 
 #: How an answer can begin without opening a quotation.
 _UNQUOTED = re.compile(r"\s*(?:[\w\[{<(#+-]|```json)")
@@ -56,6 +55,13 @@ def read_json(text: str, form: Form, data: Sequence[str] = ()) -> Reading:
                 raise Unreadable(_MAY_BE_QUOTED)
             return Reading(value, text.rindex(answer) + verdict.start)
     raise Unreadable("the answer does not fit the schema, so the server does not enforce `structured`")
+
+
+def read_prose(text: str, if_empty: str) -> Reading:
+    """For a question that asks for no verdict: any text will do. `if_empty` is the reason given where there is none."""
+    if not split_reasoning(text).answer.strip():
+        raise Unreadable(if_empty)
+    return Reading(0, 0)
 
 
 def _agreed(candidates: Sequence[Candidate], form: Form) -> tuple[Candidate, float]:
@@ -128,3 +134,20 @@ def expected(reading: Reading, form: Form, alternatives: Sequence[tuple[str, flo
     mean = sum(value * chance for value, chance in chances) / total
     spread = math.sqrt(sum((value - mean) ** 2 * chance for value, chance in chances) / total)
     return Reading(min(max(mean, form.bounds[0]), form.bounds[1]), reading.start, spread)
+
+
+def judges_answer(text: str, shown: Sequence[str]) -> str:
+    """What follows a judge's reasoning, or all its text if the closing tag may be quoted from what it was `shown`."""
+    answer = split_reasoning(text).answer
+    if opens_reasoning(text):
+        # The reasoning is the judge's own, so its end is suspect only if that was shown with the whole answer after it.
+        ends = [tag + answer for known in FORMATS for tag in (known.closing_tag, *known.answer_headers)]
+    else:
+        ends = [known.closing_tag for known in FORMATS if known.closing_tag in text]
+    squeezed = _squeezed("\0".join(shown))
+    may_be_quoted = answer and any(_squeezed(end) in squeezed for end in ends)
+    return text if may_be_quoted else answer
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"[\s*]", "", text).lower()

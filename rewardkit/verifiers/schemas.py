@@ -63,6 +63,9 @@ class Schema:
         return _WORKERS.call(self._text, value, timeout=SECONDS)
 
 
+_from_text = lru_cache(maxsize=256)(Schema)
+
+
 def fault_in_worker(schema_text: str, value: Any) -> str | None:
     sys.setrecursionlimit(_WORKER_FRAMES)
     error = next(_from_text(schema_text).validator.iter_errors(value), None)
@@ -80,11 +83,6 @@ def compiled(schema: Any) -> Schema:
     except (TypeError, ValueError) as error:
         raise InputError(f"the schema holds what JSON cannot ({error}). Put that value in quotes.") from None
     return _from_text(text)
-
-
-@lru_cache(maxsize=256)
-def _from_text(text: str) -> Schema:
-    return Schema(text)
 
 
 def _check_references(resource: Resource[Any], resolver: Any) -> None:

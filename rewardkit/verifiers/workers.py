@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from rewardkit.core.errors import ScoringError, first_line
@@ -149,8 +149,7 @@ def serve(target: str, warm_up: Sequence[Any], lifeline: int) -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (WORKER_MEMORY, WORKER_MEMORY))
     responses = sys.stdout
     sys.stdout = sys.stderr
-    module, name = target.split(":")
-    function = getattr(import_module(module), name)
+    function = resolve_name(target)
     function(*warm_up)
     print("ready", file=responses, flush=True)
     for line in sys.stdin:

@@ -50,7 +50,7 @@ class JudgeClient:
         self._lock = threading.Lock()
         self._one_caller = threading.Lock()
         self._not_kept = 0  # calls whose answers the cache does not hold
-        self._reported_model: str | None = None  # the latest that the server has named
+        self.reported_model: str | None = None  # the latest that the server has named
         self._assumed_model: str | None = None  # the cache's newest, for as long as the server names none
         self._has_checked = False
         self._replaced_models: set[str] = set()
@@ -72,10 +72,6 @@ class JudgeClient:
                 for n, second in zip(follow_ups, self._answers(list(follow_ups.values())), strict=True):
                     answers[n] = answers[n].followed_by(second)
         return answers
-
-    @property
-    def reported_model(self) -> str | None:
-        return self._reported_model
 
     def count(self, **amounts: int) -> None:
         with self._lock:
@@ -116,11 +112,11 @@ class JudgeClient:
             self._assumed_model = recorded[-1]
         if recorded and not self._has_checked:
             self._check_model(recorded)
-        model = self._reported_model or self._assumed_model
+        model = self.reported_model or self._assumed_model
         newest = dict(stored)
         own = {key: entry for key, entry in stored if model and entry.get("model") == model}
         unnamed = {key: entry for key, entry in newest.items() if key not in own and not entry.get("model")}
-        if self._reported_model:
+        if self.reported_model:
             for key, entry in unnamed.items():
                 cache.put(key, entry | {"model": model})  # so that the next replacement is noticed
         others = {newest[key]["model"] for key in newest.keys() - own.keys() - unnamed.keys()}
@@ -138,7 +134,7 @@ class JudgeClient:
             # where answers carried the very name that is asked for, or that of the server's only model.
             name = listed[0] if len(listed) == 1 else self.identity.get("model")
             if name in listed and name == recorded[-1]:
-                self._reported_model = name
+                self.reported_model = name
             else:
                 [(_, completion)] = self._complete([_PROBE])
                 if completion.failure and not completion.model:
@@ -184,7 +180,7 @@ class JudgeClient:
         for n, [completion] in self.generator.stream(within_budget(), self.sampling, self.at_once):
             if completion.usage:
                 self.count(prompt_tokens=completion.usage[0], completion_tokens=completion.usage[1])
-            self._reported_model = completion.model or self._reported_model
+            self.reported_model = completion.model or self.reported_model
             self._has_checked |= bool(completion.model or not completion.failure)
             yield n, completion
         if is_spent:

@@ -12,7 +12,7 @@ from rewardkit.core.loading.unloaded import LeftOut, left_out
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.storage import output_lock
 from rewardkit.engine.distributed.launch import process_count
-from rewardkit.judges.calls.stand_ins import Questions, StandIns, judges_in
+from rewardkit.judges.stand_ins import Questions, StandIns, judges_in
 from rewardkit.preference.rows import Row
 from rewardkit.reports import call_summaries
 

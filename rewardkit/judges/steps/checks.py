@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.types import Message, as_messages
 from rewardkit.judges import prompts
 from rewardkit.judges.calls.questions import FollowUp, Question
 from rewardkit.judges.forms import YES_OR_NO
-from rewardkit.judges.verdicts import Reading, Unreadable
-from rewardkit.verifiers.answers import judges_answer
+from rewardkit.judges.verdicts import Reading, Unreadable, judges_answer
 
 _SHOWN = (*prompts.PROBLEM, "<solution>\n{steps}\n</solution>")
 _CHECK = "<check>\n{check}\n</check>"
@@ -122,12 +120,6 @@ class Case:
         ]
         passages = [_HEADING.split(it.lstrip(".*`"), 1)[-1].strip(" \n*`") for it in passages]
         return passages if in_order and end_lines and all(re.search(r"\w", it) for it in passages) else []
-
-
-def read_review(text: str) -> Reading:
-    if not split_reasoning(text).answer.strip():
-        raise Unreadable("the judge gave no review of its check")
-    return Reading(0, 0)
 
 
 def _marks(seal: str) -> re.Pattern[str]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any, Literal, Self
 
@@ -21,6 +22,7 @@ from rewardkit.judges.spec import AskingSpec
 from rewardkit.judges.steps import checks as step_checks
 from rewardkit.judges.steps.checks import Case, Verification
 from rewardkit.judges.steps.values import Aggregate, format_fault, step_value
+from rewardkit.judges.verdicts import read_prose
 from rewardkit.verifiers.answers import NO_REFERENCE, reference_of
 
 #: From the share of verifications that find a step right to the step's score.
@@ -63,7 +65,7 @@ class Findings:
     """Of one response. With too few verifications to vote, it has none, and a `failure`."""
 
     verifications: Sequence[Verification] = ()
-    faults: Sequence[str] = field(default_factory=list)  # why each of the others could not be read
+    faults: Sequence[str] = ()  # why each of the others could not be read
     failure: str | None = None
     text: str | None = None
     response_fault: bool = False
@@ -87,7 +89,8 @@ class StepJudge(Reward):
         self.client = client
 
     def describe(self) -> dict[str, Any]:
-        return {**self.spec.shown("samples", "vote", "aggregate"), "name": self.name, "usage": dict(self.client.usage)}
+        settings = self.spec.shown(samples=self.spec.samples, vote=self.spec.vote, aggregate=self.spec.aggregate)
+        return {**settings, "name": self.name, "usage": dict(self.client.usage)}
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         faults = [format_fault(it.response_text) if self.spec.format_gate else None for it in samples]
@@ -131,9 +134,8 @@ class StepJudge(Reward):
         def criticise(n: int) -> Question:
             case, sample = chains[n]
             messages = case.messages(step_checks.CRITICISE, check=checks[n])
-            return Question(
-                messages, step_checks.read_review, sample, later_turns=1, template_kwargs=case.template_kwargs
-            )
+            read = partial(read_prose, if_empty="the judge gave no review of its check")
+            return Question(messages, read, sample, later_turns=1, template_kwargs=case.template_kwargs)
 
         def merge(n: int) -> Question:
             (case, sample) = chains[n]

@@ -55,13 +55,8 @@ def _split(text: str) -> tuple[str, list[tuple[str, str]]]:
     for line in text.split("\n"):
         fence = _FENCE.fullmatch(line) if len(line) < 500 else None
         # A fence that is indented further belongs to a docstring.
-        if (
-            opened
-            and fence
-            and fence[3].startswith(opened)
-            and not fence[4]
-            and (fence[2] or len(fence[1]) < indent + 4)
-        ):
+        can_close = fence and not fence[4] and (fence[2] or len(fence[1]) < indent + 4)
+        if opened and fence and can_close and fence[3].startswith(opened):
             blocks[-1][1].append((fence[1] + fence[2]).removeprefix(" " * indent))
             opened = None
         elif opened:

@@ -14,8 +14,7 @@ from typing import Any
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Sample
 from rewardkit.preference.readers.cells import decoded
-from rewardkit.verifiers.answers import is_missing
-from rewardkit.verifiers.rows import first_column
+from rewardkit.verifiers.answers import first_column, is_missing
 
 _COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output")
 _CASE_KEYS = (("input", "output"), ("stdin", "stdout"), ("input", "expected_output"))
@@ -68,11 +67,8 @@ def find_tests(sample: Sample) -> UnitTests | Cases | Calls:
     given = _json(decoded(sample.reference))
     in_column = _json(first_column(sample, *_COLUMNS)) or _livecodebench_cases(sample)
     # Beside a column of tests, a reference with no check in it is the data set's own solution.
-    if (
-        is_missing(given)
-        or not given
-        or (in_column and isinstance(given, str) and not re.search(r"assert|raises", given))
-    ):
+    is_solution = in_column and isinstance(given, str) and not re.search(r"assert|raises", given)
+    if is_missing(given) or not given or is_solution:
         given = in_column
     if not given:
         raise InputError(f"the row has no tests. {_HOW}")

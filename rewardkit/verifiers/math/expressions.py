@@ -22,9 +22,7 @@ class Undecided(BaseException):
 
 def same_expression(first: Any, second: Any, *_precision: int) -> bool:
     """In place of math-verify's test, whose absolute tolerances make all small numbers equal."""
-    if isinstance(first, sympy.MatrixBase | sympy.MatrixExpr) or isinstance(
-        second, sympy.MatrixBase | sympy.MatrixExpr
-    ):
+    if any(isinstance(side, sympy.MatrixBase | sympy.MatrixExpr) for side in (first, second)):
         first = first.doit()
         second = second.doit()
         both = isinstance(first, sympy.MatrixBase) and isinstance(second, sympy.MatrixBase)

@@ -21,11 +21,8 @@ def grade(
     answers = final_answers(response)
     is_copy = bool(answers.given) and all(read(answer).letters == gold.letters for answer in answers.given)
     if _is_blank(gold) or (_is_unreadable(gold) and not is_copy):
-        return (
-            None,
-            f"the reference {reference[-60:]!r} cannot be read. Give a number, LaTeX or a boxed solution",
-            False,
-        )
+        reason = f"the reference {reference[-60:]!r} cannot be read. Give a number, LaTeX or a boxed solution"
+        return None, reason, False
     if not answers.given:
         return 0, "the response gives no answer", False
     if not finished and not answers.is_marked:

@@ -130,11 +130,8 @@ def read(written: str) -> Reading:
         value = _parsed(", ".join(_PLUS_MINUS.sub(sign, text) for sign in "+-"))
     if value is None and "=" in text and not re.search(r"[,;?]|\\(?:boxed|square|Box)|\bor\b|[<>!]=", text):
         value = _parsed(text.rpartition("=")[2])  # working that the parser does not know, such as P(X = 2)
-    if (
-        value is not None
-        and not value.free_symbols
-        and not re.search(r"[\d\\=<>]|\b(?:[b-z]|if|when|provided)\b", qualifier)
-    ):
+    is_constant = value is not None and not value.free_symbols
+    if is_constant and not re.search(r"[\d\\=<>]|\b(?:[b-z]|if|when|provided)\b", qualifier):
         qualifier = ""  # "18 for adults"
     conditions = conditions_of(qualifier, lambda clause: read(clause).region)
     return Reading(written, text, "".join(unit.split()).removesuffix("s"), value, _region(text), conditions)

@@ -20,7 +20,8 @@ def region_of(alternatives: list[Any], commas_mean_and: bool) -> Region | None:
     """`alternatives` are what "or" separates, parsed. None unless each bounds one variable that stands alone."""
     groups = [relations(alternative) for alternative in alternatives]
     every = [relation for group in groups for relation in group]
-    if not all(isinstance(relation, Relational) for relation in every) or all(map(_is_equation, every)):
+    are_equations = all(isinstance(relation, sympy.Eq) for relation in every)
+    if are_equations or not all(isinstance(relation, Relational) for relation in every):
         return None
     variables = set.intersection(*map(_solved_for, every))
     if len(variables) != 1:
@@ -52,10 +53,6 @@ def pieces_of(values: Any) -> list[Any]:
     if isinstance(values, sympy.Union | sympy.FiniteSet):
         return [piece for member in values.args for piece in pieces_of(member)]
     return [values]
-
-
-def _is_equation(relation: Any) -> bool:
-    return isinstance(relation, sympy.Eq)
 
 
 def _solved_for(relation: Any) -> set[sympy.Symbol]:

@@ -10,8 +10,8 @@ from pydantic import Field
 from rewardkit.core.errors import InputError
 from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.types import Sample, Score
+from rewardkit.verifiers.answers import required_reference
 from rewardkit.verifiers.base import Verifier
-from rewardkit.verifiers.rows import required_reference
 from rewardkit.verifiers.workers import CallFailed, Workers
 
 # The first parse and the first simplification load much of SymPy, which must not count against a response's time.
@@ -24,20 +24,18 @@ class Math(Verifier):
 
     def check(self, sample: Sample) -> Score:
         gold = split_reasoning(_as_text(required_reference(sample))).answer
+        arguments = (gold, sample.answer, sample.prompt_text, sample.finished)
         try:
-            value, reason, response_fault = self._grade(gold, sample.answer, sample.prompt_text, sample.finished)
+            value, reason, response_fault = _WORKERS.call(*arguments, timeout=self.timeout)
         except CallFailed as failure:
             self._check_reference(gold)
             return Score(None, f"the check {failure}", response_fault=True)
         return Score(value, reason, response_fault=response_fault)
 
-    def _grade(self, *arguments: str | bool) -> Any:
-        return _WORKERS.call(*arguments, timeout=self.timeout)
-
     def _check_reference(self, gold: str) -> None:
         """A failure is the row's if it recurs with the simplest of answers and no question."""
         try:
-            self._grade(gold, "1")
+            _WORKERS.call(gold, "1", timeout=self.timeout)
         except CallFailed as failure:
             raise InputError(f"the check of the reference {gold[-60:]!r} {failure}. Write it more simply.") from None
 

@@ -7,9 +7,8 @@ import re
 import textwrap
 from typing import NamedTuple
 
-from .definitions import Definition, definitions, global_names, is_stub, needed, statements
+from .definitions import FUNCTIONS_AND_CLASSES, Definition, definitions, global_names, is_stub, needed, statements
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _WRITES = r"\bprint\b|\bstdout\b|\.write\b"
 _READS = r"\binput\b|\bstdin\b|\bopen\(0|\bfileinput\b|\bos\.read\b"
 
@@ -54,7 +53,7 @@ def script(blocks: list[str]) -> str:
     def rank(place: int) -> tuple[bool, ...]:
         nodes = statements(blocks[place])
         code = "\n".join(map(ast.unparse, nodes))
-        runs = any(not isinstance(node, (*_DEFINITIONS, ast.Import, ast.ImportFrom)) for node in nodes)
+        runs = any(not isinstance(node, FUNCTIONS_AND_CLASSES | ast.Import | ast.ImportFrom) for node in nodes)
         is_whole = bool(nodes) and ("import *" in code or global_names(code)[0] <= {*vars(builtins), "__file__"})
         return runs, bool(re.search(_WRITES, code)), bool(re.search(_READS, code)), is_whole
 
@@ -94,7 +93,7 @@ def _continued(openings: list[str], code: str) -> str:
 
 
 def _defined(source: str) -> bool:
-    return any(isinstance(node, _DEFINITIONS) for node in statements(source))
+    return any(isinstance(node, FUNCTIONS_AND_CLASSES) for node in statements(source))
 
 
 def _implemented(source: str) -> set[str]:
@@ -102,12 +101,10 @@ def _implemented(source: str) -> set[str]:
     names = set()
     for definition in definitions([source]):
         node = definition.node
-        methods = (
-            [member for member in node.body if isinstance(member, _DEFINITIONS)]
-            if isinstance(node, ast.ClassDef)
-            else [node]
-        )
-        is_callable = isinstance(getattr(node, "value", node), (*_DEFINITIONS, ast.Lambda))
+        methods = [node]
+        if isinstance(node, ast.ClassDef):
+            methods = [member for member in node.body if isinstance(member, FUNCTIONS_AND_CLASSES)]
+        is_callable = isinstance(getattr(node, "value", node), FUNCTIONS_AND_CLASSES | ast.Lambda)
         if is_callable and not (methods and all(map(is_stub, methods))):
             names |= definition.names
     return names
@@ -115,7 +112,7 @@ def _implemented(source: str) -> set[str]:
 
 def _is_finished(source: str) -> bool:
     last = next(reversed(statements(source)), None)
-    if isinstance(last, _DEFINITIONS):
+    if isinstance(last, FUNCTIONS_AND_CLASSES):
         return any(isinstance(node, ast.Return | ast.Yield) for node in ast.walk(last))
     return last is not None
 

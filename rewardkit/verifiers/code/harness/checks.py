@@ -7,10 +7,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from .conventions import SOLUTION
+from .definitions import FUNCTIONS, FUNCTIONS_AND_CLASSES, names_in
 from .report import Report
-
-_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
-_DEFINITIONS = _FUNCTIONS | ast.ClassDef
 
 
 class Tests:
@@ -23,13 +21,15 @@ class Tests:
         if any(map(_hides_failure, ast.walk(tree))):
             raise ValueError("an `except` catches their own failed asserts. Remove it, or raise again inside it")
         check = _called_check(tree, entry_point)
-        functions = [it for it in tree.body if isinstance(it, _FUNCTIONS)]
+        functions = [it for it in tree.body if isinstance(it, FUNCTIONS)]
         #: With the call of `check`, and before any rewriting.
         self.source = ast.unparse(tree)
         self.imports = [it for it in tree.body if _imports_library(it)]
 
         helpers = {it.name for it in functions if it.args.args} & _called(tree)
-        suite = [it for it in tree.body if isinstance(it, _DEFINITIONS) and _is_test(it) and it.name not in helpers]
+        suite = [
+            it for it in tree.body if isinstance(it, FUNCTIONS_AND_CLASSES) and _is_test(it) and it.name not in helpers
+        ]
         self.suite = [it.name for it in suite]
         self.needs_pytest = (
             any(map(_needs_pytest, suite))
@@ -41,9 +41,8 @@ class Tests:
         checkers = {it.name for it in functions if it is not check and _holds_check(it)}
         for body in [tree.body, check.body] if check else [tree.body]:
             for place, statement in enumerate(body):
-                if not isinstance(statement, _DEFINITIONS) and (
-                    _holds_check(statement) or _called(statement) & checkers
-                ):
+                is_definition = isinstance(statement, FUNCTIONS_AND_CLASSES)
+                if not is_definition and (_holds_check(statement) or _called(statement) & checkers):
                     body[place] = self._reporting(statement)
         self.code = compile(ast.fix_missing_locations(_Counting().visit(tree)), "<tests>", "exec")
         self.checks_run = 0
@@ -86,7 +85,7 @@ class _Counting(ast.NodeTransformer):
 def _called_check(tree: ast.Module, entry_point: str | None) -> ast.FunctionDef | None:
     """HumanEval's `check`, with a call added if the text has none. One that is called all over is only a helper."""
     check = next((it for it in tree.body if isinstance(it, ast.FunctionDef) and it.name == "check"), None)
-    users = [it for it in tree.body if "check" in _names(it)]
+    users = [it for it in tree.body if "check" in names_in(it)]
     if not check or users:
         return check if users == tree.body[-1:] else None
     if check.args.args and not entry_point:
@@ -116,10 +115,6 @@ def _call(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
 
 
-def _names(node: ast.AST) -> set[str]:
-    return {it.id for it in ast.walk(node) if isinstance(it, ast.Name)}
-
-
 def _is_check(node: ast.AST) -> bool:
     if isinstance(node, ast.If | ast.Try):  # "if wrong: raise", or "try: ... else: assert False"
         failing = (ast.Raise, ast.Assert) if isinstance(node, ast.Try) else ast.Raise
@@ -141,7 +136,7 @@ def _hides_failure(node: ast.AST) -> bool:
     if not isinstance(node, ast.Try) or not any(map(_holds_check, node.body)):
         return False
     return any(
-        (handler.type is None or _names(handler.type) & {"AssertionError", "Exception", "BaseException"})
+        (handler.type is None or names_in(handler.type) & {"AssertionError", "Exception", "BaseException"})
         and not any(isinstance(it, ast.Raise) or _is_check(it) for it in ast.walk(handler))
         and not any(name.endswith(("exit", "fail")) for name in _called(handler))
         for handler in node.handlers
@@ -165,8 +160,8 @@ def _imports_library(node: ast.stmt) -> bool:
 def _is_test(node: ast.stmt) -> bool:
     if isinstance(node, ast.ClassDef):
         return bool(node.bases and node.name.startswith("Test")) or any(map(_is_test, node.body))
-    return isinstance(node, _FUNCTIONS) and node.name.startswith("test")
+    return isinstance(node, FUNCTIONS) and node.name.startswith("test")
 
 
 def _needs_pytest(node: ast.stmt) -> bool:
-    return not node.bases if isinstance(node, ast.ClassDef) else isinstance(node, _FUNCTIONS) and bool(node.args.args)
+    return not node.bases if isinstance(node, ast.ClassDef) else isinstance(node, FUNCTIONS) and bool(node.args.args)

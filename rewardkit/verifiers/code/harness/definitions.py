@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
+FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
+FUNCTIONS_AND_CLASSES = FUNCTIONS | ast.ClassDef
 _START = re.compile(r"(?:async def|def|class) \w+ ?[(:]|@\w|import \w|from [\w.]+ import |\w+(?:: [^=\n]+)? ?= ?\S")
 #: How many unindented lines one definition may span, as inside a docstring.
 _MOST_PIECES = 60
@@ -26,7 +27,7 @@ class Definition(NamedTuple):
         """An import of everything gives `*`."""
         if isinstance(self.node, ast.Import | ast.ImportFrom):
             return {alias.asname or alias.name.partition(".")[0] for alias in self.node.names}
-        if isinstance(self.node, _FUNCTIONS | ast.ClassDef):
+        if isinstance(self.node, FUNCTIONS_AND_CLASSES):
             return {self.node.name}
         stored = (node for node in ast.walk(self.node) if isinstance(node, ast.Name))
         return {node.id for node in stored if isinstance(node.ctx, ast.Store)} - vars(builtins).keys()
@@ -47,18 +48,21 @@ def statements(source: str) -> list[ast.stmt]:
 
 
 def definitions(texts: Iterable[str]) -> list[Definition]:
-    kinds = _FUNCTIONS | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign
     found = []
     for text in texts:
         for source in [text] if statements(text) else _amid_prose(text):
             lines = source.split("\n")
             for node in statements(source):
-                if isinstance(node, _FUNCTIONS | ast.ClassDef):
+                if isinstance(node, FUNCTIONS_AND_CLASSES):
                     first = min(part.lineno for part in (node, *node.decorator_list))
                     found.append(Definition("\n".join(lines[first - 1 : node.end_lineno]), node))
-                elif isinstance(node, kinds):
+                elif isinstance(node, ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign):
                     found.append(Definition(ast.unparse(node), node))
     return found
+
+
+def names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def global_names(source: str) -> tuple[set[str], set[str]]:
@@ -121,7 +125,7 @@ def is_stub(node: ast.stmt) -> bool:
     if isinstance(node, ast.ClassDef):
         is_abstract = any(re.search("ABC|Protocol", ast.unparse(base)) for base in (*node.bases, *node.keywords))
         return not is_abstract and any(map(is_stub, node.body))
-    return isinstance(node, _FUNCTIONS) and all(
+    return isinstance(node, FUNCTIONS) and all(
         isinstance(statement, ast.Pass | ast.Import | ast.ImportFrom)
         or (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant))
         or (isinstance(statement, ast.Raise) and "NotImplemented" in ast.unparse(statement))

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from .conventions import SOLUTION
-from .definitions import Definition, definitions, global_names, is_stub, needed, supply
+from .definitions import Definition, definitions, global_names, is_stub, names_in, needed, supply
 
 _ALIASES = {"np": "numpy", "pd": "pandas", "mock": "unittest.mock"}
 # Some tests count on the program's imports. These are taken from the library itself.
@@ -67,22 +67,19 @@ def patched_names(source: str) -> list[str]:
 
 
 def _from_solution(tree: ast.Module) -> set[str]:
-    names = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module == SOLUTION:
-            names |= {alias.name for alias in node.names} - {"*"}
-        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == SOLUTION:
-            names.add(node.attr)
-    return names
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module == SOLUTION]
+    return {alias.name for node in imports for alias in node.names if alias.name != "*"} | _attributes(SOLUTION, tree)
+
+
+def _attributes(name: str, tree: ast.Module) -> set[str]:
+    """Every `x` in `name.x`."""
+    accesses = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return {node.attr for node in accesses if isinstance(node.value, ast.Name) and node.value.id == name}
 
 
 def _module(name: str, tree: ast.Module) -> Any:
     """The module that a name means, as in `math.pi`, if any."""
-    attributes = [
-        node.attr
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == name
-    ]
+    attributes = _attributes(name, tree)
     if attributes and name != SOLUTION:
         with suppress(ImportError):
             module = import_module(_ALIASES.get(name, name))
@@ -103,7 +100,7 @@ def _tools(names: set[str], given: list[Definition]) -> dict[str, Any]:
 def _used_alone(tree: ast.Module, others: set[str]) -> set[str]:
     """The names in statements that use none of `others`."""
     simple = (node for node in ast.walk(tree) if isinstance(node, ast.Assert | ast.Expr | ast.Assign))
-    groups = ({node.id for node in ast.walk(statement) if isinstance(node, ast.Name)} for statement in simple)
+    groups = map(names_in, simple)
     return set().union(*(names for names in groups if names.isdisjoint(others)))
 
 
@@ -113,7 +110,7 @@ def _builtins_under_test(tree: ast.Module, free: set[str]) -> set[str]:
     calls = [list(_calls(statement, candidates)) for statement in tree.body]
     functions = [[call for call in group if not isinstance(vars(builtins)[_name(call)], type)] for group in calls]
     firsts = [group[0] for group in (functions if any(functions) else calls) if group]
-    literal = [call for call in firsts if {node.id for node in ast.walk(call) if isinstance(node, ast.Name)} <= free]
+    literal = [call for call in firsts if names_in(call) <= free]
     return set(map(_name, literal or firsts[:1]))
 
 

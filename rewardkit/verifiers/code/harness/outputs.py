@@ -18,10 +18,10 @@ def same_text(output: str, expected: str, tolerance: float | None, ignores_spaci
         return [re.split(r"(\s+)", line.rstrip()) for line in text.rstrip().split("\n")]
 
     def same_word(word: str, wanted: str) -> bool:
-        if word == wanted or not all(
-            len(text) < _LONGEST_NUMBER and _NUMBER.fullmatch(text) for text in (word, wanted)
-        ):
-            return word == wanted
+        if word == wanted:
+            return True
+        if not all(len(text) < _LONGEST_NUMBER and _NUMBER.fullmatch(text) for text in (word, wanted)):
+            return False
         is_whole = bool(_INTEGER.fullmatch(wanted))
         if is_whole and (_INTEGER.fullmatch(word) or re.match("0[0-9]", wanted)):  # 007 is not 7
             return False

@@ -32,9 +32,9 @@ class Mirror(type):
     _passes_for: type | None
 
     def __new__(metaclass, name: str, bases: tuple, members: dict[str, Any]) -> Any:
-        return (
-            super().__new__(metaclass, name, bases, members) if "_tester" in members else _extend(name, bases, members)
-        )
+        if "_tester" in members:
+            return super().__new__(metaclass, name, bases, members)
+        return _extend(name, bases, members)
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         instance = cls._tester.request("call", cls, args, tuple(kwargs.items()))

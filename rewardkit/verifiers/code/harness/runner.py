@@ -89,12 +89,8 @@ class Runner(Channel):
         if isinstance(value, type):
             return _class_description(value)
         numbers = sys.modules.get("numbers")
-        if (
-            numbers
-            and isinstance(value, numbers.Real)
-            and type(value).__module__ != SOLUTION
-            and not member_name(value)
-        ):
+        is_real = numbers and isinstance(value, numbers.Real)
+        if is_real and type(value).__module__ != SOLUTION and not member_name(value):
             return "number", _plain_number(value)
         return "instance", type(value), base_value(value), member_name(value)
 
@@ -132,11 +128,9 @@ def _plain_number(number: Any) -> Any:
 
     if isinstance(number, numbers.Integral):
         return int(number)
-    return (
-        Fraction(int(number.numerator), int(number.denominator))
-        if isinstance(number, numbers.Rational)
-        else float(number)
-    )
+    if isinstance(number, numbers.Rational):
+        return Fraction(int(number.numerator), int(number.denominator))
+    return float(number)
 
 
 def _subclass(name: str, bases: tuple, members: tuple) -> tuple:

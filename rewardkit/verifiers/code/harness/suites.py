@@ -4,6 +4,7 @@ A test that is marked to be skipped is left out. One that skips while it runs fa
 """
 
 import inspect
+import os
 import sys
 import unittest
 from typing import Any
@@ -19,9 +20,8 @@ def run_with_unittest(namespace: dict[str, Any], names: list[str], report: Repor
             cases.append(_as_case(found))
             continue
         # A class with bases may still be in pytest's style.
-        kind: Any = (
-            found if issubclass(found, unittest.TestCase) else type(found.__name__, (found, unittest.TestCase), {})
-        )
+        is_case = issubclass(found, unittest.TestCase)
+        kind: Any = found if is_case else type(found.__name__, (found, unittest.TestCase), {})
         for name in unittest.defaultTestLoader.getTestCaseNames(kind):
             if not any(getattr(it, "__unittest_skip__", False) for it in (kind, getattr(kind, name))):
                 cases.append(kind(name))
@@ -65,8 +65,6 @@ def _last_line(traceback: str) -> str:
 
 
 def run_with_pytest(namespace: dict[str, Any], names: list[str], report: Report, earlier: int) -> None:
-    import os
-
     import pytest
 
     class Plugin:
