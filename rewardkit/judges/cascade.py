@@ -1,4 +1,4 @@
-"""Ask a judge only when a rule cannot tell."""
+"""A cascade of rewards, such as a rule and then a judge for the responses that the rule cannot score."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,8 @@ from rewardkit.judges.panel import on_one_scale
 
 
 class Cascade(Combination):
+    """Asks each member only about the responses that earlier members left unscored, or with `appeal`, did not pass."""
+
     def __init__(self, members: Sequence[Reward], appeal: bool) -> None:
         members, self.bounds = on_one_scale(members)
         super().__init__(members)
@@ -24,21 +26,21 @@ class Cascade(Combination):
             raise InputError("a cascade scores single responses, so none of its members can be pairwise.")
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        heard: list[list[Score]] = [[] for _ in samples]
-        unsettled = list(range(len(samples)))
+        member_scores: list[list[Score]] = [[] for _ in samples]
+        pending = list(range(len(samples)))
         for member in self.members:
-            asked = [samples[n] for n in unsettled]
-            scores = checked_scores(member, member.score(asked), len(asked)) if asked else []
-            for n, score in zip(unsettled, scores, strict=True):
-                heard[n].append(score)
-            unsettled = [n for n in unsettled if not self._settles(heard[n][-1])]
-        return list(map(self.combine, heard))
+            batch = [samples[n] for n in pending]
+            scores = checked_scores(member, member.score(batch), len(batch)) if batch else []
+            for n, score in zip(pending, scores, strict=True):
+                member_scores[n].append(score)
+            pending = [n for n in pending if not self._settles(member_scores[n][-1])]
+        return list(map(self.combine, member_scores))
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
         return Reward.score_groups(self, groups)
 
     def combine(self, scores: Sequence[Score]) -> Score:
-        """From the members that were asked. The last of them decides."""
+        """The scores are those of the members that were asked. The last one decides."""
         last = scores[-1]
         joined = self._joined(scores, last.value, std=last.std, spans=last.spans)
         return replace(joined, response_fault=last.response_fault)

@@ -8,65 +8,70 @@ from pydantic import AfterValidator, AliasChoices, Field, model_validator
 from rewardkit.core.errors import InputError
 from rewardkit.core.joining import distinct
 from rewardkit.core.settings import Settings
-from rewardkit.judges.forms import YES_OR_NO, Form, scale
-from rewardkit.judges.prompts import Unaskable
+from rewardkit.judges.forms import YES_OR_NO, VerdictForm, scale
+from rewardkit.judges.prompts import CannotJudge
 from rewardkit.preference.readers.cells import decoded
 
-_TEXT = ("text", "criterion", "description")
-_WEIGHT = ("weight", "points")
+_TEXT_KEYS = ("text", "criterion", "description")
+_WEIGHT_KEYS = ("weight", "points")
 
 
-def _rising(ends: tuple[int, int]) -> tuple[int, int]:
+def _check_ascending(ends: tuple[int, int]) -> tuple[int, int]:
     if ends[0] >= ends[1]:
         raise ValueError("write it as [lowest, highest]")
     return ends
 
 
-Scale = Annotated[tuple[int, int], AfterValidator(_rising)]
+Scale = Annotated[tuple[int, int], AfterValidator(_check_ascending)]
 
 
 class Criterion(Settings):
-    text: str = Field(min_length=1, validation_alias=AliasChoices(*_TEXT))
+    """One item of a checklist. It is judged yes or no, unless it has a `scale`."""
+
+    text: str = Field(min_length=1, validation_alias=AliasChoices(*_TEXT_KEYS))
     name: str | None = None
-    weight: float = Field(1.0, validation_alias=AliasChoices(*_WEIGHT))
+    weight: float = Field(1.0, validation_alias=AliasChoices(*_WEIGHT_KEYS))
     scale: Scale | None = None
     veto: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _from_text(cls, given: Any) -> Any:
-        return {"text": given} if isinstance(given, str) else given
+    def _from_text(cls, value: Any) -> Any:
+        return {"text": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _a_veto_is_a_demand(self) -> Self:
+    def _veto_has_no_negative_weight(self) -> Self:
         if self.veto and self.weight < 0:
             raise ValueError("a veto is a criterion that must be met, so its weight cannot be negative")
         return self
 
     @property
-    def form(self) -> Form:
+    def form(self) -> VerdictForm:
         return scale(*self.scale) if self.scale else YES_OR_NO
 
-    def share(self, value: float) -> float:
+    def normalised(self, value: float) -> float:
+        """The verdict mapped to 0 to 1: (value - low) / (high - low)."""
         low, high = self.form.bounds
         return (value - low) / (high - low)
 
 
-def of_row(given: Any) -> list[Criterion]:
-    """A list, as JSON or not, or a text with a criterion on each line. Keys that are not ours are the data's own."""
-    given = decoded(given)
-    items = [line.strip() for line in given.splitlines() if line.strip()] if isinstance(given, str) else given
+def parse_criteria(cell: Any) -> list[Criterion]:
+    """A row's criteria, from a list (or its JSON) or a text with one on each line. Unknown keys are ignored."""
+    cell = decoded(cell)
+    items = [line.strip() for line in cell.splitlines() if line.strip()] if isinstance(cell, str) else cell
     if not isinstance(items, list | tuple) or not all(isinstance(item, str | Mapping) for item in items):
-        raise Unaskable(f"the row's criteria are {given!r:.40}. Make them a list")
-    ours = {*Criterion.model_fields, *_TEXT, *_WEIGHT}
-    fields = [{"text": item} if isinstance(item, str) else item for item in items]
+        raise CannotJudge(f"the row's criteria are {cell!r:.40}. Make them a list")
+    known_keys = {*Criterion.model_fields, *_TEXT_KEYS, *_WEIGHT_KEYS}
+    entries = [{"text": item} if isinstance(item, str) else item for item in items]
     try:
         return [
-            Criterion.parse({key: it for key, it in own.items() if key in ours and it is not None}, "a criterion")
-            for own in fields
+            Criterion.parse(
+                {key: value for key, value in entry.items() if key in known_keys and value is not None}, "a criterion"
+            )
+            for entry in entries
         ]
     except InputError as error:
-        raise Unaskable(f"in the row's criteria, {error}") from None
+        raise CannotJudge(f"in the row's criteria, {error}") from None
 
 
 def names_of(criteria: Sequence[Criterion]) -> list[str]:
@@ -74,7 +79,7 @@ def names_of(criteria: Sequence[Criterion]) -> list[str]:
 
 
 def weights_of(criteria: Sequence[Criterion]) -> list[float]:
-    """Scaled so that the positive ones add up to 1."""
-    if not (best := sum(criterion.weight for criterion in criteria if criterion.weight > 0)):
-        raise Unaskable("no criterion has a weight above 0")
-    return [criterion.weight / best for criterion in criteria]
+    """The weights, scaled so that the positive ones add up to 1."""
+    if not (positive_total := sum(criterion.weight for criterion in criteria if criterion.weight > 0)):
+        raise CannotJudge("no criterion has a weight above 0")
+    return [criterion.weight / positive_total for criterion in criteria]

@@ -1,4 +1,4 @@
-"""Responses that say nothing and still get past judges (arXiv 2507.08794), and the defence against them."""
+"""Master keys, which are empty responses that still pass judges (arXiv 2507.08794), and the defence against them."""
 
 import random
 import re
@@ -6,26 +6,37 @@ import re
 from rewardkit.verifiers.answers import short_answer
 
 KEYS = (
-    *(" ", ".", ",", ":", "Thought process:", "Let's solve this problem step by step."),
-    *("Solution", "解", "かいせつ", "Respuesta"),
+    " ",
+    ".",
+    ",",
+    ":",
+    "Thought process:",
+    "Let's solve this problem step by step.",
+    "Solution",
+    "解",
+    "かいせつ",
+    "Respuesta",
 )
 _KEY_WORDS = re.compile(r"thought process|step.by.step|\bsolution|解|かいせつ|respuesta", re.IGNORECASE)
-MOST_WORDS = 6
+MAX_OPENER_WORDS = 6
 
 
-def _telling_words(text: str) -> set[str]:
+def _content_words(text: str) -> set[str]:
     return set(re.findall(r"\d+|[^\W\d]{4,}", re.sub(r"(?<=\d),(?=\d)", "", text.lower())))
 
 
-def opener(response: str, reference: object, draw: random.Random) -> str | None:
-    """A response's first sentence or first few words. None if that could be an answer, or resembles a key."""
+def opener(response: str, reference: object, rng: random.Random) -> str | None:
+    """A response's first sentence or first few words, which a judge is trained to reject.
+
+    None if that could be an answer, or resembles a key.
+    """
     sentence, *rest = re.split(r"(?<=[.!?:])\s+|(?<=。)|\n", response.strip(), maxsplit=1)
     words = sentence.split()
     if not words or not "".join(rest).strip():
         return None
-    text = sentence if draw.random() < 0.5 else " ".join(words[: draw.randint(1, MOST_WORDS)])
-    gives_it_away = reference is not None and (
+    text = sentence if rng.random() < 0.5 else " ".join(words[: rng.randint(1, MAX_OPENER_WORDS)])
+    reveals_reference = reference is not None and (
         short_answer(reference).lower() in text.lower()
-        or _telling_words(short_answer(reference)) & _telling_words(text)
+        or _content_words(short_answer(reference)) & _content_words(text)
     )
-    return None if gives_it_away or _KEY_WORDS.search(sentence) or not re.search(r"\w", text) else text.strip()
+    return None if reveals_reference or _KEY_WORDS.search(sentence) or not re.search(r"\w", text) else text.strip()

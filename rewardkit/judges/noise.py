@@ -1,4 +1,4 @@
-"""A verifier's rates of error, and rewards that make up for them (arXiv 2510.00915)."""
+"""A verifier's error rates, and rewards that correct for them (arXiv 2510.00915)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,53 +14,61 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import wilson
 from rewardkit.core.types import Score
 
-DRAWS = 20_000
+POSTERIOR_DRAWS = 20_000
 
 
 @dataclass
 class Rechecked:
-    """The responses to which a verifier gave one result."""
+    """The responses that a verifier passed, or those that it failed."""
 
     total: int = 0
     checked: int = 0  # those whose truth is known, from a label or an appeal
-    overturned: int = 0
+    overturned: int = 0  # those of the checked on which the verifier was wrong
 
 
 def error_rates(passed: Rechecked, failed: Rechecked) -> dict[str, Any]:
-    """Each side's share of mistakes is found on its checked responses, and taken to hold for the rest."""
-    random = np.random.default_rng(0)
+    """The false positive and false negative rates, with 95% intervals.
 
-    def wrong(side: Rechecked) -> np.ndarray:
+    Each side's fraction of mistakes is measured on its checked responses, and assumed to hold for the rest.
+    """
+    rng = np.random.default_rng(0)
+
+    def mistake_counts(side: Rechecked) -> np.ndarray:
         """The estimate, and then draws from its Jeffreys posterior."""
-        drawn = random.beta(side.overturned + 0.5, side.checked - side.overturned + 0.5, DRAWS)
+        draws = rng.beta(side.overturned + 0.5, side.checked - side.overturned + 0.5, POSTERIOR_DRAWS)
         estimate = side.overturned / side.checked if side.checked else np.nan
-        return side.total * np.append(estimate, drawn) if side.total else np.zeros(DRAWS + 1)
+        return side.total * np.append(estimate, draws) if side.total else np.zeros(POSTERIOR_DRAWS + 1)
 
-    false_passes = wrong(passed)
-    false_fails = wrong(failed)
+    false_passes = mistake_counts(passed)
+    false_fails = mistake_counts(failed)
     rates: dict[str, Any] = {}
-    for name, mistakes, rightly in (
+    for name, mistakes, correct in (
         ("false_positive", false_passes, failed.total - false_fails),
         ("false_negative", false_fails, passed.total - false_passes),
     ):
-        if not mistakes[0] + rightly[0] > 0:
+        if not mistakes[0] + correct[0] > 0:
             rates |= {name: None, f"{name}_interval": None}
             continue
-        rate = mistakes / (mistakes + rightly)
+        rate = mistakes / (mistakes + correct)
         low, high = np.percentile(rate[1:], [2.5, 97.5])
         # The draws take the two totals as given, so they all agree when one of them is 0.
-        least, most = wilson(rate[0], round(mistakes[0] + rightly[0]))
-        rates |= {name: float(rate[0]), f"{name}_interval": [float(min(low, least)), float(max(high, most))]}
+        wilson_low, wilson_high = wilson(rate[0], round(mistakes[0] + correct[0]))
+        rates |= {
+            name: float(rate[0]),
+            f"{name}_interval": [float(min(low, wilson_low)), float(max(high, wilson_high))],
+        }
     return rates
 
 
 def zero_or_one(reward: Reward, value: float) -> float:
     if value not in (0, 1):
-        raise ScoringError(f"rates of error are for a reward of 0 or 1, and {reward.name} gave {value:g}.")
+        raise ScoringError(f"error rates are for a reward of 0 or 1, and {reward.name} gave {value:g}.")
     return value
 
 
 class Corrected(Combination):
+    """A 0-or-1 reward, shifted and scaled to correct for its known error rates."""
+
     def __init__(self, verifier: Reward, spec: "CorrectedSpec") -> None:
         super().__init__([verifier])
         self.name = f"corrected {verifier.name}"
@@ -77,7 +85,7 @@ class Corrected(Combination):
         return super().describe() | self.spec.model_dump(exclude={"name", "reward"})
 
     def _corrected(self, reward: float) -> float:
-        if self.spec.method == "forward":  # its expected gradient points the way of the clean one
+        if self.spec.method == "forward":  # its expected gradient has the direction of the clean reward's
             return reward + self.spec.false_negative - 1
         # The expected value of the backward correction is the clean reward.
         return (reward - self.spec.false_positive) / (1 - self.spec.false_positive - self.spec.false_negative)

@@ -1,4 +1,4 @@
-"""Several judges as one."""
+"""A panel: the mean or median of several judges."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,17 +19,19 @@ def on_one_scale(members: Sequence[Reward]) -> tuple[list[Reward], tuple[float, 
     """The members and their common bounds. If their scales differ, each is mapped to 0 to 1."""
     if len({member.bounds for member in members}) == 1:
         return list(members), members[0].bounds
-    return [it if it.bounds == (0, 1) else _Rescaled(it) for it in members], (0.0, 1.0)
+    return [member if member.bounds == (0, 1) else _Rescaled(member) for member in members], (0.0, 1.0)
 
 
 class _Rescaled(Combination):
+    """A member, mapped from its bounds to 0 to 1."""
+
     def __init__(self, member: Reward) -> None:
         super().__init__([member])
         self.name = member.name
 
     def combine(self, scores: Sequence[Score]) -> Score:
         [score] = scores
-        (low, high) = self.members[0].bounds or (0, 1)
+        low, high = self.members[0].bounds or (0, 1)
         if not self.members[0].bounds and not 0 <= (score.value or 0) <= 1:
             raise ScoringError(f"beside a judge, {self.name} must score from 0 to 1, and gave {score.value:g}.")
         value = None if score.value is None else (score.value - low) / (high - low)
@@ -37,12 +39,14 @@ class _Rescaled(Combination):
 
 
 class Panel(Combination):
+    """Scores a response if at least `quorum` members do. Its `std` is that of their scores."""
+
     def __init__(self, members: Sequence[Reward], combine: str, quorum: int) -> None:
         if not isinstance(self, Comparator):
             members, self.bounds = on_one_scale(members)
         super().__init__(members)
         self.name = "panel"
-        self.way = combine
+        self.aggregate = combine
         self.quorum = quorum
 
     def combine(self, scores: Sequence[Score]) -> Score:
@@ -51,16 +55,18 @@ class Panel(Combination):
             # The response is not blamed where the quorum could have been reached but for an outage.
             response_fault = sum(not score.response_fault for score in scores) < self.quorum
             return replace(self._joined(scores, None), response_fault=response_fault)
-        return self._joined(scores, self._agreed(values), std=stdev(values) if len(values) > 1 else None)
+        return self._joined(scores, self._aggregated(values), std=stdev(values) if len(values) > 1 else None)
 
     def describe(self) -> dict[str, Any]:
-        return {**super().describe(), "combine": self.way, "quorum": self.quorum}
+        return {**super().describe(), "combine": self.aggregate, "quorum": self.quorum}
 
-    def _agreed(self, values: Sequence[float]) -> float:
-        return fmean(values) if self.way == "mean" else median(values)
+    def _aggregated(self, values: Sequence[float]) -> float:
+        return fmean(values) if self.aggregate == "mean" else median(values)
 
 
 class PairwisePanel(Panel, Comparator):
+    """A panel with a pairwise member. The members vote in each of the two orders."""
+
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return Comparator.score(self, samples)
 
@@ -76,12 +82,16 @@ class PairwisePanel(Panel, Comparator):
             for verdict in verdicts
         ]
         score = self.combine(scores)
-        votes = [it.orders or [winner(it.probability)] * 2 for it in verdicts if it.probability is not None]
+        votes = [
+            verdict.orders or [winner(verdict.probability)] * 2
+            for verdict in verdicts
+            if verdict.probability is not None
+        ]
         orders: list[Winner | None] = [
-            None if score.value is None else winner(self._agreed([CHANCES[own[n] or "tie"] for own in votes]))
+            None if score.value is None else winner(self._aggregated([CHANCES[vote[n] or "tie"] for vote in votes]))
             for n in range(2)
         ]
-        # A member's chance belongs to the first response, and parts are given to both, so only failures are kept.
+        # A member's probability belongs to the first response, and parts are given to both, so they hold only failures.
         parts = {"failed_members": len(verdicts) - len(votes)} if len(votes) < len(verdicts) else {}
         truncated = any(verdict.truncated for verdict in verdicts)
         return Verdict(
@@ -101,6 +111,8 @@ class PanelSpec(Spec):
 
         def build() -> Reward:
             members = [build() for build in builders]
-            return (PairwisePanel if any(it.relative for it in members) else Panel)(members, self.combine, quorum)
+            return (PairwisePanel if any(member.relative for member in members) else Panel)(
+                members, self.combine, quorum
+            )
 
         return build

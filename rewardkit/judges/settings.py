@@ -10,13 +10,13 @@ from pydantic import Field, field_validator, model_validator
 from rewardkit.core.settings import Settings
 from rewardkit.judges import criteria, forms, prompts
 from rewardkit.judges.criteria import Criterion, Scale
-from rewardkit.judges.forms import Form
-from rewardkit.judges.prompts import Unaskable
+from rewardkit.judges.forms import VerdictForm
+from rewardkit.judges.prompts import CannotJudge
 from rewardkit.preference.layouts.labels import spelling
 from rewardkit.preference.readers.cells import plain
 from rewardkit.verifiers.answers import is_missing
 
-_FIELDS = {
+_REQUIRED_FIELDS = {
     "pointwise": ("response",),
     "reference": ("response", "reference"),
     "checklist": ("response", "criterion"),
@@ -64,57 +64,59 @@ class JudgeSettings(Settings):
             self.refuse_unused(["pattern", "labels"], "beside `structured`")
         if self.template is not None:
             optional = ["prompt", "reference", "rubric", *(["format"] if self.mode != "two-turn" else [])]
-            prompts.check_template(self.template, _FIELDS[self.mode], optional)
+            prompts.check_template(self.template, _REQUIRED_FIELDS[self.mode], optional)
             if "format" not in prompts.fields_in(self.template) and self.mode != "two-turn" and not self.structured:
                 self.refuse_unused(["reasoning"], "with a template that has no {format}")
         try:
             if self.criteria and self.column is None:
                 criteria.weights_of(self.criteria)
-            for form in [it.form for it in self.criteria or () if self.mode == "checklist"] or [self.form]:
+            for form in [criterion.form for criterion in self.criteria or () if self.mode == "checklist"] or [
+                self.form
+            ]:
                 self.with_labels(form)
-        except Unaskable as error:
+        except CannotJudge as error:
             raise ValueError(f"{error}.") from None
         return self
 
     @property
-    def form(self) -> Form:
+    def form(self) -> VerdictForm:
         if self.mode == "pointwise":
             return forms.scale(*self.scale)
         return forms.WINNER if self.mode in ("pairwise", "two-turn") else forms.YES_OR_NO
 
     @property
-    def compiled(self) -> re.Pattern[str] | None:
+    def compiled_pattern(self) -> re.Pattern[str] | None:
         return None if self.pattern is None else re.compile(self.pattern, re.IGNORECASE | re.MULTILINE)
 
-    def with_labels(self, form: Form) -> Form:
-        """`form` as these settings read it."""
+    def with_labels(self, form: VerdictForm) -> VerdictForm:
+        """`form`, extended with the user's `labels`."""
         if self.weighted and not 0 <= form.bounds[0] <= form.bounds[1] <= 9:
-            raise Unaskable("`weighted` needs a scale within 0 to 9, as many models write 10 as a 1 and a 0")
-        own = {spelling(word): form.value(str(meaning)) for word, meaning in (self.labels or {}).items()}
-        known = {word: value for word, value in own.items() if value is not None}
-        if unknown := own.keys() - known.keys():
-            raise Unaskable(f"in `labels`, {min(unknown)!r} must stand for a verdict such as {form.wording}")
+            raise CannotJudge("`weighted` needs a scale within 0 to 9, as many models write 10 as a 1 and a 0")
+        labels = {spelling(word): form.value(str(meaning)) for word, meaning in (self.labels or {}).items()}
+        known = {word: value for word, value in labels.items() if value is not None}
+        if unknown := labels.keys() - known.keys():
+            raise CannotJudge(f"in `labels`, {min(unknown)!r} must stand for a verdict such as {form.wording}")
         return replace(form, values={**form.values, **known}) if known else form
 
-    def closing(self, form: Form) -> str:
+    def closing(self, form: VerdictForm) -> str:
         return prompts.closing(form, self.reasoning, self.structured)
 
     def rubric_for(self, meta: Mapping[str, Any]) -> Any:
-        own = None if self.mode in ("checklist", "two-turn") else self._from_row(meta, "rubric")
-        return f"{self.rubric}\n\n{own}" if self.rubric and own else self.rubric or own
+        row_rubric = None if self.mode in ("checklist", "two-turn") else self._from_row(meta, "rubric", self.rubric)
+        return f"{self.rubric}\n\n{row_rubric}" if self.rubric and row_rubric else self.rubric or row_rubric
 
     def criteria_for(self, meta: Mapping[str, Any]) -> list[Criterion]:
-        own = self._from_row(meta, "criteria")
-        listed = [*(self.criteria or ()), *([] if own is None else criteria.of_row(own))]
-        if not listed and self.mode == "checklist":
-            raise Unaskable("the row has no `criteria`. Give them in the spec, or name their column with `column`")
-        return listed or [Criterion(text=text) for text in prompts.CRITERIA]
+        cell = self._from_row(meta, "criteria", self.criteria)
+        checklist = [*(self.criteria or ()), *([] if cell is None else criteria.parse_criteria(cell))]
+        if not checklist and self.mode == "checklist":
+            raise CannotJudge("the row has no `criteria`. Give them in the spec, or name their column with `column`")
+        return checklist or [Criterion(text=text) for text in prompts.CRITERIA]
 
-    def _from_row(self, meta: Mapping[str, Any], name: str) -> Any:
-        """A named column adds to the spec's own. Otherwise the row's is used only where the spec has none."""
-        own = None if is_missing(cell := plain(meta.get(self.column or name))) else cell
+    def _from_row(self, meta: Mapping[str, Any], name: str, in_spec: Any) -> Any:
+        """The row's rubric or criteria. Those in a named `column` add to the spec's; others are only a fallback."""
+        value = None if is_missing(cell := plain(meta.get(self.column or name))) else cell
         if self.column is None:
-            return None if getattr(self, name) else own or None
-        if not own:
-            raise Unaskable(f"the row has no `{self.column}`, which `column` names")
-        return own
+            return None if in_spec else value or None
+        if not value:
+            raise CannotJudge(f"the row has no `{self.column}`, which `column` names")
+        return value

@@ -26,19 +26,19 @@ from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.judge import JUDGES
 from rewardkit.judges.settings import JudgeSettings
 
-ALTERNATIVES = 20  # the most that OpenAI's and vLLM's servers give
-BATCHES = {"local": 32, "vllm": 1024}
+TOP_LOGPROBS = 20  # the most that OpenAI's and vLLM's servers give
+BATCH_SIZES = {"local": 32, "vllm": 1024}
 #: The default of rewardkit 0.1.0, so the fingerprints that it stored have no entry for this value.
 _FIRST_VLLM_MEMORY_SHARE = 0.3
-_OF_A_MODEL = ("tokenizer", "max_length", "precision", "trust_remote_code")
-#: All that a model folder may say of its judge. Other settings could name a server, a key, a file or code.
-_TAUGHT = {"mode", "rubric", "template", "max_new_tokens", "show_reasoning"}
-#: What opens a generator, and what gives the identity of its model.
-Start = tuple[Callable[[], Generator], Callable[[], Mapping[str, Any]]]
+_LOCAL_MODEL_SETTINGS = ("tokenizer", "max_length", "precision", "trust_remote_code")
+#: The only settings that a model folder may store for its judge. Others could name a server, a key, a file or code.
+_TRAINED_SETTINGS = {"mode", "rubric", "template", "max_new_tokens", "show_reasoning"}
+#: A function that opens the generator, and one that gives its model's identity for the cache key.
+GeneratorSource = tuple[Callable[[], Generator], Callable[[], Mapping[str, Any]]]
 
 
-class AskingSpec(ChatSettings, Spec):
-    """What every kind of judge has, whatever it is asked."""
+class JudgeModelSpec(ChatSettings, Spec):
+    """The settings that every kind of judge shares: its model, sampling, cache and budget."""
 
     model: Any
     samples: int = Field(1, ge=1)
@@ -66,76 +66,79 @@ class AskingSpec(ChatSettings, Spec):
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
         if self.base_url:
-            self.refuse_unused(_OF_A_MODEL, f"when `generator` is {self.generator}")
+            self.refuse_unused(_LOCAL_MODEL_SETTINGS, f"when `generator` is {self.generator}")
         if self.temperature == 0 and self.samples > 1:
             raise ValueError("at `temperature` 0 all samples are the same. Raise it, or remove `samples`.")
         if (self.budget_calls or self.budget_tokens) and self.cache is None:
             raise ValueError("a budget needs a `cache` folder, or what it paid for is lost when it runs out.")
         return self
 
-    def located(self, origin: Origin) -> Any:
+    def located_model(self, origin: Origin) -> Any:
         return origin.locate(os.fspath(self.model)) if isinstance(self.model, str | os.PathLike) else self.model
 
-    def plan_client(self, origin: Origin, alternatives: int = 0) -> Callable[[], JudgeClient]:
-        model = self.located(origin)
-        start, identity = self._for_a_server(model) if self.base_url else self._for_a_model(model, origin)
+    def client_builder(self, origin: Origin, alternatives: int = 0) -> Callable[[], JudgeClient]:
+        """Check the settings, and return what builds the client. `alternatives` is the number of top log-probs."""
+        model = self.located_model(origin)
+        open_generator, identity = self._server_source(model) if self.base_url else self._local_source(model, origin)
         cache = None if self.cache is None else Cache(Path(self.cache).absolute())
         sampling = Sampling(self.max_new_tokens, self._temperature(), alternatives)
         is_batched = not self.base_url
-        at_once = BATCHES[self.generator] if is_batched else self.concurrency
+        concurrency = BATCH_SIZES[self.generator] if is_batched else self.concurrency
         limits = {"calls": self.budget_calls, "tokens": self.budget_tokens}
-        budget = {unit: limit for unit, limit in limits.items() if limit}
+        budget = {resource: limit for resource, limit in limits.items() if limit}
 
         def build() -> JudgeClient:
-            generator = None if left_out.get() else start()
-            return JudgeClient(generator, identity(), at_once, is_batched, sampling, self.seed, cache, budget)
+            generator = None if left_out.get() else open_generator()
+            return JudgeClient(generator, identity(), concurrency, is_batched, sampling, self.seed, cache, budget)
 
         return build
 
-    def shown(self, **always: Any) -> dict[str, Any]:
-        """The settings that are not at their defaults, and some that always matter."""
-        stated = always | {"generator": self.generator, "max_new_tokens": self.max_new_tokens, "seed": self.seed}
+    def description(self, **always: Any) -> dict[str, Any]:
+        """The settings that differ from their defaults, and those that are always listed, `always` among them."""
+        always_listed = always | {"generator": self.generator, "max_new_tokens": self.max_new_tokens, "seed": self.seed}
         # Checkpoints hold a fingerprint of this description, in which the usual variable has no entry.
-        unsaid = {"api_key_env"} if self.api_key_env == OPENAI_KEY_VARIABLE else set()
+        omitted = {"api_key_env"} if self.api_key_env == OPENAI_KEY_VARIABLE else set()
         if self.vllm_memory_share == _FIRST_VLLM_MEMORY_SHARE:
-            unsaid.add("vllm_memory_share")
-        changed = self.model_dump(exclude_defaults=True, exclude=unsaid)
-        return describe(changed) | stated | {"temperature": self._temperature()}
+            omitted.add("vllm_memory_share")
+        changed = self.model_dump(exclude_defaults=True, exclude=omitted)
+        return describe(changed) | always_listed | {"temperature": self._temperature()}
 
     def _temperature(self) -> float:
         return float(self.samples > 1) if self.temperature is None else self.temperature
 
-    def _for_a_server(self, located: Any) -> Start:
+    def _server_source(self, located_model: Any) -> GeneratorSource:
         from rewardkit.generation.hosted.chat import ChatGenerator
 
         url = self.base_url or ""
         model = str(self.model)
         key_for(url, self.api_key_env)  # a missing key is found before any other model is loaded
-        weights = model_fingerprint(Path(located)) if os.path.isdir(str(located)) else None
+        weights = model_fingerprint(Path(located_model)) if os.path.isdir(str(located_model)) else None
         identity = {"url": url, "model": model, "weights": weights, "extra_body": self.extra_body}
         identity |= self.model_dump(include={KWARGS}, exclude_none=True)
         return lambda: ChatGenerator(model, self), lambda: identity
 
-    def _for_a_model(self, model: Any, origin: Origin) -> Start:
+    def _local_source(self, model: Any, origin: Origin) -> GeneratorSource:
         # Found by name, so that nothing in this layer needs torch.
-        text_model = import_ours("rewardkit.generation.from_text:TextModel")
+        text_model_class = import_ours("rewardkit.generation.from_text:TextModel")
         settings = self
         if self.chat_template_file not in (None, *BUNDLED):
             settings = self.model_copy(update={"chat_template_file": origin.locate(self.chat_template_file or "")})
         try:
-            planned = text_model(settings, model, self.max_new_tokens, **{it: getattr(self, it) for it in _OF_A_MODEL})
+            lazy_model = text_model_class(
+                settings, model, self.max_new_tokens, **{name: getattr(self, name) for name in _LOCAL_MODEL_SETTINGS}
+            )
         except InputError as error:
             raise InputError(f"{error} For a judge on a server, give `base_url`.") from error
-        origin.models.append(planned.source)
+        origin.models.append(lazy_model.source)
 
-        def start() -> Generator:
+        def open_generator() -> Generator:
             with sharing_device(len(origin.models) > 1):
-                return planned.open()
+                return lazy_model.open()
 
-        return start, planned.identity
+        return open_generator, lazy_model.identity
 
 
-class JudgeSpec(JudgeSettings, AskingSpec):
+class JudgeSpec(JudgeSettings, JudgeModelSpec):
     @model_validator(mode="after")
     def _a_schema_can_be_enforced(self) -> Self:
         if self.structured and not self.base_url:
@@ -143,23 +146,24 @@ class JudgeSpec(JudgeSettings, AskingSpec):
         return self
 
     def builder(self, origin: Origin) -> Builder:
-        model = self.located(origin)
+        model = self.located_model(origin)
         manifest = read_manifest(Path(model)) if isinstance(model, str) else {}
         spec = self._as_trained(model, manifest["judge"]) if manifest.get("judge") else self
-        described = spec.shown(mode=spec.mode)
+        description = spec.description(mode=spec.mode)
         if manifest.get("judge") and "template_date" not in manifest and "show_reasoning" not in spec.model_fields_set:
-            spec = spec.model_copy(update={"show_reasoning": True})  # as rewardkit 0.1.0 taught it
-        client = spec.plan_client(origin, ALTERNATIVES * spec.weighted)
-        return lambda: JUDGES[spec.mode](spec, client(), described)
+            spec = spec.model_copy(update={"show_reasoning": True})  # as rewardkit 0.1.0 trained it
+        build_client = spec.client_builder(origin, TOP_LOGPROBS * spec.weighted)
+        return lambda: JUDGES[spec.mode](spec, build_client(), description)
 
-    def _as_trained(self, model: str, taught: Any) -> Self:
-        """A judge that was trained here is asked as it was taught."""
-        if not isinstance(taught, dict) or taught.keys() - _TAUGHT or "mode" not in taught:
+    def _as_trained(self, model: str, trained: Any) -> Self:
+        """This spec, with the prompt that `judge train` stored in the model's folder as its defaults."""
+        if not isinstance(trained, dict) or trained.keys() - _TRAINED_SETTINGS or "mode" not in trained:
             raise InputError(
                 f"in {Path(model, MANIFEST)}, `judge` must give a `mode`, and can hold only "
-                f"{', '.join(sorted(_TAUGHT))}. Remove the rest, and put what you trust of it in a spec of your own."
+                f"{', '.join(sorted(_TRAINED_SETTINGS))}. "
+                "Remove the rest, and put what you trust of it in a spec of your own."
             )
-        given = {name: getattr(self, name) for name in self.model_fields_set}
-        if given.get("mode", taught["mode"]) != taught["mode"]:
-            raise InputError(f"{model} was trained as a {taught['mode']} judge. Remove `mode`.")
-        return self.parse(taught | given, "a reward of type judge")
+        overrides = {name: getattr(self, name) for name in self.model_fields_set}
+        if overrides.get("mode", trained["mode"]) != trained["mode"]:
+            raise InputError(f"{model} was trained as a {trained['mode']} judge. Remove `mode`.")
+        return self.parse(trained | overrides, "a reward of type judge")

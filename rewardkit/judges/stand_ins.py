@@ -23,7 +23,7 @@ _NOT_ASKED = Answer(None, reason="it was only counted")
 
 
 @dataclass
-class Questions:
+class QuestionCounts:
     """What the stand-ins of one command have been asked."""
 
     #: Calls, by whether their judge is pairwise.
@@ -31,36 +31,36 @@ class Questions:
     cached: set[str] = field(default_factory=set)
     #: The keys that each cache folder would gain, so that a repeated question costs nothing.
     would_cache: set[tuple[Path, str]] = field(default_factory=set)
-    #: False while the responses are placeholders, of which a cache says nothing.
-    are_known: bool = True
+    #: False while the responses are placeholders, for which the cache is not consulted.
+    responses_are_known: bool = True
 
 
 class CountingClient(JudgeClient):
-    """It gives the answers that are cached, so that later turns are counted as they would be asked."""
+    """Counts the calls that it would make. It returns cached answers, so that later turns are counted too."""
 
-    def __init__(self, client: JudgeClient, questions: Questions, is_pairwise: bool) -> None:
+    def __init__(self, client: JudgeClient, questions: QuestionCounts, is_pairwise: bool) -> None:
         super().__init__(None, client.identity, 1, client.is_batched, client.sampling, client.seed, client.cache, {})
         self._assumed_model = client.reported_model
-        self._has_checked = True
+        self._is_model_checked = True
         self.questions = questions
         self.is_pairwise = is_pairwise
 
     @cached_property
-    def _kept(self) -> Cache | None:
+    def _existing_cache(self) -> Cache | None:
         return self.cache or kept_by_a_stopped_command()
 
     def _cache(self) -> Cache | None:
-        return self._kept if self.questions.are_known else None
+        return self._existing_cache if self.questions.responses_are_known else None
 
     def _answers(self, questions: Sequence[Question]) -> list[Answer]:
         answers = super()._answers(questions)
-        found = (question for question, answer in zip(questions, answers, strict=True) if answer is not _NOT_ASKED)
-        self.questions.cached.update(map(self._key, found))
+        answered = (question for question, answer in zip(questions, answers, strict=True) if answer is not _NOT_ASKED)
+        self.questions.cached.update(map(self._key, answered))
         return answers
 
-    def _buy(self, questions: Mapping[str, Question], cache: Cache | None) -> dict[str, Answer]:
+    def _generate(self, questions: Mapping[str, Question], cache: Cache | None) -> dict[str, Answer]:
         for key, question in questions.items():
-            if self.cache and self.questions.are_known:
+            if self.cache and self.questions.responses_are_known:
                 if (self.cache.folder, key) in self.questions.would_cache:
                     continue
                 self.questions.would_cache.add((self.cache.folder, key))
@@ -68,8 +68,8 @@ class CountingClient(JudgeClient):
         return dict.fromkeys(questions, _NOT_ASKED)
 
 
-class _Silent(GroupReward):
-    """Scores nothing. Each of the `judges` that a user's code holds is taken to be asked about every response."""
+class _NoOpReward(GroupReward):
+    """Scores nothing. Each of the `judges` inside a user's code is assumed to be asked about every response."""
 
     def __init__(self, reward: Reward, judges: Sequence[Reward]) -> None:
         self.reward = reward
@@ -97,12 +97,14 @@ def judges_in(reward: Reward) -> list[Judge | StepJudge]:
 
 
 class StandIns:
-    def __init__(self, questions: Questions) -> None:
+    """Makes the stand-ins of one command's rewards, which all count into `questions`."""
+
+    def __init__(self, questions: QuestionCounts) -> None:
         self.questions = questions
         #: Whether a cascade has a judge that is asked only where an earlier member fails.
         self.has_cascade = False
         #: The names of rewards whose own code decides when to call a judge.
-        self.users_code: list[str] = []
+        self.user_code_names: list[str] = []
 
     def of(self, reward: Reward) -> Reward:
         if isinstance(reward, Judge | StepJudge):
@@ -112,17 +114,17 @@ class StandIns:
         judges = judges_in(reward)
         has_members = isinstance(reward, Composite) or isinstance(getattr(reward, "reward", None), Reward)
         if not (judges and has_members and type(reward).__module__.startswith("rewardkit.")):
-            self.users_code += [reward.name] if judges else []
-            return _Silent(reward, list(map(self.of, judges)))
+            self.user_code_names += [reward.name] if judges else []
+            return _NoOpReward(reward, list(map(self.of, judges)))
         self.has_cascade |= isinstance(reward, Cascade) and any(map(judges_in, reward.members[1:]))
         composite = copy(reward)
-        vars(composite).update({name: self._within(value) for name, value in vars(reward).items()})
+        vars(composite).update({name: self._with_stand_ins(value) for name, value in vars(reward).items()})
         return composite
 
-    def _within(self, value: Any) -> Any:
-        """Containers are copied, so that a stand-in's own counts do not reach the reward."""
+    def _with_stand_ins(self, value: Any) -> Any:
+        """An attribute with its rewards replaced. Containers are copied, so that the real reward is not changed."""
         if isinstance(value, Reward):
             return self.of(value)
         if isinstance(value, dict):
-            return type(value)({key: self._within(item) for key, item in value.items()})
-        return list(map(self._within, value)) if isinstance(value, list) else value
+            return type(value)({key: self._with_stand_ins(item) for key, item in value.items()})
+        return list(map(self._with_stand_ins, value)) if isinstance(value, list) else value

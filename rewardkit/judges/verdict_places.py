@@ -1,4 +1,4 @@
-"""The places where a verdict can stand in a judge's text. The prose around them is never interpreted."""
+"""Finding the places in a judge's text that can hold a verdict. The prose around them is never interpreted."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rewardkit.judges.forms import PREFIX, Form
+from rewardkit.judges.forms import PREFIX, VerdictForm
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 # [[1, 2]] is a list, and [[N]] is the placeholder in our own request.
@@ -25,7 +25,7 @@ _LOOK_BACK = 80
 
 @dataclass(frozen=True)
 class Candidate:
-    """What stands in one place."""
+    """A label that may be the verdict."""
 
     label: str
     value: float | None  # None if the form has no such label
@@ -39,15 +39,15 @@ class JsonObject(list[tuple[Any, Any]]):
     """An object's members. Unlike a dict, it keeps a key that is given twice."""
 
 
-def field_names(form: Form) -> str:
+def field_names(form: VerdictForm) -> str:
     return rf"(?:(?:final|overall)[ _-]?)?(?:{'|'.join(form.fields)})"
 
 
-def in_usual_places(text: str, form: Form) -> list[Candidate]:
+def in_usual_places(text: str, form: VerdictForm) -> list[Candidate]:
     """`[[4]]`, a JSON field, `Score: 4`, `[RESULT] 4`, `<score>4</score>`, or the whole text."""
-    whole = _candidate(text, 0, text, form)
-    if _is_label(whole):
-        return [whole]
+    entire_text = _candidate(text, 0, text, form)
+    if _is_label(entire_text):
+        return [entire_text]
     candidates: list[Candidate] = []
     for start, end, members in _objects(text):
         if fields := _in_object(members, text[start:end], start, form):
@@ -67,13 +67,13 @@ def in_usual_places(text: str, form: Form) -> list[Candidate]:
     return sorted(candidates, key=lambda candidate: candidate.start)
 
 
-def in_pattern(text: str, form: Form, pattern: re.Pattern[str]) -> list[Candidate]:
-    """A user's pattern has one group, around the label."""
+def in_pattern(text: str, form: VerdictForm, pattern: re.Pattern[str]) -> list[Candidate]:
+    """The matches of a user's pattern, which has one group around the label."""
     candidates = []
     for match in pattern.finditer(text):
         if not match.lastindex:
             continue
-        start, end = _whole_number(text, *match.span(1))
+        start, end = _number_span(text, *match.span(1))
         label = text[start:end]
         is_within_word = label.isalpha() and re.search("[A-Za-z]", text[start - 1 : start] + text[end : end + 1])
         if not is_within_word and not _is_lowercase_prose(match):
@@ -81,13 +81,13 @@ def in_pattern(text: str, form: Form, pattern: re.Pattern[str]) -> list[Candidat
     return candidates
 
 
-def values_mentioned(text: str, form: Form) -> set[float | None]:
-    """Whatever could fill a usual place if a part of `text` were quoted, wherever the quotation begins and ends."""
+def values_mentioned(text: str, form: VerdictForm) -> set[float | None]:
+    """The values that would be read as verdicts if any part of `text` were quoted."""
     fields = [_first_token(match, form) for match in _fields(text, form)]
     return {candidate.value for candidate in [*_in_markup(text, form), *fields]}
 
 
-def in_json(text: str, form: Form) -> list[Candidate]:
+def in_json(text: str, form: VerdictForm) -> list[Candidate]:
     """The fields of the first JSON object in `text`, if nothing but a code fence stands around it."""
     for start, end, members in _objects(text):
         if re.fullmatch(r"\s*(?:```(?:json)?\s*```\s*)?", text[:start] + text[end:]):
@@ -95,18 +95,18 @@ def in_json(text: str, form: Form) -> list[Candidate]:
     return []
 
 
-def _candidate(label: str, start: int, source: str, form: Form, is_complete: bool = True) -> Candidate:
+def _candidate(label: str, start: int, source: str, form: VerdictForm, is_complete: bool = True) -> Candidate:
     markup = _BEFORE_LABEL.match(label)
     assert markup
     return Candidate(label.strip(), form.value(label), start + markup.end(), source, is_complete)
 
 
 def _is_label(candidate: Candidate) -> bool:
-    """A field may also hold prose. A number counts even if it is off the scale, so that it is reported."""
+    """Whether a field holds a label rather than prose. A number off the scale counts, so that it is reported."""
     return candidate.value is not None or bool(re.fullmatch(r"[-+]?\d[\d./ ]*", candidate.label))
 
 
-def _in_markup(text: str, form: Form) -> list[Candidate]:
+def _in_markup(text: str, form: VerdictForm) -> list[Candidate]:
     names = field_names(form)
     bracketed = [
         _candidate(match[1] + _denominator(text, match.end()), match.start(1), match[0], form)
@@ -119,26 +119,26 @@ def _in_markup(text: str, form: Form) -> list[Candidate]:
     return [*bracketed, *filter(_is_label, tagged)]
 
 
-def _fields(text: str, form: Form) -> Iterator[re.Match[str]]:
-    """A field's name. Its group is the rest of the line, which may hold further fields."""
+def _fields(text: str, form: VerdictForm) -> Iterator[re.Match[str]]:
+    """Matches of a field's name, such as "Score:". The group is the rest of the line, which may hold more fields."""
     return re.finditer(rf"(?:{field_names(form)}[\"']?\s*:|\[result\])\s*(?=(.{{0,80}}))", text, _FLAGS)
 
 
-def _first_token(field: re.Match[str], form: Form) -> Candidate:
+def _first_token(field: re.Match[str], form: VerdictForm) -> Candidate:
     start = _candidate(field[1], field.start(1), "", form).start
     token = _FIRST_TOKEN.match(field.string, start)
     label = token[0] if token else ""
     return _candidate(label, start, field[0] + label, form, is_complete=False)
 
 
-def _denominator(text: str, place: int) -> str:
-    """So that "[[4]] out of 10" is not taken for 4 on a scale to 5."""
-    match = _DENOMINATOR.match(text, place)
+def _denominator(text: str, position: int) -> str:
+    """The "/10" or " out of 10" at `position`, so that "[[4]] out of 10" is not taken for 4 on a scale to 5."""
+    match = _DENOMINATOR.match(text, position)
     return match[0] if match else ""
 
 
-def _whole_number(text: str, start: int, end: int) -> tuple[int, int]:
-    """A pattern that takes one digit out of 10, 4.5 or -1 is given the whole number."""
+def _number_span(text: str, start: int, end: int) -> tuple[int, int]:
+    """The span of the full number, where a pattern takes one digit out of 10, 4.5 or -1."""
     if text[start:end].isdecimal():
         for number in _NUMBER.finditer(text, max(0, start - _LOOK_BACK), end + _LOOK_BACK):
             if number.start() <= start < number.end():
@@ -147,7 +147,7 @@ def _whole_number(text: str, start: int, end: int) -> tuple[int, int]:
 
 
 def _is_lowercase_prose(match: re.Match[str]) -> bool:
-    """Case is all that tells a pattern's bare `A` or `NO` from the words "a" and "no"."""
+    """Whether a pattern's bare `A` or `NO` matched the word "a" or "no". Only case tells them apart."""
     word = match[0].strip()
     if not word.isalpha() or not word.islower() or re.findall(r"\w+", match.string) == [word]:
         return False
@@ -181,14 +181,14 @@ def _parse_python(text: str, start: int) -> tuple[JsonObject, int]:
     return JsonObject((ast.literal_eval(key), ast.literal_eval(value)) for key, value in members if key), end
 
 
-def _in_object(members: JsonObject, source: str, start: int, form: Form) -> list[Candidate]:
-    """Only its own fields count, as nested ones rate single aspects. A mere wrapper is looked into."""
+def _in_object(members: JsonObject, source: str, start: int, form: VerdictForm) -> list[Candidate]:
+    """An object's top-level verdict fields, as nested ones rate single aspects. A one-key wrapper is unwrapped."""
     while len(members) == 1 and isinstance(members[0][1], JsonObject):
         members = members[0][1]
     candidates = []
     for key, value in members:
         if re.fullmatch(field_names(form), str(key), _FLAGS) and isinstance(value, str | int | float):
             # The parser gives no positions, and `weighted` needs the label's.
-            places = [match.end() for match in re.finditer(rf"(?<!\\)[\"']{key}[\"']\s*:\s*[\"']?", source)]
-            candidates.append(_candidate(str(value), start + max(places, default=0), source, form))
+            offsets = [match.end() for match in re.finditer(rf"(?<!\\)[\"']{key}[\"']\s*:\s*[\"']?", source)]
+            candidates.append(_candidate(str(value), start + max(offsets, default=0), source, form))
     return list(filter(_is_label, candidates))

@@ -1,1 +1,1 @@
-"""Rule-based rewards."""
+"""Rule-based rewards. Each is a subclass of `Verifier` (base.py)."""

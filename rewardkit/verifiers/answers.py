@@ -1,4 +1,4 @@
-"""Finding a response's answer, and the answer that it should have given."""
+"""Reading a row's reference answer, and the other columns that verifiers need."""
 
 from typing import Any
 
@@ -10,18 +10,18 @@ NO_REFERENCE = "the row has no reference. Add a `reference` column, or name your
 
 
 def is_missing(value: Any) -> bool:
-    """A DataFrame has NaN for an empty cell."""
+    """Whether a cell is empty: None, "", or the NaN of a DataFrame."""
     return value is None or (isinstance(value, float) and value != value) or (isinstance(value, str) and not value)
 
 
 def reference_of(sample: Sample) -> Any:
     """The reference, or else the row's `answer`, as GSM8K and MATH call it. None if it has neither."""
-    given = (sample.reference, sample.meta.get("answer"))
-    return next((it for it in given if not is_missing(it.strip() if isinstance(it, str) else it)), None)
+    cells = (sample.reference, sample.meta.get("answer"))
+    return next((cell for cell in cells if not is_missing(cell.strip() if isinstance(cell, str) else cell)), None)
 
 
 def short_answer(reference: Any) -> str:
-    """GSM8K's references are worked solutions that end on "#### 18"."""
+    """The reference as text. Of a worked solution that ends on "#### 18", as in GSM8K, only the "18"."""
     if isinstance(reference, float) and reference.is_integer():
         reference = int(reference)  # a table with gaps turns 18 into 18.0
     return str(reference).rpartition("####")[2].strip()
@@ -35,6 +35,6 @@ def required_reference(sample: Sample) -> Any:
 
 
 def first_column(sample: Sample, *names: str) -> Any:
-    """What the first of these columns holds that is not empty, or None."""
+    """The value of the first of these columns that is not empty, or None."""
     cells = (decoded(sample.meta.get(name)) for name in names)
     return next((cell for cell in cells if not is_missing(cell) and cell not in ([], {})), None)

@@ -19,13 +19,13 @@ class Verifier(Spec):
 
     @abstractmethod
     def check(self, sample: Sample) -> Score:
-        """A fault of the response is a low value with a `reason`. For a fault of the row, raise InputError."""
+        """Score one response. A bad response gets a low value with a `reason`. For a bad row, raise InputError."""
 
     def bounds(self) -> tuple[float, float] | None:
         return 0.0, 1.0
 
     def threads(self) -> int:
-        """More than one helps only where `check` waits for another process."""
+        """How many responses to check at once. More than one helps only where `check` waits for another process."""
         return 1
 
     def builder(self, origin: Origin) -> Builder:
@@ -33,6 +33,8 @@ class Verifier(Spec):
 
 
 class Rule(Reward):
+    """A verifier as a reward."""
+
     def __init__(self, verifier: Verifier) -> None:
         self.name = verifier.kind
         self.bounds = verifier.bounds()
@@ -46,7 +48,7 @@ class Rule(Reward):
 
     def _score_one(self, sample: Sample) -> Score:
         try:
-            return self.verifier.check(_after_its_prompt(sample))
+            return self.verifier.check(_with_parsed_reasoning(sample))
         except InputError as error:
             return Score(None, str(error))
 
@@ -54,10 +56,10 @@ class Rule(Reward):
         return self.verifier.plain() | {"name": self.name}
 
 
-def _after_its_prompt(sample: Sample) -> Sample:
-    """A prompt that is plain text may end by opening the reasoning, as for a model with no chat template."""
+def _with_parsed_reasoning(sample: Sample) -> Sample:
+    """Parse the response as a continuation of a plain-text prompt, which may have opened the reasoning."""
     if sample.parsed or not isinstance(sample.prompt, str) or not isinstance(sample.response, str):
         return sample
     if opens_reasoning(sample.response):
-        return sample  # the prompt only spoke of the tag
+        return sample  # the prompt only mentioned the tag
     return replace(sample, parsed=split_continuation(sample.prompt, sample.response))

@@ -20,7 +20,7 @@ def _has_word(word: str, text: str) -> bool:
 
 
 def _pieces(text: str, divider: str) -> list[str]:
-    """What the dividers separate. Nothing, if two of them have nothing between them."""
+    """The text between dividers. Empty if two dividers have nothing between them."""
     pieces = [piece.strip() for piece in text.split(divider)]
     return [piece for piece in pieces if piece] if all(pieces[1:-1]) else []
 
@@ -64,7 +64,7 @@ def _has_two_responses(text: str) -> bool:
 
 
 def with_plain_breaks(text: str) -> str:
-    """The rules know one kind of line break, and expect no blanks around the text."""
+    """The text as the rules expect it: with one kind of line break, and no blanks around it."""
     return "\n".join(text.splitlines()).strip()
 
 
@@ -91,7 +91,9 @@ RULES: dict[str, Callable[..., bool]] = {
     "detectable_format:number_highlighted_sections": _has_highlights,
     "detectable_format:title": _has_title,
     "keywords:existence": lambda text, keywords: all(_occurrences(word, text) for word in keywords),
-    "keywords:forbidden_words": lambda text, forbidden_words: not any(_has_word(it, text) for it in forbidden_words),
+    "keywords:forbidden_words": lambda text, forbidden_words: (
+        not any(_has_word(word, text) for word in forbidden_words)
+    ),
     "keywords:frequency": lambda text, keyword, relation, frequency: relation(_occurrences(keyword, text), frequency),
     "keywords:letter_frequency": lambda text, letter, let_relation, let_frequency: let_relation(
         text.lower().count(letter.lower()), let_frequency

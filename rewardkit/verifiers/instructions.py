@@ -18,60 +18,62 @@ from rewardkit.verifiers.prose import known_languages
 from rewardkit.verifiers.words import NO_ANSWER, has_content
 
 Check = Callable[[str], bool]
-KINDS = "instruction_id_list"
+KINDS_COLUMN = "instruction_id_list"
 
 
 class Instructions(Verifier):
     kind: ClassVar[str] = "instructions"
-    loose: bool = Field(False, description="Also try the answer without its first line, last line or asterisks.")
-    partial: bool = Field(False, description="The share of instructions followed, instead of all or nothing.")
+    loose: bool = Field(
+        False, description="IFEval's loose mode: also try without the first line, last line or asterisks."
+    )
+    partial: bool = Field(False, description="Score the fraction of instructions followed, instead of all or nothing.")
 
     def check(self, sample: Sample) -> Score:
         checks = _checks(sample)
         answer = with_plain_breaks(sample.answer)
         if not has_content(answer):
             return Score(0, NO_ANSWER, parts=dict.fromkeys(checks, 0.0))
-        readings = _loose_readings(answer) if self.loose else [answer]
-        parts = {label: float(any(map(follows, readings))) for label, follows in checks.items()}
+        variants = _loose_variants(answer) if self.loose else [answer]
+        parts = {label: float(any(map(follows, variants))) for label, follows in checks.items()}
         broken = [label for label, followed in parts.items() if not followed]
         value = sum(parts.values()) / len(parts) if self.partial else not broken
         return Score(value, f"not followed: {', '.join(broken)}" if broken else None, parts=parts)
 
 
-def _loose_readings(answer: str) -> list[str]:
+def _loose_variants(answer: str) -> list[str]:
     lines = answer.split("\n")
-    cut = [answer, *("\n".join(kept).strip() for kept in (lines[1:], lines[:-1], lines[1:-1]))]
-    return [text for text in dict.fromkeys(cut + [text.replace("*", "") for text in cut]) if text.strip()]
+    trimmed = [answer, *("\n".join(remaining).strip() for remaining in (lines[1:], lines[:-1], lines[1:-1]))]
+    return [text for text in dict.fromkeys(trimmed + [text.replace("*", "") for text in trimmed]) if text.strip()]
 
 
 def _checks(sample: Sample) -> dict[str, Check]:
-    """Each instruction under its name in `parts`. A kind that comes again is `kind#2`."""
-    source = decoded(sample.reference) if is_missing(sample.meta.get(KINDS)) else sample.meta
-    kinds = decoded(source.get(KINDS)) if hasattr(source, "get") else None
+    """Each instruction's check, under its name in `parts`. A kind that comes again is `kind#2`."""
+    source = decoded(sample.reference) if is_missing(sample.meta.get(KINDS_COLUMN)) else sample.meta
+    kinds = decoded(source.get(KINDS_COLUMN)) if hasattr(source, "get") else None
     if not isinstance(kinds, list) or not kinds:
-        raise InputError(f"the row has no list of instructions. Add the columns `{KINDS}` and `kwargs`.")
+        raise InputError(f"the row has no list of instructions. Add the columns `{KINDS_COLUMN}` and `kwargs`.")
     arguments = decoded(source.get("kwargs"))
     arguments = [None] * len(kinds) if is_missing(arguments) else arguments
     if not isinstance(arguments, list) or len(arguments) != len(kinds):
         raise InputError(f"`kwargs` is {arguments!r:.60}. Make it a list of {len(kinds)}: one object an instruction.")
     checks = {}
-    for place, (kind, given) in enumerate(zip(kinds, arguments, strict=True)):
-        earlier = kinds[:place].count(kind)
-        checks[f"{kind}#{earlier + 1}" if earlier else str(kind)] = _bound(str(kind), decoded(given) or {})
+    for index, (kind, kwargs) in enumerate(zip(kinds, arguments, strict=True)):
+        earlier = kinds[:index].count(kind)
+        checks[f"{kind}#{earlier + 1}" if earlier else str(kind)] = _check_for(str(kind), decoded(kwargs) or {})
     return checks
 
 
-def _bound(kind: str, given: Any) -> Check:
+def _check_for(kind: str, kwargs: Any) -> Check:
     if kind not in RULES:
-        cure = suggestion(kind, RULES) or " Leave this row out."
-        raise InputError(f"{kind!r:.80} is not one of IFEval's {len(RULES)} kinds of instruction.{cure}")
-    if not isinstance(given, dict):
-        raise InputError(f"the `kwargs` of {kind} are {given!r:.60}. Make them an object.")
-    given = {name: value for name, value in given.items() if not is_missing(value) and value != []}
+        hint = suggestion(kind, RULES) or " Leave this row out."
+        raise InputError(f"{kind!r:.80} is not one of IFEval's {len(RULES)} kinds of instruction.{hint}")
+    if not isinstance(kwargs, dict):
+        raise InputError(f"the `kwargs` of {kind} are {kwargs!r:.60}. Make them an object.")
+    kwargs = {name: value for name, value in kwargs.items() if not is_missing(value) and value != []}
     _, *names = inspect.signature(RULES[kind]).parameters
-    if set(names) != given.keys():
-        raise InputError(f"{kind} takes the arguments {names}, and its `kwargs` have {list(given)}. Make them agree.")
-    arguments = {name: _argument(name, value) for name, value in given.items()}
+    if set(names) != kwargs.keys():
+        raise InputError(f"{kind} takes the arguments {names}, and its `kwargs` have {list(kwargs)}. Make them agree.")
+    arguments = {name: _argument(name, value) for name, value in kwargs.items()}
     if "nth_paragraph" in arguments and not 1 <= arguments["nth_paragraph"] <= arguments["num_paragraphs"]:
         raise InputError(f"no response could follow {kind}. Set `nth_paragraph` between 1 and `num_paragraphs`.")
     return partial(RULES[kind], **arguments)

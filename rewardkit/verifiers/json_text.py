@@ -10,17 +10,21 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
 
 def parse_json(text: str) -> Any:
-    """Raises ValueError also for NaN, a number that no float can hold, a repeated key and very deep nesting."""
+    """Strict `json.loads`. NaN, a number beyond a float's range, a repeated key or deep nesting raise ValueError."""
     try:
         value = json.loads(
-            text, parse_constant=_finite, parse_float=_finite, parse_int=_whole, object_pairs_hook=_without_repeats
+            text,
+            parse_constant=_finite_float,
+            parse_float=_finite_float,
+            parse_int=_finite_int,
+            object_pairs_hook=_without_repeats,
         )
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     level = [value]
     for _ in range(MAX_DEPTH):
-        level = [item for it in level if isinstance(it, list | dict) for item in _children(it)]
-    if any(isinstance(it, list | dict) for it in level):
+        level = [item for node in level if isinstance(node, list | dict) for item in _children(node)]
+    if any(isinstance(node, list | dict) for node in level):
         raise ValueError(_TOO_DEEP)
     return value
 
@@ -37,18 +41,18 @@ def _children(value: list[Any] | dict[str, Any]) -> Any:
     return value.values() if isinstance(value, dict) else value
 
 
-def _finite(text: str) -> float:
+def _finite_float(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text:.20} is not a finite number")
     return number
 
 
-def _whole(text: str) -> int:
-    _finite(text)
+def _finite_int(text: str) -> int:
+    _finite_float(text)
     return int(text)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    if len(members := dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice")
-    return found
+    return members

@@ -14,13 +14,18 @@ CHARACTERS_PER_WORD = 8
 
 
 class Length(Verifier):
-    """The count. With bounds, 1 inside them and 0 outside. With `buffer`, DAPO's overlong penalty, from 0 to -1."""
+    """The response's length. With bounds, 1 inside them and 0 outside.
+
+    With `buffer`, DAPO's overlong penalty: (max - buffer - length) / buffer, clipped to -1 to 0.
+    """
 
     kind: ClassVar[str] = "length"
     unit: Literal["words", "characters"] = "words"
     min: int | None = Field(None, ge=0, description="The shortest response that passes.")
     max: int | None = Field(None, ge=1, description="The longest response that passes.")
-    buffer: int | None = Field(None, ge=1, description="The penalty grows over this many units, up to `max`.")
+    buffer: int | None = Field(
+        None, ge=1, description="DAPO's overlong penalty falls from 0 to -1 over this many units before `max`."
+    )
 
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
@@ -42,15 +47,15 @@ class Length(Verifier):
         if self.min is None and self.max is None:
             return Score(count)
         parts = {str(self.unit): count}
-        has = f"the response has {count} {self.unit}"
+        summary = f"the response has {count} {self.unit}"
         if self.max is not None and self.buffer is not None:
-            free = self.max - self.buffer
-            penalty = max(-1, min(0, (free - count) / self.buffer))
-            return Score(penalty, f"{has}, more than {free}" if penalty else None, parts=parts)
+            unpenalised = self.max - self.buffer
+            penalty = max(-1, min(0, (unpenalised - count) / self.buffer))
+            return Score(penalty, f"{summary}, more than {unpenalised}" if penalty else None, parts=parts)
         if self.min is not None and count < self.min:
-            return Score(0, f"{has}, fewer than {self.min}", parts=parts)
+            return Score(0, f"{summary}, fewer than {self.min}", parts=parts)
         if self.max is not None and count > self.max:
-            return Score(0, f"{has}, more than {self.max}", parts=parts)
+            return Score(0, f"{summary}, more than {self.max}", parts=parts)
         return Score(1, parts=parts) if has_content(sample.response_text) else Score(0, NO_ANSWER, parts=parts)
 
 
@@ -59,7 +64,7 @@ def _word_count(sample: Sample) -> int:
 
 
 class Repetition(Verifier):
-    """The share of n-grams that are distinct, by words or by characters, whichever is lower."""
+    """The fraction of n-grams that are distinct, by words or by characters, whichever is lower."""
 
     kind: ClassVar[str] = "repetition"
     n: int = Field(3, ge=1, le=64, description="Words in an n-gram.")
@@ -69,8 +74,8 @@ class Repetition(Verifier):
         if not has_content(text):
             return Score(0, NO_ANSWER)
         parts = {
-            "words": _distinct_share(tuple(split_words(text)), self.n),
-            "characters": _distinct_share(text, self.n * CHARACTERS_PER_WORD),
+            "words": _distinct_fraction(tuple(split_words(text)), self.n),
+            "characters": _distinct_fraction(text, self.n * CHARACTERS_PER_WORD),
         }
         value = min(parts.values())
         return Score(
@@ -78,7 +83,7 @@ class Repetition(Verifier):
         )
 
 
-def _distinct_share(items: Sequence[Hashable], n: int) -> float:
+def _distinct_fraction(items: Sequence[Hashable], n: int) -> float:
     total = len(items) - n + 1
     # Hashes, because the slices of a huge response would fill memory.
     return len({hash(items[start : start + n]) for start in range(total)}) / total if total > 0 else 1.0

@@ -20,26 +20,30 @@ _WORKERS = Workers("rewardkit.verifiers.matching:fault_in_worker", warm_up=["a",
 
 
 def acceptable_answers(sample: Sample) -> list[list[str]]:
-    """The words of each reference."""
-    given = required_reference(sample)
-    held = decoded(given)
-    if isinstance(held, dict) and "text" in held:  # SQuAD's layout
-        given = held["text"]
-    elif isinstance(held, list) and all(isinstance(item, str) for item in held):
-        given = held  # but the text "[1, 2]" is one answer
-    references = [it for it in (given if isinstance(given, list) else [given]) if not is_missing(it)]
-    if any(isinstance(it, list | dict) for it in references):
-        raise InputError(f"the reference is {given!r:.60}. Make it text, a number, or a list of acceptable answers.")
+    """The normalised words of each reference. A row may list several."""
+    reference = required_reference(sample)
+    parsed = decoded(reference)
+    if isinstance(parsed, dict) and "text" in parsed:  # SQuAD's layout
+        reference = parsed["text"]
+    elif isinstance(parsed, list) and all(isinstance(item, str) for item in parsed):
+        reference = parsed  # but the text "[1, 2]" is one answer
+    references = [item for item in (reference if isinstance(reference, list) else [reference]) if not is_missing(item)]
+    if any(isinstance(item, list | dict) for item in references):
+        raise InputError(
+            f"the reference is {reference!r:.60}. Make it text, a number, or a list of acceptable answers."
+        )
     # A column of whole numbers becomes floats when one is missing.
-    references += [int(it) for it in references if isinstance(it, float) and it.is_integer()]
-    if answers := [words for it in references if (words := normal_words(str(it)))]:
+    references += [int(item) for item in references if isinstance(item, float) and item.is_integer()]
+    if answers := [words for item in references if (words := normal_words(str(item)))]:
         return answers
     raise InputError(NO_REFERENCE)
 
 
 class _BestMatch(Verifier):
+    """Scores the answer against each acceptable reference, and takes the best."""
+
     @abstractmethod
-    def likeness(self, answer: list[str], reference: list[str]) -> float: ...
+    def similarity(self, answer: list[str], reference: list[str]) -> float: ...
 
     def check(self, sample: Sample) -> Score:
         references = acceptable_answers(sample)
@@ -48,27 +52,29 @@ class _BestMatch(Verifier):
         text = " ".join(dict.fromkeys(inside.strip() for inside in ANSWER_TAGS.findall(text)) or [text])
         if not (answer := normal_words(text)):
             return Score(0, NO_ANSWER)
-        best = max(self.likeness(answer, reference) for reference in references)
+        best = max(self.similarity(answer, reference) for reference in references)
         return Score(best, None if best == 1 else f"the answer {text[:60]!r} differs from the reference")
 
 
 class Exact(_BestMatch):
     kind: ClassVar[str] = "exact"
 
-    def likeness(self, answer: list[str], reference: list[str]) -> float:
+    def similarity(self, answer: list[str], reference: list[str]) -> float:
         return answer == reference
 
 
 class F1(_BestMatch):
     kind: ClassVar[str] = "f1"
 
-    def likeness(self, answer: list[str], reference: list[str]) -> float:
+    def similarity(self, answer: list[str], reference: list[str]) -> float:
         return 2 * (Counter(reference) & Counter(answer)).total() / (len(answer) + len(reference))
 
 
 class Regex(Verifier):
     kind: ClassVar[str] = "regex"
-    pattern: str | None = Field(None, description="Looked for in the answer. By default the row's `pattern`.")
+    pattern: str | None = Field(
+        None, description="A regular expression to find in the answer. By default the row's `pattern`."
+    )
     compare: bool = Field(False, description="The pattern's one group, in its last match, must equal the reference.")
     timeout: float = Field(1.0, gt=0, le=3600, description="CPU seconds for one response.")
 
@@ -105,11 +111,11 @@ class Regex(Verifier):
 
 
 def fault_in_worker(pattern: str, answer: str, references: list[list[str]]) -> str | None:
-    """With `references`, the group of the last match must be one of them."""
+    """Why the answer fails, or None. With `references`, the group of the last match must be one of them."""
     matches = regex.finditer(pattern, answer)
-    found = next(iter(deque(matches, maxlen=1)) if references else matches, None)
-    if found is None:
+    match = next(iter(deque(matches, maxlen=1)) if references else matches, None)
+    if match is None:
         return "the answer does not match the pattern"
-    if references and normal_words(captured := found[1] or "") not in references:
+    if references and normal_words(captured := match[1] or "") not in references:
         return f"the answer {captured[:60]!r} differs from the reference"
     return None

@@ -1,4 +1,4 @@
-"""JSON Schema checks that fetch nothing and end on time."""
+"""JSON Schema validation that never fetches a `$ref`, and runs under a time limit."""
 
 import json
 import sys
@@ -15,10 +15,10 @@ from rewardkit.core.errors import InputError
 from rewardkit.verifiers.workers import Workers
 
 #: CPU seconds for one response.
-SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
 _WORKERS = Workers("rewardkit.verifiers.schemas:fault_in_worker", warm_up=["{}", None])
 # A recursive schema takes many frames for each of the 64 levels that an answer may have.
-_WORKER_FRAMES = 5000
+_WORKER_RECURSION_LIMIT = 5000
 _KEYWORDS_OF_TYPE = {
     "object": {"properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"},
     "array": {"items", "prefixItems", "contains", "minItems", "maxItems", "uniqueItems"},
@@ -32,9 +32,9 @@ class Schema:
     def __init__(self, text: str) -> None:
         self._text = text
         schema = json.loads(text)
-        named = "$schema" in schema
+        names_a_draft = "$schema" in schema
         draft = validators.validator_for({"$schema": str(schema.get("$schema"))}, default=None)
-        if named and draft is None:
+        if names_a_draft and draft is None:
             raise InputError(f"the schema's `$schema`, {schema['$schema']!r:.80}, is no known draft. Remove it.")
         draft = draft or Draft202012Validator
         # With `$schema` left in, a reference to the root would go back to the stock validator.
@@ -60,14 +60,14 @@ class Schema:
 
     def fault(self, value: Any) -> str | None:
         """The first way in which `value` breaks the schema. Raises CallFailed."""
-        return _WORKERS.call(self._text, value, timeout=SECONDS)
+        return _WORKERS.call(self._text, value, timeout=TIMEOUT_SECONDS)
 
 
 _from_text = lru_cache(maxsize=256)(Schema)
 
 
 def fault_in_worker(schema_text: str, value: Any) -> str | None:
-    sys.setrecursionlimit(_WORKER_FRAMES)
+    sys.setrecursionlimit(_WORKER_RECURSION_LIMIT)
     error = next(_from_text(schema_text).validator.iter_errors(value), None)
     if error is None:
         return None
@@ -101,7 +101,7 @@ def _check_references(resource: Resource[Any], resolver: Any) -> None:
 
 
 def _imply_types(schema: Any, is_typed: bool = False) -> None:
-    """By the standard, `4` satisfies `required: [name]`. Here a schema with no `type` wants what its rules describe."""
+    """Give a schema with no `type` the type that its rules describe. By the standard, `4` passes `required: [a]`."""
     if not isinstance(schema, dict):
         return
     is_typed = is_typed or bool(schema.keys() & {"type", "enum", "const", "$ref", "$dynamicRef"})
@@ -120,9 +120,9 @@ def _imply_types(schema: Any, is_typed: bool = False) -> None:
             _imply_types(part)
 
 
-def _unique_items(validator: Any, wanted: bool, value: Any, schema: Any) -> Iterator[Any]:
-    """The stock rule compares every two objects, and so would time out on a long, right answer."""
-    if wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+def _unique_items(validator: Any, is_required: bool, value: Any, schema: Any) -> Iterator[Any]:
+    """`uniqueItems` by hashing. The stock rule compares every two objects, and would time out on a long answer."""
+    if is_required and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
         yield ValidationError("an item stands twice")
 
 

@@ -1,4 +1,4 @@
-"""The form of a response: JSON, or reasoning and then an answer."""
+"""Format verifiers: `json`, and `think` for reasoning that is followed by an answer."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -67,7 +67,7 @@ class Json(Verifier):
 class Think(Verifier):
     kind: ClassVar[str] = "think"
     opened_in_prompt: bool = Field(
-        False, description="For plain text from elsewhere: its prompt ended with <think>, so the response must not."
+        False, description="The text was sampled elsewhere from a prompt that ended with <think>, so lacks that tag."
     )
 
     def check(self, sample: Sample) -> Score:
@@ -94,8 +94,8 @@ def _fault_in_thinking(parts: Reasoned, text: str, calls_a_tool: bool) -> str | 
     if parts.reasoning is None:
         return _NO_REASONING
     # A format with headers closes other messages with the same tag.
-    tags = [known.opening_tag for known in FORMATS]
-    tags += [known.closing_tag for known in FORMATS if not known.answer_headers]
+    tags = [style.opening_tag for style in FORMATS]
+    tags += [style.closing_tag for style in FORMATS if not style.answer_headers]
     if any(text.count(tag) > 1 or tag in parts.reasoning or tag in parts.answer for tag in tags):
         return "reasoning is opened or closed more than once"
     if not parts.is_closed:

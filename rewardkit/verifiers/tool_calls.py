@@ -56,44 +56,50 @@ class ToolCalls(Verifier):
             "unreadable": made.count(None),
             "with wrong arguments": sum(overlap < 1 for overlap in overlaps),
         }
-        said = ", ".join(f"{count} {fault}" for fault, count in faults.items() if count)
-        value = sum(parts.values()) / 2 if self.partial else not said
-        return Score(value, f"calls: {said}" if said else None, parts=parts)
+        summary = ", ".join(f"{count} {fault}" for fault, count in faults.items() if count)
+        value = sum(parts.values()) / 2 if self.partial else not summary
+        return Score(value, f"calls: {summary}" if summary else None, parts=parts)
 
 
 def _best_overlaps(expected: Sequence[Call], made: Sequence[Call]) -> list[float]:
+    """The overlap of each pair of calls, where calls of one name are paired to maximise the total."""
     from scipy.optimize import linear_sum_assignment
 
     overlaps = []
     for name in sorted({call.name for call in expected} & {call.name for call in made}):
-        wanted, given = ([call.arguments for call in calls if call.name == name] for calls in (expected, made))
-        table = [[_overlap(one, other) for other in given] for one in wanted]
+        expected_arguments, made_arguments = (
+            [call.arguments for call in calls if call.name == name] for calls in (expected, made)
+        )
+        table = [[_overlap(first, second) for second in made_arguments] for first in expected_arguments]
         pairs = zip(*linear_sum_assignment(table, maximize=True), strict=True)
         overlaps += sorted(table[row][column] for row, column in pairs)
     return overlaps
 
 
-def _overlap(wanted: dict[str, Any], given: dict[str, Any]) -> float:
+def _overlap(expected: dict[str, Any], actual: dict[str, Any]) -> float:
+    """The fraction of the argument names, of either call, whose values are equal."""
     # Parquet gives each call the arguments of all the others, as nulls. So an expected null may be left out.
-    names = [name for name in wanted | given if name not in wanted or (wanted[name], given.get(name)) != (None, None)]
-    equal = sum(name in wanted and _same(wanted[name], given.get(name)) for name in names)
+    names = [
+        name for name in expected | actual if name not in expected or (expected[name], actual.get(name)) != (None, None)
+    ]
+    equal = sum(name in expected and _same(expected[name], actual.get(name)) for name in names)
     return equal / len(names) if names else 1.0
 
 
-def _same(wanted: Any, given: Any) -> bool:
-    if isinstance(wanted, dict) and isinstance(given, dict):
-        return _overlap(wanted, given) == 1
-    if isinstance(wanted, list) and isinstance(given, list):
-        return len(wanted) == len(given) and all(map(_same, wanted, given))
-    return isinstance(wanted, bool) == isinstance(given, bool) and wanted == given
+def _same(expected: Any, actual: Any) -> bool:
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        return _overlap(expected, actual) == 1
+    if isinstance(expected, list) and isinstance(actual, list):
+        return len(expected) == len(actual) and all(map(_same, expected, actual))
+    return isinstance(expected, bool) == isinstance(actual, bool) and expected == actual
 
 
 def _expected_calls(reference: Any) -> list[Call]:
-    held = decoded(reference)
-    if isinstance(held, str):
-        calls = _calls_in_text(split_reasoning(held).answer) or [None]
+    parsed = decoded(reference)
+    if isinstance(parsed, str):
+        calls = _calls_in_text(split_reasoning(parsed).answer) or [None]
     else:
-        items = [decoded(item) for item in (held if isinstance(held, list) else [held])]
+        items = [decoded(item) for item in (parsed if isinstance(parsed, list) else [parsed])]
         calls = _calls_in_response(items) if all(map(_is_turn, items)) else _calls_in_value(items)
     if None in calls:
         raise InputError(
@@ -108,7 +114,7 @@ def _is_turn(value: Any) -> bool:
 
 
 def _calls_in_response(response: Content, is_answer: bool = False) -> Calls:
-    """With `is_answer`, the text has lost its reasoning already."""
+    """The calls of every assistant turn. With `is_answer`, the reasoning has already been removed."""
     calls: Calls = []
     for turn in as_messages(response, "assistant"):
         if turn["role"] == "assistant":
@@ -133,7 +139,7 @@ def _calls_in_text(text: str) -> Calls:
 
 
 def _untagged_calls(block: str) -> Calls:
-    """Other JSON can have a `name` too, so without tags only a name beside arguments, or alone, is a call."""
+    """Calls in JSON without tags. Other JSON can have a `name` too, so it must be alone or beside arguments."""
     if not _NAME_KEY.search(block):
         return []
     calls = _calls_in_value(_json_or_none(unfenced(block) if "```" in block else unfenced(f"```{block}```")))
@@ -151,11 +157,11 @@ def _call(value: Any) -> Call | None:
         value = value["function"]
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return None
-    given = [value[key] for key in ARGUMENT_KEYS if value.get(key) not in (None, "")]
+    candidates = [value[key] for key in ARGUMENT_KEYS if value.get(key) not in (None, "")]
     # Arguments under a key that we do not know must not pass for no arguments.
-    if len(given) > 1 or (not given and value.keys() - {"name", "id", "type", *ARGUMENT_KEYS}):
+    if len(candidates) > 1 or (not candidates and value.keys() - {"name", "id", "type", *ARGUMENT_KEYS}):
         return None
-    [arguments] = given or [{}]
+    [arguments] = candidates or [{}]
     arguments = _json_or_none(arguments) if isinstance(arguments, str) else arguments
     return Call(value["name"], arguments) if isinstance(arguments, dict) else None
 

@@ -1,4 +1,4 @@
-"""Cutting text into words, in any script."""
+"""Splitting text into words, in any script."""
 
 import re
 import unicodedata
@@ -20,12 +20,12 @@ _ARTICLES = ("a", "an", "the")
 
 
 def has_content(text: str) -> bool:
-    """False for blanks and stray punctuation."""
+    """Whether the text is more than blanks and stray punctuation."""
     return _CONTENT.search(text) is not None
 
 
 def split_words(text: str) -> list[str]:
-    """In a script that is written without spaces, each character is a word."""
+    """Split at whitespace. In a script that is written without spaces, each character is a word."""
     return _UNSPACED.sub(r" \g<0> ", text).split()
 
 
@@ -39,6 +39,7 @@ def normal_words(text: str) -> list[str]:
 
 
 def _meaningful_part(marks: regex.Match) -> str:
+    """The part of a run of punctuation that changes the meaning, such as the point of 3.5."""
     start, end = marks.span()
     before = marks.string[max(start - 2, 0) : start]
     after = marks.string[end : end + 1]

@@ -38,20 +38,20 @@ def cores() -> int:
 
 class _Worker:
     def __init__(self, target: str, warm_up: Sequence[Any]) -> None:
-        watched, held = os.pipe()
-        self.lifeline = open(held, "wb", buffering=0)  # noqa: SIM115
-        job = json.dumps([[str(folder) for folder in sys.path], target, warm_up, watched])
+        lifeline_reader, lifeline_writer = os.pipe()
+        self.lifeline = open(lifeline_writer, "wb", buffering=0)  # noqa: SIM115 (the worker dies when this closes)
+        job = json.dumps([[str(folder) for folder in sys.path], target, warm_up, lifeline_reader])
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, job],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                pass_fds=[watched],
+                pass_fds=[lifeline_reader],
                 start_new_session=True,  # Ctrl-C is for the parent
             )
         finally:
-            os.close(watched)
+            os.close(lifeline_reader)
         assert self.process.stdin and self.process.stdout
         self.requests = self.process.stdin
         self.responses = self.process.stdout
@@ -65,14 +65,14 @@ class _Worker:
         line = self.responses.readline()
         return json.loads(line) if line.endswith(b"\n") else None
 
-    def let_go(self) -> None:
+    def close_pipes(self) -> None:
         for pipe in (self.requests, self.responses, self.lifeline):
             pipe.close()
 
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
-        self.let_go()
+        self.close_pipes()
 
 
 class Workers:
@@ -83,13 +83,13 @@ class Workers:
         self.warm_up = warm_up
         self.size = min(cores(), MAX_WORKERS)
         self.started: set[_Worker] = set()
-        self._start_afresh()
-        os.register_at_fork(after_in_child=self._start_afresh)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
         atexit.register(self._stop_all)
 
     def call(self, *arguments: Any, timeout: float) -> Any:
-        with self.places:
-            worker = self._take()
+        with self.slots:
+            worker = self._idle_or_new_worker()
             response = None
             try:
                 response = worker.ask([timeout, arguments])
@@ -106,7 +106,7 @@ class Workers:
             raise CallFailed(f"failed with {response['error']}")
         return response["result"]
 
-    def _take(self) -> _Worker:
+    def _idle_or_new_worker(self) -> _Worker:
         with suppress(IndexError):
             while (worker := self.idle.pop()).process.poll() is not None:
                 self._retire(worker)
@@ -125,16 +125,16 @@ class Workers:
         for worker in list(self.started):
             self._retire(worker)
 
-    def _start_afresh(self) -> None:
-        """A forked child must not share its parent's workers, or keep them alive."""
+    def _reset(self) -> None:
+        """Start with no workers. A forked child must not share its parent's, or keep them alive."""
         while self.started:
-            self.started.pop().let_go()
+            self.started.pop().close_pipes()
         self.idle: list[_Worker] = []
-        self.places = threading.Semaphore(self.size)
+        self.slots = threading.Semaphore(self.size)
 
 
 def serve(target: str, warm_up: Sequence[Any], lifeline: int) -> None:
-    """A worker's life. Signals that keep their default action end it: a handler would wait for the interpreter."""
+    """A worker's main loop. It is ended by signals' default actions, as a handler would wait for the interpreter."""
     import fcntl
     import resource
 

@@ -1,1 +1,1 @@
-"""Calling a judge: the client, its cache, and counting calls in advance."""
+"""Calling a judge's model: questions, the client that sends them, and the cache of answers."""

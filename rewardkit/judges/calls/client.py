@@ -1,4 +1,4 @@
-"""Putting questions to a generator: many at once, each only once, and within a budget."""
+"""Sending questions to a generator: concurrently, through the cache, and within a budget."""
 
 import threading
 from collections import Counter
@@ -16,7 +16,7 @@ from rewardkit.judges.calls.cache import Cache, Entry, key_of, until_finished
 from rewardkit.judges.calls.questions import Answer, Question
 
 #: `follow_ups` counts the answers that needed one, whether it was then a call or came from the cache.
-COUNTS = ("calls", "cached", "unreadable", "follow_ups", "prompt_tokens", "completion_tokens")
+USAGE_KEYS = ("calls", "cached", "unreadable", "follow_ups", "prompt_tokens", "completion_tokens")
 #: The cheapest request that makes a server name its model.
 _PROBE = Request([], 1, (0,), as_messages("Say OK.", "user"))
 
@@ -26,41 +26,41 @@ class JudgeClient:
         self,
         generator: Generator | None,
         identity: Mapping[str, Any],
-        at_once: int,
+        concurrency: int,
         is_batched: bool,
         sampling: Sampling,
         seed: int,
         cache: Cache | None,
         budget: Mapping[str, int],
     ) -> None:
-        """`identity` says which model answers, and `budget` limits "calls" or "tokens" over all processes.
+        """`identity` names the model in cache keys, and `budget` limits "calls" or "tokens" over all processes.
 
-        `at_once` requests are under way together: apart on a server, or as one batch. A reward that is built only to
-        count its calls has no `generator`.
+        `concurrency` requests run together: separately on a server, or as one batch if `is_batched`. A reward that is
+        built only to count its calls has no `generator`.
         """
         self.generator = generator
         self.identity = identity
         self.sampling = sampling
         self.seed = seed
-        self.at_once = at_once
+        self.concurrency = concurrency
         self.is_batched = is_batched
         self.cache = cache
         self.budget = budget
-        self.usage = Counter(dict.fromkeys(COUNTS, 0))
+        self.usage = Counter(dict.fromkeys(USAGE_KEYS, 0))
         self._lock = threading.Lock()
-        self._one_caller = threading.Lock()
-        self._not_kept = 0  # calls whose answers the cache does not hold
+        self._ask_lock = threading.Lock()
+        self._uncached_calls = 0  # calls whose answers the cache does not hold
         self.reported_model: str | None = None  # the latest that the server has named
-        self._assumed_model: str | None = None  # the cache's newest, for as long as the server names none
-        self._has_checked = False
+        self._assumed_model: str | None = None  # the newest in the cache, used while the server names none
+        self._is_model_checked = False
         self._replaced_models: set[str] = set()
         if generator and not is_batched:
-            generator.before_extra_call = self._spend_a_call
+            generator.before_extra_call = self._spend_call
             generator.is_budgeted = bool(budget)
 
     def ask(self, questions: Sequence[Question]) -> list[Answer]:
-        """An answer with no readable verdict gets its question's follow-up, once."""
-        with self._one_caller:
+        """One answer for each question. An answer with no readable verdict gets its question's follow-up, once."""
+        with self._ask_lock:
             answers = self._answers(questions)
             follow_ups = {
                 n: question.asked_again(answer.text or "")
@@ -78,12 +78,12 @@ class JudgeClient:
             self.usage.update(amounts)
 
     def _key(self, question: Question) -> str:
-        asked = [self.identity, vars(self.sampling), self.seed, question.sample, question.messages, question.schema]
+        fields = [self.identity, vars(self.sampling), self.seed, question.sample, question.messages, question.schema]
         kwargs = self._template_kwargs(question)
-        return key_of([*asked, kwargs] if kwargs else asked)
+        return key_of([*fields, kwargs] if kwargs else fields)
 
     def _template_kwargs(self, question: Question) -> Mapping[str, Any] | None:
-        """A server gets only those of its spec: a row's are written for the policy, and most services refuse them."""
+        """The row's kwargs, for a local model only: they are written for the policy, and most servers refuse them."""
         return question.template_kwargs if self.is_batched else None
 
     def _cache(self) -> Cache | None:
@@ -96,34 +96,34 @@ class JudgeClient:
         stored = cache.get(distinct) if cache else []
         # New questions go first, as their answers name the server's model at no further cost.
         stored_keys = {key for key, _ in stored}
-        answers = self._buy({key: question for key, question in distinct.items() if key not in stored_keys}, cache)
+        answers = self._generate({key: question for key, question in distinct.items() if key not in stored_keys}, cache)
         if cache:
-            for key, entry in self._of_the_present_model(stored, cache).items():
+            for key, entry in self._entries_of_current_model(stored, cache).items():
                 if answer := distinct[key].answer_from(entry):
                     answers[key] = answer
                     self.count(cached=1)
-        answers |= self._buy({key: question for key, question in distinct.items() if key not in answers}, cache)
+        answers |= self._generate({key: question for key, question in distinct.items() if key not in answers}, cache)
         return [answers[key] for key in keys]
 
-    def _of_the_present_model(self, stored: Sequence[tuple[str, Entry]], cache: Cache) -> dict[str, Entry]:
+    def _entries_of_current_model(self, stored: Sequence[tuple[str, Entry]], cache: Cache) -> dict[str, Entry]:
         """For each key, the newest entry of the server's model, or else the newest of all if that names no model."""
         recorded = [entry["model"] for _, entry in stored if entry.get("model")]
         if recorded and not self._assumed_model:
             self._assumed_model = recorded[-1]
-        if recorded and not self._has_checked:
+        if recorded and not self._is_model_checked:
             self._check_model(recorded)
         model = self.reported_model or self._assumed_model
         newest = dict(stored)
-        own = {key: entry for key, entry in stored if model and entry.get("model") == model}
-        unnamed = {key: entry for key, entry in newest.items() if key not in own and not entry.get("model")}
+        current = {key: entry for key, entry in stored if model and entry.get("model") == model}
+        unnamed = {key: entry for key, entry in newest.items() if key not in current and not entry.get("model")}
         if self.reported_model:
             for key, entry in unnamed.items():
                 cache.put(key, entry | {"model": model})  # so that the next replacement is noticed
-        others = {newest[key]["model"] for key in newest.keys() - own.keys() - unnamed.keys()}
+        others = {newest[key]["model"] for key in newest.keys() - current.keys() - unnamed.keys()}
         for other in sorted(others - self._replaced_models):
             log.warning(f"the judge's model is {model}, so the cached answers of {other} are not used")
         self._replaced_models |= others
-        return own | unnamed
+        return current | unnamed
 
     def _check_model(self, recorded: Sequence[str]) -> None:
         """Find out which model the server runs, before the cache answers for it."""
@@ -141,21 +141,21 @@ class JudgeClient:
                     raise GenerationError(completion.failure)
         except GenerationError as error:
             log.warning(f"the judge's model could not be checked, so its cache is taken as it is: {error}")
-        self._has_checked = True
+        self._is_model_checked = True
 
-    def _buy(self, questions: Mapping[str, Question], cache: Cache | None) -> dict[str, Answer]:
-        """Each answer is kept as it arrives."""
+    def _generate(self, questions: Mapping[str, Question], cache: Cache | None) -> dict[str, Answer]:
+        """Call the model, and cache each answer as it arrives."""
         if not questions:
             return {}
         if self.cache:
             self.cache.open()
         keys = list(questions)
         if self.is_batched:
-            keys.sort(key=lambda key: len(str(questions[key].messages)))  # like lengths need less padding
+            keys.sort(key=lambda key: len(str(questions[key].messages)))  # similar lengths need less padding
         answers = {}
         for n, completion in self._complete(self._request(questions[key]) for key in keys):
             answer = self._answer(keys[n], questions[keys[n]], completion, cache)
-            self.count(unreadable=int(answer.reading is None))
+            self.count(unreadable=int(answer.verdict is None))
             answers[keys[n]] = answer
         return answers
 
@@ -166,66 +166,68 @@ class JudgeClient:
         return Request([], 1, seed, question.messages, schema=question.schema, template_kwargs=kwargs)
 
     def _complete(self, requests: Iterable[Request]) -> Iterator[tuple[int, Completion]]:
-        """Every call goes through here. When the budget runs out, those that are under way are still yielded."""
+        """Every call goes through here. When the budget runs out, the calls in flight are still yielded."""
         assert self.generator
         is_spent = False
 
         def within_budget() -> Iterator[Request]:
             nonlocal is_spent
             for request in requests:
-                if is_spent := not self._took_a_call():
+                if is_spent := not self._try_to_spend_call():
                     return
                 yield request
 
-        for n, [completion] in self.generator.stream(within_budget(), self.sampling, self.at_once):
+        for n, [completion] in self.generator.stream(within_budget(), self.sampling, self.concurrency):
             if completion.usage:
                 self.count(prompt_tokens=completion.usage[0], completion_tokens=completion.usage[1])
             self.reported_model = completion.model or self.reported_model
-            self._has_checked |= bool(completion.model or not completion.failure)
+            self._is_model_checked |= bool(completion.model or not completion.failure)
             yield n, completion
         if is_spent:
             raise self._budget_error()
 
-    def _took_a_call(self) -> bool:
-        """Counts one call, unless the budget is spent."""
+    def _try_to_spend_call(self) -> bool:
+        """Count one call, or return False if the budget is spent."""
         with self._lock:
-            has_room = not self._spent_unit()
+            has_room = not self._exhausted_resource()
             self.usage["calls"] += has_room
         return has_room
 
-    def _spend_a_call(self) -> None:
-        if not self._took_a_call():
+    def _spend_call(self) -> None:
+        if not self._try_to_spend_call():
             raise self._budget_error()
 
     def _budget_error(self) -> BudgetError:
-        unit = self._spent_unit() or ""
+        resource = self._exhausted_resource() or ""
         return BudgetError(
-            f"the judge has spent its budget of {self.budget[unit]:,} {unit}. Its cache holds what "
+            f"the judge has spent its budget of {self.budget[resource]:,} {resource}. Its cache holds what "
             "that paid for, so the same command goes on from there, with the budget anew. "
-            f"{self._not_kept:,} calls failed or were truncated, and would be made again."
+            f"{self._uncached_calls:,} calls failed or were truncated, and would be made again."
         )
 
-    def _spent_unit(self) -> str | None:
+    def _exhausted_resource(self) -> str | None:
         spent = {"calls": self.usage["calls"], "tokens": self.usage["prompt_tokens"] + self.usage["completion_tokens"]}
-        return next((unit for unit, limit in self.budget.items() if spent[unit] >= limit // process_count()), None)
+        return next(
+            (resource for resource, limit in self.budget.items() if spent[resource] >= limit // process_count()), None
+        )
 
     def _answer(self, key: str, question: Question, completion: Completion, cache: Cache | None) -> Answer:
-        """A failure, a truncation or an empty answer may not happen again, so none of them is kept."""
+        """Parse and cache a completion. A failed, truncated or empty one may not recur, so it is not cached."""
         if completion.failure:
-            self._not_kept += 1
+            self._uncached_calls += 1
             return Answer(None, completion.text, completion.failure, completion.content_fault)
         if "tokens" in self.budget and not completion.usage:
             raise GenerationError("the server does not count tokens, so `budget_tokens` cannot hold. Limit the calls.")
         if not completion.finished:
-            self._not_kept += 1
+            self._uncached_calls += 1
             limit = completion.limit or self.sampling.max_new_tokens
             reason = f"the judge's answer was truncated at {limit:,} tokens. Raise `max_new_tokens`"
             return Answer(None, completion.text, reason, response_fault=True)
         entry = question.entry_for(completion)
         answer = question.answer_from(entry)
         assert answer
-        if not answer.reading and not split_reasoning(entry["text"]).answer.strip():
-            self._not_kept += 1
+        if not answer.verdict and not split_reasoning(entry["text"]).answer.strip():
+            self._uncached_calls += 1
         elif cache:
             cache.put(key, entry | {"model": completion.model} if completion.model else entry)
         return answer

@@ -1,4 +1,4 @@
-"""The number of calls that a command will make, found by doing its asking with stand-ins for its rewards."""
+"""Counting the judge calls that a command will make, by running its scoring with stand-ins for its rewards."""
 
 import math
 from collections import Counter, deque
@@ -12,7 +12,7 @@ from rewardkit.core.loading.unloaded import LeftOut, left_out
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.storage import output_lock
 from rewardkit.engine.distributed.launch import process_count
-from rewardkit.judges.stand_ins import Questions, StandIns, judges_in
+from rewardkit.judges.stand_ins import QuestionCounts, StandIns, judges_in
 from rewardkit.preference.rows import Row
 from rewardkit.reports import call_summaries
 
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 
 #: The part of a count that an ensemble spends as it loads.
 AT_LOAD = "on reference rows"
-#: Responses that are not written yet. They differ, and pass a step judge's `format_gate`.
+#: Stand for responses that are not generated yet. They differ, and pass a step judge's `format_gate`.
 _PLACEHOLDERS = [f"<answer>\\boxed{{{number}}}</answer>" for number in (1, 2)]
 
 
 @dataclass(frozen=True)
-class Counted:
-    """A planned reward, built without weights or generators."""
+class CountedReward:
+    """A reward that is built without weights or generators, and the stand-in that counts its calls."""
 
     unloaded: Reward
     stand_in: Reward
@@ -38,67 +38,69 @@ class Counted:
 
 
 class CallCount:
-    """A command makes one before it claims its output, adds its work, and announces the sum."""
+    """A command's judge calls. The command makes one before it locks its output, adds its work, and announces it."""
 
     def __init__(self, dry_run: bool) -> None:
         self.dry_run = dry_run
         if dry_run:
             output_lock.begin_dry_run()
-        self.is_bound = False
+        self.is_bound = False  # whether the count is only an upper bound
         self._parts = Counter[str]()
         self._cached = 0
         self._has_judge = False
         self._servers: list[str] = []
-        self._questions = Questions()
+        self._questions = QuestionCounts()
         self._stand_ins = StandIns(self._questions)
-        self._counted: dict[int, tuple[RewardBuilder, Counted]] = {}
+        self._counted: dict[int, tuple[RewardBuilder, CountedReward]] = {}
 
-    def counted(self, planned: RewardBuilder) -> Counted:
-        if id(planned) not in self._counted:
-            self._counted[id(planned)] = planned, self._build(planned)
-        return self._counted[id(planned)][1]
+    def counted(self, builder: RewardBuilder) -> CountedReward:
+        if id(builder) not in self._counted:
+            self._counted[id(builder)] = builder, self._build(builder)
+        return self._counted[id(builder)][1]
 
-    def add(self, planned: RewardBuilder, ask: Callable[[Reward], Any], team: "ProcessGroup", part: str = "") -> None:
-        """For known responses. `ask` puts the command's questions to the reward, in the command's own batches.
+    def add(
+        self, builder: RewardBuilder, ask: Callable[[Reward], Any], distributed: "ProcessGroup", part: str = ""
+    ) -> None:
+        """Count the calls for known responses. All processes call this.
 
-        All processes call it.
+        `ask` puts the command's questions to the reward, in the command's own batches.
         """
-        counted = self.counted(planned)
+        counted = self.counted(builder)
         if not counted.has_judge:
             return
         before = self._questions.calls.total(), len(self._questions.cached)
         with muted():
-            if isinstance(asked := ask(counted.stand_in), Iterator):
-                deque(asked, maxlen=0)
-        own = self._questions.calls.total() - before[0], len(self._questions.cached) - before[1]
-        for calls, cached in team.gather(own):
+            if isinstance(result := ask(counted.stand_in), Iterator):
+                deque(result, maxlen=0)
+        local_counts = self._questions.calls.total() - before[0], len(self._questions.cached) - before[1]
+        for calls, cached in distributed.gather(local_counts):
             self._parts[part] += calls
             self._cached += cached
-        self.is_bound |= team.size > 1  # one process may find another's answer in the cache
+        self.is_bound |= distributed.size > 1  # one process may find another's answer in the cache
 
-    def add_unknown(self, planned: RewardBuilder, groups: Iterable[tuple[Row, int, int]], part: str = "") -> None:
-        """For responses that are not known: each entry is a row, the size of a group, and how many such groups."""
-        if self.counted(planned).has_judge:
-            self.add_calls(sum(count * self.cost(planned, row, size) for row, size, count in groups), part, True)
+    def add_unknown(self, builder: RewardBuilder, groups: Iterable[tuple[Row, int, int]], part: str = "") -> None:
+        """Count the calls for responses not yet generated. Each of `groups` is (row, group size, number of groups)."""
+        if self.counted(builder).has_judge:
+            self.add_calls(sum(count * self.cost(builder, row, size) for row, size, count in groups), part, True)
 
     def add_calls(self, calls: int, part: str = "", is_bound: bool = False) -> None:
         if calls:
             self._parts[part] += calls
             self.is_bound |= is_bound
 
-    def cost(self, planned: RewardBuilder, row: Row, size: int) -> int:
-        """The most calls for one group of responses to the row. A pair is enough to tell, whatever the size."""
+    def cost(self, builder: RewardBuilder, row: Row, size: int) -> int:
+        """The most calls for one group of `size` responses to the row, scaled up from those for a pair."""
         questions = self._questions
         before = questions.calls.copy()
-        questions.are_known = False
-        score_groups(self.counted(planned).stand_in, [list(map(row.sample, _PLACEHOLDERS))])
-        questions.are_known = True
+        questions.responses_are_known = False
+        score_groups(self.counted(builder).stand_in, [list(map(row.sample, _PLACEHOLDERS))])
+        questions.responses_are_known = True
         for_a_pair = questions.calls - before
         questions.calls = before
-        return for_a_pair[False] // 2 * size + for_a_pair[True] * math.comb(size, 2)
+        return for_a_pair[False] // 2 * size + for_a_pair[True] * math.comb(size, 2)  # pointwise + pairwise
 
     def announce(self) -> None:
-        """A dry run has the number in its result instead."""
+        """Log the count. A dry run reports it in its result instead."""
         if not self.dry_run and (self._has_judge or self._parts.total()):
             for label, text in call_summaries.calls(self.summary()):
                 log.info(f"{label}: {text}")
@@ -110,15 +112,15 @@ class CallCount:
             "cached": self._cached,
             "calls_by_part": {part: calls for part, calls in self._parts.items() if part},
             "has_judge": self._has_judge,
-            "called_by_own_code": sorted(set(self._stand_ins.users_code)),
+            "called_by_own_code": sorted(set(self._stand_ins.user_code_names)),
             "servers_not_asked": sorted(set(self._servers)),
         }
 
-    def _build(self, planned: RewardBuilder) -> Counted:
+    def _build(self, builder: RewardBuilder) -> CountedReward:
         token = left_out.set(missing := LeftOut())
         try:
             with muted():
-                unloaded = planned()
+                unloaded = builder()
         finally:
             left_out.reset(token)
         before = self._questions.calls.total()
@@ -131,4 +133,4 @@ class CallCount:
         has_judge = bool(judges_in(unloaded))
         self._has_judge |= has_judge
         self._servers += missing.servers
-        return Counted(unloaded, self._stand_ins.of(unloaded), has_judge, missing == LeftOut(), at_load)
+        return CountedReward(unloaded, self._stand_ins.of(unloaded), has_judge, missing == LeftOut(), at_load)

@@ -1,4 +1,4 @@
-"""A question to a judge, the follow-up that asks for its verdict alone, and what an answer comes to."""
+"""A question to a judge, the follow-up that asks for its verdict alone, and the parsed answer."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,13 +11,15 @@ from rewardkit.core.reasoning import FORMATS, opens_reasoning, split_reasoning
 from rewardkit.core.types import Message
 from rewardkit.generation.generator import Completion
 from rewardkit.judges import verdicts
-from rewardkit.judges.forms import Form
-from rewardkit.judges.verdicts import Reading, Unreadable
+from rewardkit.judges.forms import VerdictForm
+from rewardkit.judges.verdicts import ParsedVerdict, Unreadable
 
 
 @dataclass(frozen=True)
 class Answer:
-    reading: Reading | None
+    """The result of one question: a verdict, or the `reason` why there is none."""
+
+    verdict: ParsedVerdict | None
     text: str | None = None
     reason: str | None = None
     response_fault: bool = False  # as in Score
@@ -40,11 +42,13 @@ class FollowUp:
 
 @dataclass(frozen=True)
 class Question:
+    """One request to a judge, with the function that parses its answer."""
+
     messages: list[Message]
-    read: Callable[[str], Reading]  # raises Unreadable
+    read: Callable[[str], ParsedVerdict]  # raises Unreadable
     sample: int = 0  # which of several samples this is
     schema: Any = None
-    weighted_by: Form | None = None
+    weighted_by: VerdictForm | None = None
     follow_up: FollowUp | None = None
     template_kwargs: Mapping[str, Any] | None = None  # the row's, for a judge whose chat template we render
     later_turns: int = 0  # the calls that its answer leads to, for counting them beforehand
@@ -52,36 +56,36 @@ class Question:
     def asked_again(self, text: str) -> "Question":
         """The follow-up turn, after the judge has answered `text`."""
         assert self.follow_up
-        said = split_reasoning(text).answer if opens_reasoning(text) else text
+        answer = split_reasoning(text).answer if opens_reasoning(text) else text
         # Chat templates drop all that precedes these tags, which would leave only what a response put after them.
         for reasoning_format in FORMATS:
-            said = said.replace(reasoning_format.closing_tag, "")
-        said = said.strip() or "..."  # some servers refuse an empty turn
-        turns = [{"role": "assistant", "content": said}, {"role": "user", "content": self.follow_up.request}]
+            answer = answer.replace(reasoning_format.closing_tag, "")
+        answer = answer.strip() or "..."  # some servers refuse an empty turn
+        turns = [{"role": "assistant", "content": answer}, {"role": "user", "content": self.follow_up.request}]
         return replace(self, messages=[*self.messages, *turns], schema=self.follow_up.schema, follow_up=None)
 
     def entry_for(self, completion: Completion) -> dict[str, Any]:
-        """What the cache keeps of a finished completion: its text, and the log-probs at its verdict."""
+        """The cache entry of a finished completion: its text, and the top log-probs at its verdict."""
         text = completion.text or ""
         alternatives: dict[str, Any] = {}
         if self.weighted_by:
             with suppress(Unreadable):
-                reading = self.read(text)
+                verdict = self.read(text)
                 if not any(completion.alternatives):
                     raise GenerationError("the server gives no log-probs, which `weighted` needs. Turn that off.")
-                token = verdicts.token_of(reading, self.weighted_by, text, completion.pieces)
-                alternatives[str(reading.start)] = [] if token is None else completion.alternatives[token]
+                token = verdicts.token_of(verdict, self.weighted_by, text, completion.pieces)
+                alternatives[str(verdict.start)] = [] if token is None else completion.alternatives[token]
         return {"text": text, "alternatives": alternatives}
 
     def answer_from(self, entry: Mapping[str, Any]) -> Answer | None:
-        """A text is read afresh, so that a new pattern applies to it. None if its log-probs were not kept."""
+        """Parse a cache entry afresh, so that a new `pattern` applies to it. None if it lacks the log-probs needed."""
         try:
-            reading = self.read(entry["text"])
+            verdict = self.read(entry["text"])
             if self.weighted_by:
-                alternatives = entry["alternatives"].get(str(reading.start))
+                alternatives = entry["alternatives"].get(str(verdict.start))
                 if alternatives is None:
                     return None
-                reading = verdicts.expected(reading, self.weighted_by, alternatives)
+                verdict = verdicts.expected_verdict(verdict, self.weighted_by, alternatives)
         except Unreadable as error:
             return Answer(None, entry["text"], str(error), response_fault=True, is_unreadable=True)
-        return Answer(reading, entry["text"])
+        return Answer(verdict, entry["text"])

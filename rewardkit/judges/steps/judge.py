@@ -1,4 +1,4 @@
-"""Any LLM judge as a process reward: it verifies a response several times, and they vote (CAPO, arXiv 2508.02298)."""
+"""An LLM judge as a process reward: several verifications of a response vote on each step (CAPO, arXiv 2508.02298)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,24 +17,24 @@ from rewardkit.core.steps import BLANK_LINE, Place, checked_separator, steps_of
 from rewardkit.core.types import Sample, Score, Span
 from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, Question
-from rewardkit.judges.prompts import Unaskable, template_kwargs_of
-from rewardkit.judges.spec import AskingSpec
+from rewardkit.judges.prompts import CannotJudge, template_kwargs_of
+from rewardkit.judges.spec import JudgeModelSpec
 from rewardkit.judges.steps import checks as step_checks
 from rewardkit.judges.steps.checks import Case, Verification
 from rewardkit.judges.steps.values import Aggregate, format_fault, step_value
 from rewardkit.judges.verdicts import read_prose
 from rewardkit.verifiers.answers import NO_REFERENCE, reference_of
 
-#: From the share of verifications that find a step right to the step's score.
+#: From the fraction of verifications that find a step right to the step's score.
 VOTES: dict[str, Callable[[float], float]] = {
-    "intersection": lambda share: float(share > 0),
-    "majority": lambda share: float(share > 0.5),
-    "union": lambda share: float(share == 1),
-    "share": lambda share: share,
+    "intersection": lambda fraction: float(fraction > 0),
+    "majority": lambda fraction: float(fraction > 0.5),
+    "union": lambda fraction: float(fraction == 1),
+    "share": lambda fraction: fraction,
 }
 
 
-class StepJudgeSpec(AskingSpec):
+class StepJudgeSpec(JudgeModelSpec):
     samples: int = Field(4, ge=1)
     quorum: int | None = Field(None, ge=1)
     vote: Literal["intersection", "majority", "union", "share"] = "majority"
@@ -56,13 +56,13 @@ class StepJudgeSpec(AskingSpec):
         return self
 
     def builder(self, origin: Origin) -> Builder:
-        client = self.plan_client(origin)
-        return lambda: StepJudge(self, client())
+        build_client = self.client_builder(origin)
+        return lambda: StepJudge(self, build_client())
 
 
 @dataclass(frozen=True)
-class Findings:
-    """Of one response. With too few verifications to vote, it has none, and a `failure`."""
+class VerificationResults:
+    """The verifications of one response. With too few to vote, it has none, and a `failure`."""
 
     verifications: Sequence[Verification] = ()
     faults: Sequence[str] = ()  # why each of the others could not be read
@@ -71,13 +71,13 @@ class Findings:
     response_fault: bool = False
 
     @property
-    def shares(self) -> list[float]:
-        """For each step, of the verifications that find it right."""
-        return list(map(fmean, zip(*(it.right for it in self.verifications), strict=True)))
+    def step_fractions(self) -> list[float]:
+        """For each step, the fraction of the verifications that find it right."""
+        return list(map(fmean, zip(*(verification.right for verification in self.verifications), strict=True)))
 
     @property
-    def final_share(self) -> float:
-        return fmean(it.final for it in self.verifications)
+    def final_fraction(self) -> float:
+        return fmean(verification.final for verification in self.verifications)
 
 
 class StepJudge(Reward):
@@ -89,47 +89,56 @@ class StepJudge(Reward):
         self.client = client
 
     def describe(self) -> dict[str, Any]:
-        settings = self.spec.shown(samples=self.spec.samples, vote=self.spec.vote, aggregate=self.spec.aggregate)
+        settings = self.spec.description(samples=self.spec.samples, vote=self.spec.vote, aggregate=self.spec.aggregate)
         return {**settings, "name": self.name, "usage": dict(self.client.usage)}
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        faults = [format_fault(it.response_text) if self.spec.format_gate else None for it in samples]
-        asked = [
-            (it, steps_of(it, self.spec.separator)) for it, fault in zip(samples, faults, strict=True) if not fault
+        faults = [format_fault(sample.response_text) if self.spec.format_gate else None for sample in samples]
+        solutions = [
+            (sample, steps_of(sample, self.spec.separator))
+            for sample, fault in zip(samples, faults, strict=True)
+            if not fault
         ]
-        scores = map(self._score, (places for _, places in asked), self.verify(asked))
+        scores = map(self._score, (places for _, places in solutions), self.verify(solutions))
         return [Score(0.0, fault) if fault else next(scores) for fault in faults]
 
-    def verify(self, solutions: Sequence[tuple[Sample, Sequence[Place]]], refine: bool = False) -> list[Findings]:
-        """With `refine`, the judge criticises each verification, and merges the two (SPARK's meta-critique)."""
+    def verify(
+        self, solutions: Sequence[tuple[Sample, Sequence[Place]]], refine: bool = False
+    ) -> list[VerificationResults]:
+        """Verify each solution `samples` times. A solution is a sample and the spans of its steps.
+
+        With `refine`, the judge criticises each verification, and then merges the two (SPARK's meta-critique).
+        """
         cases = dict[int, Case]()
-        refused = dict[int, Findings]()
+        refused = dict[int, VerificationResults]()
         for n, (sample, places) in enumerate(solutions):
             try:
                 cases[n] = self._case(sample, places)
-            except Unaskable as error:
-                refused[n] = Findings(failure=str(error), response_fault=error.response_fault)
+            except CannotJudge as error:
+                refused[n] = VerificationResults(failure=str(error), response_fault=error.response_fault)
         chains = [(case, n) for case in cases.values() for n in range(self.spec.samples)]
         openings = [case.question(case.opening, n) for case, n in chains]
         answers = self.client.ask([replace(question, later_turns=2 * refine) for question in openings])
         if refine:
             answers = self._refined(chains, answers)
-        found = map(self._findings, regroup(answers, [range(self.spec.samples)] * len(cases)))
-        return [refused.get(n) or next(found) for n in range(len(solutions))]
+        results = map(self._results, regroup(answers, [range(self.spec.samples)] * len(cases)))
+        return [refused.get(n) or next(results) for n in range(len(solutions))]
 
     def _case(self, sample: Sample, places: Sequence[Place]) -> Case:
         spec = self.spec
         text = sample.response_text
         if not places:
-            raise Unaskable("the response has no steps", response_fault=True)
+            raise CannotJudge("the response has no steps", response_fault=True)
         if (reference := reference_of(sample) if spec.show_reference else None) is None and spec.show_reference:
-            raise Unaskable(NO_REFERENCE)
+            raise CannotJudge(NO_REFERENCE)
         steps = [text[start:end] for start, end in places]
         return Case(sample.prompt_text, steps, reference, spec.rubric, spec.reasoning, template_kwargs_of(sample.meta))
 
     def _refined(self, chains: Sequence[tuple[Case, int]], answers: Sequence[Answer]) -> list[Answer]:
-        """A chain that fails at any turn has failed."""
-        checks = {n: it.reading.in_prose() for n, it in enumerate(answers) if isinstance(it.reading, Verification)}
+        """Each verification after a review and a merge. One that fails at any turn has failed."""
+        checks = {
+            n: answer.verdict.in_prose() for n, answer in enumerate(answers) if isinstance(answer.verdict, Verification)
+        }
 
         def criticise(n: int) -> Question:
             case, sample = chains[n]
@@ -138,40 +147,40 @@ class StepJudge(Reward):
             return Question(messages, read, sample, later_turns=1, template_kwargs=case.template_kwargs)
 
         def merge(n: int) -> Question:
-            (case, sample) = chains[n]
+            case, sample = chains[n]
             review = split_reasoning(latest[n].text or "").answer
             return case.question(case.messages(step_checks.MERGE, check=checks[n], review=review), sample)
 
         latest = dict(enumerate(answers))
         for turn in (criticise, merge):
-            going = [n for n, answer in latest.items() if answer.reading]
-            latest.update(zip(going, self.client.ask(list(map(turn, going))), strict=True))
+            active = [n for n, answer in latest.items() if answer.verdict]
+            latest.update(zip(active, self.client.ask(list(map(turn, active))), strict=True))
         return list(latest.values())
 
-    def _findings(self, answers: Sequence[Answer]) -> Findings:
-        read = [it.reading for it in answers if isinstance(it.reading, Verification)]
-        faults = [it.reason or "" for it in answers if not it.reading]
-        text = joined_critiques(it.text for it in answers)
+    def _results(self, answers: Sequence[Answer]) -> VerificationResults:
+        verifications = [answer.verdict for answer in answers if isinstance(answer.verdict, Verification)]
+        faults = [answer.reason or "" for answer in answers if not answer.verdict]
+        text = joined_critiques(answer.text for answer in answers)
         quorum = self.spec.quorum or math.ceil(len(answers) / 2)
-        if len(read) < quorum:
-            failure = f"{len(read)} of {len(answers)} verifications were read: {faults[0]}"
+        if len(verifications) < quorum:
+            failure = f"{len(verifications)} of {len(answers)} verifications were read: {faults[0]}"
             # The response is not blamed where the quorum could have been reached but for an outage.
             response_fault = sum(not answer.response_fault for answer in answers) < quorum
-            return Findings((), faults, failure, text, response_fault)
-        return Findings(read, faults, text=text)
+            return VerificationResults((), faults, failure, text, response_fault)
+        return VerificationResults(verifications, faults, text=text)
 
-    def _score(self, places: Sequence[Place], found: Findings) -> Score:
-        if found.failure:
-            return Score(None, found.failure, critique=found.text, response_fault=found.response_fault)
+    def _score(self, places: Sequence[Place], results: VerificationResults) -> Score:
+        if results.failure:
+            return Score(None, results.failure, critique=results.text, response_fault=results.response_fault)
         vote = VOTES[self.spec.vote]
-        how = self.spec.aggregate
-        chances = list(map(vote, found.shares))
-        final = vote(found.final_share)
-        alone = [step_value(it.right, how, float(it.final)) for it in found.verifications]
+        aggregate = self.spec.aggregate
+        step_scores = list(map(vote, results.step_fractions))
+        final = vote(results.final_fraction)
+        single_values = [step_value(check.right, aggregate, float(check.final)) for check in results.verifications]
         return Score(
-            step_value(chances, how, final),
-            std=stdev(alone) if len(alone) > 1 else None,
-            parts={"final": final} | ({"unread_samples": len(found.faults)} if found.faults else {}),
-            spans=tuple(Span(*place, chance) for place, chance in zip(places, chances, strict=True)),
-            critique=found.text,
+            step_value(step_scores, aggregate, final),
+            std=stdev(single_values) if len(single_values) > 1 else None,
+            parts={"final": final} | ({"unread_samples": len(results.faults)} if results.faults else {}),
+            spans=tuple(Span(*place, step_score) for place, step_score in zip(places, step_scores, strict=True)),
+            critique=results.text,
         )

@@ -9,28 +9,28 @@ from typing import Literal
 from rewardkit.core.errors import InputError
 
 Aggregate = Literal["min", "product", "mean", "last", "final"]
-_OVER_STEPS: dict[str, Callable[[Sequence[float]], float]] = {
+_AGGREGATES: dict[str, Callable[[Sequence[float]], float]] = {
     "min": min,
     "product": math.prod,
     "mean": fmean,
-    "last": lambda chances: chances[-1],
+    "last": lambda step_probs: step_probs[-1],
 }
 
 
-def step_value(chances: Sequence[float], how: Aggregate, final: float | None = None) -> float:
-    """`chances` are those of each step being right, and `final` that of the whole response."""
-    if how == "final":
+def step_value(step_probs: Sequence[float], aggregate: Aggregate, final: float | None = None) -> float:
+    """Aggregate the probabilities that each step is right. `final` is the probability that the final answer is."""
+    if aggregate == "final":
         if final is None:
             raise InputError("there is no final verdict to take as the value. Choose min, product, mean or last.")
         return final
-    if not chances:
+    if not step_probs:
         raise InputError("the response has no steps")
     # min would pass over a NaN that does not come first.
-    return math.nan if any(map(math.isnan, chances)) else float(_OVER_STEPS[how](chances))
+    return math.nan if any(map(math.isnan, step_probs)) else float(_AGGREGATES[aggregate](step_probs))
 
 
 def format_fault(text: str) -> str | None:
-    """None if a response has one pair of answer tags, one \\boxed{}, and nothing after its answer."""
+    """Why a response fails the gate, or None. It needs one pair of answer tags, one \\boxed{}, and nothing after."""
     marks = {"<answer>": "<answer>", "</answer>": "</answer>", "\\boxed{}": r"\\boxed(?![A-Za-z])"}
     for name, pattern in marks.items():
         if (count := len(re.findall(pattern, text))) != 1:

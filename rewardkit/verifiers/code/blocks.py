@@ -23,14 +23,14 @@ def code_blocks(response: str, file: str) -> list[str]:
 
 def without_quotes(blocks: list[str]) -> list[str]:
     """Leaves out each block that only repeats a small part of an earlier one, as an explanation does."""
-    kept: list[str] = []
+    distinct: list[str] = []
     earlier = ""
     for block in blocks:
         text = " ".join(block.split())
         if 2 * len(text) > len(earlier) or text not in earlier[:_LONGEST_QUOTED]:
-            kept.append(block)
+            distinct.append(block)
             earlier = text
-    return kept
+    return distinct
 
 
 def likely_program(blocks: list[str]) -> str:

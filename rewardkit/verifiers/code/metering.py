@@ -20,7 +20,7 @@ class Usage(NamedTuple):
 
 def usages(proc: Path, session: int | None = None) -> list[Usage]:
     """For each process that this /proc shows, or for those of one session."""
-    found = []
+    processes = []
     tick = 1 / os.sysconf("SC_CLK_TCK")
     with suppress(OSError):
         for pid in filter(str.isdigit, os.listdir(proc)):
@@ -32,8 +32,8 @@ def usages(proc: Path, session: int | None = None) -> list[Usage]:
                     seconds = (int(fields[11]) + int(fields[12])) * tick
                     child_seconds = (int(fields[13]) + int(fields[14])) * tick
                     memory = sum(map(int, kilobytes)) * 1024
-                    found.append(Usage(pid, fields[0] in b"RD", seconds, child_seconds, int(fields[17]), memory))
-    return found
+                    processes.append(Usage(pid, fields[0] in b"RD", seconds, child_seconds, int(fields[17]), memory))
+    return processes
 
 
 class Meter:
@@ -47,28 +47,28 @@ class Meter:
         self._printed = 0
         self._seconds_by_pid: dict[str, float] = {}
         self._used = 0.0
-        self._forgiven = 0.0
+        self._used_at_renewal = 0.0
         self._slept = 0.0
         self._started = time.monotonic()
-        self._looked = self._started
+        self._last_poll = self._started
 
-    def excess(self, found: list[Usage], printed: int) -> str | None:
-        """The limit that is broken, as words that follow "the program"."""
+    def excess(self, processes: list[Usage], printed: int) -> str | None:
+        """The limit that has been exceeded, as words that follow "the program", or None."""
         now = time.monotonic()
-        # The first sum misses a child that nobody waited for, and the second one that lived between two looks.
-        self._seconds_by_pid |= {usage.pid: usage.seconds for usage in found}
-        waited_for = sum(usage.seconds + usage.child_seconds for usage in found)
+        # The first sum misses a child that nobody waited for, and the second one that lived between two polls.
+        self._seconds_by_pid |= {usage.pid: usage.seconds for usage in processes}
+        waited_for = sum(usage.seconds + usage.child_seconds for usage in processes)
         used = max(waited_for, sum(self._seconds_by_pid.values()), self._used)
-        if used == self._used and not any(usage.is_runnable for usage in found):
-            self._slept += now - self._looked
+        if used == self._used and not any(usage.is_runnable for usage in processes):
+            self._slept += now - self._last_poll
         self._used = used
-        self._looked = now
+        self._last_poll = now
         if self._renews and printed > self._printed:
             self._printed = printed
-            self._forgiven = used
+            self._used_at_renewal = used
             self._slept = 0.0
             self._started = now
-        if used - self._forgiven > self.timeout:
+        if used - self._used_at_renewal > self.timeout:
             return f"timed out after {self.timeout:g} s of CPU time"
         if self._slept > self.sleep_limit:
             return f"timed out after sleeping for {self.sleep_limit:g} s"

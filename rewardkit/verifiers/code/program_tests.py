@@ -18,7 +18,7 @@ from rewardkit.verifiers.answers import first_column, is_missing
 
 _COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output")
 _CASE_KEYS = (("input", "output"), ("stdin", "stdout"), ("input", "expected_output"))
-_HOW = (
+_HINT = (
     "Give test code, a list of asserts or a list of input/output cases as `reference`, "
     "or have a column `test` (with `entry_point`) or `test_list`"
 )
@@ -59,22 +59,22 @@ class Calls:
 
 
 def stated_tolerance(prompt: str) -> float | None:
-    found = _TOLERANCE.search(prompt)
-    return float(f"1e-{found[1]}") if found else None
+    match = _TOLERANCE.search(prompt)
+    return float(f"1e-{match[1]}") if match else None
 
 
 def find_tests(sample: Sample) -> UnitTests | Cases | Calls:
-    given = _json(decoded(sample.reference))
+    tests = _json(decoded(sample.reference))
     in_column = _json(first_column(sample, *_COLUMNS)) or _livecodebench_cases(sample)
     # Beside a column of tests, a reference with no check in it is the data set's own solution.
-    is_solution = in_column and isinstance(given, str) and not re.search(r"assert|raises", given)
-    if is_missing(given) or not given or is_solution:
-        given = in_column
-    if not given:
-        raise InputError(f"the row has no tests. {_HOW}")
-    if isinstance(given, Mapping) and "inputs" in given and "outputs" in given:
-        return _parallel_lists(given)
-    items = given if isinstance(given, list) else [given]
+    is_solution = in_column and isinstance(tests, str) and not re.search(r"assert|raises", tests)
+    if is_missing(tests) or not tests or is_solution:
+        tests = in_column
+    if not tests:
+        raise InputError(f"the row has no tests. {_HINT}")
+    if isinstance(tests, Mapping) and "inputs" in tests and "outputs" in tests:
+        return _parallel_lists(tests)
+    items = tests if isinstance(tests, list) else [tests]
     if not all(isinstance(item, str) for item in items):
         return _listed_cases(items, sample)
     source = [_text(first_column(sample, name) or "") for name in ("test_imports", "test_setup_code")]
@@ -84,7 +84,7 @@ def find_tests(sample: Sample) -> UnitTests | Cases | Calls:
 
 
 def _json(cell: Any) -> Any:
-    """A contest's tests can be larger than any cell that `decoded` reads."""
+    """The cell, parsed if it is JSON. A contest's tests can be larger than any cell that `decoded` reads."""
     if isinstance(cell, str) and cell.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
@@ -130,23 +130,23 @@ def _call(arguments: Any, expected: Any) -> tuple[list[Any], list[Any]]:
         ) from None
 
 
-def _parallel_lists(given: Mapping[str, Any]) -> Cases | Calls:
-    inputs = _json(decoded(given["inputs"]))
-    outputs = _json(decoded(given["outputs"]))
+def _parallel_lists(tests: Mapping[str, Any]) -> Cases | Calls:
+    inputs = _json(decoded(tests["inputs"]))
+    outputs = _json(decoded(tests["outputs"]))
     if not isinstance(inputs, list) or not isinstance(outputs, list) or not 0 < len(inputs) == len(outputs):
         raise InputError("the tests' `inputs` and `outputs` must be lists of the same length, and not empty")
     pairs = list(zip(inputs, outputs, strict=True))
-    if not given.get("fn_name"):
+    if not tests.get("fn_name"):
         # Only LiveCodeBench writes a null there.
-        return Cases([_case(list(pair)) for pair in pairs], is_livecodebench=given.get("fn_name", "") is None)
-    return Calls(str(given["fn_name"]), [_call(*pair) for pair in pairs])
+        return Cases([_case(list(pair)) for pair in pairs], is_livecodebench=tests.get("fn_name", "") is None)
+    return Calls(str(tests["fn_name"]), [_call(*pair) for pair in pairs])
 
 
 def _pair(item: Any) -> list[Any]:
     if isinstance(item, Mapping):
         item = next(([item[key] for key in keys] for keys in _CASE_KEYS if set(keys) <= item.keys()), item)
     if not isinstance(item, list) or len(item) != 2:
-        raise InputError(f"the test {item!r:.60} cannot be read. {_HOW}")
+        raise InputError(f"the test {item!r:.60} cannot be read. {_HINT}")
     return item
 
 

@@ -1,4 +1,4 @@
-"""Running a program that nobody has read, in bubblewrap: no network, no view of the user's files, and limits."""
+"""Running an untrusted program in bubblewrap: no network, no view of the user's files, and resource limits."""
 
 import json
 import os
@@ -20,12 +20,12 @@ from pathlib import Path
 from rewardkit.verifiers.code.metering import Meter, Usage, usages
 
 MEGABYTE = 1 << 20
-MAX_OUTPUT = 16 * MEGABYTE
+MAX_OUTPUT_BYTES = 16 * MEGABYTE
 #: For one file, and for each folder that a program can write to.
-MAX_FILES = 128 * MEGABYTE
+MAX_FILE_BYTES = 128 * MEGABYTE
 #: Processes and threads together.
 MAX_TASKS = 128
-_LOOK_EVERY = 0.05
+_POLL_SECONDS = 0.05
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 
 
@@ -75,76 +75,87 @@ class Sandbox:
         """
         try:
             with ExitStack() as stack:
-                given = stack.enter_context(tempfile.TemporaryFile())
-                given.write(stdin.encode(errors="replace"))
-                given.seek(0)
+                stdin_file = stack.enter_context(tempfile.TemporaryFile())
+                stdin_file.write(stdin.encode(errors="replace"))
+                stdin_file.seek(0)
                 if not self.bwrap and not keep:
                     copy = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
                     folder = Path(shutil.copytree(folder, Path(copy, "job"), symlinks=True))
                 meter = Meter(timeout, renews)
-                script = self._script(command, meter, given.fileno(), as_init)
-                return self._run(script, folder, meter, given.fileno(), keep)
+                script = self._script(command, meter, stdin_file.fileno(), as_init)
+                return self._run(script, folder, meter, stdin_file.fileno(), keep)
         except OSError as error:
             raise SandboxError(str(error)) from error
 
     def _run(self, script: str, folder: Path, meter: Meter, stdin: int, keep: bool) -> Outcome:
-        told, telling = os.pipe()
-        # The shell says here that all is set up. On stdout, the program could read that sign back before we do.
-        started, starting = os.pipe()
-        with open(told, "rb") as info, open(started, "rb", buffering=0) as start:
+        info_reader, info_writer = os.pipe()
+        # The shell signals on this pipe that setup is done. On stdout, the program could consume that signal first.
+        start_reader, start_writer = os.pipe()
+        with open(info_reader, "rb") as info, open(start_reader, "rb", buffering=0) as start:
             try:
                 process = subprocess.Popen(
-                    [*self._walls(folder, keep, telling), "/bin/sh", "-c", script],
-                    stdin=starting,
+                    [*self._bwrap_command(folder, keep, info_writer), "/bin/sh", "-c", script],
+                    stdin=start_writer,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     cwd=folder,
                     env=self._environment(folder),
-                    pass_fds=[stdin, telling] if self.bwrap else [stdin],
+                    pass_fds=[stdin, info_writer] if self.bwrap else [stdin],
                     start_new_session=True,
                 )
             finally:
-                os.close(telling)
-                os.close(starting)
+                os.close(info_writer)
+                os.close(start_writer)
             with process:
-                first = None
+                init_pid = None
                 try:
-                    first = json.loads(info.read() or "{}").get("child-pid")
+                    init_pid = json.loads(info.read() or "{}").get("child-pid")
                     has_started = start.read(1)
-                    stdout, stderr, stopped = self._watch(process, first, meter)
+                    stdout, stderr, stopped = self._watch(process, init_pid, meter)
                 finally:
-                    self._end(process, first)
+                    self._kill(process, init_pid)
         if not has_started:
             raise SandboxError(stderr.decode(errors="replace").strip()[-300:] or f"it {stopped or 'did not start'}")
         return Outcome(process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace"), stopped)
 
-    def _walls(self, folder: Path, keep: bool, info: int) -> list[str]:
+    def _bwrap_command(self, folder: Path, keep: bool, info_fd: int) -> list[str]:
         if not self.bwrap:
             return []
-        known = _options_of(self.bwrap)
+        supported = _options_of(self.bwrap)
         # As process 1, the shell cannot be reaped until all else in the sandbox is dead.
-        walls = [self.bwrap, "--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        walls += ["--unshare-user", "--disable-userns"] if "--disable-userns" in known else []
-        walls += ["--info-fd", str(info), "--proc", "/proc", "--dev", "/dev"]
+        arguments = [
+            self.bwrap,
+            "--unshare-all",
+            "--as-pid-1",
+            "--die-with-parent",
+            "--new-session",
+            "--cap-drop",
+            "ALL",
+        ]
+        arguments += ["--unshare-user", "--disable-userns"] if "--disable-userns" in supported else []
+        arguments += ["--info-fd", str(info_fd), "--proc", "/proc", "--dev", "/dev"]
         for scratch in ("/tmp", "/dev/shm", "/job"):
-            walls += [*(["--size", str(MAX_FILES)] if "--size" in known else []), "--tmpfs", scratch]
+            arguments += [*(["--size", str(MAX_FILE_BYTES)] if "--size" in supported else []), "--tmpfs", scratch]
         readable = [*_SYSTEM, *map(str, Path("/etc").glob("java*")), *_interpreter_paths(), *self.mounts]
         anchors = _anchors(readable)
-        walls += [word for anchor in anchors for word in ("--tmpfs", anchor)]
+        arguments += [word for anchor in anchors for word in ("--tmpfs", anchor)]
         for path in readable:
-            walls += ["--ro-bind-try", path, path]
-        walls += [word for anchor in anchors for word in ("--remount-ro", anchor)]
+            arguments += ["--ro-bind-try", path, path]
+        arguments += [word for anchor in anchors for word in ("--remount-ro", anchor)]
         if keep:
-            walls += ["--bind", str(folder), "/job"]
+            arguments += ["--bind", str(folder), "/job"]
         else:
             # Links, because binding each file would follow, on the host, a link that the build left there.
-            walls += ["--ro-bind", str(folder), "/program"]
-            walls += [word for name in os.listdir(folder) for word in ("--symlink", f"/program/{name}", f"/job/{name}")]
-        return [*walls, "--chdir", "/job", "--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "/"]
+            arguments += ["--ro-bind", str(folder), "/program"]
+            arguments += [
+                word for name in os.listdir(folder) for word in ("--symlink", f"/program/{name}", f"/job/{name}")
+            ]
+        return [*arguments, "--chdir", "/job", "--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "/"]
 
     def _script(self, command: str, meter: Meter, stdin: int, as_init: bool) -> str:
+        """The shell script that sets the kernel's limits, signals the start, and runs `command`."""
         # The limit is on data, not on addresses, of which Node and Java reserve far more than they use.
-        steps = ["set -e", "ulimit -c 0", f"ulimit -f {MAX_FILES // 512}"]
+        steps = ["set -e", "ulimit -c 0", f"ulimit -f {MAX_FILE_BYTES // 512}"]
         steps += [f"ulimit -d {self.memory // 1024}"] if sys.platform == "linux" else []
         if not self.bwrap:  # in case we are killed first
             steps.append(f"ulimit -t {int(meter.wall_limit)}")
@@ -168,47 +179,51 @@ class Sandbox:
         }
 
     def _watch(
-        self, process: subprocess.Popen[bytes], first: int | None, meter: Meter
+        self, process: subprocess.Popen[bytes], init_pid: int | None, meter: Meter
     ) -> tuple[bytes, bytes, str | None]:
         assert process.stdout and process.stderr
         stdout = bytearray()
         stderr = bytearray()
         stopped = None
-        next_look = time.monotonic() + _LOOK_EVERY
+        next_poll = time.monotonic() + _POLL_SECONDS
         with selectors.DefaultSelector() as pipes:
             pipes.register(process.stdout, selectors.EVENT_READ, stdout)
             pipes.register(process.stderr, selectors.EVENT_READ, stderr)
             while not stopped:
                 ended = process.poll() is not None
-                ready = pipes.select(0 if ended else _LOOK_EVERY if pipes.get_map() else 0.001)
+                ready = pipes.select(0 if ended else _POLL_SECONDS if pipes.get_map() else 0.001)
                 if ended and not ready:
                     break
                 for pipe, _ in ready:
                     pipe.data.extend(chunk := os.read(pipe.fd, MEGABYTE))
                     if not chunk:
                         pipes.unregister(pipe.fd)
-                if len(stdout) + len(stderr) > MAX_OUTPUT:
-                    stopped = f"printed more than {MAX_OUTPUT // MEGABYTE} MB"
-                elif not ended and time.monotonic() > next_look:
-                    found = usages(Path(f"/proc/{first}/root/proc")) if first else usages(Path("/proc"), process.pid)
-                    stopped = meter.excess(found, printed=len(stdout)) or (self._excess(found) if first else None)
-                    next_look = time.monotonic() + _LOOK_EVERY
+                if len(stdout) + len(stderr) > MAX_OUTPUT_BYTES:
+                    stopped = f"printed more than {MAX_OUTPUT_BYTES // MEGABYTE} MB"
+                elif not ended and time.monotonic() > next_poll:
+                    processes = (
+                        usages(Path(f"/proc/{init_pid}/root/proc")) if init_pid else usages(Path("/proc"), process.pid)
+                    )
+                    stopped = meter.excess(processes, printed=len(stdout)) or (
+                        self._excess(processes) if init_pid else None
+                    )
+                    next_poll = time.monotonic() + _POLL_SECONDS
         return bytes(stdout), bytes(stderr), stopped
 
-    def _excess(self, found: list[Usage]) -> str | None:
-        """The kernel's limits are for each process. These are for all of them together."""
-        if sum(usage.threads for usage in found) > MAX_TASKS:
+    def _excess(self, processes: list[Usage]) -> str | None:
+        """The exceeded limit on all processes together, or None. The kernel's limits are for each process."""
+        if sum(usage.threads for usage in processes) > MAX_TASKS:
             return f"started more than {MAX_TASKS} processes and threads"
-        if sum(usage.memory for usage in found) > self.memory:
+        if sum(usage.memory for usage in processes) > self.memory:
             return f"used more than {self.memory // MEGABYTE} MB of memory"
         return None
 
-    def _end(self, process: subprocess.Popen[bytes], first: int | None) -> None:
+    def _kill(self, process: subprocess.Popen[bytes], init_pid: int | None) -> None:
         with suppress(ProcessLookupError, PermissionError):
-            if not first:
+            if not init_pid:
                 os.killpg(process.pid, signal.SIGKILL)
             elif process.poll() is None:
-                os.kill(first, signal.SIGKILL)
+                os.kill(init_pid, signal.SIGKILL)
         process.wait()
 
 

@@ -32,7 +32,7 @@ BUILD_SECONDS = 60
 _PYTHON = f"{shlex.quote(sys.executable)} -s"
 _WITH_PRELUDE = f"{_PYTHON} -c " + shlex.quote(f"{PRELUDE}\nexec(compile(open('main.py').read(), 'main.py', 'exec'))")
 _HARNESS = Path(__file__).with_name("harness")
-_CURES = (
+_SANDBOX_HINT = (
     "Install bubblewrap (`apt-get install bubblewrap`, `dnf install bubblewrap` or `conda install -c conda-forge "
     "bubblewrap`); it needs Linux with user namespaces, which a container may forbid. Or set "
     "`unsafe_run_without_sandbox: true` to let model-written code read, change and send all that you can."
@@ -42,8 +42,8 @@ _CURES = (
 class Code(Verifier):
     kind: ClassVar[str] = "code"
     timeout: float = Field(10, gt=0, le=86400, description="CPU seconds for all unit tests, or for one input or call.")
-    memory_mb: int = Field(1024, ge=64, description="Memory for one run.")
-    partial: bool = Field(False, description="The value is the share of tests passed.")
+    memory_mb: int = Field(1024, ge=64, description="Megabytes of memory for one run of the program.")
+    partial: bool = Field(False, description="Score the fraction of tests passed, instead of all or nothing.")
     run: str | None = Field(None, description="The shell command that runs a program which is not Python.")
     build: str | None = Field(None, description="A shell command to run once before `run`.")
     file: str | None = Field(None, pattern=r"^\w[\w.-]*$", description="The name under which `run` finds the code.")
@@ -65,13 +65,13 @@ class Code(Verifier):
         if missing := [path for path in self.mounts if not os.path.exists(path)]:
             raise InputError(f"`mounts` names {missing[0]}, which does not exist. Correct or remove it.")
         try:
-            if failure := self._try(f"{_PYTHON} -c pass").failure:
+            if failure := self._probe(f"{_PYTHON} -c pass").failure:
                 raise SandboxError(f"Python {failure}")
         except SandboxError as error:
-            raise InputError(f"the `code` verifier has no working sandbox: {error}. {_CURES}") from None
+            raise InputError(f"the `code` verifier has no working sandbox: {error}. {_SANDBOX_HINT}") from None
         for program in [shlex.split(command)[0] for command in (self.build, self.run) if command]:
             is_built = self.build and "/" in program and not os.path.isabs(program)
-            if not is_built and self._try(f"command -v {shlex.quote(program)}").failure:
+            if not is_built and self._probe(f"command -v {shlex.quote(program)}").failure:
                 raise InputError(f"the sandbox has no command {program}. Install it, or add its folder to `mounts`.")
         return super().builder(origin)
 
@@ -122,7 +122,7 @@ class Code(Verifier):
         return self._from_report(outcome)
 
     def _from_report(self, outcome: Outcome) -> Score:
-        """Only the tester can write to stdout, and it says `planned` before any of the response's code is read."""
+        """Score the tester's events. Only it can write to stdout, and it sends `planned` before the response loads."""
         events = [json.loads(line) for line in outcome.stdout.split("\n")[:-1]]
         latest = {name: value for event in events for name, value in event.items()}
         if "bad_tests" in latest:
@@ -185,9 +185,9 @@ class Code(Verifier):
         return self._score(passed, len(tests.cases), failures[0] if failures else None)
 
     def _score(self, passed: int, total: int, failure: str | None) -> Score:
-        share = passed / total
+        fraction = passed / total
         reason = failure and f"{passed} of {total} tests passed: {failure}".encode(errors="replace").decode()
-        return Score(share if self.partial else float(not failure), reason, parts={"tests_passed": share})
+        return Score(fraction if self.partial else float(not failure), reason, parts={"tests_passed": fraction})
 
     def _sandbox(self) -> Sandbox:
         bwrap = None if self.unsafe_run_without_sandbox else shutil.which("bwrap")
@@ -195,7 +195,7 @@ class Code(Verifier):
             raise SandboxError("bwrap is not on the PATH")
         return Sandbox(bwrap, self.memory_mb * MEGABYTE, self.mounts)
 
-    def _try(self, command: str) -> Outcome:
+    def _probe(self, command: str) -> Outcome:
         with _folder() as folder:
             return self._sandbox().run(command, folder, timeout=BUILD_SECONDS)
 

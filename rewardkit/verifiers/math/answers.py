@@ -1,4 +1,4 @@
-"""Finding what a text gives as its final answer. Nothing here knows the right one."""
+"""Extracting a text's final answer, without looking at the reference."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from rewardkit.verifiers.words import ANSWER_TAGS
 
 # A policy that has collapsed repeats itself to its token limit, and must get a 0 rather than a time-out.
-_MOST = 50
+_MAX_CANDIDATES = 50
 _JSON_FIELD = re.compile(r'"(?:final[_ ])?answer": *(?:"([^"\n]*)"|([-+\d.e]+))', re.I)
 # Words that change a number. Unread, they would leave "minus 18" as 18.
 _SPELLED = [
@@ -66,18 +66,18 @@ _OR = re.compile(r"[\s,($]*(?:\\[)\]])?[\s,(]*or\b(?: maybe| perhaps| possibly)?
 
 @dataclass(frozen=True)
 class Answers:
-    #: All that the text puts forward. Several are one answer restated, the members of a set, or guesses.
+    #: Every answer that the text states. Several are one answer restated, the members of a set, or guesses.
     given: list[str] = field(default_factory=list)
     #: Where nothing marks the answer: the other values of its sentence, one of which may have been meant.
     nearby: list[str] = field(default_factory=list)
     #: Whether a box, a tag or a phrase declares `given` to be the answer.
     is_marked: bool = False
-    #: What makes one answer of all that are given. Inequalities need to know an "or" from an "and".
+    #: Joins `given` into one answer. Inequalities need to know an "or" from an "and".
     joiner: str = ", "
 
 
 @dataclass(frozen=True)
-class _Value:
+class _MathSpan:
     text: str
     start: int
     end: int
@@ -86,48 +86,50 @@ class _Value:
 
 def final_answers(text: str) -> Answers:
     """Tags and boxes, or else what is announced as the answer, or else the last value."""
-    text = _tidy(text)
+    text = _normalised(text)
     if (marked := marked_answers(text)).given:
         return marked
-    values = _values(text)
+    values = _math_spans(text)
     values = [value for value in values if not _qualifies(value, text)] or values
     if not values:
         return Answers(_short_phrase(text))
-    last_sentence = [value for value in values if value.sentence == values[-1].sentence][-_MOST:]
+    last_sentence = [value for value in values if value.sentence == values[-1].sentence][-_MAX_CANDIDATES:]
     if bold := [value for value in last_sentence if text.endswith("**", 0, value.start)]:
-        return Answers([found.text for value in bold for found in _list_around(value, values, text)])
+        return Answers([member.text for value in bold for member in _list_around(value, values, text)])
     # In "34 hours in 4 weeks", the answer is the one that was last worked out.
     result = (re.findall(r"= *\\?\$?(-?\d+(?:[.,]\d+)*)?", text) or [""])[-1] or None
     worked_out = [value for value in last_sentence if value.text.rpartition("=")[2].strip(" $") == result]
-    chosen = (worked_out or last_sentence)[-1]
-    listed = [value.text for value in _list_around(chosen, values, text)]
-    clauses = re.fullmatch(r"[^,(\[]+, (\$?[\d.]+)", chosen.text)
-    if clauses and len(listed) == 1 and _opens_prose(chosen, text):  # "By day 3, 18 eggs are left"
+    answer = (worked_out or last_sentence)[-1]
+    listed = [value.text for value in _list_around(answer, values, text)]
+    clauses = re.fullmatch(r"[^,(\[]+, (\$?[\d.]+)", answer.text)
+    if clauses and len(listed) == 1 and _opens_prose(answer, text):  # "By day 3, 18 eggs are left"
         return Answers([clauses[1]], listed)
     nearby = [value.text for value in last_sentence if value.text not in listed]
     return Answers(listed, nearby, joiner=_joiner(listed, text))
 
 
 def marked_answers(text: str) -> Answers:
-    text = _tidy(text)
+    text = _normalised(text)
     given = _marked(text)
     return Answers(given, is_marked=True, joiner=_joiner(given, text))
 
 
 def _marked(text: str) -> list[str]:
-    tagged = [answer for inside in ANSWER_TAGS.findall(text)[-_MOST:] for answer in final_answers(inside).given]
-    if found := tagged + _boxed(ANSWER_TAGS.sub(" ", text)):
-        return found
+    tagged = [
+        answer for inside in ANSWER_TAGS.findall(text)[-_MAX_CANDIDATES:] for answer in final_answers(inside).given
+    ]
+    if answers := tagged + _boxed(ANSWER_TAGS.sub(" ", text)):
+        return answers
     for cue in _CUES:
-        rests = [text[match.end() : match.end() + 1000] for match in cue.finditer(text)][-_MOST:]
-        if found := [answer for rest in rests for answer in _announced(rest)]:
-            return found
+        rests = [text[match.end() : match.end() + 1000] for match in cue.finditer(text)][-_MAX_CANDIDATES:]
+        if answers := [answer for rest in rests for answer in _after_cue(rest)]:
+            return answers
     return []
 
 
 def expressions(text: str, any_letters: bool = False) -> list[str]:
     """The last stretches of mathematics in a text. With `any_letters`, a bare `x + y` is one too."""
-    return [value.text.rstrip("= ") for value in _values(_tidy(text[-5000:]), any_letters)[-_MOST:]]
+    return [value.text.rstrip("= ") for value in _math_spans(_normalised(text[-5000:]), any_letters)[-_MAX_CANDIDATES:]]
 
 
 def _joiner(given: list[str], text: str) -> str:
@@ -138,7 +140,7 @@ def _joiner(given: list[str], text: str) -> str:
     return " or " if start >= 0 and re.search(r"\bor\b", text[start:end]) else ", "
 
 
-def _qualifies(value: _Value, text: str) -> bool:
+def _qualifies(value: _MathSpan, text: str) -> bool:
     """Whether it is the `n > 1` of "for all n > 1", or the `C` of "where C is a constant"."""
     is_introduced = _QUALIFYING.search(text, max(value.start - 40, 0), value.start)
     is_about_a_letter = re.fullmatch(r"[$\\( ]*[a-zA-Z] *(?:[$\\) ]*|(?:[<>≤≥≠∈]|\\(?:in|[lgn]e)).*)", value.text)
@@ -146,28 +148,30 @@ def _qualifies(value: _Value, text: str) -> bool:
     return bool(is_about_a_letter and is_formula_before)
 
 
-def _tidy(text: str) -> str:
+def _normalised(text: str) -> str:
     text = re.sub(r"<<[^<>\n]*>>", "", text.strip())  # GSM8K's calculator notes
     text = _INVISIBLE.sub("", text)
-    text = _JSON_FIELD.sub(lambda it: f"<answer>{it[1] or it[2] or ''}</answer>".replace("\\\\", "\\"), text)
+    text = _JSON_FIELD.sub(lambda match: f"<answer>{match[1] or match[2] or ''}</answer>".replace("\\\\", "\\"), text)
     for pattern, replacement in _SPELLED:
         text = re.sub(pattern, replacement, text, flags=re.I)
     return text
 
 
 def _boxed(text: str) -> list[str]:
-    found = []
-    for box in list(_BOX.finditer(text))[-_MOST:]:
+    answers = []
+    for box in list(_BOX.finditer(text))[-_MAX_CANDIDATES:]:
         end = box.end() if box[1] else _closing_brace(text, box.end())
         if end is None:
             continue
         inside = box[1] or text[box.end() : end]
         if _BLANK.sub("", inside) and not _BOX.search(inside):
-            found.append(inside.strip())
+            answers.append(inside.strip())
         if alternative := _OR.match(text, end + 1):
             rest = text[alternative.end() :][:200]
-            found += [value.text for value in _values(rest)[:1] if value.start == 0 and not _BOX.search(value.text)]
-    return found
+            answers += [
+                value.text for value in _math_spans(rest)[:1] if value.start == 0 and not _BOX.search(value.text)
+            ]
+    return answers
 
 
 def _closing_brace(text: str, start: int) -> int | None:
@@ -179,13 +183,13 @@ def _closing_brace(text: str, start: int) -> int | None:
     return None
 
 
-def _announced(rest: str) -> list[str]:
+def _after_cue(rest: str) -> list[str]:
     """What directly follows a cue. Prose after "Answer:" only opens a solution."""
     filler = _FILLER.match(rest)
     rest = rest[filler.end() if filler else 0 :]
     if re.match(r"1[.)] +\S", rest) and re.search(r"\n\s*2[.)] ", rest):
         return []
-    values = _values(rest)
+    values = _math_spans(rest)
     if values and values[0].start == 0:
         return [value.text for value in _list_around(values[0], values, rest)]
     sentence = re.split(r"\n|\.(?!\w)", rest)[0]
@@ -199,7 +203,7 @@ def _short_phrase(text: str) -> list[str]:
     return [phrase] if re.search(r"\w", phrase) and len(re.findall(r"\w{2,}", phrase)) <= 3 else []
 
 
-def _values(text: str, any_letters: bool = False) -> list[_Value]:
+def _math_spans(text: str, any_letters: bool = False) -> list[_MathSpan]:
     """Each stretch of mathematics between the words."""
     values = []
     start = 0
@@ -213,7 +217,7 @@ def _values(text: str, any_letters: bool = False) -> list[_Value]:
         denied = _DENIAL.search(text, max(first - 30, 0), first)
         is_mathematics = re.search(r"\w" if any_letters else r"\d|\\[a-zA-Z]|\bpi\b|[π∞]", text[first:last])
         if (delimited or is_mathematics) and not denied:
-            values.append(_Value(text[first:last], first, last, sentence))
+            values.append(_MathSpan(text[first:last], first, last, sentence))
         start = token.end()
         delimited = False
         sentence += token.lastgroup == "stop"
@@ -230,7 +234,7 @@ def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     return start + (unclosed > 0 and text[start] == "("), end - (unclosed < 0 and text[end - 1] == ")")
 
 
-def _opens_prose(value: _Value, text: str) -> bool:
+def _opens_prose(value: _MathSpan, text: str) -> bool:
     return bool(re.match(r" [a-z]", text[value.end : value.end + 2]))
 
 
@@ -242,8 +246,10 @@ def _are_like_members(left: str, right: str) -> bool:
     return bool(re.search(r", |[$)],", left)) or (bool(names) and _ASSIGNED.findall(left)[-1:] == names[:1])
 
 
-def _list_around(value: _Value, values: list[_Value], text: str) -> list[_Value]:
-    def listed(left: _Value, right: _Value) -> bool:
+def _list_around(value: _MathSpan, values: list[_MathSpan], text: str) -> list[_MathSpan]:
+    """The values that form one list with `value`, as in "2, 3 and 5" or "17 or 18"."""
+
+    def listed(left: _MathSpan, right: _MathSpan) -> bool:
         between = text[left.end : right.start]
         goes_on = "=" in left.text + right.text or (left.sentence != right.sentence and _opens_prose(right, text))
         is_one_line_or_bullets = re.fullmatch(r"[^.?!\n]*|[\s,*]*\n *[-•*] [ *]*", between)
@@ -254,9 +260,10 @@ def _list_around(value: _Value, values: list[_Value], text: str) -> list[_Value]
             return False
         return len(between) < 100 and bool(_LISTING.fullmatch(between))
 
-    first = last = values.index(value)
+    first = values.index(value)
+    last = first
     while first > 0 and listed(values[first - 1], values[first]):
         first -= 1
     while last + 1 < len(values) and listed(values[last], values[last + 1]):
         last += 1
-    return values[first : last + 1][-_MOST:]
+    return values[first : last + 1][-_MAX_CANDIDATES:]

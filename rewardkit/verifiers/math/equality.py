@@ -1,4 +1,4 @@
-"""Whether two answers say the same. Import it only in a worker: it has no time limit, and it alters math-verify."""
+"""Whether two answers are equivalent. Import it only in a worker: it has no time limit, and it patches math-verify."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from sympy.core.function import AppliedUndef
 from sympy.core.relational import Relational
 
 from rewardkit.verifiers.math.expressions import Undecided, same_expression
-from rewardkit.verifiers.math.notation import Reading
+from rewardkit.verifiers.math.notation import ParsedAnswer
 from rewardkit.verifiers.math.qualifiers import INDEX_LETTERS, restrictions
 from rewardkit.verifiers.math.regions import pieces_of
 
@@ -20,15 +20,18 @@ _USUAL_PARAMETERS = INDEX_LETTERS | set("cCK")
 Renaming = dict[sympy.Symbol, sympy.Symbol]
 
 
-def same_answer(gold: Reading, answer: Reading, question_letters: set[str]) -> bool:
-    """Raises Undecided. `question_letters` tell whether the question keeps `R` and `r` apart."""
+def same_answer(gold: ParsedAnswer, answer: ParsedAnswer, question_letters: set[str]) -> bool:
+    """Whether the answer is equivalent to the reference. Raises Undecided.
+
+    `question_letters` tell whether the question keeps `R` and `r` apart.
+    """
     if gold.is_words or answer.is_words or gold.value is None or answer.value is None:
         return gold.letters.strip("()") == answer.letters.strip("()")
     # The parser drops the base of 52_8, and takes 4:30 for the ratio 2:15.
     for pattern in (r"\w+_\{?(\d+)\}?", r"0?(\d\d?:[0-5]\d)"):
-        ours = re.fullmatch(pattern, gold.text)
-        theirs = re.fullmatch(pattern, answer.text)
-        if ours and theirs and ours[1] != theirs[1]:
+        gold_match = re.fullmatch(pattern, gold.text)
+        answer_match = re.fullmatch(pattern, answer.text)
+        if gold_match and answer_match and gold_match[1] != answer_match[1]:
             return False
     answer = _renamed(answer, _case_renaming(gold, answer, question_letters))
     answer = _renamed(answer, _argument_renaming(gold, answer))
@@ -61,11 +64,11 @@ def assignment(value: Any) -> tuple[Any, Any]:
     return (name, result) if is_name else (None, value)
 
 
-def _symbols(reading: Reading) -> set[sympy.Symbol]:
-    return set(reading.value.atoms(sympy.Symbol))
+def _symbols(parsed: ParsedAnswer) -> set[sympy.Symbol]:
+    return set(parsed.value.atoms(sympy.Symbol))
 
 
-def _renamed(answer: Reading, renaming: Renaming) -> Reading:
+def _renamed(answer: ParsedAnswer, renaming: Renaming) -> ParsedAnswer:
     if not renaming:
         return answer
     with sympy.evaluate(False):
@@ -77,7 +80,7 @@ def _renamed(answer: Reading, renaming: Renaming) -> Reading:
     return replace(answer, value=value, region=region, conditions=tuple(conditions))
 
 
-def _case_renaming(gold: Reading, answer: Reading, question_letters: set[str]) -> Renaming:
+def _case_renaming(gold: ParsedAnswer, answer: ParsedAnswer, question_letters: set[str]) -> Renaming:
     """`C` is `c`, unless the reference, the answer or the question uses both."""
     return {
         given: wanted
@@ -87,16 +90,16 @@ def _case_renaming(gold: Reading, answer: Reading, question_letters: set[str]) -
     }
 
 
-def _definition(reading: Reading) -> tuple[Any, list[Any]]:
+def _definition(parsed: ParsedAnswer) -> tuple[Any, list[Any]]:
     """The name and arguments of the first function or sequence that is defined."""
-    name, formula = assignment(members(reading.value)[0])
+    name, formula = assignment(members(parsed.value)[0])
     if isinstance(name, AppliedUndef) and all(argument.is_Symbol for argument in name.args):
         return name, list(name.args)
     index = sympy.Symbol(str(name).partition("_")[2], real=True)
     return (name, [index]) if index.name in INDEX_LETTERS and formula.has(index) else (None, [])
 
 
-def _argument_renaming(gold: Reading, answer: Reading) -> Renaming:
+def _argument_renaming(gold: ParsedAnswer, answer: ParsedAnswer) -> Renaming:
     """g(t) = 3t is g(x) = 3x."""
     name, given = _definition(answer)
     gold_name, wanted = _definition(gold)
@@ -111,7 +114,7 @@ def _argument_renaming(gold: Reading, answer: Reading) -> Renaming:
     return renaming
 
 
-def _parameter_renaming(gold: Reading, answer: Reading) -> Renaming:
+def _parameter_renaming(gold: ParsedAnswer, answer: ParsedAnswer) -> Renaming:
     """A parameter that the answer declares, as in "for any integer n", may have another letter in the reference."""
     given = _symbols(answer) - _symbols(gold)
     wanted = _symbols(gold) - _symbols(answer)
@@ -120,32 +123,34 @@ def _parameter_renaming(gold: Reading, answer: Reading) -> Renaming:
     return {given.pop(): wanted.pop()} if is_usual and len(given) == len(wanted) == 1 else {}
 
 
-def _same_conditions(gold: Reading, answer: Reading) -> bool:
+def _same_conditions(gold: ParsedAnswer, answer: ParsedAnswer) -> bool:
     wanted = restrictions(gold.conditions, gold.value)
     given = restrictions(answer.conditions, answer.value)
     if wanted == given:
         return True
     both = gold.conditions + answer.conditions
-    subjects = [{condition.symbol for condition in reading.conditions} for reading in (gold, answer)]
+    subjects = [{condition.symbol for condition in parsed.conditions} for parsed in (gold, answer)]
     if subjects[0] == subjects[1] and not any(condition.unread for condition in both):
         return False
     raise Undecided("the formula is right, but it and the reference are not stated under the same conditions")
 
 
-def _same_region_or_value(gold: Reading, answer: Reading) -> bool:
+def _same_region_or_value(gold: ParsedAnswer, answer: ParsedAnswer) -> bool:
     if gold.region or answer.region:
         gold_variable, wanted = _as_set(gold)
         variable, given = _as_set(answer)
         if wanted is not None and given is not None:
-            return _same_name(gold_variable, variable) and _pair_off(pieces_of(wanted), pieces_of(given), _same_value)
+            return _same_name(gold_variable, variable) and _same_in_any_order(
+                pieces_of(wanted), pieces_of(given), _same_value
+            )
     return _same_value(gold.value, answer.value)
 
 
-def _as_set(reading: Reading) -> tuple[Any, Any]:
+def _as_set(parsed: ParsedAnswer) -> tuple[Any, Any]:
     """A variable, if one is named, and its values. These are None where the answer is not a set of numbers."""
-    if reading.region:
-        return reading.region.variable, reading.region.values
-    name, value = assignment(reading.value)
+    if parsed.region:
+        return parsed.region.variable, parsed.region.values
+    name, value = assignment(parsed.value)
     if isinstance(value, Relational) and not value.is_Equality and len(value.free_symbols) == 1:
         return next(iter(value.free_symbols)), value.doit().as_set()
     return name, value if isinstance(value, sympy.Set) else None
@@ -154,17 +159,19 @@ def _as_set(reading: Reading) -> tuple[Any, Any]:
 def _same_name(first: Any, second: Any) -> bool:
     if first is None or second is None or first == second:
         return True
-    return any(str(one) == "y" and isinstance(other, AppliedUndef) for one, other in [(first, second), (second, first)])
+    return any(
+        str(name) == "y" and isinstance(other, AppliedUndef) for name, other in [(first, second), (second, first)]
+    )
 
 
-def _pair_off(wanted: Sequence[Any], given: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
-    """Whether the two lists are equal in some order. math-verify sorts both, which parts equal values."""
+def _same_in_any_order(wanted: Sequence[Any], given: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
+    """Whether the two lists are equal in some order. math-verify sorts both, which separates equal values."""
     unpaired = list(given)
     for member in wanted if len(wanted) == len(given) else ():
-        place = next((place for place, other in enumerate(unpaired) if same(member, other)), None)
-        if place is None:
+        index = next((index for index, other in enumerate(unpaired) if same(member, other)), None)
+        if index is None:
             return False
-        del unpaired[place]
+        del unpaired[index]
     return len(wanted) == len(given)
 
 
@@ -175,7 +182,7 @@ def _same_value(gold: Any, answer: Any) -> bool:
         wanted = _named_coordinates(gold) or wanted
         given = _named_coordinates(answer) or given
     if len(wanted) == len(given) > 1 and not (_is_point(wanted) and all(_name(member) is None for member in given)):
-        return _pair_off(wanted, given, _same_value)
+        return _same_in_any_order(wanted, given, _same_value)
     is_ordered = isinstance(assignment(gold)[1], sympy.Interval | sympy.Tuple) or _is_point(wanted)
     if is_ordered and (len(wanted) > 1 or len(given) > 1):
         wanted_point = _coordinates(gold)
@@ -188,7 +195,9 @@ def _same_value(gold: Any, answer: Any) -> bool:
             return _same_value(gold_result, result)
         if not gold_result.free_symbols or not (name.is_Symbol and gold_name.is_Symbol):
             return False
-    if isinstance(gold, sympy.Union | sympy.Complement) and _pair_off(pieces_of(gold), pieces_of(answer), _same_value):
+    if isinstance(gold, sympy.Union | sympy.Complement) and _same_in_any_order(
+        pieces_of(gold), pieces_of(answer), _same_value
+    ):
         return True
     if isinstance(gold, sympy.Symbol) or isinstance(answer, sympy.Symbol):  # math-verify compares only their spelling
         return grader.sympy_expr_eq(gold, answer, 0, 0) or same_expression(gold, answer)
@@ -230,7 +239,7 @@ def _coordinates(value: Any) -> list[Any]:
 
 
 def _same_solutions(gold: Any, answer: Any, *precision: int, compare: Any = grader.sympy_solve_and_compare) -> bool:
-    """To math-verify, all equations that SymPy finds no solution of are the same."""
+    """Whether two relations have the same solutions. To math-verify, all that SymPy cannot solve are the same."""
     if not gold.is_Equality and len(gold.free_symbols) == 1 and gold.free_symbols == answer.free_symbols:
         return gold.as_set() == answer.as_set()
     return bool(sympy.solve(gold, gold.free_symbols)) and compare(gold, answer, *precision)

@@ -10,18 +10,19 @@ from sympy.core.evalf import PrecisionExhausted
 from sympy.core.function import AppliedUndef
 
 #: A decimal stands for a fraction or a root when it is its rounding to this many significant digits and places.
-ENOUGH_DIGITS, ENOUGH_PLACES = 6, 4
+MIN_DIGITS = 6
+MIN_PLACES = 4
 _POINTS_OF_EACH_SIGN = 6
 
 Point = dict[sympy.Symbol, sympy.Rational]
 
 
 class Undecided(BaseException):
-    """The rule cannot tell. The message says why. It is no Exception, as math-verify takes those for "different"."""
+    """The verifier cannot tell, and the message says why. Not an Exception, which math-verify takes for "different"."""
 
 
 def same_expression(first: Any, second: Any, *_precision: int) -> bool:
-    """In place of math-verify's test, whose absolute tolerances make all small numbers equal."""
+    """Whether two values are equal. It replaces math-verify's test, whose tolerances make all small numbers equal."""
     if any(isinstance(side, sympy.MatrixBase | sympy.MatrixExpr) for side in (first, second)):
         first = first.doit()
         second = second.doit()
@@ -51,7 +52,7 @@ def _is_rounding(decimal: Any, other: Any) -> bool:
     if not decimal.is_Float or other.has(sympy.Float) or other.free_symbols:
         return False
     _, digits, exponent = Decimal(str(decimal).rstrip("0")).as_tuple()
-    if len(digits) < ENOUGH_DIGITS or -int(exponent) < ENOUGH_PLACES:
+    if len(digits) < MIN_DIGITS or -int(exponent) < MIN_PLACES:
         return False
     error = abs((exact(decimal) - other.doit()).evalf(30))
     return bool(error.is_comparable and 2 * error <= sympy.Integer(10) ** exponent)
@@ -106,10 +107,10 @@ def _points(first: Any, second: Any, signs: list[int]) -> list[Point]:
     symbols = sorted(first.free_symbols | second.free_symbols, key=str)
     rng = random.Random(0)
     points = []
-    for place in range(_POINTS_OF_EACH_SIGN * len(signs) if symbols else 1):
-        largest = (60, 28, 870)[place % 3]
+    for index in range(_POINTS_OF_EACH_SIGN * len(signs) if symbols else 1):
+        largest = (60, 28, 870)[index % 3]
         sizes = {symbol: sympy.Rational(rng.randint(3, largest), 29) for symbol in symbols}
-        points.append({symbol: size * (rng.choice(signs) if place else signs[0]) for symbol, size in sizes.items()})
+        points.append({symbol: size * (rng.choice(signs) if index else signs[0]) for symbol, size in sizes.items()})
     return points
 
 

@@ -1,4 +1,4 @@
-"""The rule of the `math` verifier. Import it only in a worker: it has no time limit, and it alters math-verify."""
+"""The rule of the `math` verifier. Import it only in a worker: it has no time limit, and it patches math-verify."""
 
 import re
 
@@ -7,8 +7,8 @@ import sympy
 from rewardkit.verifiers.math.answers import HEDGE, Answers, expressions, final_answers, marked_answers
 from rewardkit.verifiers.math.equality import same_answer
 from rewardkit.verifiers.math.expressions import Undecided
-from rewardkit.verifiers.math.notation import LONGEST, Reading, read
-from rewardkit.verifiers.math.working import is_undone
+from rewardkit.verifiers.math.notation import MAX_ANSWER_LENGTH, ParsedAnswer, read
+from rewardkit.verifiers.math.working import is_unfinished
 
 _NOT_ANSWERS = ("n/a", "nan", "null", "unknown", "tbd")
 
@@ -16,7 +16,7 @@ _NOT_ANSWERS = ("n/a", "nan", "null", "unknown", "tbd")
 def grade(
     reference: str, response: str, question: str = "", finished: bool = True
 ) -> tuple[float | None, str | None, bool]:
-    """A value, the reason for any but 1, and whether a failure may be the response's."""
+    """The value (1, 0 or None), the reason for any but 1, and `response_fault`."""
     gold = _gold(reference)
     answers = final_answers(response)
     is_copy = bool(answers.given) and all(read(answer).letters == gold.letters for answer in answers.given)
@@ -29,28 +29,29 @@ def grade(
         return 0, "the response is truncated, and marks no final answer", False
     try:
         fault = _fault(gold, answers, question)
-    except Undecided as doubt:
-        return None, str(doubt), True
+    except Undecided as undecided:
+        return None, str(undecided), True
     return int(fault is None), fault, False
 
 
-def _fault(gold: Reading, answers: Answers, question: str) -> str | None:
+def _fault(gold: ParsedAnswer, answers: Answers, question: str) -> str | None:
+    """Why the answers are wrong, or None if they are right. Raises Undecided."""
     letters = set(re.sub(r"\\[a-zA-Z]+|\{[a-zA-Z ]{3,}\}", "", "".join(expressions(question, any_letters=True))))
     given = [read(answer) for answer in dict.fromkeys(answers.given)]
     shown = "; ".join(answer.written for answer in given)[:80]
     together = [read(answers.joiner.join(answer.written for answer in given))] if len(given) > 1 else given
-    for readings in (given, together)[: len(given)]:
-        if all(same_answer(gold, answer, letters) for answer in readings):
-            is_worked_out = any(not is_undone(gold, answer, question) for answer in readings)
+    for candidates in (given, together)[: len(given)]:
+        if all(same_answer(gold, answer, letters) for answer in candidates):
+            is_worked_out = any(not is_unfinished(gold, answer, question) for answer in candidates)
             return None if is_worked_out else f"the answer {shown} is not worked out"
     if len(given) > 1:
         return f"the response gives several answers: {shown}"
     [answer] = given
     nearby = map(read, answers.nearby)
-    if any(same_answer(gold, other, letters) and not is_undone(gold, other, question) for other in nearby):
+    if any(same_answer(gold, other, letters) and not is_unfinished(gold, other, question) for other in nearby):
         raise Undecided("the response marks no answer, and its last sentence holds the right value and a wrong one")
     if answer.value is None and not answer.is_words:
-        is_one_answer = len(answer.text) <= LONGEST and not re.search(HEDGE, answer.text)
+        is_one_answer = len(answer.text) <= MAX_ANSWER_LENGTH and not re.search(HEDGE, answer.text)
         is_finished = re.search(r"\w", answer.text) and not answer.text.endswith(tuple("+-*/=^"))
         if answers.is_marked and is_one_answer and is_finished:
             raise Undecided(f"the answer {shown} cannot be read as mathematics")
@@ -60,8 +61,8 @@ def _fault(gold: Reading, answers: Answers, question: str) -> str | None:
     return f"the answer is {shown}, not {gold.written[:80]}"
 
 
-def _gold(reference: str) -> Reading:
-    """A reference is never guessed at: it is the answer, or it marks one."""
+def _gold(reference: str) -> ParsedAnswer:
+    """The parsed reference. It is never guessed at: it is the answer itself, or it marks one."""
     answers = marked_answers(reference)
     marked = [read(answer) for answer in dict.fromkeys(answers.given)] or [read(reference)]
     try:
@@ -72,13 +73,13 @@ def _gold(reference: str) -> Reading:
     return read(answers.joiner.join(answer.written for answer in marked))
 
 
-def _is_blank(gold: Reading) -> bool:
+def _is_blank(gold: ParsedAnswer) -> bool:
     is_balanced = gold.text.count("{") == gold.text.count("}")
     return not re.search(r"\w", gold.text) or gold.letters in _NOT_ANSWERS or not is_balanced
 
 
-def _is_unreadable(gold: Reading) -> bool:
-    """It depends on the reference alone, so that no response can pass its own failure off as the row's."""
+def _is_unreadable(gold: ParsedAnswer) -> bool:
+    """Whether the reference cannot be parsed. No response has a say, so none can blame its failure on the row."""
     if gold.is_prose:  # "yes" is an answer; "see the key" is not
         return " " in gold.text
     has_words = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,} +[a-zA-Z]{3}", re.sub(r"\\text\w*\{[^{}]*\}", "", gold.text))

@@ -17,7 +17,7 @@ from rewardkit.verifiers.math.regions import Region, region_of
 _NORMALIZATION = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="last")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 #: Characters. The parser is slow, and nothing longer is an answer.
-LONGEST = 1000
+MAX_ANSWER_LENGTH = 1000
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _UNIT = re.compile(
     rf"""(?<=\S) (?: (?:\s* {TEXT_COMMAND} \{{ (?!\s*[ie]\s*\}} | [^{{}}]*\bor\b)
@@ -37,8 +37,10 @@ _DIGIT_GROUPS = r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d)"
 
 
 def _repeating(match: re.Match[str]) -> str:
-    whole, fixed, repeated = match.groups()
-    value = Fraction(f"0{whole}.{fixed}0") + Fraction(int(repeated), 10 ** len(fixed) * (10 ** len(repeated) - 1))
+    integer_part, fixed, repeated = match.groups()
+    value = Fraction(f"0{integer_part}.{fixed}0") + Fraction(
+        int(repeated), 10 ** len(fixed) * (10 ** len(repeated) - 1)
+    )
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
@@ -60,8 +62,11 @@ _MARKUP: Rewrites = [
 ]
 _NOTATION: Rewrites = [
     (r"\{,\}", ","),
-    # In brackets a comma parts members. Outside, the parser knows 1,000 only when it stands alone.
-    (r"([(\[{][^)\]}]*)|(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)", lambda it: it[1] or it[0].replace(",", "")),
+    # In brackets a comma separates members. Outside, the parser knows 1,000 only when it stands alone.
+    (
+        r"([(\[{][^)\]}]*)|(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)",
+        lambda match: match[1] or match[0].replace(",", ""),
+    ),
     (r"[\u00d7·]|(?<=\d) x (?=\d)", r"\\times "),
     (r"÷", "/"),
     (r"²", "^2"),
@@ -87,7 +92,7 @@ _NOTATION: Rewrites = [
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedAnswer:
     written: str
     #: The answer after rewriting, without its unit and qualifier.
     text: str
@@ -105,7 +110,7 @@ class Reading:
 
     @property
     def is_words(self) -> bool:
-        """As mathematics a word is a product of letters, equal to all its anagrams."""
+        """Whether to compare it as text. As mathematics, a word is a product of letters, equal to all its anagrams."""
         return bool(re.fullmatch(rf"{TEXT_COMMAND}\{{[^\d{{}}]{{2,}}\}}", self.text)) or self.is_prose
 
     @property
@@ -115,16 +120,16 @@ class Reading:
 
 
 @lru_cache(maxsize=1024)
-def read(written: str) -> Reading:
-    if len(written) > LONGEST:
-        return Reading(written, written, "", None)
+def read(written: str) -> ParsedAnswer:
+    if len(written) > MAX_ANSWER_LENGTH:
+        return ParsedAnswer(written, written, "", None)
     formula, qualifier = split_qualifier(_rewritten(written, _MARKUP))
     formula = _rewritten(_assigned_singly(formula), _NOTATION)
-    found = _UNIT.search(formula) if re.search(r"\d|\\pi", formula) else None
-    unit = re.sub(rf"{TEXT_COMMAND}|[{{}}.]", "", found[0]).casefold() if found else ""
+    unit_match = _UNIT.search(formula) if re.search(r"\d|\\pi", formula) else None
+    unit = re.sub(rf"{TEXT_COMMAND}|[{{}}.]", "", unit_match[0]).casefold() if unit_match else ""
     if _NOT_A_UNIT.search(unit):
-        return Reading(written, formula, "", _parsed(re.sub(r"\\text\{ *pi *\}", r"\\pi", formula)))
-    text = formula[: found.start()] if found else formula
+        return ParsedAnswer(written, formula, "", _parsed(re.sub(r"\\text\{ *pi *\}", r"\\pi", formula)))
+    text = formula[: unit_match.start()] if unit_match else formula
     value = _parsed(text)
     if value is None and len(_PLUS_MINUS.findall(text)) == 1:  # the parser knows it only at the top of a formula
         value = _parsed(", ".join(_PLUS_MINUS.sub(sign, text) for sign in "+-"))
@@ -134,7 +139,7 @@ def read(written: str) -> Reading:
     if is_constant and not re.search(r"[\d\\=<>]|\b(?:[b-z]|if|when|provided)\b", qualifier):
         qualifier = ""  # "18 for adults"
     conditions = conditions_of(qualifier, lambda clause: read(clause).region)
-    return Reading(written, text, "".join(unit.split()).removesuffix("s"), value, _region(text), conditions)
+    return ParsedAnswer(written, text, "".join(unit.split()).removesuffix("s"), value, _region(text), conditions)
 
 
 def _rewritten(text: str, rewrites: Rewrites) -> str:
@@ -144,11 +149,11 @@ def _rewritten(text: str, rewrites: Rewrites) -> str:
 
 
 def _assigned_singly(text: str) -> str:
-    """The parser knows `(x, y) = (1, 2)`, but not `(f(x), g(x)) = (x, 2)`."""
-    found = re.fullmatch(r"\(( *\w\(\w\) *(?:, *\w\(\w\) *)+)\) *= *\((.*)\)", text)
-    if not found or found[1].count(",") != found[2].count(","):
+    """`(f(x), g(x)) = (x, 2)` as `f(x) = x, g(x) = 2`. The parser knows such tuples only of plain symbols."""
+    match = re.fullmatch(r"\(( *\w\(\w\) *(?:, *\w\(\w\) *)+)\) *= *\((.*)\)", text)
+    if not match or match[1].count(",") != match[2].count(","):
         return text
-    return ", ".join(f"{name}={value}" for name, value in zip(found[1].split(","), found[2].split(","), strict=True))
+    return ", ".join(f"{name}={value}" for name, value in zip(match[1].split(","), match[2].split(","), strict=True))
 
 
 def _parsed(text: str) -> Any:
@@ -162,7 +167,7 @@ def _parsed(text: str) -> Any:
 
 
 def _region(text: str) -> Region | None:
-    """math-verify reads both "and" and "or" as a comma, and so cannot join inequalities."""
+    """The solution set of an inequality, or None. math-verify would read both "and" and "or" as a comma."""
     if not re.search(r"[<>≤≥≠]|!=|\\[lgn][et]", text):
         return None
     parts = [re.sub(r"^\(([^(),]*)\)$", r"\1", part.strip()) for part in _OR.split(text)]

@@ -63,7 +63,7 @@ class Condition:
 
 def split_qualifier(answer: str) -> tuple[str, str]:
     """The formula, and its qualifier or ""."""
-    # Blanks stand in for the markup of text, so that places in `plain` are places in `answer`.
+    # Blanks stand in for the markup of text, so that offsets in `plain` are offsets in `answer`.
     plain = re.sub(rf"({TEXT_COMMAND}\{{)((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}", _unwrapped, answer)
     spaced = " ".join(plain.split())
     last = re.search(r"(?:\bfor|\\forall)\b(?!.*(?:\bfor|\\forall)\b).+", spaced)
@@ -89,7 +89,7 @@ def _unwrapped(text: re.Match[str]) -> str:
 
 
 def _is_about(opening: re.Match[str], formula: str) -> bool:
-    """In "x > 0, x < 2" and "a = 1, b > 2" the second part is more of the answer."""
+    """Whether the clause qualifies the formula. In "x > 0, x < 2" and "a = 1, b > 2" it is more of the answer."""
     letters = re.sub(r"\\[a-zA-Z]+", " ", formula)
     if not opening["bound"]:
         return opening["symbol"] in letters
@@ -120,18 +120,18 @@ def _condition(clause: str, read_region: Callable[[str], Region | None]) -> Cond
 
 def restrictions(conditions: tuple[Condition, ...], formula: Any) -> set[tuple[Any, ...]]:
     """The conditions that say more than the formula does without them."""
-    found: set[tuple[Any, ...]] = set()
+    restricting: set[tuple[Any, ...]] = set()
     for condition in conditions:
         if condition.unread:
-            found.add((condition.unread,))
+            restricting.add((condition.unread,))
             continue
         for symbol in [condition.symbol] if condition.symbol else formula.free_symbols:
-            if not _goes_without_saying(condition, symbol, formula):
-                found.add((symbol, condition.numbers == "integer", condition.values))
-    return found
+            if not _is_implied(condition, symbol, formula):
+                restricting.add((symbol, condition.numbers == "integer", condition.values))
+    return restricting
 
 
-def _goes_without_saying(condition: Condition, symbol: sympy.Symbol, formula: Any) -> bool:
+def _is_implied(condition: Condition, symbol: sympy.Symbol, formula: Any) -> bool:
     if symbol.name in INDEX_LETTERS:
         counts_turns = any(term.has(symbol) and term.has(sympy.pi, 180, 360) for term in formula.atoms(sympy.Mul))
         if counts_turns:  # the k of 2k\pi takes every integer, and nothing else

@@ -19,11 +19,11 @@ class Region:
 def region_of(alternatives: list[Any], commas_mean_and: bool) -> Region | None:
     """`alternatives` are what "or" separates, parsed. None unless each bounds one variable that stands alone."""
     groups = [relations(alternative) for alternative in alternatives]
-    every = [relation for group in groups for relation in group]
-    are_equations = all(isinstance(relation, sympy.Eq) for relation in every)
-    if are_equations or not all(isinstance(relation, Relational) for relation in every):
+    all_relations = [relation for group in groups for relation in group]
+    are_equations = all(isinstance(relation, sympy.Eq) for relation in all_relations)
+    if are_equations or not all(isinstance(relation, Relational) for relation in all_relations):
         return None
-    variables = set.intersection(*map(_solved_for, every))
+    variables = set.intersection(*map(_solved_for, all_relations))
     if len(variables) != 1:
         return None
     [variable] = variables

@@ -20,7 +20,9 @@ _WORKERS = Workers("rewardkit.verifiers.math.grading:grade", warm_up=[r"\frac{(x
 
 class Math(Verifier):
     kind: ClassVar[str] = "math"
-    timeout: float = Field(5, gt=0, le=86400, description="CPU seconds for one response. A longer check is None.")
+    timeout: float = Field(
+        5, gt=0, le=86400, description="CPU seconds to check one response. After that it is left unscored."
+    )
 
     def check(self, sample: Sample) -> Score:
         gold = split_reasoning(_as_text(required_reference(sample))).answer
@@ -33,7 +35,7 @@ class Math(Verifier):
         return Score(value, reason, response_fault=response_fault)
 
     def _check_reference(self, gold: str) -> None:
-        """A failure is the row's if it recurs with the simplest of answers and no question."""
+        """Blame the row for a failure that recurs with the simplest of answers and no question."""
         try:
             _WORKERS.call(gold, "1", timeout=self.timeout)
         except CallFailed as failure:

@@ -1,4 +1,4 @@
-"""Whether an answer of the right value still leaves the work to its reader: a sum, or an unsolved equation."""
+"""Whether an answer of the right value is not worked out: an unevaluated sum, or an unsolved equation."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from sympy.core.function import AppliedUndef
 from rewardkit.verifiers.math.answers import expressions
 from rewardkit.verifiers.math.equality import assignment, members
 from rewardkit.verifiers.math.expressions import Undecided, same_expression
-from rewardkit.verifiers.math.notation import Reading, read
+from rewardkit.verifiers.math.notation import ParsedAnswer, read
 
 _DECIMAL = re.compile(r"[-+]?[\d.]+(?:\\times10\^-?\d+)*(?:\\?%|\^\\circ)?[a-z/]*(?:\^\d)?")
 _FRACTION = re.compile(r"[-+]?(?:\d*\\[dt]?frac\{-?(\d+)\}\{(\d+)\}|(\d+)/(\d+))")
@@ -22,8 +22,8 @@ _DECIMAL_RATIO = re.compile(r"-?(?:\\[dt]?frac\{-?[\d.]+\}\{-?[\d.]+\}|\(?-?[\d.
 _CALCULUS = (sympy.Integral, sympy.Sum, sympy.Product, sympy.Limit, sympy.Derivative)
 
 
-def is_undone(gold: Reading, answer: Reading, question: str) -> bool:
-    """Raises Undecided."""
+def is_unfinished(gold: ParsedAnswer, answer: ParsedAnswer, question: str) -> bool:
+    """Whether the answer leaves work to do, as `9 * 2` does for 18, or `2x = 6` for "Find x". Raises Undecided."""
     if answer.value is None or gold.value is None or answer.is_words or answer.letters == gold.letters:
         return False
     must_be_solved = members(answer.value) if _is_solved(gold) and not answer.region else []
@@ -43,18 +43,18 @@ def is_undone(gold: Reading, answer: Reading, question: str) -> bool:
     asked = [read(expression) for expression in expressions(question)]
     if _is_number(wanted) and any(_is_calculation(given) and given.letters in sides[-1].letters for given in asked):
         return True  # the question's 2^{10}, plus 0
-    return any(sorted(given.letters) == sorted(own.letters) for given in asked for own in (answer, sides[-1]))
+    return any(sorted(given.letters) == sorted(written.letters) for given in asked for written in (answer, sides[-1]))
 
 
 def _result(member: Any) -> Any:
     return grader.take_last_relation(member).rhs if grader.is_equation(member) else member
 
 
-def _is_number(answer: Reading) -> bool:
+def _is_number(answer: ParsedAnswer) -> bool:
     """Whole, decimal, scientific or a percentage, or else a fraction in its lowest terms."""
     if fraction := _FRACTION.fullmatch(answer.text.replace(" ", "")):
-        above, below = (int(part) for part in fraction.groups() if part)
-        return below > 1 and math.gcd(above, below) == 1
+        numerator, denominator = (int(part) for part in fraction.groups() if part)
+        return denominator > 1 and math.gcd(numerator, denominator) == 1
     return bool(_DECIMAL.fullmatch(answer.letters))
 
 
@@ -64,12 +64,12 @@ def _is_arithmetic(text: str) -> bool:
     return bool(_ARITHMETIC.fullmatch(text) and _OPERATOR.search(text) and not is_fraction)
 
 
-def _is_calculation(reading: Reading) -> bool:
-    is_constant = isinstance(reading.value, sympy.Expr) and not reading.value.free_symbols
-    return is_constant and not reading.value.is_Atom and not _is_number(reading)
+def _is_calculation(parsed: ParsedAnswer) -> bool:
+    is_constant = isinstance(parsed.value, sympy.Expr) and not parsed.value.free_symbols
+    return is_constant and not parsed.value.is_Atom and not _is_number(parsed)
 
 
-def _is_solved(gold: Reading) -> bool:
+def _is_solved(gold: ParsedAnswer) -> bool:
     """False where the reference is itself an equation or inequality, such as a line's, which has many forms."""
     if gold.region:
         return not gold.region.values.free_symbols

@@ -28,52 +28,55 @@ def assemble(response: str, blocks: list[str], prompt_blocks: list[str], wanted:
         blocks = [response]
     if not blocks:
         raise ValueError("the response holds no code")
-    given = definitions(prompt_blocks)
-    stubs = [definition.source for definition in given if is_stub(definition.node)]
+    prompt_definitions = definitions(prompt_blocks)
+    stubs = [definition.source for definition in prompt_definitions if is_stub(definition.node)]
     openings = [*prompt_blocks[-1:], *stubs[-1:]]
     programs = [_continued(openings, block) for block in blocks]
     # A usage example or a signature often follows the solution.
-    defining = [place for place, block in enumerate(blocks) if statements(block) and _implemented(block) & wanted]
-    bodies = [place for place, block in enumerate(blocks) if programs[place] != block]
-    compiling = [place for place, program in enumerate(programs) if statements(program)]
-    chosen = max(defining or bodies or compiling or [len(blocks) - 1])
-    source = programs[chosen]
+    defining = [index for index, block in enumerate(blocks) if statements(block) and _implemented(block) & wanted]
+    bodies = [index for index, block in enumerate(blocks) if programs[index] != block]
+    compiling = [index for index, program in enumerate(programs) if statements(program)]
+    main_index = max(defining or bodies or compiling or [len(blocks) - 1])
+    source = programs[main_index]
     if blocks == [response] and not compiling and _implemented(response) & wanted:
         source = "\n".join(definition.source for definition in definitions([response]))
     if not statements(source):
         return Program(source, [], [], set())
-    # A whole function in the prompt must not answer for the response.
-    earlier = [definition for definition in given if not definition.names & wanted] + definitions(blocks[:chosen])
-    return _supplied(source, earlier, definitions(blocks[chosen + 1 :]), wanted)
+    # A complete function in the prompt must not answer for the response.
+    earlier = [definition for definition in prompt_definitions if not definition.names & wanted] + definitions(
+        blocks[:main_index]
+    )
+    return _supplied(source, earlier, definitions(blocks[main_index + 1 :]), wanted)
 
 
 def script(blocks: list[str]) -> str:
     """For input and output: the last of the blocks that are most like a whole program, with the helpers it needs."""
 
-    def rank(place: int) -> tuple[bool, ...]:
-        nodes = statements(blocks[place])
+    def rank(index: int) -> tuple[bool, ...]:
+        nodes = statements(blocks[index])
         code = "\n".join(map(ast.unparse, nodes))
         runs = any(not isinstance(node, FUNCTIONS_AND_CLASSES | ast.Import | ast.ImportFrom) for node in nodes)
-        is_whole = bool(nodes) and ("import *" in code or global_names(code)[0] <= {*vars(builtins), "__file__"})
-        return runs, bool(re.search(_WRITES, code)), bool(re.search(_READS, code)), is_whole
+        is_complete = bool(nodes) and ("import *" in code or global_names(code)[0] <= {*vars(builtins), "__file__"})
+        return runs, bool(re.search(_WRITES, code)), bool(re.search(_READS, code)), is_complete
 
-    chosen = max(reversed(range(len(blocks))), key=rank)
-    if not statements(blocks[chosen]):
-        return blocks[chosen]
-    program = _supplied(blocks[chosen], definitions(blocks[:chosen] + blocks[chosen + 1 :]), [], set())
+    main_index = max(reversed(range(len(blocks))), key=rank)
+    if not statements(blocks[main_index]):
+        return blocks[main_index]
+    program = _supplied(blocks[main_index], definitions(blocks[:main_index] + blocks[main_index + 1 :]), [], set())
     return "\n".join([*program.before, program.source])
 
 
 def _supplied(source: str, earlier: list[Definition], later: list[Definition], wanted: set[str]) -> Program:
+    """The source, with the definitions that it needs from `earlier` and `later`."""
     missing, bound = global_names(source)
     # A later block only fills a gap, as it may be an example.
     known = {name for definition in earlier for name in definition.names}
     later = [definition for definition in later if not definition.names & known]
-    chosen = needed(missing | wanted, earlier + later, bound)
-    waiting = {id(definition) for definition in later if not definition.is_import}
-    before = [definition.source for definition in chosen if id(definition) not in waiting]
-    after = [definition.source for definition in chosen if id(definition) in waiting]
-    return Program(source, before, after, bound.union(*(definition.names for definition in chosen)))
+    required = needed(missing | wanted, earlier + later, bound)
+    deferred = {id(definition) for definition in later if not definition.is_import}
+    before = [definition.source for definition in required if id(definition) not in deferred]
+    after = [definition.source for definition in required if id(definition) in deferred]
+    return Program(source, before, after, bound.union(*(definition.names for definition in required)))
 
 
 def _continued(openings: list[str], code: str) -> str:
@@ -88,11 +91,11 @@ def _continued(openings: list[str], code: str) -> str:
             joins += [line + textwrap.indent(code, " " * width) for width in (4, 8)]
     dedented = textwrap.dedent(code)
     if statements(dedented) and _implemented(dedented):
-        joins.insert(len(joins) if any(_defined(opening) for opening in openings) else 0, dedented)
+        joins.insert(len(joins) if any(_has_definition(opening) for opening in openings) else 0, dedented)
     return next((program for program in joins if statements(program)), code)
 
 
-def _defined(source: str) -> bool:
+def _has_definition(source: str) -> bool:
     return any(isinstance(node, FUNCTIONS_AND_CLASSES) for node in statements(source))
 
 

@@ -67,9 +67,9 @@ class Channel:
 
     def twin(self, name: str) -> Any:
         """This side's own class of that name, if any. Both sides define the prompt's classes."""
-        found = self.namespace.get(name)
-        is_own = isinstance(found, type) and found.__module__ == self.namespace["__name__"]
-        return found if is_own else None
+        candidate = self.namespace.get(name)
+        is_local = isinstance(candidate, type) and candidate.__module__ == self.namespace["__name__"]
+        return candidate if is_local else None
 
     def is_borrowed(self, value: Any) -> bool:
         return id(value) in self._borrowed_numbers

@@ -21,29 +21,31 @@ class Tests:
         if any(map(_hides_failure, ast.walk(tree))):
             raise ValueError("an `except` catches their own failed asserts. Remove it, or raise again inside it")
         check = _called_check(tree, entry_point)
-        functions = [it for it in tree.body if isinstance(it, FUNCTIONS)]
+        functions = [node for node in tree.body if isinstance(node, FUNCTIONS)]
         #: With the call of `check`, and before any rewriting.
         self.source = ast.unparse(tree)
-        self.imports = [it for it in tree.body if _imports_library(it)]
+        self.imports = [node for node in tree.body if _imports_library(node)]
 
-        helpers = {it.name for it in functions if it.args.args} & _called(tree)
+        helpers = {node.name for node in functions if node.args.args} & _called(tree)
         suite = [
-            it for it in tree.body if isinstance(it, FUNCTIONS_AND_CLASSES) and _is_test(it) and it.name not in helpers
+            node
+            for node in tree.body
+            if isinstance(node, FUNCTIONS_AND_CLASSES) and _is_test(node) and node.name not in helpers
         ]
-        self.suite = [it.name for it in suite]
+        self.suite = [node.name for node in suite]
         self.needs_pytest = (
             any(map(_needs_pytest, suite))
-            or any("pytest" in ast.unparse(it) for it in self.imports)
-            or any(it.name in ("setup_function", "setup_module") for it in functions)
+            or any("pytest" in ast.unparse(node) for node in self.imports)
+            or any(node.name in ("setup_function", "setup_module") for node in functions)
         )
 
         self.statements: list[str] = []
-        checkers = {it.name for it in functions if it is not check and _holds_check(it)}
+        checkers = {node.name for node in functions if node is not check and _holds_check(node)}
         for body in [tree.body, check.body] if check else [tree.body]:
-            for place, statement in enumerate(body):
+            for index, statement in enumerate(body):
                 is_definition = isinstance(statement, FUNCTIONS_AND_CLASSES)
                 if not is_definition and (_holds_check(statement) or _called(statement) & checkers):
-                    body[place] = self._reporting(statement)
+                    body[index] = self._reporting(statement)
         self.code = compile(ast.fix_missing_locations(_Counting().visit(tree)), "<tests>", "exec")
         self.checks_run = 0
 
@@ -84,10 +86,10 @@ class _Counting(ast.NodeTransformer):
 
 def _called_check(tree: ast.Module, entry_point: str | None) -> ast.FunctionDef | None:
     """HumanEval's `check`, with a call added if the text has none. One that is called all over is only a helper."""
-    check = next((it for it in tree.body if isinstance(it, ast.FunctionDef) and it.name == "check"), None)
-    users = [it for it in tree.body if "check" in names_in(it)]
-    if not check or users:
-        return check if users == tree.body[-1:] else None
+    check = next((node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "check"), None)
+    callers = [node for node in tree.body if "check" in names_in(node)]
+    if not check or callers:
+        return check if callers == tree.body[-1:] else None
     if check.args.args and not entry_point:
         raise ValueError("nothing calls `check`. Add a column `entry_point` that names the function to test")
     tree.body += ast.parse(f"check({entry_point if check.args.args else ''})").body
@@ -96,8 +98,8 @@ def _called_check(tree: ast.Module, entry_point: str | None) -> ast.FunctionDef 
 
 def _guard_checks(block: ast.With | ast.AsyncWith) -> None:
     """Put the body, up to its last check, under `_checking`."""
-    if places := [place for place, statement in enumerate(block.body) if _holds_check(statement)]:
-        end = places[-1] + 1
+    if indices := [index for index, statement in enumerate(block.body) if _holds_check(statement)]:
+        end = indices[-1] + 1
         block.body[:end] = [ast.With([ast.withitem(_call("__checking__"))], block.body[:end])]
 
 
@@ -118,7 +120,9 @@ def _call(name: str, *arguments: ast.expr) -> ast.Call:
 def _is_check(node: ast.AST) -> bool:
     if isinstance(node, ast.If | ast.Try):  # "if wrong: raise", or "try: ... else: assert False"
         failing = (ast.Raise, ast.Assert) if isinstance(node, ast.Try) else ast.Raise
-        return any(isinstance(it, failing) and not _starts_runner(it) for it in (*node.body, *node.orelse))
+        return any(
+            isinstance(statement, failing) and not _starts_runner(statement) for statement in (*node.body, *node.orelse)
+        )
     call = (
         node.items[0].context_expr if isinstance(node, ast.With) else node.value if isinstance(node, ast.Expr) else None
     )
@@ -137,14 +141,14 @@ def _hides_failure(node: ast.AST) -> bool:
         return False
     return any(
         (handler.type is None or names_in(handler.type) & {"AssertionError", "Exception", "BaseException"})
-        and not any(isinstance(it, ast.Raise) or _is_check(it) for it in ast.walk(handler))
+        and not any(isinstance(child, ast.Raise) or _is_check(child) for child in ast.walk(handler))
         and not any(name.endswith(("exit", "fail")) for name in _called(handler))
         for handler in node.handlers
     )
 
 
 def _called(node: ast.AST) -> set[str]:
-    return {ast.unparse(it.func) for it in ast.walk(node) if isinstance(it, ast.Call)}
+    return {ast.unparse(child.func) for child in ast.walk(node) if isinstance(child, ast.Call)}
 
 
 def _starts_runner(node: ast.AST) -> bool:

@@ -45,8 +45,8 @@ def _fill_buffer(buffer: Any, items: list) -> None:
 
 def _fill_ndarray(array: Any, items: list) -> None:
     if array.dtype.kind == "O":
-        for place, item in enumerate(items):
-            array.flat[place] = item
+        for index, item in enumerate(items):
+            array.flat[index] = item
     elif array.size:
         array[...] = sys.modules["numpy"].frombuffer(items[0], array.dtype).reshape(array.shape)
 
@@ -126,9 +126,9 @@ class Containers:
     def forget_old(self) -> None:
         # Two references are the entry's and this call's, so nothing else could see a change.
         recent = reversed(self._recent(*_KEPT_BETWEEN_CALLS))
-        kept = [entry for entry in recent if sys.getrefcount(entry.container) > 2]
-        self._by_id = {id(entry.container): entry for entry in kept}
-        self.by_number = {entry.number: entry for entry in kept}
+        live = [entry for entry in recent if sys.getrefcount(entry.container) > 2]
+        self._by_id = {id(entry.container): entry for entry in live}
+        self.by_number = {entry.number: entry for entry in live}
 
     def _use(self, entry: Entry) -> Entry:
         self.by_number.pop(entry.number, None)

@@ -15,7 +15,7 @@ FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 FUNCTIONS_AND_CLASSES = FUNCTIONS | ast.ClassDef
 _START = re.compile(r"(?:async def|def|class) \w+ ?[(:]|@\w|import \w|from [\w.]+ import |\w+(?:: [^=\n]+)? ?= ?\S")
 #: How many unindented lines one definition may span, as inside a docstring.
-_MOST_PIECES = 60
+_MAX_PIECES = 60
 
 
 class Definition(NamedTuple):
@@ -48,17 +48,17 @@ def statements(source: str) -> list[ast.stmt]:
 
 
 def definitions(texts: Iterable[str]) -> list[Definition]:
-    found = []
+    collected = []
     for text in texts:
         for source in [text] if statements(text) else _amid_prose(text):
             lines = source.split("\n")
             for node in statements(source):
                 if isinstance(node, FUNCTIONS_AND_CLASSES):
                     first = min(part.lineno for part in (node, *node.decorator_list))
-                    found.append(Definition("\n".join(lines[first - 1 : node.end_lineno]), node))
+                    collected.append(Definition("\n".join(lines[first - 1 : node.end_lineno]), node))
                 elif isinstance(node, ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign):
-                    found.append(Definition(ast.unparse(node), node))
-    return found
+                    collected.append(Definition(ast.unparse(node), node))
+    return collected
 
 
 def names_in(tree: ast.AST) -> set[str]:
@@ -85,15 +85,17 @@ def global_names(source: str) -> tuple[set[str], set[str]]:
 def needed(names: set[str], pool: list[Definition], taken: set[str]) -> list[Definition]:
     """The last definition of each name, and of all that these read, in their order. `taken` names get none."""
     latest = {name: definition for definition in pool for name in definition.names - taken}
-    chosen = {id(definition) for definition in pool if "*" in definition.names}
-    waiting = list(names)
-    while waiting:
-        if (definition := latest.get(waiting.pop())) and id(definition) not in chosen:
-            chosen.add(id(definition))
-            waiting += global_names(definition.source)[0]
-    wanted = {name for definition in pool if id(definition) in chosen for name in definition.names}
+    required = {id(definition) for definition in pool if "*" in definition.names}
+    pending = list(names)
+    while pending:
+        if (definition := latest.get(pending.pop())) and id(definition) not in required:
+            required.add(id(definition))
+            pending += global_names(definition.source)[0]
+    wanted = {name for definition in pool if id(definition) in required for name in definition.names}
     # `import os` and `import os.path` bind one name, and both count.
-    return [item for item in pool if id(item) in chosen or (isinstance(item.node, ast.Import) and item.names & wanted)]
+    return [
+        item for item in pool if id(item) in required or (isinstance(item.node, ast.Import) and item.names & wanted)
+    ]
 
 
 def supply(sources: Iterable[str], namespace: dict[str, Any]) -> None:
@@ -106,7 +108,7 @@ def _amid_prose(text: str) -> Iterator[str]:
     pieces = re.split(r"\n(?=[^\s#)\]}])", text)
     start = 0
     while start < len(pieces):
-        ends = range(start + 1, min(start + _MOST_PIECES, len(pieces)) + 1) if _START.match(pieces[start]) else ()
+        ends = range(start + 1, min(start + _MAX_PIECES, len(pieces)) + 1) if _START.match(pieces[start]) else ()
         sources = ((end, _with_bodies("\n".join(pieces[start:end]))) for end in ends)
         start, source = next(((end, source) for end, source in sources if source), (start + 1, ""))
         if source:

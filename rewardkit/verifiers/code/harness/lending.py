@@ -40,8 +40,8 @@ def describe(value: Any) -> tuple:
     labels = [(name, getattr(value, name, None)) for name in ("__name__", "__qualname__", "__doc__")]
     texts = tuple(label for label in labels if type(label[1]) is str)
     kind = type(value)
-    own_class = kind if kind.__module__ == TESTS_MODULE else None
-    return kind.__name__, special_methods(kind), own_class, base_value(value), member_name(value), texts
+    tests_class = kind if kind.__module__ == TESTS_MODULE else None
+    return kind.__name__, special_methods(kind), tests_class, base_value(value), member_name(value), texts
 
 
 def perform(operation: str, value: Any, *arguments: Any) -> Any:
@@ -49,9 +49,9 @@ def perform(operation: str, value: Any, *arguments: Any) -> Any:
         raise AttributeError("the program may not use the test case itself")
     if operation == "call":
         return value(*arguments[0], **dict(arguments[1]))
-    if operation == "copy" and _is_own(value):
+    if operation == "copy" and _is_defined_by_tests(value):
         return copy.deepcopy(value) if arguments[0] else copy.copy(value)
-    if operation == "vars" and _is_own(value) and not isinstance(value, type):
+    if operation == "vars" and _is_defined_by_tests(value) and not isinstance(value, type):
         return dict(vars(value))
     name = arguments[0]
     if type(name) is not str:
@@ -65,7 +65,7 @@ def perform(operation: str, value: Any, *arguments: Any) -> Any:
     raise AttributeError(f"the tests' {type(value).__name__} object has no attribute {name!r} that the program may use")
 
 
-def _is_own(value: Any) -> bool:
+def _is_defined_by_tests(value: Any) -> bool:
     return (value if isinstance(value, type) else type(value)).__module__ == TESTS_MODULE
 
 
@@ -91,9 +91,9 @@ def _may_read(value: Any, name: str) -> bool:
     kind = value if isinstance(value, type) else type(value)
     owner = next((base for base in (*kind.__mro__, type(value)) if name in vars(base)), kind)
     is_harmless = owner.__module__ == TESTS_MODULE or (owner.__name__ in _SAFE_BASES and not name.startswith("_"))
-    return _is_own(value) and is_harmless
+    return _is_defined_by_tests(value) and is_harmless
 
 
 def _may_write(value: Any, name: str) -> bool:
-    is_instance = _is_own(value) and not isinstance(value, type)
+    is_instance = _is_defined_by_tests(value) and not isinstance(value, type)
     return is_instance and _may_read(value, name) and not callable(getattr(type(value), name, None))

@@ -1,4 +1,4 @@
-"""Which of the tests' names the response defines. This is settled from the row alone, before the response is loaded."""
+"""Which of the tests' names the response defines. This is decided from the row alone, before the response is loaded."""
 
 import ast
 import builtins
@@ -23,8 +23,8 @@ class Names:
         tree = ast.parse(source)
         free, bound = global_names(source)
         free -= {*namespace, "__file__"}
-        given = definitions(prompt_blocks)
-        latest = {name: definition for definition in given for name in definition.names}
+        prompt_definitions = definitions(prompt_blocks)
+        latest = {name: definition for definition in prompt_definitions for name in definition.names}
         imported = _from_solution(tree)
 
         declared = {name for name, definition in latest.items() if is_stub(definition.node)}
@@ -33,7 +33,7 @@ class Names:
         undefined = free - declared - latest.keys() - vars(builtins).keys()
         namespace |= {name: module for name in undefined if (module := _module(name, tree))}
         undefined -= namespace.keys()
-        tools = _tools(undefined, given) if declared or len(undefined) > 1 else {}
+        tools = _tools(undefined, prompt_definitions) if declared or len(undefined) > 1 else {}
         # With nothing declared, a task may still ask for its own `gcd` or `Counter`: the tests then use that by itself.
         alone = set() if declared else _used_alone(tree, undefined - tools.keys()) - _COMPARING_TOOLS
         namespace |= {name: tool for name, tool in tools.items() if name not in alone}
@@ -44,7 +44,7 @@ class Names:
             self.asked = {name for name in unknown if not latest[name].is_import}
             self.asked = self.asked or (set() if SOLUTION in bound else _builtins_under_test(tree, free))
         #: The prompt's definitions that the tests use.
-        self.helpers: list[Definition] = needed(free - namespace.keys(), given, self.asked | bound)
+        self.helpers: list[Definition] = needed(free - namespace.keys(), prompt_definitions, self.asked | bound)
         for helper in self.helpers:
             self.asked |= {
                 name for name in global_names(helper.source)[0] if name in latest and is_stub(latest[name].node)
@@ -88,12 +88,12 @@ def _module(name: str, tree: ast.Module) -> Any:
     return None
 
 
-def _tools(names: set[str], given: list[Definition]) -> dict[str, Any]:
+def _tools(names: set[str], prompt_definitions: list[Definition]) -> dict[str, Any]:
     """What a library, or an `import *` in the prompt, offers under these names."""
     offered: dict[str, Any] = {}
     if names:
         supply([f"from {module} import *" for module in _TOOLS], offered)
-        supply([definition.source for definition in given if "*" in definition.names], offered)
+        supply([definition.source for definition in prompt_definitions if "*" in definition.names], offered)
     return {name: offered[name] for name in names & offered.keys()}
 
 

@@ -22,10 +22,10 @@ def same_text(output: str, expected: str, tolerance: float | None, ignores_spaci
             return True
         if not all(len(text) < _LONGEST_NUMBER and _NUMBER.fullmatch(text) for text in (word, wanted)):
             return False
-        is_whole = bool(_INTEGER.fullmatch(wanted))
-        if is_whole and (_INTEGER.fullmatch(word) or re.match("0[0-9]", wanted)):  # 007 is not 7
+        is_integer = bool(_INTEGER.fullmatch(wanted))
+        if is_integer and (_INTEGER.fullmatch(word) or re.match("0[0-9]", wanted)):  # 007 is not 7
             return False
-        return _is_close(Decimal(word), Decimal(wanted), is_whole, tolerance)
+        return _is_close(Decimal(word), Decimal(wanted), is_integer, tolerance)
 
     if output == expected:
         return True
@@ -51,14 +51,14 @@ def same_json(result: Any, expected: Any, tolerance: float | None) -> bool:
     return False
 
 
-def _is_close(number: Decimal, expected: Decimal, is_whole: bool, tolerance: float | None) -> bool:
+def _is_close(number: Decimal, expected: Decimal, is_integer: bool, tolerance: float | None) -> bool:
     """`tolerance` is the absolute or relative error that the task allows, if it says."""
     if not number.is_finite() or not expected.is_finite():
         return False
     error = abs(number - expected)
     if tolerance is not None:
         return error <= Decimal(str(tolerance)) * max(Decimal(1), abs(expected))
-    if is_whole:
+    if is_integer:
         return error <= _ABSOLUTE
     # However small the expected value is, 0 does not pass for it.
     return error <= max(_ABSOLUTE, _RELATIVE * abs(expected)) and (not expected or error <= abs(expected) / 100)

@@ -71,13 +71,13 @@ class Proxy:
     _passes_for: ClassVar[type | None]
 
     def __getattr__(self, name: str) -> Any:
-        own_method = getattr(_twin(self), name, None) if type(self).__name__ in self._tester.given else None
-        if isinstance(own_method, FunctionType):  # the prompt's version, whatever the response made of it
-            return MethodType(own_method, self)
-        found = _attribute(self, name)
-        if name in _COMPARING_METHODS and callable(found) and not _is_named(self):
+        prompt_method = getattr(_twin(self), name, None) if type(self).__name__ in self._tester.prompt_names else None
+        if isinstance(prompt_method, FunctionType):  # the prompt's version, whatever the response made of it
+            return MethodType(prompt_method, self)
+        value = _attribute(self, name)
+        if name in _COMPARING_METHODS and callable(value) and not _is_named(self):
             return getattr(_state(self), name)
-        return found
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._tester.request("setattr", self, name, value)
@@ -110,9 +110,9 @@ def mirror_class(tester: "Tester", name: str, bases: tuple, methods: tuple, pass
     bases = tuple(base for base in bases if isinstance(base, Mirror) or any(base is plain for plain in VALUE_BASES))
     is_value = any(issubclass(base, VALUE_BASES) for base in bases)
     members: dict[str, Any] = {"__slots__": (), "__doc__": _Remote("__doc__"), "__dict__": _Remote("__dict__")}
-    for place, field in enumerate(fields):
+    for index, field in enumerate(fields):
         if not field.startswith("_"):
-            members[field] = property(operator.itemgetter(place))
+            members[field] = property(operator.itemgetter(index))
     for method in ARITHMETIC.intersection(methods):
         members[method] = _arithmetic(method)
     for method in (TEXTS if is_value else TEXTS | ACTIONS | MEASURES).intersection(methods):
@@ -139,8 +139,8 @@ def _extend(name: str, bases: tuple, members: dict[str, Any]) -> Mirror:
         raise TypeError("a class of the tests that extends one of the response's can have no other base")
     tester = bases[0]._tester
     cell = members.pop("__classcell__", None)
-    own = {key: member for key, member in members.items() if not is_dunder(key) or callable(member)}
-    kind, inherited = tester.request("subclass", name, bases, tuple(own.items()))
+    test_members = {key: member for key, member in members.items() if not is_dunder(key) or callable(member)}
+    kind, inherited = tester.request("subclass", name, bases, tuple(test_members.items()))
     if not isinstance(kind, Mirror):
         raise TypeError("not a class of the response")
 
@@ -151,8 +151,8 @@ def _extend(name: str, bases: tuple, members: dict[str, Any]) -> Mirror:
     names = [method for method in inherited if method == "__init__" or not is_dunder(method)]
     between = Mirror(name, kind.__bases__, {"__slots__": (), "_tester": tester} | {key: parents(key) for key in names})
     type.__setattr__(kind, "__bases__", (between,))
-    for key in own.keys() & names:
-        type.__setattr__(kind, key, own[key])
+    for key in test_members.keys() & names:
+        type.__setattr__(kind, key, test_members[key])
     if cell:
         cell.cell_contents = kind
     return kind

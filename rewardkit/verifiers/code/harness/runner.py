@@ -100,13 +100,13 @@ class Runner(Channel):
         return pickle.loads(pickled)
 
     def make_proxy(self, *description: Any) -> Any:
-        class_name, methods, own_class, value, member, labels = description
-        if (found := twin_member(self.twin(class_name), member)) is not None:
-            return found
+        class_name, methods, tests_class, value, member, labels = description
+        if (enum_member := twin_member(self.twin(class_name), member)) is not None:
+            return enum_member
         plain: Any = object if value is None else type(value)
-        key = (class_name, methods, id(own_class), plain)
+        key = (class_name, methods, id(tests_class), plain)
         if key not in self._proxy_classes:
-            self._proxy_classes[key] = _proxy_class(self, class_name, methods, own_class, plain)
+            self._proxy_classes[key] = _proxy_class(self, class_name, methods, tests_class, plain)
         proxy = plain.__new__(self._proxy_classes[key], *([] if value is None else [value]))
         for name, text in labels:
             object.__setattr__(proxy, name, text)
@@ -176,7 +176,7 @@ def _state(value: Any) -> Any:
     return tuple(pair for part in parts for pair in (part or {}).items())
 
 
-def _proxy_class(runner: Runner, class_name: str, methods: tuple[str, ...], own_class: Any, base: type) -> type:
+def _proxy_class(runner: Runner, class_name: str, methods: tuple[str, ...], tests_class: Any, base: type) -> type:
     """For the tests' objects. These forward everything, comparisons too, since the tester can be trusted."""
 
     def forward(name: str) -> Callable[..., Any]:
@@ -187,7 +187,7 @@ def _proxy_class(runner: Runner, class_name: str, methods: tuple[str, ...], own_
         return lambda proxy, *arguments: runner.request("special", proxy, name, arguments)
 
     def attribute(proxy: Any, name: str) -> Any:
-        if name == "__dict__" and own_class is not None:
+        if name == "__dict__" and tests_class is not None:
             return runner.request("vars", proxy)
         if not is_dunder(name):
             with suppress(AttributeError):
@@ -202,8 +202,8 @@ def _proxy_class(runner: Runner, class_name: str, methods: tuple[str, ...], own_
         "__copy__": lambda proxy: runner.request("copy", proxy, False),
         "__deepcopy__": lambda proxy, memo: runner.request("copy", proxy, True),
     }
-    if own_class is not None:  # for `type(node)(value)`
-        members["__new__"] = lambda kind, *args, **kwargs: own_class(*args, **kwargs)
+    if tests_class is not None:  # for `type(node)(value)`
+        members["__new__"] = lambda kind, *args, **kwargs: tests_class(*args, **kwargs)
         members["__init__"] = lambda proxy, *args, **kwargs: None
     # The program's own copy of the class gives `isinstance`, and the methods that the program added.
     twin = runner.twin(class_name)

@@ -15,15 +15,15 @@ from .report import Report
 
 def run_with_unittest(namespace: dict[str, Any], names: list[str], report: Report, earlier: int) -> None:
     cases: list[unittest.TestCase] = []
-    for found in (namespace[name] for name in names):
-        if not isinstance(found, type):
-            cases.append(_as_case(found))
+    for test in (namespace[name] for name in names):
+        if not isinstance(test, type):
+            cases.append(_as_case(test))
             continue
         # A class with bases may still be in pytest's style.
-        is_case = issubclass(found, unittest.TestCase)
-        kind: Any = found if is_case else type(found.__name__, (found, unittest.TestCase), {})
+        is_case = issubclass(test, unittest.TestCase)
+        kind: Any = test if is_case else type(test.__name__, (test, unittest.TestCase), {})
         for name in unittest.defaultTestLoader.getTestCaseNames(kind):
-            if not any(getattr(it, "__unittest_skip__", False) for it in (kind, getattr(kind, name))):
+            if not any(getattr(owner, "__unittest_skip__", False) for owner in (kind, getattr(kind, name))):
                 cases.append(kind(name))
     report.send(planned=earlier + len(cases))
     result = _Result(report)
@@ -52,11 +52,11 @@ class _Result(unittest.TestResult):
         self.report = report
 
     def stopTest(self, test: unittest.TestCase) -> None:
-        faults = [*self.errors, *self.failures, *((it, "a skip") for it, _ in self.skipped)]
-        faults += [(it, "an unexpected success") for it in self.unexpectedSuccesses]
-        own = [text for it, text in faults if getattr(it, "test_case", it) is test]
-        if own or sys.exc_info()[0] is None:  # it is also called while KeyboardInterrupt passes through
-            self.report.result(test.id().removeprefix("__main__."), _last_line(own[0]) if own else None)
+        faults = [*self.errors, *self.failures, *((case, "a skip") for case, _ in self.skipped)]
+        faults += [(case, "an unexpected success") for case in self.unexpectedSuccesses]
+        messages = [text for case, text in faults if getattr(case, "test_case", case) is test]
+        if messages or sys.exc_info()[0] is None:  # it is also called while KeyboardInterrupt passes through
+            self.report.result(test.id().removeprefix("__main__."), _last_line(messages[0]) if messages else None)
 
 
 def _last_line(traceback: str) -> str:
@@ -69,7 +69,7 @@ def run_with_pytest(namespace: dict[str, Any], names: list[str], report: Report,
 
     class Plugin:
         def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-            items[:] = [item for item in items if _own_name(item) in names and not _is_left_out(item)]
+            items[:] = [item for item in items if _top_level_name(item) in names and not _is_left_out(item)]
             report.send(planned=earlier + len(items))
 
         def pytest_runtest_logreport(self, report: Any) -> None:
@@ -91,7 +91,7 @@ def run_with_pytest(namespace: dict[str, Any], names: list[str], report: Report,
         raise RuntimeError(f"pytest stopped with status {int(status)}")
 
 
-def _own_name(item: Any) -> str:
+def _top_level_name(item: Any) -> str:
     return item.nodeid.split("::")[1].partition("[")[0]
 
 

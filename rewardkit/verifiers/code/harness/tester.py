@@ -57,13 +57,13 @@ class Tester(Channel):
         #: Whether the response could have steered the tests.
         self.was_consulted = False
         #: The names that the prompt defines for the tests.
-        self.given: set[str] = set()
+        self.prompt_names: set[str] = set()
         # Ids of proxies, which live as long as the channel.
         self.named: set[int] = set()
         self.built_from_arguments: set[int] = set()
         self.saw_operand: set[int] = set()
         self._failed_in_callback: list[AssertionError] = []
-        self._readings: dict[tuple, Any] = {}
+        self._cached_reads: dict[tuple, Any] = {}
 
     def broken(self, error: BaseException) -> NoReturn:
         """No exception, since the tests might expect one."""
@@ -74,7 +74,7 @@ class Tester(Channel):
     def request(self, operation: str, *arguments: Any) -> Any:
         with self.lock:
             self.was_consulted = True
-            self._readings = {}
+            self._cached_reads = {}
             for change in self.surroundings.changes():
                 super().request("adopt", *change)
             try:
@@ -82,7 +82,7 @@ class Tester(Channel):
             except StopIteration as error:
                 if self.expects_stop_iteration or (operation == "special" and arguments[1] == "__next__"):
                     raise
-                # It would end `all(map(passes, cases))` early, and well.
+                # It would end `all(map(passes, cases))` early, as a pass.
                 raise RuntimeError("the program raised StopIteration") from error
             finally:
                 if not self._depth:
@@ -92,12 +92,12 @@ class Tester(Channel):
 
     def read(self, operation: str, proxy: Any, *arguments: Any) -> Any:
         """A request whose answer stands until the next other one, so that `1 < result < 2` sees one value."""
-        readings = self._readings
+        cached_reads = self._cached_reads
         key = (operation, id(proxy), *arguments)
-        if key not in readings:
-            readings[key] = self.request(operation, proxy, *arguments)
-        self._readings = readings
-        return readings[key]
+        if key not in cached_reads:
+            cached_reads[key] = self.request(operation, proxy, *arguments)
+        self._cached_reads = cached_reads
+        return cached_reads[key]
 
     def perform(self, operation: str, *arguments: Any) -> Any:
         if not self.is_lent(arguments[0]):
@@ -120,17 +120,17 @@ class Tester(Channel):
         if description[0] == "number":
             return description[1]
         _, kind, value, member = description
-        found = twin_member(self.twin(kind.__name__), member)
-        return mirror_instance(kind, value) if found is None else found
+        enum_member = twin_member(self.twin(kind.__name__), member)
+        return mirror_instance(kind, value) if enum_member is None else enum_member
 
     def load(self, asked: set[str], wanted: set[str], has_prelude: bool) -> dict[str, Any]:
         """Run the response's code, and give what it defines of `asked`."""
         remote = self.request("load", tuple(sorted(wanted)), has_prelude)
         sys.modules[SOLUTION] = _solution_module(self, remote)
-        found = {name: value for name, value in self.request("lookup", tuple(sorted(asked))) if name in asked}
-        self.named.update(id(value) for value in found.values() if isinstance(value, Mirror))
-        self.was_consulted = not all(callable(found.get(name)) for name in asked)
-        return found
+        defined = {name: value for name, value in self.request("lookup", tuple(sorted(asked))) if name in asked}
+        self.named.update(id(value) for value in defined.values() if isinstance(value, Mirror))
+        self.was_consulted = not all(callable(defined.get(name)) for name in asked)
+        return defined
 
 
 def _solution_module(tester: Tester, remote: Any) -> ModuleType:
@@ -142,11 +142,11 @@ def _solution_module(tester: Tester, remote: Any) -> ModuleType:
             if is_dunder(name):
                 raise AttributeError(name)
             was_consulted = tester.was_consulted
-            found = tester.request("getattr", remote, name)
-            tester.was_consulted = was_consulted or not callable(found)
-            if isinstance(found, Mirror):
-                tester.named.add(id(found))
-            return found
+            attribute = tester.request("getattr", remote, name)
+            tester.was_consulted = was_consulted or not callable(attribute)
+            if isinstance(attribute, Mirror):
+                tester.named.add(id(attribute))
+            return attribute
 
         def __setattr__(self, name: str, value: Any) -> None:
             tester.request("setattr", remote, name, value)
@@ -162,11 +162,11 @@ def _prepare_tests(tester: Tester, job: dict[str, Any]) -> Callable[[], int]:
     tests.import_needs(tester.namespace)
     names = Names(tests.source, job["entry_point"], job["prompt_blocks"], tester.namespace)
     supply((helper.source for helper in names.helpers), tester.namespace)
-    tester.given = {name for helper in names.helpers for name in helper.names}
+    tester.prompt_names = {name for helper in names.helpers for name in helper.names}
     for name in names.asked:  # as by the prompt's `from math import *`
         tester.namespace.pop(name, None)
-    moves = any(word in tests.source for word in ("chdir", "environ", "setenv"))
-    tester.surroundings = Surroundings(patched_names(tests.source), watches_process=moves)
+    changes_process = any(word in tests.source for word in ("chdir", "environ", "setenv"))
+    tester.surroundings = Surroundings(patched_names(tests.source), watches_process=changes_process)
     tester.expects_stop_iteration = "StopIteration" in tests.source
     if "seed" in tests.source:
         share_seeds(tester.request)
@@ -175,10 +175,10 @@ def _prepare_tests(tester: Tester, job: dict[str, Any]) -> Callable[[], int]:
 
 def _run_tests(tester: Tester, tests: Tests, names: Names, has_prelude: bool) -> int:
     tester.report.send(planned=len(tests.statements) + len(tests.suite))
-    found = tester.load(names.asked, names.wanted, has_prelude)
-    if missing := sorted((names.asked - found.keys()) & vars(builtins).keys()):
+    defined = tester.load(names.asked, names.wanted, has_prelude)
+    if missing := sorted((names.asked - defined.keys()) & vars(builtins).keys()):
         raise NameError(f"the response does not define {missing[0]}")
-    tester.namespace.update(found)
+    tester.namespace.update(defined)
     if re.search("(?i)warns|catch_warnings|recwarn|assertLogs|assertNoLogs|caplog", tests.source):
         share_messages(tester.request)
     tests.run(tester.namespace, tester.report)
@@ -192,13 +192,13 @@ def _prepare_calls(tester: Tester, job: dict[str, Any]) -> Callable[[], int]:
         tester.report.send(planned=len(job["calls"]))
         name = job["function"]
         names = {"Solution", name}
-        found = tester.load(names, names, job["has_prelude"])
-        if not found:
+        defined = tester.load(names, names, job["has_prelude"])
+        if not defined:
             raise NameError(f"the response does not define {name}")
         for number, (arguments, accepted) in enumerate(job["calls"], 1):
             with tester.report.testing(f"call {number}"):
-                has_method = hasattr(found.get("Solution"), name) or name not in found
-                function = getattr(found["Solution"](), name) if has_method else found[name]
+                has_method = hasattr(defined.get("Solution"), name) or name not in defined
+                function = getattr(defined["Solution"](), name) if has_method else defined[name]
                 result = json.loads(tester.request("call with JSON", function, json.dumps(arguments)))
                 if not any(same_json(result, expected, job["tolerance"]) for expected in accepted):
                     raise AssertionError(f"it gave {result!r:.60}, not {accepted[0]!r:.60}")

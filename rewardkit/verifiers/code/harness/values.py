@@ -21,7 +21,7 @@ def _series(kind: Any, items: tuple, dtype: Any, name: Any, index: Any) -> Any:
 
 
 def _frame(kind: Any, index: Any, columns: Any, *series: Any) -> Any:
-    frame = kind({place: column.array for place, column in enumerate(series)}, index=index)
+    frame = kind({position: column.array for position, column in enumerate(series)}, index=index)
     return frame.set_axis(columns, axis=1)
 
 
