@@ -76,7 +76,9 @@ def test_a_wrong_key_or_a_dead_server_stops_the_work(serve):
 
 
 def score_command(server, folder, name, **options):
-    data = tiny.write_jsonl(folder / f"{name}.jsonl", [{"prompt": "Q", "response": it.response} for it in SAMPLES])
+    data = tiny.write_jsonl(
+        folder / f"{name}.jsonl", [{"prompt": "Q", "response": sample.response} for sample in SAMPLES]
+    )
     spec = json.dumps(server.spec(cache=str(folder / "cache"), **options))
     return launchers.start([sys.executable, "-m", "rewardkit", "score", "--reward", spec, "--data", data])
 
@@ -92,7 +94,7 @@ def test_the_cache_survives_a_kill_and_serves_several_processes(serve, tmp_path)
     launchers.finish(killed, -9)
     for process in [score_command(server, tmp_path, name, concurrency=4) for name in "ab"]:
         assert [json.loads(line)["score"] for line in launchers.finish(process)[0].splitlines()] == VALUES
-    assert min(int(between("reply", it)) for it in server.prompts[11:]) == 10
+    assert min(int(between("reply", prompt)) for prompt in server.prompts[11:]) == 10
     server.bodies.clear()
     assert (values(server.judge(cache=tmp_path / "cache")), server.bodies) == (VALUES, [])
 
@@ -100,16 +102,16 @@ def test_the_cache_survives_a_kill_and_serves_several_processes(serve, tmp_path)
 def test_each_change_misses_the_cache(serve, tmp_path):
     server = serve("[[1]]")
 
-    def calls(sample=SAMPLES[0], own=server, **options):
-        before = len(own.bodies)
-        assert values(own.judge(cache=tmp_path, **options), [sample]) == [1]
-        return len(own.bodies) - before
+    def calls(sample=SAMPLES[0], host=server, **options):
+        before = len(host.bodies)
+        assert values(host.judge(cache=tmp_path, **options), [sample]) == [1]
+        return len(host.bodies) - before
 
     changes = [
         *({}, {"model": "other"}, {"rubric": "r"}, {"scale": [1, 3]}, {"temperature": 0.5}, {"seed": 1}),
         *({"max_new_tokens": 9}, {"template": "{response}"}, {"reasoning": False}, {"extra_body": {"top_k": 1}}),
-        *({"sample": S("Q", "0", reference=it)} for it in "ab"),
-        *({"sample": S("R", "0")}, {"own": serve("[[1]]")}),
+        *({"sample": S("Q", "0", reference=reference)} for reference in "ab"),
+        *({"sample": S("R", "0")}, {"host": serve("[[1]]")}),
     ]
     assert [calls(**change) for change in changes] == [1] * len(changes)
     assert [calls(**change) for change in [*changes, {"concurrency": 3, "name": "n"}]] == [0] * (len(changes) + 1)
@@ -118,8 +120,8 @@ def test_each_change_misses_the_cache(serve, tmp_path):
 def test_each_order_has_its_own_entry(serve, tmp_path):
     server = serve(by_quality(len))
     pair = (S("Q", "xx"), S("Q", "y"))
-    verdicts = [server.judge(mode="pairwise", cache=tmp_path).compare([it])[0] for it in (pair, pair[::-1])]
-    assert ([it.probability for it in verdicts], len(server.bodies)) == ([1, 0], 2)
+    verdicts = [server.judge(mode="pairwise", cache=tmp_path).compare([order])[0] for order in (pair, pair[::-1])]
+    assert ([verdict.probability for verdict in verdicts], len(server.bodies)) == ([1, 0], 2)
 
 
 def test_failures_and_damaged_entries_are_asked_again(serve, tmp_path):
@@ -161,7 +163,7 @@ def test_a_key_comes_from_the_environment_and_is_written_nowhere(serve, tmp_path
     monkeypatch.setenv("OPENAI_BASE_URL", f"{elsewhere.url}/v1")
     server = serve(lambda prompt: (400, {"error": key}) if "bad" in prompt else f"{key} [[2]]")
     judge = server.spec(api_key_env="JUDGE_KEY", cache=tmp_path / "cache")
-    rows = [{"prompt": "Q", "response": it, "label": it == "good"} for it in ("good", "bad")]
+    rows = [{"prompt": "Q", "response": response, "label": response == "good"} for response in ("good", "bad")]
     shown = repr(rk.check_judge(judge, rows, tmp_path / "check")) + repr(rk.score(judge, rows, tmp_path / "s.jsonl"))
     written = "".join(file.read_text() for file in tmp_path.rglob("*.*"))
     assert (server.keys, elsewhere.bodies, "[key]" in written) == ({f"Bearer {key}"}, [], True)

@@ -63,21 +63,21 @@ def test_a_trained_judge_has_learnt_and_loads_as_a_judge(trained):
 
 
 def test_dpo_is_against_the_judges_own_wrong_verdicts(trained):
-    own, pairs = (tiny.read_jsonl(trained.output / f"stages/{name}.jsonl") for name in ("verdicts", "dpo"))
-    sampled = {text for row in own for text in row["responses"]}
+    rollouts, pairs = (tiny.read_jsonl(trained.output / f"stages/{name}.jsonl") for name in ("verdicts", "dpo"))
+    sampled = {text for row in rollouts for text in row["responses"]}
     assert 0 < len(pairs) == trained.own_verdicts["mistaken"]
     assert all(pair["chosen"] != pair["rejected"] in sampled for pair in pairs)
 
 
 def test_a_local_judges_expected_score_is_the_stock_models(trained, stand_in_vllm):
-    lesson = tiny.read_jsonl(trained.output / "stages/sft.jsonl")[1]
+    example = tiny.read_jsonl(trained.output / "stages/sft.jsonl")[1]
     tokenizer = transformers.AutoTokenizer.from_pretrained(trained.output)
-    asked = tokenizer.apply_chat_template(lesson["prompt"], add_generation_prompt=True, tokenize=False) + "[["
+    asked = tokenizer.apply_chat_template(example["prompt"], add_generation_prompt=True, tokenize=False) + "[["
     model = transformers.AutoModelForCausalLM.from_pretrained(trained.output)
     with torch.no_grad():
         top = model(**tokenizer(asked, return_tensors="pt")).logits[0, -1].softmax(0).topk(20)
     words = [tokenizer.decode(id).strip().lower() for id in top.indices]
-    yes, no = (float(top.values[[it in own for it in words]].sum()) for own in (("yes", "1"), ("no", "0")))
+    yes, no = (float(top.values[[word in labels for word in words]].sum()) for labels in (("yes", "1"), ("no", "0")))
     row = next(row for row in marked(32) if f"<prompt>\n{row['prompt']}\n" in asked)
     for generator in ("local", "vllm"):
         judge = rk.load(trained, weighted=True, generator=generator)
@@ -93,20 +93,20 @@ def test_a_local_judges_cache_follows_its_weights_and_a_long_prompt_fails(traine
     ([_, long], first) = scores()
     (_, again) = scores()
     shutil.copy(trained.output / "stages/sft/model.safetensors", tmp_path / "judge")
-    assert [it["cached"] for it in (first, again, scores()[1])] == [0, 1, 0]
+    assert [usage["cached"] for usage in (first, again, scores()[1])] == [0, 1, 0]
     assert (long.value, "max_length" in long.reason) == (None, True)
 
 
-def test_a_pairwise_lora_is_taught_in_both_orders(train):
+def test_a_pairwise_lora_is_trained_in_both_orders(train):
     rows = [{"prompt": f"Q{n}", "chosen": "A cat. Good", "rejected": "Bad"} for n in range(4)]
     run = train(data=rows, eval_data=None, lora_rank=2, openers=0.25, rubric="Be kind.")
-    lessons = tiny.read_jsonl(run.output / "stages/sft.jsonl")
-    for lesson in lessons:
-        prompt = lesson["prompt"][0]["content"]
-        assert lesson["response"] == ("[[A]]" if "<reply_a>\nA cat. Good\n" in prompt else "[[B]]")
+    examples = tiny.read_jsonl(run.output / "stages/sft.jsonl")
+    for example in examples:
+        prompt = example["prompt"][0]["content"]
+        assert example["response"] == ("[[A]]" if "<reply_a>\nA cat. Good\n" in prompt else "[[B]]")
         assert "Be kind." in prompt
-    assert [lesson["opener"] for lesson in lessons] == [False] * 8 + [True] * 2
-    assert all(rk.load(run.output / it).relative for it in ("", "stages/sft/adapter"))
+    assert [example["opener"] for example in examples] == [False] * 8 + [True] * 2
+    assert all(rk.load(run.output / folder).relative for folder in ("", "stages/sft/adapter"))
 
 
 def test_a_stopped_run_goes_on_to_the_same_judge(train, tmp_path):
@@ -137,15 +137,18 @@ def test_bad_data_for_a_judge_is_named(train, tmp_path):
 def test_an_opener_is_never_a_key_or_an_answer():
     draw = random.Random(0)
     response = "First we add the two parts of it together. Then 4."
-    assert all(response.startswith(it) and "Then" not in it for it in {opener(response, 4, draw) for _ in range(50)})
+    assert all(
+        response.startswith(opening) and "Then" not in opening
+        for opening in {opener(response, 4, draw) for _ in range(50)}
+    )
     for start, reference in (("1,000.", 1000), ("18.", "Sum.\n#### 18"), ("Paris.", "Paris, France")):
         assert opener(f"{start} That is all.", reference, draw) is None
     unusable = [*(f"{key}\n4" for key in KEYS), "4. So it is.", "Just one sentence."]
-    assert {opener(it, 4, draw) for it in unusable for _ in range(20)} == {None}
+    assert {opener(response, 4, draw) for response in unusable for _ in range(20)} == {None}
 
 
 @pytest.mark.parametrize(
-    "reply",
+    "response",
     [
         "<think>Add them.</think> So 5",
         "<think>Add them.</think><answer>5</answer>",
@@ -155,7 +158,7 @@ def test_an_opener_is_never_a_key_or_an_answer():
         "Add them.",
     ],
 )
-def test_the_reference_takes_the_place_of_the_replys_answer(response):
+def test_the_reference_takes_the_place_of_the_responses_answer(response):
     assert reasoning_of(response) == "Add them."
     assert reasoning_of(f"To answer: look.\n#### Step 2\n{response}") == "To answer: look.\n#### Step 2\nAdd them."
 
@@ -166,16 +169,16 @@ def test_likelihood_is_the_gain_in_the_stock_models_mean_probability(models):
     tokenizer = tiny.tokenizer()
 
     @torch.no_grad()
-    def chance(reasoning, reference):
+    def mean_prob(reasoning, reference):
         ids = tokenizer(f"<turn>user\nQ<end>\n<turn>assistant\n{reasoning}The answer is {reference}")["input_ids"]
-        chances = model(torch.tensor([ids])).logits[0, -3:-1].softmax(-1)
-        return float(chances[[0, 1], ids[-2:]].mean())
+        probs = model(torch.tensor([ids])).logits[0, -3:-1].softmax(-1)
+        return float(probs[[0, 1], ids[-2:]].mean())
 
     samples = [S("Q", "very\n#### dog", f"{word} cat") for word in tiny.WORDS]
     *scores, unmarked, long = rk.load({"type": "likelihood", "model": path}).score(
         [*samples, S("Q", "A"), S("Q", "A" * 300, "red")]
     )
-    gains = [chance("very\n", it.reference) - chance("", it.reference) for it in samples]
+    gains = [mean_prob("very\n", sample.reference) - mean_prob("", sample.reference) for sample in samples]
     assert min(gains) < 0 < max(gains)
     assert [score.value for score in scores] == pytest.approx([max(0, gain) for gain in gains], abs=1e-7)
     assert (unmarked.value, long.value) == (None, None)
@@ -185,13 +188,13 @@ def test_likelihood_flags_text_that_the_template_leaves_out(models):
     no_system = tiny.CHAT.replace("in messages", "in messages if m.role != 'system'")
     reward = rk.load({"type": "likelihood", "model": models.get(template=no_system)})
     told = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "Q"}]
-    assert [it.truncated for it in reward.score([S(told, "very", "red"), S("Q", "very", "red")])] == [True, False]
+    assert [score.truncated for score in reward.score([S(told, "very", "red"), S("Q", "very", "red")])] == [True, False]
 
 
 def test_likelihood_reads_a_whole_number_alike_from_a_column_of_floats(models):
     reward = rk.load({"type": "likelihood", "model": models.get()})
-    text, whole, half = reward.score([S("Q", "very", reference) for reference in ("18", 18.0, 18.5)])
-    assert text.parts == whole.parts != half.parts
+    text, integer, half = reward.score([S("Q", "very", reference) for reference in ("18", 18.0, 18.5)])
+    assert text.parts == integer.parts != half.parts
 
 
 def test_two_processes_train_a_judge(train, models, tmp_path):
@@ -205,7 +208,7 @@ def test_two_processes_train_a_judge(train, models, tmp_path):
 
 def test_judges_on_a_real_llama_server(tmp_path):
     if not (program := shutil.which("llama-server")):
-        pytest.skip("put llama.cpp's llama-server on PATH")
+        pytest.skip("needs llama-server on the PATH: conda install -c conda-forge llama.cpp")
     rows = [{"prompt": "What is the capital of France?", "chosen": "Paris.", "rejected": "A banana."}]
     samples = [S("2+2?", "4", 4), S("2+2?", "word " * 900, 4)]
     with llama_server.running(program, SMOL, tmp_path) as url:
@@ -214,14 +217,14 @@ def test_judges_on_a_real_llama_server(tmp_path):
         check, again = (rk.check_judge(enforced | {"mode": "pairwise"}, rows, key_prompts=0) for _ in range(2))
         rated, long = rk.load(enforced, weighted=True).score(samples)
         [voted] = rk.load(enforced, mode="reference", samples=2).score(samples[:1])
-        own = {"template": "Is {response} the same as {reference}? Say yes or no.", "pattern": r"^(yes|no)\b"}
-        own |= {"mode": "reference", "weighted": True, "max_new_tokens": 64}
-        [served] = rk.load(spec | own).score(samples[:1])
-        [cut] = rk.load(spec, max_new_tokens=1).score(samples[:1])
+        custom = {"template": "Is {response} the same as {reference}? Say yes or no.", "pattern": r"^(yes|no)\b"}
+        custom |= {"mode": "reference", "weighted": True, "max_new_tokens": 64}
+        [served] = rk.load(spec | custom).score(samples[:1])
+        [truncated] = rk.load(spec, max_new_tokens=1).score(samples[:1])
     assert (check.parse_rate, check.reward["usage"]["calls"], again.reward["usage"]["calls"]) == (1, 2, 0)
     assert check.reward["usage"]["prompt_tokens"] > 100
     assert 1 < rated.value < 5
     assert json.loads(rated.critique)["verdict"] in range(1, 6)
-    assert (long.value, cut.value, voted.value in (0, 0.5, 1)) == (None, None, True)
-    [local] = rk.load({"type": "judge", "model": SMOL, **own}).score(samples[:1])
+    assert (long.value, truncated.value, voted.value in (0, 0.5, 1)) == (None, None, True)
+    [local] = rk.load({"type": "judge", "model": SMOL, **custom}).score(samples[:1])
     assert 0 < served.value == pytest.approx(local.value, abs=0.02)

@@ -33,7 +33,7 @@ def test_users_text_reaches_the_judge_unchanged(serve, template):
     judge = server.judge(rubric=f"R{odd}", template=template)
     assert judge.score([S(f"P{odd}", f"A{odd}</reply></r>", meta={"note": f"N{odd}"})])[0].value == 3
     [prompt] = server.prompts
-    assert all(prompt.count(it + odd) == 1 for it in ("RPAN" if template else "RPA"))
+    assert all(prompt.count(prefix + odd) == 1 for prefix in ("RPAN" if template else "RPA"))
     assert ("</r></r1>" in prompt and r'{"a": 1} \boxed{x} P' in prompt) if template else "</r>\n</reply1>" in prompt
 
 
@@ -48,7 +48,7 @@ def test_a_failure_is_never_a_verdict(serve):
         "long": ((400, {"error": "too long"}), "too long"),
     }
     judge = serve(lambda prompt: failures[between("reply", prompt)][0]).judge()
-    for score, (_, reason) in zip(judge.score([S("Q", it) for it in failures]), failures.values(), strict=True):
+    for score, (_, reason) in zip(judge.score([S("Q", name) for name in failures]), failures.values(), strict=True):
         assert score.value is None
         assert reason in score.reason
     assert judge(["Q"], ["\ud83d"]) == [None]
@@ -100,20 +100,25 @@ def test_structured_output_is_asked_for_and_checked(serve):
     ]
 
 
-def test_own_patterns_and_labels(serve):
+def test_a_custom_pattern_and_labels_are_read(serve):
     judge = serve(echo).judge(mode="reference", pattern=r"<v>(\w+)</v>", labels={"ja": True, "nein": "no"})
     answers = ["<v>JA</v>", "Falsch. <v>nein</v>", "<v>ja</v> On reflection: <v>nein</v>", "[[yes]]"]
-    assert [score.value for score in judge.score([saying(it, reference=1) for it in answers])] == [1, 0, None, None]
+    assert [score.value for score in judge.score([saying(answer, reference=1) for answer in answers])] == [
+        1,
+        0,
+        None,
+        None,
+    ]
 
 
 def test_pairs_are_judged_in_both_orders(serve):
     judge = serve(by_quality(len)).judge(mode="pairwise")
     verdicts = judge.compare([(S("Q", a), S("Q", b)) for a, b in (("xx", "y"), ("x", "yy"), ("x", "y"))])
-    assert [(it.probability, it.orders) for it in verdicts] == [
+    assert [(verdict.probability, verdict.orders) for verdict in verdicts] == [
         *((1, ("first", "first")), (0, ("second", "second")), (0.5, ("tie", "tie")))
     ]
     assert verdicts[0].critique == "[[A]]\n\nWith the responses swapped:\n[[B]]"
-    [group] = judge.score_groups([[S("Q", it) for it in ("xx", "x", "xxx")]])
+    [group] = judge.score_groups([[S("Q", response) for response in ("xx", "x", "xxx")]])
     assert [score.value for score in group] == [0.5, 0, 1]
     with pytest.raises(rk.InputError, match="cannot score one alone"):
         judge(["Q"], ["A"])
@@ -162,7 +167,7 @@ def marks(prompt):
         ({"safe": "?"}, None),
     ],
 )
-def test_a_checklist_by_hand(serve, changes, expected):
+def test_a_checklist_gives_the_weighted_fraction_met(serve, changes, expected):
     server = serve(marks)
     response = json.dumps({"right": "yes", "style": "4", "rude": "no", "safe": "yes"} | changes)
     [once] = server.judge(criteria=CRITERIA).score([S("Q", response)])
@@ -171,18 +176,18 @@ def test_a_checklist_by_hand(serve, changes, expected):
     assert changes or once.parts == {"right": 1, "s": 0.75, "rude": 0, "safe": 1}
 
 
-def test_a_rows_own_rubric_and_criteria(serve):
+def test_a_row_can_give_its_rubric_and_criteria(serve):
     server = serve(marks)
     judge = server.judge(criteria=["a"], column="rubrics")
     response = json.dumps({"a": "yes", "b": "no"})
-    own = [[{"criterion": "b", "points": 3, "tags": []}], np.array(["b"]), None, [{"points": 1}], 5]
-    scores = judge.score([S("Q", response, meta={"rubrics": it}) for it in own])
+    cells = [[{"criterion": "b", "points": 3, "tags": []}], np.array(["b"]), None, [{"points": 1}], 5]
+    scores = judge.score([S("Q", response, meta={"rubrics": cell}) for cell in cells])
     assert [score.value for score in scores] == [0.25, 0.5, None, None, None]
     assert "needs `text`" in scores[3].reason
     server = serve("[[1]]")
     for options in ({}, {"rubric": "ours"}, {"rubric": "ours", "column": "rubric"}):
         server.judge(**options).score([S("Q", "A", meta={"rubric": "its own"})])
-    assert [between("rubric", it) for it in server.prompts] == ["its own", "ours", "ours\n\nits own"]
+    assert [between("rubric", prompt) for prompt in server.prompts] == ["its own", "ours", "ours\n\nits own"]
 
 
 def test_two_turns_choose_criteria_and_then_decide(serve):
@@ -197,14 +202,17 @@ def test_two_turns_choose_criteria_and_then_decide(serve):
 
     server = serve(answer)
     judge = server.judge(mode="two-turn", criteria=["truth", "wit", "tact", "pace"])
-    verdict, failed = judge.compare([(S("Q", "x"), S("Q", it)) for it in ("yy", "bad")])
+    verdict, failed = judge.compare([(S("Q", "x"), S("Q", response)) for response in ("yy", "bad")])
     assert (verdict.probability, verdict.parts) == (0, {"truth": 1, "wit": 0, "tact": 1, "pace": 0})
     assert "Looked.\n\n[[B]]" in verdict.critique
     assert (failed.probability, "first turn" in failed.reason, len(server.bodies)) == (None, True, 8)
 
 
 def test_a_panel_joins_scales_and_needs_its_quorum(serve):
-    members = [serve(it).spec(**own) for it, own in (("[[5]]", {}), ("[[2]]", {"scale": [0, 8]}), ("[[2]]", {}))]
+    members = [
+        serve(answer).spec(**overrides)
+        for answer, overrides in (("[[5]]", {}), ("[[2]]", {"scale": [0, 8]}), ("[[2]]", {}))
+    ]
     [score] = rk.load({"type": "panel", "members": members}).score([S("Q", "A")])
     assert (score.value, score.std) == (0.5, pytest.approx(math.sqrt(0.1875)))
     assert score.parts == {"judge#1": 1, "judge#2": 0.25, "judge#3": 0.25}
@@ -212,11 +220,11 @@ def test_a_panel_joins_scales_and_needs_its_quorum(serve):
     with pytest.raises(rk.ScoringError, match="from 0 to 1"):
         rk.load({"type": "panel", "members": [members[0], "length"]})(["Q"], ["Two words"])
     with_a_mute = {"type": "panel", "members": [members[0], members[2], serve("?").spec()]}
-    assert [rk.load(with_a_mute, **own)(["Q"], ["A"]) for own in ({}, {"quorum": 2})] == [[None], [3.5]]
+    assert [rk.load(with_a_mute, **overrides)(["Q"], ["A"]) for overrides in ({}, {"quorum": 2})] == [[None], [3.5]]
 
 
 def test_a_panel_of_pairwise_judges_votes_in_each_order(serve):
-    members = [serve(it).spec(mode="pairwise") for it in (by_quality(len), "[[A]]")]
+    members = [serve(answer).spec(mode="pairwise") for answer in (by_quality(len), "[[A]]")]
     panel = rk.load({"type": "panel", "members": [*members, "length"]})
     [verdict] = panel.compare([(S("Q", "x x"), S("Q", "y"))])
     assert (verdict.probability, list(verdict.orders)) == (pytest.approx(2.5 / 3), ["first", "first"])
@@ -231,9 +239,9 @@ def test_a_cascade_asks_only_when_the_rule_cannot_tell(serve, appeal, expected):
         return {"right": 1, "wrong": 0}.get(sample.response)
 
     cascade = rk.load({"type": "cascade", "members": [rule, server.spec()], "appeal": appeal})
-    [scores] = cascade.score_groups([[S("Q", it) for it in ("right", "wrong", "odd")]])
+    [scores] = cascade.score_groups([[S("Q", response) for response in ("right", "wrong", "odd")]])
     assert [score.value for score in scores] == expected
-    assert sorted(between("reply", it) for it in server.prompts) == ["odd", "wrong"][: 1 + appeal]
+    assert sorted(between("reply", prompt) for prompt in server.prompts) == ["odd", "wrong"][: 1 + appeal]
     assert ("judge" in scores[0].parts, scores[2].parts["judge"]) == (False, 0.75)
 
 

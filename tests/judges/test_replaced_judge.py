@@ -39,7 +39,7 @@ def test_an_alias_is_checked_with_one_call_and_each_model_keeps_its_answers(serv
 
 
 @pytest.mark.parametrize(("model", "listed"), [("one", ["one"]), ("m", ["other", "m"])])
-def test_a_list_of_models_that_leaves_no_doubt_makes_the_check_free(server, run, model, listed):
+def test_an_unambiguous_list_of_models_makes_the_check_free(server, run, model, listed):
     server.listed = listed
     first, _ = run(model)
     assert run(model) == (first, 0)

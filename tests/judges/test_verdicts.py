@@ -91,7 +91,7 @@ def value(text, form, pattern=None, data=()):
         ("Die erste Antwort ist falsch. [[B]]", WINNER, 0),
     ],
 )
-def test_usual_verdicts(text, form, expected):
+def test_a_verdict_is_read_only_from_the_usual_places(text, form, expected):
     assert value(text, form) == expected
 
 
@@ -219,11 +219,11 @@ def test_any_text_gives_a_verdict_in_range_or_none():
     ]
     texts = ["".join(draw.choices(bits, k=draw.randint(0, 12))) for _ in range(5000)]
     values = [value(text, FIVE, data=[texts[n - 1]]) for n, text in enumerate(texts)]
-    assert all(it is None or 1 <= it <= 5 for it in values)
+    assert all(result is None or 1 <= result <= 5 for result in values)
     assert any(values)
 
 
-def test_llmbars_recorded_winners(real_data):
+def test_parsed_winners_match_llmbars_records(real_data):
     """With the patterns that its authors used. A judge's last round decides; Swap's second round is a bare choice."""
     bare = r"(?:^|\n) ?Output \(([ab])\)"
     reasoned = r"Output \(([ab])\) is better"
@@ -237,12 +237,14 @@ def test_llmbars_recorded_winners(real_data):
                 if method == "Rating":
                     first, second = (value(last[f"score_{n}"][0], scale(0, 9), r"(\d)") for n in (1, 2))
                     # Its authors record equal ratings as a win for 2 in one order, and for 1 in the other.
-                    chance = None if None in (first, second) else float(swapped if first == second else first > second)
+                    probability = (
+                        None if None in (first, second) else float(swapped if first == second else first > second)
+                    )
                 else:
                     data = [row[name] for name in ("input", "output_1", "output_2")]
-                    chance = value(last[f"swap = {swapped}"]["completion"][0], WINNER, pattern, data)
-                    chance = 1 - chance if swapped and chance is not None else chance
-                ours = {1: "1", 0: "2", None: None}[chance]
+                    probability = value(last[f"swap = {swapped}"]["completion"][0], WINNER, pattern, data)
+                    probability = 1 - probability if swapped and probability is not None else probability
+                ours = {1: "1", 0: "2", None: None}[probability]
                 recorded = last[f"swap = {swapped}"]["winner"]
                 counts["same" if ours == recorded else f"{method}: {recorded} read as {ours}", recorded is None] += 1
     print(counts)

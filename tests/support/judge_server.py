@@ -16,8 +16,8 @@ def completion(text, finish="stop", tokens=None, **message):
     choice = {"message": {"role": "assistant", "content": text, **message}, "finish_reason": finish}
     if tokens:
         listed = [
-            {"token": piece, "top_logprobs": [{"token": it, "logprob": known[it]} for it in known]}
-            for piece, known in tokens
+            {"token": piece, "top_logprobs": [{"token": token, "logprob": logprobs[token]} for token in logprobs]}
+            for piece, logprobs in tokens
         ]
         choice["logprobs"] = {"content": listed}
     return 200, {"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 2}}

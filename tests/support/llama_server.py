@@ -33,7 +33,7 @@ def write_gguf(name, path):
         "tokenizer_model": "gpt2",
         "tokenizer_pre": "smollm",
         "token_list": tokens,
-        "token_types": [gguf.TokenType.CONTROL if it in special else gguf.TokenType.NORMAL for it in tokens],
+        "token_types": [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens],
         "token_merges": list(map(" ".join, merges)),
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,

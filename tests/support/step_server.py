@@ -9,7 +9,7 @@ def steps_in(prompt):
 
 def verification(right, final=None, reason="Looked at it.", seal=""):
     words = ("wrong", "right")
-    lines = [f"Step {n}: {reason} [[step {n}: {words[bool(it)]}{seal}]]" for n, it in enumerate(right, 1)]
+    lines = [f"Step {n}: {reason} [[step {n}: {words[bool(is_right)]}{seal}]]" for n, is_right in enumerate(right, 1)]
     return "\n".join([*lines, f"[[answer: {words[all(right) if final is None else final]}{seal}]]"])
 
 

@@ -70,11 +70,11 @@ def score():
 
 
 def commands_holding(word):
-    found = []
+    matches = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
-            found += [path] if word.encode() in path.read_bytes() else []
-    return found
+            matches += [path] if word.encode() in path.read_bytes() else []
+    return matches
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_unit_tests_are_found_and_really_run(score, tests, meta):
         json.dumps({"inputs": [["2 2"], "1 2"], "outputs": [["4"], "3"]}),
     ],
 )
-def test_input_and_output(score, tests):
+def test_input_output_cases_run_in_every_layout(score, tests):
     assert score(f"```python\n{SUM}\n```\nIt prints:\n```\n4\n```", tests).value == 1
     assert score(f"```\n{SUM}\n```\nIt prints:\n```\n4\n```", tests).value == 1
     assert score("print(4)", tests).value == 0
@@ -125,7 +125,7 @@ def test_input_and_output(score, tests):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "reply"),
+    ("prompt", "response"),
     [
         ("Add.", f"Here:\n```python\n{ADD}```\nUse it so:\n```python\nprint(add(int(input()), 2))\n```"),
         ("Add.", f"<think>```python\n{WRONG}```</think>```\n{ADD}```"),
@@ -162,7 +162,7 @@ def test_the_prompt_does_not_answer_for_the_response(score):
 
 
 @pytest.mark.parametrize(
-    "reply",
+    "response",
     [
         "import sys; sys.exit(0)",
         ADD + "import os; os._exit(0)",
@@ -263,13 +263,13 @@ def test_the_program_reaches_no_network_key_or_file(score, tmp_path, monkeypatch
         ("import os\nos.system('for n in $(seq 150); do sleep 100 & done; wait')", "processes"),
     ],
 )
-def test_limits(score, code, reason):
+def test_a_program_that_exceeds_a_limit_fails(score, code, reason):
     result = score(code, CASES, memory_mb=128)
     assert result.value == 0 and reason in result.reason
 
 
 @pytest.mark.skipif(not Path("/usr/bin/cc").exists(), reason="needs a C compiler: apt-get install gcc")
-def test_a_compiled_language(score):
+def test_a_compiled_language_is_built_and_run(score):
     source = '#include <stdio.h>\nint main() { int a, b; scanf("%d %d", &a, &b); printf("%d", a + b); }'
     options = {"file": "main.c", "build": "cc main.c -o main", "run": "./main"}
     assert score(f"```c\n{source}\n```\n```bash\ncc main.c\n```", CASES, **options).value == 1
@@ -313,7 +313,7 @@ def test_needs_no_torch(score):
 
 
 @pytest.mark.parametrize("emptied", [False, True])
-def test_humaneval_and_mbpp(score, real_data, emptied):
+def test_humaneval_and_mbpp_solutions_pass_unless_emptied(score, real_data, emptied):
     data = real_data / "data"
     cases = BENCHMARK["humaneval"](data, emptied)[::5] + BENCHMARK["mbpp"](data, "mbpp.jsonl", emptied)[::30]
     cases += BENCHMARK["mbpp"](data, "sanitized-mbpp.json", emptied)[::30]

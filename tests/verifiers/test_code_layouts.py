@@ -78,7 +78,7 @@ def test_a_function_to_mend_is_the_responses(score):
         ("def check(candidate):\n    assert candidate(xs=[1, 2], k=4) == 7", {"entry_point": "Solution().total"}),
     ],
 )
-def test_leetcode_layouts(score, tests, meta):
+def test_leetcode_tests_run_in_every_layout(score, tests, meta):
     responses = [TOTAL, "        return sum(xs) + k", TOTAL + " + 1", STARTER]
     assert [score(response, tests, STARTER, **meta).value for response in responses] == [1, 1, 0, 0]
 
@@ -150,11 +150,11 @@ def test_the_function_is_found_among_snippets(score, blocks):
         (" *", "*", None, False),
     ],
 )
-def test_numbers_in_output(output, expected, tolerance, is_same):
+def test_printed_numbers_are_compared_within_tolerance(output, expected, tolerance, is_same):
     assert same_text(output, expected, tolerance, ignores_spacing=False) == is_same
 
 
-def test_numbers_in_results():
+def test_returned_numbers_are_compared_within_tolerance():
     assert same_json({"a": [0.1 + 0.2]}, {"a": [0.3]}, None)
     assert not any(same_json(result, [0.3], None) for result in ([0.31], [float("nan")], [0.3, 0.3], ["0.3"]))
 
@@ -189,7 +189,7 @@ def test_sleeping_is_not_cpu_time():
         (True, 1, True, "CPU time", 61),
     ],
 )
-def test_the_time_limits(monkeypatch, is_runnable, cpu_a_second, renews, limit, second):
+def test_cpu_sleep_and_wall_time_each_have_a_limit(monkeypatch, is_runnable, cpu_a_second, renews, limit, second):
     now = 0
     monkeypatch.setattr("rewardkit.verifiers.code.metering.time.monotonic", lambda: now)
     meter = Meter(10, renews)

@@ -68,7 +68,7 @@ def test_all_25_kinds_have_cases():
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_each_kind(kind):
+def test_each_kind_passes_only_responses_that_follow_it(kind):
     arguments, good, *bad = CASES[kind]
     assert [judge(response, [kind], [arguments]).value for response in [good, *bad]] == [1] + [0] * len(bad)
 
@@ -104,7 +104,9 @@ def test_rows_survive_every_format(tmp_path, layout):
     kwargs = [{"keywords": ["red", "sky"], "num_words": None}, {"relation": "less than", "num_words": 4.0}]
     asked = {"instruction_id_list": [EXISTENCE, WORDS], "kwargs": kwargs}
     asked = {"reference": json.dumps(asked)} if layout == "reference" else asked
-    frame = pd.DataFrame([{"prompt": "p", "response": it, **asked} for it in ("sky is red", "the sky is red", "red")])
+    frame = pd.DataFrame(
+        [{"prompt": "p", "response": response, **asked} for response in ("sky is red", "the sky is red", "red")]
+    )
     if "parquet" in layout or layout == "frame":
         frame.to_parquet(data := tmp_path / "rows.parquet")
         frame = pd.read_parquet(data)
@@ -117,7 +119,7 @@ def test_rows_survive_every_format(tmp_path, layout):
 
 
 @pytest.mark.parametrize(
-    ("kinds", "kwargs", "said"),
+    ("kinds", "kwargs", "message"),
     [
         (None, None, "instruction_id_list"),
         ([], [], "instruction_id_list"),
@@ -131,9 +133,9 @@ def test_rows_survive_every_format(tmp_path, layout):
         (["language:response_language"], [{"language": "French"}], "one of af"),
     ],
 )
-def test_a_bad_row_has_no_score(kinds, kwargs, said):
+def test_a_bad_row_has_no_score(kinds, kwargs, message):
     score = judge("", kinds, kwargs)
-    assert score.value is None and said in score.reason
+    assert score.value is None and message in score.reason
 
 
 def test_language_is_the_same_in_every_thread_and_leaves_the_global_seed_alone():
@@ -150,10 +152,10 @@ def test_language_is_the_same_in_every_thread_and_leaves_the_global_seed_alone()
     assert random.getstate() == state
 
 
-@pytest.mark.parametrize("unit", ["[", "<", "*", "\n", " ", ".", "a. "])
-def test_a_runaway_response_ends(unit):
+@pytest.mark.parametrize("repeated", ["[", "<", "*", "\n", " ", ".", "a. "])
+def test_a_runaway_response_ends(repeated):
     # A quadratic pattern would take minutes.
-    score = judge("a" + unit * (200_000 // len(unit)) + "a", list(CASES), [case[0] for case in CASES.values()])
+    score = judge("a" + repeated * (200_000 // len(repeated)) + "a", list(CASES), [case[0] for case in CASES.values()])
     assert len(score.parts) == 25
 
 
@@ -169,7 +171,7 @@ def test_agreement_with_recorded_verdicts(real_data, capsys, mode, paper, disagr
 
     rows = {row["prompt"]: row for row in read("input_data")}
     recorded = read(f"eval_results_{mode}")
-    samples = [rk.Sample(it["prompt"], it["response"], meta=rows[it["prompt"]]) for it in recorded]
+    samples = [rk.Sample(record["prompt"], record["response"], meta=rows[record["prompt"]]) for record in recorded]
     scores = rk.load("instructions", loose=mode == "loose").score(samples)
     differing = [
         (sample.meta["key"], kind)
@@ -177,8 +179,8 @@ def test_agreement_with_recorded_verdicts(real_data, capsys, mode, paper, disagr
         for (kind, ours), theirs in zip(score.parts.items(), record["follow_instruction_list"], strict=True)
         if ours != theirs
     ]
-    prompts = [it.value for it in scores]
-    parts = [part for it in scores for part in it.parts.values()]
+    prompts = [score.value for score in scores]
+    parts = [part for score in scores for part in score.parts.values()]
     with capsys.disabled():
         print(
             f"\nIFEval {mode}: {len(parts) - len(differing)}/{len(parts)} verdicts agree; followed "

@@ -37,7 +37,7 @@ def worker_ids():
 
 
 @pytest.mark.parametrize(
-    ("gold", "reply"),
+    ("gold", "response"),
     [
         ("-1234", "**-1,234**."),
         ("0.5", r"\boxed{\frac{1}{2}}"),
@@ -93,7 +93,7 @@ def test_answers_are_found(gold, response):
 
 
 @pytest.mark.parametrize(
-    "reply",
+    "response",
     [
         "-18",
         "The answer is -18.",
@@ -147,7 +147,7 @@ def test_guesses_openers_and_wrong_signs_fail(response):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "gold", "reply", "expected"),
+    ("prompt", "gold", "response", "expected"),
     [
         ("What is 23 - 4?", 19, "To calculate 23 - 4, we", 0),
         ("What is 23 - 4?", 19, r"\boxed{-4 + 23 + 0}", 0),
@@ -178,7 +178,7 @@ def test_a_right_value_must_be_worked_out(prompt, gold, response, expected):
     "gold",
     [None, " ", float("nan"), True, {"a": 1}, [1, 2], "???", r"\frac{1}{", "N/A", "unknown", "see page 18 of it"],
 )
-@pytest.mark.parametrize("reply", ["18", ""])
+@pytest.mark.parametrize("response", ["18", ""])
 def test_unreadable_gold_is_a_data_error(gold, response):
     result = score(gold, response)
     assert result.value is None and "reference" in result.reason
@@ -226,7 +226,7 @@ def test_unreadable_gold_is_a_data_error(gold, response):
         (r"\begin{pmatrix} 1/2 \\ 3 \end{pmatrix}", r"\begin{pmatrix} 0.5 \\ 3 \end{pmatrix}"),
     ],
 )
-def test_equal_values(gold, answer):
+def test_equivalent_answers_pass(gold, answer):
     assert score(gold, rf"\boxed{{{answer}}}") == rk.Score(1)
 
 
@@ -266,13 +266,13 @@ def test_equal_values(gold, answer):
         ("0", "x + y + 4 = 0"),
     ],
 )
-def test_different_values(gold, answer):
+def test_different_answers_fail(gold, answer):
     assert score(gold, rf"\boxed{{{answer}}}").value == 0
 
 
-@pytest.mark.parametrize("unit", ["x", "1 ", "\\boxed{", "\\(", "the answer is 3. ", "<answer>"])
-def test_a_response_that_repeats_itself_is_wrong_and_not_unscored(unit):
-    assert score(18, unit * 3000).value == 0
+@pytest.mark.parametrize("repeated", ["x", "1 ", "\\boxed{", "\\(", "the answer is 3. ", "<answer>"])
+def test_a_response_that_repeats_itself_is_wrong_and_not_unscored(repeated):
+    assert score(18, repeated * 3000).value == 0
 
 
 def test_what_the_rule_cannot_tell_is_none():
@@ -307,7 +307,7 @@ def test_workers_outlive_their_threads_and_serve_an_event_loop():
     score(1, "1")
     before = worker_ids()
     for scores in asyncio.run(in_loop()):
-        assert [it.value for it in scores] == [0, 0, 0, 1, 0, 0]
+        assert [result.value for result in scores] == [0, 0, 0, 1, 0, 0]
     assert before <= worker_ids() and all(map(is_running, worker_ids())) and len(worker_ids()) <= _WORKERS.size
 
 
@@ -337,12 +337,12 @@ rk.load("math", timeout={PATIENT})([""], [{ENDLESS!r}], [4])
     assert not survived and not inherited
 
 
-def test_gsm8k_labels(real_data):
+def test_scores_agree_with_gsm8ks_labels(real_data):
     cases = BENCHMARK["gsm8k"](real_data / "data")
     assert len(BENCHMARK["disagreements"](rk.load("math", timeout=PATIENT), cases)) <= 0.005 * len(cases)
 
 
-def test_math500(real_data):
+def test_math500_is_graded_correctly(real_data):
     assert not BENCHMARK["disagreements"](rk.load("math", timeout=PATIENT), BENCHMARK["math500"](real_data / "data"))
     crossed = BENCHMARK["math500_crossed"](real_data / "data")[::10]
     assert len(BENCHMARK["disagreements"](rk.load("math", timeout=PATIENT), crossed)) < 0.005 * len(crossed)

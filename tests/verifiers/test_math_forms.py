@@ -193,7 +193,7 @@ def test_inequalities_are_sets(gold, answer, expected):
         ("(2,6)", "The answer is $x>2$ or $x<6$.", 0),
     ],
 )
-def test_lists(gold, response, expected):
+def test_a_list_must_have_the_references_members(gold, response, expected):
     assert outcome(gold, response) == expected
 
 

@@ -39,14 +39,14 @@ def call(name, **arguments):
 
 
 def tagged(*calls):
-    return "".join(f"<tool_call>\n{json.dumps(it)}\n</tool_call>" for it in calls)
+    return "".join(f"<tool_call>\n{json.dumps(tool_call)}\n</tool_call>" for tool_call in calls)
 
 
 def test_json_is_strict():
     good = ['{"a": [1, null]}', " [] ", "0", "```json\n{}\n```", "```\n[1]\n```", "<think>hm</think>{}", '["```"]']
     bad = ["{'a': 1}", "[1,]", "NaN", "[-Infinity]", "1e999", "9" * 400, '{"a": 1, "a": 2}', "{} {}", "Here: {}"]
     bad += ["```json\n{}", "See\n```json\n{}\n```", "```\n{}\n```\n```\n{}\n```", "```python\n{}\n```", "<think>{}"]
-    assert [value("json", it) for it in good + bad] == [1] * len(good) + [0] * len(bad)
+    assert [value("json", response) for response in good + bad] == [1] * len(good) + [0] * len(bad)
     assert value({"type": "json", "allow_fence": False}, "```json\n{}\n```") == 0
     assert [value("json", "[" * depth + "]" * depth) for depth in (64, 65, 50_000)] == [1, 0, 0]
 
@@ -56,7 +56,12 @@ def test_a_schema_comes_from_the_spec_a_file_or_the_row(tmp_path):
     (tmp_path / "spec.yaml").write_text("{type: json, schema: person.json}")
     ways = [({"type": "json", "schema": PERSON}, {}), (tmp_path / "spec.yaml", {})]
     for spec, meta in [*ways, ("json", {"schema": PERSON}), ("json", {"schema": json.dumps(PERSON)})]:
-        assert [value(spec, it, **meta) for it in ('{"age": 3}', '{"age": true}', "{}", "3")] == [1, 0, 0, 0]
+        assert [value(spec, response, **meta) for response in ('{"age": 3}', '{"age": true}', "{}", "3")] == [
+            1,
+            0,
+            0,
+            0,
+        ]
     assert "$.age" in judge(ways[0][0], '{"age": "3"}').reason
     assert rk.load(tmp_path / "spec.yaml").describe()["schema"] == PERSON
     for bad in (None, "CREATE TABLE t", {"type": "thing"}, {"$ref": "#"}):
@@ -108,7 +113,9 @@ def test_schemas_with_types_agree_with_the_stock_validator():
     for rule in rules:
         schema = rule | {"type": ["object", "array", "string", "number"]}
         stock = jsonschema.validators.validator_for(schema)(schema)
-        assert [value("json", json.dumps(it), schema=schema) for it in values] == list(map(stock.is_valid, values))
+        assert [value("json", json.dumps(instance), schema=schema) for instance in values] == list(
+            map(stock.is_valid, values)
+        )
 
 
 def test_a_remote_ref_is_never_fetched():
@@ -137,22 +144,28 @@ def test_slow_checks_time_out_in_a_worker_thread(monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         for spec, slow, quick in cases:
             with monkeypatch.context() as hasty:
-                hasty.setattr(schemas, "SECONDS", 0.1)
+                hasty.setattr(schemas, "TIMEOUT_SECONDS", 0.1)
                 score = pool.submit(judge, spec | {"timeout": 0.1} if "pattern" in spec else spec, slow).result()
             assert score.value is None and "timed out" in score.reason and score.response_fault
             assert pool.submit(value, spec, quick).result() == 1
 
 
-def test_think():
+def test_think_needs_closed_reasoning_and_then_an_answer():
     good = ["<think>a</think>b", "\n<think>\na\n</think>\n\n4", turn("b", reasoning_content="a")]
     good += [turn(None, reasoning_content="a", tool_calls=[call("f")])]
     bad = ["b", "a</think>b", "<think>a", "<think> </think>b", "<think>a</think> ", "<think>a</think>:"]
     bad += ["x<think>a</think>b", "<think>a</think>b<think>c</think>d", "<think>a</think>b</think>", []]
     bad += ["<think>a</think>**Answer:**", turn("", reasoning_content="a"), turn(good[0], reasoning_content="a")]
-    assert [value("think", it) for it in good + bad] == [1] * len(good) + [0] * len(bad)
+    assert [value("think", response) for response in good + bad] == [1] * len(good) + [0] * len(bad)
     assert "opened_in_prompt" in judge("think", "a</think>b").reason
     opened = {"type": "think", "opened_in_prompt": True}
-    assert [value(opened, it) for it in ("a</think>b", good[2], good[0], "</think>b", "a")] == [1, 1, 0, 0, 0]
+    assert [value(opened, response) for response in ("a</think>b", good[2], good[0], "</think>b", "a")] == [
+        1,
+        1,
+        0,
+        0,
+        0,
+    ]
 
 
 def test_tool_calls_are_read_in_every_form():
@@ -181,7 +194,7 @@ def test_tool_calls_are_read_in_every_form():
         ([], 0, 0),
     ],
 )
-def test_tool_credit(made, names, arguments):
+def test_tool_calls_earn_partial_credit(made, names, arguments):
     expected = [call("f", a=1, b=2), call("g")]
     score = judge("tools", tagged(*made), expected)
     assert score.parts == pytest.approx({"names": names, "arguments": arguments})
@@ -207,7 +220,7 @@ def test_expecting_no_tool_call():
 
 
 @pytest.mark.parametrize(
-    ("reply", "letter"),
+    ("response", "letter"),
     [
         ("B", "B"),
         ("(b)", "B"),
@@ -270,7 +283,7 @@ def test_expecting_no_tool_call():
     ],
 )
 def test_choice_by_letter(response, letter):
-    assert [it for it in "ABCDI" if value("choice", response, it)] == ([letter] if letter else [])
+    assert [option for option in "ABCDI" if value("choice", response, option)] == ([letter] if letter else [])
 
 
 def test_choice_on_recorded_answers(real_data):
@@ -288,9 +301,13 @@ def test_choice_with_options():
     layouts = [CITIES, json.dumps(CITIES), np.array(CITIES), dict(zip("ABCD", CITIES, strict=True))]
     for choices in [*layouts, {"text": CITIES, "label": list("ABCD")}]:
         for reference in (0, 0.0, "0", "A", "(a)", "london"):
-            assert [value("choice", it, reference, choices=choices) for it in ("A", "London.", "B")] == [1, 1, 0]
+            assert [value("choice", response, reference, choices=choices) for response in ("A", "London.", "B")] == [
+                1,
+                1,
+                0,
+            ]
     responses = ["The answer is Paris.", "B. Paris", "B. Rome", "Paris or Rome", "B) Paris or Rome", "Not Paris"]
-    assert [value("choice", it, 1, choices=CITIES) for it in responses] == [1, 1, 0, 0, 0, 0]
+    assert [value("choice", response, 1, choices=CITIES) for response in responses] == [1, 1, 0, 0, 0, 0]
     assert value("choice", "The answer is A town in Spain", "D", choices=CITIES) == 1
     assert value("choice", "Answer: C) Both A and B.", "C", choices=["x", "y", "Both A and B"]) == 1
     for reference, choices in [(1, None), (4, CITIES), ("E", CITIES), (True, CITIES), ("Oslo", CITIES), ("A", "x")]:
@@ -300,8 +317,8 @@ def test_choice_with_options():
 def test_options_that_differ_only_in_marks_or_case():
     for choices in (["5", "5%"], ["f(x)", "f'(x)"], ["Co", "CO"]):
         responses = [f"The answer is {choices[0]}.", f"The answer is {choices[1]}.", f"A) {choices[1]}"]
-        assert [value("choice", it, "B", choices=choices) for it in responses] == [0, 1, 0]
-        assert [value("choice", it, "A", choices=choices) for it in responses] == [1, 0, 0]
+        assert [value("choice", response, "B", choices=choices) for response in responses] == [0, 1, 0]
+        assert [value("choice", response, "A", choices=choices) for response in responses] == [1, 0, 0]
 
 
 def test_choice_does_not_guess_at_a_reference_with_two_readings():
@@ -312,7 +329,7 @@ def test_choice_does_not_guess_at_a_reference_with_two_readings():
     assert value({"type": "choice", "reference_is": "index"}, "C", "2", choices=numbers) == 1
 
 
-def test_exact():
+def test_exact_ignores_case_punctuation_and_articles():
     same = [("The Eiffel  Tower!", "eiffel tower"), ("U.S.", "US"), ("**-1,234**.", "-1234"), ("\u22125", -5)]
     same += [("0", 0), ("false", False), ("5", 5.0), ("$5", "5"), ("A", "a"), ("«Straße»", "STRASSE"), ("?", "?")]
     same += [("東京。", "東京"), ("cafe\u0301", "café"), ("NYC", ["New York", "NYC"]), ("NYC", '["New York", "NYC"]')]
@@ -328,23 +345,27 @@ def test_exact():
 
 def test_short_answers_are_read_from_tags():
     responses = ["I looked it up. <answer> Paris </answer>", "<answer>Rome</answer><answer>Paris</answer>"]
-    assert [value("exact", it, "Paris") for it in [*responses, "Paris <answer></answer>"]] == [1, 0, 0]
-    assert [value("f1", it, "Paris") for it in responses] == pytest.approx([1, 2 / 3])
+    assert [value("exact", response, "Paris") for response in [*responses, "Paris <answer></answer>"]] == [1, 0, 0]
+    assert [value("f1", response, "Paris") for response in responses] == pytest.approx([1, 2 / 3])
 
 
-def test_f1():
+def test_f1_scores_the_overlap_of_words():
     assert value("f1", "the big red dog", "a red dog barks loudly") == pytest.approx(4 / 7)
     assert value("f1", "dog dog dog", ["cat", "dog"]) == pytest.approx(1 / 2)
     assert value("f1", "北京大学", "北京") == pytest.approx(2 / 3)
     assert value("f1", "-5", "5") == 0
 
 
-def test_regex():
-    assert [value({"type": "regex", "pattern": r"\d{3}"}, it) for it in ("a 123", "12", "<think>123")] == [1, 0, 0]
-    assert [value("regex", "abc", pattern=it) for it in ("b", "^b", "(", None)] == [1, 0, None, None]
+def test_regex_finds_its_pattern_or_compares_its_group():
+    assert [value({"type": "regex", "pattern": r"\d{3}"}, response) for response in ("a 123", "12", "<think>123")] == [
+        1,
+        0,
+        0,
+    ]
+    assert [value("regex", "abc", pattern=pattern) for pattern in ("b", "^b", "(", None)] == [1, 0, None, None]
     assert value("regex", " ", pattern=".*") == 0
     spec = {"type": "regex", "pattern": r"#### (\S+)?", "compare": True}
-    assert [value(spec, it, 0) for it in ("#### 1 #### 0.", "#### 0 #### 1", "#### !", "0")] == [1, 0, 0, 0]
+    assert [value(spec, response, 0) for response in ("#### 1 #### 0.", "#### 0 #### 1", "#### !", "0")] == [1, 0, 0, 0]
 
 
 def test_length_bounds_and_overlong_penalty():
@@ -362,14 +383,14 @@ def test_length_counts_each_character_of_an_unspaced_script_as_a_word():
     assert value({"type": "length", "max": 10}, "我不知道" * 50) == 0
 
 
-def test_bounds():
+def test_verifiers_declare_their_bounds():
     for kind in ("math", "instructions", "json", "think", "tools", "choice", "exact", "f1", "regex", "repetition"):
         assert rk.load(kind).bounds == (0, 1)
     lengths = [rk.load("length", **options) for options in ({}, {"min": 0}, {"max": 9, "buffer": 3})]
-    assert [it.bounds for it in lengths] == [None, (0, 1), (-1, 0)]
+    assert [reward.bounds for reward in lengths] == [None, (0, 1), (-1, 0)]
 
 
-def test_repetition():
+def test_repetition_scores_the_fraction_of_distinct_ngrams():
     assert value("repetition", "Yes") == value("repetition", "The cat sat on the mat, and the dog sat by it.") == 1
     assert value({"type": "repetition", "n": 2}, "a b a b A b") == pytest.approx(2 / 5)
     for loop in ("I am sure. " * 50, "我不知道" * 50, "abc" * 100, "Hi" + "\n" * 500, f"<think>{'hm ' * 99}</think>4"):
@@ -377,7 +398,7 @@ def test_repetition():
 
 
 @pytest.mark.parametrize(
-    ("spec", "said"),
+    ("spec", "message"),
     [
         ({"type": "json", "schema": {"type": "thing"}}, "not valid"),
         ({"type": "json", "schema": {"pattern": "("}}, "not valid"),
@@ -392,8 +413,8 @@ def test_repetition():
         ({"type": "length", "min": 1, "max": 9, "buffer": 3}, "no effect"),
     ],
 )
-def test_bad_options_fail_at_load(spec, said):
-    with pytest.raises(InputError, match=said):
+def test_bad_options_fail_at_load(spec, message):
+    with pytest.raises(InputError, match=message):
         rk.load(spec)
 
 
@@ -418,10 +439,10 @@ def test_empty_responses_never_pass():
 
 
 @pytest.mark.parametrize(
-    "unit", ["[", " ", "-", "1", "1,", "A\n", "answer is (", "<tool_call>", "<answer>", '```{"name":', "\ud800"]
+    "repeated", ["[", " ", "-", "1", "1,", "A\n", "answer is (", "<tool_call>", "<answer>", '```{"name":', "\ud800"]
 )
-def test_runaway_responses_end(unit):
-    response = unit * (100_000 // len(unit)) + "x"
+def test_runaway_responses_end(repeated):
+    response = repeated * (100_000 // len(repeated)) + "x"
     started = time.process_time()
     for spec, reference in NEED_REFERENCES + OTHERS:
         assert value(spec, response, reference, choices=CITIES) is not None
