@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from statistics import fmean, stdev
 from typing import Any, TypeVar
 
@@ -91,10 +92,7 @@ class Judge(Reward):
             except CannotJudge as error:
                 question_lists.append([])
                 failures[n] = [Answer(None, reason=str(error), response_fault=error.response_fault)]
-        answers = regroup(
-            self.client.ask([question for item_questions in question_lists for question in item_questions]),
-            question_lists,
-        )
+        answers = regroup(self.client.ask(list(chain.from_iterable(question_lists))), question_lists)
         return [failures.get(n, item_answers) for n, item_answers in enumerate(answers)]
 
     def _judge(self, groups: Groups) -> list[Score]:
@@ -183,9 +181,7 @@ class Pairwise(Judge, Comparator):
         ]
         joined = list(map(joined_orders, one_order[::2], one_order[1::2]))
         orders = [verdict.orders for verdict in joined if verdict.probability is not None]
-        self.client.count(
-            pairs=len(orders), consistent_pairs=sum(first_order == swapped for first_order, swapped in orders)
-        )
+        self.client.count(pairs=len(orders), consistent_pairs=sum(given == swapped for given, swapped in orders))
         return joined
 
 
@@ -199,9 +195,7 @@ class TwoTurn(Pairwise):
             score = _mean_score(decisions + [finding for finding in findings if not finding.verdict])
             parts = dict(score.parts)
             texts = [finding.text for finding in findings if finding.verdict]
-            if picks := [
-                finding.verdict.numbers for finding in findings if isinstance(finding.verdict, _PickedCriteria)
-            ]:
+            if picks := [finding.verdict.numbers for finding in findings if isinstance(finding.verdict, _Picks)]:
                 names = criteria.names_of(self.settings.criteria_for(pair[0].meta))
                 parts |= {name: fmean(n in numbers for numbers in picks) for n, name in enumerate(names, 1)}
             scores.append(replace(score, parts=parts, critique=joined_critiques([*texts, score.critique])))
@@ -237,7 +231,7 @@ class TwoTurn(Pairwise):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PickedCriteria(ParsedVerdict):
+class _Picks(ParsedVerdict):
     numbers: set[int]
 
 
@@ -248,7 +242,7 @@ def _read_picks(text: str, count: int) -> ParsedVerdict:
     picked = {n for first, last in ranges for n in range(int(first), int(last or first) + 1)}
     if not 1 <= len(picked) <= MAX_PICKS or not picked <= set(range(1, count + 1)):
         raise Unreadable(f"the judge's first turn does not pick 1 to {MAX_PICKS} of the criteria")
-    return _PickedCriteria(len(picked), 0, numbers=picked)
+    return _Picks(len(picked), 0, numbers=picked)
 
 
 JUDGES: dict[str, type[Judge]] = {

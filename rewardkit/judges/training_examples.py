@@ -73,6 +73,5 @@ def lessons(rows: Iterable[Row], judge: JudgeSettings, openers: float, seed: int
         first = as_shown_to_judge(row.sample(row.responses[0]), judge.show_reasoning)
         if openers_due >= 1 and (opening := opener(first.response_text, reference_of(first), rng)):
             openers_due -= 1
-            yield from in_each_order(
-                row, [opening] if row.kind == "thumb" else [opening, row.responses[0]], 0.0, is_opener=True
-            )
+            responses = [opening] if row.kind == "thumb" else [opening, row.responses[0]]
+            yield from in_each_order(row, responses, 0.0, is_opener=True)

@@ -129,7 +129,8 @@ class StepJudge(Reward):
         text = sample.response_text
         if not places:
             raise CannotJudge("the response has no steps", response_fault=True)
-        if (reference := reference_of(sample) if spec.show_reference else None) is None and spec.show_reference:
+        reference = reference_of(sample) if spec.show_reference else None
+        if spec.show_reference and reference is None:
             raise CannotJudge(NO_REFERENCE)
         steps = [text[start:end] for start, end in places]
         return Case(sample.prompt_text, steps, reference, spec.rubric, spec.reasoning, template_kwargs_of(sample.meta))
