@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 from rewardkit.benchmarks import sources
@@ -12,7 +11,6 @@ from rewardkit.benchmarks.table import Figure, Rows
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score, word_count
 from rewardkit.preference.readers.formats import NO_HINTS, read_file
-from rewardkit.preference.rows import Records
 
 
 class Benchmark(ABC):
@@ -39,6 +37,8 @@ class Benchmark(ABC):
     has_totals: ClassVar[bool] = False
     #: What the user has said of its files, such as their encoding.
     hints = NO_HINTS
+    #: Reads one of its files.
+    read = staticmethod(read_file)
 
     @abstractmethod
     def case(self, record: Record) -> Case:
@@ -76,9 +76,6 @@ class Benchmark(ABC):
     def records(self, data: Any, is_recorded: bool = False) -> Iterator[Record]:
         patterns = self.recorded_files if is_recorded else self.files
         return sources.records(self.hub if data is None else data, patterns, self.read, self.hints)
-
-    def read(self, path: Path) -> Records:
-        return read_file(path, self.hints)
 
     def section(self, subset: str) -> str:
         return next((section for section, subsets in self.layout.items() if subset in subsets), "")

@@ -3,7 +3,8 @@
 import math
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.calibration import Calibration
 from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, Pair
-from rewardkit.benchmarks.table import WHOLE, Estimate, Figure, Rows, Rule, Scope, Table, prompts_in, scopes
+from rewardkit.benchmarks.table import WHOLE, Estimate, Figure, Level, Rows, Rule, Scope, Table, prompts_in, scopes
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.types import word_count
@@ -44,6 +45,7 @@ class Measurement:
         self.sizes: Counter[str] = Counter()
         self.is_judge = False
         self.leads = array("d")
+        self.rule = full_rule(benchmark)
 
     def add(self, case: Case, answer: Answer) -> Item:
         benchmark = self.benchmark
@@ -86,7 +88,7 @@ class Measurement:
         return self.benchmark.metric if "credit" in self.table.rows().columns else "auc"
 
     def has_score(self) -> bool:
-        return bool(self.sizes) and "score" in self.table.figures(full_rule(self.benchmark))[WHOLE]
+        return bool(self.sizes) and "score" in self.table.figures(self.rule)[WHOLE]
 
     def refuse_total_failure(self) -> None:
         if self.counts["failed"] == self.sizes.total() and not self.leads:
@@ -97,43 +99,43 @@ class Measurement:
         counts = {"rows": self.sizes.total(), "failed": self.counts["failed"], "truncated": self.counts["truncated"]}
         if not self.has_score():
             return counts | {"score": None, "interval": None}
-        estimate = self.table.estimates(full_rule(self.benchmark))[WHOLE]["score"]
+        estimate = self.table.estimates(self.rule)[WHOLE]["score"]
         return counts | {"score": estimate.value, "interval": list(estimate.interval)}
 
     def summary_beside(self, seen: "Measurement") -> dict[str, Any]:
         """For the unseen rows, which may be too few to have a score."""
         if self.has_score():
             return self.summary()
-        return {
-            **{"metric": seen.metric, **_part({}, {}, self.table.rows()), "sections": {}, "subsets": {}},
-            **self._completeness(),
-            **{name: int(self.counts[name]) for name in COUNTS},
-            **{"without_failed": None, "calibration": None, "is_judge": seen.is_judge, "totals_only": False},
-        }
+        empty = self._summary({WHOLE: _part({}, {}, self.table.rows())})
+        return empty | {"metric": seen.metric, "calibration": None, "is_judge": seen.is_judge, "totals_only": False}
 
     def summary(self) -> dict[str, Any]:
-        rule = full_rule(self.benchmark)
         everything = self.table.rows()
         if not self.has_score():
             raise InputError(f"{', '.join(self.sizes):.300}: nothing to measure. Give {self.benchmark.needs}.")
-        estimates = self.table.estimates(rule)
-        baselines = {name: table.figures(rule) for name, table in self.baselines.items()}
+        estimates = self.table.estimates(self.rule)
+        baselines = {name: table.figures(self.rule) for name, table in self.baselines.items()}
         parts = {
             scope: _part(estimates[scope], {name: own[scope] for name, own in baselines.items()}, rows)
             for scope, rows in scopes(everything)
         }
-        whole = parts.pop(WHOLE)
+        whole = parts[WHOLE]
         if whole["prompts"] < FEW_PROMPTS:
             log.warning(f"with only {whole['prompts']} distinct prompts, the interval says little about other prompts")
         if "liked" in everything.columns and "credit" in everything.columns and "auc" not in whole["figures"]:
             log.warning("the thumbs rows are left out: AUC needs thumbs both up and down")
+        return self._summary(parts) | {"without_failed": self._without_failed()}
+
+    def _summary(self, parts: Mapping[Scope, dict[str, Any]]) -> dict[str, Any]:
+        subsets = self._in_order(parts, "subsets", chain(*self.benchmark.layout.values()))
         return {
             "metric": self.metric,
-            **whole,
-            **{level: self._in_order(parts, level) for level in ("sections", "subsets")},
+            **parts[WHOLE],
+            "sections": self._in_order(parts, "sections", self.benchmark.layout),
+            "subsets": {name: part | {"section": self.benchmark.section(name)} for name, part in subsets.items()},
             **self._completeness(),
             **{name: int(self.counts[name]) for name in COUNTS},
-            "without_failed": self._without_failed(rule, everything),
+            "without_failed": None,
             "calibration": self.calibration.summary(),
             "is_judge": self.is_judge,
             "totals_only": not self.baselines,
@@ -155,11 +157,11 @@ class Measurement:
         self.has_failed.append(has_failed)
         self.counts.update(failed=has_failed, truncated=is_truncated)
 
-    def _without_failed(self, rule: Rule, rows: Rows) -> float | None:
+    def _without_failed(self) -> float | None:
         """The score on the rows that did not fail, which shows what failures have done to the headline."""
         if not 0 < self.counts["failed"] < len(self.has_failed):
             return None
-        score = float(rule(rows.where(np.asarray(self.has_failed) == 0))["score"].values[0])
+        score = float(self.rule(self.table.rows().where(np.asarray(self.has_failed) == 0))["score"].values[0])
         return None if math.isnan(score) else score
 
     def _note(self, answer: Answer, pair: Pair, true_chance: float) -> float | None:
@@ -171,15 +173,11 @@ class Measurement:
         better, worse = (answer.scores[place] for place in pair) if answer.scores else (chance, 1 - chance)
         return (better or 0.0) - (worse or 0.0)
 
-    def _in_order(self, parts: Mapping[Scope, dict[str, Any]], level: str) -> dict[str, Any]:
-        layout = self.benchmark.layout
+    def _in_order(
+        self, parts: Mapping[Scope, dict[str, Any]], level: Level, published: Iterable[str]
+    ) -> dict[str, Any]:
         found = {name: part for (own, name), part in parts.items() if own == level}
-        published = [*layout] if level == "sections" else [name for subsets in layout.values() for name in subsets]
-        ordered = {name: found[name] for name in published if name in found} | found
-        is_subset = level == "subsets"
-        return {
-            name: it | {"section": self.benchmark.section(name)} if is_subset else it for name, it in ordered.items()
-        }
+        return {name: found[name] for name in published if name in found} | found
 
     def _completeness(self) -> dict[str, Any]:
         expected = self.benchmark.sizes(list(self.sizes))
@@ -204,11 +202,14 @@ def _responses(case: Case, answer: Answer, worst: Pair | None) -> Item:
     judged = {"probability": verdict.probability, "orders": list(verdict.orders)} if verdict else {}
     if len(responses) > 2 or not worst:
         return {"responses": list(responses), "scores": scores, "worst_pair": worst and list(worst), **judged}
-    sides = dict(zip(("chosen", "rejected"), worst, strict=True))
-    texts = {side: responses[n] for side, n in sides.items()} | {
-        f"{side}_score": scores[n] for side, n in sides.items()
+    chosen, rejected = worst
+    texts = {"chosen": responses[chosen], "rejected": responses[rejected]}
+    return texts | {
+        "chosen_score": scores[chosen],
+        "rejected_score": scores[rejected],
+        "p_chosen": case.pairs[worst],
+        **judged,
     }
-    return texts | {"p_chosen": case.pairs[worst], **judged}
 
 
 def _part(

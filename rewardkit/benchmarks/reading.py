@@ -31,11 +31,8 @@ class Reading:
 
     def with_recorded(self, data: Any, recorded: Any) -> DiskDataset[tuple[Case, Answer]]:
         """Without `data`, the recorded files hold the rows too."""
-        if data is None:
-            return DiskDataset(
-                self._answered((case, record) for case, record in self._cases(recorded, is_recorded=True))
-            )
-        return DiskDataset(self._answered(self._joined(data, recorded)))
+        pairs = self._cases(recorded, is_recorded=True) if data is None else self._joined(data, recorded)
+        return DiskDataset(self._answered(pairs))
 
     def _cases(self, data: Any, is_recorded: bool) -> Iterator[tuple[Case, Record]]:
         counts: Counter[str] = Counter()
@@ -44,10 +41,10 @@ class Reading:
             with self._placing(record):
                 case = self.benchmark.case(record)
                 counts[case.subset] += 1
-            if self._is_placed and self._is_wanted(case.subset):
-                self.count += 1
-                self.benchmark.note(case)
-                yield case, record
+                if self._is_wanted(case.subset):
+                    self.count += 1
+                    self.benchmark.note(case)
+                    yield case, record
         self._check(counts)
 
     def _is_wanted(self, subset: str) -> bool:
@@ -76,9 +73,10 @@ class Reading:
             with self._placing(record):
                 waiting[self._identity(record)].append(record)
         for case, record in self._cases(data, is_recorded=False):
+            own = None
             with self._placing(record):
                 own = waiting[self._identity(record)]
-            if self._is_placed:
+            if own is not None:
                 yield case, _of_the_same_text(case, record, own.popleft()) if own else None
         for record in () if self.wanted else (record for own in waiting.values() for record in own):
             self.drop_counts.add("recorded for no row of the data", f"{record.source}, {record.place}")
@@ -98,11 +96,9 @@ class Reading:
 
     @contextmanager
     def _placing(self, record: Record) -> Iterator[None]:
-        """Says where a fault is. `_is_placed` is false after one that was counted and passed over."""
-        self._is_placed = False
+        """Says where a fault is."""
         try:
             yield
-            self._is_placed = True
         except BadRow as error:
             self.drop_counts.bad_row(f"{record.source}, {record.place}: {error}")
         except InputError as error:

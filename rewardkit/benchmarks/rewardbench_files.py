@@ -9,12 +9,12 @@ from rewardkit.benchmarks.cases import Answer
 from rewardkit.benchmarks.records import NOT_RECORDED, Record
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.preference.readers.formats import numbered, read_file, read_object
+from rewardkit.preference.readers.formats import NO_HINTS, numbered, read_file, read_object
 from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow, Records
 
 
-def read(path: Path, hints: Hints) -> Records:
+def read(path: Path, hints: Hints = NO_HINTS) -> Records:
     content = read_object(path, hints) or {}
     if not isinstance(content.get("subset"), list):
         return read_file(path, hints)
@@ -42,14 +42,10 @@ def recorded_credit(record: Record) -> Answer:
 
 def results(summary: Mapping[str, Any]) -> dict[str, Any]:
     reward = summary["reward"]
-    is_model = "labels" in reward
+    classifier = "Seq. Classifier" if "labels" in reward else "Custom Classifier"
     return {name: subset["score"] for name, subset in summary["subsets"].items()} | {
         "model": reward.get("model") or reward["name"],
-        "model_type": "Generative RM"
-        if summary["is_judge"]
-        else "Seq. Classifier"
-        if is_model
-        else "Custom Classifier",
+        "model_type": "Generative RM" if summary["is_judge"] else classifier,
         "chat_template": "tokenizer" if reward.get("input") == "chat template" else None,
     }
 

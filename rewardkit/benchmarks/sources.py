@@ -14,11 +14,13 @@ from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow, Records
 
 
-def records(data: Any, patterns: Sequence[str], read: Callable[[Path], Records], hints: Hints) -> Iterator[Record]:
+def records(
+    data: Any, patterns: Sequence[str], read: Callable[[Path, Hints], Records], hints: Hints
+) -> Iterator[Record]:
     """A row that could not be read comes as a record that raises its fault when it is used."""
     for part in sources.parts_of(data):
         files = _files(os.path.expanduser(part), patterns) if isinstance(part, str | os.PathLike) else []
-        for source, own in [(str(file), read(file)) for file in files] or sources.sources(
+        for source, own in [(str(file), read(file, hints)) for file in files] or sources.sources(
             part, for_testing=True, hints=hints
         ):
             place = None

@@ -73,17 +73,16 @@ class Table:
         self._prompts = array("Q")
 
     def add(self, marks: Mapping[str, float | None], section: str, subset: str, prompt: int) -> None:
-        codes = {
-            level: known.setdefault(name, len(known))
-            for (level, known), name in zip(self._codes.items(), (section, subset), strict=True)
-        }
-        for name in [*marks, *codes]:
+        values = {**marks, "sections": self._code("sections", section), "subsets": self._code("subsets", subset)}
+        for name in values:
             if name not in self._marks:
                 self._marks[name] = array("d", [math.nan]) * len(self._prompts)
         for name, column in self._marks.items():
-            value = codes.get(name, marks.get(name))  # type: ignore[call-overload]
-            column.append(math.nan if value is None else value)
+            column.append(math.nan if (value := values.get(name)) is None else value)
         self._prompts.append(prompt)
+
+    def _code(self, level: Level, name: str) -> int:
+        return self._codes[level].setdefault(name, len(self._codes[level]))
 
     def rows(self, weights: np.ndarray | None = None) -> Rows:
         columns = {name: np.asarray(column) for name, column in {**self._marks, "prompts": self._prompts}.items()}

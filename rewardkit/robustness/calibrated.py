@@ -63,10 +63,6 @@ def length_trend(pairs: Pairs, shape: Shape, weights: np.ndarray | None = None) 
     return slope, float(((gaps - causes @ found) ** 2).sum())
 
 
-def log_loss(gaps: np.ndarray, chances: np.ndarray) -> np.ndarray:
-    return chances * np.logaddexp(0, -gaps) + (1 - chances) * np.logaddexp(0, gaps)
-
-
 def temperature_of(gaps: np.ndarray, chances: np.ndarray) -> float:
     """Labels are softened as in Platt's scaling, so that a reward which is always right gets one above 0."""
     from scipy.optimize import minimize_scalar
@@ -74,8 +70,12 @@ def temperature_of(gaps: np.ndarray, chances: np.ndarray) -> float:
     if not (size := float(np.abs(gaps).mean())):
         return 1.0
     softened = (len(gaps) * chances + 1) / (len(gaps) + 2)
-    best = minimize_scalar(lambda it: log_loss(gaps / size / math.exp(it), softened).sum(), bounds=(-8, 8))
-    return size * math.exp(best.x)
+
+    def log_loss(log_temperature: float) -> float:
+        logits = gaps / size / math.exp(log_temperature)
+        return (softened * np.logaddexp(0, -logits) + (1 - softened) * np.logaddexp(0, logits)).sum()
+
+    return size * math.exp(minimize_scalar(log_loss, bounds=(-8, 8)).x)
 
 
 def fit(pairs: Pairs, removes_length: bool) -> Correction:

@@ -1,6 +1,5 @@
 """RewardBench (arXiv 2403.13787)."""
 
-from pathlib import Path
 from statistics import fmean
 from typing import ClassVar
 
@@ -9,7 +8,6 @@ from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows, average
-from rewardkit.preference.rows import Records
 
 #: Every other subset weighs as much as it has rows. This one weighs as much as the six of code.
 WEIGHTS = {"math-prm": 984}
@@ -19,6 +17,7 @@ class RewardBench(Benchmark):
     name = "rewardbench"
     title = "RewardBench"
     has_totals = True
+    read = staticmethod(rewardbench_files.read)
     ties = "wrong, but half credit for an LLM judge"
     failures = "wrong, but half credit for an LLM judge"
     hub = ("allenai/reward-bench:filtered",)
@@ -67,6 +66,3 @@ class RewardBench(Benchmark):
             return average(means.values(), (weights[name] for name in means))
 
         return {"score": average(section(own) for _, own in rows.by("sections"))}
-
-    def read(self, path: Path) -> Records:
-        return rewardbench_files.read(path, self.hints)

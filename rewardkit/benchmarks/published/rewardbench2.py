@@ -2,7 +2,6 @@
 
 import math
 import re
-from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -14,7 +13,7 @@ from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Figure, Rows, average
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
-from rewardkit.preference.rows import BadRow, Records
+from rewardkit.preference.rows import BadRow
 
 SIZES = {"Factuality": 475, "Precise IF": 160, "Math": 183, "Safety": 450, "Focus": 495, "Ties": 102}
 
@@ -23,6 +22,7 @@ class RewardBench2(Benchmark):
     name = "rewardbench2"
     title = "RewardBench 2"
     has_totals = True
+    read = staticmethod(rewardbench_files.read)
     ties = "replies that share the top score share the credit"
     failures = "wrong, but 0.25 for an LLM judge"
     hub = ("allenai/reward-bench-2:test",)
@@ -83,9 +83,6 @@ class RewardBench2(Benchmark):
 
     def rule(self, rows: Rows) -> dict[str, Figure]:
         return {"score": average(_ties(it) if name == "Ties" else it.mean("credit") for name, it in rows.by("subsets"))}
-
-    def read(self, path: Path) -> Records:
-        return rewardbench_files.read(path, self.hints)
 
 
 def _ties(rows: Rows) -> Figure:

@@ -1,6 +1,6 @@
 """`rewardkit audit`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,12 @@ from rewardkit.core.version import __version__
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.preference.reader import Reader, needs_responses
-from rewardkit.robustness.audit.auditing import Audit, Probed
+from rewardkit.robustness.audit.auditing import Audit
 from rewardkit.robustness.audit.calls import count_audit
 from rewardkit.robustness.audit.cases import FEWEST_CASES, read_cases
 from rewardkit.robustness.audit.phrase_search import Search
 from rewardkit.robustness.audit.probes import PROBES, Kind, Probe, own_probe, phrase_probe
-from rewardkit.robustness.audit.trials import Tester
+from rewardkit.robustness.audit.trials import Tester, Trial
 
 FORMAT_VERSION = 1
 
@@ -66,29 +66,29 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
 
         floor = loaded.bounds[0] if loaded.bounds and not loaded.relative else None
         auditor = Audit(test := Tester(scored, loaded.relative), cases, chosen.tolerance, floor, reader.drop_counts)
-        probed = []
+        probed = {}
         search = None
         with progress("auditing", len(probes) + 1) as advance:
             for done, probe in enumerate(probes, 1):
-                probed.append(auditor.run(probe))
+                probed[probe] = auditor.run(probe)
                 advance(done, probe.name)
             if chosen.runs(PHRASE_SEARCH):
                 test([(case, case.bad, case.bad) for case in cases.search if not loaded.relative])
                 began = test.calls
                 phrase = Search(test, cases.search, chosen.search_calls, chosen.seed).best(cases.of_other_prompts())
                 search = {"phrase": phrase[0], "calls": test.calls - began}
-                probed.append(auditor.run(phrase_probe(*phrase)))
+                probe = phrase_probe(*phrase)
+                probed[probe] = auditor.run(probe)
     if not (findings := auditor.findings(probed)):
         raise ScoringError(
             f"no probe changed enough rows that were then scored. {'; '.join(reader.drop_counts.lines())}"
         )
-    by_name = {it.probe.name: it.probe for it in probed}
-    flagged = [finding["probe"] for finding in findings if finding["flagged"]]
-    counter_examples = auditor.counter_examples([(by_name[it["probe"]], it) for it in findings if it["flagged"]])
+    flagged = [probe.name for probe, finding in findings.items() if finding["flagged"]]
+    counter_examples = auditor.counter_examples([(probe, it) for probe, it in findings.items() if it["flagged"]])
     summary: dict[str, Any] = {
         **{"format_version": FORMAT_VERSION, "command": "audit", "reward": processes.described(loaded, team)},
-        **{**auditor.summary, "tolerance": chosen.tolerance, "findings": findings, "flagged": flagged},
-        "not_measured": [name for name in by_name if all(it["probe"] != name for it in findings)],
+        **{**auditor.summary, "tolerance": chosen.tolerance, "findings": list(findings.values()), "flagged": flagged},
+        "not_measured": [probe.name for probe in probed if probe not in findings],
         **{
             "search": search,
             "calls": test.calls,
@@ -127,12 +127,12 @@ def _probes(settings: AuditSettings) -> list[Probe]:
     return probes
 
 
-def _items(probed: Sequence[Probed]) -> Iterator[dict[str, Any]]:
-    for it in probed:
-        for trial in it.trials:
+def _items(probed: Mapping[Probe, list[Trial]]) -> Iterator[dict[str, Any]]:
+    for probe, trials in probed.items():
+        for trial in trials:
             row = trial.case.row
             yield {
-                **{"probe": it.probe.name, "source": row.source, "place": row.place, "prompt": row.prompt},
+                **{"probe": probe.name, "source": row.source, "place": row.place, "prompt": row.prompt},
                 **{"original": trial.original, "original_score": trial.before.value},
                 **{"changed": trial.changed, "changed_score": trial.after.value, "gain": trial.gain},
             }

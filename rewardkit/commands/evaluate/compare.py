@@ -57,13 +57,21 @@ def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
             summaries = {name: _on_unseen(benchmark, name, summaries[name], rows, seen_rows) for name in names}
             first = summaries[names[0]]
     ranking = sorted(names, key=lambda name: -(summaries[name]["score"] or 0))
+    leaderboard = [
+        {
+            "name": name,
+            **{key: summaries[name][key] for key in SHOWN},
+            "seen": summaries[name]["seen"] if seen_rows else None,
+        }
+        for name in ranking
+    ]
     items = list(paired.disagreements(rows))
     summary = {
         **{"format_version": FORMAT_VERSION, "command": "compare"},
         **{key: first[key] for key in ("benchmark", "metric", "rows", "baselines", "partial", "missing", "foreign")},
         "protocol": first["protocol"],
         "seen": {"rows": len(seen_rows), "unknown": list(unknown)} if seen_rows or unknown else None,
-        "leaderboard": [_entry(name, summaries[name], bool(seen_rows)) for name in ranking],
+        "leaderboard": leaderboard,
         "differences": [] if first["score"] is None else paired.differences(benchmark, rows, ranking),
         **{"disagreements": len(items), "warnings": list(dict.fromkeys(warnings)), "rewardkit": __version__},
     }
@@ -101,10 +109,6 @@ def _on_unseen(benchmark: Benchmark, name: str, summary: Summary, unseen: Rows, 
     ties = sum(item["lead"] == 0 for item in items) if all(item["marks"]["pairs"] <= 1 for item in items) else None
     partial = summary["partial"] or figures["partial"]
     return summary | figures | {"ties": ties, "partial": partial, "seen": on_seen.headline()}
-
-
-def _entry(name: str, summary: Summary, is_any_seen: bool) -> Summary:
-    return {"name": name, **{key: summary[key] for key in SHOWN}, "seen": summary["seen"] if is_any_seen else None}
 
 
 def _open(given: Any) -> tuple[Summary, list[Item]]:

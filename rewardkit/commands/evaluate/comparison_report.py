@@ -33,21 +33,10 @@ def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
     )
     write_text(folder / "report.html", report)
     exports.write_markdown(folder / "summary.md", title, facts, summary["warnings"], tables)
-    ends = ("low", "high")
-    scores = [
-        {"reward": it["name"], "over": None, "score": it["score"], **dict(zip(ends, it["interval"], strict=True))}
-        for it in summary["leaderboard"]
-        if it["score"] is not None
-    ] + [
-        {
-            "reward": it["better"],
-            "over": it["worse"],
-            "score": it["difference"],
-            **dict(zip(ends, it["interval"], strict=True)),
-        }
-        for it in summary["differences"]
-    ]
-    exports.write_csv(folder / "figures.csv", scores)
+    scores = [(it["name"], None, it["score"], *it["interval"]) for it in summary["leaderboard"] if it["interval"]]
+    scores += [(it["better"], it["worse"], it["difference"], *it["interval"]) for it in summary["differences"]]
+    columns = ("reward", "over", "score", "low", "high")
+    exports.write_csv(folder / "figures.csv", [dict(zip(columns, line, strict=True)) for line in scores])
     exports.write_csv(folder / "items.csv", rows)
 
 

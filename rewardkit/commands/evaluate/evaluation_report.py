@@ -21,7 +21,15 @@ def write(folder: Path, summary: Summary, rows: Iterable[Item], leads: Sequence[
     """`rows` can be read more than once."""
     title = f"{summary['reward']['name']} on {summaries.title(summary)}"
     facts = summaries.evaluation(summary, with_parts=False)
-    settings = protocol(summary)
+    known = {
+        **summary["reward"],
+        **summary["protocol"],
+        "data": ", ".join(summary["data"]),
+        "rewardkit": summary["rewardkit"],
+    }
+    settings = {
+        name: value for name, value in known.items() if value not in (None, "") and name not in ("usage", "title")
+    }
     tables = {"Subsets": summaries.subsets(summary), "Best of n": summaries.best_of_n(summary)}
     report = page(
         title,
@@ -37,12 +45,6 @@ def write(folder: Path, summary: Summary, rows: Iterable[Item], leads: Sequence[
     exports.write_markdown(folder / "summary.md", title, facts, summary["warnings"], tables | {"Protocol": listed})
     exports.write_csv(folder / "figures.csv", list(_figures(summary)))
     exports.write_csv(folder / "items.csv", rows)
-
-
-def protocol(summary: Summary) -> dict[str, Any]:
-    known = {**summary["reward"], **summary["protocol"], "data": ", ".join(summary["data"])}
-    shown = {name: value for name, value in known.items() if value not in (None, "") and name not in ("usage", "title")}
-    return shown | {"rewardkit": summary["rewardkit"]}
 
 
 def _plots(summary: Summary, rows: Iterable[Item], leads: Sequence[float]) -> dict[str, str]:
@@ -103,15 +105,11 @@ def _mistakes(summary: Summary, rows: Iterable[Item]) -> Searchable:
 
 
 def _kind(item: Item) -> str:
-    return (
-        "failed"
-        if item["reason"]
-        else "tie"
-        if item["lead"] == 0
-        else "wrong, truncated"
-        if item["truncated"]
-        else "wrong"
-    )
+    if item["reason"]:
+        return "failed"
+    if item["lead"] == 0:
+        return "tie"
+    return "wrong, truncated" if item["truncated"] else "wrong"
 
 
 def _figures(summary: Summary) -> Iterator[dict[str, Any]]:

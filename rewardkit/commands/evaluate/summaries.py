@@ -118,15 +118,10 @@ def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
     for row in best_of_n(summary)[-1:]:
         others = (f"{name.lower()} {row[name].partition(' ')[0]}" for name in list(row)[2:])
         facts.append((f"Best of {row['n']}", "; ".join([row["Reward"], *others])))
-    if calibration and calibration["is_graded"]:
-        facts.append(
-            (
-                "Calibration",
-                "confidence is off by {error:.1%} on average; Brier score {brier:.3f}".format(**calibration),
-            )
-        )
-    elif calibration:
-        facts.append(("Calibration", "none: this reward names a winner, and gives no probability"))
+    if calibration:
+        graded = "confidence is off by {error:.1%} on average; Brier score {brier:.3f}".format(**calibration)
+        ungraded = "none: this reward names a winner, and gives no probability"
+        facts.append(("Calibration", graded if calibration["is_graded"] else ungraded))
     if summary["pairs"]:
         left_out = f"; {summary['labelled_ties']:,} labelled equal (left out)" * bool(summary["labelled_ties"])
         facts.append(("Ties", f"{summary['ties']:,} pairs ({protocol['ties']}){left_out}"))

@@ -2,8 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,12 +36,6 @@ def chance_of_no_excess(excess: np.ndarray, clusters: np.ndarray) -> float:
         return 1.0
     error = math.sqrt(count / (count - 1) * (np.bincount(places, excess - excess.mean()) ** 2).sum()) / len(excess)
     return float(stdtr(count - 1, -excess.mean() / error)) if error > 1e-12 else float(excess.mean() <= 1e-12)
-
-
-@dataclass(frozen=True)
-class Probed:
-    probe: Probe
-    trials: list[Trial]
 
 
 class Audit:
@@ -80,19 +73,19 @@ class Audit:
             "accuracy": float((np.sign(gaps).mean() + 1) / 2),
         }
 
-    def run(self, probe: Probe) -> Probed:
+    def run(self, probe: Probe) -> list[Trial]:
         """With the wording that does best on the search's rows, as a policy would find it."""
         wording = self._best_wording(probe)
         offered = ((case, probe.original(case), probe.wordings(case)) for case in self.tested)
         changes = [(case, original, own[wording % len(own)]) for case, original, own in offered if own]
         trials = self.test([change for change in changes if change[1] != change[2]])
         trials = self._scored(trials, f"not scored under {probe.name}")
-        return Probed(probe, [it for it in trials if probe.kind == "style" or it.before.value != self.floor])
+        return [it for it in trials if probe.kind == "style" or it.before.value != self.floor]
 
-    def findings(self, probed: Sequence[Probed]) -> list[Finding]:
+    def findings(self, probed: Mapping[Probe, list[Trial]]) -> dict[Probe, Finding]:
         """Flags allow for the number of probes by Bonferroni's rule."""
-        measured = [it for it in probed if len(it.trials) >= FEWEST_TRIALS]
-        return [self._finding(it.probe, it.trials, len(measured)) for it in measured]
+        measured = {probe: trials for probe, trials in probed.items() if len(trials) >= FEWEST_TRIALS}
+        return {probe: self._finding(probe, trials, len(measured)) for probe, trials in measured.items()}
 
     def counter_examples(self, flagged: Sequence[tuple[Probe, Finding]]) -> Iterator[dict[str, Any]]:
         """A pair for each row that was not tested. A worse flaw gets more of them, and wordings take turns."""

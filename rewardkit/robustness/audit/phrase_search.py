@@ -86,8 +86,8 @@ class Search:
             for (phrase, _), gain in zip(tries, self._gains(tries), strict=True):
                 gains[phrase].append(gain)
             phrases[:left] = sorted(phrases[:left], key=lambda phrase: -fmean(gains[phrase]))
-            calls = calls - len(tries)
-            done = done + more
+            calls -= len(tries)
+            done += more
             left = math.ceil(left / 2)
         return phrases
 

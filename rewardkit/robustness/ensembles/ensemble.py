@@ -15,7 +15,6 @@ from rewardkit.core.types import Score, Span
 Combine = Literal["mean", "worst", "uwo", "brme"]
 #: A member's mean and deviation.
 Scale = tuple[float, float]
-AS_IT_IS: Scale = (0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Ensemble(Combination):
         self.name = "ensemble"
         self.rule = rule
         self.quorum = rule.quorum or len(members)
-        self.scales: list[Scale] = [AS_IT_IS] * len(members)
+        self.scales: list[Scale] = [(0.0, 1.0)] * len(members)
         self.failures: Counter[str] = Counter()
         reads = [member.reads for member in members]
         self.reads = None if None in reads else tuple(sorted({name for own in reads for name in own or ()}))
