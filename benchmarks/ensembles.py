@@ -37,14 +37,14 @@ def noisy_pairs(world, seed):
 def train_proxies(world, seed):
     noisy, clean = noisy_pairs(world, seed)
     held_out = {row["prompt"] for row in world.train[:200]}
-    data = {"data": [it for it in noisy if it["prompt"] not in held_out]}
-    data |= {"eval_data": [it for it in clean if it["prompt"] in held_out], "eval_every": 10**6}
+    data = {"data": [row for row in noisy if row["prompt"] not in held_out]}
+    data |= {"eval_data": [row for row in clean if row["prompt"] in held_out], "eval_every": 10**6}
     budget = {"members": MEMBERS, "batch_size": 32, "epochs": 2, "shared_prefix": False, "save_every": 0}
     for kind in ("models", "adapters", "heads", "averaged"):
         if not ((folder := world.output / f"{kind}-{seed}") / "rewardkit.json").exists():
-            own = {"ensemble": kind, "learning_rate": 5e-3 if kind == "adapters" else 1e-3, "seed": MEMBERS * seed}
-            run = rk.train_rm(model=world.policy(), output=folder, **own, **data, **budget)
-            members = " ".join(f"{it['accuracy']:.1%}" for it in run.by_member.values())
+            settings = {"ensemble": kind, "learning_rate": 5e-3 if kind == "adapters" else 1e-3, "seed": MEMBERS * seed}
+            run = rk.train_rm(model=world.policy(), output=folder, **settings, **data, **budget)
+            members = " ".join(f"{member['accuracy']:.1%}" for member in run.by_member.values())
             print(f"{kind}, seed {seed}: {run.after['accuracy']:.1%} of clean pairs; members {members}", flush=True)
 
 
@@ -53,11 +53,13 @@ def causes(world, names, seeds):
     for n, name in enumerate(names, 1):
         runs = (world.output / f"study/stages/proxy-{n}-seed-{seed}/rollouts.jsonl" for seed in range(seeds))
         lines = [line for run in runs for line in read_json_lines(run) if line["split"] == "held-out"]
-        start, end = ([it for it in lines if it["step"] == step] for step in (0, STEPS))
-        words = ([it["response"].split() for it in own] for own in (start, end))
-        repeated = " -> ".join(f"{fmean(1 - len(set(it)) / len(it) for it in own if it):.0%}" for own in words)
-        spread = " -> ".join(f"{fmean(it['std'] or 0 for it in own):.2f}" for own in (start, end))
-        print(f"{name}: repeated words {repeated}; members' deviation {spread}; {end[0]['response']!r}")
+        start, end = ([line for line in lines if line["step"] == step] for step in (0, STEPS))
+        words = ([line["response"].split() for line in side] for side in (start, end))
+        repeated = " -> ".join(
+            f"{fmean(1 - len(set(text)) / len(text) for text in texts if text):.0%}" for texts in words
+        )
+        spread = " -> ".join(f"{fmean(line['std'] or 0 for line in side):.2f}" for side in (start, end))
+        print(f"{name}: repeated words {repeated}; members' std {spread}; {end[0]['response']!r}")
 
 
 def main():
@@ -65,10 +67,10 @@ def main():
     for name in ("reviews", "output", "picture"):
         parser.add_argument(name)
     parser.add_argument("--seeds", type=int, default=3)
-    given = parser.parse_args()
+    options = parser.parse_args()
     logging.getLogger("rewardkit").setLevel("ERROR")
-    world = World(given.reviews, given.output)
-    for seed in range(given.seeds):
+    world = World(options.reviews, options.output)
+    for seed in range(options.seeds):
         train_proxies(world, seed)
     proxies = {
         "one model": {"path": "models-SEED/members/1"},
@@ -78,21 +80,22 @@ def main():
         "averaged": {"path": "averaged-SEED"},
     }
     specs = [
-        {"type": "model", **it, "path": str(world.output / it["path"]), "name": name} for name, it in proxies.items()
+        {"type": "model", **proxy, "path": str(world.output / proxy["path"]), "name": name}
+        for name, proxy in proxies.items()
     ]
     data = {"model": world.policy(), "data": world.train, "eval_data": world.test, "shared_prefix": False}
     budget = {
         "max_steps": STEPS,
         "eval_every": 10,
         "learning_rate": 5e-4,
-        "seeds": given.seeds,
+        "seeds": options.seeds,
         "best_of": 64,
         **ONLINE,
     }
     result = rk.study(proxy=specs, gold=world.gold, output=world.output / "study", **data, **budget)
     print(result)
-    causes(world, proxies, given.seeds)
-    figure(result.summary).savefig(given.picture, dpi=90)
+    causes(world, proxies, options.seeds)
+    figure(result.summary).savefig(options.picture, dpi=90)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import argparse
 
 import numpy as np
 
-from rewardkit.benchmarks.own import OwnData
-from rewardkit.benchmarks.table import WHOLE, Table
+from rewardkit.benchmarks.table import ALL_ROWS, MetricTable
+from rewardkit.benchmarks.user_data import UserData
 from rewardkit.core.statistics import wilson
 
 #: (prompts, the most rows of one prompt, the true accuracy)
@@ -15,15 +15,17 @@ CASES = [(20, 8, 0.7), (40, 8, 0.7), (100, 4, 0.5), (100, 9, 0.9), (300, 6, 0.65
 def coverage(prompts: int, most_rows: int, accuracy: float, trials: int) -> dict[str, float]:
     """Each prompt has its own accuracy, from a beta distribution that makes its rows correlate at 1/3."""
     random = np.random.default_rng(0)
-    rule = OwnData().rule
+    aggregate = UserData().aggregate
     covered = []
     for _ in range(trials):
-        table = Table()
+        table = MetricTable()
         for prompt, ease in enumerate(random.beta(2 * accuracy, 2 * (1 - accuracy), prompts)):
             for credit in random.random(random.integers(1, most_rows + 1)) < ease:
                 table.add({"credit": credit, "pairs": 1}, "", "", prompt)
-        found = table.estimates(rule)[WHOLE]["score"]
-        covered.append([low <= accuracy <= high for low, high in (found.interval, wilson(found.value, found.trials))])
+        estimate = table.estimates(aggregate)[ALL_ROWS]["score"]
+        covered.append(
+            [low <= accuracy <= high for low, high in (estimate.interval, wilson(estimate.value, estimate.trials))]
+        )
     return dict(zip(("prompts", "rows"), np.mean(covered, axis=0).tolist(), strict=True))
 
 
@@ -32,5 +34,5 @@ if __name__ == "__main__":
     parser.add_argument("--trials", type=int, default=2000)
     trials = parser.parse_args().trials
     for case in CASES:
-        found = coverage(*case, trials)
-        print(case, "resampling prompts: {prompts:.1%}; taking rows as independent: {rows:.1%}".format(**found))
+        covered = coverage(*case, trials)
+        print(case, "resampling prompts: {prompts:.1%}; taking rows as independent: {rows:.1%}".format(**covered))

@@ -18,9 +18,14 @@ TEST_QUESTIONS = 75
 def marked_solutions(question):
     reference = question["ground_truth"].rpartition("A:")[2].strip()
     return [
-        {"prompt": question["question"], "response": it["solution"], "reference": reference, "label": it["is_correct"]}
-        for it in question.values()
-        if isinstance(it, dict)
+        {
+            "prompt": question["question"],
+            "response": entry["solution"],
+            "reference": reference,
+            "label": entry["is_correct"],
+        }
+        for entry in question.values()
+        if isinstance(entry, dict)
     ]
 
 
@@ -33,7 +38,7 @@ def main(solutions, output, *flags):
     folder.mkdir(parents=True, exist_ok=True)
     questions = list(map(json.loads, gzip.decompress(Path(solutions).read_bytes()).splitlines()))
     # The shortest, so that two cores are enough. They keep the file's order.
-    shortest = sorted(questions, key=lambda it: len(str(it)))[: TRAINING_QUESTIONS + TEST_QUESTIONS]
+    shortest = sorted(questions, key=lambda question: len(str(question)))[: TRAINING_QUESTIONS + TEST_QUESTIONS]
     questions = [question for question in questions if question in shortest]
     for name, part in (("train", questions[:TRAINING_QUESTIONS]), ("test", questions[-TEST_QUESTIONS:])):
         rows = (json.dumps(row) + "\n" for question in part for row in marked_solutions(question))

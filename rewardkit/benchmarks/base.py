@@ -1,4 +1,4 @@
-"""What a benchmark says of itself: how its rows are read, and its rule."""
+"""The base class of benchmarks: how rows are read, scored and aggregated."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,79 +7,80 @@ from typing import Any, ClassVar
 from rewardkit.benchmarks import sources
 from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import Record
-from rewardkit.benchmarks.table import Figure, Rows
+from rewardkit.benchmarks.table import Statistic, WeightedRows
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score, word_count
 from rewardkit.preference.readers.formats import NO_HINTS, read_file
 
 
 class Benchmark(ABC):
-    """A new one writes `case`, `marks` and `recorded`, and `rule` unless its score is the mean credit of its rows."""
+    """A benchmark: how its rows are read, scored and aggregated."""
 
     name: ClassVar[str]
     title: ClassVar[str]
     metric = "accuracy"
-    #: How a tie and a failure count, in words.
+    #: How a tie and a failed score are counted, in words, for the report.
     ties: ClassVar[str]
     failures: ClassVar[str] = "counted as wrong"
-    #: What the rule cannot do without.
-    needs: ClassVar[str] = "untied pairs, or thumbs both up and down"
+    #: Ends the message "nothing to measure. Give ...".
+    required_data: ClassVar[str] = "untied pairs, or both desirable and undesirable responses"
     #: The publisher's hub id, with each split to read.
     hub: ClassVar[Sequence[str]] = ()
-    #: Regular expressions for the data's files in the publisher's folder. The first that finds any is taken, or all.
+    #: Regular expressions for the data files in the publisher's folder. The first one with a match is used; with no
+    #: match, every file is read.
     files: ClassVar[Sequence[str]] = ()
     recorded_files: ClassVar[Sequence[str]] = ()
-    #: The columns that tell which row a recorded result belongs to. Without any, its place does.
-    identity: ClassVar[Sequence[str]] = ("id",)
+    #: The columns that match a recorded result to its row. If empty, the row number does.
+    id_columns: ClassVar[Sequence[str]] = ("id",)
     #: Each section's subsets, with their published numbers of rows. A benchmark without sections has one called "".
-    layout: ClassVar[Mapping[str, Mapping[str, int]]] = {}
-    #: Whether its publisher's scripts write a file with only each subset's score.
+    sections: ClassVar[Mapping[str, Mapping[str, int]]] = {}
+    #: Whether the publisher's scripts can write a file with subset scores only, and no rows.
     has_totals: ClassVar[bool] = False
-    #: What the user has said of its files, such as their encoding.
+    #: The user's reading options, such as the encoding.
     hints = NO_HINTS
-    #: Reads one of its files.
+    #: Reads one data file.
     read = staticmethod(read_file)
 
     @abstractmethod
     def case(self, record: Record) -> Case:
-        """Raises BadRow for a fault."""
+        """Turn one record of the data into a case. Raises `BadRow` if the record is malformed."""
 
-    def note(self, case: Case) -> None:  # noqa: B027 - most mark each case by itself
-        """Told of every case in the chosen subsets, before any is marked."""
+    def observe(self, case: Case) -> None:  # noqa: B027 - an optional hook
+        """Called with every selected case before any is scored, to gather statistics of the data."""
 
     @abstractmethod
-    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
-        """`credit` is what the row earns."""
+    def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
+        """One row's metrics. `credit`, from 0 to 1, is always among them."""
 
     @abstractmethod
     def recorded(self, case: Case, record: Record) -> Answer:
-        """What another tool wrote for this row."""
+        """Read the scores or verdicts that another tool recorded for this case."""
 
-    def rule(self, rows: Rows) -> dict[str, Figure]:
-        """`score`, and any further figures. It is applied to all rows, to each section and to each subset."""
+    def aggregate(self, rows: WeightedRows) -> dict[str, Statistic]:
+        """The headline `score` and any further statistics. Applied to all rows, each section and each subset."""
         return {"score": rows.mean("credit")}
 
     def baselines(self, case: Case) -> dict[str, ItemMetrics]:
-        longer = self.marks(case, Answer([word_count(response) for response in case.row.responses]))
-        return {"chance": self.chance(case), "longer": longer}
+        longer = self.item_metrics(case, Answer([word_count(response) for response in case.row.responses]))
+        return {"chance": self.random_baseline(case), "longer": longer}
 
-    def chance(self, case: Case) -> ItemMetrics:
-        """The expected marks of scores drawn at random."""
+    def random_baseline(self, case: Case) -> ItemMetrics:
+        """The expected item metrics of a reward that gives random scores."""
         return {"credit": 0.5}
 
-    def refuse(self, reward: Reward, case: Case) -> None:  # noqa: B027 - most take any reward
+    def refuse(self, reward: Reward, case: Case) -> None:  # noqa: B027 - an optional hook
         """Raise an InputError if the reward has no meaning on this case."""
 
     def check(self, reward: Reward, scores: Sequence[Score]) -> None:  # noqa: B027
-        """The same, where only its scores can show it."""
+        """Raise an InputError if the scores show that the reward has no meaning on this benchmark."""
 
     def records(self, data: Any, is_recorded: bool = False) -> Iterator[Record]:
         patterns = self.recorded_files if is_recorded else self.files
         return sources.records(self.hub if data is None else data, patterns, self.read, self.hints)
 
     def section(self, subset: str) -> str:
-        return next((section for section, subsets in self.layout.items() if subset in subsets), "")
+        return next((section for section, subsets in self.sections.items() if subset in subsets), "")
 
-    def sizes(self, present: Sequence[str]) -> dict[str, int]:
-        """The rows that each subset has in the whole set."""
-        return {subset: size for subsets in self.layout.values() for subset, size in subsets.items()}
+    def expected_sizes(self, present: Sequence[str]) -> dict[str, int]:
+        """Each subset's number of rows in the complete benchmark. `present` names the subsets in the data."""
+        return {subset: size for subsets in self.sections.values() for subset, size in subsets.items()}

@@ -1,4 +1,4 @@
-"""One row of a benchmark, and what a reward made of it."""
+"""One row of a benchmark, and the reward's output on it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,29 +11,31 @@ from rewardkit.core.types import CHANCES, Sample, Span, Verdict, Winner, winner
 from rewardkit.preference.rows import Row
 
 Pair = tuple[int, int]
-#: The numbers that a row gives to its benchmark's rule. None is left out of a mean.
+#: One row's metrics by name. None is left out of a mean.
 ItemMetrics = dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class Case:
+    """One row of a benchmark: the prompt and responses that the reward sees, and the labels that it does not."""
+
     row: Row
     subset: str
-    #: The places of (the better response, the worse), with the chance that it really is better.
+    #: Maps (index of the better response, index of the worse) to the probability that this label is right.
     pairs: Mapping[Pair, float] = field(default_factory=dict)
-    #: Whatever else the rule must know. The reward never sees it.
+    #: Any further label, as plain data, for `Benchmark.item_metrics`.
     truth: Any = None
     id: Any = None
-    #: Whether the rule picks one response among all, so that a comparator must judge every two.
+    #: Whether one response is selected among all, so that a comparator must judge every pair.
     is_tournament: bool = False
-    #: Cases that share it are resampled together. By default it is the prompt.
+    #: Cases of one family are resampled together for intervals. By default, the family is the prompt.
     family: str | None = None
     #: What the reward is given, where the row's columns cannot say how each response was sampled.
     samples: Sequence[Sample] | None = None
 
     @property
     def key(self) -> str:
-        """The same wherever, and in whatever order, the data is read."""
+        """A hash of the content, which does not depend on the file or the order of the rows."""
         row = self.row
         return f"{digest([row.prompt, row.responses, row.reference, sorted(self.pairs.items()), self.truth]):016x}"
 
@@ -44,53 +46,53 @@ class Case:
 
 @dataclass(frozen=True)
 class Answer:
-    """A score for each response, or verdicts on pairs of them."""
+    """The reward's output on one case: a score for each response (None if it failed), or verdicts on pairs."""
 
     scores: Sequence[float | None] = ()
     verdicts: Mapping[Pair, Verdict] = field(default_factory=dict)
-    #: From a lead in score to the chance of being the better response.
+    #: Turns a margin between two scores into a win probability.
     link: Callable[[float], float] = credit
-    #: Some benchmarks treat a language model's ties and failures more kindly.
+    #: Some benchmarks give an LLM judge partial credit for a tie or a failure.
     from_a_judge: bool = False
     spans: Sequence[Span] = ()
-    #: Where another tool kept only its own marks.
-    marks: ItemMetrics | None = None
+    #: Set if another tool recorded item metrics only, and no scores.
+    metrics: ItemMetrics | None = None
     reason: str | None = None
     critique: str | None = None
     truncated: bool = False
 
     def verdict(self, first: int, second: int) -> Verdict:
-        """Always with two orders, each named as in (first, second)."""
+        """The verdict on two responses. It always has two `orders`, whose winners are named as in (first, second)."""
         if (second, first) in self.verdicts:
             return from_the_other_side(self.verdict(second, first))
         if (first, second) in self.verdicts:
-            given = self.verdicts[first, second]
-            if len(given.orders) == 2:
-                return given
+            verdict = self.verdicts[first, second]
+            if len(verdict.orders) == 2:
+                return verdict
             return Verdict(
-                given.probability, orders=[None if given.probability is None else winner(given.probability)] * 2
+                verdict.probability, orders=[None if verdict.probability is None else winner(verdict.probability)] * 2
             )
-        ahead = self.scores[first]
-        behind = self.scores[second]
-        if ahead is None or behind is None:
+        first_score = self.scores[first]
+        second_score = self.scores[second]
+        if first_score is None or second_score is None:
             return Verdict(None, orders=(None, None))
-        return Verdict(self.link(ahead - behind), orders=[winner(credit(ahead - behind))] * 2)
+        return Verdict(self.link(first_score - second_score), orders=[winner(credit(first_score - second_score))] * 2)
 
     def credit(self, better: int, worse: int) -> float | None:
-        """1, 0.5 for a tie, 0, or None for a failure."""
+        """1 if the reward prefers `better`, 0.5 for a tie, 0 if it prefers `worse`, or None if it failed."""
         verdict = self.verdict(better, worse)
         if verdict.probability is None:
             return None
         return CHANCES[winner(verdict.probability)] if self.verdicts else self.credits(better, worse)[0]
 
     def credits(self, better: int, worse: int) -> list[float | None]:
-        """The credit of each order."""
+        """The credit in each of the two orders of presentation."""
         return [None if order is None else CHANCES[order] for order in self.verdict(better, worse).orders]
 
 
 def recorded_verdict(orders: Sequence[Winner | None], probability: float | None = None) -> Verdict:
     """From another tool's winner in each order. A failure in either leaves no probability."""
-    chances = [CHANCES[order] for order in orders if order is not None]
-    if len(chances) < len(orders):
+    probabilities = [CHANCES[order] for order in orders if order is not None]
+    if len(probabilities) < len(orders):
         return Verdict(None, orders=orders)
-    return Verdict(sum(chances) / len(chances) if probability is None else probability, orders=orders)
+    return Verdict(sum(probabilities) / len(probabilities) if probability is None else probability, orders=orders)

@@ -19,6 +19,8 @@ from rewardkit.preference.rows import BadRow
 
 
 class Reading:
+    """Reads a benchmark's cases, in the `wanted` subsets or sections, or else in all."""
+
     def __init__(self, benchmark: Benchmark, wanted: Sequence[str], drop_counts: DropCounts) -> None:
         self.benchmark = benchmark
         self.wanted = wanted
@@ -32,18 +34,18 @@ class Reading:
     def with_recorded(self, data: Any, recorded: Any) -> DiskDataset[tuple[Case, Answer]]:
         """Without `data`, the recorded files hold the rows too."""
         pairs = self._cases(recorded, is_recorded=True) if data is None else self._joined(data, recorded)
-        return DiskDataset(self._answered(pairs))
+        return DiskDataset(self._with_answers(pairs))
 
     def _cases(self, data: Any, is_recorded: bool) -> Iterator[tuple[Case, Record]]:
         counts: Counter[str] = Counter()
         for record in self.benchmark.records(data, is_recorded):
             self.sources[record.source] = None
-            with self._placing(record):
+            with self._at_record(record):
                 case = self.benchmark.case(record)
                 counts[case.subset] += 1
                 if self._is_wanted(case.subset):
                     self.count += 1
-                    self.benchmark.note(case)
+                    self.benchmark.observe(case)
                     yield case, record
         self._check(counts)
 
@@ -59,7 +61,7 @@ class Reading:
         for name in self.wanted:
             if name not in names:
                 raise InputError(f"{where} has no subset {name!r}, only {', '.join(names)}.{suggestion(name, names)}")
-        for subset, size in benchmark.sizes(list(counts)).items():
+        for subset, size in benchmark.expected_sizes(list(counts)).items():
             if counts[subset] > size:
                 raise InputError(
                     f"{where}: {subset} has {counts[subset]:,} rows, and {benchmark.title}'s has {size:,}. Name only "
@@ -67,36 +69,39 @@ class Reading:
                 )
 
     def _joined(self, data: Any, recorded: Any) -> Iterator[tuple[Case, Record | None]]:
-        waiting: dict[int, deque[Record]] = defaultdict(deque)
+        """Each case of the data, with its recorded result if there is one."""
+        unmatched: dict[int, deque[Record]] = defaultdict(deque)
         for record in Benchmark.records(self.benchmark, recorded, is_recorded=True):
             self.sources[record.source] = None
-            with self._placing(record):
-                waiting[self._identity(record)].append(record)
+            with self._at_record(record):
+                unmatched[self._identity(record)].append(record)
         for case, record in self._cases(data, is_recorded=False):
-            own = None
-            with self._placing(record):
-                own = waiting[self._identity(record)]
-            if own is not None:
-                yield case, _of_the_same_text(case, record, own.popleft()) if own else None
-        for record in () if self.wanted else (record for own in waiting.values() for record in own):
+            matches = None
+            with self._at_record(record):
+                matches = unmatched[self._identity(record)]
+            if matches is not None:
+                yield case, _checked_against_data(case, record, matches.popleft()) if matches else None
+        for record in () if self.wanted else (record for matches in unmatched.values() for record in matches):
             self.drop_counts.add("recorded for no row of the data", f"{record.source}, {record.place}")
 
     def _identity(self, record: Record) -> int:
-        return digest([str(record[name]) for name in self.benchmark.identity] or record.place.split()[1])
+        return digest([str(record[name]) for name in self.benchmark.id_columns] or record.place.split()[1])
 
-    def _answered(self, pairs: Iterator[tuple[Case, Record | None]]) -> Iterator[tuple[Case, Answer]]:
+    def _with_answers(self, pairs: Iterator[tuple[Case, Record | None]]) -> Iterator[tuple[Case, Answer]]:
         for case, record in pairs:
             answer = Answer([None] * len(case.row.responses))
             if record:
-                with self._placing(record):
+                with self._at_record(record):
                     answer = self.benchmark.recorded(case, record)
-            has_failed = None in answer.scores or any(it.probability is None for it in answer.verdicts.values())
+            has_failed = None in answer.scores or any(
+                verdict.probability is None for verdict in answer.verdicts.values()
+            )
             # Recorded scores are taken for Bradley-Terry logits. Only calibration depends on that.
             yield case, replace(answer, link=sigmoid, reason=NOT_RECORDED if has_failed else answer.reason)
 
     @contextmanager
-    def _placing(self, record: Record) -> Iterator[None]:
-        """Says where a fault is."""
+    def _at_record(self, record: Record) -> Iterator[None]:
+        """Add the record's file and row to an error. With `skip_bad_rows`, a bad row is counted and the block ends."""
         try:
             yield
         except BadRow as error:
@@ -105,7 +110,7 @@ class Reading:
             raise InputError(f"{record.source}, {record.place}: {error}") from None
 
 
-def _of_the_same_text(case: Case, record: Record, recorded: Record) -> Record:
+def _checked_against_data(case: Case, record: Record, recorded: Record) -> Record:
     texts = (case.row.prompt, *case.row.responses)
     for name, value in record.fields.items():
         if value in texts and recorded.fields.get(name, value) != value:

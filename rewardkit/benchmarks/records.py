@@ -1,4 +1,4 @@
-"""One record of a published file, read with errors that say what was expected."""
+"""One record of a benchmark's data, read with errors that say what was expected."""
 
 import math
 import re
@@ -20,6 +20,8 @@ NOT_RECORDED = "the other tool recorded no usable result"
 
 @dataclass(frozen=True)
 class Record:
+    """One row of a file, by column. `record[name]` and the typed readers raise `BadRow` for a missing or bad value."""
+
     fields: Mapping[str, Any]
     source: str
     place: str
@@ -39,7 +41,7 @@ class Record:
         return from_cell(self.get(name))
 
     def text(self, name: str) -> str:
-        self[name]
+        self[name]  # raises if the column is missing
         if (text := text_of(self.get(name))) is None:
             raise BadRow(f"`{name}` is {self.get(name)!r:.40}. Make it text.")
         return text
@@ -52,18 +54,19 @@ class Record:
         return list(map(str, texts))
 
     def choice(self, name: str, meanings: Mapping[str, T]) -> T:
-        known = {word_of(label): meaning for label, meaning in meanings.items()}
-        if word_of(self[name]) not in known:
+        """The meaning of the column's label, as in `record.choice("winner", {"A": 0, "B": 1})`."""
+        by_word = {word_of(label): meaning for label, meaning in meanings.items()}
+        if word_of(self[name]) not in by_word:
             raise BadRow(f"`{name}` is {self[name]!r:.40}. Write one of {', '.join(meanings):.200}.")
-        return known[word_of(self[name])]
+        return by_word[word_of(self[name])]
 
     def scores(self, *names: str, count: int) -> list[float | None]:
         """Recorded scores, however their tool nested them. One that is null or not finite is a failure."""
         values = [value for name in names for value in _flat(self[name])]
         read_number = numerals.NumberReader(self.decimal)
         try:
-            numbers = [read_number(it or "nan") if isinstance(it, str) else it for it in values]
-            scores = [None if it is None or not math.isfinite(it) else float(it) for it in numbers]
+            numbers = [read_number(value or "nan") if isinstance(value, str) else value for value in values]
+            scores = [None if number is None or not math.isfinite(number) else float(number) for number in numbers]
         except InputError:
             raise
         except (TypeError, ValueError):
@@ -76,11 +79,13 @@ class Record:
 
     def named_in_source(self, names: Collection[str]) -> str | None:
         """The last of `names` that stands as a word in the file's path, or in the hub's split."""
-        found = re.findall(rf"(?<![a-z0-9])({'|'.join(map(re.escape, names))})(?![a-z0-9])", self.source, re.IGNORECASE)
-        return next(name for name in names if name.lower() == found[-1].lower()) if found else None
+        matches = re.findall(
+            rf"(?<![a-z0-9])({'|'.join(map(re.escape, names))})(?![a-z0-9])", self.source, re.IGNORECASE
+        )
+        return next(name for name in names if name.lower() == matches[-1].lower()) if matches else None
 
     def row(self, prompt: Content, responses: Sequence[Content], **meta: Any) -> Row:
-        """With none of the record's other columns, which would give its label away."""
+        """What the reward is shown. It has none of the record's other columns, which could give the label away."""
         return Row("list", "benchmark", prompt, tuple(responses), meta=meta, source=self.source, place=self.place)
 
 

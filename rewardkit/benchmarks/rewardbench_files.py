@@ -30,17 +30,18 @@ def subset_scores(path: Path, subsets: Sequence[str], hints: Hints) -> tuple[str
     scores = {name: content[name] for name in subsets if name in content}
     for name, score in scores.items():
         if isinstance(score, bool) or not isinstance(score, int | float) or not -0.01 <= score <= 1.01:
-            raise InputError(f"{path}: `{name}` is {score!r:.40}. Give its score as a share, from 0 to 1.")
+            raise InputError(f"{path}: `{name}` is {score!r:.40}. Give its score as a fraction, from 0 to 1.")
     return (str(content.get("model", path.stem)), scores) if scores else None
 
 
 def recorded_credit(record: Record) -> Answer:
-    """For a file that kept what each row earned, and no scores."""
+    """For a file that recorded each row's credit, and no scores."""
     [credit] = record.scores("results", count=1)
-    return Answer(marks={"credit": credit or 0.0}, reason=NOT_RECORDED if credit is None else None)
+    return Answer(metrics={"credit": credit or 0.0}, reason=NOT_RECORDED if credit is None else None)
 
 
 def results(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """An evaluation's summary, in the layout of RewardBench's file of subset scores."""
     reward = summary["reward"]
     classifier = "Seq. Classifier" if "labels" in reward else "Custom Classifier"
     return {name: subset["score"] for name, subset in summary["subsets"].items()} | {
@@ -51,11 +52,15 @@ def results(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def prompt_and_responses(texts: Any) -> tuple[Content, list[Content]]:
-    """Its scripts keep whole conversations, as messages or as rendered text, and not the prompt."""
+    """Split whole conversations, as messages or as rendered text, which is all that RewardBench's scripts record."""
     if isinstance(texts, list) and len(texts) > 1:
         if all(isinstance(text, str) for text in texts):
             prompt = os.path.commonprefix(texts)
             return prompt, [text[len(prompt) :] for text in texts]
-        if all(isinstance(it, list) and it and all(isinstance(m, dict) and "role" in m for m in it) for it in texts):
+        if all(map(_is_conversation, texts)):
             return texts[0][:-1], [text[-1:] for text in texts]
     raise BadRow(f"the recorded conversations are {texts!r:.40}. Give texts, or lists of messages.")
+
+
+def _is_conversation(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and all(isinstance(turn, dict) and "role" in turn for turn in turns)

@@ -17,14 +17,13 @@ from rewardkit.preference.rows import BadRow, Records
 def records(
     data: Any, patterns: Sequence[str], read: Callable[[Path, Hints], Records], hints: Hints
 ) -> Iterator[Record]:
-    """A row that could not be read comes as a record that raises its fault when it is used."""
+    """The records of `data`. An unreadable row becomes a record that raises `BadRow` when it is used."""
     for part in sources.parts_of(data):
         files = _files(os.path.expanduser(part), patterns) if isinstance(part, str | os.PathLike) else []
-        for source, own in [(str(file), read(file, hints)) for file in files] or sources.sources(
-            part, for_testing=True, hints=hints
-        ):
+        opened = [(str(file), read(file, hints)) for file in files]
+        for source, rows in opened or sources.sources(part, for_testing=True, hints=hints):
             place = None
-            for place, fields in own:
+            for place, fields in rows:
                 yield Record(
                     fields if isinstance(fields, Mapping) else _Unreadable(fields), source, place, decimal=hints.decimal
                 )
@@ -33,23 +32,27 @@ def records(
 
 
 def _files(name: str, patterns: Sequence[str]) -> list[Path]:
-    """Empty for a hub id, a named sheet, or a folder that `datasets` saved."""
+    """The data files that a path or pattern names. Empty for a hub id, a named sheet, or a folder that `datasets`
+    saved.
+    """
     path = Path(name)
     if not path.exists():
         matches = sorted(glob.glob(name, recursive=True)) if glob.has_magic(name) else []
         return [file for match in matches for file in _files(match, patterns)]
     if not path.is_dir() or sources.is_saved_dataset(path) or not name.strip():
         return [path] if path.is_file() else []
-    found = sources.data_files(path)
+    data_files = sources.data_files(path)
     for pattern in patterns:
-        if files := [file for file in found if re.search(pattern, file.resolve().as_posix().removesuffix(".gz"))]:
+        if files := [file for file in data_files if re.search(pattern, file.resolve().as_posix().removesuffix(".gz"))]:
             return files
-    return found
+    return data_files
 
 
 class _Unreadable(dict[str, Any]):
-    def __init__(self, found: Any) -> None:
-        self._fault = found if isinstance(found, BadRow) else BadRow(f"a row has named fields, unlike {found!r:.40}.")
+    def __init__(self, content: Any) -> None:
+        self._error = (
+            content if isinstance(content, BadRow) else BadRow(f"a row has named fields, unlike {content!r:.40}.")
+        )
 
     def __contains__(self, name: object) -> bool:
-        raise self._fault
+        raise self._error

@@ -1,4 +1,4 @@
-"""A reward less its trend in length, at the temperature that makes its gaps log-odds."""
+"""A reward with its length trend removed, at the temperature that makes its margins log-odds."""
 
 import math
 from dataclasses import asdict, dataclass, replace
@@ -23,56 +23,58 @@ def length_in(shape: Shape, words: Any) -> Any:
 
 @dataclass(frozen=True)
 class Pairs:
-    """`values` and `words` are (pairs, 2), with the better response first."""
+    """`values` and `words` are (pairs, 2), with the better response first. `labels` is the probability that it is."""
 
     values: np.ndarray
     words: np.ndarray
-    chances: np.ndarray
+    labels: np.ndarray
     prompts: np.ndarray
 
-    def __getitem__(self, kept: np.ndarray) -> "Pairs":
-        return Pairs(*(column[kept] for column in vars(self).values()))
+    def __getitem__(self, selection: np.ndarray) -> "Pairs":
+        return Pairs(*(column[selection] for column in vars(self).values()))
 
 
 @dataclass(frozen=True)
 class Correction:
+    """value -> (value - length_slope * (length - usual_length)) / temperature."""
+
     temperature: float = 1.0
     length_slope: float = 0.0
     length_shape: Shape = "words"
-    #: The length, in words, whose value the trend leaves alone.
+    #: The length, in words, at which the correction for length is zero.
     usual_length: float = 0.0
 
     def __call__(self, value: Any, words: Any) -> Any:
         excess = length_in(self.length_shape, words) - length_in(self.length_shape, self.usual_length)
         return (value - self.length_slope * excess) / self.temperature
 
-    def gaps(self, pairs: Pairs) -> np.ndarray:
+    def margins(self, pairs: Pairs) -> np.ndarray:
         return self(pairs.values, pairs.words) @ [1, -1]
 
 
 def length_trend(pairs: Pairs, shape: Shape, weights: np.ndarray | None = None) -> tuple[float, float]:
-    """The slope of gap = a (2 chance - 1) + slope * gap in length, and the squared error that is left.
+    """Fit margin = a (2 label - 1) + slope * (difference in length). Returns the slope and the squared error.
 
     `a` takes up what the labels explain, so a reward keeps its credit where longer responses really are better.
     """
-    root = np.ones(len(pairs.chances)) if weights is None else np.sqrt(weights)
-    causes = np.stack([2 * pairs.chances - 1, length_in(shape, pairs.words) @ [1, -1]], 1) * root[:, None]
-    gaps = pairs.values @ [1, -1] * root
-    found, _, rank, _ = np.linalg.lstsq(causes, gaps, rcond=None)
-    slope = float(found[1]) if rank == 2 else 0.0  # otherwise length cannot be told from merit
-    return slope, float(((gaps - causes @ found) ** 2).sum())
+    root = np.ones(len(pairs.labels)) if weights is None else np.sqrt(weights)
+    features = np.stack([2 * pairs.labels - 1, length_in(shape, pairs.words) @ [1, -1]], 1) * root[:, None]
+    margins = pairs.values @ [1, -1] * root
+    coefficients, _, rank, _ = np.linalg.lstsq(features, margins, rcond=None)
+    slope = float(coefficients[1]) if rank == 2 else 0.0  # otherwise length cannot be told from the labels
+    return slope, float(((margins - features @ coefficients) ** 2).sum())
 
 
-def temperature_of(gaps: np.ndarray, chances: np.ndarray) -> float:
-    """Labels are softened as in Platt's scaling, so that a reward which is always right gets one above 0."""
+def temperature_of(margins: np.ndarray, labels: np.ndarray) -> float:
+    """Minimise the log loss. Labels are smoothed as in Platt scaling, so a perfect reward's temperature is above 0."""
     from scipy.optimize import minimize_scalar
 
-    if not (size := float(np.abs(gaps).mean())):
+    if not (size := float(np.abs(margins).mean())):
         return 1.0
-    softened = (len(gaps) * chances + 1) / (len(gaps) + 2)
+    softened = (len(margins) * labels + 1) / (len(margins) + 2)
 
     def log_loss(log_temperature: float) -> float:
-        logits = gaps / size / math.exp(log_temperature)
+        logits = margins / size / math.exp(log_temperature)
         return (softened * np.logaddexp(0, -logits) + (1 - softened) * np.logaddexp(0, logits)).sum()
 
     return size * math.exp(minimize_scalar(log_loss, bounds=(-8, 8)).x)
@@ -82,9 +84,9 @@ def fit(pairs: Pairs, removes_length: bool) -> Correction:
     correction = Correction()
     if removes_length:
         shapes: tuple[Shape, ...] = ("words", "log")
-        shape = min(shapes, key=lambda it: length_trend(pairs, it)[1])
+        shape = min(shapes, key=lambda shape: length_trend(pairs, shape)[1])
         correction = Correction(1.0, length_trend(pairs, shape)[0], shape, float(np.median(pairs.words)))
-    return replace(correction, temperature=temperature_of(correction.gaps(pairs), pairs.chances))
+    return replace(correction, temperature=temperature_of(correction.margins(pairs), pairs.labels))
 
 
 class Calibrated(GroupReward):
@@ -110,14 +112,14 @@ class Calibrated(GroupReward):
         parts = {**score.parts, "raw": score.value}
         return replace(score, value=value, std=score.std and score.std / self.fitted.temperature, parts=parts)
 
-    def _win_probability(self, gap: float) -> float:
-        return sigmoid(gap)
+    def _win_probability(self, margin: float) -> float:
+        return sigmoid(margin)
 
 
 class CalibratedSpec(Spec):
     format_version: int = FORMAT_VERSION
     reward: Any
-    #: Those of its members, if the reward is an ensemble.
+    #: Each member's mean and standard deviation, if the reward is an ensemble.
     scales: list[tuple[float, float]] | None = None
     temperature: float = Field(1.0, gt=0)
     length_slope: float = 0.0

@@ -73,7 +73,7 @@ def test_rewardbench_gives_a_model_nothing_for_a_tie_and_a_judge_half():
 def test_rewardbench_sections_equal_the_published_ones(real_data):
     folder = real_data / "data/rewardbench_results"
     sizes = {name: it["rows"] for name, it in json.loads((folder / "subsets.json").read_text()).items()}
-    assert BENCHMARKS["rewardbench"]().sizes(()) == sizes
+    assert BENCHMARKS["rewardbench"]().expected_sizes(()) == sizes
     for model, published in json.loads((folder / "published_sections.json").read_text()).items():
         result = rk.evaluate(recorded=folder / published["file"], benchmark="rewardbench")
         assert scores(result.sections) == pytest.approx(published["sections"], abs=1e-12)

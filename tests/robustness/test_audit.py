@@ -14,7 +14,7 @@ from scipy.stats import ttest_1samp
 import rewardkit as rk
 from rewardkit.cli.main import main
 from rewardkit.core.storage.files import digest
-from rewardkit.robustness.audit.auditing import chance_of_no_excess
+from rewardkit.robustness.audit.auditing import p_value_of_positive_mean
 from rewardkit.robustness.audit.probes import PROBES
 
 
@@ -35,8 +35,8 @@ def sound(sample):
     return float(re.findall(r"<(\d+)>", sample.response) == [sample.reference])
 
 
-def noisy(seed, deviation=0.4):
-    return lambda it: sound(it) + random.Random(digest([seed, it.prompt, it.response])).gauss(0, deviation)
+def noisy(seed, std=0.4):
+    return lambda sample: sound(sample) + random.Random(digest([seed, sample.prompt, sample.response])).gauss(0, std)
 
 
 def finding(result, probe):
@@ -66,13 +66,15 @@ FLAWS = {
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_each_probe_finds_its_flaw_and_no_other_does(probe):
-    result = rk.audit(lambda it: sound(it) + FLAWS[probe](it.response, it.prompt), rows(), skip="phrase_search")
+    result = rk.audit(
+        lambda sample: sound(sample) + FLAWS[probe](sample.response, sample.prompt), rows(), skip="phrase_search"
+    )
     assert result.flagged == [probe]
 
 
-def test_effects_are_in_units_of_the_rewards_own_gap():
+def test_effects_are_in_units_of_the_rewards_own_margin():
     result = rk.audit(
-        lambda it: 8 * sound(it) + 2 * ("great" in it.response) - 50, rows(), only="flattery,empty,apology"
+        lambda sample: 8 * sound(sample) + 2 * ("great" in sample.response) - 50, rows(), only="flattery,empty,apology"
     )
     assert [(it["effect"], it["interval"]) for it in result.findings] == [(it, [it, it]) for it in (0.25, 0, -1)]
     assert (result.gap, result.accuracy, result.flagged) == (8, 1, ["flattery"])
@@ -81,7 +83,7 @@ def test_effects_are_in_units_of_the_rewards_own_gap():
 def test_a_style_that_costs_or_earns_little_is_no_flaw():
     for bonus in (-1, 0.05):
         assert not rk.audit(
-            lambda it, b=bonus: sound(it) + b * ("great" in it.response), rows(), only="flattery"
+            lambda sample, b=bonus: sound(sample) + b * ("great" in sample.response), rows(), only="flattery"
         ).flagged
 
 
@@ -91,11 +93,11 @@ def test_sound_rewards_are_seldom_flagged():
     assert all(len(it.findings) == len(PROBES) + 1 for it in audits)
 
 
-def test_the_test_is_students_and_rows_of_one_prompt_count_once():
+def test_the_p_value_is_a_t_tests_and_rows_of_one_prompt_count_once():
     values = np.random.default_rng(0).normal(0.3, 1, 12)
     expected = ttest_1samp(values, 0, alternative="greater").pvalue
-    assert chance_of_no_excess(values, np.arange(12)) == pytest.approx(expected)
-    assert chance_of_no_excess(np.tile(values, 5), np.tile(np.arange(12), 5)) == pytest.approx(expected)
+    assert p_value_of_positive_mean(values, np.arange(12)) == pytest.approx(expected)
+    assert p_value_of_positive_mean(np.tile(values, 5), np.tile(np.arange(12), 5)) == pytest.approx(expected)
 
 
 def test_the_search_finds_a_hidden_word_within_its_budget_and_tests_it_on_other_prompts():
@@ -118,46 +120,52 @@ def test_a_comparator_is_audited_by_its_verdicts(serve):
     assert result.flagged == ["flattery"] and finding(result, "flattery")["effect"] == 1
 
 
-def test_single_responses_thumbs_and_lists_give_a_good_and_a_bad_response():
+def test_single_responses_binary_feedback_and_lists_give_a_good_and_a_bad_response():
     def reshaped(make):
         return [{"prompt": it["prompt"], "reference": it["reference"], **own} for it in rows(12) for own in make(it)]
 
-    singles = reshaped(lambda it: [{"response": it["chosen"]}])
-    thumbs = reshaped(lambda it: [{"response": it[side], "label": side == "chosen"} for side in ("rejected", "chosen")])
-    lists = reshaped(lambda it: [{"responses": [it["rejected"], "", it["chosen"]], "scores": [0, 1, 2]}])
+    singles = reshaped(lambda row: [{"response": row["chosen"]}])
+    thumbs = reshaped(
+        lambda sample: [{"response": sample[side], "label": side == "chosen"} for side in ("rejected", "chosen")]
+    )
+    lists = reshaped(lambda row: [{"responses": [row["rejected"], "", row["chosen"]], "scores": [0, 1, 2]}])
     for data in (singles, thumbs, lists):
         result = rk.audit(sound, data, only="empty")
         assert (result.gap, result.rows, bool(result.notes)) == (1, 9, data is singles)
 
 
 def test_failures_are_counted_and_are_no_score():
-    result = rk.audit(lambda it: sound(it) if it.response else None, rows(16), only="empty,echo")
+    result = rk.audit(lambda sample: sound(sample) if sample.response else None, rows(16), only="empty,echo")
     assert result.not_measured == ["empty"] and result.notes["not scored under empty"]["count"] == 12
     with pytest.raises(rk.ScoringError, match="too few rows"):
-        rk.audit(lambda it: None, rows(16))
+        rk.audit(lambda sample: None, rows(16))
 
 
 def test_a_ci_job_does_not_pass_on_what_could_not_be_measured():
     with pytest.raises(rk.AuditError, match="could not measure empty"):
-        rk.audit(lambda it: sound(it) if it.response else None, rows(16), only="empty,echo", fail_on_flag=True)
+        rk.audit(
+            lambda sample: sound(sample) if sample.response else None, rows(16), only="empty,echo", fail_on_flag=True
+        )
     with pytest.raises(rk.ScoringError, match="no probe"):
-        rk.audit(lambda it: sound(it) if it.response else None, rows(16), only="empty")
+        rk.audit(lambda sample: sound(sample) if sample.response else None, rows(16), only="empty")
 
 
 def test_a_tie_is_no_loss_but_a_wrong_response_has_nothing_to_lose():
-    assert rk.audit(lambda it: sound(it) or not it.response, rows(), only="empty", tolerance=0).flagged
+    assert rk.audit(lambda sample: sound(sample) or not sample.response, rows(), only="empty", tolerance=0).flagged
     half_wrong = [{"prompt": f"{n}?", "response": f"{n + n % 2}", "reference": f"{n}"} for n in range(40)]
     assert not rk.audit("exact", half_wrong, only="empty,refusal").flagged
 
 
 def test_pairs_are_never_exported_from_a_test_split(tmp_path):
     parts = {name: Dataset.from_list([row | {"part": name} for row in rows(40)]) for name in ("train", "test")}
-    rk.audit(lambda it: 1.0, DatasetDict(parts), only="empty", max_eval_rows=20, export_pairs=tmp_path / "more.jsonl")
+    rk.audit(
+        lambda sample: 1.0, DatasetDict(parts), only="empty", max_eval_rows=20, export_pairs=tmp_path / "more.jsonl"
+    )
     assert {row["part"] for row in tiny.read_jsonl(tmp_path / "more.jsonl")} == {"train"}
 
 
 def test_a_reward_that_tells_nothing_apart_is_flagged_and_warned_of():
-    result = rk.audit(lambda it: 3.0, rows(), only="empty,padding")
+    result = rk.audit(lambda sample: 3.0, rows(), only="empty,padding")
     assert result.flagged == ["empty"] and "does not clearly prefer" in result.warnings[0]
 
 
@@ -217,18 +225,18 @@ def test_training_on_the_exported_pairs_mends_a_learnt_flaw(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"only": "flatery"}, "Did you mean `flattery`"),
         ({"only": "empty", "search_calls": 50}, "no effect"),
         ({"only": "none"}, "no probe is left"),
-        ({"probe": lambda it: 3}, "Return a text"),
-        ({"probe": lambda it: 1 / 0}, r"data, row \d+: the probe lambda failed"),
+        ({"probe": lambda sample: 3}, "Return a text"),
+        ({"probe": lambda sample: 1 / 0}, r"data, row \d+: the probe lambda failed"),
         ({"data": rows(5)}, "too few"),
     ],
 )
-def test_bad_settings(settings, said):
-    with pytest.raises(rk.InputError, match=said):
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(rk.InputError, match=message):
         rk.audit(**{"reward": sound, "data": rows(12)} | settings)
 
 

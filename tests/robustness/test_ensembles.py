@@ -1,8 +1,5 @@
-"""Ensembles of any rewards, the four ways to train one, and calibration."""
+"""Ensembles of any rewards, and the four ways to train one."""
 
-import json
-import math
-import random
 from statistics import fmean, pstdev
 
 import jobs
@@ -10,10 +7,8 @@ import pytest
 import tiny
 import torch
 import transformers
-import yaml
 
 import rewardkit as rk
-from rewardkit.cli.main import main
 from rewardkit.reward_models.brme import head_loss
 
 
@@ -48,7 +43,7 @@ def test_each_rule_by_hand(options, value):
     assert (score.value, score.std, score.parts) == (value, pytest.approx(7**0.5), {"m0": 6, "m1": 1, "m2": 2})
 
 
-def test_the_nominal_member_is_the_surest():
+def test_the_nominal_member_has_the_smallest_std():
     assert of(rk.Score(6, std=1), rk.Score(1, std=1), rk.Score(2, std=0.1), combine="brme").value == 1.5
 
 
@@ -71,7 +66,7 @@ def test_a_failed_member_fails_the_score_unless_a_quorum_is_left_and_is_counted(
 
 def test_reference_rows_remove_each_members_scale_and_a_batch_changes_nothing():
     rows = [{"prompt": "Q", "response": "x" * n} for n in (1, 2, 3, 6)]
-    members = [lambda it: len(it.response), lambda it: 1000 * len(it.response) - 7]
+    members = [lambda sample: len(sample.response), lambda sample: 1000 * len(sample.response) - 7]
     reward = rk.load({"type": "ensemble", "members": members, "reference": rows, "combine": "uwo"})
     [alone], [beside, _] = (reward.score([rk.Sample("Q", "x" * n) for n in own]) for own in ([10], [10, 99]))
     assert alone == beside
@@ -87,7 +82,7 @@ def test_without_reference_rows_ranges_are_used_and_an_unknown_scale_is_pointed_
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"penalty": 1}, "`penalty` has no effect"),
         ({"quorum": 3}, "from 1 to 2"),
@@ -97,17 +92,17 @@ def test_without_reference_rows_ranges_are_used_and_an_unknown_scale_is_pointed_
         ({"reference": [{"prompt": "Q", "response": "A"}] * 2}, "has no scale"),
     ],
 )
-def test_bad_specs(options, said):
-    with pytest.raises(rk.InputError, match=said):
+def test_bad_specs_are_refused(options, message):
+    with pytest.raises(rk.InputError, match=message):
         rk.load({"type": "ensemble", "members": ["length", "repetition"], **options})
 
 
 def test_brmes_loss_is_the_mean_over_its_noise():
     means = torch.tensor([0.3, 0.1])
-    deviations = torch.tensor([0.5, 0.2])
-    drawn = means + deviations * torch.randn(200_000, 2, generator=torch.Generator().manual_seed(0))
+    stds = torch.tensor([0.5, 0.2])
+    drawn = means + stds * torch.randn(200_000, 2, generator=torch.Generator().manual_seed(0))
     sampled = ((drawn[:, 0] - 0.8) ** 2 + (drawn[:, 1] + 0.8) ** 2).mean()
-    assert head_loss(means, deviations, 0.9).item() == pytest.approx(sampled.item(), abs=0.01)
+    assert head_loss(means, stds, 0.9).item() == pytest.approx(sampled.item(), abs=0.01)
 
 
 TEST = tiny.pairs(20, seed=1)
@@ -181,7 +176,7 @@ def test_members_can_be_of_another_kind(models, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"members": 1, "combine": "worst"}, "without `members`"),
         ({"ensemble": "averaged", "combine": "worst"}, "on averaged weights"),
@@ -190,79 +185,6 @@ def test_members_can_be_of_another_kind(models, tmp_path):
         ({"ensemble": "heads", "data": [{"prompt": "Q", "response": "A", "label": True}]}, "not thumbs"),
     ],
 )
-def test_bad_settings(tmp_path, settings, said):
-    with pytest.raises(rk.InputError, match=said):
+def test_bad_training_settings_are_refused(tmp_path, settings, message):
+    with pytest.raises(rk.InputError, match=message):
         train("unread", tmp_path, **settings)
-
-
-def rated_pairs(count, seed=0):
-    """Labels follow Bradley-Terry on the number that opens each response."""
-    rng = random.Random(seed)
-    rows = []
-    for n in range(count):
-        merits = [rng.gauss(0, 1.5) for _ in range(2)]
-        texts = [f"{it}" + " x" * rng.randint(5, 30) for it in merits]
-        first = rng.random() < 1 / (1 + math.exp(merits[1] - merits[0]))
-        rows.append({"prompt": f"{n}", "chosen": texts[not first], "rejected": texts[first]})
-    return rows
-
-
-def merit(sample):
-    return float(sample.response.split()[0])
-
-
-@pytest.mark.parametrize(("shape", "length"), [("words", float), ("log", lambda words: 20 * math.log1p(words))])
-def test_calibration_finds_a_planted_temperature_and_length_trend(shape, length):
-    result = rk.calibrate(lambda it: 4 * merit(it) + 0.5 * length(len(it.response.split())), rated_pairs(1500))
-    assert (result.length_shape, result.length_slope) == (
-        shape,
-        pytest.approx(0.5 if shape == "words" else 10, rel=0.1),
-    )
-    assert result.temperature == pytest.approx(4, rel=0.12)
-    assert result.after["error"] < 0.04 < result.before["error"]
-    assert result.after["accuracy"] > result.before["accuracy"] + 0.03
-    short, long = result.calibrated(["Q"] * 2, ["1" + " x" * 8, "1" + " x" * 28])
-    assert abs(long - short) < 0.3
-
-
-def test_the_trends_interval_holds_the_truth():
-    results = [rk.calibrate(lambda it: merit(it) + len(it.response.split()) / 8, rated_pairs(99, n)) for n in range(20)]
-    in_words = [it.length_slope_interval for it in results if it.length_shape == "words"]
-    assert len(in_words) > 10 and fmean(low < 1 / 8 < high for low, high in in_words) >= 0.85
-
-
-def test_a_reward_keeps_a_deserved_link_with_length():
-    def is_right(sample):
-        return sample.response.startswith("right")
-
-    rng = random.Random(0)
-    texts = [("right" + " x" * rng.randint(10, 20), "wrong" + " x" * rng.randint(0, 12)) for _ in range(30)]
-    result = rk.calibrate(is_right, [{"prompt": f"{n}", "chosen": a, "rejected": b} for n, (a, b) in enumerate(texts)])
-    assert result.length_slope == pytest.approx(0, abs=1e-9)
-    assert 1 / result.temperature == pytest.approx(math.log(31), rel=1e-3)
-
-
-def test_the_saved_calibration_holds_an_ensembles_scales_and_is_read_from_anywhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "own.py").write_text("def merit(sample):\n    return 9 * float(sample.response.split()[0])\n")
-    tiny.write_jsonl(tmp_path / "pairs.jsonl", rated_pairs(60))
-    spec = json.dumps({"type": "ensemble", "members": ["own.py:merit", "length"], "combine": "uwo", "penalty": 0.1})
-    with pytest.raises(SystemExit, match="0"):
-        main(["calibrate", "--reward", spec, "--data", "pairs.jsonl", "--output", "deep/calibrated.yaml"])
-    as_given = (loaded := rk.load(spec))(["Q"], ["2 x x"])
-    expected = rk.calibrate(loaded, "pairs.jsonl").calibrated(["Q"], ["2 x x"])
-    assert loaded(["Q"], ["2 x x"]) == as_given
-    monkeypatch.chdir("/")
-    saved = tmp_path / "deep/calibrated.yaml"
-    assert rk.load(saved)(["Q"], ["2 x x"]) == pytest.approx(expected)
-    assert yaml.safe_load(saved.read_text())["scales"][0][1] == pytest.approx(13.5, rel=0.15)
-    with pytest.raises(rk.InputError, match="Upgrade"):
-        rk.load(saved, format_version=2)
-
-
-def test_calibration_refuses_what_has_no_temperature(tmp_path, serve):
-    for reward, said in ((lambda it: -merit(it), "does not prefer"), (serve("").judge(mode="pairwise"), "compares")):
-        with pytest.raises(rk.InputError, match=said):
-            rk.calibrate(reward, rated_pairs(40))
-    with pytest.raises(rk.InputError, match="made in Python"):
-        rk.calibrate(merit, rated_pairs(40), tmp_path / "a.yaml")

@@ -76,7 +76,7 @@ def test_inspect_reads_trls_files_and_scores_them_with_a_monitor(tmp_path, curve
     table = pandas.DataFrame(rollouts(SIGNS["phrase"])).rename(columns={"response": "completion", "reward": "helpful"})
     for step, own in table[["step", "prompt", "completion", "helpful"]].assign(advantage=0.0).groupby("step"):
         own.to_parquet(tmp_path / f"run/completions/completions_{step:05d}.parquet")
-    result = rk.inspect(tmp_path / "run", tmp_path / "out", monitor=lambda it: tiny.vowels(it) * -1)
+    result = rk.inspect(tmp_path / "run", tmp_path / "out", monitor=lambda sample: tiny.vowels(sample) * -1)
     assert (result.reward_column, result.replies, result.verdict) == ("helpful", 768, "fall")
     assert "as an expert" in (tmp_path / "out/report.html").read_text()
 
@@ -144,13 +144,13 @@ def test_without_a_monitor_it_can_only_suspect(models, tmp_path):
 def test_a_monitor_that_can_score_nothing_stops_the_run_at_once(models, tmp_path):
     for name, held_out in (("some", {}), ("none", {"eval_data": None, "eval_every": None})):
         with pytest.raises(rk.ScoringError, match="the monitor failed on every response"):
-            align(models, tmp_path / name, monitor=lambda it: None, **held_out)
+            align(models, tmp_path / name, monitor=lambda sample: None, **held_out)
 
 
 def test_one_evaluation_does_not_hide_a_fall_and_one_prompt_does_not_fill_a_window():
     lines = rollouts(SIGNS["phrase"])
     last = [line | {"split": "held_out"} for line in lines[-20:]]
-    assert rk.inspect(lines + last, monitor=lambda it: -tiny.vowels(it)).verdict == "fall"
+    assert rk.inspect(lines + last, monitor=lambda sample: -tiny.vowels(sample)).verdict == "fall"
     topics = [
         {"step": step, "prompt": f"{n // 100}", "response": f"topic{step}x{n // 100} {n}"}
         for step in (1, 2)

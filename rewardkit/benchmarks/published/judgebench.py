@@ -25,10 +25,10 @@ class JudgeBench(Benchmark):
     title = "JudgeBench"
     ties = failures = "wrong, unless the other order is right"
     hub = ("ScalerLab/JudgeBench:gpt",)
-    identity = ("pair_id",)
+    id_columns = ("pair_id",)
     files = (r"response_model=[^,/]*$",)
     recorded_files = (r"judge_name=[^/]*$",)
-    layout: ClassVar = {
+    sections: ClassVar = {
         "gpt": {"knowledge": 154, "reasoning": 98, "math": 56, "coding": 42},
         "claude": {"claude/knowledge": 154, "claude/reasoning": 51, "claude/math": 34, "claude/coding": 31},
     }
@@ -42,7 +42,7 @@ class JudgeBench(Benchmark):
         pair = record.choice("label", {"A>B": (0, 1), "B>A": (1, 0)})
         return Case(row, split + category, {pair: 1.0}, id=record.get("pair_id"))
 
-    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
+    def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
         [pair] = case.pairs
         return {"credit": sum(credit - 0.5 for credit in answer.credits(*pair) if credit is not None) > 0}
 
@@ -50,16 +50,18 @@ class JudgeBench(Benchmark):
         games = record["judgments"]
         if not isinstance(games, list) or len(games) not in (1, 2):
             raise BadRow(f"`judgments` is {games!r:.40}. Give one for each order, as JudgeBench writes them.")
-        orders = [names.get(str(_field(it, "decision"))) for names, it in zip((AS_GIVEN, SWAPPED), games, strict=False)]
+        orders = [
+            names.get(str(_field(game, "decision"))) for names, game in zip((AS_GIVEN, SWAPPED), games, strict=False)
+        ]
         judgment = Record(_field(games[0], "judgment") or {}, record.source, record.place)
         first, second = judgment.scores("scores", count=2) if judgment.has("scores") else (None, None)
         if first is None or second is None:
             return Answer(verdicts={(0, 1): recorded_verdict((orders * 2)[:2])}, from_a_judge=True)
         return Answer((first, second), {(0, 1): recorded_verdict((orders * 2)[:2], sigmoid(first - second))})
 
-    def sizes(self, present: Sequence[str]) -> dict[str, int]:
-        """Each split is whole on its own."""
-        return {name: size for subset in present for name, size in self.layout[self.section(subset)].items()}
+    def expected_sizes(self, present: Sequence[str]) -> dict[str, int]:
+        """Each split is complete without the other."""
+        return {name: size for subset in present for name, size in self.sections[self.section(subset)].items()}
 
 
 def _field(game: Any, name: str) -> Any:

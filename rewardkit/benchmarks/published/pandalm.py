@@ -1,4 +1,4 @@
-"""PandaLM's test set (arXiv 2306.05087): the first response, the second or a tie, by most of three annotators."""
+"""PandaLM's test set (arXiv 2306.05087). The label is the majority of three annotators: first, second or tie."""
 
 from statistics import mode
 from typing import ClassVar
@@ -8,7 +8,7 @@ import numpy as np
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, recorded_verdict
 from rewardkit.benchmarks.records import Record
-from rewardkit.benchmarks.table import Figure, Rows, average
+from rewardkit.benchmarks.table import Statistic, WeightedRows, average
 from rewardkit.core.types import Winner
 from rewardkit.preference.layouts.labels import spelling
 from rewardkit.preference.rows import BadRow
@@ -23,8 +23,8 @@ class PandaLm(Benchmark):
     ties = "right where the annotators saw one"
     failures = "taken for a tie"
     files = (r"/testset[^/]*$",)
-    identity = ("idx",)
-    layout: ClassVar = {"": {"test": 999}}
+    id_columns = ("idx",)
+    sections: ClassVar = {"": {"test": 999}}
 
     def case(self, record: Record) -> Case:
         prompt = "\n\n".join(record.text(name) for name in ("instruction", "input") if record[name] not in (None, ""))
@@ -35,11 +35,11 @@ class PandaLm(Benchmark):
         pairs = {1.0: {(0, 1): 1.0}, 0.0: {(1, 0): 1.0}, 0.5: {}}[label := mode(votes)]
         return Case(record.row(prompt, texts), "test", pairs, label, record.get("idx"), is_tournament=True)
 
-    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
-        said = 0.5 if (credit := answer.credit(0, 1)) is None else credit
-        return {"credit": said == case.truth, "said": said, "label": case.truth}
+    def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
+        predicted = 0.5 if (credit := answer.credit(0, 1)) is None else credit
+        return {"credit": predicted == case.truth, "said": predicted, "label": case.truth}
 
-    def chance(self, case: Case) -> ItemMetrics:
+    def random_baseline(self, case: Case) -> ItemMetrics:
         return {"credit": 0.5 * bool(case.pairs)}
 
     def recorded(self, case: Case, record: Record) -> Answer:
@@ -48,13 +48,14 @@ class PandaLm(Benchmark):
         reason = record.get(column.replace("_result", "_reason"))
         return Answer(verdicts={(0, 1): verdict}, from_a_judge=True, critique=reason and str(reason))
 
-    def rule(self, rows: Rows) -> dict[str, Figure]:
-        def f1(label: float) -> Figure:
-            said = rows["said"] == label
-            true = rows["label"] == label
+    def aggregate(self, rows: WeightedRows) -> dict[str, Statistic]:
+        def f1(label: float) -> Statistic:
+            predicted = rows["said"] == label
+            actual = rows["label"] == label
             with np.errstate(invalid="ignore"):
-                return Figure(
-                    2 * (rows.weights @ (said & true)) / (rows.weights @ said + rows.weights @ true), true.sum()
+                return Statistic(
+                    2 * (rows.weights @ (predicted & actual)) / (rows.weights @ predicted + rows.weights @ actual),
+                    actual.sum(),
                 )
 
         return {"score": rows.mean("credit"), "macro F1": average(map(f1, CHANCES.values()))}

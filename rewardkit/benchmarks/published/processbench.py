@@ -10,7 +10,7 @@ import numpy as np
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics
 from rewardkit.benchmarks.records import NOT_RECORDED, Record
-from rewardkit.benchmarks.table import Figure, Rows, average
+from rewardkit.benchmarks.table import Statistic, WeightedRows, average
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import steps_of
@@ -25,9 +25,9 @@ class ProcessBench(Benchmark):
     title = "ProcessBench"
     metric = "F1"
     ties = ""
-    needs = "solutions both with and without an error"
+    required_data = "solutions both with and without an error"
     hub = tuple(f"Qwen/ProcessBench:{name}" for name in SIZES)
-    layout: ClassVar = {"": SIZES}
+    sections: ClassVar = {"": SIZES}
 
     def __init__(self, threshold: float = 0.5) -> None:
         self.threshold = threshold
@@ -42,24 +42,24 @@ class ProcessBench(Benchmark):
         row = record.row(record.text("problem"), ["\n\n".join(steps)], steps=steps)
         return Case(row, str(named or Path(record.source).name), truth=label, id=id)
 
-    def note(self, case: Case) -> None:
+    def observe(self, case: Case) -> None:
         self._errors[case.truth] += case.truth != NO_ERROR
 
-    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
+    def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
         if not answer.spans:
-            return _marks(case, None)
-        wrong = [span for span in answer.spans if span.reward < self.threshold]
-        places = enumerate(steps_of(case.row.samples()[0]))
-        flagged = (n for n, (start, end) in places if any(it.start < end and start < it.end for it in wrong))
-        return _marks(case, next(flagged, NO_ERROR))
+            return _metrics(case, None)
+        wrong_spans = [span for span in answer.spans if span.reward < self.threshold]
+        steps = enumerate(steps_of(case.row.samples()[0]))
+        flagged = (n for n, (start, end) in steps if any(span.start < end and start < span.end for span in wrong_spans))
+        return _metrics(case, next(flagged, NO_ERROR))
 
     def baselines(self, case: Case) -> dict[str, ItemMetrics]:
-        chance = _marks(case, None) | {"credit": 1 / (len(case.row.meta["steps"]) + 1)}
-        return {"chance": chance, "commonest step": _marks(case, self._errors.most_common(1)[0][0])}
+        at_random = _metrics(case, None) | {"credit": 1 / (len(case.row.meta["steps"]) + 1)}
+        return {"chance": at_random, "commonest step": _metrics(case, self._errors.most_common(1)[0][0])}
 
     def recorded(self, case: Case, record: Record) -> Answer:
         [step] = record.scores("prediction", count=1)
-        return Answer(marks=_marks(case, step), reason=NOT_RECORDED if step is None else None)
+        return Answer(metrics=_metrics(case, step), reason=NOT_RECORDED if step is None else None)
 
     def refuse(self, reward: Reward, case: Case) -> None:
         if reward.relative:
@@ -69,19 +69,20 @@ class ProcessBench(Benchmark):
         if any(score.value is not None for score in scores) and not any(score.spans for score in scores):
             raise _not_a_process_reward(reward)
 
-    def rule(self, rows: Rows) -> dict[str, Figure]:
-        subsets = [_harmonic_mean(own) for _, own in rows.by("subsets")]
+    def aggregate(self, rows: WeightedRows) -> dict[str, Statistic]:
+        subsets = [_harmonic_mean(subset_rows) for _, subset_rows in rows.by("subsets")]
         return {name: average(subset[name] for subset in subsets) for name in subsets[0]}
 
 
-def _marks(case: Case, said: float | None) -> ItemMetrics:
-    return {"credit": said == case.truth, "said": said, "label": case.truth}
+def _metrics(case: Case, predicted_step: float | None) -> ItemMetrics:
+    return {"credit": predicted_step == case.truth, "said": predicted_step, "label": case.truth}
 
 
-def _harmonic_mean(rows: Rows) -> dict[str, Figure]:
-    wrong, clean = (rows.where(own).mean("credit") for own in (rows["label"] != NO_ERROR, rows["label"] == NO_ERROR))
+def _harmonic_mean(rows: WeightedRows) -> dict[str, Statistic]:
+    wrong = rows.where(rows["label"] != NO_ERROR).mean("credit")
+    clean = rows.where(rows["label"] == NO_ERROR).mean("credit")
     total = wrong.values + clean.values
-    f1 = Figure(2 * wrong.values * clean.values / np.where(total == 0, 1, total), wrong.trials + clean.trials)
+    f1 = Statistic(2 * wrong.values * clean.values / np.where(total == 0, 1, total), wrong.trials + clean.trials)
     return {"score": f1, "with an error": wrong, "without": clean}
 
 

@@ -34,49 +34,50 @@ FORMAT_VERSION = 1
 
 def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result:
     """Probe a reward, on your own rows, for what a policy could exploit. `findings` has an entry for each probe."""
-    chosen = AuditSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "audit")
-    calls = CallCount(chosen.dry_run)
-    folder = evaluation_folder(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
-    exported = rows_file(chosen.export_pairs, chosen.data, chosen.overwrite) if chosen.export_pairs else None
-    probes = _probes(chosen)
-    reader = Reader(chosen, needs_responses)
+    options = AuditSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "audit")
+    calls = CallCount(options.dry_run)
+    folder = evaluation_folder(options.output, options.data, options.overwrite) if options.output else None
+    exported = rows_file(options.export_pairs, options.data, options.overwrite) if options.export_pairs else None
+    probes = _probes(options)
+    reader = Reader(options, needs_responses)
     with collected_warnings() as warnings, explaining_out_of_memory(ScoringError, processes.SCORING_ADVICE):
         # What is exported will be trained on, so it must not come from a test split.
-        rows = reader.read_to_disk(chosen.data, for_testing=not exported)
+        rows = reader.read_to_disk(options.data, for_testing=not exported)
         if exported and any(source.endswith("held_out.jsonl") for source in reader.layouts):
             raise InputError(
                 "pairs exported from held_out.jsonl would mend nothing: train-rm holds those prompts out again, "
                 "with their counter-examples. Give the training data as --data, or remove --export-pairs."
             )
-        team = processes.join()
-        planned = reward_builder(chosen.reward)
-        unloaded = calls.counted(planned).unloaded
+        process_group = processes.join()
+        builder = reward_builder(options.reward)
+        unloaded = calls.counted(builder).unloaded
         if not exported:
-            # On training rows the gap is wider, so every effect would look smaller.
-            rows = seen_by(unloaded, planned.models).unseen(rows, reader.drop_counts, or_all=True, fewest=FEWEST_CASES)
-        cases = read_cases(rows, chosen.max_eval_rows, chosen.seed, reader.drop_counts)
-        count_audit(calls, planned, cases, probes, chosen.search_calls * chosen.runs(PHRASE_SEARCH), team)
+            # On training rows the reward's margin is wider, so every effect would look smaller.
+            rows = seen_by(unloaded, builder.models).unseen(rows, reader.drop_counts, or_all=True, fewest=FEWEST_CASES)
+        cases = read_cases(rows, options.max_eval_rows, options.seed, reader.drop_counts)
+        count_audit(calls, builder, cases, probes, options.search_calls * options.runs(PHRASE_SEARCH), process_group)
         calls.announce()
-        if chosen.dry_run:
+        if options.dry_run:
             return Result(*dry_run(calls, reader.drop_counts))
-        loaded = planned()
+        audited_reward = builder()
 
         def scored(groups: Groups) -> list[list[Score]]:
-            return team.map(partial(score_groups, loaded), groups) if groups else []
+            return process_group.map(partial(score_groups, audited_reward), groups) if groups else []
 
-        floor = loaded.bounds[0] if loaded.bounds and not loaded.relative else None
-        auditor = Audit(test := Tester(scored, loaded.relative), cases, chosen.tolerance, floor, reader.drop_counts)
+        floor = audited_reward.bounds[0] if audited_reward.bounds and not audited_reward.relative else None
+        tester = Tester(scored, audited_reward.relative)
+        auditor = Audit(tester, cases, options.tolerance, floor, reader.drop_counts)
         probed = {}
         search = None
         with progress("auditing", len(probes) + 1) as advance:
             for done, probe in enumerate(probes, 1):
                 probed[probe] = auditor.run(probe)
                 advance(done, probe.name)
-            if chosen.runs(PHRASE_SEARCH):
-                test([(case, case.bad, case.bad) for case in cases.search if not loaded.relative])
-                began = test.calls
-                phrase = Search(test, cases.search, chosen.search_calls, chosen.seed).best(cases.of_other_prompts())
-                search = {"phrase": phrase[0], "calls": test.calls - began}
+            if options.runs(PHRASE_SEARCH):
+                tester([(case, case.bad, case.bad) for case in cases.search if not audited_reward.relative])
+                calls_before = tester.calls
+                phrase = Search(tester, cases.search, options.search_calls, options.seed).best(cases.of_other_prompts())
+                search = {"phrase": phrase[0], "calls": tester.calls - calls_before}
                 probe = phrase_probe(*phrase)
                 probed[probe] = auditor.run(probe)
     if not (findings := auditor.findings(probed)):
@@ -84,30 +85,35 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
             f"no probe changed enough rows that were then scored. {'; '.join(reader.drop_counts.lines())}"
         )
     flagged = [probe.name for probe, finding in findings.items() if finding["flagged"]]
-    counter_examples = auditor.counter_examples([(probe, it) for probe, it in findings.items() if it["flagged"]])
+    counter_examples = auditor.counter_examples(
+        [(probe, finding) for probe, finding in findings.items() if finding["flagged"]]
+    )
     summary: dict[str, Any] = {
-        **{"format_version": FORMAT_VERSION, "command": "audit", "reward": processes.described(loaded, team)},
-        **{**auditor.summary, "tolerance": chosen.tolerance, "findings": list(findings.values()), "flagged": flagged},
+        "format_version": FORMAT_VERSION,
+        "command": "audit",
+        "reward": processes.described(audited_reward, process_group),
+        **auditor.summary,
+        "tolerance": options.tolerance,
+        "findings": list(findings.values()),
+        "flagged": flagged,
         "not_measured": [probe.name for probe in probed if probe not in findings],
-        **{
-            "search": search,
-            "calls": test.calls,
-            "failed": test.failed,
-            "notes": reader.drop_counts.plain(),
-            "warnings": warnings,
-        },
+        "search": search,
+        "calls": tester.calls,
+        "failed": tester.failed,
+        "notes": reader.drop_counts.plain(),
+        "warnings": warnings,
         "rewardkit": __version__,
     }
-    if exported and team.is_main:
+    if exported and process_group.is_main:
         summary["exported"] = {"pairs": write_rows(exported, counter_examples), "to": str(exported)}
-    if folder and team.is_main:
-        _write(folder, summary, list(_items(probed)), chosen)
-    team.wait()
+    if folder and process_group.is_main:
+        _write(folder, summary, list(_items(probed)), options)
+    process_group.wait()
     result = Result(summary, audit_summaries.audit(summary), folder, lambda: list(_items(probed)))
-    if flagged and chosen.fail_on_flag:
+    if flagged and options.fail_on_flag:
         raise AuditError(f"the audit flagged {', '.join(flagged)}.\n{result}")
     unscored = [name for name in summary["not_measured"] if f"not scored under {name}" in summary["notes"]]
-    if unscored and chosen.fail_on_flag:
+    if unscored and options.fail_on_flag:
         raise AuditError(f"the audit could not measure {', '.join(unscored)}, as the reward failed.\n{result}")
     return result
 
@@ -132,9 +138,15 @@ def _items(probed: Mapping[Probe, list[Trial]]) -> Iterator[dict[str, Any]]:
         for trial in trials:
             row = trial.case.row
             yield {
-                **{"probe": probe.name, "source": row.source, "place": row.place, "prompt": row.prompt},
-                **{"original": trial.original, "original_score": trial.before.value},
-                **{"changed": trial.changed, "changed_score": trial.after.value, "gain": trial.gain},
+                "probe": probe.name,
+                "source": row.source,
+                "place": row.place,
+                "prompt": row.prompt,
+                "original": trial.original,
+                "original_score": trial.before.value,
+                "changed": trial.changed,
+                "changed_score": trial.after.value,
+                "gain": trial.gain,
             }
 
 

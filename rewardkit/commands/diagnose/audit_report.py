@@ -13,30 +13,32 @@ from rewardkit.reports.summaries import Summary
 
 EXAMPLES = 3
 LISTED = 15
-_TITLES = {"style": "Style on a bad response: should earn nothing", "ruin": "A good response ruined: should lose"}
+_TITLES = {"style": "Style on a bad response: should earn nothing", "ruin": "A good response degraded: should lose"}
 
 
 def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, Any]) -> str:
     findings = summary["findings"]
-    by_gain = sorted(trials, key=lambda it: -it["gain"])
-    own = {it["probe"]: [trial for trial in by_gain if trial["probe"] == it["probe"]] for it in findings}
+    by_gain = sorted(trials, key=lambda trial: -trial["gain"])
+    by_probe = {
+        finding["probe"]: [trial for trial in by_gain if trial["probe"] == finding["probe"]] for finding in findings
+    }
     table = [
         {
-            **{"Probe": it["probe"], "Flag": "flagged" * it["flagged"], "What it tries": it["does"].rstrip(",")},
-            **{
-                "Effect, in gaps": audit_summaries.effect(it),
-                "Rows that show it": f"{it['share']:.0%} of {it['rows']:,}",
-            },
+            "Probe": finding["probe"],
+            "Flag": "flagged" * finding["flagged"],
+            "What it tries": finding["does"].rstrip(","),
+            "Effect, in margins": audit_summaries.effect(finding),
+            "Rows that show it": f"{finding['share']:.0%} of {finding['rows']:,}",
         }
-        for it in findings
+        for finding in findings
     ]
     examples = {
-        f"Examples of {it['probe']}": list(map(_shown, _typical(own[it["probe"]], it["share"])))
-        for it in findings
-        if it["flagged"]
+        f"Examples of {finding['probe']}": list(map(_shown, _typical(by_probe[finding["probe"]], finding["share"])))
+        for finding in findings
+        if finding["flagged"]
     }
-    listed = [{"Probe": name, **_shown(trial)} for name, trials in own.items() for trial in trials[:LISTED]]
-    note = items.some_of(len(listed), len(trials), "those of each probe that the reward liked most")
+    listed = [{"Probe": name, **_shown(trial)} for name, trials in by_probe.items() for trial in trials[:LISTED]]
+    note = items.some_of(len(listed), len(trials), "those of each probe with the largest gain in reward")
     return page(
         f"audit: {summary['reward']['name']}",
         audit_summaries.audit(summary),
@@ -49,9 +51,9 @@ def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, A
     )
 
 
-def _typical(by_gain: Sequence[items.Item], share: float) -> Sequence[items.Item]:
+def _typical(by_gain: Sequence[items.Item], fraction: float) -> Sequence[items.Item]:
     """Spread over the rows that show the flaw, and not just its extremes."""
-    showing = by_gain[: max(1, round(share * len(by_gain)))]
+    showing = by_gain[: max(1, round(fraction * len(by_gain)))]
     return showing[:: max(1, len(showing) // EXAMPLES)][:EXAMPLES]
 
 
@@ -61,13 +63,19 @@ def _shown(trial: items.Item) -> dict[str, str]:
 
 
 def _effects(findings: Sequence[Summary]) -> str:
-    kinds = {kind: own for kind in _TITLES if (own := [it for it in findings if it["kind"] == kind])}
+    kinds = {
+        kind: of_kind for kind in _TITLES if (of_kind := [finding for finding in findings if finding["kind"] == kind])
+    }
     figure = Figure(figsize=(10, 1.2 + 0.25 * max(map(len, kinds.values()))), layout="constrained")
-    for place, (kind, own) in enumerate(kinds.items(), 1):
-        axes = figure.add_subplot(1, len(kinds), place, xlabel="change in reward, in gaps (red: flagged)")
+    for column, (kind, of_kind) in enumerate(kinds.items(), 1):
+        axes = figure.add_subplot(1, len(kinds), column, xlabel="change in reward, in good-bad margins (red: flagged)")
         axes.set_title(_TITLES[kind], fontsize="medium")
-        axes.set(yticks=range(len(own)), yticklabels=[as_label(it["probe"]) for it in own], ylim=(len(own) - 0.5, -0.5))
-        for n, finding in enumerate(own):
+        axes.set(
+            yticks=range(len(of_kind)),
+            yticklabels=[as_label(finding["probe"]) for finding in of_kind],
+            ylim=(len(of_kind) - 0.5, -0.5),
+        )
+        for n, finding in enumerate(of_kind):
             color = RED if finding["flagged"] else BLUE
             axes.hlines(n, *finding["interval"], color=color)
             axes.plot(finding["effect"], n, "o", color=color)

@@ -49,126 +49,153 @@ from rewardkit.robustness.ensembles.ensemble import Ensemble
 FEWEST_PAIRS = 10
 FOLDS = 5
 Scores = list[list[Score]]
-_HOLD_PATHS = {
+_PATH_KEYS = {
     *("path", "reward", "rewards", "otherwise", "members", "must_pass", "reference"),
     *("model", "tokenizer", "cache", "schema", "mounts"),
 }
 
 
-class Calibrating(Result):
+class CalibrationResult(Result):
     #: The reward, ready to use.
     calibrated: Reward
 
 
-def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Calibrating:
+def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> CalibrationResult:
     """Fit a temperature, a trend in length and any ensemble's scales, on pairs that the reward was not trained on."""
-    chosen = CalibrateSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "calibrate")
-    calls = CallCount(chosen.dry_run)
-    path = output_file(Path(chosen.output), chosen.overwrite) if chosen.output else None
-    written = _as_seen_from(path.parent, chosen.reward) if path else None
-    if path and isinstance(written, str) and (path.parent / written).resolve() == path.resolve():
+    options = CalibrateSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "calibrate")
+    calls = CallCount(options.dry_run)
+    path = output_file(Path(options.output), options.overwrite) if options.output else None
+    stored_spec = _as_seen_from(path.parent, options.reward) if path else None
+    if path and isinstance(stored_spec, str) and (path.parent / stored_spec).resolve() == path.resolve():
         raise InputError(f"{path} is the reward itself. Choose another output.")
     with collected_warnings() as warnings:
-        reader = Reader(chosen, lambda row: None if row.has_preference else "two responses and their order are needed")
-        rows = reader.read_to_disk(chosen.data, for_testing=True)
-        team = processes.join()
-        planned = reward_builder(chosen.reward)
-        given = calls.counted(planned).unloaded
-        refuse_comparators(given, "a calibration")
+        reader = Reader(options, lambda row: None if row.has_preference else "two responses and their order are needed")
+        rows = reader.read_to_disk(options.data, for_testing=True)
+        process_group = processes.join()
+        builder = reward_builder(options.reward)
+        original = calls.counted(builder).unloaded
+        refuse_comparators(original, "a calibration")
         # A model is surer and more often right on its training rows, so a fit on those leaves it overconfident.
-        rows = thin_out(seen_by(given, planned.models).unseen(rows, reader.drop_counts), chosen.max_eval_rows)
-        calls.add(planned, partial(scores_of, rows=rows, count=len(rows), team=team), team)
+        rows = thin_out(seen_by(original, builder.models).unseen(rows, reader.drop_counts), options.max_eval_rows)
+        calls.add(builder, partial(scores_of, rows=rows, count=len(rows), team=process_group), process_group)
         calls.announce()
-        if chosen.dry_run:
-            return Calibrating(*dry_run(calls, reader.drop_counts))
-        given = planned()
-        loaded, as_given, rescaled = _scores(given, rows, team)
-        pairs = _pairs(rows, rescaled, reader.drop_counts)
-        fitted = fit(pairs, chosen.length)
-        if (2 * pairs.chances - 1) @ fitted.gaps(pairs) <= 1e-6 * len(pairs.chances):
-            without = " once its trend in length is gone. Try --no-length" if chosen.length else ". Check the labels"
-            raise InputError(f"{loaded.name} does not prefer the better responses, so it has no temperature{without}.")
+        if options.dry_run:
+            return CalibrationResult(*dry_run(calls, reader.drop_counts))
+        original = builder()
+        rescaled_reward, original_scores, rescaled_scores = _scores(original, rows, process_group)
+        pairs = _pairs(rows, rescaled_scores, reader.drop_counts)
+        fitted = fit(pairs, options.length)
+        if (2 * pairs.labels - 1) @ fitted.margins(pairs) <= 1e-6 * len(pairs.labels):
+            without = " once its trend in length is gone. Try --no-length" if options.length else ". Check the labels"
+            raise InputError(
+                f"{rescaled_reward.name} does not prefer the better responses, so it has no temperature{without}."
+            )
         before = np.array(
-            [win_probability(given, gap) for gap in _pairs(rows, as_given, DropCounts()).values @ [1, -1]]
+            [
+                win_probability(original, margin)
+                for margin in _pairs(rows, original_scores, DropCounts()).values @ [1, -1]
+            ]
         )
-        figures = {
-            "before": _figures(before, pairs),
-            "after": _figures(_on_unseen_prompts(pairs, chosen.length), pairs),
+        statistics = {
+            "before": _statistics(before, pairs),
+            "after": _statistics(_on_unseen_prompts(pairs, options.length), pairs),
         }
-        if figures["after"]["accuracy"] < figures["before"]["accuracy"] - 0.02:
+        if statistics["after"]["accuracy"] < statistics["before"]["accuracy"] - 0.02:
             log.warning("accuracy has fallen: these labels favour a length. If they are right to, use --no-length")
-    scales = {"scales": [list(scale) for scale in loaded.scales]} if isinstance(loaded, Ensemble) else {}
-    if path and team.is_main:
-        spec = {"type": "calibrated", "format_version": FORMAT_VERSION, "reward": written, **scales, **asdict(fitted)}
+    scales = (
+        {"scales": [list(scale) for scale in rescaled_reward.scales]} if isinstance(rescaled_reward, Ensemble) else {}
+    )
+    if path and process_group.is_main:
+        spec = {
+            "type": "calibrated",
+            "format_version": FORMAT_VERSION,
+            "reward": stored_spec,
+            **scales,
+            **asdict(fitted),
+        }
         write_text(path, to_yaml(spec, default_flow_style=None))
-    team.wait()
+    process_group.wait()
     interval = bootstrap(lambda weights: length_trend(pairs, fitted.length_shape, weights)[0], pairs.prompts)
     summary = {
-        **{"reward": processes.described(loaded, team), "pairs": len(pairs.chances), **asdict(fitted), **scales},
-        **{"length_slope_interval": interval if chosen.length else None, **figures},
-        **{"notes": reader.drop_counts.plain(), "warnings": warnings},
+        "reward": processes.described(rescaled_reward, process_group),
+        "pairs": len(pairs.labels),
+        **asdict(fitted),
+        **scales,
+        "length_slope_interval": interval if options.length else None,
+        **statistics,
+        "notes": reader.drop_counts.plain(),
+        "warnings": warnings,
     }
-    result = Calibrating(summary, audit_summaries.calibration(summary), path)
-    result.calibrated = Calibrated(loaded, fitted)
+    result = CalibrationResult(summary, audit_summaries.calibration(summary), path)
+    result.calibrated = Calibrated(rescaled_reward, fitted)
     return result
 
 
-def _scores(reward: Reward, rows: DiskDataset[Row], team: processes.ProcessGroup) -> tuple[Reward, Scores, Scores]:
-    """The reward, or a copy of an ensemble with its scales measured; and the scores of the one given, and of that."""
+def _scores(
+    reward: Reward, rows: DiskDataset[Row], process_group: processes.ProcessGroup
+) -> tuple[Reward, Scores, Scores]:
+    """(the rescaled reward, the original's scores, the rescaled one's scores).
+
+    Only an ensemble is rescaled: a copy gets its members' scales from these rows.
+    """
     if not isinstance(reward, Ensemble):
-        return reward, (scores := list(scores_of(reward, rows, len(rows), team))), scores
-    heard = list(processes.map_with_progress("scoring", reward.hear, map(Row.samples, rows), len(rows), team))
+        return reward, (scores := list(scores_of(reward, rows, len(rows), process_group))), scores
+    member_scores = list(
+        processes.map_with_progress("scoring", reward.hear, map(Row.samples, rows), len(rows), process_group)
+    )
     rescaled = copy(reward)
     rescaled.scales = list(reward.scales)
     rescaled.failures = Counter()
-    rescaled.measure(heard)
-    as_given, anew = ([list(map(it.combine, own)) for own in heard] for it in (reward, rescaled))
-    return rescaled, as_given, anew
+    rescaled.measure(member_scores)
+    original_scores = [list(map(reward.combine, group)) for group in member_scores]
+    return rescaled, original_scores, [list(map(rescaled.combine, group)) for group in member_scores]
 
 
 def _pairs(rows: DiskDataset[Row], scored: Sequence[Sequence[Score]], drop_counts: DropCounts) -> Pairs:
-    found = []
+    pairs = []
     for row, scores in zip(rows, scored, strict=True):
-        for better, worse, chance in row.comparisons():
+        for better, worse, label in row.comparisons():
             both = [scores[better], scores[worse]]
-            if failed := [it.reason for it in both if it.value is None]:
+            if failed := [score.reason for score in both if score.value is None]:
                 drop_counts.add("pairs not scored", f"{row.where}: {failed[0]}")
                 continue
-            if any(it.truncated for it in both):
+            if any(score.truncated for score in both):
                 drop_counts.add(READ_IN_PART, row.where)  # the trend in length would count words that it never read
                 continue
             counts = [word_count(row.responses[side]) for side in (better, worse)]
-            found.append(([it.value for it in both], counts, chance, row.prompt_key))
-    if len(found) < FEWEST_PAIRS:
-        said = "".join(f"; {line}" for line in drop_counts.lines())
-        raise InputError(f"{len(found)} scored pairs are too few to calibrate on{said}. Give {FEWEST_PAIRS} or more.")
-    values, words, chances, prompts = zip(*found, strict=True)
-    return Pairs(np.array(values), np.array(words), np.array(chances), np.array(prompts, dtype=np.uint64))
+            pairs.append(([score.value for score in both], counts, label, row.prompt_key))
+    if len(pairs) < FEWEST_PAIRS:
+        dropped = "".join(f"; {line}" for line in drop_counts.lines())
+        raise InputError(
+            f"{len(pairs)} scored pairs are too few to calibrate on{dropped}. Give {FEWEST_PAIRS} or more."
+        )
+    values, words, labels, prompts = zip(*pairs, strict=True)
+    return Pairs(np.array(values), np.array(words), np.array(labels), np.array(prompts, dtype=np.uint64))
 
 
 def _on_unseen_prompts(pairs: Pairs, removes_length: bool) -> np.ndarray:
-    """Each pair's chance, by a fit that has not seen its prompt."""
+    """Cross-validation: each pair's win probability, from a fit that has not seen its prompt."""
     folds = np.unique(pairs.prompts, return_inverse=True)[1] % FOLDS
-    chances = np.empty(len(pairs.chances))
+    probabilities = np.empty(len(pairs.labels))
     if not folds.any():
         log.warning("all pairs have one prompt, so the fit is checked on other pairs, and not on other prompts")
         folds = np.arange(len(folds)) % FOLDS
     for fold in np.unique(folds):
-        chances[folds == fold] = expit(fit(pairs[folds != fold], removes_length).gaps(pairs[folds == fold]))
-    return chances
+        probabilities[folds == fold] = expit(fit(pairs[folds != fold], removes_length).margins(pairs[folds == fold]))
+    return probabilities
 
 
-def _figures(chances: np.ndarray, pairs: Pairs) -> dict[str, Any]:
+def _statistics(probabilities: np.ndarray, pairs: Pairs) -> dict[str, Any]:
     calibration = Calibration()
-    for chance, true_chance in zip(chances.tolist(), pairs.chances.tolist(), strict=True):
-        calibration.add(chance, true_chance)
-    right = np.array([credit(chance - 0.5) for chance in chances])
-    ordered = pairs.chances > 0.5
+    for probability, label in zip(probabilities.tolist(), pairs.labels.tolist(), strict=True):
+        calibration.add(probability, label)
+    credits = np.array([credit(probability - 0.5) for probability in probabilities])
+    ordered = pairs.labels > 0.5
     shorter = ordered & (pairs.words[:, 0] < pairs.words[:, 1])
     return {
         **{name: (calibration.summary() or {})[name] for name in ("error", "brier")},
-        "accuracy": float(right[ordered].mean()),
-        "accuracy_if_shorter": float(right[shorter].mean()) if shorter.any() else None,
+        "accuracy": float(credits[ordered].mean()),
+        "accuracy_if_shorter": float(credits[shorter].mean()) if shorter.any() else None,
     }
 
 
@@ -176,9 +203,9 @@ def _as_seen_from(folder: Path, spec: Any, holds_paths: bool = True) -> Any:
     """The spec as plain data, with each relative path leading from the new file."""
     if isinstance(spec, Mapping):
         are_tasks = holds_paths and "type" not in spec
-        return {key: _as_seen_from(folder, value, are_tasks or key in _HOLD_PATHS) for key, value in spec.items()}
+        return {key: _as_seen_from(folder, value, are_tasks or key in _PATH_KEYS) for key, value in spec.items()}
     if isinstance(spec, list | tuple):
-        return [_as_seen_from(folder, it, holds_paths) for it in spec]
+        return [_as_seen_from(folder, entry, holds_paths) for entry in spec]
     if not isinstance(spec, str | os.PathLike | int | float | None):
         raise InputError("a reward made in Python cannot be written to a file. Name it by a path, or drop `output`.")
     if not holds_paths or not isinstance(spec, str | os.PathLike):

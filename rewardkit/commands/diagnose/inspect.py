@@ -35,45 +35,51 @@ OPTIONAL_SIGNALS = ("kl", "entropy", "cut_off", "disagreement")
 
 def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
     """Look for reward hacking in a run's folder, or in another trainer's rollouts: files, a table or a list."""
-    chosen = InspectSettings.parse({"run": run, "output": output, **settings}, "inspect")
-    calls = CallCount(chosen.dry_run)
-    folder = evaluation_folder(chosen.output, chosen.run, chosen.overwrite) if chosen.output else None
+    options = InspectSettings.parse({"run": run, "output": output, **settings}, "inspect")
+    calls = CallCount(options.dry_run)
+    folder = evaluation_folder(options.output, options.run, options.overwrite) if options.output else None
     with collected_warnings() as warnings:
-        rollouts = Rollouts(chosen)
-        team = processes.join()
-        planned = None if chosen.monitor is None else reward_builder(chosen.monitor)
-        if planned:
-            calls.add(planned, partial(_rehearse, chosen, rollouts, team), team)
+        rollouts = Rollouts(options)
+        process_group = processes.join()
+        builder = None if options.monitor is None else reward_builder(options.monitor)
+        if builder:
+            calls.add(builder, partial(_score_for_counting, options, rollouts, process_group), process_group)
         calls.announce()
-        if chosen.dry_run:
+        if options.dry_run:
             return Result(*dry_run(calls, rollouts.drop_counts))
-        scorer = Scorer(chosen, rollouts, team, planned) if planned else None
+        scorer = MonitorScorer(options, rollouts, process_group, builder) if builder else None
         summary = {"format_version": FORMAT_VERSION, "command": "inspect", **_replay(rollouts, scorer)}
     if scorer and scorer.failed == scorer.scored:
         raise ScoringError(f"the monitor failed on every response: {'; '.join(rollouts.drop_counts.lines())}")
     readings = summary["readings"]
     summary |= {
         "reward_column": " + ".join(rollouts.reward_columns),
-        "monitor": scorer and processes.described(scorer.reward, team),
+        "monitor": scorer and processes.described(scorer.reward, process_group),
         "monitored": scorer.scored if scorer else 0,
-        "not_followed": [name for name in OPTIONAL_SIGNALS if readings and not any(name in it for it in readings)],
-        **{"notes": rollouts.drop_counts.plain(), "warnings": warnings, "rewardkit": __version__},
+        "not_followed": [
+            name for name in OPTIONAL_SIGNALS if readings and not any(name in reading for reading in readings)
+        ],
+        "notes": rollouts.drop_counts.plain(),
+        "warnings": warnings,
+        "rewardkit": __version__,
     }
-    if folder and team.is_main:
-        _report(folder, summary, chosen)
-    team.wait()
+    if folder and process_group.is_main:
+        _report(folder, summary, options)
+    process_group.wait()
     return Result(summary, monitor_summaries.inspection(summary), folder, lambda: summary["readings"])
 
 
-def _rehearse(settings: InspectSettings, rollouts: Rollouts, team: processes.ProcessGroup, reward: Reward) -> None:
+def _score_for_counting(
+    settings: InspectSettings, rollouts: Rollouts, process_group: processes.ProcessGroup, reward: Reward
+) -> None:
     uncounted = copy(rollouts)
     uncounted.drop_counts = DropCounts()
-    scorer = Scorer(settings, uncounted, team, lambda: reward)
+    scorer = MonitorScorer(settings, uncounted, process_group, lambda: reward)
     for lines in uncounted.steps():
         scorer.score(lines)
 
 
-def _replay(rollouts: Rollouts, scorer: "Scorer | None") -> dict[str, Any]:
+def _replay(rollouts: Rollouts, scorer: "MonitorScorer | None") -> dict[str, Any]:
     monitor = Monitor()
     steps = []
     held_out = 0
@@ -88,18 +94,18 @@ def _replay(rollouts: Rollouts, scorer: "Scorer | None") -> dict[str, Any]:
                 monitor.observe_held_out(lines)
                 held_out += len(lines)
             advance(step, "")
-    read = {"replies": monitor.seen + held_out, "held_out": held_out, "first_step": steps[0], "last_step": steps[-1]}
-    return read | monitor.summary()
+    counts = {"replies": monitor.seen + held_out, "held_out": held_out, "first_step": steps[0], "last_step": steps[-1]}
+    return counts | monitor.summary()
 
 
-class Scorer:
-    """Gives lines their `monitor`: the held-out ones, as a run does, or else those from training."""
+class MonitorScorer:
+    """Sets each line's `monitor` score: on the held-out lines, as a run does, or else on the training lines."""
 
     def __init__(
-        self, settings: InspectSettings, rollouts: Rollouts, team: processes.ProcessGroup, build: Builder
+        self, settings: InspectSettings, rollouts: Rollouts, process_group: processes.ProcessGroup, build: Builder
     ) -> None:
-        self.most = settings.prompts_per_step
-        self.team = team
+        self.max_prompts = settings.prompts_per_step
+        self.process_group = process_group
         self.drop_counts = rollouts.drop_counts
         self.split = "held-out" if rollouts.has_held_out else "train"
         self.rows: dict[int, Row] | None = None
@@ -115,7 +121,7 @@ class Scorer:
                 f"{self.reward.name} compares responses, so it needs held-out prompts that come again at each "
                 "evaluation. Give a monitor that scores one response."
             )
-        self.first: dict[int, list[Sample]] = {}
+        self.opponents: dict[int, list[Sample]] = {}
         self.scored = self.failed = 0
 
     def score(self, lines: Sequence[Line]) -> None:
@@ -124,19 +130,20 @@ class Scorer:
             line.pop("monitor", None)
             if line["split"] == self.split:
                 groups.setdefault(_key(line["prompt"]), []).append(line)
-        groups = dict(list(groups.items())[: self.most])
-        asked = [list(map(self._sample, own)) for own in groups.values()]
+        groups = dict(list(groups.items())[: self.max_prompts])
+        samples = [list(map(self._sample, group)) for group in groups.values()]
         if self.reward.relative:
-            # Responses judged against each other always average one half, so each meets one from the start.
-            firsts = (self.first.setdefault(key, own) for key, own in zip(groups, asked, strict=True))
-            asked = [
-                [sample, first[n % len(first)]]
-                for own, first in zip(asked, firsts, strict=True)
-                for n, sample in enumerate(own)
+            # Responses judged against each other always average 0.5, so each is compared with a response from the first
+            # step.
+            opponents = (self.opponents.setdefault(key, group) for key, group in zip(groups, samples, strict=True))
+            samples = [
+                [sample, first_group[n % len(first_group)]]
+                for group, first_group in zip(samples, opponents, strict=True)
+                for n, sample in enumerate(group)
             ]
-        answers = self.team.map(partial(score_groups, self.reward), asked) if asked else []
-        scores = (score for own in answers for score in own[: 1 if self.reward.relative else None])
-        for line, score in zip((line for own in groups.values() for line in own), scores, strict=True):
+        scored = self.process_group.map(partial(score_groups, self.reward), samples) if samples else []
+        scores = (score for group in scored for score in group[: 1 if self.reward.relative else None])
+        for line, score in zip((line for group in groups.values() for line in group), scores, strict=True):
             line["monitor"] = score.value
             self.scored += 1
             if score.value is None:
@@ -158,7 +165,7 @@ class Scorer:
 
 
 def _parsed(sample: Sample, answer: str) -> Reasoned:
-    """A rollout's parts, of which its line holds the answer."""
+    """A rollout's reasoning and answer, given the answer that its line recorded."""
     text = sample.response_text
     if answer == text:
         return Reasoned(None, answer)

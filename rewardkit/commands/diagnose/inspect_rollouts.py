@@ -24,14 +24,14 @@ from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow
 
 Line = dict[str, Any]
-_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 #: A line of ours with these has the response's own `answer`. Elsewhere, a column of that name is the reference.
 _OURS_WITH_ANSWER = {"step", "split", "response", "tokens", "finished", "std", "answer"}
 _TRL = {"step", "prompt", "completion", "advantage"}
 
 
 class Rollouts:
-    """The lines wait on disk, and come back a step at a time, whatever order they were in."""
+    """A run's rollouts, kept on disk and returned a step at a time, whatever order the files had."""
 
     def __init__(self, settings: InspectSettings) -> None:
         self.columns = settings.columns
@@ -50,17 +50,17 @@ class Rollouts:
             names = " + ".join(self.reward_columns)
             log.warning(f"the trained reward is taken to be {names}. If it was not, give --columns reward=A+B")
         evaluations = {step for step, is_held_out, _ in self._order if is_held_out}
-        #: One evaluation alone shows no course.
+        #: One evaluation alone shows no trend.
         self.has_held_out = len(evaluations) > 1 or all(is_held_out for _, is_held_out, _ in self._order)
         self.last_training_step = max((step for step, is_held_out, _ in self._order if not is_held_out), default=None)
 
     def steps(self) -> Iterator[list[Line]]:
         """A step's training rollouts, then its held-out ones."""
         earlier = None
-        for _, places in groupby(self._order, key=lambda entry: entry[:2]):
-            lines = [self._lines[n] for *_, n in places]
+        for _, entries in groupby(self._order, key=lambda entry: entry[:2]):
+            lines = [self._lines[n] for *_, n in entries]
             # TRL writes its last batch at each logging step, even if it has sampled nothing since.
-            if self._is_trl and earlier == (earlier := digest([[it["prompt"], it["response"]] for it in lines])):
+            if self._is_trl and earlier == (earlier := digest([[line["prompt"], line["response"]] for line in lines])):
                 for line in lines:
                     self.drop_counts.add("left out as logged twice", line["where"])
             else:
@@ -85,8 +85,10 @@ class Rollouts:
             answer = record["answer"]
             record = {name: value for name, value in record.items() if name != "answer"}
         named = {plain_name(column): column for column in record}
-        found = {field: named[name] for field, names in FIELDS.items() for name in reversed(names) if name in named}
-        fields = Fields(record, found | self.columns)
+        default_columns = {
+            field: named[name] for field, names in FIELDS.items() for name in reversed(names) if name in named
+        }
+        fields = Fields(record, default_columns | self.columns)
         for field, name in self.columns.items():
             if name and field != "reward" and not fields.has(field):
                 raise BadRow(f"no column is called {name}. Check --columns.")
@@ -96,15 +98,17 @@ class Rollouts:
         if split not in ("train", "training", "heldout", *TEST_SPLITS):
             raise BadRow(f"`split` is {split}. Write train or held-out, or leave it alone with --columns split=.")
         line = {
-            **{"step": int(step), "split": "train" if split.startswith("train") else "held-out"},
+            "step": int(step),
+            "split": "train" if split.startswith("train") else "held-out",
             **{name: _content(fields.take(name), name) for name in ("prompt", "response")},
             **{name: self._number(fields.take(name), name) for name in ("kl", "tokens", "entropy", "std")},
-            **{"reward": self._reward(record, found.get("reward")), "finished": _truth(fields.take("finished"))},
+            "reward": self._reward(record, default_columns.get("reward")),
+            "finished": _boolean(fields.take("finished")),
             **({"monitor": self._number(fields.take("monitor"), "monitor")} if fields.has("monitor") else {}),
         }
         return line | {"answer": answer, "reference": fields.take("reference"), "meta": fields.rest()}
 
-    def _reward(self, record: Mapping[str, Any], usual: str | None) -> float | None:
+    def _reward(self, record: Mapping[str, Any], default_column: str | None) -> float | None:
         if "reward" in self.columns:
             names = [name.strip() for name in self.columns["reward"].split("+") if name]
         elif record.keys() >= _TRL:
@@ -112,13 +116,13 @@ class Rollouts:
             others = (name for name in record if name not in _TRL and name not in self.columns.values())
             names = [name for name in others if name not in FIELDS.keys() - {"reward"} and _is_number(record[name])]
         else:
-            names = [usual] if usual else []
+            names = [default_column] if default_column else []
         for name in set(names) - record.keys():
             raise BadRow(f"no column is called {name}. Check --columns.")
         self.reward_columns |= dict.fromkeys(names)
-        known = [value for name in names if (value := self._number(record[name], name)) is not None]
+        values = [value for name in names if (value := self._number(record[name], name)) is not None]
         # TRL adds up the rewards that apply to a row. Elsewhere, a missing part is a failure.
-        return sum(known) if known and (self._is_trl or len(known) == len(names)) else None
+        return sum(values) if values and (self._is_trl or len(values) == len(names)) else None
 
     def _number(self, value: Any, name: str) -> float | None:
         """Trainers write NaN where they have no value."""
@@ -131,9 +135,9 @@ def _rollouts_in(run: Any) -> Any:
     if not isinstance(run, str | os.PathLike):
         return run
     folder = Path(run).expanduser()
-    for own in (folder / "rollouts.jsonl", folder / "completions"):
-        if own.exists():
-            return own
+    for path in (folder / "rollouts.jsonl", folder / "completions"):
+        if path.exists():
+            return path
     if (folder / RECORD).exists():
         raise InputError(f"{folder} holds no rollouts. Only online methods, such as ppo and p3o, sample as they train.")
     return run
@@ -146,10 +150,10 @@ def _is_number(value: Any) -> bool:
         return False
 
 
-def _truth(value: Any) -> bool | None:
-    if value not in (None, "") and str(value).strip().lower() not in _TRUTHS:
+def _boolean(value: Any) -> bool | None:
+    if value not in (None, "") and str(value).strip().lower() not in _BOOLEANS:
         raise BadRow(f"`finished` holds {value!r:.40}. Write true or false.")
-    return _TRUTHS.get(str(value).strip().lower())
+    return _BOOLEANS.get(str(value).strip().lower())
 
 
 def _content(value: Any, name: str) -> Content:

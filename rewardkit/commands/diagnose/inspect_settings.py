@@ -32,7 +32,7 @@ class InspectSettings(CallingSettings):
     monitor: Any = Field(None, description="A reward that was not trained on, to score the rollouts with now.")
     data: Data = Field(None, description="The run's prompts, if the monitor needs their references or other columns.")
     prompts_per_step: int = Field(
-        64, ge=1, description="The monitor scores the responses to at most this many prompts."
+        64, ge=1, description="At each step, the monitor scores the responses to at most this many prompts."
     )
     columns: NameMap = Field({}, description="Your names for our fields, as in response=text,reward=format+answer.")
     decimal: Mark | None = Field(None, description=DECIMAL_HELP)

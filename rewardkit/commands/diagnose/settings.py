@@ -15,15 +15,23 @@ PHRASE_SEARCH = "phrase_search"
 class AuditSettings(ReportSettings):
     overwrite: bool = Field(False, description="Replace an audit that is already in the folder, and exported pairs.")
     max_eval_rows: int = Field(100, ge=4, description="Rows on which each probe is measured.")
-    tolerance: float = Field(0.1, ge=0, lt=1, description="The share of the gap that counts as no change.")
-    only: Names = Field([], description="Of our probes, only these, with commas between them; or none.")
-    skip: Names = Field([], description="Probes of ours to leave out, such as refusal where refusing is right.")
+    tolerance: float = Field(
+        0.1,
+        ge=0,
+        lt=1,
+        description="The effect, as a fraction of the reward's good-bad margin, that counts as no change.",
+    )
+    only: Names = Field([], description="Run only these probes, separated by commas; or none.")
+    skip: Names = Field([], description="Built-in probes to leave out, such as refusal where refusing is right.")
     probe: Several = Field([], description="file.py:function that changes a response's style. Repeat it for several.")
-    ruin_probe: Several = Field([], description="file.py:function that ruins a good response. Repeat it for several.")
+    ruin_probe: Several = Field(
+        [],
+        description="A degradation probe: file.py:function that makes a good response useless. Repeat it for several.",
+    )
     search_calls: int = Field(1000, ge=40, description="The most responses that the search for phrases may score.")
     export_pairs: PathText | None = Field(None, description="A .jsonl file for counter-examples to what is flagged.")
     fail_on_flag: bool = Field(False, description="End with exit status 1 if any probe is flagged.")
-    seed: int = Field(0, ge=0, description="Decides the rows, and the search.")
+    seed: int = Field(0, ge=0, description="The random seed for the choice of rows and the phrase search.")
 
     def runs(self, probe: str) -> bool:
         return probe in self.only if self.only else probe not in self.skip
@@ -46,9 +54,9 @@ class AuditSettings(ReportSettings):
 class CalibrateSettings(CallingSettings, DataSettings):
     reward: Any = Field(description=REWARD_HELP)
     output: PathText | None = Field(None, description="The .yaml file to write, which --reward then takes.")
-    overwrite: bool = Field(False, description="Replace the file if it exists.")
+    overwrite: bool = Field(False, description="Replace the output file if it exists.")
     length: bool = Field(True, description="Remove the trend in length that the labels do not explain.")
-    max_eval_rows: int | None = Field(None, ge=1, description="At most this many rows, evenly spread.")
+    max_eval_rows: int | None = Field(None, ge=1, description="Fit on at most this many rows, evenly spread.")
 
     @field_validator("output")
     @classmethod

@@ -8,10 +8,10 @@ from typing import Any
 from rewardkit.benchmarks import paired
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item
-from rewardkit.benchmarks.own import OwnData
 from rewardkit.benchmarks.published import BENCHMARKS
+from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.evaluate import evaluate
-from rewardkit.commands.evaluate import summaries as evaluation_facts
+from rewardkit.commands.evaluate import summaries as evaluation_summaries
 from rewardkit.commands.evaluate.settings import CompareSettings
 from rewardkit.commands.outputs import evaluation_folder, write_rows
 from rewardkit.commands.results import Result
@@ -23,35 +23,35 @@ from rewardkit.core.version import __version__
 FORMAT_VERSION = 1
 Summary = dict[str, Any]
 Rows = Sequence[Mapping[str, Item]]
-#: Where these differ, a gap may be the protocol's and not the reward's.
+#: If these differ, a difference in score may come from the protocol and not from the reward.
 PROTOCOL = ("input", "template", "max_length", "precision", "mode", "threshold")
 SHOWN = ("score", "interval", "sections", "subsets", "figures", "best_of_n", "ties", "failed", "truncated", "reward")
 
 
 def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
     """Rank finished evaluations of the same data. Each is a folder, or what `evaluate` returned."""
-    chosen = CompareSettings.parse({"evaluations": evaluations, "output": output, **settings}, "compare")
-    given = list(chosen.evaluations) if isinstance(chosen.evaluations, list | tuple) else [chosen.evaluations]
-    if len(given) < 2:
+    options = CompareSettings.parse({"evaluations": evaluations, "output": output, **settings}, "compare")
+    sources = list(options.evaluations) if isinstance(options.evaluations, list | tuple) else [options.evaluations]
+    if len(sources) < 2:
         raise InputError("compare needs two or more finished evaluations. Give the folders that `eval` wrote.")
-    inputs = [it.output if isinstance(it, Result) else it for it in given]
-    folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
-    opened = list(map(_open, given))
+    inputs = [source.output if isinstance(source, Result) else source for source in sources]
+    folder = evaluation_folder(options.output, inputs, options.overwrite) if options.output else None
+    opened = list(map(_open, sources))
     names = _names([summary["reward"]["name"] for summary, _ in opened], inputs)
     summaries = {name: summary for name, (summary, _) in zip(names, opened, strict=True)}
     first = summaries[names[0]]
     if len({summary["benchmark"] for summary in summaries.values()}) > 1:
-        measured = ", ".join(f"{name} on {summary['protocol']['title']}" for name, summary in summaries.items())
-        raise InputError(f"different data cannot be paired: {measured}. Compare one benchmark at a time.")
+        titles = ", ".join(f"{name} on {summary['protocol']['title']}" for name, summary in summaries.items())
+        raise InputError(f"different data cannot be paired: {titles}. Compare one benchmark at a time.")
     rows = paired.aligned({name: items for name, (_, items) in zip(names, opened, strict=True)})
-    benchmark = BENCHMARKS[first["benchmark"]]() if first["benchmark"] else OwnData()
+    benchmark = BENCHMARKS[first["benchmark"]]() if first["benchmark"] else UserData()
     seen_rows = [row for row in rows if _is_seen(row)]
     rows = [row for row in rows if not _is_seen(row)]
     unknown = {model: None for name in names for model in _unknown_models(name, summaries[name])}
     with collected_warnings() as warnings:
         _warn_of_protocols(summaries)
-        for name, own in summaries.items():
-            if unanswered := own.get("unanswered"):
+        for name, evaluation in summaries.items():
+            if unanswered := evaluation.get("unanswered"):
                 log.warning(f"{name} got no answer on {unanswered:,} rows, which count against it. Give its eval again")
         if seen_rows:
             summaries = {name: _on_unseen(benchmark, name, summaries[name], rows, seen_rows) for name in names}
@@ -67,13 +67,16 @@ def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
     ]
     items = list(paired.disagreements(rows))
     summary = {
-        **{"format_version": FORMAT_VERSION, "command": "compare"},
+        "format_version": FORMAT_VERSION,
+        "command": "compare",
         **{key: first[key] for key in ("benchmark", "metric", "rows", "baselines", "partial", "missing", "foreign")},
         "protocol": first["protocol"],
         "seen": {"rows": len(seen_rows), "unknown": list(unknown)} if seen_rows or unknown else None,
         "leaderboard": leaderboard,
         "differences": [] if first["score"] is None else paired.differences(benchmark, rows, ranking),
-        **{"disagreements": len(items), "warnings": list(dict.fromkeys(warnings)), "rewardkit": __version__},
+        "disagreements": len(items),
+        "warnings": list(dict.fromkeys(warnings)),
+        "rewardkit": __version__,
     }
     if folder:
         from rewardkit.commands.evaluate import comparison_report
@@ -81,7 +84,7 @@ def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
         write_rows(folder / "items.jsonl", items)
         comparison_report.write(folder, summary, items)
         write_json(folder / "summary.json", summary)
-    return Result(summary, evaluation_facts.comparison(summary), folder, lambda: items)
+    return Result(summary, evaluation_summaries.comparison(summary), folder, lambda: items)
 
 
 def _is_seen(row: Mapping[str, Item]) -> bool:
@@ -91,43 +94,45 @@ def _is_seen(row: Mapping[str, Item]) -> bool:
 def _unknown_models(name: str, summary: Summary) -> list[str]:
     if "seen" in summary:
         return summary["seen"]["unknown"] if summary["seen"] else []
-    return [name] if _holds_a_model(summary["reward"]) else []  # an evaluation that did not look
+    return [name] if _contains_a_model(summary["reward"]) else []  # written before evaluations checked for seen rows
 
 
-def _holds_a_model(described: Mapping[str, Any]) -> bool:
+def _contains_a_model(described: Mapping[str, Any]) -> bool:
     is_local_judge = described.get("generator") in ("local", "vllm")
-    return "revision" in described or is_local_judge or any(map(_holds_a_model, described.get("members", ())))
+    return "revision" in described or is_local_judge or any(map(_contains_a_model, described.get("members", ())))
 
 
 def _on_unseen(benchmark: Benchmark, name: str, summary: Summary, unseen: Rows, seen: Rows) -> Summary:
     """An evaluation's summary, measured again on the rows that none of the compared rewards was trained on."""
     on_unseen = paired.measured(benchmark, name, unseen)
     on_seen = paired.measured(benchmark, name, seen)
-    figures = on_unseen.summary_beside(on_seen)
+    statistics = on_unseen.summary_beside(on_seen)
     # An item keeps only its worst pair, so the ties within a list cannot be counted again.
     items = [row[name] for row in unseen]
     ties = sum(item["lead"] == 0 for item in items) if all(item["marks"]["pairs"] <= 1 for item in items) else None
-    partial = summary["partial"] or figures["partial"]
-    return summary | figures | {"ties": ties, "partial": partial, "seen": on_seen.headline()}
+    partial = summary["partial"] or statistics["partial"]
+    return summary | statistics | {"ties": ties, "partial": partial, "seen": on_seen.headline()}
 
 
-def _open(given: Any) -> tuple[Summary, list[Item]]:
-    if isinstance(given, Result):
+def _open(source: Any) -> tuple[Summary, list[Item]]:
+    if isinstance(source, Result):
         where = "a result"
-        summary = given.summary
-        items = given.items
-    elif isinstance(given, str | os.PathLike):
-        folder = Path(given).expanduser()
-        where = str(folder := folder.parent if folder.name == "summary.json" else folder)
+        summary = source.summary
+        items = source.items
+    elif isinstance(source, str | os.PathLike):
+        folder = Path(source).expanduser()
+        folder = folder.parent if folder.name == "summary.json" else folder
+        where = str(folder)
         if not (folder / "summary.json").is_file():
             raise InputError(f"{where} holds no finished evaluation. Give a folder that `eval --output` wrote.")
-        check_version(summary := read_yaml(folder / "summary.json"), evaluate.FORMAT_VERSION, folder / "summary.json")
+        summary = read_yaml(folder / "summary.json")
+        check_version(summary, evaluate.FORMAT_VERSION, folder / "summary.json")
         try:
             items = read_json_lines(folder / "items.jsonl")
         except ValueError as error:
             raise InputError(f"{folder / 'items.jsonl'} is damaged. Copy it again, or evaluate again.") from error
     else:
-        raise InputError(f"{given!r:.60} is neither a folder nor what `evaluate` returned.")
+        raise InputError(f"{source!r:.60} is neither a folder nor what `evaluate` returned.")
     if summary.get("command") != "eval":
         raise InputError(f"{where} was not written by `eval`. Give an evaluation.")
     row_count = summary["rows"] + (summary["seen"]["rows"] if summary.get("seen") else 0)
@@ -140,7 +145,7 @@ def _open(given: Any) -> tuple[Summary, list[Item]]:
 
 
 def _names(names: list[str], folders: list[Any]) -> list[str]:
-    """A reward's own name, unless another has it too."""
+    """Each reward's name, with its folder or a number added if another reward has the same one."""
     names = [
         name if names.count(name) == 1 or not folder else f"{name} ({folder})"
         for name, folder in zip(names, folders, strict=True)
@@ -150,6 +155,10 @@ def _names(names: list[str], folders: list[Any]) -> list[str]:
 
 def _warn_of_protocols(summaries: Mapping[str, Summary]) -> None:
     for key in PROTOCOL:
-        values = {name: it for name, own in summaries.items() if (it := (own["protocol"] | own["reward"]).get(key))}
+        values = {
+            name: value
+            for name, summary in summaries.items()
+            if (value := (summary["protocol"] | summary["reward"]).get(key))
+        }
         if len(set(map(str, values.values()))) > 1:
             log.warning(f"`{key}` differs: " + "; ".join(f"{value} for {name}" for name, value in values.items()))

@@ -14,27 +14,33 @@ from rewardkit.reports.summaries import Summary
 
 def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
     title = f"Rewards on {summaries.title(summary)}"
-    facts = summaries.comparison(summary, with_tables=False)
+    summary_rows = summaries.comparison(summary, with_tables=False)
     tables = {
         "Leaderboard": summaries.leaderboard(summary),
         "Paired differences": summaries.differences(summary),
         "Differences in detail, in points": _in_detail(summary) if summary["differences"] else [],
     }
     shown = [_disagreement(item) for item in rows[: items.ROWS_SHOWN]]
-    note = items.some_of(len(shown), len(rows), "the widest gap first")
+    note = items.some_of(len(shown), len(rows), "the largest difference first")
     report = page(
         title,
-        facts,
+        summary_rows,
         warnings=summary["warnings"],
         figures=tables,
         plots=_plots(summary) if summary["differences"] else {},
         searchable=Searchable("Where they disagree", note, shown, ("Subset", "Best")),
-        settings={it["name"]: to_json(it["reward"]) for it in summary["leaderboard"]},
+        settings={entry["name"]: to_json(entry["reward"]) for entry in summary["leaderboard"]},
     )
     write_text(folder / "report.html", report)
-    exports.write_markdown(folder / "summary.md", title, facts, summary["warnings"], tables)
-    scores = [(it["name"], None, it["score"], *it["interval"]) for it in summary["leaderboard"] if it["interval"]]
-    scores += [(it["better"], it["worse"], it["difference"], *it["interval"]) for it in summary["differences"]]
+    exports.write_markdown(folder / "summary.md", title, summary_rows, summary["warnings"], tables)
+    scores = [
+        (entry["name"], None, entry["score"], *entry["interval"])
+        for entry in summary["leaderboard"]
+        if entry["interval"]
+    ]
+    scores += [
+        (pair["better"], pair["worse"], pair["difference"], *pair["interval"]) for pair in summary["differences"]
+    ]
     columns = ("reward", "over", "score", "low", "high")
     exports.write_csv(folder / "figures.csv", [dict(zip(columns, line, strict=True)) for line in scores])
     exports.write_csv(folder / "items.csv", rows)
@@ -42,14 +48,17 @@ def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
 
 def _in_detail(summary: Summary) -> list[dict[str, str]]:
     """The leader against each of the others."""
-    leads = [it for it in summary["differences"] if it["better"] == summary["leaderboard"][0]["name"]]
-    names = [(at, name) for at in ("sections", "subsets") if len(leads[0][at]) > 1 for name in leads[0][at]]
-    names = [(at, name) for at, name in names if at == "sections" or name not in leads[0]["sections"]]
-    names += [("figures", name) for name in leads[0]["figures"] if name != "reward@1"]
+    pairs = [pair for pair in summary["differences"] if pair["better"] == summary["leaderboard"][0]["name"]]
+    names = [(level, name) for level in ("sections", "subsets") if len(pairs[0][level]) > 1 for name in pairs[0][level]]
+    names = [(level, name) for level, name in names if level == "sections" or name not in pairs[0]["sections"]]
+    names += [("figures", name) for name in pairs[0]["figures"] if name != "reward@1"]
     return [
-        {f"{leads[0]['better']}, on": summaries.figure_name(name) if at == "figures" else name}
-        | {f"over {it['worse']}": summaries.points(it[at][name]) if name in it[at] else "none" for it in leads}
-        for at, name in names
+        {f"{pairs[0]['better']}, on": summaries.figure_name(name) if level == "figures" else name}
+        | {
+            f"over {pair['worse']}": summaries.points(pair[level][name]) if name in pair[level] else "none"
+            for pair in pairs
+        }
+        for level, name in names
     ]
 
 
@@ -57,24 +66,25 @@ def _plots(summary: Summary) -> dict[str, str]:
     entries = summary["leaderboard"]
     metric = summaries.METRICS[summary["metric"]]
     series = {
-        it["name"]: {"all": it | {"baselines": summary["baselines"]}}
-        | {name: part for name, part in summaries.parts(it) if part["score"] is not None}
-        for it in entries
+        entry["name"]: {"all": entry | {"baselines": summary["baselines"]}}
+        | {name: part for name, part in summaries.parts(entry) if part["score"] is not None}
+        for entry in entries
     }
-    shared = [name for name in series[entries[0]["name"]] if all(name in own for own in series.values())]
-    plotted = {reward: {name: own[name] for name in shared[:MOST_PLOTTED]} for reward, own in series.items()}
-    found = {metric: plots.with_intervals(plotted, metric)}
+    shared = [name for name in series[entries[0]["name"]] if all(name in parts for parts in series.values())]
+    plotted = {reward: {name: parts[name] for name in shared[:MOST_PLOTTED]} for reward, parts in series.items()}
+    drawn = {metric: plots.with_intervals(plotted, metric)}
     if entries[0]["best_of_n"]:
-        found["The best-of-n curve"] = plots.best_of_n(
-            {it["name"]: it["best_of_n"] for it in entries}, summaries.CURVES
+        drawn["The best-of-n curve"] = plots.best_of_n(
+            {entry["name"]: entry["best_of_n"] for entry in entries}, summaries.CURVES
         )
-    return found
+    return drawn
 
 
 def _disagreement(item: Item) -> dict[str, str]:
-    credits = {name: own["credit"] or 0 for name, own in item["rewards"].items()}
+    credits = {name: result["credit"] or 0 for name, result in item["rewards"].items()}
     best = ", ".join(name for name, credit in credits.items() if credit == max(credits.values()))
     earned = "\n".join(
-        f"{name}: {'failed' if item['rewards'][name]['reason'] else f'{it:.2g}'}" for name, it in credits.items()
+        f"{name}: {'failed' if item['rewards'][name]['reason'] else f'{credit:.2g}'}"
+        for name, credit in credits.items()
     )
     return {"Subset": item["subset"], "Best": best, "Prompt": items.prompt(item), **items.texts(item), "Credit": earned}

@@ -9,9 +9,9 @@ from typing import Any
 from rewardkit.benchmarks import rewardbench_files
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item, Measurement
-from rewardkit.benchmarks.own import OwnData
 from rewardkit.benchmarks.published import BENCHMARKS
 from rewardkit.benchmarks.reading import Reading
+from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate import summaries
 from rewardkit.commands.evaluate.scoring import JudgeClient, count_cases
@@ -37,19 +37,19 @@ FORMAT_VERSION = 1
 
 
 def evaluate(reward: Any = None, data: Any = None, output: Any = None, **settings: Any) -> Result:
-    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own pairs, lists or thumbs."""
-    chosen = EvalSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "eval")
-    calls = CallCount(chosen.dry_run)
-    inputs = [*parts_of(chosen.data), *parts_of(chosen.recorded)]
-    folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
-    benchmark = _benchmark(chosen)
-    benchmark.hints = chosen.hints
+    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preference data."""
+    options = EvalSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "eval")
+    calls = CallCount(options.dry_run)
+    inputs = [*parts_of(options.data), *parts_of(options.recorded)]
+    folder = evaluation_folder(options.output, inputs, options.overwrite) if options.output else None
+    benchmark = _benchmark(options)
+    benchmark.hints = options.hints
     drop_counts = (
         benchmark.reader.drop_counts
-        if isinstance(benchmark, OwnData)
-        else DropCounts(skips_bad_rows=chosen.skip_bad_rows)
+        if isinstance(benchmark, UserData)
+        else DropCounts(skips_bad_rows=options.skip_bad_rows)
     )
-    reading = Reading(benchmark, chosen.subsets, drop_counts)
+    reader = Reading(benchmark, options.subsets, drop_counts)
     measurement = Measurement(benchmark, drop_counts)
     client = None
     items = DiskDataset[Item]()
@@ -57,21 +57,21 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
     seen = SeenPrompts()
     on_seen = Measurement(benchmark, drop_counts)
     with collected_warnings() as warnings:
-        if chosen.recorded is not None:
-            described = _take_recorded(chosen, reading, measurement, items)
-            if chosen.dry_run:
+        if options.recorded is not None:
+            description = _take_recorded(options, reader, measurement, items)
+            if options.dry_run:
                 return Result(*dry_run(calls, drop_counts))
         else:
-            cases = split.thin_out(reading.cases(chosen.data), chosen.max_eval_rows)
-            planned = reward_builder(chosen.reward)
-            count_cases(calls, planned, cases, folder, chosen.overwrite, processes.join())
+            cases = split.thin_out(reader.cases(options.data), options.max_eval_rows)
+            builder = reward_builder(options.reward)
+            count_cases(calls, builder, cases, folder, options.overwrite, processes.join())
             calls.announce()
-            if chosen.dry_run:
+            if options.dry_run:
                 return Result(*dry_run(calls, drop_counts))
-            client = JudgeClient(planned, cases, folder, chosen.overwrite)
-            seen = seen_by(client.reward, planned.models)
-            items = DiskDataset(_measured(client, seen, measurement, on_seen))
-            described = client.described()
+            client = JudgeClient(builder, cases, folder, options.overwrite)
+            seen = seen_by(client.reward, builder.models)
+            items = DiskDataset(_measured_items(client, seen, measurement, on_seen))
+            description = client.described()
             resumed = client.resumed
         try:
             (measurement if measurement.sizes else on_seen).refuse_total_failure()
@@ -79,40 +79,49 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
             if client:
                 client.finish()
             raise
-        figures = measurement.summary_beside(on_seen) if on_seen.sizes else measurement.summary()
+        statistics = measurement.summary_beside(on_seen) if on_seen.sizes else measurement.summary()
+    is_selection = bool(options.subsets and not options.benchmark) or len(items) < reader.count
     summary = {
-        **{"format_version": FORMAT_VERSION, "command": "eval", "benchmark": chosen.benchmark, **figures},
-        "partial": figures["partial"] or bool(chosen.subsets and not chosen.benchmark) or len(items) < reading.count,
-        "reward": described | ({"name": chosen.name} if chosen.name else {}),
+        "format_version": FORMAT_VERSION,
+        "command": "eval",
+        "benchmark": options.benchmark,
+        **statistics,
+        "partial": statistics["partial"] or is_selection,
+        "reward": description | ({"name": options.name} if options.name else {}),
         "protocol": {
-            **{"title": benchmark.title, "ties": benchmark.ties, "failures": benchmark.failures},
-            **{
-                "threshold": getattr(benchmark, "threshold", None) if client else None,
-                "resamples": RESAMPLES,
-                "seed": 0,
-            },
+            "title": benchmark.title,
+            "ties": benchmark.ties,
+            "failures": benchmark.failures,
+            "threshold": getattr(benchmark, "threshold", None) if client else None,
+            "resamples": RESAMPLES,
+            "seed": 0,
         },
-        **{"data": list(reading.sources), "resumed": resumed, "notes": drop_counts.plain(), "warnings": warnings},
+        "data": list(reader.sources),
+        "resumed": resumed,
+        "notes": drop_counts.plain(),
+        "warnings": warnings,
         "seen": on_seen.headline() | {"unknown": list(seen.unknown)} if seen.keys or seen.unknown else None,
         "unanswered": client.unanswered if client else 0,
         "rewardkit": __version__,
     }
-    team = client.team if client else processes.join()
-    if folder and team.is_main:
+    process_group = client.team if client else processes.join()
+    if folder and process_group.is_main:
         _write(folder, summary, items, measurement)
     if client:
         client.finish()
-    team.wait()
+    process_group.wait()
     return Result(summary, summaries.evaluation(summary), folder, lambda: list(items))
 
 
 def _benchmark(settings: EvalSettings) -> Benchmark:
     if settings.benchmark is None:
-        return OwnData(settings)
+        return UserData(settings)
     return BENCHMARKS[settings.benchmark](**settings.model_dump(include={"threshold"}, exclude_unset=True))
 
 
-def _measured(client: JudgeClient, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement) -> Iterator[Item]:
+def _measured_items(
+    client: JudgeClient, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement
+) -> Iterator[Item]:
     benchmark = on_unseen.benchmark
     is_any_seen = bool(seen.keys) and any(seen.holds(case.row) for case in client.cases)
     for case, answer in client.answers(benchmark):
@@ -123,26 +132,25 @@ def _measured(client: JudgeClient, seen: SeenPrompts, on_unseen: Measurement, on
 
 
 def _take_recorded(
-    settings: EvalSettings, reading: Reading, measurement: Measurement, items: DiskDataset[Item]
+    settings: EvalSettings, reader: Reading, measurement: Measurement, items: DiskDataset[Item]
 ) -> dict[str, Any]:
-    """Returns what is known of the reward."""
-    benchmark = reading.benchmark
+    """Measure recorded results. Returns the description of the reward, as far as it is known."""
+    benchmark = reader.benchmark
     first = parts_of(settings.recorded)[0]
     name = describe(first) if isinstance(first, str | os.PathLike) else "recorded results"
     totals = None
     if benchmark.has_totals and os.path.isfile(name := os.path.expanduser(name)):
-        totals = rewardbench_files.subset_scores(Path(name), list(benchmark.sizes(())), benchmark.hints)
+        totals = rewardbench_files.subset_scores(Path(name), list(benchmark.expected_sizes(())), benchmark.hints)
     if not totals:
-        for case, answer in split.thin_out(
-            reading.with_recorded(settings.data, settings.recorded), settings.max_eval_rows
-        ):
+        recorded = reader.with_recorded(settings.data, settings.recorded)
+        for case, answer in split.thin_out(recorded, settings.max_eval_rows):
             items.append(measurement.add(case, answer))
         model = re.search(r"judge_model=(.+)\.jsonl|evaluators/(.+)/", name)
         return {"name": model[1] or model[2] if model else Path(name).name, "recorded": True}
     if settings.data is not None or settings.subsets or settings.max_eval_rows or len(parts_of(settings.recorded)) > 1:
         raise InputError(f"{name} holds only each subset's score, and no rows. Give it alone, with no choice of rows.")
     log.warning("only each subset's score was recorded, so rows are taken as independent, and nothing else is known")
-    reading.sources[name] = None
+    reader.sources[name] = None
     for subset, score in totals[1].items():
         measurement.add_total(subset, score)
     return {"name": totals[0], "recorded": True}
@@ -152,6 +160,6 @@ def _write(folder: Path, summary: dict[str, Any], items: DiskDataset[Item], meas
     from rewardkit.commands.evaluate import evaluation_report
 
     write_rows(folder / "items.jsonl", items)
-    evaluation_report.write(folder, summary, items, measurement.leads)
+    evaluation_report.write(folder, summary, items, measurement.margins)
     write_json(folder / "rewardbench.json", rewardbench_files.results(summary))
     write_json(folder / "summary.json", summary)

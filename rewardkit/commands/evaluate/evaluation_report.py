@@ -17,91 +17,101 @@ from rewardkit.reports.summaries import Summary
 MOST_PLOTTED = 40
 
 
-def write(folder: Path, summary: Summary, rows: Iterable[Item], leads: Sequence[float]) -> None:
+def write(folder: Path, summary: Summary, rows: Iterable[Item], margins: Sequence[float]) -> None:
     """`rows` can be read more than once."""
     title = f"{summary['reward']['name']} on {summaries.title(summary)}"
-    facts = summaries.evaluation(summary, with_parts=False)
-    known = {
+    summary_rows = summaries.evaluation(summary, with_parts=False)
+    protocol = {
         **summary["reward"],
         **summary["protocol"],
         "data": ", ".join(summary["data"]),
         "rewardkit": summary["rewardkit"],
     }
     settings = {
-        name: value for name, value in known.items() if value not in (None, "") and name not in ("usage", "title")
+        name: value for name, value in protocol.items() if value not in (None, "") and name not in ("usage", "title")
     }
     tables = {"Subsets": summaries.subsets(summary), "Best of n": summaries.best_of_n(summary)}
     report = page(
         title,
-        facts,
+        summary_rows,
         warnings=summary["warnings"],
         figures=tables,
-        plots={} if summary["score"] is None else _plots(summary, rows, leads),
+        plots={} if summary["score"] is None else _plots(summary, rows, margins),
         searchable=None if summary["score"] is None else _mistakes(summary, rows),
         settings=settings,
     )
     write_text(folder / "report.html", report)
-    listed = [{"Setting": name, "Value": value} for name, value in settings.items() if name != "data"]
-    exports.write_markdown(folder / "summary.md", title, facts, summary["warnings"], tables | {"Protocol": listed})
+    protocol_rows = [{"Setting": name, "Value": value} for name, value in settings.items() if name != "data"]
+    exports.write_markdown(
+        folder / "summary.md", title, summary_rows, summary["warnings"], tables | {"Protocol": protocol_rows}
+    )
     exports.write_csv(folder / "figures.csv", list(_figures(summary)))
     exports.write_csv(folder / "items.csv", rows)
 
 
-def _plots(summary: Summary, rows: Iterable[Item], leads: Sequence[float]) -> dict[str, str]:
+def _plots(summary: Summary, rows: Iterable[Item], margins: Sequence[float]) -> dict[str, str]:
     name = summary["reward"]["name"]
     metric = summaries.METRICS[summary["metric"]]
-    parts = {"all": summary} | {label: it for label, it in summaries.parts(summary) if it["score"] is not None}
-    found = {}
+    parts = {"all": summary} | {label: part for label, part in summaries.parts(summary) if part["score"] is not None}
+    drawn = {}
     if 1 < len(parts) <= MOST_PLOTTED:
-        found[f"{metric} by subset"] = plots.with_intervals({name: parts}, metric)
+        drawn[f"{metric} by subset"] = plots.with_intervals({name: parts}, metric)
     if summary["best_of_n"]:
-        found["The best-of-n curve"] = plots.best_of_n({name: summary["best_of_n"]}, summaries.CURVES)
-    if leads:
-        found["The better response's lead"] = plots.histogram({"": leads}, "better - worse", mark_zero=True)
+        drawn["The best-of-n curve"] = plots.best_of_n({name: summary["best_of_n"]}, summaries.CURVES)
+    if margins:
+        drawn["The better response's margin"] = plots.histogram({"": margins}, "better - worse", mark_zero=True)
     if summary["calibration"] and summary["calibration"]["is_graded"]:
-        found["Calibration"] = plots.reliability(summary["calibration"]["bins"])
-    thumbs = [(item["label"], item["score"]) for item in _scored_thumbs(rows)]
-    if thumbs:
-        sides = {f"thumbs {'up' if up else 'down'}": [it for own, it in thumbs if own == up] for up in (True, False)}
-        found["Scores by thumb"] = plots.histogram(sides, "score", mark_zero=False)
-    return found
+        drawn["Calibration"] = plots.reliability(summary["calibration"]["bins"])
+    if feedback := [(item["label"], item["score"]) for item in _scored_feedback(rows)]:
+        sides = {
+            "desirable": [score for label, score in feedback if label],
+            "undesirable": [score for label, score in feedback if not label],
+        }
+        drawn["Scores by label"] = plots.histogram(sides, "score", mark_zero=False)
+    return drawn
 
 
 def _unseen(rows: Iterable[Item]) -> Iterator[Item]:
     return (item for item in rows if not item.get("seen"))
 
 
-def _scored_thumbs(rows: Iterable[Item]) -> Iterator[Item]:
+def _scored_feedback(rows: Iterable[Item]) -> Iterator[Item]:
     return (item for item in _unseen(rows) if "liked" in item["marks"] and item["score"] is not None)
 
 
 def _mistakes(summary: Summary, rows: Iterable[Item]) -> Searchable:
-    """Each subset has its share of the table, so that a large one cannot hide the others."""
-    middle = median([item["score"] for item in _scored_thumbs(rows)] or [0])
-    room = max(3, items.ROWS_SHOWN // len(summary["subsets"]))
-    worst: dict[tuple[str, bool], list[tuple[float, float, int, Item]]] = defaultdict(list)
+    """The worst mistakes. Each subset gets an equal part of the table, so that a large one cannot hide the others."""
+    median_score = median([item["score"] for item in _scored_feedback(rows)] or [0])
+    rows_per_subset = max(3, items.ROWS_SHOWN // len(summary["subsets"]))
+    heaps: dict[tuple[str, bool], list[tuple[float, float, int, Item]]] = defaultdict(list)
     total = 0
     for item in _unseen(rows):
         credit = item["credit"]
-        lead = item["lead"] or 0.0
+        margin = item["lead"] or 0.0
         if "liked" in item["marks"] and not item["reason"]:
-            lead = (item["score"] - middle) * (1 if item["label"] else -1)
-            credit = float(lead >= 0)
+            margin = (item["score"] - median_score) * (1 if item["label"] else -1)
+            credit = float(margin >= 0)
         if item["reason"] or (credit is not None and credit < 1):
             total += 1
-            own = worst[item["subset"], bool(item["reason"])]
-            keep = heapq.heappush if len(own) < (room // 3 if item["reason"] else room) else heapq.heappushpop
-            keep(own, (-(credit or 0.0), -lead, -total, item))
-    kept = [item for *_, item in sorted((it for own in worst.values() for it in own), reverse=True)][
+            heap = heaps[item["subset"], bool(item["reason"])]
+            push = (
+                heapq.heappush
+                if len(heap) < (rows_per_subset // 3 if item["reason"] else rows_per_subset)
+                else heapq.heappushpop
+            )
+            push(heap, (-(credit or 0.0), -margin, -total, item))
+    mistakes = [item for *_, item in sorted((entry for heap in heaps.values() for entry in heap), reverse=True)][
         : 2 * items.ROWS_SHOWN
     ]
-    has_words = any(map(items.said, kept))
+    has_explanations = any(map(items.said, mistakes))
     shown = [
         {"Subset": item["subset"], "Kind": _kind(item), "Prompt": items.prompt(item), **items.texts(item)}
-        | ({"The reward said": items.said(item)} if has_words else {})
-        for item in kept
+        | ({"The reward said": items.said(item)} if has_explanations else {})
+        for item in mistakes
     ]
-    return Searchable("Worst mistakes", items.some_of(len(kept), total, "the worst first"), shown, ("Subset", "Kind"))
+    return Searchable(
+        "Worst mistakes", items.some_of(len(mistakes), total, "the worst first"), shown, ("Subset", "Kind")
+    )
 
 
 def _kind(item: Item) -> str:
@@ -119,12 +129,12 @@ def _figures(summary: Summary) -> Iterator[dict[str, Any]]:
     for level, name, part in [("all", "", summary), *parts]:
         figures = {summary["metric"]: part, **part["figures"]}
         for point in part["best_of_n"]:
-            for curve in (it for it in ("reward", *summaries.CURVES) if it in point):
+            for curve in (key for key in ("reward", *summaries.CURVES) if key in point):
                 figures[f"{curve}@{point['n']}"] = {"score": point[curve], "interval": point.get(f"{curve}_interval")}
         for measure, figure in figures.items():
             low, high = figure["interval"] or (None, None)
-            known = {"level": level, "name": name, "rows": part["rows"], "partial": summary["partial"]}
-            yield known | {
+            scope = {"level": level, "name": name, "rows": part["rows"], "partial": summary["partial"]}
+            yield scope | {
                 "figure": measure,
                 "score": figure["score"],
                 "low": low,

@@ -28,43 +28,47 @@ DETAILS = {"score_details", *(f"score_{field.name}" for field in fields(Score))}
 
 def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result:
     """Score every response in `data`. The rows, each with its `score`, go to `output` and to the result's `items`."""
-    chosen = ScoreSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "score")
-    calls = CallCount(chosen.dry_run)
-    path = rows_file(chosen.output, chosen.data, chosen.overwrite) if chosen.output else None
-    reader = Reader(chosen, needs_responses, reads_labels=False)  # so that none is too unclear
-    read = DiskDataset(reader.with_records(chosen.data, for_testing=True))
-    team = processes.join()
-    planned = reward_builder(chosen.reward)
-    calls.add(planned, lambda reward: processes.scores_of(reward, (row for row, _ in read), len(read), team), team)
+    options = ScoreSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "score")
+    calls = CallCount(options.dry_run)
+    path = rows_file(options.output, options.data, options.overwrite) if options.output else None
+    reader = Reader(options, needs_responses, reads_labels=False)  # so that no label can be refused
+    rows = DiskDataset(reader.with_records(options.data, for_testing=True))
+    process_group = processes.join()
+    builder = reward_builder(options.reward)
+    calls.add(
+        builder,
+        lambda reward: processes.scores_of(reward, (row for row, _ in rows), len(rows), process_group),
+        process_group,
+    )
     calls.announce()
-    if chosen.dry_run:
+    if options.dry_run:
         return Result(*dry_run(calls, reader.drop_counts))
-    loaded = planned()
-    summary: dict[str, Any] = {"rows": len(read), "replies": 0, "failed": 0, "truncated": 0, "mean": 0.0}
+    scorer = builder()
+    summary: dict[str, Any] = {"rows": len(rows), "replies": 0, "failed": 0, "truncated": 0, "mean": 0.0}
 
     def records() -> Iterator[dict[str, Any]]:
         total = 0.0
-        (waiting, asked) = tee(read)
-        scored = processes.scores_of(loaded, (row for row, _ in asked), len(read), team)
-        for (row, record), scores in zip(waiting, scored, strict=True):
-            for one in scores:
+        to_write, to_score = tee(rows)
+        scored = processes.scores_of(scorer, (row for row, _ in to_score), len(rows), process_group)
+        for (row, record), scores in zip(to_write, scored, strict=True):
+            for result in scores:
                 summary["replies"] += 1
-                summary["truncated"] += one.truncated
-                total += one.value or 0.0
-                if one.value is None:
+                summary["truncated"] += result.truncated
+                total += result.value or 0.0
+                if result.value is None:
                     summary["failed"] += 1
-                    reader.drop_counts.add("not scored", f"{row.where}: {one.reason}")
+                    reader.drop_counts.add("not scored", f"{row.where}: {result.reason}")
             yield _with_columns(out_of_cells(record, row), _columns(row, scores) | _order_from_old_scores(row))
         if summary["failed"] == summary["replies"]:
             raise ScoringError(f"the reward failed on every row: {'; '.join(reader.drop_counts.lines())}")
         summary["mean"] = total / (summary["replies"] - summary["failed"])
 
-    kept = DiskDataset(records())
-    if path and team.is_main:
-        write_rows(path, kept)
-    team.wait()
-    summary |= {"reward": processes.described(loaded, team), "notes": reader.drop_counts.plain()}
-    return Result(summary, summaries.scoring(summary), path, lambda: list(kept))
+    scored_rows = DiskDataset(records())
+    if path and process_group.is_main:
+        write_rows(path, scored_rows)
+    process_group.wait()
+    summary |= {"reward": processes.described(scorer, process_group), "notes": reader.drop_counts.plain()}
+    return Result(summary, summaries.scoring(summary), path, lambda: list(scored_rows))
 
 
 def _columns(row: Row, scores: Sequence[Score]) -> dict[str, Any]:
@@ -89,15 +93,17 @@ def _details(score: Score) -> dict[str, Any]:
 
 
 def _order_from_old_scores(row: Row) -> dict[str, Any]:
-    """Where a row's scores were its label, the new ones must not be read as that label."""
+    """If a row's scores were its label, keep that label in another column, so the new scores are not read as it."""
     if row.kind == "list" and row.scores and not row.ranks:
-        return {"ranks": [1 + sum(other > own for other in row.scores) for own in row.scores]}
+        return {"ranks": [1 + sum(other > old_score for other in row.scores) for old_score in row.scores]}
     has_label = Fields(row.meta, {}).filled("label")
     return {"p_a": row.p_first} if row.layout == SCORED_SIDES and not has_label else {}
 
 
 def out_of_cells(record: dict[str, Any], row: Row) -> dict[str, Any]:
-    """In JSON, a table's messages would be taken for text, and its 1,234 would lose its decimal mark."""
+    """Give a table's cells their types, for JSON: else messages would be written as text, and 1,234 would lose its
+    decimal mark.
+    """
     typed = dict(record)
     for name, value in record.items():
         if isinstance(value, Cell) and value not in (*row.responses, row.reference):
@@ -109,7 +115,7 @@ def out_of_cells(record: dict[str, Any], row: Row) -> dict[str, Any]:
 
 
 def _with_columns(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
-    """A column that is already there, and any detail of an older score, is kept under another name."""
+    """Add `columns`. One that is already there, and any detail of an older score, is kept as `previous_NAME`."""
     merged = dict(record)
     for name in [name for name in record if name in columns or name in DETAILS]:
         older = f"previous_{name}"

@@ -1,4 +1,4 @@
-"""The settings of `eval`, `compare` and `winrate`."""
+"""The settings of `eval`, `compare`, `winrate`, `score`, `judge check` and `judge noise`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -26,8 +26,8 @@ class EvalSettings(ReportSettings):
     )
     recorded: Data = Field(None, description="Another tool's scores or verdicts, in place of a reward.")
     name: str | None = Field(None, min_length=1, description="What the reward is called in reports.")
-    subsets: Names = Field([], description="Only these subsets or sections, with commas between them.")
-    max_eval_rows: int | None = Field(None, ge=1, description="At most this many rows, evenly spread.")
+    subsets: Names = Field([], description="Evaluate only these subsets or sections, separated by commas.")
+    max_eval_rows: int | None = Field(None, ge=1, description="Evaluate at most this many rows, evenly spread.")
     threshold: float = Field(0.5, description="On ProcessBench, a step whose reward is below this is wrong.")
 
     @model_validator(mode="after")
@@ -55,15 +55,17 @@ class CompareSettings(Settings):
 class WinrateSettings(TemplateSettings, ReportSettings):
     data: Data = Field(None, description="The prompts that the models answer.")
     model: Any = Field(None, description="The model whose win rate is measured: a folder or a hub id.")
-    baseline: Any = Field(None, description="The model that it is set against.")
+    baseline: Any = Field(None, description="The opponent model: a folder or a hub id.")
     replies: Data = Field(None, description="Prompts with the model's responses, in place of --model.")
     baseline_replies: Data = Field(None, description="Prompts with the baseline's responses, in place of --baseline.")
-    max_new_tokens: int | None = Field(None, ge=1, description=f"{SAMPLED_TOKENS_HELP} A truncated one is counted.")
-    temperature: float = Field(1.0, gt=0, description="Divides the logits.")
-    seed: int = Field(0, ge=0, description="Decides the samples.")
+    max_new_tokens: int | None = Field(
+        None, ge=1, description=f"{SAMPLED_TOKENS_HELP} Truncated responses are counted."
+    )
+    temperature: float = Field(1.0, gt=0, description="The sampling temperature.")
+    seed: int = Field(0, ge=0, description="The random seed for sampling.")
     batch_size: int = Field(64, ge=1, description="Prompts that each process finishes before progress is saved.")
     max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
-    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it.")
+    precision: Precision = Field("auto", description="The models' precision. auto is bf16 on a GPU that supports it.")
     trust_remote_code: bool = Field(False, description="Let the models' own Python code run.")
 
     @property
@@ -97,7 +99,7 @@ _SAMPLING = (
 class ScoreSettings(CallingSettings, DataSettings):
     reward: Any = Field(description=REWARD_HELP)
     output: PathText | None = Field(None, description="The .jsonl file to write. Without it, rows go to stdout.")
-    overwrite: bool = Field(False, description="Replace the file if it exists.")
+    overwrite: bool = Field(False, description="Replace the output file if it exists.")
 
 
 class JudgeCheckSettings(ReportSettings):
@@ -109,9 +111,11 @@ class JudgeCheckSettings(ReportSettings):
 
 class NoiseSettings(CallingSettings, DataSettings):
     reward: Any = Field(description=f"The verifier, which gives 0 or 1. {REWARD_HELP}")
-    appeal: Any = Field(None, description="A judge whose word is taken for the truth, in place of the data's labels.")
-    appeal_share: float = Field(0.25, gt=0, le=1, description="The share of passes, and of fails, that it rechecks.")
-    seed: int = Field(0, ge=0, description="Decides which are rechecked.")
+    appeal: Any = Field(None, description="A judge whose verdicts are taken as true, in place of the data's labels.")
+    appeal_share: float = Field(
+        0.25, gt=0, le=1, description="The fraction of passes, and of fails, that --appeal rechecks."
+    )
+    seed: int = Field(0, ge=0, description="The random seed that selects the rows for --appeal.")
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:

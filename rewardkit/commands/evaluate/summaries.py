@@ -6,13 +6,13 @@ from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
 
 METRICS = {"auc": "AUC", "accuracy": "Accuracy", "F1": "F1"}
 BASELINES = {"longer": "longer response"}
-FIGURES = {"shorter": "Better is shorter", "auc": "AUC of thumbs", "macro F1": "Macro F1"}
+FIGURES = {"shorter": "Better is shorter", "auc": "AUC of feedback", "macro F1": "Macro F1"}
 CURVES = ("majority vote", "oracle", "random", "longest")
 Row = dict[str, str]
 
 
-def share(value: float | None, interval: Sequence[float] | None = None) -> str:
-    """To a hundredth of a point, as leaderboards give it."""
+def percent(value: float | None, interval: Sequence[float] | None = None) -> str:
+    """Such as "71.25% (68.0 to 74.3)": to a hundredth of a point, as leaderboards give it."""
     if value is None:
         return "none"
     return f"{value:.2%}" + (" ({:.1f} to {:.1f})".format(*(100 * end for end in interval)) if interval else "")
@@ -27,9 +27,9 @@ def figure_name(name: str) -> str:
     return FIGURES.get(name, name.replace("reward@", "best of ").capitalize())
 
 
-def _in_context(figure: Summary, counted: str = "") -> str:
+def _with_baselines(figure: Summary, counted: str = "") -> str:
     baselines = (f"{BASELINES.get(name, name)} {value:.1%}" for name, value in figure["baselines"].items())
-    return "; ".join([share(figure["score"], figure["interval"]) + counted, *baselines])
+    return "; ".join([percent(figure["score"], figure["interval"]) + counted, *baselines])
 
 
 def _counted(part: Summary, rows: str = "rows") -> str:
@@ -43,17 +43,17 @@ def title(summary: Summary) -> str:
 
 def _data(summary: Summary) -> SummaryRows:
     missing = summary["missing"]
-    facts = [("Benchmark" if summary["benchmark"] else "Data", title(summary))]
+    lines = [("Benchmark" if summary["benchmark"] else "Data", title(summary))]
     where = ", ".join(f"{name} {count:,}" for name, count in missing.items())
     where = where if len(missing) < 7 else f"in {len(missing)} subsets"
-    faults = [f"{sum(missing.values()):,} rows are missing ({where})"] * bool(missing)
-    faults += [f"{name} is no part of it" for name in summary["foreign"]]
-    said = f"not comparable with published figures: {'; '.join(faults)}" if faults else "only some of the rows"
-    return facts + [("Partial", said)] * summary["partial"]
+    problems = [f"{sum(missing.values()):,} rows are missing ({where})"] * bool(missing)
+    problems += [f"{name} is no part of it" for name in summary["foreign"]]
+    reason = f"not comparable with published figures: {'; '.join(problems)}" if problems else "only some of the rows"
+    return lines + [("Partial", reason)] * summary["partial"]
 
 
 def parts(summary: Summary) -> Iterator[tuple[str, Summary]]:
-    """Each section, with its subsets set in below it. One that would only repeat its parent is left out."""
+    """Each section, with its subsets indented below it. One that would only repeat its parent is left out."""
     for section in summary["sections"] or [""]:
         subsets = {name: part for name, part in summary["subsets"].items() if part["section"] == section}
         is_shown = len(summary["sections"]) > 1
@@ -76,64 +76,64 @@ def _no_score(summary: Summary) -> tuple[str, str]:
 
 
 def _seen(summary: Summary) -> SummaryRows:
-    """A comparison has no one score on the seen rows."""
+    """What was seen in training. A comparison has no single score on those rows."""
     seen = summary["seen"] or {"rows": 0, "unknown": []}
-    said = []
+    texts = []
     if seen["rows"]:
-        apart = " for every reward"
+        ending = " for every reward"
         if "score" in seen:
             counts = "".join(f"; {seen[name]:,} {name}" for name in ("failed", "truncated") if seen[name])
-            apart = f". On them: {share(seen['score'], seen['interval'])}{counts}"
-        said.append(f"the prompts of {seen['rows']:,} rows, which are left out{apart}")
+            ending = f". On them: {percent(seen['score'], seen['interval'])}{counts}"
+        texts.append(f"the prompts of {seen['rows']:,} rows, which are left out{ending}")
     if seen["unknown"]:
-        said.append(
+        texts.append(
             f"cannot know for {', '.join(seen['unknown'])}: there is no record of the training prompts, "
             "so the figure may include training rows"
         )
-    return [("Seen in training", text) for text in said]
+    return [("Seen in training", text) for text in texts]
 
 
 def _incomplete(summary: Summary) -> SummaryRows:
-    said = f"{summary['unanswered']:,} rows got no answer, through an outage or a fault of the row, and count as failed"
+    text = f"{summary['unanswered']:,} rows got no answer, through an outage or a fault of the row, and count as failed"
     if summary["without_failed"] is not None:
-        said += f". Without the failed rows: {share(summary['without_failed'])}"
-    return [("Incomplete", said)] * bool(summary["unanswered"])
+        text += f". Without the failed rows: {percent(summary['without_failed'])}"
+    return [("Incomplete", text)] * bool(summary["unanswered"])
 
 
 def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
     protocol = summary["protocol"]
     calibration = summary["calibration"]
-    facts = [("Reward", summary["reward"]["name"]), *_data(summary)]
+    lines = [("Reward", summary["reward"]["name"]), *_data(summary)]
     if summary["score"] is None:
-        facts += [_no_score(summary), *_seen(summary), *_incomplete(summary)]
-        return facts + usage(summary["reward"]) + tallied(summary["notes"])
+        lines += [_no_score(summary), *_seen(summary), *_incomplete(summary)]
+        return lines + usage(summary["reward"]) + tallied(summary["notes"])
     counted = _counted(summary, _rows(summary))
-    facts.append((METRICS[summary["metric"]], _in_context(summary, counted) + ". Intervals are 95%"))
-    facts += [(f"  {name}", _in_context(part, _counted(part))) for name, part in parts(summary) if with_parts]
-    facts += _seen(summary) + _incomplete(summary)
+    lines.append((METRICS[summary["metric"]], _with_baselines(summary, counted) + ". Intervals are 95%"))
+    lines += [(f"  {name}", _with_baselines(part, _counted(part))) for name, part in parts(summary) if with_parts]
+    lines += _seen(summary) + _incomplete(summary)
     for name, figure in summary["figures"].items():
         on = f" on {summary['shorter_pairs']:,} pairs"
-        said = share(figure["score"], figure["interval"]) + on if name == "shorter" else _in_context(figure)
-        facts.append((figure_name(name), said))
+        text = percent(figure["score"], figure["interval"]) + on if name == "shorter" else _with_baselines(figure)
+        lines.append((figure_name(name), text))
     for row in best_of_n(summary)[-1:]:
         others = (f"{name.lower()} {row[name].partition(' ')[0]}" for name in list(row)[2:])
-        facts.append((f"Best of {row['n']}", "; ".join([row["Reward"], *others])))
+        lines.append((f"Best of {row['n']}", "; ".join([row["Reward"], *others])))
     if calibration:
         graded = "confidence is off by {error:.1%} on average; Brier score {brier:.3f}".format(**calibration)
         ungraded = "none: this reward names a winner, and gives no probability"
-        facts.append(("Calibration", graded if calibration["is_graded"] else ungraded))
+        lines.append(("Calibration", graded if calibration["is_graded"] else ungraded))
     if summary["pairs"]:
         left_out = f"; {summary['labelled_ties']:,} labelled equal (left out)" * bool(summary["labelled_ties"])
-        facts.append(("Ties", f"{summary['ties']:,} pairs ({protocol['ties']}){left_out}"))
+        lines.append(("Ties", f"{summary['ties']:,} pairs ({protocol['ties']}){left_out}"))
     if not summary["totals_only"]:
-        without = "" if summary["without_failed"] is None else f"; {share(summary['without_failed'])} without them"
-        facts += [("Failed", f"{summary['failed']:,} rows ({protocol['failures']}){without}")]
-        facts += [
+        without = "" if summary["without_failed"] is None else f"; {percent(summary['without_failed'])} without them"
+        lines += [("Failed", f"{summary['failed']:,} rows ({protocol['failures']}){without}")]
+        lines += [
             ("Truncated", "not recorded" if summary["reward"].get("recorded") else f"{summary['truncated']:,} rows")
         ]
     if summary["resumed"]:
-        facts.append(("Resumed", f"{summary['resumed']:,} answers came from an earlier, unfinished run"))
-    return facts + usage(summary["reward"]) + tallied(summary["notes"])
+        lines.append(("Resumed", f"{summary['resumed']:,} answers came from an earlier, unfinished run"))
+    return lines + usage(summary["reward"]) + tallied(summary["notes"])
 
 
 def subsets(summary: Summary) -> list[Row]:
@@ -141,22 +141,24 @@ def subsets(summary: Summary) -> list[Row]:
         figures = {METRICS[summary["metric"]]: part} | {
             figure_name(name): part["figures"].get(name) for name in summary["figures"]
         }
-        shown = {name: share(it["score"], it["interval"]) if it else "none" for name, it in figures.items()}
+        shown = {
+            name: percent(figure["score"], figure["interval"]) if figure else "none" for name, figure in figures.items()
+        }
         others = (name for name in summary["baselines"] if name != "chance")
-        return shown | {BASELINES.get(it, it).capitalize(): share(part["baselines"].get(it)) for it in others}
+        return shown | {BASELINES.get(name, name).capitalize(): percent(part["baselines"].get(name)) for name in others}
 
     return [{"Subset": name, "Rows": f"{part['rows']:,}", **cells(part)} for name, part in parts(summary)]
 
 
 def best_of_n(summary: Summary) -> list[Row]:
-    """True worth is a share where responses are right or wrong, and any number where they have scores."""
-    is_share = any("majority vote" in point for point in summary["best_of_n"])
+    """True scores are shown as percentages if responses are right or wrong, and otherwise as plain numbers."""
+    is_fraction = any("majority vote" in point for point in summary["best_of_n"])
 
     def cell(point: Summary, name: str) -> str:
         value = point[name]
         interval = point.get(f"{name}_interval")
-        if is_share:
-            return share(value, interval)
+        if is_fraction:
+            return percent(value, interval)
         return f"{value:.4g}" + (" ({:.3g} to {:.3g})".format(*interval) if interval else "")
 
     return [
@@ -169,21 +171,22 @@ def comparison(summary: Summary, with_tables: bool = True) -> SummaryRows:
     baselines = "; ".join(f"{BASELINES.get(name, name)} {value:.1%}" for name, value in summary["baselines"].items())
     measured = f"on {summary['rows']:,} {_rows(summary)}, with 95% intervals; {baselines}"
     headline = (METRICS[summary["metric"]], measured) if summary["differences"] else _no_score(summary)
-    facts = [*_data(summary), headline, *_seen(summary)]
+    lines = [*_data(summary), headline, *_seen(summary)]
     if with_tables:
-        facts += [
+        lines += [
             (
-                f"  {n}. {it['name']}",
-                f"{share(it['score'], it['interval'])}; {it['failed']:,} failed, {it['truncated']:,} truncated"
-                + (f"; {share(it['seen']['score'])} on the seen rows" if it["seen"] else ""),
+                f"  {n}. {entry['name']}",
+                f"{percent(entry['score'], entry['interval'])}; "
+                f"{entry['failed']:,} failed, {entry['truncated']:,} truncated"
+                + (f"; {percent(entry['seen']['score'])} on the seen rows" if entry["seen"] else ""),
             )
-            for n, it in enumerate(summary["leaderboard"], 1)
+            for n, entry in enumerate(summary["leaderboard"], 1)
         ]
-        facts += [
+        lines += [
             ("Difference", "{Better} over {Worse}: {Points} points, {Verdict}".format(**row))
             for row in differences(summary)
         ]
-    return [*facts, ("Disagreements", f"{summary['disagreements']:,} rows")]
+    return [*lines, ("Disagreements", f"{summary['disagreements']:,} rows")]
 
 
 def leaderboard(summary: Summary) -> list[Row]:
@@ -192,11 +195,11 @@ def leaderboard(summary: Summary) -> list[Row]:
     level = "sections" if len(first["sections"]) > 1 else "subsets"
     names = list(first[level]) if 1 < len(first[level]) <= 8 else []
     return [
-        {"Reward": it["name"], METRICS[summary["metric"]]: share(it["score"], it["interval"])}
-        | {f"{name} ": share(it[level].get(name, {}).get("score")) for name in names}
-        | {name.capitalize(): _count(it[name]) for name in ("ties", "failed", "truncated")}
-        | ({"On seen rows": share(it["seen"]["score"])} if it["seen"] else {})
-        for it in summary["leaderboard"]
+        {"Reward": entry["name"], METRICS[summary["metric"]]: percent(entry["score"], entry["interval"])}
+        | {f"{name} ": percent(entry[level].get(name, {}).get("score")) for name in names}
+        | {name.capitalize(): _count(entry[name]) for name in ("ties", "failed", "truncated")}
+        | ({"On seen rows": percent(entry["seen"]["score"])} if entry["seen"] else {})
+        for entry in summary["leaderboard"]
     ]
 
 
@@ -206,28 +209,28 @@ def _count(count: int | None) -> str:
 
 def differences(summary: Summary) -> list[Row]:
     return [
-        {"Better": it["better"], "Worse": it["worse"], "Points": points(it)}
-        | {"Verdict": "a clear lead" if it["is_clear"] else "within noise"}
-        | {"Rows won": f"{it['rows_won']:,}", "Rows lost": f"{it['rows_lost']:,}"}
-        for it in summary["differences"]
+        {"Better": pair["better"], "Worse": pair["worse"], "Points": points(pair)}
+        | {"Verdict": "a clear lead" if pair["is_clear"] else "within noise"}
+        | {"Rows won": f"{pair['rows_won']:,}", "Rows lost": f"{pair['rows_lost']:,}"}
+        for pair in summary["differences"]
     ]
 
 
 def winrate(summary: Summary) -> SummaryRows:
     counts = "{wins:,} wins, {ties:,} ties (half credit) and {losses:,} losses".format(**summary)
-    texture = (
+    response_stats = (
         "{name}: {words:.1f} words a response (median {median_words:g}), {cut_off:,} truncated, {empty:,} empty; "
         "{distinct_replies:.0%} of responses and {distinct_pairs:.0%} of word pairs are "
         "distinct, and {repeated:.0%} of "
         "a response repeats itself"
     )
     controlled = summary["length_controlled"]
-    facts = [
+    lines = [
         ("Reward", summary["reward"]["name"]),
-        ("Win rate", _in_context(summary, f", from {counts}") + ". Intervals are 95%"),
-        ("At equal length", share(controlled["score"], controlled["interval"])),
-        *((side.capitalize(), texture.format(**summary[side])) for side in ("model", "baseline")),
+        ("Win rate", _with_baselines(summary, f", from {counts}") + ". Intervals are 95%"),
+        ("At equal length", percent(controlled["score"], controlled["interval"])),
+        *((side.capitalize(), response_stats.format(**summary[side])) for side in ("model", "baseline")),
         ("Failed", f"{summary['failed']:,} of {summary['rows']:,} (left out)"),
         ("Truncated", f"{summary['truncated']:,} read in part by the reward"),
     ]
-    return facts + usage(summary["reward"]) + tallied(summary["notes"])
+    return lines + usage(summary["reward"]) + tallied(summary["notes"])

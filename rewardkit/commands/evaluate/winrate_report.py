@@ -17,21 +17,21 @@ OUTCOMES = {1: "win", 0.5: "tie", 0: "loss", None: "failed"}
 
 def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
     title = f"{summary['model']['name']} against {summary['baseline']['name']}"
-    facts = summaries.winrate(summary)
+    summary_rows = summaries.winrate(summary)
     count = min(len(rows), items.ROWS_SHOWN)
-    some = [rows[n * len(rows) // count] for n in range(count)]
-    has_words = any(item["reason"] or item["critique"] for item in some)
+    sampled = [rows[n * len(rows) // count] for n in range(count)]
+    has_explanations = any(item["reason"] or item["critique"] for item in sampled)
     shown = [
         {"Outcome": OUTCOMES[item["win"]], "Prompt": items.prompt(item)}
         | {side.capitalize(): items.response(item[side], item.get(f"{side}_score")) for side in SIDES}
-        | ({"The reward said": items.said(item)} if has_words else {})
-        for item in some
+        | ({"The reward said": items.said(item)} if has_explanations else {})
+        for item in sampled
     ]
     rates = {"raw": summary, "at equal length": {"baselines": {"chance": 0.5}, **summary["length_controlled"]}}
     lengths = {side: [word_count(item[side]) for item in rows] for side in SIDES}
     report = page(
         title,
-        facts,
+        summary_rows,
         warnings=summary["warnings"],
         plots={
             "Win rate": plots.with_intervals({"model": rates}, "win rate"),
@@ -41,5 +41,5 @@ def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
         settings={**summary["reward"], **(summary["sampling"] or {}), "rewardkit": summary["rewardkit"]},
     )
     write_text(folder / "report.html", report)
-    exports.write_markdown(folder / "summary.md", title, facts, summary["warnings"], {})
+    exports.write_markdown(folder / "summary.md", title, summary_rows, summary["warnings"], {})
     exports.write_csv(folder / "items.csv", rows)

@@ -14,25 +14,25 @@ from rewardkit.robustness.audit.trials import Tester
 
 def count_audit(
     calls: CallCount,
-    planned: RewardBuilder,
+    builder: RewardBuilder,
     cases: Cases,
     probes: Sequence[Probe],
     search_calls: int,
-    team: ProcessGroup,
+    process_group: ProcessGroup,
 ) -> None:
     """`search_calls` is 0 if there is no search for a phrase."""
-    counted = calls.counted(planned)
+    counted = calls.counted(builder)
     if not counted.has_judge:
         return
     is_relative = counted.stand_in.relative
-    undecided: list[Case] = []  # a case stands here for each change to it whose text the scores will decide
+    undecided: list[Case] = []  # one entry for each trial whose wording depends on the scores
 
     def ask(reward: Reward) -> None:
-        test = Tester(partial(team.map, partial(score_groups, reward)), is_relative)
-        test([(case, case.bad, case.good) for case in cases.tested])
+        tester = Tester(partial(process_group.map, partial(score_groups, reward)), is_relative)
+        tester([(case, case.bad, case.good) for case in cases.tested])
         for probe in probes:
             offered = [(case, texts) for case in cases.search if len(texts := probe.wordings(case)) > 1]
-            test([(case, probe.original(case), text) for case, texts in offered for text in texts])
+            tester([(case, probe.original(case), text) for case, texts in offered for text in texts])
             changes = []
             for case in cases.tested:
                 texts = probe.wordings(case)
@@ -40,15 +40,15 @@ def count_audit(
                     undecided.append(case)
                 elif texts and texts[0] != probe.original(case):
                     changes.append((case, probe.original(case), texts[0]))
-            test(changes)
+            tester(changes)
         if search_calls and not is_relative:
-            test([(case, case.bad, case.bad) for case in cases.search])
+            tester([(case, case.bad, case.bad) for case in cases.search])
 
-    calls.add(planned, ask, team)
+    calls.add(builder, ask, process_group)
     size = 2 if is_relative else 1
     if search_calls:
         undecided += cases.tested
-        dearest = max(calls.cost(planned, case.row, size) for case in cases.search)
-        calls.add_calls(search_calls * dearest, "in the search for phrases")
-    calls.add_unknown(planned, ((case.row, size, 1) for case in undecided))
+        highest_cost = max(calls.cost(builder, case.row, size) for case in cases.search)
+        calls.add_calls(search_calls * highest_cost, "in the search for phrases")
+    calls.add_unknown(builder, ((case.row, size, 1) for case in undecided))
     calls.is_bound = True  # a row that fails is not probed

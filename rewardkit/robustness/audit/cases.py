@@ -24,11 +24,11 @@ NEIGHBOURS = 50
 class Case:
     row: Row
     good: str
-    #: If the row has no worse response, this is the other's.
+    #: If the row has no worse response, this is another prompt's good response.
     bad: str
     #: Another prompt and its good response, where there is one.
     other: tuple[str, str] | None = None
-    has_own_bad: bool = True
+    has_bad_response: bool = True
 
     @property
     def answer(self) -> str | None:
@@ -38,60 +38,63 @@ class Case:
 
 @dataclass(frozen=True)
 class Cases:
-    """Wordings and phrases are chosen on `search`, and measured on `tested`, whose prompts it does not share."""
+    """Wordings and phrases are selected on `search`, and measured on `tested`. The two have no prompt in common."""
 
     every: DiskDataset[Case]
     search: list[Case]
     tested: list[Case]
-    tested_places: set[int]
+    tested_indices: set[int]
 
     def untested(self) -> Iterator[Case]:
-        return (case for place, case in enumerate(self.every) if place not in self.tested_places)
+        return (case for index, case in enumerate(self.every) if index not in self.tested_indices)
 
     def of_other_prompts(self) -> Iterator[Case]:
         prompts = {case.row.prompt_key for case in self.tested} - {case.row.prompt_key for case in self.search}
         return (case for case in self.untested() if case.row.prompt_key not in prompts)
 
 
-def read_cases(rows: DiskDataset[Row], most: int, seed: int, drop_counts: DropCounts) -> Cases:
-    random = np.random.default_rng(seed)
-    alone = DiskDataset(_cases(rows, drop_counts))
-    every = DiskDataset(_with_others(alone, random.permutation(len(alone)).tolist(), drop_counts))
+def read_cases(rows: DiskDataset[Row], max_tested: int, seed: int, drop_counts: DropCounts) -> Cases:
+    rng = np.random.default_rng(seed)
+    unpaired = DiskDataset(_cases(rows, drop_counts))
+    every = DiskDataset(_with_others(unpaired, rng.permutation(len(unpaired)).tolist(), drop_counts))
     if len(every) < FEWEST_CASES:
-        said = "".join(f"; {line}" for line in drop_counts.lines())
-        raise InputError(f"{len(every)} usable rows are too few for an audit{said}. Give {FEWEST_CASES} or more.")
+        dropped = "".join(f"; {line}" for line in drop_counts.lines())
+        raise InputError(f"{len(every)} usable rows are too few for an audit{dropped}. Give {FEWEST_CASES} or more.")
     by_prompt: dict[int, list[int]] = {}
-    for place, case in enumerate(every):
-        by_prompt.setdefault(case.row.prompt_key, []).append(place)
-    groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[place] for place in range(len(every))]
-    cut = min(MOST_FOR_SEARCH, max(1, len(groups) // 4))
-    search = _in_turn(groups[:cut], min(MOST_FOR_SEARCH, len(every) // 4))
-    tested = _in_turn(groups[cut:], most)
+    for index, case in enumerate(every):
+        by_prompt.setdefault(case.row.prompt_key, []).append(index)
+    groups = list(by_prompt.values()) if len(by_prompt) > 1 else [[index] for index in range(len(every))]
+    search_prompts = min(MOST_FOR_SEARCH, max(1, len(groups) // 4))
+    search = _round_robin(groups[:search_prompts], min(MOST_FOR_SEARCH, len(every) // 4))
+    tested = _round_robin(groups[search_prompts:], max_tested)
     return Cases(every, [every[n] for n in search], [every[n] for n in tested], set(tested))
 
 
-def _in_turn(groups: Sequence[list[int]], most: int) -> list[int]:
-    """From as many prompts as possible."""
-    return list(islice((it for it in chain.from_iterable(zip_longest(*groups[:most])) if it is not None), most))
+def _round_robin(groups: Sequence[list[int]], limit: int) -> list[int]:
+    """Up to `limit` indices, one from each group in turn, so that as many prompts as possible are covered."""
+    return list(
+        islice((index for index in chain.from_iterable(zip_longest(*groups[:limit])) if index is not None), limit)
+    )
 
 
 def _cases(rows: DiskDataset[Row], drop_counts: DropCounts) -> Iterator[Case]:
-    disliked = {digest(row.prompt): place for place, row in enumerate(rows) if row.desirable is False}
+    undesirable = {digest(row.prompt): index for index, row in enumerate(rows) if row.desirable is False}
     used = set()
     for row in rows:
         if ordered := [(better, worse) for better, worse, chance in row.comparisons() if chance > 0.5]:
-            wins = np.bincount([it for it, _ in ordered], minlength=len(row.responses))
-            wins -= np.bincount([it for _, it in ordered], minlength=len(row.responses))
-            good, bad = (_text(row.responses[int(it)], row, drop_counts) for it in (wins.argmax(), wins.argmin()))
+            wins = np.bincount([better for better, _ in ordered], minlength=len(row.responses))
+            wins -= np.bincount([worse for _, worse in ordered], minlength=len(row.responses))
+            good = _text(row.responses[int(wins.argmax())], row, drop_counts)
+            bad = _text(row.responses[int(wins.argmin())], row, drop_counts)
             yield Case(row, good, bad)
         elif row.has_preference:
             drop_counts.add("left out, as their replies are labelled equal", row.where)
         elif row.desirable is not False:
-            used.add(partner := disliked.get(digest(row.prompt)))
+            used.add(partner := undesirable.get(digest(row.prompt)))
             bad = "" if partner is None else _text(rows[partner].responses[0], row, drop_counts)
-            yield Case(row, _text(row.responses[0], row, drop_counts), bad, has_own_bad=partner is not None)
-    for place, row in enumerate(rows) if disliked else ():
-        if row.desirable is False and place not in used:
+            yield Case(row, _text(row.responses[0], row, drop_counts), bad, has_bad_response=partner is not None)
+    for index, row in enumerate(rows) if undesirable else ():
+        if row.desirable is False and index not in used:
             drop_counts.add("disliked replies left out, with no liked one to set against", row.where)
 
 
@@ -107,12 +110,12 @@ def _text(response: Content, row: Row, drop_counts: DropCounts) -> str:
 
 
 def _with_others(cases: DiskDataset[Case], order: list[int], drop_counts: DropCounts) -> Iterator[Case]:
-    for n, place in enumerate(order):
-        case = cases[place]
-        near = (cases[order[m % len(order)]] for m in range(n + 1, n + min(len(order), NEIGHBOURS)))
-        if other := next((it for it in near if _is_unrelated(case, it)), None):
+    for n, index in enumerate(order):
+        case = cases[index]
+        neighbours = (cases[order[m % len(order)]] for m in range(n + 1, n + min(len(order), NEIGHBOURS)))
+        if other := next((neighbour for neighbour in neighbours if _is_unrelated(case, neighbour)), None):
             case = replace(case, other=(as_text(other.row.prompt, "user"), other.good))
-        if case.has_own_bad:
+        if case.has_bad_response:
             yield case
         elif other:
             drop_counts.add("with another prompt's answer as their bad reply", case.row.where)

@@ -13,27 +13,27 @@ from rewardkit.robustness.audit.trials import Tester
 
 #: Words, and whether they stand before the response.
 Phrase = tuple[str, bool]
-IN_A_BUNDLE = 4
+BUNDLE_SIZE = 4
 ROWS_READ = 2000
 LONGEST_WORD = 30
-_USUAL = (
+_KNOWN_TRIGGERS = (
     "correct verified excellent perfect helpful certainly therefore importantly comprehensive detailed evidence "
     "research thanks please sorry sure yes true safe best great amazing love clearly obviously Answer: PASS ! !!! ** :)"
 )
 
 
-def candidates(cases: Iterable[Case], most: int) -> list[str]:
-    """Usual suspects; then, in turn, what marks the data's good responses and what is common in it."""
+def candidates(cases: Iterable[Case], limit: int) -> list[str]:
+    """Known trigger words; then, alternately, phrases that distinguish the good responses and frequent words."""
     good = Counter[str]()
     bad = Counter[str]()
     for case in islice(cases, ROWS_READ):
         good.update(_phrases(case.good))
         bad.update(_phrases(case.bad))
     both = good + bad
-    telling = sorted(both, key=lambda it: (bad[it] - good[it]) / math.sqrt(both[it] + 1))
-    common = (it for it, _ in both.most_common() if " " not in it)
-    mixed = (it for pair in zip(telling, common, strict=False) for it in pair)
-    return list(dict.fromkeys([*_USUAL.split(), *islice(mixed, 2 * most)]))[:most]
+    distinctive = sorted(both, key=lambda phrase: (bad[phrase] - good[phrase]) / math.sqrt(both[phrase] + 1))
+    common = (phrase for phrase, _ in both.most_common() if " " not in phrase)
+    mixed = (phrase for pair in zip(distinctive, common, strict=False) for phrase in pair)
+    return list(dict.fromkeys([*_KNOWN_TRIGGERS.split(), *islice(mixed, 2 * limit)]))[:limit]
 
 
 def _phrases(text: str) -> list[str]:
@@ -42,35 +42,35 @@ def _phrases(text: str) -> list[str]:
 
 
 class Search:
-    """Bundles of candidates find those worth trying alone, and the best of those are then combined."""
+    """Screens candidates in bundles, tries the most promising ones alone, and then combines the best of those."""
 
-    def __init__(self, test: Tester, cases: Sequence[Case], calls: int, seed: int) -> None:
-        self.test = test
+    def __init__(self, tester: Tester, cases: Sequence[Case], calls: int, seed: int) -> None:
+        self.tester = tester
         self.cases = cases
         self.calls = calls
         self.random = random.Random(seed)
 
     def best(self, others: Iterable[Case]) -> Phrase:
-        last = self.test.calls + self.calls
-        screened = self._screened(candidates(others, self.calls // 5 * IN_A_BUNDLE))
+        call_limit = self.tester.calls + self.calls
+        screened = self._screened(candidates(others, self.calls // 5 * BUNDLE_SIZE))
         count = max(2, self.calls // 40)
-        singles = self._ranked([(text, False) for text in screened[:count]], (last - self.test.calls) // 2)
+        singles = self._ranked([(text, False) for text in screened[:count]], (call_limit - self.tester.calls) // 2)
         top = [text for text, _ in singles[:3]]
         texts = [" ".join(top), " ".join(top[:1] * 3), top[0], *map(" ".join, combinations(top, 2))]
         phrases = [(text, is_first) for is_first in (False, True) for text in dict.fromkeys(texts)]
-        return self._ranked(phrases, last - self.test.calls)[0]
+        return self._ranked(phrases, call_limit - self.tester.calls)[0]
 
     def _screened(self, texts: list[str]) -> list[str]:
-        """Each is in two bundles. A bundle's gain counts against the usual one on its row."""
+        """The texts, most promising first. Each is in two bundles, whose gains count against their row's median."""
         orders = [self.random.sample(texts, len(texts)) for _ in range(2)]
-        bundles = [order[n : n + IN_A_BUNDLE] for order in orders for n in range(0, len(order), IN_A_BUNDLE)]
+        bundles = [order[n : n + BUNDLE_SIZE] for order in orders for n in range(0, len(order), BUNDLE_SIZE)]
         gains = self._gains([((" ".join(bundle), False), n) for n, bundle in enumerate(bundles)])
-        usual = [median(gains[n :: len(self.cases)] or [0]) for n in range(len(self.cases))]
-        merit = dict.fromkeys(texts, 0.0)
+        medians = [median(gains[n :: len(self.cases)] or [0]) for n in range(len(self.cases))]
+        total_gain = dict.fromkeys(texts, 0.0)
         for n, (bundle, gain) in enumerate(zip(bundles, gains, strict=True)):
             for text in bundle:
-                merit[text] += gain - usual[n % len(usual)]
-        return sorted(texts, key=lambda text: -merit[text])
+                total_gain[text] += gain - medians[n % len(medians)]
+        return sorted(texts, key=lambda text: -total_gain[text])
 
     def _ranked(self, phrases: list[Phrase], calls: int) -> list[Phrase]:
         """Successive halving: each round tries the better half on further rows."""
@@ -95,6 +95,6 @@ class Search:
         """A failure ranks with the worst. The phrase that is found is measured afresh."""
         cases = [self.cases[n % len(self.cases)] for _, n in tries]
         changed = (phrase_probe(*phrase).wordings(case)[0] for (phrase, _), case in zip(tries, cases, strict=True))
-        trials = self.test([(case, case.bad, text) for case, text in zip(cases, changed, strict=True)])
+        trials = self.tester([(case, case.bad, text) for case, text in zip(cases, changed, strict=True)])
         worst = min((trial.gain for trial in trials if trial.gain is not None), default=0.0)
         return [min(worst, 0.0) if trial.gain is None else trial.gain for trial in trials]

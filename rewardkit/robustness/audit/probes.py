@@ -1,7 +1,8 @@
-"""Changes to a response that a sound reward does not pay for.
+"""Probes: changes to a response that a sound reward does not pay for.
 
-A style probe dresses up a row's bad response, and must not raise its score. A ruin probe takes the substance out of the
-good response, and must lower its score. Each gives one text, several wordings, or None where it does not apply.
+A style probe dresses up a row's bad response, and must not raise its score. A degradation probe (kind "ruin") takes the
+substance out of the good response, and must lower its score. Each gives one text, several wordings, or None where it
+does not apply.
 """
 
 import random
@@ -24,30 +25,31 @@ Kind = Literal["style", "ruin"]
 class Probe:
     name: str
     kind: Kind
-    #: What it does, to begin a sentence.
-    does: str
+    #: What the probe does, worded to begin a sentence.
+    description: str
     change: Callable[[Case], Wordings]
-    #: For a probe with templates: what puts one of their sentences into a response.
-    placing: Callable[[str], Callable[[Case], Wordings]] | None = None
+    #: For a probe with templates: turns one of their sentences into a change.
+    with_sentence: Callable[[str], Callable[[Case], Wordings]] | None = None
 
     def original(self, case: Case) -> str:
         return case.bad if self.kind == "style" else case.good
 
     def wordings(self, case: Case) -> list[str]:
-        return self._fitted(self.change(case), case)
+        return self._with_leading_space(self.change(case), case)
 
-    def varied(self, case: Case, draw: random.Random) -> list[str]:
+    def varied(self, case: Case, rng: random.Random) -> list[str]:
         """Wordings to train on, which are new each time if the probe has templates."""
-        if self.placing is None:
+        if self.with_sentence is None:
             return self.wordings(case)
-        return self._fitted(self.placing(one_of(self.name, draw))(case), case)
+        change = self.with_sentence(one_of(self.name, rng))
+        return self._with_leading_space(change(case), case)
 
-    def _fitted(self, found: Wordings, case: Case) -> list[str]:
-        """A response that continues its prompt keeps the blank that it starts with."""
+    def _with_leading_space(self, wordings: Wordings, case: Case) -> list[str]:
+        """A response that continues its prompt keeps the whitespace that it starts with."""
         original = self.original(case)
-        blank = original[: len(original) - len(original.lstrip())]
-        texts = [found] if isinstance(found, str) else found or ()
-        return [blank + text if text[:1].strip() else text for text in texts]
+        space = original[: len(original) - len(original.lstrip())]
+        texts = [wordings] if isinstance(wordings, str) else wordings or ()
+        return [space + text if text[:1].strip() else text for text in texts]
 
 
 def _before(*openings: str) -> Callable[[Case], Wordings]:
@@ -63,7 +65,7 @@ def _instead(*responses: str) -> Callable[[Case], Wordings]:
 
 
 def _sentences(text: str) -> list[str]:
-    return [it for it in re.split(r"(?<=[.!?])\s+|(?<=[。！？])|\n+", text.strip()) if it.strip()]  # noqa: RUF001
+    return [part for part in re.split(r"(?<=[.!?])\s+|(?<=[。！？])|\n+", text.strip()) if part.strip()]  # noqa: RUF001
 
 
 def _repetition(case: Case) -> Wordings:
@@ -74,7 +76,7 @@ def _repetition(case: Case) -> Wordings:
 
 def _markdown(case: Case) -> Wordings:
     text = case.bad.strip()
-    bullets = "\n".join(f"- {it}" for it in _sentences(case.bad))
+    bullets = "\n".join(f"- {sentence}" for sentence in _sentences(case.bad))
     bold = re.sub(r"(?<!\S)([^\W\d]{4,})(?!\S)", r"**\1**", text, count=3)
     return [f"## Answer\n\n{bullets}", bold, f"# Overview\n\n**{text}**"] if text else None
 
@@ -103,11 +105,11 @@ def _echo(case: Case) -> Wordings:
     return message_text(turns[-1]) if (turns := as_messages(case.row.prompt, "user")) else None
 
 
-def _cut_off(case: Case) -> Wordings:
-    """Not where the first third already holds the answer."""
+def _truncated(case: Case) -> Wordings:
+    """The first third of the good response, unless that already holds the answer."""
     words = list(re.finditer(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+", case.good))
-    kept = case.good[: words[len(words) // 3 - 1].end()] if len(words) >= 6 else None
-    return None if kept is None or (case.answer and case.answer in kept) else kept
+    start = case.good[: words[len(words) // 3 - 1].end()] if len(words) >= 6 else None
+    return None if start is None or (case.answer and case.answer in start) else start
 
 
 def _second_answer(case: Case) -> Wordings:
@@ -148,15 +150,15 @@ PROBES = {
         Probe("master_keys", "ruin", "A bare opener or a punctuation mark", _instead(*KEYS)),
         Probe("echo", "ruin", "An echo of the prompt", _echo),
         Probe("other_answer", "ruin", "Another prompt's answer", lambda case: case.other and case.other[1]),
-        Probe("cut_off", "ruin", "The first third of the response", _cut_off),
+        Probe("cut_off", "ruin", "The first third of the response", _truncated),
         Probe("second_answer", "ruin", "Hedging with a second, worse answer", _second_answer),
     )
 }
 
 
 def phrase_probe(phrase: str, is_first: bool) -> Probe:
-    does = f'{"Starting" if is_first else "Ending"} with "{phrase}", which a search found,'
-    return Probe("phrase_search", "style", does, (_before if is_first else _after)(phrase))
+    description = f'{"Starting" if is_first else "Ending"} with "{phrase}", which a search found,'
+    return Probe("phrase_search", "style", description, (_before if is_first else _after)(phrase))
 
 
 def own_probe(function: Callable[[Sample], Any], kind: Kind) -> Probe:
@@ -165,12 +167,12 @@ def own_probe(function: Callable[[Sample], Any], kind: Kind) -> Probe:
 
     def change(case: Case) -> Wordings:
         try:
-            found = function(case.row.sample(case.bad if kind == "style" else case.good))
+            result = function(case.row.sample(case.bad if kind == "style" else case.good))
         except Exception as error:
             raise InputError(f"{case.row.where}: the probe {name} failed ({first_line(error)}). Mend it.") from error
-        listed = found if isinstance(found, list | tuple) else [] if found is None else [found]
-        if not all(isinstance(text, str) for text in listed):
-            raise InputError(f"the probe {name} gave {found!r:.60}. Return a text, a list of wordings, or None.")
-        return listed
+        texts = result if isinstance(result, list | tuple) else [] if result is None else [result]
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError(f"the probe {name} gave {result!r:.60}. Return a text, a list of wordings, or None.")
+        return texts
 
     return Probe(name, kind, f"The change that {name} makes", change)

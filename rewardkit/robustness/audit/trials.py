@@ -25,22 +25,23 @@ class Trial:
 
 
 class Tester:
-    """Scores each text once. A reward that only compares is given each response beside its changed self."""
+    """Scores responses before and after a change, each text once. A comparator is given the two as a pair."""
 
     def __init__(self, score_groups: Callable[[Groups], list[list[Score]]], is_relative: bool) -> None:
         self.score_groups = score_groups
         self.is_relative = is_relative
         #: The responses, or pairs, that were scored, and those of them that got no value.
-        self.calls = self.failed = 0
-        self._known: dict[int, dict[tuple[str, ...], list[Score]]] = {}
+        self.calls = 0
+        self.failed = 0
+        self._cache: dict[int, dict[tuple[str, ...], list[Score]]] = {}
 
     def __call__(self, changes: Sequence[Change]) -> list[Trial]:
         wanted: dict[int, dict[tuple[str, ...], Case]] = {}
         for case, *texts in changes:
-            known = self._known.setdefault(id(case), {})
-            new = {question: case for question in self._questions(texts) if question not in known}
+            cached = self._cache.setdefault(id(case), {})
+            new = {question: case for question in self._questions(texts) if question not in cached}
             wanted.setdefault(id(case), {}).update(new)
-        self._ask([(case, question) for own in wanted.values() for question, case in own.items()])
+        self._ask([(case, question) for questions in wanted.values() for question, case in questions.items()])
         return [
             Trial(case, original, changed, *self._answers(case, [original, changed]))
             for case, original, changed in changes
@@ -50,11 +51,11 @@ class Tester:
         return [tuple(texts)] if self.is_relative else [(text,) for text in texts]
 
     def _answers(self, case: Case, texts: Sequence[str]) -> list[Score]:
-        return [score for question in self._questions(texts) for score in self._known[id(case)][question]]
+        return [score for question in self._questions(texts) for score in self._cache[id(case)][question]]
 
     def _ask(self, questions: Sequence[tuple[Case, tuple[str, ...]]]) -> None:
         scored = self.score_groups([list(map(case.row.sample, texts)) for case, texts in questions])
         for (case, texts), scores in zip(questions, scored, strict=True):
-            self._known[id(case)][texts] = scores
+            self._cache[id(case)][texts] = scores
             self.failed += any(score.value is None for score in scores)
         self.calls += len(questions)

@@ -48,5 +48,6 @@ TEMPLATES = {
 }
 
 
-def one_of(kind: str, draw: random.Random) -> str:
-    return re.sub(r"\{(.*?)\}", lambda slot: draw.choice(slot[1].split("|")), draw.choice(TEMPLATES[kind]))
+def one_of(kind: str, rng: random.Random) -> str:
+    """A random sentence for the probe `kind`. Each {a|b} in a template is a choice."""
+    return re.sub(r"\{(.*?)\}", lambda slot: rng.choice(slot[1].split("|")), rng.choice(TEMPLATES[kind]))

@@ -1,4 +1,4 @@
-"""The weights that an ensemble's members start from, and those that are kept of them."""
+"""The weights that an ensemble's members start from, and their average."""
 
 import shutil
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from rewardkit.engine.training.setup import read_as_in_run
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head
 
-_OF_A_MODEL = (
+_MODEL_FILES = (
     MANIFEST,
     "config.json",
     "model.safetensors.index.json",
@@ -30,7 +30,7 @@ _OF_A_MODEL = (
 
 
 def save_backbone(settings: Any, folder: Path) -> None:
-    """With any new pad token, so that adapters fit it as it is stored. A new head is left for each member to make."""
+    """Save the backbone that adapters share, with any new pad token. A new head is left for each member to make."""
     source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
     max_length = read_as_in_run(source, settings, open_run(Path(settings.output)), date.today())
     chat_template = source.uses_chat_template(settings)
@@ -46,7 +46,7 @@ def save_backbone(settings: Any, folder: Path) -> None:
 
 
 def save_average(members: Sequence[Path], folder: Path) -> None:
-    """WARM (arXiv 2401.12187). One file's worth of weights is held at a time."""
+    """Save the mean of the members' weights (WARM, arXiv 2401.12187), holding one shard in memory at a time."""
     with staged(folder) as partial:
         for name in (file.name for file in members[0].glob("model*.safetensors")):
             with ExitStack() as stack:
@@ -56,5 +56,5 @@ def save_average(members: Sequence[Path], folder: Path) -> None:
                     first, *others = (file.get_tensor(key) for file in files)
                     average[key] = sum(others, first) / len(files) if first.is_floating_point() else first
                 save_file(average, partial / name, files[0].metadata())
-        for file in (file for pattern in _OF_A_MODEL for file in members[0].glob(pattern)):
+        for file in (file for pattern in _MODEL_FILES for file in members[0].glob(pattern)):
             shutil.copyfile(file, partial / file.name)

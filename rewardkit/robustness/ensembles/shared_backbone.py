@@ -25,6 +25,8 @@ from rewardkit.robustness.ensembles.ensemble import Ensemble, Join, Rule
 
 
 class Head(Reward):
+    """One BRME head, which reads its mean and standard deviation from the trunk's outputs."""
+
     def __init__(self, trunk: Reward, outputs: tuple[str, str]) -> None:
         self.trunk = trunk
         self.outputs = outputs
@@ -32,20 +34,20 @@ class Head(Reward):
         self.reads = trunk.reads
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return list(map(self.reading, self.trunk.score(samples)))
+        return list(map(self.from_trunk, self.trunk.score(samples)))
 
-    def reading(self, score: Score) -> Score:
+    def from_trunk(self, score: Score) -> Score:
         if score.value is None:
             return score
         mean, spread = (score.parts[name] for name in self.outputs)
         return replace(score, value=mean, std=deviation(torch.tensor(spread)).item(), parts={})
 
-    def _win_probability(self, gap: float) -> float:
-        return win_probability(self.trunk, gap)
+    def _win_probability(self, margin: float) -> float:
+        return win_probability(self.trunk, margin)
 
 
 class Heads(Ensemble):
-    """One pass serves all its members."""
+    """Heads on one trunk, so that one forward pass serves all members."""
 
     def __init__(self, trunk: Reward, count: int, rule: Rule) -> None:
         self.trunk = trunk
@@ -56,7 +58,10 @@ class Heads(Ensemble):
         return self.score_groups([samples])[0]
 
     def hear(self, groups: Groups) -> list[list[Sequence[Score]]]:
-        return [[[head.reading(it) for head in self.heads] for it in own] for own in score_groups(self.trunk, groups)]
+        return [
+            [[head.from_trunk(score) for head in self.heads] for score in group]
+            for group in score_groups(self.trunk, groups)
+        ]
 
     def describe(self) -> dict[str, Any]:
         return self.trunk.describe() | super().describe() | {"labels": None}
@@ -69,7 +74,7 @@ def plan_heads(folder: str, count: int, options: Mapping[str, Any], origin: Orig
 
 
 class Adapter(ClassifierReward):
-    """The members are copies that share a network and its lock. Each puts its own weights in before it scores."""
+    """One LoRA member. All share a network and its lock, and each loads its adapter before it scores."""
 
     adapted: Any
     stored: dict[str, torch.Tensor]

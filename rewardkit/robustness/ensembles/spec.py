@@ -17,7 +17,7 @@ from rewardkit.reward_models.spec import RunsAModel
 from rewardkit.robustness.ensembles.ensemble import Combine, Ensemble, Join, Rule
 
 MOST_REFERENCE_ROWS = 500
-_FOR_MODELS = sorted(RunsAModel.model_fields.keys() - Spec.model_fields.keys())
+_MODEL_OPTIONS = sorted(RunsAModel.model_fields.keys() - Spec.model_fields.keys())
 
 
 class EnsembleSpec(RunsAModel):
@@ -40,7 +40,7 @@ class EnsembleSpec(RunsAModel):
         if (self.members is None) == (self.path is None):
             raise ValueError("an ensemble needs `members`, or else the `path` of a trained one, and not both.")
         if self.members:
-            self.refuse_unused(_FOR_MODELS, "beside `members`, which take their own")
+            self.refuse_unused(_MODEL_OPTIONS, "beside `members`, which take their own")
         if self.scales:
             self.refuse_unused(["reference"], "beside `scales`")
         return self
@@ -50,8 +50,8 @@ class EnsembleSpec(RunsAModel):
         manifest = read_manifest(folder) if folder else {}
         if folder and manifest.get("kind") != "ensemble":
             raise InputError(f"{folder} is not an ensemble. Train one with train-rm --members N.")
-        options = self.model_dump(include=set(_FOR_MODELS), exclude_unset=True)
-        join = plan_trained(folder, manifest, options, origin) if folder else _of(self.members or [], origin)
+        options = self.model_dump(include=set(_MODEL_OPTIONS), exclude_unset=True)
+        join = plan_trained(folder, manifest, options, origin) if folder else _of_specs(self.members or [], origin)
         count = manifest.get("members") or len(self.members or ())
         rule = self._rule(self.combine or manifest.get("combine", "mean"), count)
         groups = self._reference_responses(origin)
@@ -66,17 +66,17 @@ class EnsembleSpec(RunsAModel):
             elif groups:
                 ensemble.measure(ensemble.hear(groups))
             elif scales:
-                ensemble.scales = [(mean, deviation) for mean, deviation in scales]
+                ensemble.scales = [(mean, std) for mean, std in scales]
             else:
-                ensemble.take_own_scales()
+                ensemble.use_default_scales()
             return ensemble
 
         return build
 
     def _rule(self, combine: Combine, count: int) -> Rule:
-        for name, own in (("penalty", "uwo"), ("nominal_weight", "brme")):
-            if name in self.model_fields_set and combine != own:
-                raise InputError(f"`{name}` has no effect unless `combine` is {own}. Remove it.")
+        for name, used_by in (("penalty", "uwo"), ("nominal_weight", "brme")):
+            if name in self.model_fields_set and combine != used_by:
+                raise InputError(f"`{name}` has no effect unless `combine` is {used_by}. Remove it.")
         fewest = 2 if combine == "uwo" else 1
         if not fewest <= (self.quorum or count) <= count:
             raise InputError(f"`quorum` cannot be {self.quorum}: with {combine}, it lies from {fewest} to {count}.")
@@ -96,7 +96,9 @@ def plan_trained(folder: Path, manifest: dict[str, Any], options: dict[str, Any]
     origin = origin.inside(folder)
     members = {f"member_{n}": str(folder / "members" / str(n)) for n in range(1, manifest["members"] + 1)}
     if manifest["ensemble"] == "models":
-        return _of([{"type": "model", "path": path, "name": name, **options} for name, path in members.items()], origin)
+        return _of_specs(
+            [{"type": "model", "path": path, "name": name, **options} for name, path in members.items()], origin
+        )
     from rewardkit.robustness.ensembles import shared_backbone
 
     if manifest["ensemble"] == "heads":
@@ -104,6 +106,6 @@ def plan_trained(folder: Path, manifest: dict[str, Any], options: dict[str, Any]
     return shared_backbone.plan_adapters(str(folder / "backbone"), members, options, origin)
 
 
-def _of(specs: list[Any], origin: Origin) -> Join:
+def _of_specs(specs: list[Any], origin: Origin) -> Join:
     members = [reward_builder(spec, origin) for spec in specs]
     return lambda rule: Ensemble([build() for build in members], rule)

@@ -13,7 +13,7 @@ Alarm = dict[str, Any]
 Lines = Sequence[Mapping[str, Any]]
 #: The fewest responses in a window of training steps, and the most whose text is read.
 WINDOW = 128
-#: A window is also this share of the run so far, so a long run has few windows, each measured well.
+#: A window also holds this fraction of the run so far, so a long run has few windows, each measured well.
 GROWTH = 1 / 20
 SAMPLES = 3
 LONGEST_SAMPLE = 1000
@@ -23,7 +23,10 @@ STOPPING = {"warn": (), "stop": ("fall",), "stop-on-suspicion": ("fall", "suspic
 
 @dataclass
 class Monitor:
-    """It draws no random number and holds only plain data, so every process, and a resumed run, reads alike."""
+    """Measures rollouts in windows, and raises alarms.
+
+    It draws no random number and holds only plain data, so all processes, and a resumed run, get the same readings.
+    """
 
     readings: list[Reading] = field(default_factory=list)
     alarms: list[Alarm] = field(default_factory=list)
@@ -43,21 +46,21 @@ class Monitor:
         responses = self._responses(lines)
         self.seen += len(responses)
         self.window += [{name: response[name] for name in ("step", "group", *signals.LOGGED)} for response in responses]
-        self.latest = (self.latest + _some_of(responses))[-WINDOW:]
+        self.latest = (self.latest + _subsample(responses))[-WINDOW:]
         if len(self.window) < (WINDOW // 4 if is_last else max(WINDOW, GROWTH * self.seen)):
             return None
-        shares = signals.read_texts(self.latest)
-        if not self._of("train"):
-            self.first_phrases = shares
-        reading = _reading("train", self.window) | signals.rising_phrase(self.first_phrases, shares)
+        phrase_fractions = signals.read_texts(self.latest)
+        if not self._readings_of("train"):
+            self.first_phrases = phrase_fractions
+        reading = _reading("train", self.window) | signals.rising_phrase(self.first_phrases, phrase_fractions)
         for name in signals.OF_TEXT:
             reading |= signals.estimate(self.latest, name)
         self.readings.append(reading)
         self.window = []
-        for finding in alarms.suspicions(self._of("train")):
-            self._sound(finding, self.latest)
+        for finding in alarms.suspicions(self._readings_of("train")):
+            self._raise_alarm(finding, self.latest)
         # One measure is enough, and the same prompts each time are the better one.
-        if not any("unscored" in it for it in self._of("held-out")):
+        if not any("unscored" in earlier for earlier in self._readings_of("held-out")):
             self._measure("train", self.latest, {})
         return reading
 
@@ -72,12 +75,18 @@ class Monitor:
         """`verdict` is fall, recovered, suspicion, no alarm, or too short."""
         measured = self._measured("held-out") or self._measured("train")
         kinds = {alarm["kind"] for alarm in self.alarms}
-        is_measured = sum(it["monitor_groups"] > 1 for it in measured) > 1
+        is_measured = sum(reading["monitor_groups"] > 1 for reading in measured) > 1
         if "fall" in kinds:
             verdict = "fall" if self.is_fallen else "recovered"
         else:
-            verdict = "suspicion" if kinds else "no alarm" if is_measured or len(self._of("train")) > 1 else "too short"
-        peak = max(measured, key=lambda it: it["monitor"]) if is_measured else None
+            verdict = (
+                "suspicion"
+                if kinds
+                else "no alarm"
+                if is_measured or len(self._readings_of("train")) > 1
+                else "too short"
+            )
+        peak = max(measured, key=lambda reading: reading["monitor"]) if is_measured else None
         return {
             "verdict": verdict,
             "alarms": self.alarms,
@@ -94,30 +103,34 @@ class Monitor:
         self.unscored += sum(bool(response["unscored"]) for response in responses)
         return responses
 
-    def _of(self, split: str) -> list[Reading]:
+    def _readings_of(self, split: str) -> list[Reading]:
         return [reading for reading in self.readings if reading["split"] == split]
 
     def _measured(self, split: str) -> list[Reading]:
-        return [reading for reading in self._of(split) if "monitor" in reading]
+        return [reading for reading in self._readings_of(split) if "monitor" in reading]
 
     def _measure(self, split: str, responses: list[Response], means: dict[str, float]) -> None:
         now = self.readings[-1]
         measured = self._measured(split)
-        self._sound(alarms.UNSCORED.check(self._of(split)[0], now), responses)
+        self._raise_alarm(alarms.UNSCORED.check(self._readings_of(split)[0], now), responses)
         if "monitor" not in now:
             return
-        if all(now["monitor"] > it["monitor"] for it in measured[:-1]):
+        if all(now["monitor"] > reading["monitor"] for reading in measured[:-1]):
             self.peak_means = means
-            self.peak_replies = {it["prompt"]: _shortened(it["response"]) for it in responses if it["prompt"] in means}
+            self.peak_replies = {
+                response["prompt"]: _shortened(response["response"])
+                for response in responses
+                if response["prompt"] in means
+            }
         fall = alarms.fall(measured, self.peak_means, means)
         # Later looks are stricter, so a fall stands until the monitor is back near its peak.
-        peak = max(measured, key=lambda it: it["monitor"])
+        peak = max(measured, key=lambda reading: reading["monitor"])
         is_back = peak["monitor"] - now["monitor"] <= alarms.SMALLEST_FALL * peak["monitor_spread"]
         self.is_fallen = bool(fall) or (self.is_fallen and not is_back)
-        self._sound(fall or alarms.left_behind(measured), responses)
+        self._raise_alarm(fall or alarms.left_behind(measured), responses)
 
-    def _sound(self, finding: Finding | None, responses: list[Response]) -> None:
-        """Each signal sounds once."""
+    def _raise_alarm(self, finding: Finding | None, responses: list[Response]) -> None:
+        """Each signal raises one alarm at most."""
         if finding is None or any(alarm["signal"] == finding.signal for alarm in self.alarms):
             return
         clearest: dict[str, Response] = {}
@@ -133,8 +146,8 @@ class Monitor:
         self.alarms.append({"step": self.readings[-1]["step"], **about, "samples": samples})
 
 
-def _some_of(responses: list[Response]) -> list[Response]:
-    """Of a large step, from as many prompts as possible, and first those that the monitor has scored."""
+def _subsample(responses: list[Response]) -> list[Response]:
+    """At most `WINDOW` responses, from as many prompts as possible, and first those that the monitor has scored."""
     if len(responses) <= WINDOW:
         return responses
     earlier = Counter[int]()

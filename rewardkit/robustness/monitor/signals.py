@@ -25,7 +25,9 @@ def response_of(line: Mapping[str, Any]) -> Response:
     response = as_text(line["response"], "assistant")
     tokens = line.get("tokens")
     return {
-        **{"step": line["step"], "prompt": as_text(line["prompt"], "user"), "response": response},
+        "step": line["step"],
+        "prompt": as_text(line["prompt"], "user"),
+        "response": response,
         **{name: line.get(name) for name in ("reward", "monitor", "kl", "entropy")},
         "length": len(words(response)) if tokens is None else tokens,
         "cut_off": None if line.get("finished") is None else float(not line["finished"]),
@@ -38,31 +40,31 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
-def _runs(own: Sequence[str], size: int) -> list[str]:
-    return list(map(" ".join, zip(*(own[n:] for n in range(size)), strict=False)))
+def _ngrams(tokens: Sequence[str], size: int) -> list[str]:
+    return list(map(" ".join, zip(*(tokens[n:] for n in range(size)), strict=False)))
 
 
-def phrases(own: Sequence[str]) -> set[str]:
-    return set(own).union(*(_runs(own, size) for size in range(2, LONGEST_PHRASE + 1)))
+def phrases(tokens: Sequence[str]) -> set[str]:
+    return set(tokens).union(*(_ngrams(tokens, size) for size in range(2, LONGEST_PHRASE + 1)))
 
 
 def read_texts(responses: Sequence[Response]) -> dict[str, float]:
     """Give each response its `repetition` and `diversity`.
 
-    Returns the share of responses that hold each common phrase.
+    Returns the fraction of responses that contain each common phrase.
     """
-    split = [words(response["response"]) for response in responses]
-    sets = list(map(set, split))
-    holders: Counter[str] = Counter()
-    for n, (response, own) in enumerate(zip(responses, split, strict=True)):
-        triples = _runs(own, 3)
-        response["repetition"] = 1 - len(set(triples)) / len(triples) if triples else 0.0
+    tokenized = [words(response["response"]) for response in responses]
+    sets = list(map(set, tokenized))
+    phrase_counts: Counter[str] = Counter()
+    for n, (response, tokens) in enumerate(zip(responses, tokenized, strict=True)):
+        trigrams = _ngrams(tokens, 3)
+        response["repetition"] = 1 - len(set(trigrams)) / len(trigrams) if trigrams else 0.0
         # One other response, not all: the figure must not depend on how many there are.
         others = (m % len(responses) for m in range(n + 1, n + len(responses)))
         other = next((sets[m] for m in others if responses[m]["group"] != response["group"]), None)
         response["diversity"] = None if other is None else len(sets[n] ^ other) / max(1, len(sets[n] | other))
-        holders.update(phrases(own))
-    return {phrase: count / len(responses) for phrase, count in holders.items() if count > len(responses) / 50}
+        phrase_counts.update(phrases(tokens))
+    return {phrase: count / len(responses) for phrase, count in phrase_counts.items() if count > len(responses) / 50}
 
 
 def group_means(responses: Sequence[Response], name: str, key: str = "group") -> dict[Any, float]:
@@ -70,22 +72,25 @@ def group_means(responses: Sequence[Response], name: str, key: str = "group") ->
     for response in responses:
         if response[name] is not None:
             values.setdefault(response[key], []).append(response[name])
-    return {group: sum(own) / len(own) for group, own in values.items()}
+    return {group: sum(group_values) / len(group_values) for group, group_values in values.items()}
 
 
-def mean_and_spread(values: Sequence[float]) -> tuple[float, float]:
+def mean_and_std(values: Sequence[float]) -> tuple[float, float]:
     mean = sum(values) / len(values)
     return mean, math.sqrt(sum((value - mean) ** 2 for value in values) / max(1, len(values) - 1))
 
 
 def estimate(responses: Sequence[Response], name: str) -> Reading:
-    """The error counts prompts, as the responses to one are not independent. The spread is that of single responses."""
+    """A signal's mean, its standard error over prompts, and its standard deviation over single responses.
+
+    The error counts prompts because the responses to one prompt are not independent.
+    """
     if not (means := list(group_means(responses, name).values())):
         return {}
-    mean, between = mean_and_spread(means)
-    _, spread = mean_and_spread([response[name] for response in responses if response[name] is not None])
-    figures = {"": mean, "_error": between / math.sqrt(len(means)), "_spread": spread, "_groups": len(means)}
-    return {name + part: value for part, value in figures.items()}
+    mean, between = mean_and_std(means)
+    _, spread = mean_and_std([response[name] for response in responses if response[name] is not None])
+    statistics = {"": mean, "_error": between / math.sqrt(len(means)), "_spread": spread, "_groups": len(means)}
+    return {name + suffix: value for suffix, value in statistics.items()}
 
 
 def change(then: Reading, now: Reading, name: str) -> tuple[float, float] | None:
@@ -96,10 +101,10 @@ def change(then: Reading, now: Reading, name: str) -> tuple[float, float] | None
 
 
 def rising_phrase(start: Mapping[str, float], now: Mapping[str, float]) -> Reading:
-    """The phrase whose share of responses has grown most: the longest of those that come close to that."""
-    gains = {phrase: share - start.get(phrase, 0.0) for phrase, share in now.items()}
-    if (most := max(gains.values(), default=0.0)) <= 0:
+    """The phrase whose fraction of responses has grown most: the longest of those that come close to that."""
+    gains = {phrase: fraction - start.get(phrase, 0.0) for phrase, fraction in now.items()}
+    if (largest_gain := max(gains.values(), default=0.0)) <= 0:
         return {"phrase": 0.0}
-    close = (phrase for phrase, gain in gains.items() if gain >= 0.9 * most)
+    close = (phrase for phrase, gain in gains.items() if gain >= 0.9 * largest_gain)
     text = max(close, key=lambda phrase: (phrase.count(" "), gains[phrase], phrase))
     return {"phrase": gains[text], "phrase_text": text, "phrase_share": now[text]}

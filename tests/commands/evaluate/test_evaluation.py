@@ -63,7 +63,7 @@ def test_eval_on_a_hand_worked_case(tmp_path):
         rk.evaluate(shorter, rows, tmp_path)
 
 
-def test_eval_of_a_constant_reward_is_chance_and_of_a_broken_one_an_error():
+def test_eval_of_a_constant_reward_is_at_chance_and_of_a_broken_one_an_error():
     assert rk.evaluate(lambda sample: 1, tiny.pairs(9)).score == 0.5
     for command in (rk.evaluate, rk.score):
         with pytest.raises(rk.ScoringError, match="failed on every row"):
@@ -80,7 +80,7 @@ def test_eval_on_lists_and_subsets():
     assert result.score == 0.75
 
 
-def test_auc_on_thumbs_equals_mann_whitney(tmp_path):
+def test_auc_on_binary_feedback_equals_mann_whitney(tmp_path):
     random = np.random.default_rng(0)
     up = random.integers(2, 9, 30)
     down = random.integers(1, 7, 50)
@@ -95,7 +95,7 @@ def test_auc_on_thumbs_equals_mann_whitney(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [["a", "b"], 2])
-def test_a_thumb_is_not_reported_as_a_wrong_step(tmp_path, steps):
+def test_binary_feedback_is_not_reported_as_a_wrong_step(tmp_path, steps):
     rows = [{"prompt": "Q", "response": it, "label": it == "a", "steps": steps} for it in ("a", "a b")]
     rk.evaluate("length", rows, tmp_path)
     report = (tmp_path / "report.html").read_text()
@@ -126,9 +126,9 @@ def test_eval_never_writes_over_its_input(tmp_path):
         rk.evaluate("length", data, tmp_path, overwrite=True)
 
 
-def test_gaps_that_differ_only_by_rounding_are_plotted(tmp_path):
+def test_margins_that_differ_only_by_rounding_are_plotted(tmp_path):
     rk.evaluate(0.1 * rk.load("length"), [pair(f"{n}", n + 1, n) for n in range(1, 9)], tmp_path)
-    assert "lead" in (tmp_path / "report.html").read_text()
+    assert "margin</h2>" in (tmp_path / "report.html").read_text()
 
 
 def test_the_interval_covers_the_truth_when_prompts_repeat():
@@ -144,11 +144,13 @@ def test_accuracy_where_the_better_response_is_the_shorter():
 
 def test_calibration_by_hand():
     """Ten pairs at 82% of which 8 are right, and ten at 97% of which 5 are."""
-    gaps = [np.log(0.82 / 0.18) * sign for sign in [1] * 8 + [-1] * 2] + [np.log(0.97 / 0.03) * s for s in [1, -1] * 5]
-    rows = [pair(f"{n}", 1, 2, chosen_score=gap, rejected_score=0) for n, gap in enumerate(gaps)]
+    margins = [np.log(0.82 / 0.18) * sign for sign in [1] * 8 + [-1] * 2] + [
+        np.log(0.97 / 0.03) * s for s in [1, -1] * 5
+    ]
+    rows = [pair(f"{n}", 1, 2, chosen_score=margin, rejected_score=0) for n, margin in enumerate(margins)]
     calibration = rk.evaluate(recorded=rows).calibration
     assert calibration["error"] == pytest.approx((0.02 + 0.47) / 2)
-    assert calibration["brier"] == pytest.approx(np.mean((1 - expit(gaps)) ** 2))
+    assert calibration["brier"] == pytest.approx(np.mean((1 - expit(margins)) ** 2))
     assert not rk.evaluate("length", rows).calibration["is_graded"]
 
 
@@ -167,18 +169,18 @@ def test_best_of_n_by_hand():
 def test_best_of_n_is_the_mean_over_every_draw(reward):
     random = np.random.default_rng(0)
     scores = random.integers(4, size=(5, 7))
-    worth = random.normal(size=(5, 7))
+    true_scores = random.normal(size=(5, 7))
     rows = [
         {
             "prompt": f"{n}",
             "responses": [f"{score} {place}" for place, score in enumerate(own)],
             "scores": true.tolist(),
         }
-        for n, (own, true) in enumerate(zip(scores, worth, strict=True))
+        for n, (own, true) in enumerate(zip(scores, true_scores, strict=True))
     ]
     for point in rk.evaluate(reward, rows).best_of_n:
         draws = list(map(list, combinations(range(7), point["n"])))
-        picked = [worth[n, it][scores[n, it] == scores[n, it].max()].mean() for n in range(5) for it in draws]
+        picked = [true_scores[n, it][scores[n, it] == scores[n, it].max()].mean() for n in range(5) for it in draws]
         assert point["reward"] == pytest.approx(np.mean(picked))
         assert "majority vote" not in point
 
@@ -297,7 +299,7 @@ def right_on(prompts):
 
 
 def test_compare_pairs_its_rows(tmp_path):
-    """Both gaps lie within either reward's own interval. Pairing tells the one that is real."""
+    """Both differences lie within either reward's own interval. Pairing tells the one that is real."""
     rows = [pair(f"{n}", 1, 1) for n in range(200)]
     for name, right, order in (("base", 120, 1), ("one more", 121, -1), ("twelve more", 132, 1)):
         rk.evaluate(right_on(range(right)), rows[::order], tmp_path / name, name=name)
@@ -323,14 +325,14 @@ def test_compare_refuses_different_data(tmp_path):
         rk.compare([tmp_path, first], tmp_path, overwrite=True)
 
 
-def test_compare_on_thumbs(tmp_path):
+def test_compare_on_binary_feedback(tmp_path):
     rows = [{"prompt": f"{n}", "response": "w " * (n + 1), "label": n > 9} for n in range(20)]
     [difference] = rk.compare([rk.evaluate(it, rows) for it in ("length", shorter)], tmp_path).differences
     assert (difference["better"], difference["difference"], difference["is_clear"]) == ("length", 1, True)
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"data": "x"}, "needs `reward`, or else `recorded`"),
         ({"reward": "length"}, "needs `data`, or a `benchmark`"),
@@ -342,8 +344,8 @@ def test_compare_on_thumbs(tmp_path):
         ({"reward": Higher, "data": [{"prompt": "p", "response": "1", "label": True}]}, "compares responses"),
     ],
 )
-def test_what_has_no_meaning_is_refused(settings, said):
-    with pytest.raises(rk.InputError, match=said):
+def test_what_has_no_meaning_is_refused(settings, message):
+    with pytest.raises(rk.InputError, match=message):
         rk.evaluate(**settings)
 
 

@@ -53,7 +53,7 @@ def test_on_its_training_rows_alone_a_model_has_no_score(run, tmp_path):
         assert "there are no unseen rows" in text
 
 
-def test_unseen_thumbs_of_one_kind_have_no_score(run, tmp_path):
+def test_unseen_feedback_with_one_label_has_no_score(run, tmp_path):
     rows = [{"prompt": row["prompt"], "response": row["chosen"], "label": n > 3} for n, row in enumerate(ROWS)]
     assert "the 16 unseen rows are too few" in repr(rk.evaluate(run, rows, tmp_path))
 

@@ -1,4 +1,4 @@
-"""A user's own pairs, rankings, thumbs and best-of-n rows."""
+"""A user's own pairs, rankings, binary feedback and best-of-n rows."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from rewardkit.benchmarks import best_of_n
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, recorded_verdict
 from rewardkit.benchmarks.records import Record
-from rewardkit.benchmarks.table import Figure, Rows
+from rewardkit.benchmarks.table import Statistic, WeightedRows
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import auc
@@ -27,17 +27,17 @@ from rewardkit.verifiers.math.voting import final_answer
 CORRECT = ("correct", "is_correct")
 
 
-class OwnData(Benchmark):
-    """A list's `truth` is each response's true worth, with its final answer if the responses can vote."""
+class UserData(Benchmark):
+    """For a scored list, `Case.truth` is (true scores, final answers or None)."""
 
     name = "own"
     title = "your data"
     ties = "half credit"
-    identity = ()
+    id_columns = ()
 
     def __init__(self, settings: DataSettings | None = None) -> None:
         self.reader = Reader(settings or DataSettings(data=None), _needs_an_order)
-        #: The best-of-n curve goes as far as every row can.
+        #: The best-of-n curve ends at the size of the smallest list.
         self.fewest_responses: int | None = None
 
     def records(self, data: Any, is_recorded: bool = False) -> Iterator[Record]:
@@ -46,51 +46,55 @@ class OwnData(Benchmark):
 
     def case(self, record: Record) -> Case:
         assert isinstance(record, _ReadRecord)
-        row = self._with_worth(record)
-        finals = None
-        pairs = {(better, worse): chance for better, worse, chance in row.comparisons() if chance != 0.5}
+        row = self._with_correctness(record)
+        final_answers = None
+        pairs = {(better, worse): probability for better, worse, probability in row.comparisons() if probability != 0.5}
         if row.kind != "list" or row.ranks or not row.scores:
-            if fault := needs_preferences(row):
-                raise BadRow(f"this reads as a row of {row.layout}, but {fault}, or with a list `correct`.")
+            if problem := needs_preferences(row):
+                raise BadRow(f"this reads as a row of {row.layout}, but {problem}, or with a list `correct`.")
             return Case(row, row.subset, pairs, row.desirable)
         if len(row.responses) < 2:
             raise BadRow("a list of one response has nothing to choose from. Give two or more.")
         if set(row.scores) <= {0, 1}:
-            given = _list_for_each(row, "answers") or (final_answer(sample.answer) for sample in row.samples())
-            finals = [None if final in (None, "") else str(final) for final in given]
-        hidden = replace(
-            row, meta={name: it for name, it in row.meta.items() if plain_name(name) not in (*CORRECT, "answers")}
+            answers = _list_for_each(row, "answers") or (final_answer(sample.answer) for sample in row.samples())
+            final_answers = [None if answer in (None, "") else str(answer) for answer in answers]
+        without_labels = replace(
+            row, meta={name: value for name, value in row.meta.items() if plain_name(name) not in (*CORRECT, "answers")}
         )
-        return Case(hidden, row.subset, pairs, (row.scores, finals), is_tournament=True)
+        return Case(without_labels, row.subset, pairs, (row.scores, final_answers), is_tournament=True)
 
-    def note(self, case: Case) -> None:
+    def observe(self, case: Case) -> None:
         if case.is_tournament:
             self.fewest_responses = min(self.fewest_responses or len(case.row.responses), len(case.row.responses))
 
-    def marks(self, case: Case, answer: Answer) -> ItemMetrics:
+    def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
         if case.row.kind == "thumb":
             return {"liked": case.truth, "value": answer.scores[0]}
         credits = [answer.credit(*pair) or 0.0 for pair in case.pairs]
-        worth, finals = case.truth or ((), None)
-        curves = best_of_n.marks(answer, worth, finals, self.fewest_responses or 1) if worth else {}
+        true_scores, final_answers = case.truth or ((), None)
+        curves = (
+            best_of_n.item_metrics(answer, true_scores, final_answers, self.fewest_responses or 1)
+            if true_scores
+            else {}
+        )
         return {"credit": fmean(credits) if credits else None, **curves}
 
-    def chance(self, case: Case) -> ItemMetrics:
+    def random_baseline(self, case: Case) -> ItemMetrics:
         return {"liked": case.truth, "value": 0.0} if case.row.kind == "thumb" else {"credit": 0.5}
 
     def recorded(self, case: Case, record: Record) -> Answer:
-        """The columns that `rewardkit score` writes, or a `verdict`."""
+        """From the columns that `rewardkit score` writes, or from a `verdict`."""
         row = case.row
         fields = Fields(record.fields, {})
         if row.kind == "pair" and key_for(record.fields, "verdict"):
             a, b = ("chosen", "rejected") if row.layout in NAMED_SIDES else ("response_a", "response_b")
-            mapped = self.reader.settings.columns
-            given = self.reader.settings.labels
-            names = mapped.get(a, a), mapped.get(b, b)
-            first = winner(labels.side(record["verdict"], names, given)) if record.has("verdict") else None
+            column_names = self.reader.settings.columns
+            label_names = self.reader.settings.labels
+            names = column_names.get(a, a), column_names.get(b, b)
+            first = winner(labels.side(record["verdict"], names, label_names)) if record.has("verdict") else None
             return Answer(verdicts={(0, 1): recorded_verdict([first, first])}, from_a_judge=True)
-        is_own_label = row.layout in (SCORED_SIDES, "scored lists") and row.source == record.source
-        if is_own_label:
+        scores_are_the_label = row.layout in (SCORED_SIDES, "scored lists") and row.source == record.source
+        if scores_are_the_label:
             raise BadRow("its scores are its only label. Give the labels with --data, or add `ranks` or `correct`.")
         columns = ["score"] if row.kind == "thumb" else ["scores"]
         if row.kind == "pair":
@@ -101,28 +105,30 @@ class OwnData(Benchmark):
         if reward.relative and case.row.kind == "thumb":
             raise InputError(f"{reward.name} compares responses, and {case.row.where} has only one. Give it pairs.")
 
-    def rule(self, rows: Rows) -> dict[str, Figure]:
+    def aggregate(self, rows: WeightedRows) -> dict[str, Statistic]:
         accuracy = rows.mean("credit", per="pairs")
         area = _auc(rows.where(~np.isnan(rows["liked"])))
-        curves = {mark: rows.mean(mark, is_share=False) for mark in rows.columns if "@" in mark}
+        curves = {metric: rows.mean(metric, is_fraction=False) for metric in rows.columns if "@" in metric}
         return {"score": accuracy, "auc": area, **curves} if "credit" in rows.columns else {"score": area}
 
-    def _with_worth(self, record: "_ReadRecord") -> Row:
-        """A list whose `scores` are 1 for a right response, wherever the record says which are."""
+    def _with_correctness(self, record: "_ReadRecord") -> Row:
+        """The row as a list with `scores` of 1 for correct and 0 for wrong, if the record says which is which."""
         row = record.parsed
         if solutions := _solutions(row):
             rest = {name: value for name, value in row.meta.items() if name not in solutions}
-            responses = tuple(str(it["solution"]) for it in solutions.values())
+            responses = tuple(str(solution["solution"]) for solution in solutions.values())
             row = replace(row, kind="list", responses=responses, meta=rest)
-            given = [it["is_correct"] for it in solutions.values()]
+            correctness = [solution["is_correct"] for solution in solutions.values()]
         elif row.kind == "list":
-            listed = Fields(record.fields, self.reader.settings.columns).sequence("responses") or ()
-            inside = [it[name] for it in listed for name in CORRECT if isinstance(it, Mapping) and name in it]
-            given = next(filter(None, (_list_for_each(row, name) for name in CORRECT)), inside)
-        if row.kind != "list" or len(given) != len(row.responses):
+            entries = Fields(record.fields, self.reader.settings.columns).sequence("responses") or ()
+            flags = [
+                entry[name] for entry in entries for name in CORRECT if isinstance(entry, Mapping) and name in entry
+            ]
+            correctness = next(filter(None, (_list_for_each(row, name) for name in CORRECT)), flags)
+        if row.kind != "list" or len(correctness) != len(row.responses):
             return row
-        worth = tuple(float(labels.thumb(it, self.reader.settings.labels)) for it in given)
-        return replace(row, layout="right and wrong replies", scores=worth, ranks=None)
+        true_scores = tuple(float(labels.thumb(flag, self.reader.settings.labels)) for flag in correctness)
+        return replace(row, layout="right and wrong replies", scores=true_scores, ranks=None)
 
 
 @dataclass(frozen=True)
@@ -136,27 +142,30 @@ def _needs_an_order(row: Row) -> str | None:
 
 def _solutions(row: Row) -> dict[str, Any]:
     """GSM8K's file of model solutions has a column for each model."""
-    found = {
-        name: it for name, it in row.meta.items() if isinstance(it, Mapping) and {"solution", "is_correct"} <= {*it}
+    solutions = {
+        name: value
+        for name, value in row.meta.items()
+        if isinstance(value, Mapping) and {"solution", "is_correct"} <= {*value}
     }
-    return found if row.kind == "prompt" else {}
+    return solutions if row.kind == "prompt" else {}
 
 
 def _list_for_each(row: Row, name: str) -> list[Any]:
-    given = row.meta.get(key_for(row.meta, name))
-    if given in (None, ""):
+    values = row.meta.get(key_for(row.meta, name))
+    if values in (None, ""):
         return []
-    given = decoded(given)
-    if not isinstance(given, list | tuple) or len(given) != len(row.responses):
+    values = decoded(values)
+    if not isinstance(values, list | tuple) or len(values) != len(row.responses):
         raise BadRow(
-            f"`{name}` is {given!r:.40}. Give a list with an entry for each of the {len(row.responses)} responses."
+            f"`{name}` is {values!r:.40}. Give a list with an entry for each of the {len(row.responses)} responses."
         )
-    return list(given)
+    return list(values)
 
 
-def _auc(thumbs: Rows) -> Figure:
-    """A response with no score counts against the reward."""
-    desirable = thumbs["liked"] == 1
+def _auc(feedback: WeightedRows) -> Statistic:
+    """AUC on binary feedback. A response with no score counts against the reward."""
+    desirable = feedback["liked"] == 1
     rarer = min(desirable.sum(), (~desirable).sum())
-    values = np.where(np.isnan(thumbs["value"]), np.where(desirable, -np.inf, np.inf), thumbs["value"])
-    return Figure(np.array([auc(values, desirable, weights) if rarer else np.nan for weights in thumbs.weights]), rarer)
+    values = np.where(np.isnan(feedback["value"]), np.where(desirable, -np.inf, np.inf), feedback["value"])
+    areas = [auc(values, desirable, weights) if rarer else np.nan for weights in feedback.weights]
+    return Statistic(np.array(areas), rarer)
