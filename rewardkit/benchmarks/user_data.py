@@ -22,6 +22,8 @@ from rewardkit.preference.reader import Reader, needs_preferences
 from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, SCORED_SIDES, BadRow, Row
 from rewardkit.preference.settings import DataSettings
+from rewardkit.verifiers.answers import reference_of
+from rewardkit.verifiers.math import answers as math_answers
 from rewardkit.verifiers.math.voting import final_answer
 
 CORRECT = ("correct", "is_correct")
@@ -39,6 +41,9 @@ class UserData(Benchmark):
         self.reader = Reader(settings or DataSettings(data=None), _needs_an_order)
         #: The best-of-n curve ends at the size of the smallest list.
         self.fewest_responses: int | None = None
+        #: The lists of right and wrong responses, and those of them that have final answers to vote on.
+        self.binary_lists = 0
+        self.votable_lists = 0
 
     def records(self, data: Any, is_recorded: bool = False) -> Iterator[Record]:
         for row, fields in self.reader.with_records(data, for_testing=True):
@@ -48,6 +53,7 @@ class UserData(Benchmark):
         assert isinstance(record, _ReadRecord)
         row = self._with_correctness(record)
         final_answers = None
+        can_vote = False
         pairs = {(better, worse): probability for better, worse, probability in row.comparisons() if probability != 0.5}
         if row.kind != "list" or row.ranks or not row.scores:
             if problem := needs_preferences(row):
@@ -57,14 +63,18 @@ class UserData(Benchmark):
             raise BadRow("a list of one response has nothing to choose from. Give two or more.")
         if set(row.scores) <= {0, 1}:
             answers = _list_for_each(row, "answers") or (final_answer(sample.answer) for sample in row.samples())
+            can_vote = _has_final_answers(row)
             final_answers = [None if answer in (None, "") else str(answer) for answer in answers]
         without_labels = replace(
             row, meta={name: value for name, value in row.meta.items() if plain_name(name) not in (*CORRECT, "answers")}
         )
-        return Case(without_labels, row.subset, pairs, (row.scores, final_answers), is_tournament=True)
+        truth = (row.scores, final_answers)
+        return _ListCase(without_labels, row.subset, pairs, truth, is_tournament=True, can_vote=can_vote)
 
     def observe(self, case: Case) -> None:
-        if case.is_tournament:
+        if isinstance(case, _ListCase):
+            self.binary_lists += case.truth[1] is not None
+            self.votable_lists += case.can_vote
             self.fewest_responses = min(self.fewest_responses or len(case.row.responses), len(case.row.responses))
 
     def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
@@ -72,6 +82,9 @@ class UserData(Benchmark):
             return {"liked": case.truth, "value": answer.scores[0]}
         credits = [answer.credit(*pair) or 0.0 for pair in case.pairs]
         true_scores, final_answers = case.truth or ((), None)
+        # Decided for the data as a whole, so that the vote is measured on the same rows as the other curves.
+        if 2 * self.votable_lists < self.binary_lists:
+            final_answers = None
         curves = (
             best_of_n.item_metrics(answer, true_scores, final_answers, self.fewest_responses or 1)
             if true_scores
@@ -134,6 +147,28 @@ class UserData(Benchmark):
 @dataclass(frozen=True)
 class _ReadRecord(Record):
     parsed: Row
+
+
+@dataclass(frozen=True)
+class _ListCase(Case):
+    can_vote: bool = False
+
+
+def _has_final_answers(row: Row) -> bool:
+    """Whether the row lists `answers` or has a reference, or at least half of its responses state an answer.
+
+    Otherwise the responses are free text, and a vote would go by whatever numbers they happen to mention.
+    """
+    samples = row.samples()
+    if _list_for_each(row, "answers") or reference_of(samples[0]) is not None:
+        return True
+    return 2 * sum(_states_an_answer(sample.answer) for sample in samples) >= len(samples)
+
+
+def _states_an_answer(text: str) -> bool:
+    """Whether it marks its answer, as with a box, or ends on it."""
+    answers = math_answers.final_answers(text)
+    return answers.is_marked or text.rstrip(" \n.*`").endswith(tuple(answers.given))
 
 
 def _needs_an_order(row: Row) -> str | None:

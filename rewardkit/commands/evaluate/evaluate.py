@@ -87,6 +87,7 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         "benchmark": options.benchmark,
         **statistics,
         "partial": statistics["partial"] or is_selection,
+        "binary_scores": isinstance(benchmark, UserData) and benchmark.binary_lists > 0,
         "reward": description | ({"name": options.name} if options.name else {}),
         "protocol": {
             "title": benchmark.title,

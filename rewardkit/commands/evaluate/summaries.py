@@ -152,12 +152,11 @@ def subsets(summary: Summary) -> list[Row]:
 
 def best_of_n(summary: Summary) -> list[Row]:
     """True scores are shown as percentages if responses are right or wrong, and otherwise as plain numbers."""
-    is_fraction = any("majority vote" in point for point in summary["best_of_n"])
 
     def cell(point: Summary, name: str) -> str:
         value = point[name]
         interval = point.get(f"{name}_interval")
-        if is_fraction:
+        if summary["binary_scores"]:
             return percent(value, interval)
         return f"{value:.4g}" + (" ({:.3g} to {:.3g})".format(*interval) if interval else "")
 

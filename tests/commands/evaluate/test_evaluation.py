@@ -204,6 +204,29 @@ def test_equal_answers_vote_together():
     assert (final_answer("It is 100."), final_answer("<think>1000")) == ("100", None)
 
 
+def free_text(prompt, **columns):
+    responses = ["I cannot say.", "User 12 has no tokens left.", "Do you mean user 12, who joined today?"]
+    return {"prompt": prompt, "responses": responses, "correct": [1, 0, 0], **columns}
+
+
+def test_free_text_has_no_majority_vote_and_its_curve_is_still_in_percent(tmp_path):
+    result = rk.evaluate("length", [free_text("p"), free_text("q"), free_text("r", reference=7)], tmp_path)
+    assert not any("majority vote" in point for point in result.best_of_n)
+    assert "majority" not in (tmp_path / "report.html").read_text() and "random 33.33%" in repr(result)
+
+
+@pytest.mark.parametrize("columns", [{"reference": 7}, {"answer": 7}, {"answers": ["a", "b", "b"]}])
+def test_a_reference_or_listed_answers_allow_a_vote_on_all_rows(columns):
+    rows = [free_text("p", **columns), free_text("q", **columns), free_text("r")]
+    first, *_, last = rk.evaluate("length", rows).best_of_n
+    assert (first["majority vote"], last["majority vote"]) == pytest.approx((1 / 3, 0))
+
+
+def test_when2call_has_no_majority_vote(real_data):
+    result = rk.evaluate("length", real_data / "data/when2call/when2call_test_llm_judge.jsonl.gz", max_eval_rows=20)
+    assert result.best_of_n[-1]["random"] == 0.25 and "majority vote" not in result.best_of_n[-1]
+
+
 def test_best_of_4_on_gsm8k(real_data):
     file = real_data / "data/gsm8k/example_model_solutions.jsonl.gz"
     result = rk.evaluate("math", file, max_eval_rows=40)
