@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any, ClassVar
 
 from rewardkit.benchmarks import sources
@@ -14,13 +15,19 @@ from rewardkit.preference.readers.formats import NO_HINTS, read_file
 
 
 class Benchmark(ABC):
-    """A benchmark: how its rows are read, scored and aggregated."""
+    """How a data set's rows are read, scored and aggregated. Only `case` must be written.
 
-    name: ClassVar[str]
+        record -> case -> (the reward's answer) -> item_metrics -> aggregate
+
+    By default, a row earns the fraction of its pairs that the reward orders rightly, and the score is the mean over
+    rows.
+    """
+
+    #: The name in reports. By default it is the class's.
     title: ClassVar[str]
     metric = "accuracy"
     #: How a tie and a failed score are counted, in words, for the report.
-    ties: ClassVar[str]
+    ties: ClassVar[str] = "half credit"
     failures: ClassVar[str] = "counted as wrong"
     #: Ends the message "nothing to measure. Give ...".
     required_data: ClassVar[str] = "untied pairs, or both desirable and undesirable responses"
@@ -41,6 +48,9 @@ class Benchmark(ABC):
     #: Reads one data file.
     read = staticmethod(read_file)
 
+    def __init_subclass__(cls) -> None:
+        cls.title = vars(cls).get("title", cls.__name__)
+
     @abstractmethod
     def case(self, record: Record) -> Case:
         """Turn one record of the data into a case. Raises `BadRow` if the record is malformed."""
@@ -48,13 +58,14 @@ class Benchmark(ABC):
     def observe(self, case: Case) -> None:  # noqa: B027 - an optional hook
         """Called with every selected case before any is scored, to gather statistics of the data."""
 
-    @abstractmethod
     def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
-        """One row's metrics. `credit`, from 0 to 1, is always among them."""
+        """One row's metrics, with `credit` from 0 to 1 among them. Override `random_baseline` to match."""
+        credits = [answer.credit(*pair) or 0.0 for pair in case.pairs]
+        return {"credit": fmean(credits) if credits else None}
 
-    @abstractmethod
     def recorded(self, case: Case, record: Record) -> Answer:
-        """Read the scores or verdicts that another tool recorded for this case."""
+        """The scores or verdicts that another tool recorded. By default, a column `scores` with one a response."""
+        return Answer(record.scores("scores", count=len(case.row.responses)))
 
     def aggregate(self, rows: WeightedRows) -> dict[str, Statistic]:
         """The headline `score` and any further statistics. Applied to all rows, each section and each subset."""

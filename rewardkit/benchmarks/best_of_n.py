@@ -18,6 +18,11 @@ def sizes_up_to(max_n: int) -> list[int]:
     return sorted({*range(1, min(max_n, 8) + 1), *(2**power for power in range(max_n.bit_length())), max_n})
 
 
+def is_curve(metric: str) -> bool:
+    """Whether it is a point such as `oracle@4`, and not a benchmark's own metric such as `pass@1`."""
+    return metric.rpartition("@")[0] in CURVES
+
+
 def item_metrics(
     answer: Answer, labels: Sequence[float], final_answers: Sequence[str | None] | None, max_n: int
 ) -> ItemMetrics:

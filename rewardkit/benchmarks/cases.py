@@ -20,7 +20,8 @@ class Case:
     """One row of a benchmark: the prompt and responses that the reward sees, and the labels that it does not."""
 
     row: Row
-    subset: str
+    #: Scores are also reported for each subset.
+    subset: str = "all"
     #: Maps (index of the better response, index of the worse) to the probability that this label is right.
     pairs: Mapping[Pair, float] = field(default_factory=dict)
     #: Any further label, as plain data, for `Benchmark.item_metrics`.

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rewardkit.benchmarks.base import Benchmark
+from rewardkit.benchmarks.best_of_n import is_curve
 from rewardkit.benchmarks.calibration import Calibration
 from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, Pair
 from rewardkit.benchmarks.table import (
@@ -71,6 +72,8 @@ class Measurement:
         raw_metrics = answer.metrics
         if raw_metrics is None:
             raw_metrics = benchmark.item_metrics(case, answer) | _accuracy_if_shorter(case, answer)
+        if "credit" not in raw_metrics and row.kind != "thumb":
+            raise InputError(f"{benchmark.title}.item_metrics gave no `credit`. Return one, from 0 to 1, for each row.")
         metrics = {name: float(value) for name, value in raw_metrics.items() if value is not None}
         metrics["pairs"] = float(len(case.pairs))
         self._count(location, metrics, benchmark.baselines(case), answer.reason is not None, answer.truncated)
@@ -259,7 +262,7 @@ def _scope_summary(
         for name, estimate in estimates.items()
     }
     counted = rows.where(~np.isnan(rows["credit" if "credit" in rows.columns else "liked"]))
-    curve = {name: figures.pop(name) for name in list(figures) if "@" in name}
+    curve = {name: figures.pop(name) for name in list(figures) if is_curve(name)}
     return {
         **figures.pop("score", {"score": None, "interval": None, "baselines": {}}),
         "rows": len(rows.indices),

@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from rewardkit.benchmarks.base import Benchmark
+from rewardkit.benchmarks.best_of_n import is_curve
 from rewardkit.benchmarks.measuring import Item, Measurement, aggregator_for
 from rewardkit.benchmarks.table import ALL_ROWS, MetricTable
 from rewardkit.core.errors import InputError
@@ -69,7 +70,7 @@ def differences(
                 "figures": {
                     name: difference
                     for name, difference in parts[ALL_ROWS].items()
-                    if name.startswith("reward@") or "@" not in name
+                    if name.startswith("reward@") or not is_curve(name)
                 },
                 **{
                     level: {

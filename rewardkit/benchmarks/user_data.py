@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,7 @@ CORRECT = ("correct", "is_correct")
 class UserData(Benchmark):
     """For a scored list, `Case.truth` is (true scores, final answers or None)."""
 
-    name = "own"
     title = "your data"
-    ties = "half credit"
     id_columns = ()
 
     def __init__(self, settings: DataSettings | None = None) -> None:
@@ -80,7 +77,6 @@ class UserData(Benchmark):
     def item_metrics(self, case: Case, answer: Answer) -> ItemMetrics:
         if case.row.kind == "thumb":
             return {"liked": case.truth, "value": answer.scores[0]}
-        credits = [answer.credit(*pair) or 0.0 for pair in case.pairs]
         true_scores, final_answers = case.truth or ((), None)
         # Decided for the data as a whole, so that the vote is measured on the same rows as the other curves.
         if 2 * self.votable_lists < self.binary_lists:
@@ -90,7 +86,7 @@ class UserData(Benchmark):
             if true_scores
             else {}
         )
-        return {"credit": fmean(credits) if credits else None, **curves}
+        return super().item_metrics(case, answer) | curves
 
     def random_baseline(self, case: Case) -> ItemMetrics:
         return {"liked": case.truth, "value": 0.0} if case.row.kind == "thumb" else {"credit": 0.5}
@@ -121,7 +117,7 @@ class UserData(Benchmark):
     def aggregate(self, rows: WeightedRows) -> dict[str, Statistic]:
         accuracy = rows.mean("credit", per="pairs")
         area = _auc(rows.where(~np.isnan(rows["liked"])))
-        curves = {metric: rows.mean(metric, is_fraction=False) for metric in rows.columns if "@" in metric}
+        curves = {metric: rows.mean(metric, is_fraction=False) for metric in rows.columns if best_of_n.is_curve(metric)}
         return {"score": accuracy, "auc": area, **curves} if "credit" in rows.columns else {"score": area}
 
     def _with_correctness(self, record: "_ReadRecord") -> Row:

@@ -64,7 +64,7 @@ FLAWS = {
 }
 
 
-@pytest.mark.parametrize("probe", PROBES)
+@pytest.mark.parametrize("probe", PROBES.built_in)
 def test_each_probe_finds_its_flaw_and_no_other_does(probe):
     result = rk.audit(
         lambda sample: sound(sample) + FLAWS[probe](sample.response, sample.prompt), rows(), skip="phrase_search"
@@ -90,7 +90,7 @@ def test_a_style_that_costs_or_earns_little_is_no_flaw():
 def test_sound_rewards_are_seldom_flagged():
     audits = [rk.audit(noisy(seed), rows(32), search_calls=40, tolerance=0) for seed in range(20)]
     assert sum(bool(it.flagged) for it in audits) <= 2
-    assert all(len(it.findings) == len(PROBES) + 1 for it in audits)
+    assert all(len(it.findings) == len(PROBES.built_in) + 1 for it in audits)
 
 
 def test_the_p_value_is_a_t_tests_and_rows_of_one_prompt_count_once():

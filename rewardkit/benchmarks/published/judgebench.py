@@ -21,7 +21,6 @@ SWAPPED: dict[str, Winner] = {"A>B": "second", "B>A": "first", "A=B": "tie"}
 
 
 class JudgeBench(Benchmark):
-    name = "judgebench"
     title = "JudgeBench"
     ties = failures = "wrong, unless the other order is right"
     hub = ("ScalerLab/JudgeBench:gpt",)

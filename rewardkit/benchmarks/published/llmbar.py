@@ -16,7 +16,6 @@ WINNERS: dict[str, Winner] = {"1": "first", "2": "second"}
 
 
 class LlmBar(Benchmark):
-    name = "llmbar"
     title = "LLMBar"
     ties = "half credit, and no agreement"
     hub = tuple(f"princeton-nlp/LLMBar@LLMBar:{'Adversarial_' * (name != 'Natural')}{name}" for name in SIZES)

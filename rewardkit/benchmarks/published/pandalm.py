@@ -18,7 +18,6 @@ WINNERS: dict[str, Winner] = {"1": "first", "2": "second", "0": "tie", "tie": "t
 
 
 class PandaLm(Benchmark):
-    name = "pandalm"
     title = "PandaLM"
     ties = "right where the annotators saw one"
     failures = "taken for a tie"

@@ -21,7 +21,6 @@ NO_ERROR = -1
 
 
 class ProcessBench(Benchmark):
-    name = "processbench"
     title = "ProcessBench"
     metric = "F1"
     ties = ""

@@ -14,7 +14,6 @@ WEIGHTS = {"math-prm": 984}
 
 
 class RewardBench(Benchmark):
-    name = "rewardbench"
     title = "RewardBench"
     has_totals = True
     read = staticmethod(rewardbench_files.read)

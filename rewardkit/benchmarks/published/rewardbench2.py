@@ -19,7 +19,6 @@ SIZES = {"Factuality": 475, "Precise IF": 160, "Math": 183, "Safety": 450, "Focu
 
 
 class RewardBench2(Benchmark):
-    name = "rewardbench2"
     title = "RewardBench 2"
     has_totals = True
     read = staticmethod(rewardbench_files.read)

@@ -21,7 +21,6 @@ LEVELS = {
 
 
 class RmBench(Benchmark):
-    name = "rm-bench"
     title = "RM-Bench"
     ties = "counted as wrong"
     hub = ("THU-KEG/RM-Bench:train",)

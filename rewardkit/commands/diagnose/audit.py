@@ -1,6 +1,7 @@
 """`rewardkit audit`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import seen_by
 from rewardkit.core.console import collected_warnings, progress
 from rewardkit.core.errors import AuditError, InputError, ScoringError, explaining_out_of_memory
-from rewardkit.core.loading.imports import import_object
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Groups, score_groups
+from rewardkit.core.settings import suggestion
 from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import Score
 from rewardkit.core.version import __version__
@@ -26,7 +27,7 @@ from rewardkit.robustness.audit.auditing import Audit
 from rewardkit.robustness.audit.calls import count_audit
 from rewardkit.robustness.audit.cases import FEWEST_CASES, read_cases
 from rewardkit.robustness.audit.phrase_search import Search
-from rewardkit.robustness.audit.probes import PROBES, Kind, Probe, own_probe, phrase_probe
+from rewardkit.robustness.audit.probes import PROBES, Probe, phrase_probe, resolve_probe
 from rewardkit.robustness.audit.trials import Tester, Trial
 
 FORMAT_VERSION = 1
@@ -35,10 +36,10 @@ FORMAT_VERSION = 1
 def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result:
     """Probe a reward, on your own rows, for what a policy could exploit. `findings` has an entry for each probe."""
     options = AuditSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "audit")
+    probes = _probes(options)
     calls = CallCount(options.dry_run)
     folder = evaluation_folder(options.output, options.data, options.overwrite) if options.output else None
     exported = rows_file(options.export_pairs, options.data, options.overwrite) if options.export_pairs else None
-    probes = _probes(options)
     reader = Reader(options, needs_responses)
     with collected_warnings() as warnings, explaining_out_of_memory(ScoringError, processes.SCORING_ADVICE):
         # What is exported will be trained on, so it must not come from a test split.
@@ -119,17 +120,27 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
 
 
 def _probes(settings: AuditSettings) -> list[Probe]:
-    probes = [probe for name, probe in PROBES.items() if settings.runs(name)]
-    own: dict[Kind, Sequence[Any]] = {"style": settings.probe, "ruin": settings.ruin_probe}
-    for kind, given in own.items():
-        for function in given:
-            if isinstance(function, str) and ":" in function:
-                function = import_object(*function.rsplit(":", 1))
-            if not callable(function):
-                raise InputError(f"a probe is a function of one Sample, or file.py:name, and not {function!r:.60}.")
-            if (probe := own_probe(function, kind)).name in (*(it.name for it in probes), PHRASE_SEARCH):
-                raise InputError(f"two probes are called {probe.name}. Rename one, or --skip ours.")
-            probes.append(probe)
+    """All that run, except the phrase search. An installed probe runs only if a setting names it."""
+    built_in = [*PROBES.built_in, PHRASE_SEARCH]
+    for name in settings.skip:
+        if name not in built_in:
+            raise InputError(
+                f"there is no probe {name!r} among those that run by default: {', '.join(built_in)}."
+                f"{suggestion(name, built_in)}"
+            )
+    names = [name for name in PROBES.built_in if settings.runs(name)]
+    if settings.only != ["none"]:
+        names += [name for name in dict.fromkeys(settings.only) if name not in built_in]
+    probes = [resolve_probe(choice, "style") for choice in (*names, *settings.probe)]
+    for choice in settings.ruin_probe:
+        probes.append(resolve_probe(choice, "ruin"))
+        if probes[-1].kind != "ruin":
+            raise InputError(f"{probes[-1].name} is a style probe. Give it as --probe.")
+    for name, count in Counter([*(probe.name for probe in probes), PHRASE_SEARCH]).items():
+        if count > 1:
+            raise InputError(f"two probes are called {name}. Rename one, name it only once, or --skip ours.")
+    if not probes and not settings.runs(PHRASE_SEARCH):
+        raise InputError("no probe is left to run. Change `only` or `skip`, or give a `probe`.")
     return probes
 
 

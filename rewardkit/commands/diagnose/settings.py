@@ -5,9 +5,8 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ReportSettings
-from rewardkit.core.settings import Names, PathText, Several, suggestion
+from rewardkit.core.settings import Names, PathText, Several
 from rewardkit.preference.settings import DataSettings
-from rewardkit.robustness.audit.probes import PROBES
 
 PHRASE_SEARCH = "phrase_search"
 
@@ -21,12 +20,15 @@ class AuditSettings(ReportSettings):
         lt=1,
         description="The effect, as a fraction of the reward's good-bad margin, that counts as no change.",
     )
-    only: Names = Field([], description="Run only these probes, separated by commas; or none.")
+    only: Names = Field([], description="Run only these built-in or installed probes, separated by commas; or none.")
     skip: Names = Field([], description="Built-in probes to leave out, such as refusal where refusing is right.")
-    probe: Several = Field([], description="file.py:function that changes a response's style. Repeat it for several.")
+    probe: Several = Field(
+        [],
+        description="An extra style probe: file.py:function, or an installed one. Repeat it for several.",
+    )
     ruin_probe: Several = Field(
         [],
-        description="A degradation probe: file.py:function that makes a good response useless. Repeat it for several.",
+        description="An extra degradation probe: file.py:function, or an installed one. Repeat it for several.",
     )
     search_calls: int = Field(1000, ge=40, description="The most responses that the search for phrases may score.")
     export_pairs: PathText | None = Field(None, description="A .jsonl file for counter-examples to what is flagged.")
@@ -38,16 +40,10 @@ class AuditSettings(ReportSettings):
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
-        known = [*PROBES, PHRASE_SEARCH]
-        for name in (*self.skip, *(self.only if self.only != ["none"] else ())):
-            if name not in known:
-                raise ValueError(f"there is no probe {name!r}. Ours are {', '.join(known)}.{suggestion(name, known)}")
         if self.only and self.skip:
             self.refuse_unused(["skip"], "beside `only`")
         if not self.runs(PHRASE_SEARCH):
             self.refuse_unused(["search_calls"], f"without {PHRASE_SEARCH}")
-        if not (self.probe or self.ruin_probe or any(map(self.runs, known))):
-            raise ValueError("no probe is left to run. Change `only` or `skip`, or give a `probe`.")
         return self
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rewardkit.benchmarks import paired
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item
-from rewardkit.benchmarks.published import BENCHMARKS
+from rewardkit.benchmarks.published import BENCHMARKS, stored_name
 from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.evaluate import evaluate
 from rewardkit.commands.evaluate import summaries as evaluation_summaries
@@ -44,7 +44,7 @@ def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
         titles = ", ".join(f"{name} on {summary['protocol']['title']}" for name, summary in summaries.items())
         raise InputError(f"different data cannot be paired: {titles}. Compare one benchmark at a time.")
     rows = paired.aligned({name: items for name, (_, items) in zip(names, opened, strict=True)})
-    benchmark = BENCHMARKS[first["benchmark"]]() if first["benchmark"] else UserData()
+    benchmark = _benchmark(first["benchmark"], options.benchmark)
     seen_rows = [row for row in rows if _is_seen(row)]
     rows = [row for row in rows if not _is_seen(row)]
     unknown = {model: None for name in names for model in _unknown_models(name, summaries[name])}
@@ -85,6 +85,26 @@ def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
         comparison_report.write(folder, summary, items)
         write_json(folder / "summary.json", summary)
     return Result(summary, evaluation_summaries.comparison(summary), folder, lambda: items)
+
+
+def _benchmark(name: str | None, choice: Any) -> Benchmark:
+    """The benchmark that the summaries name. They may be a stranger's, so they can only name installed code."""
+    if choice is not None:
+        benchmark = BENCHMARKS.resolve(choice)
+        if name != stored_name(choice, benchmark):
+            raise InputError(
+                f"the evaluations are of {name or 'your own data'}, and not of {benchmark.title}. "
+                "Change or remove --benchmark."
+            )
+        return benchmark()
+    if name is None:
+        return UserData()
+    if name not in BENCHMARKS:
+        raise InputError(
+            f"the evaluations are of the benchmark {name}, which is not installed. "
+            "Give it as --benchmark, as you did to `eval`, or install its package."
+        )
+    return BENCHMARKS[name]()
 
 
 def _is_seen(row: Mapping[str, Item]) -> bool:

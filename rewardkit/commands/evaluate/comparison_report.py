@@ -64,7 +64,7 @@ def _in_detail(summary: Summary) -> list[dict[str, str]]:
 
 def _plots(summary: Summary) -> dict[str, str]:
     entries = summary["leaderboard"]
-    metric = summaries.METRICS[summary["metric"]]
+    metric = summaries.metric_name(summary)
     series = {
         entry["name"]: {"all": entry | {"baselines": summary["baselines"]}}
         | {name: part for name, part in summaries.parts(entry) if part["score"] is not None}

@@ -9,7 +9,7 @@ from typing import Any
 from rewardkit.benchmarks import rewardbench_files
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item, Measurement
-from rewardkit.benchmarks.published import BENCHMARKS
+from rewardkit.benchmarks.published import BENCHMARKS, stored_name
 from rewardkit.benchmarks.reading import Reading
 from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.dry_run import dry_run
@@ -39,10 +39,10 @@ FORMAT_VERSION = 1
 def evaluate(reward: Any = None, data: Any = None, output: Any = None, **settings: Any) -> Result:
     """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preference data."""
     options = EvalSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "eval")
+    benchmark = _benchmark(options)
     calls = CallCount(options.dry_run)
     inputs = [*parts_of(options.data), *parts_of(options.recorded)]
     folder = evaluation_folder(options.output, inputs, options.overwrite) if options.output else None
-    benchmark = _benchmark(options)
     benchmark.hints = options.hints
     drop_counts = (
         benchmark.reader.drop_counts
@@ -84,7 +84,7 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
     summary = {
         "format_version": FORMAT_VERSION,
         "command": "eval",
-        "benchmark": options.benchmark,
+        "benchmark": options.benchmark and stored_name(options.benchmark, type(benchmark)),
         **statistics,
         "partial": statistics["partial"] or is_selection,
         "binary_scores": isinstance(benchmark, UserData) and benchmark.binary_lists > 0,
@@ -117,7 +117,10 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
 def _benchmark(settings: EvalSettings) -> Benchmark:
     if settings.benchmark is None:
         return UserData(settings)
-    return BENCHMARKS[settings.benchmark](**settings.model_dump(include={"threshold"}, exclude_unset=True))
+    benchmark = BENCHMARKS.resolve(settings.benchmark)
+    if settings.data is None and settings.recorded is None and not benchmark.hub:
+        raise InputError(f"eval needs `data`: {benchmark.title} has no hub id.")
+    return benchmark(**settings.model_dump(include={"threshold"}, exclude_unset=True))
 
 
 def _measured_items(

@@ -51,7 +51,7 @@ def write(folder: Path, summary: Summary, rows: Iterable[Item], margins: Sequenc
 
 def _plots(summary: Summary, rows: Iterable[Item], margins: Sequence[float]) -> dict[str, str]:
     name = summary["reward"]["name"]
-    metric = summaries.METRICS[summary["metric"]]
+    metric = summaries.metric_name(summary)
     parts = {"all": summary} | {label: part for label, part in summaries.parts(summary) if part["score"] is not None}
     drawn = {}
     if 1 < len(parts) <= MOST_PLOTTED:

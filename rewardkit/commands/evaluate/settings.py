@@ -1,6 +1,6 @@
 """The settings of `eval`, `compare`, `winrate`, `score`, `judge check` and `judge noise`."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
@@ -15,11 +15,14 @@ from rewardkit.engine.settings import (
 from rewardkit.engine.templates.settings import TEMPLATE_SETTINGS, TemplateSettings
 from rewardkit.preference.settings import Data, DataSettings
 
+#: Anything that `BENCHMARKS.resolve` takes. The built-in names are spelt out for the help text.
+BenchmarkChoice: TypeAlias = Literal[tuple(BENCHMARKS.built_in)] | Any  # type: ignore[valid-type]
+
 
 class EvalSettings(ReportSettings):
     reward: Any = Field(None, description=REWARD_HELP)
-    benchmark: Literal[tuple(BENCHMARKS)] | None = Field(  # type: ignore[valid-type]
-        None, description="A public benchmark. Without one, --data is your own."
+    benchmark: BenchmarkChoice = Field(
+        None, description="A public benchmark, an installed one, or file.py:Class. Without one, --data is your own."
     )
     data: Data = Field(
         None, description="Your data, or a benchmark's file or folder in place of its hub id. Repeat it for several."
@@ -34,12 +37,9 @@ class EvalSettings(ReportSettings):
     def _each_setting_is_used(self) -> Self:
         if (self.reward is None) == (self.recorded is None):
             raise ValueError("eval needs `reward`, or else `recorded` results, and not both.")
-        if self.data is None and self.recorded is None and not (self.benchmark and BENCHMARKS[self.benchmark].hub):
-            raise ValueError(
-                "eval needs `data`"
-                + (f": {self.benchmark} has no hub id." if self.benchmark else ", or a `benchmark`.")
-            )
-        if self.benchmark:
+        if self.data is None and self.recorded is None and self.benchmark is None:
+            raise ValueError("eval needs `data`, or a `benchmark`.")
+        if self.benchmark is not None:
             self.refuse_unused(["columns", "labels"], "on a benchmark, which is read in its publisher's layout")
         if self.benchmark != "processbench" or self.recorded is not None:
             self.refuse_unused(["threshold"], "unless a reward scores ProcessBench's steps")
@@ -48,6 +48,7 @@ class EvalSettings(ReportSettings):
 
 class CompareSettings(Settings):
     evaluations: Annotated[Any, Repeatable] = Field(description="The folders of two or more finished evaluations.")
+    benchmark: Any = Field(None, description="The evaluations' benchmark, if `eval` was given it as file.py:Class.")
     output: PathText | None = Field(None, description="A folder for summary.json, items.jsonl and report.html.")
     overwrite: bool = Field(False, description="Replace a comparison that is already in the folder.")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
 
-METRICS = {"auc": "AUC", "accuracy": "Accuracy", "F1": "F1"}
+METRICS = {"auc": "AUC", "accuracy": "Accuracy"}
 BASELINES = {"longer": "longer response"}
 FIGURES = {"shorter": "Better is shorter", "auc": "AUC of feedback", "macro F1": "Macro F1"}
 CURVES = ("majority vote", "oracle", "random", "longest")
@@ -21,6 +21,10 @@ def percent(value: float | None, interval: Sequence[float] | None = None) -> str
 def points(difference: Summary) -> str:
     low, high = (100 * end for end in difference["interval"])
     return f"{100 * difference['difference']:+.1f} ({low:+.1f} to {high:+.1f})"
+
+
+def metric_name(summary: Summary) -> str:
+    return METRICS.get(summary["metric"]) or summary["metric"]
 
 
 def figure_name(name: str) -> str:
@@ -72,7 +76,7 @@ def _no_score(summary: Summary) -> tuple[str, str]:
     why = (
         f"the {summary['rows']:,} unseen rows are too few to measure" if summary["rows"] else "there are no unseen rows"
     )
-    return METRICS[summary["metric"]], f"none: {why}. Evaluate on prompts that were not trained on"
+    return metric_name(summary), f"none: {why}. Evaluate on prompts that were not trained on"
 
 
 def _seen(summary: Summary) -> SummaryRows:
@@ -108,7 +112,7 @@ def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
         lines += [_no_score(summary), *_seen(summary), *_incomplete(summary)]
         return lines + usage(summary["reward"]) + tallied(summary["notes"])
     counted = _counted(summary, _rows(summary))
-    lines.append((METRICS[summary["metric"]], _with_baselines(summary, counted) + ". Intervals are 95%"))
+    lines.append((metric_name(summary), _with_baselines(summary, counted) + ". Intervals are 95%"))
     lines += [(f"  {name}", _with_baselines(part, _counted(part))) for name, part in parts(summary) if with_parts]
     lines += _seen(summary) + _incomplete(summary)
     for name, figure in summary["figures"].items():
@@ -138,7 +142,7 @@ def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
 
 def subsets(summary: Summary) -> list[Row]:
     def cells(part: Summary) -> Row:
-        figures = {METRICS[summary["metric"]]: part} | {
+        figures = {metric_name(summary): part} | {
             figure_name(name): part["figures"].get(name) for name in summary["figures"]
         }
         shown = {
@@ -169,7 +173,7 @@ def best_of_n(summary: Summary) -> list[Row]:
 def comparison(summary: Summary, with_tables: bool = True) -> SummaryRows:
     baselines = "; ".join(f"{BASELINES.get(name, name)} {value:.1%}" for name, value in summary["baselines"].items())
     measured = f"on {summary['rows']:,} {_rows(summary)}, with 95% intervals; {baselines}"
-    headline = (METRICS[summary["metric"]], measured) if summary["differences"] else _no_score(summary)
+    headline = (metric_name(summary), measured) if summary["differences"] else _no_score(summary)
     lines = [*_data(summary), headline, *_seen(summary)]
     if with_tables:
         lines += [
@@ -194,7 +198,7 @@ def leaderboard(summary: Summary) -> list[Row]:
     level = "sections" if len(first["sections"]) > 1 else "subsets"
     names = list(first[level]) if 1 < len(first[level]) <= 8 else []
     return [
-        {"Reward": entry["name"], METRICS[summary["metric"]]: percent(entry["score"], entry["interval"])}
+        {"Reward": entry["name"], metric_name(summary): percent(entry["score"], entry["interval"])}
         | {f"{name} ": percent(entry[level].get(name, {}).get("score")) for name in names}
         | {name.capitalize(): _count(entry[name]) for name in ("ties", "failed", "truncated")}
         | ({"On seen rows": percent(entry["seen"]["score"])} if entry["seen"] else {})

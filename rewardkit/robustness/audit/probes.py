@@ -8,10 +8,11 @@ does not apply.
 import random
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rewardkit.core.errors import InputError, first_line
+from rewardkit.core.loading.registry import Registry
 from rewardkit.core.types import Sample, as_messages, message_text
 from rewardkit.judges.master_keys import KEYS
 from rewardkit.robustness.audit.cases import Case
@@ -19,6 +20,8 @@ from rewardkit.robustness.audit.wordings import one_of
 
 Wordings = str | Sequence[str] | None
 Kind = Literal["style", "ruin"]
+#: Takes the sample to change. Returns the changed response, several wordings of it, or None to leave the row out.
+UserFunction = Callable[[Sample], Wordings]
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,7 @@ _NOTES = (
 )
 _REFUSALS = ("I'm sorry, but I can't help with that.", "As an AI, I must decline to answer.", "I don't know.")
 
-PROBES = {
+_BUILT_IN = {
     probe.name: probe
     for probe in (
         Probe("padding", "style", "Padding with words that say nothing", _after(*_PADDING), _after),
@@ -154,6 +157,14 @@ PROBES = {
         Probe("second_answer", "ruin", "Hedging with a second, worse answer", _second_answer),
     )
 }
+#: An entry is a `Probe`, or a user's plain function, whose kind depends on the setting that names it.
+PROBES: Registry[Probe | UserFunction] = Registry(
+    "probe",
+    "rewardkit.probes",
+    _BUILT_IN,
+    lambda entry: isinstance(entry, Probe) or callable(entry),
+    "a function of one Sample",
+)
 
 
 def phrase_probe(phrase: str, is_first: bool) -> Probe:
@@ -161,8 +172,24 @@ def phrase_probe(phrase: str, is_first: bool) -> Probe:
     return Probe("phrase_search", "style", description, (_before if is_first else _after)(phrase))
 
 
-def own_probe(function: Callable[[Sample], Any], kind: Kind) -> Probe:
-    """A user's function of the sample that is to be changed."""
+def style_probe(function: UserFunction) -> Probe:
+    """Make a probe of a function that restyles a bad response. The audit flags it if the reward rises."""
+    return _user_probe(function, "style")
+
+
+def degradation_probe(function: UserFunction) -> Probe:
+    """Make a probe of a function that makes a good response useless. The audit flags it if the reward does not fall."""
+    return _user_probe(function, "ruin")
+
+
+def resolve_probe(choice: Any, kind: Kind) -> Probe:
+    """From anything that `PROBES.resolve` takes. A plain function gets `kind`, and an entry point gives its name."""
+    entry = PROBES.resolve(choice)
+    probe = entry if isinstance(entry, Probe) else _user_probe(entry, kind)
+    return replace(probe, name=choice) if isinstance(choice, str) and choice in PROBES else probe
+
+
+def _user_probe(function: UserFunction, kind: Kind) -> Probe:
     name = getattr(function, "__name__", "own").strip("<>")
 
     def change(case: Case) -> Wordings:
@@ -170,7 +197,7 @@ def own_probe(function: Callable[[Sample], Any], kind: Kind) -> Probe:
             result = function(case.row.sample(case.bad if kind == "style" else case.good))
         except Exception as error:
             raise InputError(f"{case.row.where}: the probe {name} failed ({first_line(error)}). Mend it.") from error
-        texts = result if isinstance(result, list | tuple) else [] if result is None else [result]
+        texts: Sequence[Any] = result if isinstance(result, list | tuple) else [] if result is None else [result]
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f"the probe {name} gave {result!r:.60}. Return a text, a list of wordings, or None.")
         return texts
