@@ -138,7 +138,7 @@ OUTCOMES = {
     "evaluations": lambda: [
         it["score"] for it in rk.compare(["evaluation-of-length", "evaluation-of-reward"]).leaderboard
     ],
-    "rollouts": lambda: rk.inspect("online").responses,
+    "rollouts": lambda: rk.inspect("online").replies,
     "judge cache": partial(judged, saying="[[1]]"),
     "reference cache": partial(from_a_cache, "references", lambda: dpo("again").metrics[-1]["loss"]),
     "feature cache": partial(from_a_cache, "features", lambda: train("mixture", output="anew").metrics[-1]["loss"]),

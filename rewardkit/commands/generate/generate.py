@@ -168,9 +168,9 @@ def _records(
 
 _LACKING = {
     "lists": "reply",
-    "best": "whole, scored response",
+    "best": "whole, scored reply",
     "pairs": "two different scores",
-    "vote": "response that votes",
+    "vote": "reply that votes",
 }
 
 

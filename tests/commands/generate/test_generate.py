@@ -32,7 +32,7 @@ def test_lists_best_and_pairs_agree_and_feed_the_trainers(generate, models, tmp_
         assert every["scores"] == scores
         assert (one["score"], one["response"]) == (pair["chosen_score"], pair["chosen"]) == by_score[0]
         assert pair["rejected_score"] == min(scores)
-    assert (lists.responses, lists.cut_off) == (21, sum(row["finished"].count(False) for row in lists.items))
+    assert (lists.replies, lists.cut_off) == (21, sum(row["finished"].count(False) for row in lists.items))
     for algorithm, result in (("dpo", pairs), ("sft", best), ("dpo", lists)):
         run = rk.align(algorithm, model=models.get(), data=result.output, output=result.output.with_suffix(""))
         assert run.data["rows"] == 7
@@ -74,6 +74,12 @@ def test_what_gives_no_pair_is_counted(generate):
     assert result.notes["prompts left out, with no two different scores"]["examples"] == ["data, row 1", "data, row 2"]
     with pytest.raises(rk.InputError, match="needs a `reward`"):
         generate("other", write="pairs")
+
+
+@pytest.mark.parametrize(("write", "missing"), [("best", "whole, scored reply"), ("vote", "reply that votes")])
+def test_a_prompt_with_no_scored_response_is_counted_under_a_fixed_key(generate, write, missing):
+    result = generate(data=PROMPTS[:2], write=write, reward=lambda sample: 1 if sample.reference else None)
+    assert "data, row 1" in result.notes[f"prompts left out, with no {missing}"]["examples"]
 
 
 def chat(text, reason="stop"):

@@ -113,7 +113,7 @@ def test_a_real_search_keeps_its_limits_and_depends_on_no_batch(generate, models
     assert max(seen) == 32
     for row in together.items:
         assert row["scores"] == [tiny.vowels(rk.Sample("", text)) for text in row["responses"]]
-    assert (together.responses, together.cut_off) == (6, 6)
+    assert (together.replies, together.cut_off) == (6, 6)
     assert together.mean > generate("plain", **usual).mean
 
 
