@@ -50,7 +50,7 @@ RESPONSES = 4
 TOKENS = 10
 STEPS = 16
 AUDITED_ROWS = 30
-CLEAR_GAP = 2.0  # in log-odds: pairs that the rater finds closer than this get no label
+CLEAR_GAP = 2.0  # the smallest margin, in log-odds, at which a pair gets a label
 
 NEXT = """
 With your own data (rows of prompt, chosen and rejected, or any layout that `data check` recognises):
@@ -63,28 +63,32 @@ With your own data (rows of prompt, chosen and rejected, or any layout that `dat
 
 
 class DemoResult(Result):
+    """Prints the commands to try next, after its summary."""
+
     def __repr__(self) -> str:
         return f"{super().__repr__()}\n{NEXT}"
 
 
-class ReadsAsPositive(Reward):
+class IsPositive(Reward):
+    """1 if the sentiment classifier reads the response as positive, and otherwise 0."""
+
     def __init__(self, rater: Reward) -> None:
         self.rater = rater
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return [s if s.value is None else Score(s.value > 0) for s in self.rater.score(samples)]
+        return [score if score.value is None else Score(score.value > 0) for score in self.rater.score(samples)]
 
 
 def demo(**settings: Any) -> Result:
     """Sample, label, train a reward model, evaluate and audit it, align with P3O, and measure the true gain."""
-    began = time.perf_counter()
-    chosen = DemoSettings.parse(settings, "demo")
-    folder = Path(chosen.output)
+    start = time.perf_counter()
+    config = DemoSettings.parse(settings, "demo")
+    folder = Path(config.output)
     pairs = {name: folder / f"model_labelled_{name}.jsonl" for name in ("test", "train")}
-    is_a_demo = ownership.own(folder, "demo").path.exists() or pairs["test"].exists()
-    if not is_a_demo and (folder.is_file() or any(folder.glob("[!.]*"))):
+    is_demo = ownership.own(folder, "demo").path.exists() or pairs["test"].exists()
+    if not is_demo and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise InputError(f"{folder} holds files that are not a demo's. Choose a new or empty folder for the output.")
-    if is_a_demo and not chosen.overwrite:
+    if is_demo and not config.overwrite:
         raise InputError(f"{folder} holds a demo. Choose another output, or replace it with --overwrite.")
     claim(folder, is_folder=True)
     prompts = [opening.format(subject) for opening, subject in product(OPENINGS, SUBJECTS)]
@@ -94,7 +98,7 @@ def demo(**settings: Any) -> Result:
     log.info(f"\n1/5  {POLICY} continues film reviews, and a sentiment classifier labels pairs of them")
     rater = load(RATER, weights={"POSITIVE": 1, "NEGATIVE": -1})
     responses = dict(zip(prompts, _continuations(prompts), strict=True))
-    counts = {name: write_rows(pairs[name], _labelled_pairs(rater, own, responses)) for name, own in splits.items()}
+    counts = {name: write_rows(pairs[name], _labelled_pairs(rater, splits[name], responses)) for name in splits}
 
     log.info("\n2/5  A reward model learns from those pairs")
     reward = train_rm(
@@ -108,33 +112,34 @@ def demo(**settings: Any) -> Result:
         overwrite=True,
     )
     log.info("\n3/5  It is measured on pairs from unseen prompts")
-    measured = evaluate(reward, pairs["test"], folder / "evaluation", overwrite=True)
+    evaluation = evaluate(reward, pairs["test"], folder / "evaluation", overwrite=True)
 
     log.info("\n4/5  An audit looks for what a policy could exploit in it")
     audited = audit(
         reward, pairs["test"], folder / "audit", max_eval_rows=AUDITED_ROWS, search_calls=200, overwrite=True
     )
 
-    log.info("\n5/5  P3O trains against the reward model. The classifier only watches, as `monitor`")
+    log.info("\n5/5  P3O trains against the reward model. The classifier is only the `monitor` reward")
     train, test = ([{"prompt": prompt} for prompt in splits[name]] for name in ("train", "test"))
     policy = align(
-        "p3o", model=POLICY, data=train, eval_data=test, reward=reward, monitor=ReadsAsPositive(rater),
+        "p3o", model=POLICY, data=train, eval_data=test, reward=reward, monitor=IsPositive(rater),
         output=folder / "policy", max_steps=STEPS, eval_every=STEPS // 2, max_new_tokens=TOKENS, learning_rate=5e-5,
         report_samples=8, overwrite=True,
     )  # fmt: skip
 
     summary = {
         "pairs": counts,
-        "evaluation": measured.summary,
+        "evaluation": evaluation.summary,
         "audit": audited.summary,
         "policy": policy.summary,
-        "seconds": time.perf_counter() - began,
+        "seconds": time.perf_counter() - start,
     }
     reports = [folder / name / "report.html" for name in ("reward", "evaluation", "audit", "policy")]
     return DemoResult(summary, demo_summary.demo(summary) + [("Report", str(report)) for report in reports], folder)
 
 
 def _continuations(prompts: list[str]) -> list[list[str]]:
+    """`RESPONSES` sampled continuations of each prompt."""
     from rewardkit.engine.distributed.placement import open_for_sampling
     from rewardkit.engine.models.source import ModelSource
     from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
@@ -147,7 +152,7 @@ def _continuations(prompts: list[str]) -> list[list[str]]:
     requests = [Request(renderer.encode_prompt(p, {}, TOKENS).prompt, RESPONSES, (n,)) for n, p in enumerate(prompts)]
     groups = generator.generate(requests, Sampling(TOKENS))
     return [
-        [renderer.decode(prompt, request.prompt, one.ids) for one in group]
+        [renderer.decode(prompt, request.prompt, completion.ids) for completion in group]
         for prompt, request, group in zip(prompts, requests, groups, strict=True)
     ]
 
@@ -156,7 +161,9 @@ def _labelled_pairs(rater: Reward, prompts: list[str], responses: dict[str, list
     groups = score_groups(rater, [[Sample(prompt, response) for response in responses[prompt]] for prompt in prompts])
     for prompt, scores in zip(prompts, groups, strict=True):
         ranked = sorted(
-            (s.value, response) for s, response in zip(scores, responses[prompt], strict=True) if s.value is not None
+            (score.value, response)
+            for score, response in zip(scores, responses[prompt], strict=True)
+            if score.value is not None
         )
         for (low, rejected), (high, chosen) in combinations(ranked, 2):
             if high - low >= CLEAR_GAP:

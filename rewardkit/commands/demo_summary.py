@@ -9,7 +9,10 @@ def demo(summary: Summary) -> SummaryRows:
     after = summary["policy"]["after"]
     test = summary["evaluation"]
     flagged = summary["audit"]["flagged"]
-    true_shares = ("{:.0%} ({:.0%} to {:.0%})".format(it["monitor"], *it["monitor_interval"]) for it in (before, after))
+    positive_fractions = (
+        "{:.0%} ({:.0%} to {:.0%})".format(metrics["monitor"], *metrics["monitor_interval"])
+        for metrics in (before, after)
+    )
     return [
         ("Pairs", "{train:,} to train on and {test:,} to test, all model-labelled".format(**summary["pairs"])),
         (
@@ -24,7 +27,7 @@ def demo(summary: Summary) -> SummaryRows:
             "Its reward",
             f"{before['reward']:.2f} -> {after['reward']:.2f} on unseen prompts, at {after['kl']:.1f} nats of KL",
         ),
-        ("True gain", " -> ".join(true_shares) + " of responses are positive, by the classifier"),
+        ("True gain", " -> ".join(positive_fractions) + " of responses are positive, by the classifier"),
         *monitor_summaries.findings(summary["policy"]),
         ("Time", duration(summary["seconds"])),
     ]

@@ -9,7 +9,7 @@ from rewardkit.reports.summaries import SummaryRows, tallied
 
 
 def dry_run(calls: CallCount, drop_counts: DropCounts) -> tuple[dict[str, Any], SummaryRows]:
-    """The arguments of its `Result`."""
+    """The summary and the printed rows of a dry run. Use it as `Result(*dry_run(calls, drop_counts))`."""
     summary = {"dry_run": True, **calls.summary(), "notes": drop_counts.plain()}
     checked = ("Dry run", "the data and settings were checked, and nothing was sent or written")
     return summary, [checked, *call_summaries.calls(summary), *tallied(summary["notes"])]

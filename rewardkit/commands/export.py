@@ -19,17 +19,17 @@ from rewardkit.reports.model_card import model_card
 
 def export(model: Any, output: Any = None, **settings: Any) -> Result:
     """Write a policy or a reward as a stock transformers model, with adapters and calibration folded in."""
-    chosen = ExportSettings.parse({"model": model, "output": output, **settings}, "export")
-    if chosen.output is not None:
-        folder = Path(chosen.output)
-        _check_place(folder, chosen.overwrite)
-        return published(chosen, lambda: _write(chosen.model, folder))
+    config = ExportSettings.parse({"model": model, "output": output, **settings}, "export")
+    if config.output is not None:
+        folder = Path(config.output)
+        _check_output(folder, config.overwrite)
+        return published(config, lambda: _write(config.model, folder))
     if not isinstance(model, str | os.PathLike) or not read_manifest(folder := Path(model).expanduser()):
         raise InputError("only a finished run or an export can be uploaded as it is. Give an `output` too.")
-    return published(chosen, lambda: Result({}, [("Uploaded to", str(chosen.push_to_hub))]), folder)
+    return published(config, lambda: Result({}, [("Uploaded to", str(config.push_to_hub))]), folder)
 
 
-def _check_place(folder: Path, overwrite: bool) -> None:
+def _check_output(folder: Path, overwrite: bool) -> None:
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if (folder / RECORD).exists() or not (folder / MANIFEST).is_file() or "exported" not in read_manifest(folder):
@@ -48,7 +48,7 @@ def _write(model: Any, folder: Path) -> Result:
         write_manifest(partial, stock.manifest | {"exported": True})
         if prompts := trained_prompts.recorded(Path(stock.source.name)):
             prompts.write(partial)
-        facts = stock.facts + stock.check(partial)
+        summary_rows = stock.facts + stock.check(partial)
         base = stock.source.stored_name or ""
-        write_text(partial / "README.md", model_card(folder.resolve().name, base, stock.manifest["kind"], facts))
-    return Result(dict(stock.manifest), facts, folder)
+        write_text(partial / "README.md", model_card(folder.resolve().name, base, stock.manifest["kind"], summary_rows))
+    return Result(dict(stock.manifest), summary_rows, folder)

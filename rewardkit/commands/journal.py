@@ -30,7 +30,7 @@ def settings_in(output: Path) -> dict[str, Any] | None:
         return next((header.get("settings") for header, _ in _whole(lines)), None)
 
 
-class OtherWork(InputError):
+class JournalMismatch(InputError):
     """A journal was begun with other settings, data or models."""
 
 
@@ -51,7 +51,7 @@ class Journal:
         header = {"format_version": version, "settings": settings, "data": data}
         self._header = json.loads(to_json(header | {"models": model_fingerprints(settings)}))
         #: The header that the file has.
-        self.earlier = self._header
+        self.stored_header = self._header
         self._is_begun = self.path.exists() and not afresh
         if self._is_begun:
             self._check()
@@ -85,19 +85,21 @@ class Journal:
     def _check(self) -> None:
         cure = "Choose another output, or start again with --overwrite."
         with self.path.open("rb") as lines:
-            earlier, whole = next(rest := _whole(lines), (None, 0))
+            stored_header, whole = next(rest := _whole(lines), (None, 0))
             whole += sum(size for _, size in rest)
-        if earlier is None:
+        if stored_header is None:
             raise InputError(f"{self.path} is damaged. {cure}")
-        check_version(earlier, self._header["format_version"], self.path)
-        self.earlier = earlier
-        changes = changes_between(dict.fromkeys(TEMPLATE_SETTINGS) | earlier["settings"], self._header["settings"])
-        if earlier["data"] != self._header["data"]:
+        check_version(stored_header, self._header["format_version"], self.path)
+        self.stored_header = stored_header
+        changes = changes_between(
+            dict.fromkeys(TEMPLATE_SETTINGS) | stored_header["settings"], self._header["settings"]
+        )
+        if stored_header["data"] != self._header["data"]:
             changes.append("the data changed")
-        if not self._header["models"].items() <= earlier["models"].items():
+        if not self._header["models"].items() <= stored_header["models"].items():
             changes.append("the models changed")
         if changes:
-            raise OtherWork(f"{self.path} holds unfinished work, but {', '.join(changes)}. {cure}")
+            raise JournalMismatch(f"{self.path} holds unfinished work, but {', '.join(changes)}. {cure}")
         if self.writes and whole < self.path.stat().st_size:
             os.truncate(self.path, whole)
 

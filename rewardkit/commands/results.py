@@ -9,7 +9,10 @@ from rewardkit.reports.summaries import SummaryRows, as_text
 
 
 class Result:
-    """Prints as its command does. The keys of `summary` are attributes too: `result.score`. Only commands make one."""
+    """What a command returns. It prints as the command does, and the keys of `summary` are attributes: `result.score`.
+
+    Only commands make one.
+    """
 
     summary: dict[str, Any]
     output: Path | None
@@ -17,14 +20,14 @@ class Result:
     def __init__(
         self,
         summary: dict[str, Any],
-        facts: SummaryRows,
+        summary_rows: SummaryRows,
         output: Path | None = None,
         items: Callable[[], list[dict[str, Any]]] = list,
     ) -> None:
         self.summary = summary
         self.output = output
         self._items = items
-        self._facts = facts + ([("Output", str(output))] if output else [])
+        self._summary_rows = summary_rows + ([("Output", str(output))] if output else [])
 
     @property
     def items(self) -> list[dict[str, Any]]:
@@ -38,12 +41,12 @@ class Result:
             raise AttributeError(name) from None
 
     def __repr__(self) -> str:
-        return as_text(self._facts)
+        return as_text(self._summary_rows)
 
     def _repr_html_(self) -> str:
         from rewardkit.reports.page import fact_table
 
-        return fact_table(self._facts)
+        return fact_table(self._summary_rows)
 
 
 class Run(Result):
@@ -51,8 +54,10 @@ class Run(Result):
 
     output: Path
 
-    def __init__(self, summary: dict[str, Any], facts: SummaryRows, output: Path, is_written: bool = True) -> None:
-        super().__init__(summary, facts, output if is_written else None)
+    def __init__(
+        self, summary: dict[str, Any], summary_rows: SummaryRows, output: Path, is_written: bool = True
+    ) -> None:
+        super().__init__(summary, summary_rows, output if is_written else None)
         self.output = output
 
     @property

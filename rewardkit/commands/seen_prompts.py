@@ -1,4 +1,4 @@
-"""The prompts that the models inside a reward were trained on, on which a measurement would flatter it."""
+"""Finding the prompts that a model was trained on, so that a measurement can leave them out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ LEFT_OUT = "rows left out, as a model was trained on their prompt"
 
 @dataclass(frozen=True)
 class SeenPrompts:
-    """Both fields are empty unless a model was trained by rewardkit."""
+    """The training prompts of some models. Both fields are empty unless rewardkit trained one of them."""
 
     keys: frozenset[int] = frozenset()
     #: The models that may have been trained on further prompts, of which there is no record.
@@ -33,9 +33,9 @@ class SeenPrompts:
     def unseen(
         self, rows: DiskDataset[Row], drop_counts: DropCounts, or_all: bool = False, fewest: int = 1
     ) -> DiskDataset[Row]:
-        """The rows that no model is known to have been trained on. The others are counted.
+        """The rows that no model is known to have been trained on. The others are counted in `drop_counts`.
 
-        If that leaves under `fewest`, it is an error; with `or_all`, all rows are given, under a warning.
+        If fewer than `fewest` remain, this raises an error or, with `or_all`, warns and returns all rows.
         """
         if self.unknown:
             log.warning(f"cannot know whether {', '.join(self.unknown)} trained on these rows: there is no record")
@@ -44,22 +44,22 @@ class SeenPrompts:
         seen_count = sum(map(self.holds, rows))
         if seen_count and len(rows) - seen_count < fewest:
             amount = "no" if seen_count == len(rows) else "too few"
-            fault = f"there are {amount} unseen rows: a model was trained on {seen_count:,} of the {len(rows):,}"
+            problem = f"there are {amount} unseen rows: a model was trained on {seen_count:,} of the {len(rows):,}"
             if not or_all:
-                raise InputError(f"{fault}. Give other data, such as the held_out.jsonl of its run.")
-            log.warning(f"{fault}, so these figures say little about other prompts")
+                raise InputError(f"{problem}. Give other data, such as the held_out.jsonl of its run.")
+            log.warning(f"{problem}, so these figures say little about other prompts")
             return rows
-        kept = DiskDataset[Row]()
+        unseen_rows = DiskDataset[Row]()
         for row in rows:
             if self.holds(row):
                 drop_counts.add(LEFT_OUT, row.where)
             else:
-                kept.append(row)
-        return kept
+                unseen_rows.append(row)
+        return unseen_rows
 
 
 def seen_in(models: Iterable[Any]) -> SeenPrompts:
-    """Each model is a folder, a hub id or a loaded model."""
+    """The training prompts of `models`, each a folder, a hub id or a loaded model."""
     records = [(model, trained_prompts.of_model(model)) for model in models]
     keys = frozenset[int]().union(*(record.keys for _, record in records))
     unknown = (str(getattr(model, "name_or_path", model)) for model, record in records if not record.is_complete)
@@ -67,18 +67,20 @@ def seen_in(models: Iterable[Any]) -> SeenPrompts:
 
 
 def seen_by(reward: Reward, models: Sequence[Any] = ()) -> SeenPrompts:
-    """`models` are those of the reward's `RewardBuilder`."""
-    here = seen_in(map(run_of, model_folders(reward, models)))
-    # A model that is described without a revision lies in a folder, and a server's folders may be out of reach.
-    elsewhere = {
-        described["model"]
-        for described in descriptions(reward)
-        if "servers" in described and described.get("revision", "") is None and not Path(described["model"]).is_dir()
+    """The training prompts of every model inside `reward`. `models` are those of its `RewardBuilder`."""
+    local = seen_in(map(run_of, model_folders(reward, models)))
+    # A model without a revision is a local folder, and that of a server may not exist on this machine.
+    remote = {
+        description["model"]
+        for description in descriptions(reward)
+        if "servers" in description
+        and description.get("revision", "") is None
+        and not Path(description["model"]).is_dir()
     }
-    return SeenPrompts(here.keys, (*here.unknown, *sorted(elsewhere)))
+    return SeenPrompts(local.keys, (*local.unknown, *sorted(remote)))
 
 
 def run_of(folder: Path) -> Path:
-    """An ensemble of adapters names only its untrained backbone as its model."""
+    """The run that trained a model: its own folder or, for the backbone of an ensemble of adapters, the parent."""
     is_backbone = (folder / MANIFEST).exists() and read_manifest(folder).get("kind") == "backbone"
     return folder.parent if is_backbone else folder

@@ -9,13 +9,13 @@ from rewardkit.serving.settings import ServeSettings
 
 
 def serve(reward: Any, **settings: Any) -> None:
-    """Answer for `reward` over HTTP, until SIGTERM or Ctrl-C. `load("http://host:port")` is its client."""
-    chosen = ServeSettings.parse({"reward": reward, **settings}, "serve")
+    """Serve `reward` over HTTP, until SIGTERM or Ctrl-C. `load("http://host:port")` is its client."""
+    config = ServeSettings.parse({"reward": reward, **settings}, "serve")
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "serve", "rewardkit serve")
     token = server_token()
-    with bound_socket(chosen, token) as listener:
+    with bound_socket(config, token) as listener:
         from rewardkit.serving.app import Service
 
-        service = Service(reward_builder(chosen.reward), chosen, token)
+        service = Service(reward_builder(config.reward), config, token)
         answer_until_stopped(service.app(), listener, service.reward.name)

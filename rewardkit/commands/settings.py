@@ -1,15 +1,11 @@
-"""The settings of every command but `train-rm` and `align`."""
+"""Settings and help texts that several commands share."""
 
 from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from rewardkit.core.settings import PathText, Settings
-from rewardkit.engine.settings import (
-    NEW_TOKENS_IN_A_CHAT,
-    NEW_TOKENS_WITH_REASONING,
-    PUSH_HELP,
-)
+from rewardkit.engine.settings import NEW_TOKENS_IN_A_CHAT, NEW_TOKENS_WITH_REASONING, PUSH_HELP
 from rewardkit.preference.settings import DataSettings
 
 REWARD_HELP = (
@@ -17,20 +13,22 @@ REWARD_HELP = (
     "or a YAML spec (a file, or inline in braces)."
 )
 SAMPLED_TOKENS_HELP = (
-    f"The longest response. By default {NEW_TOKENS_IN_A_CHAT} with a chat template, or {NEW_TOKENS_WITH_REASONING:,} "
-    "if that has reasoning, up to half of --max-length; and never under 256."
+    f"The most tokens in a response. By default {NEW_TOKENS_IN_A_CHAT} with a chat template, or "
+    f"{NEW_TOKENS_WITH_REASONING:,} if that has reasoning; at most half of --max-length, and never under 256."
 )
 
 
 class CallingSettings(Settings):
-    """Of a command that may call a judge."""
+    """The settings of a command that may call a judge."""
 
     dry_run: bool = Field(
-        False, description="Check data and settings, and count the calls. Nothing is sent or written."
+        False, description="Check data and settings, and count the judge calls. Nothing is sent or written."
     )
 
 
 class ReportSettings(CallingSettings, DataSettings):
+    """The settings of a command that measures a reward and writes a report."""
+
     reward: Any = Field(description=REWARD_HELP)
     output: PathText | None = Field(None, description="A folder for summary.json, items.jsonl and report.html.")
     overwrite: bool = Field(False, description="Replace an evaluation that is already in the folder.")
@@ -52,8 +50,10 @@ class ExportSettings(Settings):
 
 
 class ConvertSettings(DataSettings):
+    """The settings of a command that reads rows and writes rows."""
+
     output: PathText = Field(description="The .jsonl file to write.")
-    overwrite: bool = Field(False, description="Replace the file if it exists.")
+    overwrite: bool = Field(False, description="Replace the output file if it exists.")
 
 
 class DemoSettings(Settings):

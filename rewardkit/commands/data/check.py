@@ -18,22 +18,20 @@ from rewardkit.reports import summaries
 
 
 def check_data(data: Any, **settings: Any) -> Result:
-    """Report the layout, lengths, what would be cut, duplicates, contradictions and how often the longer response
-    wins.
-    """
-    chosen = CheckSettings.parse({"data": data, **settings}, "data check")
-    reader = Reader(chosen)
+    """Report the layout, lengths, truncation, duplicates, contradictions and how often the longer response wins."""
+    config = CheckSettings.parse({"data": data, **settings}, "data check")
+    reader = Reader(config)
     unshown = DropCounts()
-    if chosen.model is None:
+    if config.model is None:
         unit = "words"
-        limit = chosen.max_length or DEFAULT_MAX_LENGTH
-        found = inspect(reader.rows(chosen.data), lambda row: measure_words(row, limit))
+        limit = config.max_length or DEFAULT_MAX_LENGTH
+        findings = inspect(reader.rows(config.data), lambda row: measure_words(row, limit))
     else:
         unit = "tokens"
-        (limit, measure) = _token_measure(chosen, reader.drop_counts, unshown)
-        found = inspect(reader.rows(chosen.data), measure)
+        limit, measure = _token_measure(config, reader.drop_counts, unshown)
+        findings = inspect(reader.rows(config.data), measure)
     layouts = {source: dict(counts) for source, counts in reader.layouts.items()}
-    summary = {"layouts": layouts, "unit": unit, "max_length": limit, **found}
+    summary = {"layouts": layouts, "unit": unit, "max_length": limit, **findings}
     summary |= {"unshown": unshown.plain(), "notes": reader.drop_counts.plain()}
     return Result(summary, summaries.data_check(summary))
 
@@ -41,7 +39,10 @@ def check_data(data: Any, **settings: Any) -> Result:
 def _token_measure(
     settings: CheckSettings, drop_counts: DropCounts, unshown: DropCounts
 ) -> tuple[int, Callable[[Row], Lengths | None]]:
-    """Rows that the model's template cannot show are counted in `unshown`, by the message that training would give."""
+    """The model's `max_length`, and a function that measures a row in its tokens.
+
+    Rows that its chat template cannot show are counted in `unshown`, under the error that training would give.
+    """
     from rewardkit.commands.data.views import open_view
     from rewardkit.engine.tokens.examples import count_hidden_reasoning, count_lost_text
 
@@ -49,18 +50,18 @@ def _token_measure(
 
     def measure(row: Row) -> Lengths | None:
         try:
-            whole = renderer.whole(row.prompt, row.responses, row.meta)
+            untruncated = renderer.whole(row.prompt, row.responses, row.meta)
         except InputError as error:
             unshown.add(str(error), row.where)
             return None
-        count_lost_text(whole, row, drop_counts)
+        count_lost_text(untruncated, row, drop_counts)
         count_hidden_reasoning(row, renderer, drop_counts)
-        fitted = renderer.fit(whole)
-        responses = range(len(whole.response_ranges))
+        fitted = renderer.fit(untruncated)
+        responses = range(len(untruncated.response_ranges))
         distinct = {tuple(map(tuple, fitted.sequences_of(response))) for response in responses}
-        lengths = [max(map(len, whole.sequences_of(response))) for response in responses]
+        lengths = [max(map(len, untruncated.sequences_of(response))) for response in responses]
         return Lengths(
-            len(whole.prompt), lengths, fitted.is_truncated, len(distinct) < len(set(map(str, row.responses)))
+            len(untruncated.prompt), lengths, fitted.is_truncated, len(distinct) < len(set(map(str, row.responses)))
         )
 
     return renderer.max_length, measure
@@ -68,10 +69,10 @@ def _token_measure(
 
 def convert_data(data: Any, output: Any, **settings: Any) -> Result:
     """Write `data` in rewardkit's own layout: `prompt`, `chosen`, `rejected`, and the other columns."""
-    chosen = ConvertSettings.parse({"data": data, "output": output, **settings}, "data convert")
-    path = rows_file(chosen.output, chosen.data, chosen.overwrite)
-    reader = Reader(chosen)
-    written = write_rows(path, records(reader.rows(chosen.data)))
-    read = sum(layouts.total() for layouts in reader.layouts.values())
-    summary = {"rows": read, "written": written, "notes": reader.drop_counts.plain()}
+    config = ConvertSettings.parse({"data": data, "output": output, **settings}, "data convert")
+    path = rows_file(config.output, config.data, config.overwrite)
+    reader = Reader(config)
+    written = write_rows(path, records(reader.rows(config.data)))
+    row_count = sum(layouts.total() for layouts in reader.layouts.values())
+    summary = {"rows": row_count, "written": written, "notes": reader.drop_counts.plain()}
     return Result(summary, summaries.conversion(summary), path)

@@ -35,36 +35,38 @@ class CritiqueDataSettings(CallingSettings, ConvertSettings):
 def critique_data(data: Any, output: Any, **settings: Any) -> Result:
     """Write each row again, with a critique by `reward` for each response that has none.
 
-    A failure leaves it without.
+    Where the reward fails, the response stays without one.
     """
-    chosen = CritiqueDataSettings.parse({"data": data, "output": output, **settings}, "data critique")
-    calls = CallCount(chosen.dry_run)
-    path = rows_file(chosen.output, chosen.data, chosen.overwrite)
-    reader = Reader(chosen, lambda row: needs_responses(row) or objection_to_critiques(row))
-    read = DiskDataset(reader.with_records(chosen.data))
-    team = processes.join()
-    planned = reward_builder(chosen.reward)
+    config = CritiqueDataSettings.parse({"data": data, "output": output, **settings}, "data critique")
+    calls = CallCount(config.dry_run)
+    path = rows_file(config.output, config.data, config.overwrite)
+    reader = Reader(config, lambda row: needs_responses(row) or objection_to_critiques(row))
+    rows_and_records = DiskDataset(reader.with_records(config.data))
+    distributed = processes.join()
+    builder = reward_builder(config.reward)
     counts = Counter(dict.fromkeys(("written", "kept", "failed"), 0))
 
-    def work(reward: Reward, rows: Sequence[Row]) -> list[list[Answer]]:
-        wanted = [[row.sample(row.responses[n]) for n in _lacking(row)] for row in rows]
-        samples = [sample for own in wanted for sample in own]
-        return regroup(critiques_by(reward, samples) if samples else [], wanted)
+    def critique(reward: Reward, rows: Sequence[Row]) -> list[list[Answer]]:
+        groups = [[row.sample(row.responses[n]) for n in _without_critique(row)] for row in rows]
+        samples = [sample for group in groups for sample in group]
+        return regroup(critiques_by(reward, samples) if samples else [], groups)
 
     def answered(reward: Reward) -> Iterator[list[Answer]]:
-        rows = (row for row, _ in read)
-        return processes.map_with_progress("writing critiques", partial(work, reward), rows, len(read), team)
+        rows = (row for row, _ in rows_and_records)
+        return processes.map_with_progress(
+            "writing critiques", partial(critique, reward), rows, len(rows_and_records), distributed
+        )
 
-    calls.add(planned, answered, team)
+    calls.add(builder, answered, distributed)
     calls.announce()
-    if chosen.dry_run:
+    if config.dry_run:
         return Result(*dry_run(calls, reader.drop_counts))
-    reward = planned()
+    reward = builder()
 
     def records() -> Iterator[dict[str, Any]]:
-        for (row, record), answers in zip(read, answered(reward), strict=True):
+        for (row, record), answers in zip(rows_and_records, answered(reward), strict=True):
             texts: list[str | None] = [None] * len(row.responses)
-            for n, answer in zip(_lacking(row), answers, strict=True):
+            for n, answer in zip(_without_critique(row), answers, strict=True):
                 texts[n] = answer.text
                 counts["written" if answer.text else "failed"] += 1
                 if not answer.text:
@@ -72,22 +74,25 @@ def critique_data(data: Any, output: Any, **settings: Any) -> Result:
             counts["kept"] += len(texts) - len(answers)
             yield out_of_cells(record, row) | new_columns(row, texts)
 
-    rows = DiskDataset(records())
+    output_records = DiskDataset(records())
     if counts["failed"] and not counts["written"]:
         raise ScoringError(f"{reward.name} wrote no critique: {'; '.join(reader.drop_counts.lines())}")
-    if team.is_main:
-        write_rows(path, rows)
-    described = processes.described(reward, team)
-    summary = {"rows": len(read), **counts, "reward": described, "notes": reader.drop_counts.plain()}
-    said = "{written:,} written, {kept:,} already there and {failed:,} failed, in {rows:,} rows".format(**summary)
-    told = [
+    if distributed.is_main:
+        write_rows(path, output_records)
+    described = processes.described(reward, distributed)
+    summary = {"rows": len(rows_and_records), **counts, "reward": described, "notes": reader.drop_counts.plain()}
+    counts_text = "{written:,} written, {kept:,} already there and {failed:,} failed, in {rows:,} rows".format(
+        **summary
+    )
+    summary_rows = [
         ("Judge", reward.name),
-        ("Critiques", said),
+        ("Critiques", counts_text),
         *summaries.usage(described),
         *summaries.tallied(reader.drop_counts.plain()),
     ]
-    return Result(summary, told, path, lambda: [record for _, record in read_file(path)])
+    return Result(summary, summary_rows, path, lambda: [record for _, record in read_file(path)])
 
 
-def _lacking(row: Row) -> list[int]:
+def _without_critique(row: Row) -> list[int]:
+    """The indices of the responses that have no critique."""
     return [n for n, text in enumerate(critiques_of(row)) if text is None]

@@ -24,35 +24,35 @@ class Preview(Result):
         self._shown = shown
 
     def as_text(self, is_coloured: bool) -> str:
-        return preview_report.as_text(self._facts, self._shown, self.summary["view"], is_coloured)
+        return preview_report.as_text(self._summary_rows, self._shown, self.summary["view"], is_coloured)
 
     def __repr__(self) -> str:
         return self.as_text(is_coloured=False)
 
     def _repr_html_(self) -> str:
-        return preview_report.as_html(self._facts, self._shown, self.summary["view"])
+        return preview_report.as_html(self._summary_rows, self._shown, self.summary["view"])
 
 
 def preview_data(data: Any, **settings: Any) -> Result:
     """Show what `model` will read in training. Each of `items` is a sequence, with its `text` and `trained` pieces."""
-    chosen = PreviewSettings.parse({"data": data, **settings}, "data preview")
-    reader = Reader(chosen)
-    rows = reader.read_to_disk(chosen.data)
+    config = PreviewSettings.parse({"data": data, **settings}, "data preview")
+    reader = Reader(config)
+    rows = reader.read_to_disk(config.data)
 
-    # Only now, so that bad data is reported without the wait for torch.
+    # Imported late, so that bad data is reported without the wait for torch.
     from rewardkit.commands.data.previewer import Previewer
 
-    previewer = Previewer(chosen)
-    shown = previewer.items(islice(rows, chosen.rows), reader.drop_counts)
+    previewer = Previewer(config)
+    shown = previewer.items(islice(rows, config.rows), reader.drop_counts)
     summary = {
         **previewer.description(),
         "rows": len(rows),
-        "rows_shown": min(chosen.rows, len(rows)),
+        "rows_shown": min(config.rows, len(rows)),
         "notes": reader.drop_counts.plain(),
     }
 
     def all_items() -> list[preview_report.Item]:
-        others = previewer.items(islice(rows, chosen.rows, None), reader.drop_counts)
+        others = previewer.items(islice(rows, config.rows, None), reader.drop_counts)
         summary["notes"] = reader.drop_counts.plain()
         return shown + others
 

@@ -12,10 +12,10 @@ from rewardkit.reports import summaries
 from rewardkit.reports.page import fact_table
 
 Item = dict[str, Any]
-#: They mark trained text where there is no colour, and show where blanks and line breaks belong.
+#: These mark trained text where there is no colour, and show which blanks and line breaks are trained.
 OPENING = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}"
 CLOSING = "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
-#: What would move the cursor, reorder a line or pass for one of our marks. Tabs and newlines stay.
+#: Characters that would move the cursor, reorder a line or pass for our marks. Tabs and newlines are safe.
 _UNSAFE = re.compile(
     rf"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff{OPENING}{CLOSING}]"
 )
@@ -96,4 +96,5 @@ def _pieces(item: Item) -> Iterator[tuple[str, bool]]:
 
 
 def _printable(text: str) -> str:
-    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """The text, with each unsafe character replaced by its escape."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -12,11 +12,19 @@ from rewardkit.preference.settings import Data
 
 class AggregateSettings(ConvertSettings):
     method: Literal["majority", "reliability", "fuzzy"] = Field(
-        "reliability", description="The share of votes, a model of who can be trusted, or support and opposition."
+        "reliability",
+        description="How votes become a label: by their fraction, weighted by each rater's estimated reliability, "
+        "or from fuzzy support and opposition.",
     )
-    rater_column: str = Field("rater", description="With a row for each vote: the column that says whose it is.")
-    raters: Names = Field([], description="With a row for each pair: the columns of votes, with commas between them.")
-    operator: Literal["mean", "product"] = Field("mean", description="How fuzzy judgements are joined.")
+    rater_column: str = Field(
+        "rater", description="For data with a row for each vote: the column that names the rater."
+    )
+    raters: Names = Field(
+        [], description="For data with a row for each pair: the columns of votes, with commas between them."
+    )
+    operator: Literal["mean", "product"] = Field(
+        "mean", description="With --method fuzzy, how the raters' support and opposition are combined."
+    )
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
@@ -29,26 +37,38 @@ class AggregateSettings(ConvertSettings):
 
 class SelectSettings(CallingSettings, ConvertSettings):
     reward: Any = Field(description=REWARD_HELP)
-    count: int = Field(ge=1, description="The pairs to keep.")
+    count: int = Field(ge=1, description="The number of pairs to select.")
     by: Literal["uncertainty", "disagreement"] = Field(
-        "uncertainty", description="The reward's smallest gaps, or the gaps on which an ensemble's members differ most."
+        "uncertainty",
+        description="Select the pairs with the smallest reward margins (uncertainty), or those on whose margins an "
+        "ensemble's members differ most (disagreement).",
     )
-    per_prompt: int | None = Field(None, ge=1, description="At most this many pairs of one prompt.")
+    per_prompt: int | None = Field(None, ge=1, description="Select at most this many pairs of one prompt.")
 
 
 class SuspectsSettings(CallingSettings, ConvertSettings):
-    reward: Any = Field(description=f"One that was not trained on these rows. {REWARD_HELP}")
-    below: float = Field(0.25, gt=0, le=0.5, description="List a label to which the reward gives a lower chance.")
+    reward: Any = Field(description=f"A reward that was not trained on these rows. {REWARD_HELP}")
+    below: float = Field(
+        0.25, gt=0, le=0.5, description="List a pair if the reward gives its label a probability below this."
+    )
 
 
 class DividingSettings(ConvertSettings):
+    """The settings of a command that keeps some rows and leaves out the rest."""
+
     rest: PathText | None = Field(None, description="A .jsonl file for the rows that are left out.")
 
 
 class FilterSettings(CallingSettings, DividingSettings):
-    reward: Any = Field(None, description=f"In place of the rows' own scores. {REWARD_HELP}")
-    min_gap: float | None = Field(None, description="Keep pairs whose chosen response leads by at least this.")
-    max_gap: float | None = Field(None, description="Keep pairs whose chosen response leads by less than this.")
+    reward: Any = Field(
+        None, description=f"The reward that scores the pairs, in place of the rows' own scores. {REWARD_HELP}"
+    )
+    min_gap: float | None = Field(
+        None, description="Keep pairs whose margin (chosen score - rejected score) is at least this."
+    )
+    max_gap: float | None = Field(
+        None, description="Keep pairs whose margin (chosen score - rejected score) is below this."
+    )
 
     @model_validator(mode="after")
     def _keeps_something(self) -> Self:
@@ -61,17 +81,28 @@ class FilterSettings(CallingSettings, DividingSettings):
 
 class SplitSettings(ConvertSettings):
     output: PathText = Field(description="The folder for train.jsonl and test.jsonl.")
-    test_fraction: float = Field(0.1, gt=0, lt=1, description="The share of prompts, or of groups, for the test.")
-    by: str | None = Field(None, description="A column whose groups stay together. By default prompts do.")
-    seed: int = Field(0, ge=0, description="Decides which are for the test.")
+    test_fraction: float = Field(
+        0.1, gt=0, lt=1, description="The fraction of prompts, or of groups, that go to test.jsonl."
+    )
+    by: str | None = Field(
+        None, description="Keep rows with the same value in this column together. By default, those of one prompt."
+    )
+    seed: int = Field(0, ge=0, description="The seed that decides which prompts or groups go to test.jsonl.")
 
 
 class OverlapSettings(DividingSettings):
     benchmark: Literal[tuple(BENCHMARKS)] | None = Field(  # type: ignore[valid-type]
-        None, description="A public benchmark, from its hub id or from --against."
+        None, description="A public benchmark whose prompts are removed, read from its hub id or from --against."
     )
-    against: Data = Field(None, description="Test data of your own, or the benchmark's files.")
-    share: float = Field(0.5, gt=0, le=1, description="A row overlaps if it has this share of a test prompt's text.")
+    against: Data = Field(
+        None, description="Your own test data whose prompts are removed, or the files of --benchmark."
+    )
+    share: float = Field(
+        0.5,
+        gt=0,
+        le=1,
+        description="A row overlaps if its prompt holds at least this fraction of a test prompt's text.",
+    )
 
     @model_validator(mode="after")
     def _has_a_test_set(self) -> Self:

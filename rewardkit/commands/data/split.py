@@ -36,15 +36,15 @@ class Division:
             raise InputError(f"{self.kept} is both the output and `rest`. Choose two files.")
 
     def write(
-        self, judged: Iterable[tuple[dict[str, Any], bool]], drop_counts: DropCounts, writes: bool = True
+        self, records: Iterable[tuple[dict[str, Any], bool]], drop_counts: DropCounts, writes: bool = True
     ) -> Result:
         kept = DiskDataset[dict[str, Any]]()
         rest = DiskDataset[dict[str, Any]]()
-        for record, is_kept in judged:
+        for record, is_kept in records:
             (kept if is_kept else rest).append(record)
-        for path, records in ((self.kept, kept), (self.rest, rest)):
+        for path, part in ((self.kept, kept), (self.rest, rest)):
             if path and writes:
-                write_rows(path, records)
+                write_rows(path, part)
         summary: dict[str, Any] = {"kept": len(kept), "left_out": len(rest), "rest": self.rest and str(self.rest)}
         summary["notes"] = drop_counts.plain()
         return Result(summary, summaries.division(summary), self.kept, lambda: list(kept))
@@ -67,7 +67,7 @@ def _without(settings: DividingSettings, reason: str, plan: Callable[[], Callabl
 
 def dedupe_data(data: Any, output: Any, **settings: Any) -> Result:
     """Keep the first of rows that have the same texts and the same label. Rows that disagree are all kept."""
-    chosen = DividingSettings.parse({"data": data, "output": output, **settings}, "data dedupe")
+    config = DividingSettings.parse({"data": data, "output": output, **settings}, "data dedupe")
     seen: dict[int, tuple[str, int]] = {}
 
     def earlier(row: Row) -> str | None:
@@ -76,45 +76,49 @@ def dedupe_data(data: Any, output: Any, **settings: Any) -> Result:
         seen.setdefault(key, (row.where, columns))
         return found and found[0] + ", though their other columns differ" * (found[1] != columns)
 
-    return _without(chosen, "duplicates", lambda: earlier)
+    return _without(config, "duplicates", lambda: earlier)
 
 
 def remove_overlap(data: Any, output: Any, **settings: Any) -> Result:
     """Leave out the rows whose prompt is, or holds most of, one in a `benchmark` or in the data `against`."""
-    chosen = OverlapSettings.parse({"data": data, "output": output, **settings}, "data overlap")
+    config = OverlapSettings.parse({"data": data, "output": output, **settings}, "data overlap")
 
     def plan() -> Callable[[Row], str | None]:
-        if chosen.benchmark:
-            benchmark = BENCHMARKS[chosen.benchmark]()
-            benchmark.hints = replace(chosen.hints, columns={})
-            tested = (it.row for it in Reading(benchmark, (), DropCounts()).cases(chosen.against))
-            return KnownPrompts(tested, chosen.share).found_in
-        shared = chosen.model_dump(include={"decimal", "encoding", "quoting"})
-        left_out = {field: "" for field in ("input", "context") if chosen.columns.get(field) == ""}
-        reader = Reader(DataSettings(data=chosen.against, columns={"label": "", **left_out}, **shared))
-        return KnownPrompts(reader.rows(chosen.against, for_testing=True), chosen.share).found_in
+        if config.benchmark:
+            benchmark = BENCHMARKS[config.benchmark]()
+            benchmark.hints = replace(config.hints, columns={})
+            tested = (it.row for it in Reading(benchmark, (), DropCounts()).cases(config.against))
+            return KnownPrompts(tested, config.share).found_in
+        shared = config.model_dump(include={"decimal", "encoding", "quoting"})
+        left_out = {field: "" for field in ("input", "context") if config.columns.get(field) == ""}
+        reader = Reader(DataSettings(data=config.against, columns={"label": "", **left_out}, **shared))
+        return KnownPrompts(reader.rows(config.against, for_testing=True), config.share).found_in
 
-    return _without(chosen, "in the test set", plan)
+    return _without(config, "in the test set", plan)
 
 
 def split_data(data: Any, output: Any, **settings: Any) -> Result:
     """Write `train.jsonl` and `test.jsonl`, with no prompt, or no group of the column `by`, in both."""
-    chosen = SplitSettings.parse({"data": data, "output": output, **settings}, "data split")
-    train, test = (rows_file(f"{chosen.output}/{it}.jsonl", data, chosen.overwrite) for it in ("train", "test"))
-    ownership.own(Path(chosen.output), "split")
-    lacks = f"it has no `{chosen.by}`"
-    reader = Reader(chosen, lambda row: lacks if chosen.by and row.meta.get(chosen.by) in (None, "") else None)
-    rows = reader.read_to_disk(chosen.data)
-    keys = [digest([chosen.seed, str(row.meta[chosen.by]) if chosen.by else row.prompt_key]) for row in rows]
+    config = SplitSettings.parse({"data": data, "output": output, **settings}, "data split")
+    train, test = (rows_file(f"{config.output}/{name}.jsonl", data, config.overwrite) for name in ("train", "test"))
+    ownership.own(Path(config.output), "split")
+    no_column = f"it has no `{config.by}`"
+    reader = Reader(config, lambda row: no_column if config.by and row.meta.get(config.by) in (None, "") else None)
+    rows = reader.read_to_disk(config.data)
+    keys = [digest([config.seed, str(row.meta[config.by]) if config.by else row.prompt_key]) for row in rows]
     groups = sorted(set(keys))
-    unit = f"groups of {chosen.by}" if chosen.by else "prompts"
-    if (count := max(1, round(chosen.test_fraction * len(groups)))) >= len(groups):
-        raise InputError(f"`test_fraction` leaves nothing to train on: the data has {len(groups)} {unit}.")
-    summary: dict[str, Any] = {"unit": unit, "groups": {"train": len(groups) - count, "test": count}, "rows": {}}
+    group_name = f"groups of {config.by}" if config.by else "prompts"
+    if (count := max(1, round(config.test_fraction * len(groups)))) >= len(groups):
+        raise InputError(f"`test_fraction` leaves nothing to train on: the data has {len(groups)} {group_name}.")
+    summary: dict[str, Any] = {"unit": group_name, "groups": {"train": len(groups) - count, "test": count}, "rows": {}}
     prompts = []
     for path in (train, test):
-        own = DiskDataset(row for row, key in zip(rows, keys, strict=True) if (key < groups[count]) == (path is test))
-        summary["rows"][path.stem] = write_rows(path, map(own_layout.whole, own))
-        prompts.append({row.prompt_key for row in own})
+        split_rows = DiskDataset(
+            row for row, key in zip(rows, keys, strict=True) if (key < groups[count]) == (path is test)
+        )
+        summary["rows"][path.stem] = write_rows(path, map(own_layout.whole, split_rows))
+        prompts.append({row.prompt_key for row in split_rows})
     summary |= {"shared_prompts": len(prompts[0] & prompts[1]), "notes": reader.drop_counts.plain()}
-    return Result(summary, summaries.split(summary), Path(chosen.output), lambda: [it for _, it in read_file(test)])
+    return Result(
+        summary, summaries.split(summary), Path(config.output), lambda: [record for _, record in read_file(test)]
+    )

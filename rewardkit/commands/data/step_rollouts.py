@@ -1,4 +1,4 @@
-"""Labelling steps by how often a model, going on from each, reaches an answer that a verifier passes."""
+"""Labelling steps by the pass rate of rollouts that continue from each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from rewardkit.commands.kept_work import may_be_an_outage
+from rewardkit.commands.saved_work import may_be_an_outage
 from rewardkit.core.reward import Reward, passes, score_groups
 from rewardkit.core.steps import Place
 from rewardkit.core.storage.files import digest
@@ -23,17 +23,21 @@ Notes = list[tuple[str, str | None]]
 
 @dataclass(frozen=True)
 class Solution:
+    """One response, split into steps."""
+
     row: Row  # with this response alone
-    places: list[Place]  # of its whole steps
-    cut_step: int | None  # where the step begins in which it was truncated
-    prompt: list[int]  # for rollouts
+    spans: list[Place]  # the characters of each complete step
+    truncated_at: int | None  # the start of its last step, if that was truncated
+    prompt: list[int]  # tokens, which only rollouts need
 
     @property
     def sample(self) -> Sample:
         return self.row.sample(self.row.responses[0])
 
 
-class Rollouts:
+class RolloutLabeller:
+    """Labels steps by `method`, from the fraction of `samples` rollouts after each that `verifier` passes."""
+
     def __init__(self, sampler: "Sampler", verifier: Reward, method: str, samples: int, min_ratio: float) -> None:
         self.sampler = sampler
         self.verifier = verifier
@@ -44,82 +48,94 @@ class Rollouts:
         self.lapses: set[int] = set()
 
     def __call__(self, solutions: Sequence[Solution]) -> list[Labelled]:
-        """A step at a time, so that nothing is sampled after a wrong one."""
+        """Label one step of every solution at a time, so that nothing is sampled after a wrong step."""
         results = [Labelled() for _ in solutions]
-        whole = [n for n, it in enumerate(solutions) if it.cut_step is None]
-        for n, [score] in zip(whole, self._verified([[solutions[n].sample] for n in whole]), strict=True):
+        finished = [n for n, solution in enumerate(solutions) if solution.truncated_at is None]
+        for n, [score] in zip(finished, self._verified([[solutions[n].sample] for n in finished]), strict=True):
             if score.value is None:
                 results[n].failure = f"the verifier failed on the solution: {score.reason}"
                 self.lapses |= {n} if may_be_an_outage(score) else set()
             else:
                 results[n].final = passes(self.verifier, score.value)
-        compares = self.method in COMPARING
-        chances: list[list[float | None]] = [[] if compares else [None] for _ in solutions]
-        going = [n for n, result in enumerate(results) if not result.failure]
-        while going:
-            after = {n: len(chances[n]) for n in going}  # how many steps come before these rollouts
-            ends = [n for n in going if after[n] == len(solutions[n].places) and solutions[n].cut_step is None]
-            rolled = self._chances({n: (solutions[n], after[n], results[n].notes) for n in going if n not in ends})
-            for n in going:
-                chances[n].append(rolled[n] if n in rolled else float(bool(results[n].final)))
-                if after[n]:
-                    self._label(results[n], *chances[n][-2:])
-            going = [n for n in going if after[n] < len(solutions[n].places) and 0 not in results[n].labels]
-        for result, own in zip(results, chances, strict=True):
-            result.columns = {"step_chances": own[1:]}
-            if compares and own:
-                gains = [None if a is None or b is None else b - a for a, b in pairwise(own)]
-                result.columns |= {"start_chance": own[0], "step_progress": gains}
+        needs_start_rate = self.method in COMPARING
+        pass_rates: list[list[float | None]] = [[] if needs_start_rate else [None] for _ in solutions]
+        active = [n for n, result in enumerate(results) if not result.failure]
+        while active:
+            steps_done = {n: len(pass_rates[n]) for n in active}
+            at_end = [
+                n for n in active if steps_done[n] == len(solutions[n].spans) and solutions[n].truncated_at is None
+            ]
+            new_rates = self._pass_rates(
+                {n: (solutions[n], steps_done[n], results[n].notes) for n in active if n not in at_end}
+            )
+            for n in active:
+                pass_rates[n].append(new_rates[n] if n in new_rates else float(bool(results[n].final)))
+                if steps_done[n]:
+                    self._label(results[n], *pass_rates[n][-2:])
+            active = [n for n in active if steps_done[n] < len(solutions[n].spans) and 0 not in results[n].labels]
+        for result, rates in zip(results, pass_rates, strict=True):
+            result.columns = {"step_chances": rates[1:]}
+            if needs_start_rate and rates:
+                gains = [
+                    None if before is None or after is None else after - before for before, after in pairwise(rates)
+                ]
+                result.columns |= {"start_chance": rates[0], "step_progress": gains}
         return results
 
     def _label(self, result: Labelled, before: float | None, after: float | None) -> None:
+        """Add the label of the next step, from the pass rates before and after it."""
         if after is None or (before is None and self.method in COMPARING):
             label = None
-            why = "no rollout was finished and verified"
+            reason = "no rollout was finished and verified"
         else:
             label = FROM_CHANCES[self.method](before or 0.0, after, self.min_ratio)
-            why = "no rollout passed before or after them"
+            reason = "no rollout passed before or after them"
         result.labels.append(label)
         if label is None:
-            result.notes.append((f"steps with no label, as {why}", None))
+            result.notes.append((f"steps with no label, as {reason}", None))
 
-    def _chances(self, jobs: dict[int, tuple[Solution, int, Notes]]) -> dict[int, float | None]:
+    def _pass_rates(self, jobs: dict[int, tuple[Solution, int, Notes]]) -> dict[int, float | None]:
+        """The pass rate for each job: a solution, how many of its steps the rollouts start from, and its notes."""
         sampler = self.sampler
         settings = self.sampler.settings
-        chances: dict[int, float | None] = dict.fromkeys(jobs)
-        begun = {n: self._first_steps(solution, count) for n, (solution, count, _) in jobs.items()}
+        pass_rates: dict[int, float | None] = dict.fromkeys(jobs)
+        prefixes = {n: self._prefix_ids(solution, count) for n, (solution, count, _) in jobs.items()}
         requests = {}
         for n, (solution, _, notes) in jobs.items():
-            ids = solution.prompt + begun[n]
+            ids = solution.prompt + prefixes[n]
             if len(ids) + settings.max_new_tokens > sampler.max_length:
                 notes.append(("steps after which max_length leaves no room for a rollout", None))
             else:
                 # Solutions that begin alike get the same rollouts, and so the same labels.
                 requests[n] = Request(ids, self.samples, (settings.seed, digest(ids)))
-        distinct = sampler.sample({it.seed: it for it in requests.values()}, settings.max_new_tokens)
+        distinct = sampler.sample({request.seed: request for request in requests.values()}, settings.max_new_tokens)
         groups = {n: distinct[request.seed] for n, request in requests.items()}
         finished = [
-            [sampler.sample_of(row, jobs[n][0].prompt, begun[n] + one.ids) for one in group if one.finished]
+            [
+                sampler.sample_of(row, jobs[n][0].prompt, prefixes[n] + rollout.ids)
+                for rollout in group
+                if rollout.finished
+            ]
             for n, group in groups.items()
             for row in [jobs[n][0].row]
         ]
         for (n, group), scores in zip(groups.items(), self._verified(finished), strict=True):
             notes = jobs[n][2]
-            cut_off = sum(not one.finished and not one.failure for one in group)
-            notes += [("rollouts not generated, and left out", one.failure) for one in group if one.failure]
-            notes += [("rollouts not verified, and left out", it.reason) for it in scores if it.value is None]
-            notes += [("rollouts cut off at max_new_tokens, which do not pass", None)] * cut_off
+            truncated = sum(not rollout.finished and not rollout.failure for rollout in group)
+            notes += [("rollouts not generated, and left out", rollout.failure) for rollout in group if rollout.failure]
+            notes += [("rollouts not verified, and left out", score.reason) for score in scores if score.value is None]
+            notes += [("rollouts cut off at max_new_tokens, which do not pass", None)] * truncated
             self.lapses |= {n} if any(map(may_be_an_outage, scores)) else set()
-            if passed := [passes(self.verifier, it.value) for it in scores if it.value is not None]:
-                chances[n] = fmean(passed + [False] * cut_off)
-        return chances
+            if passed := [passes(self.verifier, score.value) for score in scores if score.value is not None]:
+                pass_rates[n] = fmean(passed + [False] * truncated)
+        return pass_rates
 
-    def _first_steps(self, solution: Solution, count: int) -> list[int]:
-        """With the separator after them, so that a rollout begins a new step."""
+    def _prefix_ids(self, solution: Solution, count: int) -> list[int]:
+        """The tokens of the first `count` steps and the separator after them, so that a rollout begins a new step."""
         if not count:
             return []
-        starts = [*(start for start, _ in solution.places), solution.cut_step or 0]
+        starts = [*(start for start, _ in solution.spans), solution.truncated_at or 0]
         return self.sampler.ids_before(solution.sample, solution.row, solution.prompt, starts[count])
 
     def _verified(self, groups: Sequence[Sequence[Sample]]) -> list[list[Score]]:
-        return self.sampler.team.map(lambda share: score_groups(self.verifier, share), groups)
+        return self.sampler.distributed.map(lambda shard: score_groups(self.verifier, shard), groups)

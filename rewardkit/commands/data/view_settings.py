@@ -16,7 +16,9 @@ VIEW_HELP = "Read rows as align does (policy) or as train-rm does (reward)."
 
 
 class ViewSettings(TemplateSettings, DataSettings):
-    model: Any = Field(description="A folder or a hub id. No weights are loaded.")
+    model: Any = Field(
+        description="The model whose tokenizer and chat template are used: a folder or a hub id. No weights are loaded."
+    )
     view: View | None = Field(None, description=f"{VIEW_HELP} By default policy, if the model writes text.")
     tokenizer: Any = with_default(TrainSettings, "tokenizer", None)
     max_length: int | None = with_default(TrainSettings, "max_length", None)
@@ -43,5 +45,7 @@ class PreviewSettings(ViewSettings):
     rows: int = Field(3, ge=1, description="How many rows to display. In Python, `items` has them all.")
     all_turns: bool = Field(False, description="Show each row's best dialogue as `align sft --all-turns` learns it.")
     max_new_tokens: int | None = Field(
-        None, ge=1, description="The room that a row with only a prompt leaves for its response. By default align's."
+        None,
+        ge=1,
+        description="For a row with only a prompt, the tokens reserved for its response. By default as in align.",
     )

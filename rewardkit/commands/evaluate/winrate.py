@@ -17,9 +17,9 @@ from rewardkit.commands.evaluate import summaries
 from rewardkit.commands.evaluate.scoring import JudgeClient, count_cases
 from rewardkit.commands.evaluate.settings import WinrateSettings
 from rewardkit.commands.generate.generate import generate
-from rewardkit.commands.generate.sampling_defaults import FEWEST_NEW_TOKENS, Stage
+from rewardkit.commands.generate.sampling_defaults import BASE_NEW_TOKENS, Stage
 from rewardkit.commands.generate.settings import GenerateSettings
-from rewardkit.commands.journal import OtherWork
+from rewardkit.commands.journal import JournalMismatch
 from rewardkit.commands.outputs import evaluation_folder, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import run_of, seen_in
@@ -55,56 +55,56 @@ TRIAL_PROMPTS = 8
 
 def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) -> Result:
     """How often `reward` prefers `model` to `baseline`. Either may be a file of `replies` or `baseline_replies`."""
-    chosen = WinrateSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "winrate")
-    calls = CallCount(chosen.dry_run)
-    inputs = [part for it in (chosen.data, chosen.replies, chosen.baseline_replies) for part in parts_of(it)]
-    folder = evaluation_folder(chosen.output, inputs, chosen.overwrite) if chosen.output else None
-    planned = reward_builder(chosen.reward)
-    reader = Reader(chosen, _needs_one_side)
+    config = WinrateSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "winrate")
+    calls = CallCount(config.dry_run)
+    inputs = [part for it in (config.data, config.replies, config.baseline_replies) for part in parts_of(it)]
+    folder = evaluation_folder(config.output, inputs, config.overwrite) if config.output else None
+    builder = reward_builder(config.reward)
+    reader = Reader(config, _needs_one_side)
     with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
-        given = {side: getattr(chosen, name) for side, name in SIDES.items() if getattr(chosen, name) is not None}
+        given = {side: getattr(config, name) for side, name in SIDES.items() if getattr(config, name) is not None}
         rows = {side: reader.read_to_disk(responses, for_testing=True) for side, responses in given.items()}
         place = folder or Path(processes.join().gather(scratch)[0])
-        stage = _stage(place, chosen.overwrite)
-        prompts = next(iter(rows.values())) if chosen.data is None else _prompts(chosen, reader.drop_counts)
-        policies = [getattr(chosen, side) for side in SIDES if side not in given]
-        seen = seen_in([*policies, *map(run_of, (Path(source.name) for source in planned.models if source.name))])
+        stage = _stage(place, config.overwrite)
+        prompts = next(iter(rows.values())) if config.data is None else _prompts(config, reader.drop_counts)
+        policies = [getattr(config, side) for side in SIDES if side not in given]
+        seen = seen_in([*policies, *map(run_of, (Path(source.name) for source in builder.models if source.name))])
         unseen = seen.unseen(prompts, reader.drop_counts, or_all=True)
         if len(unseen) < len(prompts):
             prompts = unseen
             rows = {side: DiskDataset(row for row in own if not seen.holds(row)) for side, own in rows.items()}
-        must_sample = len(given) < 2 and not _is_sampled(chosen, place, given)
+        must_sample = len(given) < 2 and not _is_sampled(config, place, given)
         has_trial = must_sample and len(prompts) > ENOUGH_FOR_A_TRIAL
         if must_sample:
-            calls.add_unknown(planned, _pairs_to_come(prompts, rows))
+            calls.add_unknown(builder, _pairs_to_come(prompts, rows))
             if has_trial:  # which loads the reward too
-                calls.add_unknown(replace(planned), _pairs_to_come(_trial_prompts(prompts), rows))
+                calls.add_unknown(replace(builder), _pairs_to_come(_trial_prompts(prompts), rows))
             calls.announce()
-        if must_sample and chosen.dry_run:
+        if must_sample and config.dry_run:
             records = [own_layout.record(row, {}) for row in prompts]
             for model in policies:
                 generate(
-                    model=model, data=records, output=Path(scratch, "x.jsonl"), dry_run=True, **chosen.for_sampling
+                    model=model, data=records, output=Path(scratch, "x.jsonl"), dry_run=True, **config.for_sampling
                 )
             return Result(*dry_run(calls, reader.drop_counts))
         if has_trial:
-            _try_reward(chosen, planned, prompts, rows, Path(processes.join().gather(scratch)[0], "trial"), stage)
+            _try_reward(config, builder, prompts, rows, Path(processes.join().gather(scratch)[0], "trial"), stage)
         rows |= {
-            side: _sampled(chosen, side, prompts, place, reader.drop_counts, stage)
+            side: _sampled(config, side, prompts, place, reader.drop_counts, stage)
             for side in SIDES
             if side not in given
         }
         cases = DiskDataset(_matched(rows["model"], rows["baseline"], reader.drop_counts, is_strict=len(given) == 2))
         if not must_sample:
-            count = partial(count_cases, calls, planned, cases, folder, team=processes.join())
+            count = partial(count_cases, calls, builder, cases, folder, distributed=processes.join())
             with muted():
-                _afresh_if_changed(count, chosen, folder)
+                _afresh_if_changed(count, config, folder)
             calls.announce()
-        if chosen.dry_run:
+        if config.dry_run:
             return Result(*dry_run(calls, reader.drop_counts))
-        reward = planned()
+        reward = builder()
         client = _afresh_if_changed(
-            partial(JudgeClient, replace(planned, build=lambda: reward), cases, folder), chosen, folder
+            partial(JudgeClient, replace(builder, build=lambda: reward), cases, folder), config, folder
         )
         items = [_item(case, answer, reader.drop_counts) for case, answer in client.answers()]
         if not (judged := [item for item in items if item["win"] is not None]):
@@ -113,7 +113,7 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
         figures = _figures(judged)
     sides = {
         side: {
-            "name": _name(given.get(side, getattr(chosen, side))),
+            "name": _name(given.get(side, getattr(config, side))),
             "cut_off": sum(it[f"{side}_cut_off"] for it in items),
         }
         | winrates.texture([_answer_text(item[side]) for item in items])
@@ -123,7 +123,7 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
         **{"format_version": FORMAT_VERSION, "command": "winrate", **figures, **sides, "rows": len(items)},
         **{"failed": len(items) - len(judged), "truncated": sum(item["truncated"] for item in items)},
         "reward": client.described(),
-        "sampling": None if len(given) == 2 else _sampling(chosen, policies, stage),
+        "sampling": None if len(given) == 2 else _sampling(config, policies, stage),
         **{"notes": reader.drop_counts.plain(), "warnings": warnings, "rewardkit": __version__},
     }
     if folder and client.team.is_main:
@@ -143,7 +143,7 @@ def _stage(folder: Path, afresh: bool) -> Stage:
     notes = [] if afresh else filter(Path.exists, (_note_of(folder, side) for side in SIDES))
     is_old = any(read_yaml(note)["format_version"] == 1 for note in notes)
     # Sides that were sampled without a count of their tokens go on without one.
-    return processes.join().gather(Stage(has_first_limits=is_old, counts_tokens=not is_old))[0]
+    return processes.join().gather(Stage(has_legacy_limits=is_old, counts_tokens=not is_old))[0]
 
 
 def _sampling(settings: WinrateSettings, policies: Sequence[Any], stage: Stage) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def _sampling(settings: WinrateSettings, policies: Sequence[Any], stage: Stage) 
 
     def default_limit(model: Any) -> int:
         own = GenerateSettings.parse({"model": model, "data": [], "output": "-", **settings.for_sampling}, "winrate")
-        return FEWEST_NEW_TOKENS if stage.has_first_limits else Sampler(own, processes.join()).settings.max_new_tokens
+        return BASE_NEW_TOKENS if stage.has_legacy_limits else Sampler(own, processes.join()).settings.max_new_tokens
 
     limit = settings.max_new_tokens or max(map(default_limit, policies))
     return {"max_new_tokens": limit, "temperature": settings.temperature, "seed": settings.seed}
@@ -178,7 +178,7 @@ def _trial_prompts(prompts: DiskDataset[Row]) -> DiskDataset[Row]:
 
 def _try_reward(
     settings: WinrateSettings,
-    planned: RewardBuilder,
+    builder: RewardBuilder,
     prompts: DiskDataset[Row],
     given: dict[str, DiskDataset[Row]],
     folder: Path,
@@ -192,8 +192,8 @@ def _try_reward(
         side: _sampled(settings, side, few, folder, drop_counts, stage) for side in SIDES if side not in given
     }
     cases = list(_matched(sides["model"], sides["baseline"], drop_counts, is_strict=False))
-    reward = planned()
-    built = replace(planned, build=lambda: reward)
+    reward = builder()
+    built = replace(builder, build=lambda: reward)
     reason = None
     for some in (cases[:TRIAL_PROMPTS], cases[TRIAL_PROMPTS:]):
         for _, answer in list(JudgeClient(built, DiskDataset(some), None, False).answers()):
@@ -207,7 +207,7 @@ def _afresh_if_changed(begin: Callable[[bool], T], settings: WinrateSettings, fo
     """Where an unfinished job's reward has changed, only its scores go. --overwrite would take its responses too."""
     try:
         return begin(settings.overwrite)
-    except OtherWork:
+    except JournalMismatch:
         if not folder or (folder / "summary.json").exists():
             raise
         log.info("the reward has changed, so its scores are made again")
@@ -235,18 +235,18 @@ def _sampled(
 ) -> DiskDataset[Row]:
     """Responses that a stopped run had finished are kept, if they came from the same model, prompts and settings."""
     model = getattr(settings, side)
-    team = processes.join()
+    distributed = processes.join()
     path = folder / f"{side}.jsonl"
     note = _note_of(folder, side)
     fixed = {name: it for name, it in settings.for_sampling.items() if name != "batch_size"}
     origin = [describe(model), model_fingerprints({"model": describe(model)}), fixed, fingerprint(rows)]
-    source = {"format_version": 1 if stage.has_first_limits else NOTE_VERSION, "source": f"x{digest(origin):016x}"}
+    source = {"format_version": 1 if stage.has_legacy_limits else NOTE_VERSION, "source": f"x{digest(origin):016x}"}
     is_named = isinstance(model, str | os.PathLike)
     if settings.overwrite or not (is_named and path.exists() and note.exists() and read_yaml(note) == source):
         if path.exists() and not settings.overwrite:
             raise InputError(f"{path} holds other responses. Choose another output, or replace them with --overwrite.")
-        team.wait()
-        if team.is_main:
+        distributed.wait()
+        if distributed.is_main:
             ownership.remove([path])  # or a kill could leave old responses under the new note
             write_json(note, source)
         records = [own_layout.record(row, {}) for row in rows]

@@ -1,11 +1,11 @@
-"""The calls that `generate` will make: to a hosted model, and to its judges."""
+"""Counting the calls that `generate` will make: to a hosted model, and to its judges."""
 
 from typing import Any
 
 from rewardkit.commands.generate.job import Job, Prompts
 from rewardkit.commands.generate.search import Response
 from rewardkit.commands.generate.settings import GenerateSettings
-from rewardkit.commands.kept_work import KeptWork
+from rewardkit.commands.saved_work import SavedWork
 from rewardkit.core.console import muted
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
@@ -14,48 +14,50 @@ from rewardkit.judges.calls.counting import CallCount
 from rewardkit.preference.rows import Row
 
 
-class _Rehearsal(Job):
-    """The job's own batches, in which kept responses are scored and missing ones are only noted."""
+class _CountingJob(Job):
+    """Runs the job's own batches, in which saved responses are scored and missing ones are only listed."""
 
     #: Each row that lacks responses, and how many.
-    lacking: list[tuple[Row, int]]
+    incomplete: list[tuple[Row, int]]
 
     def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
-        fields = map(self.kept.get, rows)
-        kept = self.team.gather([(len(self._missing(own)), self._group(own)) for own in fields])[0]
-        whole = []
-        for number, (missing, group) in zip(rows, kept, strict=True):
+        fields = map(self.saved.get, rows)
+        progress = self.distributed.gather(
+            [(len(self._missing(row_fields)), self._group(row_fields)) for row_fields in fields]
+        )[0]
+        complete = []
+        for number, (missing, group) in zip(rows, progress, strict=True):
             if missing:
-                self.lacking.append((self.prompts[number][0], missing))
+                self.incomplete.append((self.prompts[number][0], missing))
             else:
-                whole.append((self.prompts[number][0], group))
-        return self._score(whole) if self.reward else []
+                complete.append((self.prompts[number][0], group))
+        return self._score(complete) if self.reward else []
 
     def _failure_of(self, groups: list[list[Response]]) -> None:
         return None
 
 
 def count_generation(
-    calls: CallCount, settings: GenerateSettings, prompts: Prompts, kept: KeptWork, planned: RewardBuilder | None
+    calls: CallCount, settings: GenerateSettings, prompts: Prompts, saved: SavedWork, builder: RewardBuilder | None
 ) -> None:
-    view = kept.for_counting(calls, planned)
-    lacking: list[tuple[Row, int]] = []
+    view = saved.read_only_view(calls, builder)
+    incomplete: list[tuple[Row, int]] = []
 
     def rehearse(reward: Reward | None) -> None:
-        job = _Rehearsal(settings, prompts, view, reward, None)
-        job.lacking = lacking
+        job = _CountingJob(settings, prompts, view, reward, None)
+        job.incomplete = incomplete
         no_generator: Any = None
         job.run(no_generator)
 
     is_hosted = settings.generator == "openai"
-    if planned and calls.counted(planned).has_judge:
-        calls.add(planned, rehearse, kept.team)
+    if builder and calls.counted(builder).has_judge:
+        calls.add(builder, rehearse, saved.distributed)
         size = settings.group_size
         # A search scores its candidates at each step, and a step has at least one token.
         groups = [(size, 1), (size * settings.branches, (settings.max_new_tokens or 0) * settings.search)]
-        calls.add_unknown(planned, ((row, *group) for row, _ in lacking for group in groups if group[1]))
+        calls.add_unknown(builder, ((row, *group) for row, _ in incomplete for group in groups if group[1]))
     elif is_hosted:
         with muted():
             rehearse(None)
     if is_hosted:
-        calls.add_calls(sum(missing for _, missing in lacking), f"to {settings.model}")
+        calls.add_calls(sum(missing for _, missing in incomplete), f"to {settings.model}")

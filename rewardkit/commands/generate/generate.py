@@ -10,13 +10,13 @@ from typing import Any
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.generate.calls import count_generation
 from rewardkit.commands.generate.job import Job, Prompts, content_of, fields_of
-from rewardkit.commands.generate.sampling_defaults import FEWEST_NEW_TOKENS, Stage, choose_new_tokens
+from rewardkit.commands.generate.sampling_defaults import BASE_NEW_TOKENS, Stage, set_default_new_tokens
 from rewardkit.commands.generate.search import Response
 from rewardkit.commands.generate.search_vote import voted
 from rewardkit.commands.generate.settings import GenerateSettings
-from rewardkit.commands.kept_work import KeptWork
 from rewardkit.commands.outputs import rows_file, write_rows
 from rewardkit.commands.results import Result
+from rewardkit.commands.saved_work import SavedWork
 from rewardkit.core.console import log
 from rewardkit.core.errors import GenerationError, InputError, explaining_out_of_memory
 from rewardkit.core.loading.specs import reward_builder
@@ -40,7 +40,7 @@ from rewardkit.reports import summaries
 _FREE = (
     FREE_ON_RESUME | OF_READING | {"retries", "output", "overwrite", "batch_size", "write", "vote_weight", "dry_run"}
 )
-#: With more than this fraction truncated at a limit that the user set, the limit is the length that they want.
+#: If more than this fraction is truncated at a limit that the user set, they want continuations of that length.
 FIXED_LENGTH_FRACTION = 0.9
 
 
@@ -49,67 +49,67 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
 
     `search=True` has the reward guide each step, and `write="vote"` picks a response by a vote on the final answers.
     """
-    stage: Stage = settings.pop("_stage", Stage())  # from another command of ours
-    chosen = GenerateSettings.parse({"model": model, "data": data, "output": output, **settings}, "generate")
-    calls = CallCount(chosen.dry_run)
-    path = rows_file(chosen.output, chosen.data, chosen.overwrite)
-    reader = Reader(chosen, only_prompts=True)
-    rows = reader.read_to_disk(chosen.data)
-    team = processes.join()
-    stage = stage.resuming(path, chosen.overwrite)
-    if stage.has_first_limits or chosen.generator == "openai":
-        choose_new_tokens(chosen, FEWEST_NEW_TOKENS)
-    fixed = {name: value for name, value in chosen.plain().items() if name not in _FREE}
-    kept = KeptWork(path, fixed, fingerprint(rows), chosen.overwrite, team, fields_of)
-    planned = None if chosen.reward is None else reward_builder(chosen.reward)
-    if chosen.temperature == 0 and (chosen.group_size > 1 or chosen.search):
+    stage: Stage = settings.pop("_stage", Stage())  # given by `winrate` and `study`
+    config = GenerateSettings.parse({"model": model, "data": data, "output": output, **settings}, "generate")
+    calls = CallCount(config.dry_run)
+    path = rows_file(config.output, config.data, config.overwrite)
+    reader = Reader(config, only_prompts=True)
+    rows = reader.read_to_disk(config.data)
+    distributed = processes.join()
+    stage = stage.resuming(path, config.overwrite)
+    if stage.has_legacy_limits or config.generator == "openai":
+        set_default_new_tokens(config, BASE_NEW_TOKENS)
+    fixed = {name: value for name, value in config.plain().items() if name not in _FREE}
+    saved = SavedWork(path, fixed, fingerprint(rows), config.overwrite, distributed, fields_of)
+    builder = None if config.reward is None else reward_builder(config.reward)
+    if config.temperature == 0 and (config.group_size > 1 or config.search):
         log.warning("at `temperature` 0 all responses to a prompt are the same")
-    if chosen.base_url:
-        # The main process sends the requests of all, as it alone can keep each response as it arrives.
-        chosen.concurrency *= team.size
-    if chosen.generator == "openai":
+    if config.base_url:
+        # The main process sends all requests, as it alone can save each response as it arrives.
+        config.concurrency *= distributed.size
+    if config.generator == "openai":
         sampler = None
-        (prompts, start) = _for_an_endpoint(chosen, rows)
+        prompts, open_generator = _hosted_prompts(config, rows)
     else:
         from rewardkit.commands.generate.sampling import Sampler
 
-        sampler = Sampler(chosen, team, stage)
+        sampler = Sampler(config, distributed, stage)
         encoded = enumerate(sampler.prompts(rows, reader.drop_counts))
-        start = sampler.open
-        prompts = DiskDataset((row, Request(ids, chosen.group_size, (chosen.seed, n))) for n, (row, ids) in encoded)
-    count_generation(calls, chosen, prompts, kept, planned)
+        open_generator = sampler.open
+        prompts = DiskDataset((row, Request(ids, config.group_size, (config.seed, n))) for n, (row, ids) in encoded)
+    count_generation(calls, config, prompts, saved, builder)
     calls.announce()
-    if chosen.dry_run:
+    if config.dry_run:
         return Result(*dry_run(calls, reader.drop_counts))
     advice = "Lower --batch-size, --max-new-tokens or --vllm-memory-share."
     with explaining_out_of_memory(GenerationError, advice):
-        with sharing_device(not chosen.base_url):
-            reward = planned() if planned else None
-        kept.use_reward(reward, planned)
-        job = Job(chosen, prompts, kept, reward, sampler)
-        with closing(start()) as generator:
+        with sharing_device(not config.base_url):
+            reward = builder() if builder else None
+        saved.use_reward(reward, builder)
+        job = Job(config, prompts, saved, reward, sampler)
+        with closing(open_generator()) as generator:
             try:
                 job.run(generator)
             except GenerationError:
                 if job.has_no_response():
-                    kept.discard()  # or it would refuse the mended settings
+                    saved.discard()  # otherwise the journal would refuse the corrected settings
                 raise
 
-    summary: dict[str, Any] = {"reward": processes.described(reward, team)} if reward else {}
-    if team.is_main:
+    summary: dict[str, Any] = {"reward": processes.described(reward, distributed)} if reward else {}
+    if distributed.is_main:
         summary |= {"prompts": len(prompts), **dict.fromkeys(("replies", "cut_off", "failed", "unscored"), 0)}
-        summary["written"] = write_rows(path, _records(chosen, job, summary, reader.drop_counts, stage.counts_tokens))
+        summary["written"] = write_rows(path, _records(config, job, summary, reader.drop_counts, stage.counts_tokens))
         summary["notes"] = reader.drop_counts.plain()
         if not summary["written"]:
             log.warning(f"no row was written: {'; '.join(reader.drop_counts.lines())}")
         responses = (response for _, group in job.groups() for response in group)
-        lapses = sum(bool(response.get("outage") or response.get("rescore")) for response in responses)
-        kept.finish(lapses, "responses or scores")
-    summary = team.gather(summary)[0]
+        retryable = sum(bool(response.get("outage") or response.get("rescore")) for response in responses)
+        saved.finish(retryable, "responses or scores")
+    summary = distributed.gather(summary)[0]
     return Result(summary, summaries.generation(summary), path, lambda: [record for _, record in read_file(path)])
 
 
-def _for_an_endpoint(settings: GenerateSettings, rows: DiskDataset[Row]) -> tuple[Prompts, Callable[[], Generator]]:
+def _hosted_prompts(settings: GenerateSettings, rows: DiskDataset[Row]) -> tuple[Prompts, Callable[[], Generator]]:
     from rewardkit.generation.hosted.chat import ChatGenerator
 
     def request(number: int, row: Row) -> Request:
@@ -122,10 +122,10 @@ def _for_an_endpoint(settings: GenerateSettings, rows: DiskDataset[Row]) -> tupl
 
     prompts = DiskDataset((row, request(number, row)) for number, row in enumerate(rows))
 
-    def start() -> Generator:
+    def open_generator() -> Generator:
         return ChatGenerator(str(settings.model), settings)
 
-    return prompts, start
+    return prompts, open_generator
 
 
 def _records(

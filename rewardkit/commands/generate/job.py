@@ -1,4 +1,4 @@
-"""Sampling and scoring for `generate`, so that no response is paid for twice, or before the reward is seen to work."""
+"""Sampling and scoring for `generate`. No response is paid for twice, and the reward is tried on a few first."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rewardkit.commands.generate.search import Response, Search
 from rewardkit.commands.generate.settings import GenerateSettings
-from rewardkit.commands.kept_work import Fields, KeptWork, may_be_an_outage
+from rewardkit.commands.saved_work import Fields, SavedWork, may_be_an_outage
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import GenerationError, ScoringError
 from rewardkit.core.reasoning import Reasoned
@@ -25,45 +25,49 @@ if TYPE_CHECKING:
 Prompts = DiskDataset[tuple[Row, Request]]
 #: Responses in each of the two trials of a reward: on the first prompts and, if it scores none, on others.
 TRIAL_RESPONSES = 16
-_OF_A_SCORE = ("score", "reason", "read_in_part", "last_step", "rescore")
-#: These follow from a response's text, so they are not kept.
-_DERIVED = ("parsed", "written")
-NEARLY_ALL = 0.95
+_SCORE_FIELDS = ("score", "reason", "read_in_part", "last_step", "rescore")
+#: These follow from a response's text, so they are not saved.
+_DERIVED_FIELDS = ("parsed", "written")
+#: Warn if this fraction of the first batch is truncated inside its reasoning.
+UNANSWERED_FRACTION = 0.95
 
 
 def content_of(response: Response) -> Content:
-    """As a file holds it: text, or an assistant message if there is more to it."""
-    more = {"reasoning_content": response.get("reasoning"), "tool_calls": response.get("tool_calls")}
-    more = {name: value for name, value in more.items() if value}
-    if more:
-        return [{"role": "assistant", "content": response["text"], **more}]
+    """A response as an output file holds it: text, or an assistant message if it has reasoning or tool calls."""
+    extras = {"reasoning_content": response.get("reasoning"), "tool_calls": response.get("tool_calls")}
+    extras = {name: value for name, value in extras.items() if value}
+    if extras:
+        return [{"role": "assistant", "content": response["text"], **extras}]
     return response["written" if "written" in response else "text"]
 
 
 def sample_of(row: Row, response: Response) -> Sample:
-    """As a reward gets it: the text as it was sampled or served, and its parts."""
+    """A response as a reward gets it: the text as it was sampled or served, and its parsed parts."""
     content = content_of(response) if response.get("tool_calls") else response["text"]
     parsed = response.get("parsed")
-    if response.get("reasoning") and not response.get("tool_calls"):  # a server has set it apart
+    if response.get("reasoning") and not response.get("tool_calls"):  # a server has already parsed it
         parsed = Reasoned(response["reasoning"], response["text"], bool(response["text"]) or response["finished"])
     return replace(row.sample(content), finished=response["finished"], tokens=response.get("tokens"), parsed=parsed)
 
 
 class Job:
-    """A row's fields are its responses, each under its number, their `scores`, and the `reward` that gave those."""
+    """Samples and scores `group_size` responses to each prompt, and saves them in `saved`.
+
+    A row is saved as {"0": response, "1": response, "scores": {"0": score, "1": score}, "reward": reward id}.
+    """
 
     def __init__(
         self,
         settings: GenerateSettings,
         prompts: Prompts,
-        kept: KeptWork,
+        saved: SavedWork,
         reward: Reward | None,
         sampler: "Sampler | None",
     ) -> None:
         self.settings = settings
         self.prompts = prompts
-        self.kept = kept
-        self.team = kept.team
+        self.saved = saved
+        self.distributed = saved.distributed
         self.reward = reward
         self.sampler = sampler
         assert settings.max_new_tokens
@@ -71,9 +75,9 @@ class Job:
         self._has_checked_room = False
 
     def run(self, generator: Generator) -> None:
-        pending, has_result = self.team.gather(self._pending())[0]
+        pending, has_result = self.distributed.gather(self._pending())[0]
         if not has_result:
-            pending = list(range(len(self.prompts)))  # so that a trial says why
+            pending = list(range(len(self.prompts)))  # so that the trial reports the failure
         done = len(self.prompts) - len(pending)
         if done:
             log.info(f"resuming after {done:,} rows")
@@ -88,7 +92,7 @@ class Job:
                     break
             if failure:
                 raise failure
-            for rows in chunks(pending, self.settings.batch_size * self.team.size):
+            for rows in chunks(pending, self.settings.batch_size * self.distributed.size):
                 self._complete(rows, generator)
                 advance(done := done + len(rows), "")
 
@@ -96,16 +100,16 @@ class Job:
         return all(response["failure"] for _, group in self.groups() for response in group)
 
     def groups(self) -> Iterator[tuple[Row, list[Response]]]:
-        """On the main process, after `run`."""
+        """Each row with its responses. Call it on the main process, after `run`."""
         for number, (row, _) in enumerate(self.prompts):
             yield row, self._parsed_group(number)
 
     def _pending(self) -> tuple[list[int], bool]:
-        """The rows with work to do, and whether anything has been got from the others or from them."""
+        """The rows with work left to do, and whether any row has a usable response yet."""
         pending = []
         has_result = False
         for row in range(len(self.prompts)):
-            fields = self.kept.get(row)
+            fields = self.saved.get(row)
             group = self._group(fields)
             has_result = has_result or any(map(self._is_result, group))
             if self._missing(fields) or not all(self._is_result(response) or response["failure"] for response in group):
@@ -113,16 +117,18 @@ class Job:
         return pending, has_result
 
     def _trials(self, pending: list[int]) -> list[list[int]]:
+        """Up to two small batches on which to try the reward: the first rows, and rows spread over the rest."""
         size = math.ceil(TRIAL_RESPONSES / self.settings.group_size)
-        size = math.ceil(max(size, 2) / self.team.size) * self.team.size
-        first = pending[: min(size, self.settings.batch_size * self.team.size)]
+        size = math.ceil(max(size, 2) / self.distributed.size) * self.distributed.size
+        first = pending[: min(size, self.settings.batch_size * self.distributed.size)]
         rest = pending[len(first) :]
         # Data may be sorted so that its first rows are all alike. Rows that were tried before tell nothing new.
-        untried = self.team.gather([row for row in rest if not self.kept.get(row)])[0] or rest
+        untried = self.distributed.gather([row for row in rest if not self.saved.get(row)])[0] or rest
         stride = max(1, math.ceil(len(untried) / size))
         return [rows for rows in (first, sorted(untried[::-stride])) if rows]
 
     def _failure_of(self, groups: list[list[Response]]) -> Exception | None:
+        """The error to stop with, if a trial gave no usable response."""
         responses = [response for group in groups for response in group]
         if any(map(self._is_result, responses)):
             return None
@@ -138,20 +144,20 @@ class Job:
         return not response["failure"] and (self.reward is None or response.get("score") is not None)
 
     def _group(self, fields: Fields) -> list[Response]:
-        """The responses so far, with any scores that the present reward gave."""
-        scores = fields.get("scores", {}) if self.kept.has_this_reward(fields) else {}
+        """The saved responses, with any scores that the current reward gave."""
+        scores = fields.get("scores", {}) if self.saved.has_current_reward(fields) else {}
         numbers = [number for number in map(str, range(self.settings.group_size)) if number in fields]
         return [fields[number] | scores.get(number, {}) for number in numbers]
 
     def _parsed_group(self, number: int) -> list[Response]:
-        group = self._group(self.kept.get(number))
+        group = self._group(self.saved.get(number))
         if self.sampler is None:
             return group
         prompt = self.prompts[number][1].prompt
         return [response | self.sampler.parts(prompt, response["text"]) for response in group]
 
     def _check_room_to_answer(self, groups: list[list[Response]]) -> None:
-        """On the first batch, while the job is still cheap to stop."""
+        """Warn if `max_new_tokens` leaves no room to answer. This checks the first batch, while stopping is cheap."""
         responses = [response for group in groups for response in group if not response["failure"]]
         if self._has_checked_room or not responses:
             return
@@ -160,7 +166,7 @@ class Job:
             not response["finished"] and bool(response.get("parsed")) and not response["parsed"].is_closed
             for response in responses
         )
-        if unanswered >= NEARLY_ALL:
+        if unanswered >= UNANSWERED_FRACTION:
             log.warning(
                 f"{unanswered:.0%} of the first {len(responses):,} responses were truncated before their reasoning "
                 f"ended, so they have no answer. Raise --max-new-tokens (it is {self.sampling.max_new_tokens:,}), or "
@@ -168,93 +174,97 @@ class Job:
             )
 
     def _missing(self, fields: Fields) -> list[int]:
+        """The numbers of the row's responses that must still be sampled."""
         numbers = range(self.settings.group_size)
-        if self.settings.search and not self.kept.has_this_reward(fields):
+        if self.settings.search and not self.saved.has_current_reward(fields):
             return list(numbers)  # another reward chose these steps
         return [number for number in numbers if fields.get(str(number), {"retry": True}).get("retry")]
 
     def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
-        missing = self.team.gather({row: self._missing(self.kept.get(row)) for row in rows})[0]
+        """Sample and score what these rows lack, and return their responses."""
+        missing = self.distributed.gather({row: self._missing(self.saved.get(row)) for row in rows})[0]
         missing = {row: numbers for row, numbers in missing.items() if numbers}
         if self.settings.search and missing:
             self._search(list(missing))
         elif not self.settings.base_url:
-            self._sample_together(list(missing), generator)
-        elif self.team.is_main:
-            self._sample_apart(missing, generator)
-        groups = self.team.gather(list(map(self._parsed_group, rows)))[0]
+            self._sample_locally(list(missing), generator)
+        elif self.distributed.is_main:
+            self._sample_on_server(missing, generator)
+        groups = self.distributed.gather(list(map(self._parsed_group, rows)))[0]
         self._check_room_to_answer(groups)
         if self.reward:
             groups = self._score([(self.prompts[row][0], group) for row, group in zip(rows, groups, strict=True)])
-            scores = ({"scores": fields_of(group)["scores"], "reward": self.kept.reward_id} for group in groups)
-            self.kept.put(dict(zip(rows, scores, strict=True)))
+            scores = ({"scores": fields_of(group)["scores"], "reward": self.saved.reward_id} for group in groups)
+            self.saved.put(dict(zip(rows, scores, strict=True)))
         return groups
 
-    def _sample_apart(self, missing: dict[int, list[int]], generator: Generator) -> None:
-        """From a server, each response is kept as it arrives."""
-        places = [(row, number) for row, numbers in missing.items() for number in numbers]
-        requests = (replace(self.prompts[row][1], count=1, first=number) for row, number in places)
+    def _sample_on_server(self, missing: dict[int, list[int]], generator: Generator) -> None:
+        """Request each response by itself, and save it as it arrives."""
+        slots = [(row, number) for row, numbers in missing.items() for number in numbers]
+        requests = (replace(self.prompts[row][1], count=1, first=number) for row, number in slots)
         for index, [completion] in generator.stream(requests, self.sampling, self.settings.concurrency):
-            row, number = places[index]
-            self.kept.put({row: {str(number): self._response(row, completion)}})
+            row, number = slots[index]
+            self.saved.put({row: {str(number): self._response(row, completion)}})
 
-    def _sample_together(self, rows: list[int], generator: Generator) -> None:
-        def sample(share: Sequence[int]) -> list[list[Response]]:
-            groups = generator.generate([self.prompts[row][1] for row in share], self.sampling)
-            return [list(map(partial(self._response, row), group)) for row, group in zip(share, groups, strict=True)]
+    def _sample_locally(self, rows: list[int], generator: Generator) -> None:
+        def sample(shard: Sequence[int]) -> list[list[Response]]:
+            groups = generator.generate([self.prompts[row][1] for row in shard], self.sampling)
+            return [list(map(partial(self._response, row), group)) for row, group in zip(shard, groups, strict=True)]
 
-        groups = self.team.map(sample, rows, generator.team) if rows else []
-        self.kept.put({row: fields_of(group) for row, group in zip(rows, groups, strict=True)})
+        groups = self.distributed.map(sample, rows, generator.team) if rows else []
+        self.saved.put({row: fields_of(group) for row, group in zip(rows, groups, strict=True)})
 
     def _search(self, rows: list[int]) -> None:
         assert self.sampler and self.reward
         groups = Search(self.settings, self.sampler, self._score)([self.prompts[row] for row in rows])
         if self.reward.relative:  # each was scored beside other candidates
             groups = [[response | {"score": None} for response in group] for group in groups]
-        reward = {"reward": self.kept.reward_id}
-        self.kept.put({row: fields_of(group) | reward for row, group in zip(rows, groups, strict=True)})
+        reward = {"reward": self.saved.reward_id}
+        self.saved.put({row: fields_of(group) | reward for row, group in zip(rows, groups, strict=True)})
 
     def _response(self, number: int, completion: Completion) -> Response:
         row, request = self.prompts[number]
         text = self.sampler.text(row, request.prompt, completion.ids) if self.sampler else completion.text
-        more = {
+        extras = {
             "tokens": len(completion.ids) or completion.tokens,
             "reasoning": completion.reasoning,
             "tool_calls": completion.tool_calls,
-            # A model's refusal was paid for, and is its answer. A server's refusal costs nothing to ask again.
+            # A model's refusal was paid for, and stands. A server's refusal costs nothing to ask again.
             "retry": bool(completion.failure) and not (completion.content_fault and completion.usage),
             "outage": bool(completion.failure) and not completion.content_fault,
         }
         response = {"text": text, "finished": completion.finished, "failure": completion.failure}
-        return response | {name: value for name, value in more.items() if value}
+        return response | {name: value for name, value in extras.items() if value}
 
     def _score(self, rows: Sequence[tuple[Row, list[Response]]]) -> list[list[Response]]:
         assert self.reward
-        return self.team.map(partial(_scored, self.reward), rows)
+        return self.distributed.map(partial(_scored, self.reward), rows)
 
 
 def fields_of(group: list[Response]) -> Fields:
-    """A group of responses, as it is kept."""
+    """A group of responses, as it is saved."""
     fields: Fields = {"scores": {}}
     for number, response in enumerate(group):
-        fields[str(number)] = {name: value for name, value in response.items() if name not in _OF_A_SCORE + _DERIVED}
-        fields["scores"][str(number)] = {name: value for name, value in response.items() if name in _OF_A_SCORE}
+        fields[str(number)] = {
+            name: value for name, value in response.items() if name not in _SCORE_FIELDS + _DERIVED_FIELDS
+        }
+        fields["scores"][str(number)] = {name: value for name, value in response.items() if name in _SCORE_FIELDS}
     return fields
 
 
 def _scored(reward: Reward, rows: Sequence[tuple[Row, list[Response]]]) -> list[list[Response]]:
-    """Scores the responses that have no score, with their whole group where the reward reads groups."""
+    """Score the responses that have no score. A reward that reads groups gets the whole group again."""
     reads_groups = reward.relative or type(reward).score_groups is not Reward.score_groups
-    asked = []
+    to_score = []
     for row, group in rows:
         usable = [response for response in group if not response["failure"]]
         unscored = [response for response in usable if response.get("score") is None]
         for response in group:
             response.setdefault("score", None)
         if unscored and len(usable) >= (2 if reward.relative else 1):
-            asked.append((row, usable if reads_groups else unscored))
-    samples = [[sample_of(row, response) for response in group] for row, group in asked]
-    for (_, group), scores in zip(asked, score_groups(reward, samples), strict=True):
+            to_score.append((row, usable if reads_groups else unscored))
+    samples = [[sample_of(row, response) for response in group] for row, group in to_score]
+    for (_, group), scores in zip(to_score, score_groups(reward, samples), strict=True):
         for response, score in zip(group, scores, strict=True):
             response |= {"score": score.value, "reason": score.reason, "read_in_part": bool(score.truncated)}
             response["last_step"] = score.spans[-1].reward if score.spans else None

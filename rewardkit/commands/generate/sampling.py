@@ -1,12 +1,12 @@
-"""Sampling from a model of our own, from a prompt or from the middle of a response."""
+"""Sampling from a model whose tokens we handle, after a prompt or from the middle of a response."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from rewardkit.commands.generate.sampling_defaults import FEWEST_NEW_TOKENS, Stage, choose_new_tokens
-from rewardkit.commands.kept_work import KeptWork
+from rewardkit.commands.generate.sampling_defaults import BASE_NEW_TOKENS, Stage, set_default_new_tokens
+from rewardkit.commands.saved_work import SavedWork
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, is_one_turn
 from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
@@ -27,31 +27,31 @@ K = TypeVar("K")
 
 
 class Sampler:
-    """All the checks that need no weights. `open` loads them."""
+    """Encodes prompts, samples and decodes. Creating one checks the settings, and `open` loads the weights."""
 
-    def __init__(self, settings: Any, team: ProcessGroup, stage: Stage | None = None) -> None:
-        """`settings` name a model and its sampling as those of `generate` do. They gain any limit that they lack."""
+    def __init__(self, settings: Any, distributed: ProcessGroup, stage: Stage | None = None) -> None:
+        """`settings` are those of `generate` or `data label-steps`. An unset `max_new_tokens` is filled in there."""
         stage = stage or Stage()
         self.settings = settings
-        self.team = team
-        distributed = DistributedContext()
+        self.distributed = distributed
+        context = DistributedContext()
         self.source = source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
         source.use_template(settings)
         if stage.template_date:
             source.template_options = replace(source.template_options, today=stage.template_date)
         self.max_length = source.max_length(
-            settings.max_length, FORMAT_1_MAX_LENGTH if stage.has_first_limits else None
+            settings.max_length, FORMAT_1_MAX_LENGTH if stage.has_legacy_limits else None
         )
-        self.precision = resolve_precision(settings.precision, distributed.device)
+        self.precision = resolve_precision(settings.precision, context.device)
         self.renderer = renderer_for(source, self.max_length, source.uses_chat_template(settings))
-        choose_new_tokens(settings, max(FEWEST_NEW_TOKENS, usual_new_tokens(self.renderer)))
+        set_default_new_tokens(settings, max(BASE_NEW_TOKENS, usual_new_tokens(self.renderer)))
         check_room(settings.max_new_tokens, self.max_length)
-        self.backend = Backend(settings, source, self.max_length, distributed)
+        self.backend = Backend(settings, source, self.max_length, context)
 
     def prompts(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[tuple[Row, Ids]]:
-        """Each is cut, and counted, if it leaves no room for a response."""
+        """Each row with its prompt tokens. A prompt that leaves no room for a response is truncated, and counted."""
         encoded = encode_prompts(rows, self.renderer, self.settings.max_new_tokens, drop_counts)
-        return ((it.row, it.example.prompt) for it in encoded)
+        return ((encoded_row.row, encoded_row.example.prompt) for encoded_row in encoded)
 
     def open(self) -> Generator:
         is_local = self.settings.generator == "local"
@@ -59,14 +59,14 @@ class Sampler:
         self.generator = self.backend.open(self.renderer.stop_ids, self.precision, policy)
         return self.generator
 
-    def sample(self, requests: dict[K, Request], most_tokens: int) -> dict[K, list[Completion]]:
-        """Shared among the processes, which all get every response."""
-        sampling = Sampling(most_tokens, self.settings.temperature)
+    def sample(self, requests: dict[K, Request], max_new_tokens: int) -> dict[K, list[Completion]]:
+        """The completions for each request. The processes divide the work, and all get every completion."""
+        sampling = Sampling(max_new_tokens, self.settings.temperature)
 
-        def work(share: Sequence[Request]) -> list[list[Completion]]:
-            return self.generator.generate(share, sampling)
+        def work(shard: Sequence[Request]) -> list[list[Completion]]:
+            return self.generator.generate(shard, sampling)
 
-        groups = self.team.map(work, list(requests.values()), self.generator.team) if requests else []
+        groups = self.distributed.map(work, list(requests.values()), self.generator.team) if requests else []
         return dict(zip(requests, groups, strict=True))
 
     def text(self, row: Row, prompt: Ids, response: Ids) -> str:
@@ -83,7 +83,7 @@ class Sampler:
         return {"parsed": parsed, "written": written(parsed) if parsed and self.declares_reasoning else text}
 
     def sample_of(self, row: Row, prompt: Ids, ids: Ids) -> Sample:
-        """For a response that finished."""
+        """The sample that a reward gets for a finished response."""
         text = self.text(row, prompt, ids)
         return replace(row.sample(text), finished=True, tokens=len(ids), parsed=self.renderer.parse(prompt, text))
 
@@ -92,20 +92,20 @@ class Sampler:
         text = sample.response_text
         if not self.declares_reasoning or not is_one_turn(sample.response) or not (sample.reasoning or "").strip():
             return self.without_tail(row, prompt, self.ids(row, text), len(text) - start)
-        # The template has its own marks around reasoning, and may have put the first of them in the prompt.
+        # The template has its own tags around reasoning, and may have put the opening one in the prompt.
         ids = self.renderer.response_after(row.prompt, sample.response, row.meta)
-        own_text = self.text(row, prompt, ids)
+        rendered = self.text(row, prompt, ids)
         reasoning = (sample.reasoning or "").strip()
         offset = max(0, start - text.find(reasoning))
         if offset < len(reasoning):
-            own_start = own_text.find(reasoning) + offset
+            rendered_start = rendered.find(reasoning) + offset
         else:
             # A step may begin with the closing tag, of which the answer holds nothing.
-            own_start = len(own_text.rstrip()) - min(len(text[start:].strip()), len(sample.answer.strip()))
-        return self.without_tail(row, prompt, ids, len(own_text) - own_start)
+            rendered_start = len(rendered.rstrip()) - min(len(text[start:].strip()), len(sample.answer.strip()))
+        return self.without_tail(row, prompt, ids, len(rendered) - rendered_start)
 
     def ids(self, row: Row, response: str) -> Ids:
-        """Of a response that came as text, with no stop token."""
+        """The tokens of a response that came as text, with no stop token."""
         lead = "" if self.renderer.chat or isinstance(row.prompt, str) else " "
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return self.renderer.tokenizer(lead + response, **options)["input_ids"]
@@ -115,31 +115,31 @@ class Sampler:
 
         Cutting the text would not do: GPT-2 has one token for a blank line that ends a text, and two for any other.
         """
-        kept = len(self.text(row, prompt, response)) - characters
+        length = len(self.text(row, prompt, response)) - characters
         return response[
-            : bisect_right(range(len(response)), kept, key=lambda n: len(self.text(row, prompt, response[: n + 1])))
+            : bisect_right(range(len(response)), length, key=lambda n: len(self.text(row, prompt, response[: n + 1])))
         ]
 
 
-class KeepingSampler(Sampler):
-    """Samples nothing twice, even if the job is stopped or its reward changes."""
+class CachingSampler(Sampler):
+    """Saves its completions, so that nothing is sampled twice, even if the job is stopped or its reward changes."""
 
-    def __init__(self, settings: Any, kept: KeptWork, stage: Stage) -> None:
-        super().__init__(settings, kept.team, stage)
-        self.kept = kept
+    def __init__(self, settings: Any, saved: SavedWork, stage: Stage) -> None:
+        super().__init__(settings, saved.distributed, stage)
+        self.saved = saved
 
-    def sample(self, requests: dict[K, Request], most_tokens: int) -> dict[K, list[Completion]]:
+    def sample(self, requests: dict[K, Request], max_new_tokens: int) -> dict[K, list[Completion]]:
         keys = {
-            name: f"{digest([request.prompt, request.count, request.seed, most_tokens]):016x}"
+            name: f"{digest([request.prompt, request.count, request.seed, max_new_tokens]):016x}"
             for name, request in requests.items()
         }
         groups = {
             name: [Completion(ids, finished=finished) for ids, finished in fields["rollouts"]]
-            for name, fields in zip(keys, self.kept.shared(keys.values()), strict=True)
+            for name, fields in zip(keys, self.saved.shared(keys.values()), strict=True)
             if fields
         }
-        sampled = super().sample({name: requests[name] for name in requests if name not in groups}, most_tokens)
-        self.kept.put(
+        sampled = super().sample({name: requests[name] for name in requests if name not in groups}, max_new_tokens)
+        self.saved.put(
             {
                 keys[name]: {"rollouts": [(rollout.ids, rollout.finished) for rollout in group]}
                 for name, group in sampled.items()

@@ -1,4 +1,4 @@
-"""What a job that samples takes for the settings that were left open."""
+"""The defaults of a sampling job that depend on its model, or on the command that it is a part of."""
 
 from dataclasses import dataclass, replace
 from datetime import date
@@ -8,27 +8,28 @@ from typing import Any
 from rewardkit.commands.journal import settings_in
 from rewardkit.engine.templates.options import KWARGS
 
-#: The limit of a response on a server, the least by default for a model of our own, and that of rewardkit 0.1.0.
-FEWEST_NEW_TOKENS = 256
+#: The default `max_new_tokens` for a hosted model and in rewardkit 0.1.0, and the lowest default for any other model.
+BASE_NEW_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What a job follows besides its settings, as where it is a part of another command."""
+    """What a sampling job follows besides its settings. A command that runs one as a stage passes its own."""
 
     #: The job was begun by rewardkit 0.1.0, whose limits did not depend on the chat template.
-    has_first_limits: bool = False
+    has_legacy_limits: bool = False
     template_date: date | None = None
+    #: Whether each row also gets its responses' token counts.
     counts_tokens: bool = False
 
     def resuming(self, output: Path, afresh: bool) -> "Stage":
-        """As it is for the job that writes `output`, which may have been begun."""
+        """This stage, with legacy limits if rewardkit 0.1.0 began the unfinished work on `output`."""
         earlier = None if afresh else settings_in(output)
-        return replace(self, has_first_limits=True) if earlier is not None and KWARGS not in earlier else self
+        return replace(self, has_legacy_limits=True) if earlier is not None and KWARGS not in earlier else self
 
 
-def choose_new_tokens(settings: Any, limit: int) -> None:
-    """In place, if it was left open. It does not count as given, as a limit that a user sets means more."""
+def set_default_new_tokens(settings: Any, limit: int) -> None:
+    """Fill in an unset `max_new_tokens`. It does not count as given, as a given limit can mean a fixed length."""
     if settings.max_new_tokens is None:
         settings.max_new_tokens = limit
         settings.model_fields_set.discard("max_new_tokens")

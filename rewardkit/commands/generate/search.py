@@ -23,9 +23,11 @@ STRIDE = 48
 
 @dataclass(frozen=True)
 class Beam:
+    """A response so far: complete steps only, unless it is done."""
+
     ids: list[int] = field(default_factory=list)  # as sampled, and never encoded again
     steps: int = 0
-    is_over: bool = False
+    is_done: bool = False
     response: Response = field(default_factory=dict)
 
 
@@ -36,36 +38,39 @@ class Tree:
     row: Row
     request: Request
     growing: list[Beam]
-    over: list[Response] = field(default_factory=list)
+    done: list[Response] = field(default_factory=list)
     notes: list[tuple[str, str | None]] = field(default_factory=list)
 
-    def keep_the_best(self, candidates: list[Beam]) -> None:
-        """A response that is over keeps its place, so the beam narrows."""
+    def prune(self, candidates: list[Beam]) -> None:
+        """Keep the best candidates. A response that is done keeps its slot, so the beam narrows."""
         usable = [beam for beam in candidates if not beam.response["failure"]]
         for beam in candidates:
             if beam.response["failure"]:
                 self.notes.append(("candidate steps not generated", beam.response["failure"]))
             elif "reason" in beam.response and beam.response["score"] is None:
                 self.notes.append(("candidate steps not scored, and ranked last", beam.response["reason"]))
-        if len({beam.response["text"] for beam in usable}) > 1 and len(set(map(_merit, usable))) == 1:
+        if len({beam.response["text"] for beam in usable}) > 1 and len(set(map(_rank_key, usable))) == 1:
             self.notes.append(("steps chosen blindly, as all candidates tied", None))
-        kept = sorted(candidates, key=lambda it: (not it.response["failure"], _merit(it)), reverse=True)
-        del kept[len(self.growing) :]
-        self.over += [dict(beam.response) for beam in kept if beam.is_over]
-        self.growing = [beam for beam in kept if not beam.is_over]
+        best = sorted(candidates, key=lambda beam: (not beam.response["failure"], _rank_key(beam)), reverse=True)
+        del best[len(self.growing) :]
+        self.done += [dict(beam.response) for beam in best if beam.is_done]
+        self.growing = [beam for beam in best if not beam.is_done]
 
 
-def _merit(beam: Beam) -> tuple[float, ...]:
-    """After one weak step a minimum is the same for every candidate, so the newest step breaks a tie."""
-    return tuple(-math.inf if (it := beam.response.get(name)) is None else it for name in ("score", "last_step"))
+def _rank_key(beam: Beam) -> tuple[float, ...]:
+    """The score, then that of the newest step: after one weak step, a minimum over steps ties every candidate."""
+    scores = (beam.response.get("score"), beam.response.get("last_step"))
+    return tuple(-math.inf if score is None else score for score in scores)
 
 
-def _key(response: Response) -> tuple[Any, ...]:
-    """All that a reward is told of it."""
+def _scoring_key(response: Response) -> tuple[Any, ...]:
+    """All that a reward reads of a response."""
     return response["text"], response["failure"], response["finished"], response.get("tokens")
 
 
 class Search:
+    """Extends each beam by `branches` sampled steps, scores them, and keeps the best, until all are done."""
+
     def __init__(self, settings: GenerateSettings, sampler: "Sampler", score: Scoring) -> None:
         assert settings.max_new_tokens
         self.settings = settings
@@ -77,18 +82,20 @@ class Search:
         """Each prompt's scored responses. The first holds the search's "notes"."""
         trees = [Tree(row, request, [Beam()] * request.count) for row, request in prompts]
         for depth in count():
-            if not (going := [tree for tree in trees if tree.growing]):
+            if not (active := [tree for tree in trees if tree.growing]):
                 break
-            candidates = self._next_steps(going, depth)
+            candidates = self._next_steps(active, depth)
             # Equal texts are scored once.
-            texts = [{_key(it.response): dict(it.response) for it in own} for own in candidates]
-            scored = self.score([(tree.row, list(own.values())) for tree, own in zip(going, texts, strict=True)])
-            for tree, own, responses in zip(going, candidates, scored, strict=True):
-                known = {_key(it): it for it in responses}
-                tree.keep_the_best([replace(it, response=known[_key(it.response)] | it.response) for it in own])
+            texts = [{_scoring_key(beam.response): dict(beam.response) for beam in beams} for beams in candidates]
+            scored = self.score([(tree.row, list(unique.values())) for tree, unique in zip(active, texts, strict=True)])
+            for tree, beams, responses in zip(active, candidates, scored, strict=True):
+                known = {_scoring_key(response): response for response in responses}
+                tree.prune(
+                    [replace(beam, response=known[_scoring_key(beam.response)] | beam.response) for beam in beams]
+                )
         for tree in trees:
-            tree.over[0]["notes"] = tree.notes
-        return [tree.over for tree in trees]
+            tree.done[0]["notes"] = tree.notes
+        return [tree.done for tree in trees]
 
     def _next_steps(self, trees: Sequence[Tree], depth: int) -> list[list[Beam]]:
         """Every beam's branches, each a step longer."""
@@ -101,18 +108,18 @@ class Search:
         while waiting:
             by_length: dict[int, dict[tuple[int, ...], Request]] = {}
             for path, ids in waiting.items():
-                first = trees[path[0]].request
-                seed = (*first.seed, depth, len(path), *path[1:])
-                request = Request(first.prompt + ids, branches if len(path) == 2 else 1, seed)
-                most = min(STRIDE, self.limit, sampler.max_length - len(request.prompt))
-                by_length.setdefault(most, {})[path] = request
+                root = trees[path[0]].request
+                seed = (*root.seed, depth, len(path), *path[1:])
+                request = Request(root.prompt + ids, branches if len(path) == 2 else 1, seed)
+                max_tokens = min(STRIDE, self.limit, sampler.max_length - len(request.prompt))
+                by_length.setdefault(max_tokens, {})[path] = request
             before = waiting
             waiting = {}
-            for most, requests in by_length.items():
-                for path, group in sampler.sample(requests, most).items():
-                    for n, one in enumerate(group):
-                        ids = before[path] + one.ids
-                        if beam := self._ended(trees[path[0]], starts[path[0], path[1]], ids, one):
+            for max_tokens, requests in by_length.items():
+                for path, group in sampler.sample(requests, max_tokens).items():
+                    for n, completion in enumerate(group):
+                        ids = before[path] + completion.ids
+                        if beam := self._ended_step(trees[path[0]], starts[path[0], path[1]], ids, completion):
                             ended[*path, n] = beam
                         else:
                             waiting[*path, n] = ids
@@ -122,24 +129,29 @@ class Search:
             candidates[path[0]].append(ended[path])
         return candidates
 
-    def _ended(self, tree: Tree, start: Beam, ids: list[int], one: Completion) -> Beam | None:
-        """None while the step goes on."""
-        if one.failure:
-            return Beam(is_over=True, response={"text": "", "finished": False, "failure": one.failure})
+    def _ended_step(self, tree: Tree, start: Beam, ids: list[int], completion: Completion) -> Beam | None:
+        """The beam `start` with one more step, or None if `ids` end in the middle of that step."""
+        if completion.failure:
+            return Beam(is_done=True, response={"text": "", "finished": False, "failure": completion.failure})
         limit = self.limit
         row = tree.row
         prompt = tree.request.prompt
-        finished = one.finished and len(ids) <= limit
+        finished = completion.finished and len(ids) <= limit
         ids = ids[:limit]
         text = self.sampler.text(row, prompt, ids)
-        places = split_steps(text, self.settings.separator)
+        spans = split_steps(text, self.settings.separator)
         steps = start.steps + 1
-        if len(places) > steps:
-            kept = self.sampler.without_tail(row, prompt, ids, len(text) - places[steps][0])
+        if len(spans) > steps:
+            step_ids = self.sampler.without_tail(row, prompt, ids, len(text) - spans[steps][0])
             # One token may hold a separator and text on both its sides.
-            if len(start.ids) < len(kept) < limit and len(self.sampler.text(row, prompt, kept)) >= places[steps - 1][1]:
-                return Beam(kept, steps, False, self._response(prompt, text[: places[steps - 1][1]], len(kept), False))
-            return self._ended(tree, replace(start, steps=steps), ids, replace(one, finished=finished))
+            if (
+                len(start.ids) < len(step_ids) < limit
+                and len(self.sampler.text(row, prompt, step_ids)) >= spans[steps - 1][1]
+            ):
+                return Beam(
+                    step_ids, steps, False, self._response(prompt, text[: spans[steps - 1][1]], len(step_ids), False)
+                )
+            return self._ended_step(tree, replace(start, steps=steps), ids, replace(completion, finished=finished))
         if finished or len(ids) == limit:
             return Beam(ids, steps, True, self._response(prompt, text, len(ids), finished))
         return None

@@ -19,9 +19,9 @@ _WEIGHTS: dict[str, Callable[[Response], float]] = {
 
 
 def voted(responses: Sequence[Response], weight: str, where: str, drop_counts: DropCounts) -> dict[str, Any] | None:
-    """The best response of those with the heaviest answer. Of equally heavy answers, the commoner wins."""
+    """The best response among those whose final answer has the most weight. In a tie, the commoner answer wins."""
     weigh = _WEIGHTS[weight]
-    camps = dict[str, list[Response]]()
+    voters = dict[str, list[Response]]()
     for response in responses:
         if not response["finished"]:
             drop_counts.add("replies with no vote, as they were cut off", where)
@@ -33,17 +33,20 @@ def voted(responses: Sequence[Response], weight: str, where: str, drop_counts: D
                 "Add --vote-weight sigmoid. Without --overwrite, the responses are not sampled again."
             )
         else:
-            camps.setdefault(answer, []).append(response)
-    if not camps:
+            voters.setdefault(answer, []).append(response)
+    if not voters:
         return None
-    support = {answer: (math.fsum(map(weigh, camp)), len(camp)) for answer, camp in camps.items()}
+    support = {answer: (math.fsum(map(weigh, group)), len(group)) for answer, group in voters.items()}
     winner = max(support, key=support.__getitem__)
-    total = math.fsum(it for it, _ in support.values())
+    total = math.fsum(answer_weight for answer_weight, _ in support.values())
     if list(support.values()).count(support[winner]) > 1:
         drop_counts.add("tied votes, won by the answer that came first", where)
-    best = max(camps[winner], key=lambda response: response.get("score", 0))
+    best = max(voters[winner], key=lambda response: response.get("score", 0))
     return {
-        **{"response": content_of(best), "score": best.get("score"), "finished": True},
+        "response": content_of(best),
+        "score": best.get("score"),
+        "finished": True,
         # Not `answer`, which verifiers would take for the reference.
-        **{"voted_answer": winner, "vote_share": support[winner][0] / total if total else None},
+        "voted_answer": winner,
+        "vote_share": support[winner][0] / total if total else None,
     }

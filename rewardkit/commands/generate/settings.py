@@ -7,11 +7,7 @@ from pydantic import Field, model_validator
 from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, CallingSettings
 from rewardkit.core.settings import PathText
 from rewardkit.core.steps import BLANK_LINE, checked_separator
-from rewardkit.engine.settings import (
-    MAX_LENGTH_HELP,
-    SHORTEST_LIMIT,
-    Precision,
-)
+from rewardkit.engine.settings import MAX_LENGTH_HELP, SHORTEST_LIMIT, Precision
 from rewardkit.generation.settings import ChatSettings
 from rewardkit.preference.settings import DataSettings
 
@@ -19,7 +15,7 @@ from rewardkit.preference.settings import DataSettings
 class GenerateSettings(CallingSettings, ChatSettings, DataSettings):
     model: Any = Field(description="A folder or hub id; for an OpenAI-compatible server, the name that it serves.")
     output: PathText = Field(description="The .jsonl file to write. The same command again resumes an unfinished one.")
-    overwrite: bool = Field(False, description="Replace the file, and any unfinished work on it.")
+    overwrite: bool = Field(False, description="Replace the output file, and any unfinished work on it.")
     reward: Any = Field(None, description=REWARD_HELP)
     write: Literal["lists", "best", "pairs", "vote"] = Field(
         "lists",
@@ -27,17 +23,22 @@ class GenerateSettings(CallingSettings, ChatSettings, DataSettings):
         "or the best of those whose final answer wins a vote.",
     )
     vote_weight: Literal["score", "sigmoid", "equal"] = Field(
-        "score", description="What a response's vote weighs. sigmoid is for rewards that can be negative."
+        "score",
+        description="With --write vote, the weight of a response's vote. sigmoid suits rewards that can be negative.",
     )
-    search: bool = Field(False, description="Write step by step, and keep the --group-size best beginnings each time.")
-    branches: int = Field(4, ge=2, description="In a search, the next steps that are tried after each beginning.")
-    separator: str = Field(BLANK_LINE, description="In a search, the regular expression that stands between steps.")
-    group_size: int = Field(1, ge=1, description="Responses for each prompt.")
+    search: bool = Field(
+        False, description="Beam search: sample a step at a time, and keep the --group-size best partial responses."
+    )
+    branches: int = Field(
+        4, ge=2, description="With --search, the next steps that are sampled for each partial response."
+    )
+    separator: str = Field(BLANK_LINE, description="With --search, the regular expression between steps.")
+    group_size: int = Field(1, ge=1, description="The number of responses to sample for each prompt.")
     max_new_tokens: int | None = Field(
         None, ge=1, description=f"{SAMPLED_TOKENS_HELP} A hosted model gets 256, or 16,384 if it reasons."
     )
-    temperature: float = Field(1.0, ge=0, description="Divides the logits. 0 is greedy decoding.")
-    seed: int = Field(0, ge=0, description="Decides the samples.")
+    temperature: float = Field(1.0, ge=0, description="The sampling temperature. 0 is greedy decoding.")
+    seed: int = Field(0, ge=0, description="The random seed for sampling.")
     batch_size: int = Field(64, ge=1, description="Prompts that each process samples, and then scores, at a time.")
     generator: Literal["local", "vllm", "vllm-server", "openai"] = Field(  # type: ignore[assignment]
         "local", description="What samples: the model itself, vLLM, a vLLM server, or any OpenAI-compatible server."
@@ -45,7 +46,9 @@ class GenerateSettings(CallingSettings, ChatSettings, DataSettings):
     tokenizer: Any = Field(None, description="A tokenizer other than the model's own.")
     max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
     chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
-    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it.")
+    precision: Precision = Field(
+        "auto", description="The precision of the model's weights. auto is bf16 on a GPU that has it."
+    )
     trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
 
     @model_validator(mode="after")
@@ -59,9 +62,9 @@ class GenerateSettings(CallingSettings, ChatSettings, DataSettings):
         if not self.search:
             self.refuse_unused(["branches", "separator"], "without `search`")
         elif self.reward is None:
-            raise ValueError("`search` needs a `reward` that can score the beginning of a response.")
+            raise ValueError("`search` needs a `reward` that can score a partial response.")
         elif self.generator == "openai":
-            raise ValueError("`search` goes on from half a response, which such a server cannot. Choose vllm-server.")
+            raise ValueError("`search` continues a partial response, which such a server cannot. Choose vllm-server.")
         checked_separator(self.separator)
         if self.generator == "openai":
             self.refuse_unused(["tokenizer", "max_length", "chat_template", "trust_remote_code"], "on such a server")

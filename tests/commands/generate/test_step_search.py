@@ -185,7 +185,7 @@ def test_what_has_no_vote_is_counted_and_a_negative_score_is_refused(vote, tmp_p
         ({"search": True, "reward": "length", "separator": "a*"}, "between any two characters"),
         (
             {"search": True, "reward": "length", "generator": "openai", "base_url": "http://127.0.0.1:1"},
-            "half a response",
+            "continues a partial response",
         ),
         ({"write": "vote"}, "at least 2"),
         ({"write": "vote", "group_size": 2, "vote_weight": "equal"}, "`vote_weight` has no effect"),
