@@ -8,8 +8,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from rewardkit.commands.evaluate.scoring import reward_identity
-from rewardkit.commands.journal import Journal
+from rewardkit.commands.journal import Journal, reward_identity
 from rewardkit.core.console import log
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.loading.user_code import UserCode

@@ -9,20 +9,19 @@ from typing import Any
 
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case
-from rewardkit.commands.journal import Journal, journal_of
+from rewardkit.commands.journal import Journal, journal_of, reward_identity, stored_settings
 from rewardkit.commands.outputs import SCORES
 from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import InputError, ScoringError, explaining_out_of_memory
 from rewardkit.core.joining import joined_critiques
 from rewardkit.core.loading.functions import FunctionReward
-from rewardkit.core.loading.identity import descriptions, fingerprint, first_description, model_folders
+from rewardkit.core.loading.identity import first_description
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import Reward, score_groups, win_probability
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score, Span, Verdict
-from rewardkit.engine.artifacts.run_folder import model_fingerprint
 from rewardkit.engine.distributed import processes
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.judges.judge import Judge
@@ -61,15 +60,16 @@ class JudgeClient:
         self._weights = {source.name: source.fingerprint() for source in builder.models if source.is_stored}
         self._results: dict[int, dict[str, Any]] = {}
         self._journal = None
-        #: A job that rewardkit 0.1.0 began goes on with its keys, which omit `finished` and `tokens`.
-        self._is_legacy = folder is not None and not afresh and _is_legacy_journal(journal_of(folder / SCORES))
-        self._judges = [inner.client for inner in UserCode(self.reward).rewards if isinstance(inner, Judge | StepJudge)]
+        #: A job that rewardkit 0.1.0 began names its reward by one digest. Its keys omit `finished` and `tokens`.
+        self._is_legacy = folder is not None and not afresh and "the reward" in stored_settings(folder / SCORES)
+        self._inner_rewards = UserCode(self.reward).rewards
+        self._judges = [inner.client for inner in self._inner_rewards if isinstance(inner, Judge | StepJudge)]
         self._served: list[list[str]] = [[] for _ in self._judges]
         self._served_before: list[list[str]] = []
         #: The number of rows that failed for a reason other than their responses, such as an outage.
         self.unanswered = 0
         if folder:
-            identity = self._identity(builder, journal_of(folder / SCORES), afresh)
+            identity = self._legacy_id(builder, folder) if self._is_legacy else reward_identity(self.reward, builder)
             self._journal = Journal(folder / SCORES, identity, "", afresh, writes and self.team.is_main)
             self._results = self._reusable_results(dict(self._journal.entries()))
         self.resumed = len(self._results)
@@ -116,13 +116,12 @@ class JudgeClient:
         self._journal.add([(_FINISHED_ON, self._data_digest())])
         self._journal.outlive_output()
 
-    def _identity(self, builder: RewardBuilder, journal: Path, afresh: bool) -> dict[str, Any]:
-        if not afresh and _is_legacy_journal(journal):
-            if not all(type(inner).__module__.startswith("rewardkit.") for inner in UserCode(self.reward).rewards):
-                log.warning(f"{journal} does not record the reward's code. If that has changed, use --overwrite")
-            unknowable = [source.fingerprint() for source in builder.models if not source.is_stored]
-            return {"the reward": f"{digest([first_description(self.reward), self._weights, unknowable]):016x}"}
-        return reward_identity(self.reward, builder)
+    def _legacy_id(self, builder: RewardBuilder, folder: Path) -> dict[str, Any]:
+        if not all(type(inner).__module__.startswith("rewardkit.") for inner in self._inner_rewards):
+            journal = journal_of(folder / SCORES)
+            log.warning(f"{journal} does not record the reward's code. If that has changed, use --overwrite")
+        in_memory = [source.fingerprint() for source in builder.models if not source.is_stored]
+        return {"the reward": f"{digest([first_description(self.reward), self._weights, in_memory]):016x}"}
 
     def _reusable_results(self, entries: dict[Any, Any]) -> dict[int, dict[str, Any]]:
         """The journal's results, without the failures that another try might mend."""
@@ -135,7 +134,7 @@ class JudgeClient:
                 "Choose another output, or replace it with --overwrite."
             )
         # A function's `response_fault` is guessed from its exception, which an outage can cause too.
-        is_fault_sure = not any(isinstance(inner, FunctionReward) for inner in UserCode(self.reward).rewards)
+        is_fault_sure = not any(isinstance(inner, FunctionReward) for inner in self._inner_rewards)
         return {
             key: result
             for key, result in entries.items()
@@ -261,26 +260,6 @@ def count_cases(
     # An unloaded reward cannot be matched to the journal, so what that holds may be counted again.
     if folder and counted.has_judge and not counted.is_identical and not afresh:
         calls.is_bound |= journal_of(folder / SCORES).exists()
-
-
-def reward_identity(reward: Reward, builder: RewardBuilder) -> dict[str, Any]:
-    """All that must be unchanged for saved scores to hold. The keys appear in the error for a mismatch."""
-    weights: list[Any] = [source.fingerprint() for source in builder.models]
-    weights += map(model_fingerprint, model_folders(reward, builder.models))
-    addresses = {str(description["base_url"]) for description in descriptions(reward) if "base_url" in description}
-    return {
-        "the reward's fingerprint": fingerprint(reward, builder.models),
-        "the reward's weights": f"{digest(weights):016x}",
-        "the judge's address": sorted(addresses),
-    }
-
-
-def _is_legacy_journal(journal: Path) -> bool:
-    """Whether rewardkit 0.1.0 wrote it, which identified a reward by one digest under "the reward"."""
-    if not journal.exists():
-        return False
-    with journal.open("rb") as lines:
-        return b'"the reward":' in lines.readline()
 
 
 def _has_failed(result: dict[str, Any]) -> bool:

@@ -5,7 +5,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from rewardkit.commands.journal import settings_in
+from rewardkit.commands.journal import stored_settings
+from rewardkit.commands.saved_work import FORMAT_VERSION
 from rewardkit.engine.templates.options import KWARGS
 
 #: The default `max_new_tokens` for a hosted model and in rewardkit 0.1.0, and the lowest default for any other model.
@@ -24,8 +25,8 @@ class Stage:
 
     def resuming(self, output: Path, afresh: bool) -> "Stage":
         """This stage, with legacy limits if rewardkit 0.1.0 began the unfinished work on `output`."""
-        earlier = None if afresh else settings_in(output)
-        return replace(self, has_legacy_limits=True) if earlier is not None and KWARGS not in earlier else self
+        settings = {} if afresh else stored_settings(output, FORMAT_VERSION)
+        return replace(self, has_legacy_limits=True) if settings and KWARGS not in settings else self
 
 
 def set_default_new_tokens(settings: Any, limit: int) -> None:

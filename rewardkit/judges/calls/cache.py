@@ -9,14 +9,14 @@ import uuid
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage import output_lock
-from rewardkit.core.storage.files import check_version, explaining_disk_faults
+from rewardkit.core.storage.files import explaining_disk_faults
+from rewardkit.core.storage.store import Store
 
 FORMAT_VERSION = 1
 SUFFIX = ".answers"
@@ -29,99 +29,77 @@ def key_of(request: Any) -> str:
 
 
 class Cache:
-    """A file has a header, and then a key and its JSON on each line. A line that a kill truncated does not count."""
+    """A folder of stores, in which each record is a key, a space and the entry as JSON."""
 
     def __init__(self, folder: Path) -> None:
-        existing = next(it for it in (folder, *folder.parents) if it.exists())
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise InputError(f"cannot keep a cache in {folder}: {existing} is not a writable folder. Choose another.")
         self.folder = folder
-        self._places: dict[bytes, list[tuple[Path, int]]] = {}
-        self._read_up_to: dict[Path, int] = {}
-        self._own: int | None = None
-        self._writing = threading.RLock()
+        self._stores: dict[Path, Store] = {}
+        #: The file and the offset of each entry of a key.
+        self._locations: dict[bytes, list[tuple[Path, int]]] = {}
+        self._writer: Store | None = None
+        self._lock = threading.RLock()
 
     def get(self, keys: Iterable[str]) -> list[tuple[str, Entry]]:
-        """Those that any process has stored by now, oldest first. A key has one for each model that answered it."""
-        self._catch_up()
+        """The entries that any process has stored by now, oldest first. A key has one for each model that answered."""
+        self._index_new_records()
         entries = []
-        places = sorted((*place, key) for key in keys for place in self._places.get(key.encode(), ()))
-        for path, offset, key in places:
-            with suppress(FileNotFoundError, ValueError), path.open("rb") as stream:
-                stream.seek(offset)
-                entries.append((key, json.loads(stream.readline().removeprefix(key.encode()))))
+        locations = sorted((*location, key) for key in keys for location in self._locations.get(key.encode(), ()))
+        for path, offset, key in locations:
+            with suppress(FileNotFoundError, ValueError):
+                entries.append((key, json.loads(self._stores[path].line_at(offset).removeprefix(key.encode()))))
         return entries
 
-    def open(self) -> None:
-        """Before anything is paid for, this shows that it can be kept."""
-        with self._writing, explaining_disk_faults(self.folder):
-            if self._own is None or not os.fstat(self._own).st_nlink:
+    def open(self) -> Store:
+        """The file that this cache appends to. Call it before paying for answers, to know that they can be saved."""
+        with self._lock, explaining_disk_faults(self.folder):
+            if self._writer is None or self._writer.is_torn or not self._writer.path.exists():
                 self.folder.mkdir(parents=True, exist_ok=True)
-                path = self.folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}{SUFFIX}"
-                self._own = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-                weakref.finalize(self, os.close, self._own)
-                self._append(json.dumps({"format_version": FORMAT_VERSION}))
+                self._writer = Store(self.folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}{SUFFIX}", FORMAT_VERSION)
+                self._writer.append(json.dumps({"format_version": FORMAT_VERSION}))
+            return self._writer
 
     def put(self, key: str, entry: Entry) -> None:
-        with self._writing, explaining_disk_faults(self.folder):
-            self.open()
-            self._append(f"{key} {json.dumps(entry)}")
+        with self._lock:
+            self.open().append(f"{key} {json.dumps(entry)}")
 
-    def _append(self, line: str) -> None:
-        # A file is given up until the line is whole, so that nothing is ever joined to half a line.
-        own = self._own
-        self._own = None
-        rest = f"{line}\n".encode()
-        assert own is not None
-        while rest:
-            rest = rest[os.write(own, rest) :]
-        self._own = own
-
-    def _catch_up(self) -> None:
-        for path in sorted(self.folder.glob(f"*{SUFFIX}")):
-            if path.stat().st_size <= (place := self._read_up_to.get(path, 0)):
-                continue
-            with path.open("rb") as stream:
-                stream.seek(place)
-                for line in takewhile(lambda line: line.endswith(b"\n"), stream):
-                    if place:
-                        self._places.setdefault(line.partition(b" ")[0], []).append((path, place))
-                    else:
-                        with suppress(json.JSONDecodeError, UnicodeError):
-                            check_version(json.loads(line), FORMAT_VERSION, path)
-                    place += len(line)
-            self._read_up_to[path] = place
+    def _index_new_records(self) -> None:
+        for path in self.folder.glob(f"*{SUFFIX}"):
+            for offset, line in self._stores.setdefault(path, Store(path, FORMAT_VERSION)).new_records():
+                self._locations.setdefault(line.partition(b" ")[0], []).append((path, offset))
 
 
 class _Unfinished(Cache):
-    """Gives back only what a stopped command had paid for, so a run that is not disturbed behaves as with no cache."""
+    """Returns only what a stopped command had paid for, so a run that is not disturbed behaves as with no cache."""
 
     def __init__(self, folder: Path, afresh: bool) -> None:
         super().__init__(folder)
         if not afresh:
-            super()._catch_up()
-        if self._places:
-            log.info(f"{len(self._places):,} of the judge's answers were kept when this command last stopped")
+            super()._index_new_records()
+        if self._locations:
+            log.info(f"{len(self._locations):,} of the judge's answers were kept when this command last stopped")
 
-    def _catch_up(self) -> None:
+    def _index_new_records(self) -> None:
         """Done once, at the start."""
 
 
-_of_commands = weakref.WeakKeyDictionary[output_lock.Command, Cache]()
+_command_caches = weakref.WeakKeyDictionary[output_lock.Command, Cache]()
 
 
 def kept_by_a_stopped_command() -> Cache | None:
-    """What `until_finished` will give back. This changes nothing on disk."""
+    """The answers that `until_finished` will return. This changes nothing on disk."""
     command = output_lock.current.get()
     return _Unfinished(command.answers, command.afresh) if command and command.answers else None
 
 
 def until_finished() -> Cache | None:
-    """For a judge with no cache of its own: one at the running command's output, which goes once that is whole."""
+    """The cache for a judge that has none: it lies at the running command's output, until that is finished."""
     if not (command := output_lock.current.get()) or not command.answers:
         return None
-    if command not in _of_commands:
+    if command not in _command_caches:
         if command.afresh:
             command.drop_answers()
-        _of_commands[command] = _Unfinished(command.answers, command.afresh)
-    return _of_commands[command]
+        _command_caches[command] = _Unfinished(command.answers, command.afresh)
+    return _command_caches[command]

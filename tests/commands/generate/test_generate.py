@@ -62,6 +62,12 @@ def test_it_resumes_after_a_kill_in_the_middle_of_a_line(generate, tmp_path):
     assert sorted(file.name for file in tmp_path.iterdir()) == ["out.jsonl", "whole.jsonl"]
 
 
+def test_a_journal_that_has_lost_its_header_is_refused_by_name(generate, tmp_path):
+    (tmp_path / "out.jsonl.unfinished").write_text('[{"key": 0, "fields": {}}]\n')
+    with pytest.raises(rk.InputError, match=r"out\.jsonl\.unfinished has no format_version"):
+        generate()
+
+
 def test_a_reward_that_failed_on_everything_is_asked_again(generate):
     with pytest.raises(rk.ScoringError, match="failed on every response"):
         generate(reward=lambda sample: None)
