@@ -7,7 +7,6 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
-from rewardkit.commands import demo_summary
 from rewardkit.commands.diagnose.audit import audit
 from rewardkit.commands.evaluate.evaluate import evaluate
 from rewardkit.commands.outputs import write_rows
@@ -22,6 +21,8 @@ from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.output_lock import claim
 from rewardkit.core.types import Sample, Score
+from rewardkit.reports import monitor_summaries
+from rewardkit.reports.summaries import Summary, SummaryRows, duration, measured
 
 POLICY = "distilbert/distilgpt2"
 BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
@@ -135,7 +136,7 @@ def demo(**settings: Any) -> Result:
         "seconds": time.perf_counter() - start,
     }
     reports = [folder / name / "report.html" for name in ("reward", "evaluation", "audit", "policy")]
-    return DemoResult(summary, demo_summary.demo(summary) + [("Report", str(report)) for report in reports], folder)
+    return DemoResult(summary, _summary_rows(summary) + [("Report", str(report)) for report in reports], folder)
 
 
 def _continuations(prompts: list[str]) -> list[list[str]]:
@@ -168,3 +169,32 @@ def _labelled_pairs(rater: Reward, prompts: list[str], responses: dict[str, list
         for (low, rejected), (high, chosen) in combinations(ranked, 2):
             if high - low >= CLEAR_GAP:
                 yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "labelled_by": RATER}
+
+
+def _summary_rows(summary: Summary) -> SummaryRows:
+    before = summary["policy"]["before"]
+    after = summary["policy"]["after"]
+    test = summary["evaluation"]
+    flagged = summary["audit"]["flagged"]
+    positive_fractions = (
+        "{:.0%} ({:.0%} to {:.0%})".format(metrics["monitor"], *metrics["monitor_interval"])
+        for metrics in (before, after)
+    )
+    return [
+        ("Pairs", "{train:,} to train on and {test:,} to test, all model-labelled".format(**summary["pairs"])),
+        (
+            "Reward model",
+            measured("accuracy", test["score"], test["interval"], test["pairs"], test["baselines"]["longer"]),
+        ),
+        (
+            "Its audit",
+            f"{len(flagged)} of {len(summary['audit']['findings'])} probes flagged: {', '.join(flagged) or '-'}",
+        ),
+        (
+            "Its reward",
+            f"{before['reward']:.2f} -> {after['reward']:.2f} on unseen prompts, at {after['kl']:.1f} nats of KL",
+        ),
+        ("True gain", " -> ".join(positive_fractions) + " of responses are positive, by the classifier"),
+        *monitor_summaries.findings(summary["policy"]),
+        ("Time", duration(summary["seconds"])),
+    ]

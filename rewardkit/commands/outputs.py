@@ -10,6 +10,7 @@ from rewardkit.commands.journal import journal_of
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage import output_lock, ownership
 from rewardkit.core.storage.files import read_yaml, to_json, writing
+from rewardkit.preference.readers.formats import read_file
 
 #: An evaluation's journal is `scores.unfinished`, in its folder.
 SCORES = "scores"
@@ -105,6 +106,10 @@ def write_rows(path: Path, records: Iterable[dict[str, Any]]) -> int:
         stream.flush()
         _remove_old_companions(path)
     return count
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [record for _, record in read_file(path)]
 
 
 def _remove_old_companions(path: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rewardkit.commands.journal import Journal, reward_identity
+from rewardkit.commands.settings import ConvertSettings
 from rewardkit.core.console import log
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.loading.user_code import UserCode
@@ -17,12 +18,18 @@ from rewardkit.core.storage.files import digest, to_json
 from rewardkit.core.types import Score
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
 from rewardkit.engine.distributed.processes import ProcessGroup
+from rewardkit.generation.settings import FREE_ON_RESUME
 from rewardkit.judges.calls.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.rows import Row, fingerprint
+from rewardkit.preference.settings import OF_READING
 
 #: In version 1, entry n is all of row n. Version 2 adds entries {"key": ..., "fields": ...}, in any order.
 FORMAT_VERSION = 2
 _VERSION_1_REWARD = "reward of version 1"
+#: Settings that do not change what is sampled. The reward may change too, as its id is saved with each score.
+_MAY_CHANGE = {"output", "overwrite", "batch_size", "dry_run", "retries", "reward", "write", "vote_weight"}
+_MAY_CHANGE |= FREE_ON_RESUME | OF_READING
 Key = int | str
 Fields = dict[str, Any]
 
@@ -36,19 +43,21 @@ class SavedWork:
 
     def __init__(
         self,
-        output: Path,
-        settings: dict[str, Any],
-        data: str,
-        afresh: bool,
+        settings: ConvertSettings,
+        rows: Iterable[Row],
         distributed: ProcessGroup,
         from_version_1: Callable[[Any], Fields],
     ) -> None:
         self.distributed = distributed
         self.reward_id: str | None = None
         self._is_read_only = False
-        self._reward_spec = json.loads(to_json(settings["reward"]))
-        fixed = {name: value for name, value in settings.items() if name != "reward"}
-        self._journal = Journal(output, fixed, data, afresh, distributed.is_main, FORMAT_VERSION)
+        values = settings.plain()
+        self._reward_spec = json.loads(to_json(values["reward"]))
+        fixed = {name: value for name, value in values.items() if name not in _MAY_CHANGE}
+        output = Path(settings.output)
+        self._journal = Journal(
+            output, fixed, fingerprint(rows), settings.overwrite, distributed.is_main, FORMAT_VERSION
+        )
         self._updates = DiskDataset[Fields]()
         self._positions: dict[Key, list[int]] = defaultdict(list)
         for row, entry in enumerate(self._journal.entries() if distributed.is_main else ()):

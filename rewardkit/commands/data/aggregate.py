@@ -3,25 +3,52 @@
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import Field, model_validator
 
-from rewardkit.commands.data import summaries
-from rewardkit.commands.data.settings import AggregateSettings
-from rewardkit.commands.outputs import rows_file, write_rows
+from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
+from rewardkit.commands.settings import ConvertSettings
 from rewardkit.core.errors import InputError
+from rewardkit.core.settings import Names
 from rewardkit.core.storage.files import digest
 from rewardkit.preference.curation import votes
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts import labels, own_layout
 from rewardkit.preference.layouts.columns import number, plain_name
 from rewardkit.preference.reader import Reader
-from rewardkit.preference.readers.formats import read_file
 from rewardkit.preference.rows import NAMED_SIDES, BadRow, Row
+from rewardkit.reports.summaries import Summary, SummaryRows, tallied
 
 FUZZY_COLUMNS = ("support", "opposition")
+RATERS_SHOWN = 8
+
+
+class AggregateSettings(ConvertSettings):
+    method: Literal["majority", "reliability", "fuzzy"] = Field(
+        "reliability",
+        description="How votes become a label: by their fraction, weighted by each rater's estimated reliability, "
+        "or from fuzzy support and opposition.",
+    )
+    rater_column: str = Field(
+        "rater", description="For data with a row for each vote: the column that names the rater."
+    )
+    raters: Names = Field(
+        [], description="For data with a row for each pair: the columns of votes, with commas between them."
+    )
+    operator: Literal["mean", "product"] = Field(
+        "mean", description="With --method fuzzy, how the raters' support and opposition are combined."
+    )
+
+    @model_validator(mode="after")
+    def _each_setting_is_used(self) -> Self:
+        if self.method != "fuzzy":
+            self.refuse_unused(["operator"], "unless `method` is fuzzy")
+        if self.raters:
+            self.refuse_unused(["rater_column"], "beside `raters`")
+        return self
 
 
 def aggregate_votes(data: Any, output: Any, **settings: Any) -> Result:
@@ -77,7 +104,7 @@ def aggregate_votes(data: Any, output: Any, **settings: Any) -> Result:
         "notes": vote_reader.reader.drop_counts.plain(),
     }
     write_rows(raters_path, raters)
-    return Result(summary, summaries.aggregation(summary), path, lambda: [record for _, record in read_file(path)])
+    return Result(summary, _summary_rows(summary), path, lambda: read_rows(path))
 
 
 class VoteReader:
@@ -112,12 +139,8 @@ class VoteReader:
             is_swapped = key not in pair_indices and swapped_key in pair_indices
             if row_votes and not is_swapped and key not in pair_indices:
                 pair_indices[key] = len(self.pairs)
-                self.pairs.append(
-                    replace(
-                        row,
-                        meta={name: value for name, value in row.meta.items() if plain_name(name) not in vote_columns},
-                    )
-                )
+                meta = {name: value for name, value in row.meta.items() if plain_name(name) not in vote_columns}
+                self.pairs.append(replace(row, meta=meta))
             # Chosen and rejected hide which was shown first, so the order of their digests stands in for that.
             first, second = map(digest, row.responses[:: -1 if is_swapped else 1])
             is_shown_swapped = first > second if row.layout in NAMED_SIDES else is_swapped
@@ -162,3 +185,24 @@ class VoteReader:
 def _support_and_opposition(probability: float) -> tuple[float, float]:
     """For a probability p that the first response is better, (p, 1 - p). A tie is (0, 0): all hesitation."""
     return (0.0, 0.0) if probability == 0.5 else (probability, 1 - probability)
+
+
+def _summary_rows(summary: Summary) -> SummaryRows:
+    raters = sorted(summary["raters"], key=lambda rater: rater["reliability"])
+    pairs = "{pairs:,} by {method}; {ties:,} are ties, and {with_one_vote:,} have a single vote".format(**summary)
+    alpha = "not measured" if summary["alpha"] is None else f"Krippendorff's alpha {summary['alpha']:.3f}"
+    summary_rows = [
+        ("Votes", f"{summary['votes']:,}, by {len(raters):,} raters"),
+        ("Pairs", pairs),
+        ("Agreement", alpha),
+    ]
+    for agreement in summary["kappas"]:
+        names = " and ".join(agreement["raters"])
+        summary_rows.append((f"  {names}", "Cohen's kappa {kappa:.2f} on {pairs:,} pairs".format(**agreement)))
+    summary_rows.append(("Reliability", f"the lowest first; {summary['raters_file']} has all"))
+    template = "{reliability:.2f}, from {votes:,} votes, of which {agrees:.0%} agree with the result"
+    return (
+        summary_rows
+        + [(f"  {rater['rater']}", template.format(**rater)) for rater in raters[:RATERS_SHOWN]]
+        + tallied(summary["notes"])
+    )

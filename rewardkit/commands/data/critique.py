@@ -9,7 +9,7 @@ from pydantic import Field
 
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate.score import out_of_cells
-from rewardkit.commands.outputs import rows_file, write_rows
+from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ConvertSettings
 from rewardkit.core.errors import ScoringError
@@ -22,7 +22,6 @@ from rewardkit.judges.calls.questions import Answer
 from rewardkit.judges.critique import critiques_by
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.reader import Reader, needs_responses
-from rewardkit.preference.readers.formats import read_file
 from rewardkit.preference.rows import Row
 from rewardkit.reports import summaries
 from rewardkit.reward_models.critique.columns import critiques_of, new_columns, objection_to_critiques
@@ -90,7 +89,7 @@ def critique_data(data: Any, output: Any, **settings: Any) -> Result:
         *summaries.usage(described),
         *summaries.tallied(reader.drop_counts.plain()),
     ]
-    return Result(summary, summary_rows, path, lambda: [record for _, record in read_file(path)])
+    return Result(summary, summary_rows, path, lambda: read_rows(path))
 
 
 def _without_critique(row: Row) -> list[int]:

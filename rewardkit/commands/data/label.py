@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rewardkit.commands.data.settings import LabelSettings
+from pydantic import Field
+
 from rewardkit.commands.dry_run import dry_run
-from rewardkit.commands.outputs import rows_file, write_rows
+from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
+from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ConvertSettings
 from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import reward_builder
@@ -19,9 +21,12 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.unfinished import READ_IN_PART, UNFINISHED, finished_pairs
 from rewardkit.preference.reader import Reader
-from rewardkit.preference.readers.formats import read_file
 from rewardkit.preference.rows import NAMED_SIDES, Row
 from rewardkit.reports import judge_summaries
+
+
+class LabelSettings(CallingSettings, ConvertSettings):
+    reward: Any = Field(description=f"The judge. {REWARD_HELP}")
 
 
 def label_data(data: Any, output: Any, **settings: Any) -> Result:
@@ -55,7 +60,7 @@ def label_data(data: Any, output: Any, **settings: Any) -> Result:
     summary = {"pairs": len(pairs) + unfinished, "written": len(records), "notes": reader.drop_counts.plain()}
     summary["truncated"] = unfinished + reader.drop_counts.counts[READ_IN_PART]
     summary["reward"] = processes.described(reward, distributed)
-    return Result(summary, judge_summaries.labelling(summary), path, lambda: [record for _, record in read_file(path)])
+    return Result(summary, judge_summaries.labelling(summary), path, lambda: read_rows(path))
 
 
 def _verdicts(reward: Reward, pairs: DiskDataset[Row], distributed: processes.ProcessGroup) -> Iterator[Verdict]:

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
 
 from rewardkit.benchmarks.published import BENCHMARKS
 from rewardkit.benchmarks.reading import Reading
-from rewardkit.commands.data import summaries
-from rewardkit.commands.data.settings import DividingSettings, OverlapSettings, SplitSettings
-from rewardkit.commands.outputs import rows_file, write_rows
+from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
+from rewardkit.commands.settings import ConvertSettings
 from rewardkit.core.errors import InputError
+from rewardkit.core.settings import PathText
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import digest
 from rewardkit.preference.curation.overlap import KnownPrompts, judgement_key
@@ -19,82 +21,125 @@ from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.reader import Reader
-from rewardkit.preference.readers.formats import read_file
 from rewardkit.preference.readers.sources import parts_of
 from rewardkit.preference.rows import Row
-from rewardkit.preference.settings import DataSettings
+from rewardkit.preference.settings import Data, DataSettings
+from rewardkit.reports.summaries import tallied
 
 
-class Division:
+class DividingSettings(ConvertSettings):
+    """The settings of a command that keeps some rows and leaves out the rest."""
+
+    rest: PathText | None = Field(None, description="A .jsonl file for the rows that are left out.")
+
+
+class SplitSettings(ConvertSettings):
+    output: PathText = Field(description="The folder for train.jsonl and test.jsonl.")
+    test_fraction: float = Field(
+        0.1, gt=0, lt=1, description="The fraction of prompts, or of groups, that go to test.jsonl."
+    )
+    by: str | None = Field(
+        None, description="Keep rows with the same value in this column together. By default, those of one prompt."
+    )
+    seed: int = Field(0, ge=0, description="The seed that decides which prompts or groups go to test.jsonl.")
+
+
+class OverlapSettings(DividingSettings):
+    benchmark: Literal[tuple(BENCHMARKS)] | None = Field(  # type: ignore[valid-type]
+        None, description="A public benchmark whose prompts are removed, read from its hub id or from --against."
+    )
+    against: Data = Field(
+        None, description="Your own test data whose prompts are removed, or the files of --benchmark."
+    )
+    share: float = Field(
+        0.5,
+        gt=0,
+        le=1,
+        description="A row overlaps if its prompt holds at least this fraction of a test prompt's text.",
+    )
+
+    @model_validator(mode="after")
+    def _has_a_test_set(self) -> Self:
+        if self.against is None and not (self.benchmark and BENCHMARKS[self.benchmark].hub):
+            raise ValueError("data overlap needs `against`, or a `benchmark` that has a hub id.")
+        return self
+
+
+class FilterOutput:
     """The files for the rows that are kept, and for the rest. They are checked before any work is done."""
 
-    def __init__(self, settings: DividingSettings) -> None:
-        inputs = [*parts_of(settings.data), *parts_of(getattr(settings, "against", None))]
-        self.kept = rows_file(settings.output, inputs, settings.overwrite)
-        self.rest = rows_file(settings.rest, inputs, settings.overwrite) if settings.rest else None
-        if self.rest and self.rest.resolve() == self.kept.resolve():
-            raise InputError(f"{self.kept} is both the output and `rest`. Choose two files.")
+    def __init__(self, settings: DividingSettings, other_input: Any = None) -> None:
+        inputs = [*parts_of(settings.data), *parts_of(other_input)]
+        self.path = rows_file(settings.output, inputs, settings.overwrite)
+        self.rest_path = rows_file(settings.rest, inputs, settings.overwrite) if settings.rest else None
+        if self.rest_path and self.rest_path.resolve() == self.path.resolve():
+            raise InputError(f"{self.path} is both the output and `rest`. Choose two files.")
 
     def write(
-        self, records: Iterable[tuple[dict[str, Any], bool]], drop_counts: DropCounts, writes: bool = True
+        self, records: Iterable[tuple[dict[str, Any], bool]], drop_counts: DropCounts, is_main: bool = True
     ) -> Result:
+        """Each record comes with whether it is kept."""
         kept = DiskDataset[dict[str, Any]]()
         rest = DiskDataset[dict[str, Any]]()
         for record, is_kept in records:
             (kept if is_kept else rest).append(record)
-        for path, part in ((self.kept, kept), (self.rest, rest)):
-            if path and writes:
+        for path, part in ((self.path, kept), (self.rest_path, rest)):
+            if path and is_main:
                 write_rows(path, part)
-        summary: dict[str, Any] = {"kept": len(kept), "left_out": len(rest), "rest": self.rest and str(self.rest)}
-        summary["notes"] = drop_counts.plain()
-        return Result(summary, summaries.division(summary), self.kept, lambda: list(kept))
+        rest_name = str(self.rest_path) if self.rest_path else None
+        summary = {"kept": len(kept), "left_out": len(rest), "rest": rest_name, "notes": drop_counts.plain()}
+        left_out = f"{len(rest):,}" + (f", in {rest_name}" if rest_name else "")
+        summary_rows = [("Kept", f"{len(kept):,}"), ("Left out", left_out), *tallied(drop_counts.plain())]
+        return Result(summary, summary_rows, self.path, lambda: list(kept))
 
+    def write_unmatched(
+        self, rows: Iterable[Row], find_match: Callable[[Row], str | None], reason: str, drop_counts: DropCounts
+    ) -> Result:
+        """Leave out each row for which `find_match` names another, and count it under `reason`."""
 
-def _without(settings: DividingSettings, reason: str, plan: Callable[[], Callable[[Row], str | None]]) -> Result:
-    """What `plan` gives says where else a row stands, if it does."""
-    division = Division(settings)
-    reader = Reader(settings)
-    rows = reader.read_to_disk(settings.data)
-    elsewhere = plan()
+        def is_kept(row: Row) -> bool:
+            if match := find_match(row):
+                drop_counts.add(reason, f"{row.where}, as {match}")
+            return not match
 
-    def is_kept(row: Row) -> bool:
-        if other := elsewhere(row):
-            reader.drop_counts.add(reason, f"{row.where}, as {other}")
-        return not other
-
-    return division.write(((own_layout.whole(row), is_kept(row)) for row in rows), reader.drop_counts)
+        return self.write(((own_layout.whole(row), is_kept(row)) for row in rows), drop_counts)
 
 
 def dedupe_data(data: Any, output: Any, **settings: Any) -> Result:
     """Keep the first of rows that have the same texts and the same label. Rows that disagree are all kept."""
     config = DividingSettings.parse({"data": data, "output": output, **settings}, "data dedupe")
+    files = FilterOutput(config)
+    reader = Reader(config)
     seen: dict[int, tuple[str, int]] = {}
 
-    def earlier(row: Row) -> str | None:
-        found = seen.get(key := judgement_key(row))
+    def earlier_copy(row: Row) -> str | None:
+        first = seen.get(key := judgement_key(row))
         columns = digest(row.meta)
         seen.setdefault(key, (row.where, columns))
-        return found and found[0] + ", though their other columns differ" * (found[1] != columns)
+        return first and first[0] + ", though their other columns differ" * (first[1] != columns)
 
-    return _without(config, "duplicates", lambda: earlier)
+    return files.write_unmatched(reader.read_to_disk(config.data), earlier_copy, "duplicates", reader.drop_counts)
 
 
 def remove_overlap(data: Any, output: Any, **settings: Any) -> Result:
     """Leave out the rows whose prompt is, or holds most of, one in a `benchmark` or in the data `against`."""
     config = OverlapSettings.parse({"data": data, "output": output, **settings}, "data overlap")
+    files = FilterOutput(config, config.against)
+    reader = Reader(config)
+    rows = reader.read_to_disk(config.data)
+    test_prompts = KnownPrompts(_test_rows(config), config.share)
+    return files.write_unmatched(rows, test_prompts.found_in, "in the test set", reader.drop_counts)
 
-    def plan() -> Callable[[Row], str | None]:
-        if config.benchmark:
-            benchmark = BENCHMARKS[config.benchmark]()
-            benchmark.hints = replace(config.hints, columns={})
-            tested = (it.row for it in Reading(benchmark, (), DropCounts()).cases(config.against))
-            return KnownPrompts(tested, config.share).found_in
-        shared = config.model_dump(include={"decimal", "encoding", "quoting"})
-        left_out = {field: "" for field in ("input", "context") if config.columns.get(field) == ""}
-        reader = Reader(DataSettings(data=config.against, columns={"label": "", **left_out}, **shared))
-        return KnownPrompts(reader.rows(config.against, for_testing=True), config.share).found_in
 
-    return _without(config, "in the test set", plan)
+def _test_rows(settings: OverlapSettings) -> Iterable[Row]:
+    if settings.benchmark:
+        benchmark = BENCHMARKS[settings.benchmark]()
+        benchmark.hints = replace(settings.hints, columns={})
+        return (case.row for case in Reading(benchmark, (), DropCounts()).cases(settings.against))
+    file_format = settings.model_dump(include={"decimal", "encoding", "quoting"})
+    ignored = {field: "" for field in ("input", "context") if settings.columns.get(field) == ""}
+    reader = Reader(DataSettings(data=settings.against, columns={"label": "", **ignored}, **file_format))
+    return reader.rows(settings.against, for_testing=True)
 
 
 def split_data(data: Any, output: Any, **settings: Any) -> Result:
@@ -113,12 +158,13 @@ def split_data(data: Any, output: Any, **settings: Any) -> Result:
     summary: dict[str, Any] = {"unit": group_name, "groups": {"train": len(groups) - count, "test": count}, "rows": {}}
     prompts = []
     for path in (train, test):
-        split_rows = DiskDataset(
-            row for row, key in zip(rows, keys, strict=True) if (key < groups[count]) == (path is test)
-        )
-        summary["rows"][path.stem] = write_rows(path, map(own_layout.whole, split_rows))
-        prompts.append({row.prompt_key for row in split_rows})
+        part = DiskDataset(row for row, key in zip(rows, keys, strict=True) if (key < groups[count]) == (path is test))
+        summary["rows"][path.stem] = write_rows(path, map(own_layout.whole, part))
+        prompts.append({row.prompt_key for row in part})
     summary |= {"shared_prompts": len(prompts[0] & prompts[1]), "notes": reader.drop_counts.plain()}
-    return Result(
-        summary, summaries.split(summary), Path(config.output), lambda: [record for _, record in read_file(test)]
-    )
+    summary_rows = [
+        (name.capitalize(), f"{row_count:,} rows of {summary['groups'][name]:,} {group_name}")
+        for name, row_count in summary["rows"].items()
+    ]
+    summary_rows += [("Prompts in both", f"{summary['shared_prompts']:,}"), *tallied(summary["notes"])]
+    return Result(summary, summary_rows, Path(config.output), lambda: read_rows(test))

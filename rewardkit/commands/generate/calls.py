@@ -21,12 +21,9 @@ class _CountingJob(Job):
     incomplete: list[tuple[Row, int]]
 
     def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
-        fields = map(self.saved.get, rows)
-        progress = self.distributed.gather(
-            [(len(self._missing(row_fields)), self._group(row_fields)) for row_fields in fields]
-        )[0]
+        saved = [(len(self._missing(fields)), self._group(fields)) for fields in map(self.saved.get, rows)]
         complete = []
-        for number, (missing, group) in zip(rows, progress, strict=True):
+        for number, (missing, group) in zip(rows, self.distributed.gather(saved)[0], strict=True):
             if missing:
                 self.incomplete.append((self.prompts[number][0], missing))
             else:

@@ -243,11 +243,10 @@ class Job:
 
 def fields_of(group: list[Response]) -> Fields:
     """A group of responses, as it is saved."""
+    other_fields = _SCORE_FIELDS + _DERIVED_FIELDS
     fields: Fields = {"scores": {}}
     for number, response in enumerate(group):
-        fields[str(number)] = {
-            name: value for name, value in response.items() if name not in _SCORE_FIELDS + _DERIVED_FIELDS
-        }
+        fields[str(number)] = {name: value for name, value in response.items() if name not in other_fields}
         fields["scores"][str(number)] = {name: value for name, value in response.items() if name in _SCORE_FIELDS}
     return fields
 

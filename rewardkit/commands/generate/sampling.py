@@ -39,9 +39,8 @@ class Sampler:
         source.use_template(settings)
         if stage.template_date:
             source.template_options = replace(source.template_options, today=stage.template_date)
-        self.max_length = source.max_length(
-            settings.max_length, FORMAT_1_MAX_LENGTH if stage.has_legacy_limits else None
-        )
+        default_length = FORMAT_1_MAX_LENGTH if stage.has_legacy_limits else None
+        self.max_length = source.max_length(settings.max_length, default_length)
         self.precision = resolve_precision(settings.precision, context.device)
         self.renderer = renderer_for(source, self.max_length, source.uses_chat_template(settings))
         set_default_new_tokens(settings, max(BASE_NEW_TOKENS, usual_new_tokens(self.renderer)))
@@ -116,9 +115,8 @@ class Sampler:
         Cutting the text would not do: GPT-2 has one token for a blank line that ends a text, and two for any other.
         """
         length = len(self.text(row, prompt, response)) - characters
-        return response[
-            : bisect_right(range(len(response)), length, key=lambda n: len(self.text(row, prompt, response[: n + 1])))
-        ]
+        count = bisect_right(range(len(response)), length, key=lambda n: len(self.text(row, prompt, response[: n + 1])))
+        return response[:count]
 
 
 class CachingSampler(Sampler):

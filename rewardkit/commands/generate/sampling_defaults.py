@@ -11,6 +11,7 @@ from rewardkit.engine.templates.options import KWARGS
 
 #: The default `max_new_tokens` for a hosted model and in rewardkit 0.1.0, and the lowest default for any other model.
 BASE_NEW_TOKENS = 256
+MEMORY_ADVICE = "Lower --batch-size, --max-new-tokens or --vllm-memory-share."
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def _rank_key(beam: Beam) -> tuple[float, ...]:
     return tuple(-math.inf if score is None else score for score in scores)
 
 
-def _scoring_key(response: Response) -> tuple[Any, ...]:
+def _score_key(response: Response) -> tuple[Any, ...]:
     """All that a reward reads of a response."""
     return response["text"], response["failure"], response["finished"], response.get("tokens")
 
@@ -86,13 +86,11 @@ class Search:
                 break
             candidates = self._next_steps(active, depth)
             # Equal texts are scored once.
-            texts = [{_scoring_key(beam.response): dict(beam.response) for beam in beams} for beams in candidates]
+            texts = [{_score_key(beam.response): dict(beam.response) for beam in beams} for beams in candidates]
             scored = self.score([(tree.row, list(unique.values())) for tree, unique in zip(active, texts, strict=True)])
             for tree, beams, responses in zip(active, candidates, scored, strict=True):
-                known = {_scoring_key(response): response for response in responses}
-                tree.prune(
-                    [replace(beam, response=known[_scoring_key(beam.response)] | beam.response) for beam in beams]
-                )
+                known = {_score_key(response): response for response in responses}
+                tree.prune([replace(beam, response=known[_score_key(beam.response)] | beam.response) for beam in beams])
         for tree in trees:
             tree.done[0]["notes"] = tree.notes
         return [tree.done for tree in trees]
@@ -144,13 +142,9 @@ class Search:
         if len(spans) > steps:
             step_ids = self.sampler.without_tail(row, prompt, ids, len(text) - spans[steps][0])
             # One token may hold a separator and text on both its sides.
-            if (
-                len(start.ids) < len(step_ids) < limit
-                and len(self.sampler.text(row, prompt, step_ids)) >= spans[steps - 1][1]
-            ):
-                return Beam(
-                    step_ids, steps, False, self._response(prompt, text[: spans[steps - 1][1]], len(step_ids), False)
-                )
+            end = spans[steps - 1][1]
+            if len(start.ids) < len(step_ids) < limit and len(self.sampler.text(row, prompt, step_ids)) >= end:
+                return Beam(step_ids, steps, False, self._response(prompt, text[:end], len(step_ids), False))
             return self._ended_step(tree, replace(start, steps=steps), ids, replace(completion, finished=finished))
         if finished or len(ids) == limit:
             return Beam(ids, steps, True, self._response(prompt, text, len(ids), finished))

@@ -5,7 +5,7 @@ from scipy.special import expit
 
 import rewardkit as rk
 from rewardkit.benchmarks.winrates import length_controlled, texture
-from rewardkit.commands.evaluate import winrate
+from rewardkit.commands.evaluate import winrate_sides
 
 
 def responses(texts):
@@ -71,7 +71,7 @@ def test_models_write_their_responses_once(models, tmp_path, monkeypatch):
     fresh = rk.winrate(tiny.vowels, prompts, **sides)
     same = rk.winrate(tiny.vowels, model=sides["model"], baseline_replies=tmp_path / "model.jsonl", max_new_tokens=4)
     assert (same.ties, same.score) == (6, 0.5)
-    monkeypatch.setattr(winrate, "generate", None)
+    monkeypatch.setattr(winrate_sides, "generate", None)
     resumed = rk.winrate(tiny.vowels, prompts, tmp_path, **sides, batch_size=2)
     assert [item["win"] for item in resumed.items] == [item["win"] for item in fresh.items]
     written = [row["responses"][0] for row in tiny.read_jsonl(tmp_path / "model.jsonl")]

@@ -1,0 +1,1 @@
+"""The parts of `rewardkit data label-steps`."""
