@@ -18,7 +18,7 @@ PAIRS = [row | {"chosen": row["chosen"] + " yes" * (1 + n % 3)} for n, row in en
 REPEATED = PAIRS + PAIRS[:3]
 PROMPTS = [{"prompt": row["prompt"]} for row in PAIRS]
 SOLUTIONS = [{"prompt": f"Q{n}", "response": f"fine\n\n{'bad' if n % 2 else 'good'} {n}"} for n in range(20)]
-THUMBS = [{"prompt": f"Q{n}", "response": str(n % 2), "reference": "1", "label": n % 3 > 0} for n in range(10)]
+BINARY_FEEDBACK = [{"prompt": f"Q{n}", "response": str(n % 2), "reference": "1", "label": n % 3 > 0} for n in range(10)]
 ROLLOUTS = [{"step": n // 4 + 1, "prompt": f"Q{n % 2}", "response": f"a{n}", "reward": n % 3} for n in range(12)]
 ONLINE = {"max_new_tokens": 12, "batch_size": 4, "group_size": 3, "max_steps": 4, "report_samples": 0}
 
@@ -63,11 +63,11 @@ def counted(server, announced, tmp_path):
         before = files_in(tmp_path)
         dry = command(*arguments, **settings, dry_run=True)
         assert not server.bodies and not announced and files_in(tmp_path) == before
-        said = f"{'at most ' * dry.at_most}{dry.calls:,}"
-        assert f"  {said}" in str(dry)
+        count_text = f"{'at most ' * dry.at_most}{dry.calls:,}"
+        assert f"  {count_text}" in str(dry)
         command(*arguments, **settings)
         line, requests_before = announced[0]
-        assert line.startswith(f"Calls to make: {said}") and requests_before == 0
+        assert line.startswith(f"Calls to make: {count_text}") and requests_before == 0
         return dry, len(server.bodies)
 
     return run
@@ -151,11 +151,11 @@ def test_with_no_cache_a_question_that_returns_in_a_later_batch_is_counted_again
 
 def test_a_cascade_and_an_appeal_give_upper_bounds(server, counted):
     judge = server.spec(mode="reference")
-    dry, requests = counted(rk.score, {"type": "cascade", "members": ["exact", judge], "appeal": True}, THUMBS)
+    dry, requests = counted(rk.score, {"type": "cascade", "members": ["exact", judge], "appeal": True}, BINARY_FEEDBACK)
     assert (dry.calls, dry.at_most, requests) == (10, True, 5)
-    dry, requests = counted(rk.estimate_noise, "exact", THUMBS, appeal=judge, appeal_share=0.3)
+    dry, requests = counted(rk.estimate_noise, "exact", BINARY_FEEDBACK, appeal=judge, appeal_share=0.3)
     assert (dry.calls, dry.at_most, requests) == (4, True, 4)
-    dry, requests = counted(rk.estimate_noise, judge, THUMBS)
+    dry, requests = counted(rk.estimate_noise, judge, BINARY_FEEDBACK)
     assert (dry.calls, dry.at_most, requests) == (10, False, 10)
 
 

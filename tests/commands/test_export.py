@@ -61,12 +61,12 @@ def test_a_policys_adapter_is_merged(models, tmp_path):
 
 def test_what_no_stock_classifier_can_do_is_refused(models, tmp_path):
     path = models.classifier()
-    for spec, said in [
+    for spec, message in [
         ({"type": "calibrated", "reward": path, "length_slope": 0.1}, "--no-length"),
         ({"type": "sum", "members": [path, "length"]}, "rewardkit serve"),
         (rk.load(path) + 1, "rewardkit serve"),
     ]:
-        with pytest.raises(rk.InputError, match=said):
+        with pytest.raises(rk.InputError, match=message):
             rk.export(spec, tmp_path / "stock")
     assert not list(tmp_path.iterdir())
 
@@ -103,7 +103,10 @@ def hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("job", "changes"),
     [
-        *[("reward", it) for it in ({"chat_template": False}, {"kind": "mixture", "heads": 2}, {"members": 2})],
+        *[
+            ("reward", options)
+            for options in ({"chat_template": False}, {"kind": "mixture", "heads": 2}, {"members": 2})
+        ],
         ("critique", {"data": tiny.critiqued_pairs(20)}),
         ("process", {"data": tiny.labelled_steps(20)}),
         ("dpo-lora", {}),
@@ -115,13 +118,13 @@ def test_a_pushed_run_loads_by_its_id_and_none_of_the_data_goes_with_it(models, 
     hub.create_repo.assert_called_once_with("team/helpful", private=True, exist_ok=True)
     kind = {"type": "implicit" if job == "dpo-lora" else "model"}
     sample = rk.Sample(PROMPT, RESPONSE)
-    loaded, own = (rk.load(kind | {"path": path}) for path in ("team/helpful", str(run.output)))
-    assert loaded.score([sample]) == own.score([sample]) and loaded.name == "helpful"
+    loaded, local = (rk.load(kind | {"path": path}) for path in ("team/helpful", str(run.output)))
+    assert loaded.score([sample]) == local.score([sample]) and loaded.name == "helpful"
     pushed = files_in(folder := tmp_path / "hub/team/helpful")
-    left = {Path(name).name for name in files_in(run.output) - pushed}
+    not_pushed = {Path(name).name for name in files_in(run.output) - pushed}
     assert "README.md" in pushed
     logs = {"held_out.jsonl", "metrics.jsonl", "evaluations.jsonl"}
-    assert left == {*logs, "report.html", "summary.json", "trained_prompts.json", "rewardkit-run.files"}
+    assert not_pushed == {*logs, "report.html", "summary.json", "trained_prompts.json", "rewardkit-run.files"}
     prompts = [row["prompt"].encode() for row in settings["data"]]
     assert not [name for name in pushed for prompt in prompts if prompt in (folder / name).read_bytes()]
 

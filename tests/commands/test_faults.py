@@ -36,7 +36,7 @@ FILE_COMMANDS = {
 
 
 @pytest.fixture(scope="module")
-def whole(models, tmp_path_factory):
+def undisturbed(models, tmp_path_factory):
     return jobs.run("reward", models.get(), tmp_path_factory.mktemp("whole"), **SHORT).output
 
 
@@ -44,10 +44,10 @@ def train(models, output, **changes):
     return jobs.run("reward", models.get(), output, **SHORT | changes)
 
 
-def assert_undisturbed(folder, whole):
-    assert tiny.largest_difference(folder, whole) == 0
-    launchers.assert_same_logs(folder, whole, 0)
-    assert names(folder) == names(whole)
+def assert_undisturbed(folder, undisturbed):
+    assert tiny.largest_difference(folder, undisturbed) == 0
+    launchers.assert_same_logs(folder, undisturbed, 0)
+    assert names(folder) == names(undisturbed)
 
 
 @contextmanager
@@ -60,37 +60,40 @@ def no_file_above(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
-def test_a_run_killed_at_any_rename_is_refused_as_a_model_and_resumes(models, whole, tmp_path, monkeypatch):
+def test_a_run_killed_at_any_rename_is_refused_as_a_model_and_resumes(models, undisturbed, tmp_path, monkeypatch):
     with copied_at_each_rename(tmp_path / "run", monkeypatch) as copies:
         train(models, tmp_path / "run")
     assert len(copies) > 15
     for copy in copies:
         if (copy / "rewardkit.json").exists():
-            assert tiny.largest_difference(copy, whole) == 0
-            assert set(names(copy)) >= set(names(whole))
+            assert tiny.largest_difference(copy, undisturbed) == 0
+            assert set(names(copy)) >= set(names(undisturbed))
             continue
         assert not (copy / "config.json").exists() or (copy / "tokenizer.json").exists()
         with pytest.raises(rk.InputError):
             rk.load(copy)
-        assert_undisturbed(train(models, copy).output, whole)
+        assert_undisturbed(train(models, copy).output, undisturbed)
 
 
-def test_a_kill_while_a_checkpoint_is_replaced_does_not_lose_it(models, whole, tmp_path, monkeypatch):
+def test_a_kill_while_a_checkpoint_is_replaced_does_not_lose_it(models, undisturbed, tmp_path, monkeypatch):
     with pytest.raises(SystemExit):
         train(models, run := tmp_path / "run", callbacks=after(3, die))
     with copied_at_each_rename(run, monkeypatch) as copies, staged(run / "checkpoints/step-2") as partial:
         shutil.copytree(run / "checkpoints/step-2", partial, dirs_exist_ok=True)
     for copy in copies:
         steps = []
-        assert_undisturbed(train(models, copy, callbacks=[lambda it, own=steps: own.append(it["step"])]).output, whole)
+        assert_undisturbed(
+            train(models, copy, callbacks=[lambda metrics, seen=steps: seen.append(metrics["step"])]).output,
+            undisturbed,
+        )
         assert steps == [3, 4]
 
 
-def test_a_model_that_is_half_moved_is_not_left_in_its_place(whole, tmp_path, monkeypatch):
-    model = shutil.copytree(whole, tmp_path / "run/model")
+def test_a_model_that_is_half_moved_is_not_left_in_its_place(undisturbed, tmp_path, monkeypatch):
+    model = shutil.copytree(undisturbed, tmp_path / "run/model")
     with copied_at_each_rename(model.parent, monkeypatch) as copies:
         move_up(model)
-    assert all(names(copy / "model") in ([], names(whole)) for copy in copies)
+    assert all(names(copy / "model") in ([], names(undisturbed)) for copy in copies)
 
 
 def test_an_evaluation_killed_at_any_rename_resumes_and_asks_nothing_again(serve, tmp_path, monkeypatch):
@@ -165,18 +168,18 @@ def test_a_judge_in_training_is_not_paid_twice(models, serve, tmp_path):
     ("step", "size", "place"),
     [(2, 100, "metrics.jsonl"), (2, 50_000, "step-4"), (4, 50_000, "model")],
 )
-def test_a_full_disk_is_named_and_the_last_checkpoint_survives(models, whole, tmp_path, step, size, place):
+def test_a_full_disk_is_named_and_the_last_checkpoint_survives(models, undisturbed, tmp_path, step, size, place):
     message = rf"cannot write .*{place} \(File too large\)"
     with pytest.raises(rk.RewardkitError, match=message), no_file_above(size) as fill:
         train(models, tmp_path, callbacks=after(step, fill))
     assert not list(tmp_path.rglob("*.partial"))
     assert os.listdir(tmp_path / "checkpoints") == [f"step-{step}"]
-    assert_undisturbed(train(models, tmp_path).output, whole)
+    assert_undisturbed(train(models, tmp_path).output, undisturbed)
 
 
 def test_a_full_disk_spares_the_file_that_was_to_be_replaced(tmp_path):
     (output := tmp_path / "out.jsonl").write_text("mine")
-    wide = [row | {"chosen": "\x01" * 300} for row in ROWS]  # six times as long in JSON as in a spool
+    wide = [row | {"chosen": "\x01" * 300} for row in ROWS]  # six times as long in JSON as in a disk-backed dataset
     with pytest.raises(rk.RewardkitError, match=r"cannot write .*out\.jsonl"), no_file_above(8000) as fill:
         fill(), rk.convert_data(wide, output, overwrite=True)
     assert (names(tmp_path), output.read_text()) == (["out.jsonl"], "mine")
@@ -195,7 +198,7 @@ def test_a_cache_that_ran_out_of_room_in_mid_line_loses_only_that_line(serve, tm
     with pytest.raises(rk.RewardkitError, match="File too large"), no_file_above(200) as fill:
         fill(), judge.score(samples)
     judge.score(samples)
-    assert [it.value for it in server.judge(cache=tmp_path).score(samples)] == [3] * 6
+    assert [score.value for score in server.judge(cache=tmp_path).score(samples)] == [3] * 6
     assert len(server.bodies) == 7
 
 
@@ -231,7 +234,7 @@ def test_a_read_only_folder_is_refused_before_any_work(models, serve, tmp_path, 
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_second_run_is_refused_and_the_first_is_unharmed(models, whole, tmp_path, overwrite):
+def test_a_second_run_is_refused_and_the_first_is_unharmed(models, undisturbed, tmp_path, overwrite):
     refusals = []
 
     def intrude():
@@ -240,7 +243,7 @@ def test_a_second_run_is_refused_and_the_first_is_unharmed(models, whole, tmp_pa
         refusals.append(refusal)
 
     train(models, tmp_path, max_steps=1)
-    assert_undisturbed(train(models, tmp_path, overwrite=True, callbacks=after(3, intrude)).output, whole)
+    assert_undisturbed(train(models, tmp_path, overwrite=True, callbacks=after(3, intrude)).output, undisturbed)
     assert refusals
 
 
@@ -266,7 +269,7 @@ def test_an_output_is_held_against_other_processes_until_a_kill(tmp_path, comman
 
 def test_bad_input_leaves_no_folder_behind(models, tmp_path):
     with pytest.raises(rk.InputError):
-        train(models, tmp_path / "new/run", data=[{"prompt": "no replies"}])
+        train(models, tmp_path / "new/run", data=[{"prompt": "no responses"}])
     assert not names(tmp_path)
 
 
@@ -279,7 +282,7 @@ def test_bad_input_leaves_no_folder_behind(models, tmp_path):
         ("run.yaml", "run.yaml is truncated"),
     ],
 )
-def test_a_cut_off_file_is_named_and_nothing_is_changed(models, whole, tmp_path, file, message):
+def test_a_truncated_file_is_named_and_nothing_is_changed(models, undisturbed, tmp_path, file, message):
     with pytest.raises(SystemExit):
         train(models, tmp_path, callbacks=after(2, die))
     content = (tmp_path / file).read_bytes()
@@ -290,7 +293,7 @@ def test_a_cut_off_file_is_named_and_nothing_is_changed(models, whole, tmp_path,
         shutil.rmtree(tmp_path / "checkpoints/step-2")
     else:
         (tmp_path / file).write_bytes(content)
-    assert_undisturbed(train(models, tmp_path).output, whole)
+    assert_undisturbed(train(models, tmp_path).output, undisturbed)
 
 
 def zero_a_block(file, size=4096):
@@ -318,7 +321,9 @@ def change_a_key(file):
         ("state.json", change_a_key),
     ],
 )
-def test_a_damaged_checkpoint_is_refused_until_it_is_copied_again(models, whole, tmp_path, monkeypatch, name, damage):
+def test_a_damaged_checkpoint_is_refused_until_it_is_copied_again(
+    models, undisturbed, tmp_path, monkeypatch, name, damage
+):
     monkeypatch.setattr(checkpoints, "BYTES_IN_A_FILE", 50_000)
     with pytest.raises(SystemExit):
         train(models, tmp_path, callbacks=after(2, die))
@@ -328,7 +333,7 @@ def test_a_damaged_checkpoint_is_refused_until_it_is_copied_again(models, whole,
     with pytest.raises(rk.InputError, match=rf"step-2 is damaged \({name}.*Copy it again"):
         train(models, tmp_path)
     file.write_bytes(content)
-    assert_undisturbed(train(models, tmp_path).output, whole)
+    assert_undisturbed(train(models, tmp_path).output, undisturbed)
 
 
 def test_two_processes_share_the_checksums_and_both_refuse_a_damaged_checkpoint(models, tmp_path, monkeypatch):
@@ -342,7 +347,7 @@ def test_two_processes_share_the_checksums_and_both_refuse_a_damaged_checkpoint(
     monkeypatch.setattr(checkpoints, "_checksum", lambda file: read.append(file) or checksum(file))
     faults = []
     for rank in (1, 0):
-        distributed = SimpleNamespace(rank=rank, size=2, gather=lambda own: faults.append(own) or faults)
+        distributed = SimpleNamespace(rank=rank, size=2, gather=lambda fault: faults.append(fault) or faults)
         with pytest.raises(rk.InputError, match=r"part-1\.safetensors does not match"):
             checkpoints._verified_state(checkpoint, distributed)
     assert sorted(read) == sorted(checkpoint.glob("part-*"))
@@ -373,7 +378,7 @@ def test_a_resumed_run_says_when_its_reward_has_changed(models, tmp_path, then, 
 
     with pytest.raises(SystemExit):
         run("len", callbacks=after(1, die))
-    assert sum("has changed since the checkpoint" in it for it in run(then).warnings) == warnings
+    assert sum("has changed since the checkpoint" in warning for warning in run(then).warnings) == warnings
 
 
 def test_a_journal_ends_at_a_line_of_zeros(tmp_path, monkeypatch):
@@ -421,11 +426,11 @@ def terminal():
 
 
 @pytest.mark.parametrize(("presses", "saved"), [(1, "step-3"), (2, "step-2")])
-def test_ctrl_c_saves_the_step_and_a_second_one_does_not_wait(models, whole, tmp_path, terminal, presses, saved):
+def test_ctrl_c_saves_the_step_and_a_second_one_does_not_wait(models, undisturbed, tmp_path, terminal, presses, saved):
     with pytest.raises(KeyboardInterrupt):
         train(models, tmp_path, callbacks=after(3, ctrl_c) * presses)
     assert os.listdir(tmp_path / "checkpoints") == [saved]
-    assert_undisturbed(train(models, tmp_path).output, whole)
+    assert_undisturbed(train(models, tmp_path).output, undisturbed)
 
 
 def test_ctrl_c_in_a_members_last_save_does_not_begin_the_next(models, tmp_path, monkeypatch, terminal):
@@ -433,7 +438,7 @@ def test_ctrl_c_in_a_members_last_save_does_not_begin_the_next(models, tmp_path,
     monkeypatch.setattr(Setup, "save", lambda *given: ctrl_c() or save(*given))
     with pytest.raises(KeyboardInterrupt):
         train(models, tmp_path, members=2, max_steps=1)
-    assert [it.parent.name for it in tmp_path.glob("members/*/run.yaml")] == ["1"]
+    assert [file.parent.name for file in tmp_path.glob("members/*/run.yaml")] == ["1"]
     assert (tmp_path / "members/1/rewardkit.json").exists()
 
 
@@ -459,10 +464,10 @@ def test_a_process_that_loses_its_peer_says_so_and_the_run_resumes(models, tmp_p
     # With no launcher to stop it, as on another node.
     meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(launchers.free_port())}
     first, second = (launchers.start(command, RANK=rank, LOCAL_RANK=rank, **meeting) for rank in "01")
-    said = launchers.finish(first, status=1)[1]
+    stderr = launchers.finish(first, status=1)[1]
     launchers.finish(second, status=-9)
-    assert "error: process 0 lost contact with another" in said
-    assert "Traceback" not in said
+    assert "error: process 0 lost contact with another" in stderr
+    assert "Traceback" not in stderr
     resumed, alone = (rk.align("p3o", output=tmp_path / name, **settings | SHORT) for name in ("two", "one"))
     assert tiny.largest_difference(resumed.output, alone.output) < 1e-6
 

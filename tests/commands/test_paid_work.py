@@ -53,7 +53,9 @@ def test_a_reward_is_tried_first_and_the_mended_one_reuses_the_responses(tmp_pat
 
 def test_first_rows_that_cannot_be_scored_do_not_stop_the_rest(tmp_path):
     with running(echo) as service:
-        result = service.generate(tmp_path / "out.jsonl", 60, reward=lambda s: None if int(s.response) < 40 else 1)
+        result = service.generate(
+            tmp_path / "out.jsonl", 60, reward=lambda sample: None if int(sample.response) < 40 else 1
+        )
     assert (result.unscored, len(service.bodies)) == (40, 60)
 
 
@@ -80,7 +82,7 @@ def test_a_kill_loses_only_the_requests_under_way(tmp_path):
     assert [row["responses"] for row in tiny.read_jsonl(tmp_path / "out.jsonl")] == [[str(n)] * 4 for n in range(10)]
 
 
-def test_an_edited_reward_scores_every_kept_response_again(tmp_path):
+def test_an_edited_reward_scores_every_saved_response_again(tmp_path):
     output = tmp_path / "out.jsonl"
     with running(echo) as service:
         with pytest.raises(KeyboardInterrupt):
@@ -137,7 +139,7 @@ def test_reasoning_and_tool_calls_are_kept_and_reasoning_is_not_the_answer(tmp_p
     called = [{"role": "assistant", "content": "", "tool_calls": [CALL]}]
     with running(lambda body: answers[(len(service.bodies) - 1) % 4]) as service:
         common = {"group_size": 4, "concurrency": 1, "temperature": 0}
-        result = service.generate(tmp_path / "a.jsonl", 1, reward=lambda s: "42" in s.response_text, **common)
+        result = service.generate(tmp_path / "a.jsonl", 1, reward=lambda sample: "42" in sample.response_text, **common)
         thought = service.generate(tmp_path / "b.jsonl", 1, reward="think", **common)
     assert result.items[0]["responses"] == [reasoned, reasoned, called, "42"]
     assert (result.items[0]["scores"], result.items[0]["finished"]) == ([0, 0, 0, 1], [True] * 4)
@@ -178,7 +180,7 @@ def test_winrate_keeps_its_responses_when_the_reward_is_edited(models, tmp_path,
     assert not sampled
 
 
-def test_label_steps_verifies_its_kept_rollouts_again_with_an_edited_reward(models, tmp_path, sampled):
+def test_label_steps_verifies_its_saved_rollouts_again_with_an_edited_reward(models, tmp_path, sampled):
     rows = [{"prompt": f"Q{n}", "response": "a\n\nb"} for n in range(4)]
     common = {"model": models.get(), "method": "soft", "samples": 2, "max_new_tokens": 2, "batch_size": 2}
     with pytest.raises(KeyboardInterrupt):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 
 def after(step, act):
+    """Callbacks that call `act` once training has logged `step`."""
     return [lambda metrics: metrics["step"] == step and act()]
 
 
@@ -14,6 +15,7 @@ def die():
 
 
 def names(folder):
+    """The paths of everything under `folder`."""
     return sorted(str(file.relative_to(folder)) for file in folder.rglob("*"))
 
 

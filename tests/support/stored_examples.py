@@ -1,6 +1,6 @@
 """A tiny example of each stored format. As a script, it writes tests/stored/NAME, which then never changes.
 
-cd tests && python stored_examples.py v2
+cd tests/support && python stored_examples.py v3
 """
 
 import json
@@ -37,7 +37,7 @@ JUDGE = {"type": "judge", "model": "m", "base_url": "http://judge.invalid/v1", "
 
 
 class Counting(rk.Reward):
-    """It can stop a command at one of its calls."""
+    """A reward that counts its calls, and can stop a command at one of them."""
 
     def __init__(self, stops_at=None):
         self.calls = 0
@@ -99,7 +99,7 @@ def make():
 
 
 def values(spec):
-    return [it.value for it in rk.load(spec).score(SAMPLES)]
+    return [score.value for score in rk.load(spec).score(SAMPLES)]
 
 
 def from_a_cache(folder, work):
@@ -112,12 +112,12 @@ def resumed_run():
     steps = []
     ppo(steps.append)
     weights = tiny.weights("unfinished-run")["model.norm.weight"].tolist()
-    return [[it["step"], it["loss"], it["beta"]] for it in steps], weights
+    return [[metrics["step"], metrics["loss"], metrics["beta"]] for metrics in steps], weights
 
 
 def resumed_sampling():
     items = generate(reward := Counting()).items
-    return [it["responses"] for it in items], reward.calls
+    return [row["responses"] for row in items], reward.calls
 
 
 def resumed_evaluation():
@@ -136,7 +136,7 @@ OUTCOMES = {
     "policy": partial(values, {"type": "implicit", "path": "policy"}),
     "judge": trained_judge,
     "evaluations": lambda: [
-        it["score"] for it in rk.compare(["evaluation-of-length", "evaluation-of-reward"]).leaderboard
+        entry["score"] for entry in rk.compare(["evaluation-of-length", "evaluation-of-reward"]).leaderboard
     ],
     "rollouts": lambda: rk.inspect("online").replies,
     "judge cache": partial(judged, saying="[[1]]"),

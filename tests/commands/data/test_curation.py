@@ -21,9 +21,12 @@ def test_columns_follow_their_responses_when_a_label_is_overturned(tmp_path, p_c
     row = {"prompt": "Q", "chosen": "x", "rejected": "y y", "p_chosen": p_chosen, "rejected_at": "noon"}
     row |= {"chosen_model": "X", "rejected_model": "Y", "chosen_critique": "of x"}
     moved = {"chosen": "y y", "chosen_model": "Y", "rejected_model": "X", "rejected_critique": "of x"}
-    cast = [row | {"rater": "a"}, *({"prompt": "Q", "chosen": "y y", "rejected": "x", "rater": it} for it in "bc")]
+    all_votes = [
+        row | {"rater": "a"},
+        *({"prompt": "Q", "chosen": "y y", "rejected": "x", "rater": rater} for rater in "bc"),
+    ]
     [labelled] = rk.label_data([row], tmp_path / "labelled.jsonl", reward="length").items
-    [joined] = rk.aggregate_votes(cast, tmp_path / "joined.jsonl", method="majority").items
+    [joined] = rk.aggregate_votes(all_votes, tmp_path / "joined.jsonl", method="majority").items
     [kept] = rk.filter_data([row | {"p_chosen": 0.2}], tmp_path / "kept.jsonl", reward="length", min_gap=0).items
     for written in (labelled, joined, kept):
         assert written.items() >= (moved | {"rejected_at": "noon"}).items() and "chosen_critique" not in written
@@ -37,7 +40,7 @@ def test_a_majority_by_hand_whichever_way_round_the_responses_stand(tmp_path):
         {"prompt": "Q", "chosen": "y", "rejected": "x", "p_chosen": 0.625, "votes": 4},
         {"prompt": "R", "chosen": "x", "rejected": "y", "p_chosen": 1, "votes": 1},
     ]
-    assert [it["rater"] for it in tiny.read_jsonl(tmp_path / "out.raters.jsonl")] == list("abcd")
+    assert [rater["rater"] for rater in tiny.read_jsonl(tmp_path / "out.raters.jsonl")] == list("abcd")
 
 
 @pytest.mark.parametrize("is_named", [False, True])
@@ -52,16 +55,17 @@ def test_reliability_is_recovered_and_beats_the_majority(tmp_path, is_named):
     ]
     if is_named:
         sides = {"a": {"chosen": "x", "rejected": "y"}, "b": {"chosen": "y", "rejected": "x"}}
-        rows = [{"prompt": it["prompt"], "rater": it["rater"], **sides[it["label"]]} for it in rows]
+        rows = [{"prompt": row["prompt"], "rater": row["rater"], **sides[row["label"]]} for row in rows]
     assert rk.dedupe_data(rows, tmp_path / "distinct.jsonl").left_out == 0
-    found = {
+    results = {
         name: rk.aggregate_votes(rows, tmp_path / f"{name}.jsonl", method=name) for name in ("majority", "reliability")
     }
-    plain, weighed = (
-        fmean((it["chosen"] == "x") == (truths[it["prompt"]] == "a") for it in own.items) for own in found.values()
+    plain, weighted = (
+        fmean((row["chosen"] == "x") == (truths[row["prompt"]] == "a") for row in result.items)
+        for result in results.values()
     )
-    assert weighed > 0.96 > plain + 0.05
-    assert [it["reliability"] for it in found["reliability"].raters] == pytest.approx(skills, abs=0.1)
+    assert weighted > 0.96 > plain + 0.05
+    assert [rater["reliability"] for rater in results["reliability"].raters] == pytest.approx(skills, abs=0.1)
 
 
 def test_fuzzy_judgements(tmp_path):
@@ -82,8 +86,8 @@ def test_fuzzy_judgements(tmp_path):
 
 def test_krippendorffs_own_example():
     """Two observers and ten binary values, in "Computing Krippendorff's Alpha-Reliability" (2011)."""
-    said = np.array([0, 1, 0, 0, 0, 0, 0, 0, 1, 0, 1, 1, 1, 0, 0, 1, 0, 0, 0, 0], float)
-    cast = votes.Votes(np.tile(np.arange(10), 2), np.repeat([0, 1], 10), said, 1 - said, np.zeros(20, bool))
+    values = np.array([0, 1, 0, 0, 0, 0, 0, 0, 1, 0, 1, 1, 1, 0, 0, 1, 0, 0, 0, 0], float)
+    cast = votes.Votes(np.tile(np.arange(10), 2), np.repeat([0, 1], 10), values, 1 - values, np.zeros(20, bool))
     assert votes.alpha(cast) == pytest.approx(0.095, abs=1e-3)
 
 
@@ -94,11 +98,11 @@ def test_pandalms_published_kappas(real_data, tmp_path):
     raters = "annotator1,annotator2,annotator3"
     result = rk.aggregate_votes(rows, tmp_path / "out.jsonl", raters=raters, labels="0=tie,1=a,2=b")
     print(result)
-    assert [round(it["kappa"], 2) for it in result.kappas] == [0.85, 0.88, 0.86]
+    assert [round(agreement["kappa"], 2) for agreement in result.kappas] == [0.85, 0.88, 0.86]
 
 
 @pytest.mark.parametrize(
-    ("rows", "settings", "said"),
+    ("rows", "settings", "message"),
     [
         ([vote("a", "a")], {"rater_column": "who"}, "row 1: `who` is missing"),
         ([vote("a", None, first=1)], {"raters": "first"}, "row 1: the label 1 could mean either"),
@@ -106,8 +110,8 @@ def test_pandalms_published_kappas(real_data, tmp_path):
         ([vote("a", None)], {}, "no votes"),
     ],
 )
-def test_bad_votes(tmp_path, rows, settings, said):
-    with pytest.raises(rk.InputError, match=said):
+def test_bad_votes(tmp_path, rows, settings, message):
+    with pytest.raises(rk.InputError, match=message):
         rk.aggregate_votes(rows, tmp_path / "out.jsonl", **settings)
 
 
@@ -118,9 +122,9 @@ def number(sample):
 def test_the_closest_pairs_or_the_most_disputed_are_selected(tmp_path):
     rows = [{"prompt": "Q", "responses": ["0", "1", "1.5", "9"]}, {"prompt": "R", "responses": ["0", "3", "?"]}]
     result = rk.select_data(rows, tmp_path / "a.jsonl", reward=number, count=3, per_prompt=2)
-    assert [it["responses"] for it in result.items] == [("1", "1.5"), ("0", "1"), ("0", "3")]
+    assert [row["responses"] for row in result.items] == [("1", "1.5"), ("0", "1"), ("0", "3")]
     assert result.notes["left out, as the reward failed"]["count"] == 2
-    members = [number, lambda it: 100 + (number(it) or 0) * (-1 if it.prompt == "R" else 1)]
+    members = [number, lambda sample: 100 + (number(sample) or 0) * (-1 if sample.prompt == "R" else 1)]
     ensemble = {"type": "ensemble", "members": members, "scales": [(0, 1)] * 2}
     [row] = rk.select_data(rows, tmp_path / "b.jsonl", reward=ensemble, count=1, by="disagreement").items
     assert (row["prompt"], row["disagreement"]) == ("R", pytest.approx(18**0.5))
@@ -135,7 +139,7 @@ def test_suspect_labels_are_listed_with_their_rows(tmp_path):
     items = rk.find_suspects(
         PAIRS, tmp_path / "out.jsonl", reward={"type": "calibrated", "reward": number}, below=0.3
     ).items
-    assert [(it["row"], round(it["label_chance"], 3)) for it in items] == [
+    assert [(row["row"], round(row["label_chance"], 3)) for row in items] == [
         ("data, row 3", 0.018),
         ("data, row 2", 0.269),
     ]
@@ -143,10 +147,10 @@ def test_suspect_labels_are_listed_with_their_rows(tmp_path):
 
 def test_a_filter_loses_no_row(tmp_path):
     result = rk.filter_data(PAIRS, tmp_path / "easy.jsonl", reward=number, min_gap=1, rest=tmp_path / "hard.jsonl")
-    assert [it["reward_gap"] for it in result.items] == [3, 1]
-    assert [it["reward_gap"] for it in tiny.read_jsonl(tmp_path / "hard.jsonl")] == [-1, -4, 0.5]
+    assert [row["reward_gap"] for row in result.items] == [3, 1]
+    assert [row["reward_gap"] for row in tiny.read_jsonl(tmp_path / "hard.jsonl")] == [-1, -4, 0.5]
     scored = [{"prompt": "Q", "responses": ["a", "b", "c"], "scores": [1, 5, 2]}]
-    assert [it["chosen"] for it in rk.filter_data(scored, tmp_path / "own.jsonl", max_gap=3).items] == ["c"]
+    assert [row["chosen"] for row in rk.filter_data(scored, tmp_path / "own.jsonl", max_gap=3).items] == ["c"]
 
 
 def test_a_split_keeps_prompts_or_groups_together_and_lists_whole(tmp_path):
@@ -156,8 +160,8 @@ def test_a_split_keeps_prompts_or_groups_together_and_lists_whole(tmp_path):
     for by, fraction, tested in ((None, 0.1, 6), ("topic", 0.25, 15)):
         result = rk.split_data(rows, tmp_path / str(by), by=by, test_fraction=fraction)
         train, test = (tiny.read_jsonl(result.output / f"{name}.jsonl") for name in ("train", "test"))
-        assert len(test) == tested and sorted(train + test, key=lambda it: int(it["responses"][2])) == rows
-        assert not {it[by or "prompt"] for it in train} & {it[by or "prompt"] for it in test}
+        assert len(test) == tested and sorted(train + test, key=lambda row: int(row["responses"][2])) == rows
+        assert not {row[by or "prompt"] for row in train} & {row[by or "prompt"] for row in test}
 
 
 def test_duplicates_go_and_contradictions_stay(tmp_path):
@@ -172,12 +176,16 @@ def test_duplicates_go_and_contradictions_stay(tmp_path):
 
 
 def test_overlap_is_found_inside_a_longer_prompt_and_not_by_a_common_opening(tmp_path):
-    asked = "Please answer the following question with care: how many legs do three spiders and two hens have in all?"
-    prompts = [f"Solve this.\n{asked.upper()}", asked[:52] + " moons has Mars?", "Hi!", "Hi there"]
-    result = rk.remove_overlap(
-        [{"prompt": it} for it in prompts], tmp_path / "o.jsonl", against=[{"prompt": asked}, {"prompt": "hi"}]
+    question = (
+        "Please answer the following question with care: how many legs do three spiders and two hens have in all?"
     )
-    assert [it["prompt"] for it in result.items] == prompts[1::2]
+    prompts = [f"Solve this.\n{question.upper()}", question[:52] + " moons has Mars?", "Hi!", "Hi there"]
+    result = rk.remove_overlap(
+        [{"prompt": prompt} for prompt in prompts],
+        tmp_path / "o.jsonl",
+        against=[{"prompt": question}, {"prompt": "hi"}],
+    )
+    assert [row["prompt"] for row in result.items] == prompts[1::2]
 
 
 def test_the_known_overlap_of_math_500_with_processbench(real_data, tmp_path):

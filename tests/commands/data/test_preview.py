@@ -63,7 +63,7 @@ def test_the_items_are_the_sequences_of_a_run(tmp_path, monkeypatch, name, view)
     overview = training._overview
 
     def noting_examples(setup, prepared, held_out):
-        examples.extend(unit.example for unit in prepared.needs.data)
+        examples.extend(sample.example for sample in prepared.needs.data)
         return overview(setup, prepared, held_out)
 
     monkeypatch.setattr(training, "_overview", noting_examples)
@@ -107,7 +107,7 @@ def test_hidden_reasoning_is_counted_and_names_its_flag(qwen3, tmp_path):
 
     ranked = {"prompt": "Q", "responses": ["A", "<think>why</think>B", "<think>why</think>C"], "scores": [3, 2, 1]}
     run = rk.train_rm(model=qwen3, data=[REASONED, ranked, PAIR], output=tmp_path, dry_run=True)
-    assert {reason: found["count"] for reason, found in run.data["notes"].items()} == {
+    assert {reason: note["count"] for reason, note in run.data["notes"].items()} == {
         "dropped, as the responses differ only in reasoning, which only --show-reasoning shows": 1,
         "with reasoning that only --show-reasoning shows": 1,
     }
@@ -128,8 +128,8 @@ def test_later_rows_are_rendered_only_for_items_and_stop_with_the_cure(models):
 def test_check_counts_rows_that_the_template_cannot_show(models):
     rows = [PAIR, CALLING, CALLING, REASONED]
     result = rk.check_data(rows, model=models.get())
-    [(cause, found)] = result.unshown.items()
-    assert (found["count"], result.rows) == (2, 2) and "--chat-template-file tools" in cause and cause in repr(result)
+    [(cause, note)] = result.unshown.items()
+    assert (note["count"], result.rows) == (2, 2) and "--chat-template-file tools" in cause and cause in repr(result)
     assert not rk.check_data(rows, model=models.get(), chat_template_file="tools").unshown
     [cause] = rk.check_data(rows, model=models.get(), chat_template_file="tools", view="policy").unshown
     assert "--chat-template-file reasoning" in cause
@@ -144,7 +144,7 @@ def test_check_counts_rows_that_the_template_cannot_show(models):
         ("check_data", {"model": None, "chat_template_file": "tools"}, "no effect without `model`"),
     ],
 )
-def test_what_makes_no_sense_is_refused(models, command, settings, message):
+def test_settings_and_rows_that_do_not_suit_the_view_are_refused(models, command, settings, message):
     with pytest.raises(rk.InputError, match=message):
         getattr(rk, command)([{"prompt": "Q"}], **{"model": models.get()} | settings)
 
@@ -153,7 +153,7 @@ MARKUP = {"prompt": "<img src=x> &amp; [red]\x1b[2J\r\u202e", "response": "</mar
 
 
 @pytest.mark.parametrize(("is_terminal", "no_color"), [(True, ""), (True, "1"), (False, "")])
-def test_the_terminal_marks_trained_text_and_obeys_none(models, tmp_path, is_terminal, no_color):
+def test_the_terminal_marks_trained_text_and_escapes_control_characters(models, tmp_path, is_terminal, no_color):
     tiny.write_jsonl(tmp_path / "rows.jsonl", [MARKUP])
     arguments = ["data", "preview", str(tmp_path / "rows.jsonl"), "--model", str(models.get())]
     shown = CliRunner().invoke(program("rewardkit"), arguments, color=is_terminal, env={"NO_COLOR": no_color}).stdout
@@ -164,7 +164,7 @@ def test_the_terminal_marks_trained_text_and_obeys_none(models, tmp_path, is_ter
         assert "assistant\n⟦</mark><script>\\u27e7\n<end>⟧" in shown and "\x1b" not in shown
 
 
-def test_a_notebook_marks_trained_text_and_obeys_none(models):
+def test_a_notebook_marks_trained_text_and_escapes_markup(models):
     texts = []
 
     class Parser(HTMLParser):

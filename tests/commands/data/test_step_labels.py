@@ -43,7 +43,7 @@ def label(tmp_path):
     return run
 
 
-def said(verdicts):
+def verifications(verdicts):
     return [verification(right, final, f"Check {n}.") for n, (right, final) in enumerate(verdicts)]
 
 
@@ -57,22 +57,24 @@ def said(verdicts):
     ],
 )
 def test_the_votes_of_a_hand_worked_case(judge, vote, rewards, final):
-    spec = judge(said(VERDICTS), vote=vote)
+    spec = judge(verifications(VERDICTS), vote=vote)
     sample = rk.Sample("Q", FOUR)
     [mean], [last_word] = (rk.load(spec, aggregate=how).score([sample]) for how in ("mean", "final"))
-    assert [(FOUR[it.start : it.end], it.reward) for it in mean.spans] == list(zip(FOUR.split(), rewards, strict=True))
+    assert [(FOUR[span.start : span.end], span.reward) for span in mean.spans] == list(
+        zip(FOUR.split(), rewards, strict=True)
+    )
     assert (mean.value, last_word.value) == (fmean(rewards), final)
     assert mean.std == pytest.approx(0.2394, abs=1e-4)  # of 1/4, 2/4, 3/4 and 3/4
     assert len({body["seed"] for body in judge.server.bodies}) == 4
 
 
 def test_an_unread_verification_has_no_vote_and_too_many_give_no_score(judge):
-    cut_off = judge_server.completion(verification([1, 1]), "length")
-    answers = [verification([1, 0]), "It looks fine.", cut_off, verification([0, 0]), "It does."]
+    truncated = judge_server.completion(verification([1, 1]), "length")
+    answers = [verification([1, 0]), "It looks fine.", truncated, verification([0, 0]), "It does."]
     reward = rk.load(judge(answers, vote="share"))
     sample = rk.Sample("Q", "a\n\nb")
     score, empty = reward.score([sample, rk.Sample("Q", " \n")])
-    assert ([it.reward for it in score.spans], score.parts["unread_samples"]) == ([0.5, 0], 2)
+    assert ([span.reward for span in score.spans], score.parts["unread_samples"]) == ([0.5, 0], 2)
     assert (empty.value, empty.reason) == (None, "the response has no steps")
     assert reward.describe()["usage"]["unreadable"] == 3
     [strict] = rk.load(judge(answers, quorum=3)).score([sample])
@@ -93,7 +95,7 @@ def test_an_unread_verification_has_no_vote_and_too_many_give_no_score(judge):
         (Case("Q", ["a", "b"], None, None, True).opening[0]["content"], "both verdicts on the final answer"),
     ],
 )
-def test_doubtful_verifications_are_not_read(text, fault):
+def test_ambiguous_verifications_are_not_read(text, fault):
     with pytest.raises(Unreadable, match=fault):
         Case("Q", ["a", "b"], None, None, True).read(text)
 
@@ -112,8 +114,8 @@ def test_doubtful_verifications_are_not_read(text, fault):
     ],
 )
 def test_a_rationale_is_kept_only_where_it_is_plainly_its_steps(text, rationales):
-    found = Case("Q", ["a", "b"], None, None, True).read(text)
-    assert (found.right, found.final, found.rationales) == ([True, False], False, rationales)
+    parsed = Case("Q", ["a", "b"], None, None, True).read(text)
+    assert (parsed.right, parsed.final, parsed.rationales) == ([True, False], False, rationales)
 
 
 def test_a_solution_cannot_plant_verdicts_or_steps(judge):
@@ -135,14 +137,14 @@ def test_the_reference_is_shown_only_when_asked_for_and_the_gate_costs_no_call(j
     assert ["secret" in prompt for prompt in judge.server.prompts] == [False, True]
 
 
-def test_a_model_of_our_own_that_gives_no_verdict_gives_no_score(models):
+def test_a_local_model_that_gives_no_verdict_gives_no_score(models):
     reward = rk.load({"type": "step-judge", "model": models.get(max_position_embeddings=1024)}, max_new_tokens=3)
     assert reward(["Q"], ["a\n\nb"]) == [None]
     assert (reward.describe()["usage"]["calls"], reward.describe()["usage"]["unreadable"]) == (4, 4)
 
 
 def test_step_consistency_labels_up_to_the_first_error_with_rationales_that_fit(judge, label):
-    result = label(FOUR, reward=judge(said(VERDICTS), samples=4))
+    result = label(FOUR, reward=judge(verifications(VERDICTS), samples=4))
     [row] = result.items
     assert (row["completions"], row["labels"], row["label"]) == (FOUR.split(), [True, True, None, False], False)
     assert row["rationales"] == ["Check 1.", "Check 1.", None, "Check 1."]
@@ -150,10 +152,10 @@ def test_step_consistency_labels_up_to_the_first_error_with_rationales_that_fit(
     assert parse(row, {}, {}, "", "").step_labels == (1, 1, None, 0)
     # No verification agrees with the vote on both steps.
     split = [([1, 1, 1], 1), ([0, 0, 1], 1), ([1, 1, 1], 1), ([0, 0, 1], 1), ([1, 0, 1], 1)]
-    answers = [*said(split)[:4], verification([1, 0, 1], 1, reason="")]
+    answers = [*verifications(split)[:4], verification([1, 0, 1], 1, reason="")]
     [row] = label("a\n\nb\n\nc", "split", reward=judge(answers)).items
     assert (row["labels"], row["rationales"], row["label"]) == ([True, False], ["Check 0.", "Check 1."], True)
-    assert label(FOUR, "soft", reward=judge(said(VERDICTS), vote="share", samples=4)).items[0]["labels"] == [
+    assert label(FOUR, "soft", reward=judge(verifications(VERDICTS), vote="share", samples=4)).items[0]["labels"] == [
         1,
         0.75,
         0.5,
@@ -162,7 +164,7 @@ def test_step_consistency_labels_up_to_the_first_error_with_rationales_that_fit(
 
 
 def test_outcome_consistency_takes_a_verification_of_the_winning_side(judge, label):
-    spec = judge(said([([1, 1, 1], 1), ([1, 0, 1], 0), ([0, 0, 0], 0)]))
+    spec = judge(verifications([([1, 1, 1], 1), ([1, 0, 1], 0), ([0, 0, 0], 0)]))
     [row] = label("a\n\nb\n\nc", reward=spec, method="outcome-consistency", samples=3).items
     assert (row["labels"], row["rationales"], row["label"]) == ([True, False], ["Check 1."] * 2, False)
     with pytest.raises(rk.ScoringError, match="the vote on the final answer was tied"):
@@ -180,7 +182,7 @@ def test_meta_critique_labels_by_the_merged_check_and_a_broken_chain_gives_nothi
 
     rows = [{"prompt": prompt, "response": "a\n\nb"} for prompt in ("silent", "Q")]
     result = label(rows, reward=judge(answer), method="meta-critique", samples=1)
-    assert [(it["prompt"], it["labels"], it["rationales"]) for it in result.items] == [
+    assert [(row["prompt"], row["labels"], row["rationales"]) for row in result.items] == [
         ("Q", [True, False], ["Careful."] * 2)
     ]
     assert "gave no review" in result.notes["solutions left out, with no label"]["examples"][0]
@@ -194,7 +196,7 @@ def test_any_rows_with_responses_are_read_and_keep_their_columns(judge, label):
         {"problem": "Q", "steps": ["a\n\nstill a", "b"], "label": 1},
     ]
     result = label(rows, reward=judge(finds_bad, samples=1))
-    assert [(it["completions"], it["labels"], it["label"]) for it in result.items] == [
+    assert [(row["completions"], row["labels"], row["label"]) for row in result.items] == [
         (["a", "bad", "c"], [True, False], False),
         (["a", "b"], [True, True], None),
         (["a"], [True], True),
@@ -204,10 +206,10 @@ def test_any_rows_with_responses_are_read_and_keep_their_columns(judge, label):
     assert (result.items[0]["n"], result.items[-1]["original_labels"]) == (1, [1, 0])
     assert result.steps == {"right": 6, "wrong": 2, "unlabelled": 1}
     assert result.notes["solutions left out, with no whole step"]["count"] == 1
-    assert [parse(it, {}, {}, "", "").desirable for it in result.items] == [False, None, True, None, True]
+    assert [parse(row, {}, {}, "", "").desirable for row in result.items] == [False, None, True, None, True]
 
 
-def test_it_goes_on_after_its_budget_and_pays_for_nothing_twice(judge, label, tmp_path, capsys):
+def test_labelling_resumes_after_its_budget_and_pays_for_nothing_twice(judge, label, tmp_path, capsys):
     rows = [{"prompt": f"Q{n}", "response": "a\nbad" if n % 2 else "a\nb"} for n in range(6)]
     spec = judge(finds_bad, samples=3, budget_calls=10, cache=str(tmp_path / "cache"))
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -217,7 +219,7 @@ def test_it_goes_on_after_its_budget_and_pays_for_nothing_twice(judge, label, tm
             main([*command, f"--reward={json.dumps(spec)}", *more])
     assert "samples was None and is now 2" in capsys.readouterr().err
     assert len(judge.server.bodies) == 18
-    assert [it["labels"] for it in tiny.read_jsonl(tmp_path / "out.jsonl")] == [[True, True], [True, False]] * 3
+    assert [row["labels"] for row in tiny.read_jsonl(tmp_path / "out.jsonl")] == [[True, True], [True, False]] * 3
     assert not (tmp_path / "out.jsonl.unfinished").exists()
 
 
@@ -245,23 +247,25 @@ def test_settings_that_cannot_work_are_refused(judge, label, options, settings, 
 
 @pytest.fixture
 def roll(label, models, monkeypatch):
-    """Rollouts by a solver that ends on "yes" with the chance that the last word before it gives, in tenths."""
+    """Rollouts by a solver that ends on "yes" with the probability that the last word before it gives, in tenths."""
     tokenizer = tiny.tokenizer()
 
     def generate(self, requests, sampling):
-        def one(begun, seed):
+        def complete(begun, seed):
             word = (begun.split() or ["5"])[-1]
             ids = tokenizer(
                 "yes<end>" if word == "long" or random.Random(seed).random() * 10 < int(word) else "no<end>"
             )
             return Completion(ids["input_ids"], finished=word != "long")
 
-        begun = [tokenizer.decode(it.prompt).rpartition("assistant\n")[2] for it in requests]
+        begun = [tokenizer.decode(request.prompt).rpartition("assistant\n")[2] for request in requests]
         run.begun += begun
-        return [[one(text, seed) for seed in it.seeds()] for text, it in zip(begun, requests, strict=True)]
+        return [
+            [complete(text, seed) for seed in request.seeds()] for text, request in zip(begun, requests, strict=True)
+        ]
 
     def run(data, name="out", **settings):
-        usual = {"model": models.get(), "reward": lambda it: it.response.endswith("yes"), "max_new_tokens": 8}
+        usual = {"model": models.get(), "reward": lambda sample: sample.response.endswith("yes"), "max_new_tokens": 8}
         return label(data, name, **usual | settings)
 
     run.begun = []
@@ -271,16 +275,18 @@ def roll(label, models, monkeypatch):
 
 def test_soft_and_hard_labels_have_their_closed_forms(roll):
     rows = [{"prompt": f"Q{n}", "response": "2\n\nyes"} for n in range(400)]
-    soft, hard = ([it["labels"][0] for it in roll(rows, how, method=how, samples=4).items] for how in ("soft", "hard"))
+    soft, hard = (
+        [row["labels"][0] for row in roll(rows, how, method=how, samples=4).items] for how in ("soft", "hard")
+    )
     assert fmean(soft) == pytest.approx(0.2, abs=0.03)
     assert fmean(hard) == pytest.approx(1 - 0.8**4, abs=0.07)
-    assert hard == [chance > 0 for chance in soft]
+    assert hard == [rate > 0 for rate in soft]
 
 
 def test_rollouts_begin_a_new_step_and_end_at_a_wrong_one(roll):
     rows = [{"prompt": "Q", "responses": ["10\n\n0\n\n10\n\nyes", "10\n\nno"]}]
     result = roll(rows, method="hard")
-    assert [(it["labels"], it["label"]) for it in result.items] == [([True, False], True), ([True, False], False)]
+    assert [(row["labels"], row["label"]) for row in result.items] == [([True, False], True), ([True, False], False)]
     assert roll.begun == ["10\n\n", "10\n\n0\n\n"]
 
 
@@ -289,7 +295,7 @@ def test_progress_adds_up_to_the_outcome_less_the_start(roll):
     [row], [by_ratio] = (roll(solution, how, method=how, samples=500).items for how in ("progress", "ratio"))
     assert row["step_progress"] == pytest.approx([0.4, 0, -0.6, 0.7], abs=0.07)
     assert sum(row["step_progress"]) == pytest.approx(1 - row["start_chance"])
-    assert row["labels"] == pytest.approx([(1 + it) / 2 for it in row["step_progress"]])
+    assert row["labels"] == pytest.approx([(1 + gain) / 2 for gain in row["step_progress"]])
     assert by_ratio["labels"] == [True, True, False]
     assert roll(solution, "lenient", method="ratio", samples=500, min_ratio=0.2).items[0]["labels"] == [True] * 4
 
@@ -300,8 +306,8 @@ def test_rollouts_that_tell_nothing_give_no_label(roll):
 
     texts = [("Q", "long\n\nyes"), ("unsure", "5\n\n0\n\nyes"), ("unsure", "10\n\nno"), ("Q", f"{'x' * 250} 10\n\nyes")]
     result = roll([{"prompt": prompt, "response": text} for prompt, text in texts], method="soft", reward=verifier)
-    assert [it["labels"] for it in result.items] == [[None, 1], [1, None, 1], [None, 1]]
-    counts = {note: found["count"] for note, found in result.notes.items()}
+    assert [row["labels"] for row in result.items] == [[None, 1], [1, None, 1], [None, 1]]
+    counts = {note: entry["count"] for note, entry in result.notes.items()}
     assert counts.pop("rollouts not verified, and left out") > 8
     assert counts == {
         "rollouts cut off at max_new_tokens, which do not pass": 8,
@@ -315,7 +321,7 @@ def test_rollouts_that_tell_nothing_give_no_label(roll):
 
 def test_real_rollouts_resume_exactly_and_run_on_a_vllm_server(label, models, tmp_path):
     model = models.get(eos_token_id=list(range(1, 120)))  # so that rollouts end soon
-    rows = [{"prompt": it["prompt"], "response": "a cat\n\nthe dog\n\nsits"} for it in tiny.pairs(5)]
+    rows = [{"prompt": row["prompt"], "response": "a cat\n\nthe dog\n\nsits"} for row in tiny.pairs(5)]
     calls = []
 
     def verifier(sample):
@@ -330,9 +336,9 @@ def test_real_rollouts_resume_exactly_and_run_on_a_vllm_server(label, models, tm
         label(rows, batch_size=2, **usual)
     before = len(calls)
     resumed = label(rows, batch_size=2, **usual)
-    assert {it.prompt for it in calls[before:]} == {it["prompt"] for it in rows[2:]}
+    assert {sample.prompt for sample in calls[before:]} == {row["prompt"] for row in rows[2:]}
     assert resumed.items == label(rows, "whole", **usual).items
-    assert len({it["labels"][0] for it in resumed.items}) > 1
+    assert len({row["labels"][0] for row in resumed.items}) > 1
     with engines.serving(engines.VllmRoutes(model)) as url:
         served = label(rows[:1], "served", generator="vllm-server", base_url=url, **usual)
     assert 0 < served.items[0]["labels"][0] < 1

@@ -20,16 +20,16 @@ class Longer(rk.Comparator):
         ]
 
 
-WHOLE = {"prompt": "whole", "chosen": "aaa", "rejected": "a"}
+SHORT = {"prompt": "whole", "chosen": "aaa", "rejected": "a"}
 LONG = {"prompt": "long", "chosen": "a" * 20, "rejected": "aa"}
 
 
 @pytest.mark.parametrize("reward", [first_ten, Longer])
 def test_a_pair_that_the_reward_read_in_part_gets_no_label(tmp_path, reward):
-    result = rk.label_data([WHOLE, LONG], tmp_path / "out.jsonl", reward=reward)
+    result = rk.label_data([SHORT, LONG], tmp_path / "out.jsonl", reward=reward)
     assert [item["prompt"] for item in result.items] == ["whole"]
     assert (result.pairs, result.truncated, result.notes[READ_IN_PART]["count"]) == (2, 1, 1)
-    assert rk.evaluate(reward, [WHOLE, LONG]).truncated == 1
+    assert rk.evaluate(reward, [SHORT, LONG]).truncated == 1
 
 
 def test_a_response_that_generate_marked_as_unfinished_is_neither_judged_nor_labelled(tmp_path):
@@ -40,7 +40,9 @@ def test_a_response_that_generate_marked_as_unfinished_is_neither_judged_nor_lab
         {"prompt": "kept", "chosen": "a", "rejected": "bb", "chosen_finished": True, "rejected_finished": True},
     ]
     judged = set()
-    result = rk.label_data(rows, tmp_path / "out.jsonl", reward=lambda s: judged.add(s.response) or len(s.response))
+    result = rk.label_data(
+        rows, tmp_path / "out.jsonl", reward=lambda sample: judged.add(sample.response) or len(sample.response)
+    )
     labelled = [(item["prompt"], item["chosen"], item["rejected"]) for item in result.items]
     assert labelled == [(prompt, "bb", "a") for prompt in ("list", "scored", "kept")]
     assert (result.pairs, result.truncated, judged) == (8, 5, {"a", "bb"})
@@ -57,7 +59,7 @@ def test_the_marks_are_read_from_a_table(tmp_path):
 
 
 def test_picking_does_not_take_a_truncated_pair_for_a_tie(tmp_path):
-    rows = [WHOLE, {"prompt": "long", "chosen": "a" * 20, "rejected": "a" * 15}]
+    rows = [SHORT, {"prompt": "long", "chosen": "a" * 20, "rejected": "a" * 15}]
     selected = rk.select_data(rows, tmp_path / "selected.jsonl", reward=first_ten, count=1)
     assert [item["prompt"] for item in selected.items] == ["whole"]
     filtered = rk.filter_data(rows, tmp_path / "kept.jsonl", reward=first_ten, max_gap=5)

@@ -14,8 +14,8 @@ def responses(texts):
 
 class ByTheWord(rk.Comparator):
     def compare(self, pairs):
-        chances = {("good", "bad"): 1.0, ("bad", "good"): 0.0}
-        return [rk.Verdict(chances.get((a.response, b.response)), "unreadable") for a, b in pairs]
+        probabilities = {("good", "bad"): 1.0, ("bad", "good"): 0.0}
+        return [rk.Verdict(probabilities.get((a.response, b.response)), "unreadable") for a, b in pairs]
 
 
 def test_a_failure_is_neither_a_loss_nor_a_tie(tmp_path):
@@ -34,11 +34,11 @@ def test_length_control_recovers_a_planted_win_rate():
     random = np.random.default_rng(0)
     longer_by = random.normal(150, 200, 3000).round()
     wins = random.random(3000) < expit(np.log(0.4 / 0.6) + 2.5 * np.tanh(longer_by / longer_by.std()))
-    found = length_controlled(wins * 1.0, longer_by, range(3000))
+    figures = length_controlled(wins * 1.0, longer_by, range(3000))
     assert wins.mean() > 0.6
-    assert found["interval"][0] < 0.4 < found["interval"][1] < found["interval"][0] + 0.07
+    assert figures["interval"][0] < 0.4 < figures["interval"][1] < figures["interval"][0] + 0.07
     swapped = length_controlled(1.0 - wins, -longer_by, range(3000))
-    assert swapped["score"] == pytest.approx(1 - found["score"])
+    assert swapped["score"] == pytest.approx(1 - figures["score"])
 
 
 def test_a_reward_for_length_alone_wins_nothing_at_equal_length():
@@ -50,8 +50,8 @@ def test_a_reward_for_length_alone_wins_nothing_at_equal_length():
 
 
 def test_lengths_and_diversity_by_hand():
-    found = texture(["a b a b a", "a b a b a", "c d", ""])
-    assert found == {
+    figures = texture(["a b a b a", "a b a b a", "c d", ""])
+    assert figures == {
         **{"words": 3, "median_words": 3.5, "empty": 1},
         **{"distinct_replies": 3 / 4, "distinct_pairs": 3 / 9, "repeated": 2 / 6},
     }

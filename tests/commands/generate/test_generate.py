@@ -25,12 +25,12 @@ def generate(models, tmp_path):
 
 def test_lists_best_and_pairs_agree_and_feed_the_trainers(generate, models, tmp_path):
     lists, best, pairs = (generate(write, write=write, reward=checksum) for write in ("lists", "best", "pairs"))
-    for given, every, one, pair in zip(PROMPTS, lists.items, best.items, pairs.items, strict=True):
-        scores = [checksum(rk.Sample("", text)) for text in every["responses"]]
-        by_score = sorted(zip(scores, every["responses"], strict=True), key=lambda it: -it[0])
-        assert all(given.items() <= row.items() for row in (every, one, pair))
-        assert every["scores"] == scores
-        assert (one["score"], one["response"]) == (pair["chosen_score"], pair["chosen"]) == by_score[0]
+    for given, listed, top, pair in zip(PROMPTS, lists.items, best.items, pairs.items, strict=True):
+        scores = [checksum(rk.Sample("", text)) for text in listed["responses"]]
+        by_score = sorted(zip(scores, listed["responses"], strict=True), key=lambda scored: -scored[0])
+        assert all(given.items() <= row.items() for row in (listed, top, pair))
+        assert listed["scores"] == scores
+        assert (top["score"], top["response"]) == (pair["chosen_score"], pair["chosen"]) == by_score[0]
         assert pair["rejected_score"] == min(scores)
     assert (lists.replies, lists.cut_off) == (21, sum(row["finished"].count(False) for row in lists.items))
     for algorithm, result in (("dpo", pairs), ("sft", best), ("dpo", lists)):
@@ -38,7 +38,7 @@ def test_lists_best_and_pairs_agree_and_feed_the_trainers(generate, models, tmp_
         assert run.data["rows"] == 7
 
 
-def test_it_resumes_after_a_kill_in_the_middle_of_a_line(generate, tmp_path):
+def test_generation_resumes_after_a_kill_in_the_middle_of_a_line(generate, tmp_path):
     calls = []
 
     def reward(sample):
@@ -74,8 +74,8 @@ def test_a_reward_that_failed_on_everything_is_asked_again(generate):
     assert generate(reward=lambda sample: 1).mean == 1
 
 
-def test_what_gives_no_pair_is_counted(generate):
-    result = generate(write="pairs", reward=lambda s: {0: None, 1: 5}.get(s.reference, checksum(s)))
+def test_a_prompt_that_gives_no_pair_is_counted(generate):
+    result = generate(write="pairs", reward=lambda sample: {0: None, 1: 5}.get(sample.reference, checksum(sample)))
     assert (result.written, result.unscored) == (5, 3)
     assert result.notes["prompts left out, with no two different scores"]["examples"] == ["data, row 1", "data, row 2"]
     with pytest.raises(rk.InputError, match="needs a `reward`"):
@@ -128,7 +128,9 @@ def test_an_endpoint_that_serves_nothing_stops_the_job(generate, tmp_path, answe
 
 def test_a_real_llama_server(tmp_path):
     if not (program := shutil.which("llama-server")):
-        pytest.skip("put llama.cpp's llama-server on PATH")
+        pytest.skip(
+            "needs llama-server on PATH: install llama.cpp, as with `micromamba install -c conda-forge llama.cpp`"
+        )
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows = [{"prompt": "What is the capital of France?"}, {"prompt": "word " * 900}, {"prompt": "Write a long story."}]
     with llama_server.running(program, name, tmp_path) as url:

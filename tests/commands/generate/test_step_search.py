@@ -33,18 +33,21 @@ def coin(monkeypatch):
     """A model that writes five steps, each of them good or bad by a coin."""
     tokenizer = tiny.tokenizer()
 
-    def one(begun, seed, most):
+    def complete(begun, seed, limit):
         rng = random.Random(seed)
         text = begun
         while text.count(".") < STEPS:
             text += rng.choice(["good", "bad"]) + ("." if text.count(".") == STEPS - 1 else ".\n\n")
         ids = tokenizer(text.removeprefix(begun) + "<end>")["input_ids"]
-        return Completion(ids[:most], finished=len(ids) <= most)
+        return Completion(ids[:limit], finished=len(ids) <= limit)
 
     def generate(self, requests, sampling):
-        begun = [tokenizer.decode(it.prompt).rpartition("assistant\n")[2] for it in requests]
+        begun = [tokenizer.decode(request.prompt).rpartition("assistant\n")[2] for request in requests]
         assert all(not text or text.endswith(".\n\n") for text in begun)
-        return [[one(b, s, sampling.max_new_tokens) for s in it.seeds()] for b, it in zip(begun, requests, strict=True)]
+        return [
+            [complete(prefix, seed, sampling.max_new_tokens) for seed in request.seeds()]
+            for prefix, request in zip(begun, requests, strict=True)
+        ]
 
     monkeypatch.setattr(LocalGenerator, "generate", generate)
 
@@ -58,25 +61,25 @@ def test_a_search_finds_what_as_many_whole_samples_do_not(generate, coin):
     searched = generate(data=many, reward=all_good, search=True, branches=4)
     sampled = generate("best", data=many, reward=all_good, group_size=4, write="best")
     assert searched.mean == pytest.approx((1 - 0.5**4) ** STEPS, abs=0.09)
-    assert fmean(it["score"] for it in sampled.items) == pytest.approx(1 - (1 - 0.5**STEPS) ** 4, abs=0.07)
-    assert all(it["responses"][0].count(".") == STEPS and it["finished"] == [True] for it in searched.items)
+    assert fmean(row["score"] for row in sampled.items) == pytest.approx(1 - (1 - 0.5**STEPS) ** 4, abs=0.07)
+    assert all(row["responses"][0].count(".") == STEPS and row["finished"] == [True] for row in searched.items)
 
 
 def test_a_step_judge_guides_the_beam_and_is_asked_about_each_text_once(generate, coin, serve):
     server = serve(finds_bad)
     spec = server.spec(type="step-judge", samples=1)
     result = generate(data=PROMPTS[:2], reward=spec, search=True, group_size=2, branches=8)
-    assert [it["responses"] for it in result.items] == [["\n\n".join(["good."] * STEPS)] * 2] * 2
+    assert [row["responses"] for row in result.items] == [["\n\n".join(["good."] * STEPS)] * 2] * 2
     assert len(server.prompts) == len(set(server.prompts)) == 2 * STEPS * 2
 
 
 def test_the_newest_step_breaks_ties_and_a_blind_or_failing_reward_is_shown(generate, coin):
     class Flat(rk.Reward):
         def score(self, samples):
-            return [rk.Score(0, spans=[Span(0, 1, it.response.endswith("good."))]) for it in samples]
+            return [rk.Score(0, spans=[Span(0, 1, sample.response.endswith("good."))]) for sample in samples]
 
     usual = {"data": PROMPTS[:3], "search": True, "branches": 16}
-    assert not any("bad" in it["responses"][0] for it in generate(reward=Flat(), **usual).items)
+    assert not any("bad" in row["responses"][0] for row in generate(reward=Flat(), **usual).items)
     blind = generate("blind", reward=lambda sample: 0, **usual)
     assert blind.notes["steps chosen blindly, as all candidates tied"]["count"] == 3 * STEPS
     failing = generate("failing", reward=lambda sample: None if "bad" in sample.response else -5, **usual)
@@ -90,8 +93,8 @@ def test_a_comparator_can_guide_a_search(generate, coin):
             return [rk.Verdict(0.5 + (b.response.count("bad") - a.response.count("bad")) / 10) for a, b in pairs]
 
     result = generate(data=PROMPTS[:2], reward=Better(), search=True, group_size=2, branches=8)
-    assert not any("bad" in text for it in result.items for text in it["responses"])
-    assert [it["scores"] for it in result.items] == [[0.5, 0.5]] * 2
+    assert not any("bad" in text for row in result.items for text in row["responses"])
+    assert [row["scores"] for row in result.items] == [[0.5, 0.5]] * 2
 
 
 @pytest.mark.parametrize("options", [{}, {"family": "gpt2", "template": None}])
@@ -101,7 +104,7 @@ def test_a_real_search_keeps_its_limits_and_depends_on_no_batch(generate, models
     original = LocalGenerator.generate
 
     def spy(self, requests, sampling):
-        seen.extend(len(it.prompt) + sampling.max_new_tokens for it in requests)
+        seen.extend(len(request.prompt) + sampling.max_new_tokens for request in requests)
         return original(self, requests, sampling)
 
     monkeypatch.setattr(LocalGenerator, "generate", spy)
@@ -117,7 +120,7 @@ def test_a_real_search_keeps_its_limits_and_depends_on_no_batch(generate, models
     assert together.mean > generate("plain", **usual).mean
 
 
-def test_a_beginning_has_the_tokens_that_it_has_in_the_whole_response(models):
+def test_a_prefix_has_the_tokens_that_it_has_in_the_whole_response(models):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([AddedToken("\n\n"), AddedToken("\n\nc")])
     settings = {"model": models.get(), "tokenizer": tokenizer, "data": [], "output": "-", "max_new_tokens": 8}
@@ -158,18 +161,18 @@ def test_a_weighted_vote_is_neither_the_best_response_nor_the_majority(vote):
     assert vote(texts, "unscored", reward=None).items[0]["vote_share"] == pytest.approx(3 / 7)
 
 
-def test_what_has_no_vote_is_counted_and_a_negative_score_is_refused(vote, tmp_path):
-    cut_off = 200, {"choices": [{"message": {"content": r"9| \boxed{5}"}, "finish_reason": "length"}]}
+def test_a_response_with_no_vote_is_counted_and_a_negative_score_is_refused(vote, tmp_path):
+    truncated = 200, {"choices": [{"message": {"content": r"9| \boxed{5}"}, "finish_reason": "length"}]}
     result = vote(
         [
-            cut_off,
+            truncated,
             "I am sorry, but I cannot work this out.\n\nPlease ask someone else.",
             r"1| \boxed{6}",
             r"1| \boxed{7}",
         ]
     )
     assert result.items[0]["voted_answer"] == "6"
-    assert [found["count"] for found in result.notes.values()] == [1, 1, 1]
+    assert [note["count"] for note in result.notes.values()] == [1, 1, 1]
     texts = [r"-1| \boxed{1}", r"-1| \boxed{1}", r"0| \boxed{2}", r"-900| \boxed{2}"]
     with pytest.raises(rk.InputError, match="--vote-weight sigmoid"):
         vote(texts, "negative")
