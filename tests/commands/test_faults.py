@@ -11,6 +11,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import jobs
 import launchers
@@ -55,7 +56,9 @@ def no_file_above(size):
     """The system itself refuses the write, as on a full disk."""
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
-        yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+        # Otherwise a first import inside the block leaves a truncated .pyc, which breaks every later one.
+        with mock.patch.object(sys, "dont_write_bytecode", True):
+            yield lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
