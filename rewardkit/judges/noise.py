@@ -53,10 +53,8 @@ def error_rates(passed: Rechecked, failed: Rechecked) -> dict[str, Any]:
         low, high = np.percentile(rate[1:], [2.5, 97.5])
         # The draws take the two totals as given, so they all agree when one of them is 0.
         wilson_low, wilson_high = wilson(rate[0], round(mistakes[0] + correct[0]))
-        rates |= {
-            name: float(rate[0]),
-            f"{name}_interval": [float(min(low, wilson_low)), float(max(high, wilson_high))],
-        }
+        rates[name] = float(rate[0])
+        rates[f"{name}_interval"] = [float(min(low, wilson_low)), float(max(high, wilson_high))]
     return rates
 
 

@@ -111,8 +111,7 @@ class PanelSpec(Spec):
 
         def build() -> Reward:
             members = [build() for build in builders]
-            return (PairwisePanel if any(member.relative for member in members) else Panel)(
-                members, self.combine, quorum
-            )
+            panel_class = PairwisePanel if any(member.relative for member in members) else Panel
+            return panel_class(members, self.combine, quorum)
 
         return build

@@ -70,9 +70,8 @@ class JudgeSettings(Settings):
         try:
             if self.criteria and self.column is None:
                 criteria.weights_of(self.criteria)
-            for form in [criterion.form for criterion in self.criteria or () if self.mode == "checklist"] or [
-                self.form
-            ]:
+            criterion_forms = [criterion.form for criterion in self.criteria or () if self.mode == "checklist"]
+            for form in criterion_forms or [self.form]:
                 self.with_labels(form)
         except CannotJudge as error:
             raise ValueError(f"{error}.") from None

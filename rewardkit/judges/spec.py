@@ -123,10 +123,9 @@ class JudgeModelSpec(ChatSettings, Spec):
         settings = self
         if self.chat_template_file not in (None, *BUNDLED):
             settings = self.model_copy(update={"chat_template_file": origin.locate(self.chat_template_file or "")})
+        options = {name: getattr(self, name) for name in _LOCAL_MODEL_SETTINGS}
         try:
-            lazy_model = text_model_class(
-                settings, model, self.max_new_tokens, **{name: getattr(self, name) for name in _LOCAL_MODEL_SETTINGS}
-            )
+            lazy_model = text_model_class(settings, model, self.max_new_tokens, **options)
         except InputError as error:
             raise InputError(f"{error} For a judge on a server, give `base_url`.") from error
         origin.models.append(lazy_model.source)

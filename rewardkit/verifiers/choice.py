@@ -35,24 +35,20 @@ class Choice(Verifier):
         """The letter that the reference means. There are several only where options have the same text."""
         text = str(reference).strip()
         letter = re.fullmatch(r"\(?([A-Za-z])[).]?", text)
-        valid_letters = ascii_uppercase[: len(choices) or None]
+        labels = ascii_uppercase[: len(choices) or None]
         indexed = list(enumerate(choices))
-        interpretations = {
-            "letter": {letter[1].upper()} & set(valid_letters) if letter else set(),
-            "index": {valid_letters[index] for index, _ in indexed if text.removesuffix(".0") == str(index)},
-            "text": {
-                valid_letters[index] for index, choice in indexed if str(choice).strip().casefold() == text.casefold()
-            },
+        meanings = {
+            "letter": {letter[1].upper()} & set(labels) if letter else set(),
+            "index": {labels[index] for index, _ in indexed if text.removesuffix(".0") == str(index)},
+            "text": {labels[index] for index, choice in indexed if str(choice).strip().casefold() == text.casefold()},
         }
         if self.reference_is:
-            interpretations = {self.reference_is: interpretations[self.reference_is]}
+            meanings = {self.reference_is: meanings[self.reference_is]}
         elif (
-            interpretations["index"]
-            and not isinstance(reference, str)
-            and all(isinstance(choice, str) for choice in choices)
+            meanings["index"] and not isinstance(reference, str) and all(isinstance(choice, str) for choice in choices)
         ):
-            del interpretations["text"]  # as in MMLU: 2 beside ["0", "2", "4"] is an index
-        matches = {kind: letters for kind, letters in interpretations.items() if letters}
+            del meanings["text"]  # as in MMLU: 2 beside ["0", "2", "4"] is an index
+        matches = {kind: letters for kind, letters in meanings.items() if letters}
         if not matches:
             raise InputError(
                 f"the reference {reference!r:.60} is the {self.reference_is or 'name'} of no option. "

@@ -8,7 +8,7 @@ from rewardkit.verifiers.words import normal_words
 
 # Only so many statements, of so many characters, are read: that bounds the work on a runaway response.
 MAX_STATEMENTS = 20
-MAX_STATEMENT_LENGTH = 600
+WINDOW_LENGTH = 600
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()\[\]]|[*_`$#]")
 _BRACKETS = str.maketrans("[]{}\uff08\uff09\uff1a\u3002\uff0c\u3001", "()()():.,,")
@@ -83,12 +83,12 @@ def _cleaned(text: str) -> str:
 
 def _statement(text: str, start: int) -> str:
     """The text that follows a marker such as "the answer is", without filler words."""
-    return _FILLER.sub("", text[start : start + MAX_STATEMENT_LENGTH], count=1)
+    return _FILLER.sub("", text[start : start + WINDOW_LENGTH], count=1)
 
 
 def _closing_letter(text: str, options: Mapping[str, str]) -> set[str]:
     """A letter that ends the response, after a colon or on its own line, unless it only ends a list."""
-    match = _CLOSING_LETTER.search("\n".join(text[-MAX_STATEMENT_LENGTH:].split("\n")[-2:]))
+    match = _CLOSING_LETTER.search("\n".join(text[-WINDOW_LENGTH:].split("\n")[-2:]))
     if match is None or re.search(rf"(?:\b[A-Z][).]*|,|{_HEDGE}|(?i:not|wrong|incorrect))$", match["before"]):
         return set()
     return {match["letter"]} & options.keys()
@@ -99,10 +99,8 @@ def _without_marker(text: str, options: Mapping[str, str]) -> set[str]:
     starts = [match.end() for match in deque(_UNMARKED_LETTER.finditer(text), maxlen=MAX_STATEMENTS)]
     named = {letter for start in starts for letter in _options_in(_statement(text, start), options)}
     opening = _OPENING_LETTER.match(text)
-    if (opening and _AFTER_A_LABEL.match(text, opening.end())) or _options_with_text(
-        text[:MAX_STATEMENT_LENGTH], options
-    ):
-        named |= _options_in(text[:MAX_STATEMENT_LENGTH], options)
+    if (opening and _AFTER_A_LABEL.match(text, opening.end())) or _options_with_text(text[:WINDOW_LENGTH], options):
+        named |= _options_in(text[:WINDOW_LENGTH], options)
     return named and named | (set(_LABELLED_LINE.findall(text)) & options.keys())
 
 

@@ -67,9 +67,8 @@ def _best_overlaps(expected: Sequence[Call], made: Sequence[Call]) -> list[float
 
     overlaps = []
     for name in sorted({call.name for call in expected} & {call.name for call in made}):
-        expected_arguments, made_arguments = (
-            [call.arguments for call in calls if call.name == name] for calls in (expected, made)
-        )
+        expected_arguments = [call.arguments for call in expected if call.name == name]
+        made_arguments = [call.arguments for call in made if call.name == name]
         table = [[_overlap(first, second) for second in made_arguments] for first in expected_arguments]
         pairs = zip(*linear_sum_assignment(table, maximize=True), strict=True)
         overlaps += sorted(table[row][column] for row, column in pairs)

@@ -123,15 +123,8 @@ class Sandbox:
             return []
         supported = _options_of(self.bwrap)
         # As process 1, the shell cannot be reaped until all else in the sandbox is dead.
-        arguments = [
-            self.bwrap,
-            "--unshare-all",
-            "--as-pid-1",
-            "--die-with-parent",
-            "--new-session",
-            "--cap-drop",
-            "ALL",
-        ]
+        arguments = [self.bwrap, "--unshare-all", "--as-pid-1", "--die-with-parent", "--new-session"]
+        arguments += ["--cap-drop", "ALL"]
         arguments += ["--unshare-user", "--disable-userns"] if "--disable-userns" in supported else []
         arguments += ["--info-fd", str(info_fd), "--proc", "/proc", "--dev", "/dev"]
         for scratch in ("/tmp", "/dev/shm", "/job"):
@@ -147,9 +140,8 @@ class Sandbox:
         else:
             # Links, because binding each file would follow, on the host, a link that the build left there.
             arguments += ["--ro-bind", str(folder), "/program"]
-            arguments += [
-                word for name in os.listdir(folder) for word in ("--symlink", f"/program/{name}", f"/job/{name}")
-            ]
+            for name in os.listdir(folder):
+                arguments += ["--symlink", f"/program/{name}", f"/job/{name}"]
         return [*arguments, "--chdir", "/job", "--remount-ro", "/proc", "--remount-ro", "/dev", "--remount-ro", "/"]
 
     def _script(self, command: str, meter: Meter, stdin: int, as_init: bool) -> str:
@@ -204,9 +196,9 @@ class Sandbox:
                     processes = (
                         usages(Path(f"/proc/{init_pid}/root/proc")) if init_pid else usages(Path("/proc"), process.pid)
                     )
-                    stopped = meter.excess(processes, printed=len(stdout)) or (
-                        self._excess(processes) if init_pid else None
-                    )
+                    stopped = meter.excess(processes, printed=len(stdout))
+                    if init_pid and not stopped:
+                        stopped = self._excess(processes)
                     next_poll = time.monotonic() + _POLL_SECONDS
         return bytes(stdout), bytes(stderr), stopped
 

@@ -140,9 +140,7 @@ def _same_region_or_value(gold: ParsedAnswer, answer: ParsedAnswer) -> bool:
         gold_variable, wanted = _as_set(gold)
         variable, given = _as_set(answer)
         if wanted is not None and given is not None:
-            return _same_name(gold_variable, variable) and _same_in_any_order(
-                pieces_of(wanted), pieces_of(given), _same_value
-            )
+            return _same_name(gold_variable, variable) and _same_items(pieces_of(wanted), pieces_of(given), _same_value)
     return _same_value(gold.value, answer.value)
 
 
@@ -164,7 +162,7 @@ def _same_name(first: Any, second: Any) -> bool:
     )
 
 
-def _same_in_any_order(wanted: Sequence[Any], given: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
+def _same_items(wanted: Sequence[Any], given: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
     """Whether the two lists are equal in some order. math-verify sorts both, which separates equal values."""
     unpaired = list(given)
     for member in wanted if len(wanted) == len(given) else ():
@@ -182,7 +180,7 @@ def _same_value(gold: Any, answer: Any) -> bool:
         wanted = _named_coordinates(gold) or wanted
         given = _named_coordinates(answer) or given
     if len(wanted) == len(given) > 1 and not (_is_point(wanted) and all(_name(member) is None for member in given)):
-        return _same_in_any_order(wanted, given, _same_value)
+        return _same_items(wanted, given, _same_value)
     is_ordered = isinstance(assignment(gold)[1], sympy.Interval | sympy.Tuple) or _is_point(wanted)
     if is_ordered and (len(wanted) > 1 or len(given) > 1):
         wanted_point = _coordinates(gold)
@@ -195,7 +193,7 @@ def _same_value(gold: Any, answer: Any) -> bool:
             return _same_value(gold_result, result)
         if not gold_result.free_symbols or not (name.is_Symbol and gold_name.is_Symbol):
             return False
-    if isinstance(gold, sympy.Union | sympy.Complement) and _same_in_any_order(
+    if isinstance(gold, sympy.Union | sympy.Complement) and _same_items(
         pieces_of(gold), pieces_of(answer), _same_value
     ):
         return True

@@ -38,9 +38,8 @@ _DIGIT_GROUPS = r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d)"
 
 def _repeating(match: re.Match[str]) -> str:
     integer_part, fixed, repeated = match.groups()
-    value = Fraction(f"0{integer_part}.{fixed}0") + Fraction(
-        int(repeated), 10 ** len(fixed) * (10 ** len(repeated) - 1)
-    )
+    tail = Fraction(int(repeated), 10 ** len(fixed) * (10 ** len(repeated) - 1))
+    value = Fraction(f"0{integer_part}.{fixed}0") + tail
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 

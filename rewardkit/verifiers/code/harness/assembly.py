@@ -43,9 +43,8 @@ def assemble(response: str, blocks: list[str], prompt_blocks: list[str], wanted:
     if not statements(source):
         return Program(source, [], [], set())
     # A complete function in the prompt must not answer for the response.
-    earlier = [definition for definition in prompt_definitions if not definition.names & wanted] + definitions(
-        blocks[:main_index]
-    )
+    earlier = [definition for definition in prompt_definitions if not definition.names & wanted]
+    earlier += definitions(blocks[:main_index])
     return _supplied(source, earlier, definitions(blocks[main_index + 1 :]), wanted)
 
 
