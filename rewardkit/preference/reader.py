@@ -10,12 +10,12 @@ from rewardkit.core.errors import InputError
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
+from rewardkit.preference.layouts.annotations import task_in
 from rewardkit.preference.layouts.columns import key_for
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.preference.layouts.published_layouts import in_our_columns
 from rewardkit.preference.layouts.rated_responses import RatedResponses, is_rated
 from rewardkit.preference.layouts.turn_feedback import marked_turns
-from rewardkit.preference.readers.annotations import task_in
 from rewardkit.preference.readers.numerals import NumberReader
 from rewardkit.preference.readers.sources import sources
 from rewardkit.preference.rows import BadRow, LeftOut, Row

@@ -7,12 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from rewardkit.core.settings import Repeatable, Settings, describe, suggestion
 from rewardkit.core.types import Sample
-from rewardkit.preference.layouts.columns import SYNONYMS
+from rewardkit.preference.column_names import SYNONYMS
+from rewardkit.preference.hints import Hints, Mark, Quoting, encoding_named
 from rewardkit.preference.layouts.labels import SIDES, THUMBS, word_of
-from rewardkit.preference.readers.numerals import Mark
-from rewardkit.preference.readers.opening import encoding_named
-from rewardkit.preference.readers.quoting import Quoting
-from rewardkit.preference.readers.tables import Hints
 
 
 def _as_mapping(value: Any) -> Any:

@@ -2,58 +2,16 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from rewardkit.core.errors import InputError
+from rewardkit.preference.column_names import SYNONYMS, plain_name
 from rewardkit.preference.readers import numerals
 from rewardkit.preference.readers.cells import Cell, decoded
 from rewardkit.preference.rows import BadRow
 
-_RESPONSE = ("response", "output", "answer", "completion", "reply")
-#: Names for `messages` that say that they are one episode of an agent.
-EPISODE_COLUMNS = ("traj", "trajectory")
-SYNONYMS: dict[str, tuple[str, ...]] = {
-    "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
-    "input": ("input",),
-    "context": ("context", "contexts", "passage", "passages", "document", "documents", "article"),
-    "history": ("history",),
-    "system": ("system", "system_prompt"),
-    "messages": ("messages", "conversations", "conversation", *EPISODE_COLUMNS),
-    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_answer", "preferred_output"),
-    "rejected": ("rejected", "rejected_response", "response_rejected", "rejected_answer", "non_preferred_output"),
-    "response_a": tuple(f"{word}{end}" for word in _RESPONSE for end in ("_a", "_0", "0", "_1", "1")),
-    "response_b": tuple(f"{word}{end}" for word in _RESPONSE for end in ("_b", "_2", "2", "_1", "1")),
-    "response": ("response", "completion", "output", "reply"),
-    "responses": ("responses", "completions", "candidates", "answers", "outputs"),
-    "ranked": ("ranked", "ranked_responses"),
-    "label": ("label", "winner", "preference", "thumbs", "soft_label"),
-    "reward": ("reward",),
-    "steps": ("steps",),
-    "labels": ("labels", "step_labels"),
-    "rationales": ("rationales",),
-    "p_chosen": ("p_chosen",),
-    "p_a": ("p_a",),
-    "tie": ("tie", "is_tie"),
-    "margin": ("margin",),
-    "scores": ("scores", "rewards", "ratings"),
-    "ranks": ("ranks", "rank"),
-    **{
-        f"{side}_score": tuple(
-            name for word in ("score", "reward", "rating") for name in (f"{side}_{word}", f"{word}_{side}")
-        )
-        for side in ("chosen", "rejected")
-    },
-    "score_a": ("score_a", "reward_a"),
-    "score_b": ("score_b", "reward_b"),
-    "reference": ("reference", "ground_truth"),
-    "subset": ("subset",),
-    "tools": ("tools",),
-    "media": ("images", "image", "audios", "audio", "videos", "video"),
-}
-KNOWN_NAMES = {name for names in SYNONYMS.values() for name in names}
 #: Fields that reach their users through a row's `meta`.
 IN_META = ("subset", "tools")
 #: Where verl keeps the reference.
@@ -148,13 +106,6 @@ class Fields:
         for step in name.split("."):
             value = value.get(step) if isinstance(value, Mapping) else None
         return value
-
-
-@lru_cache(maxsize=1024, typed=True)
-def plain_name(column: Any) -> str:
-    """`Response A`, `response-a` and `responseA` are all `response_a`."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z](?![A-Z]))", " ", unicodedata.normalize("NFKC", str(column)))
-    return re.sub(r"[\s_-]+", "_", words.strip().lower())
 
 
 def key_for(record: Iterable[Any], name: str) -> Any:

@@ -10,8 +10,9 @@ from rewardkit.core.margins import credit
 from rewardkit.core.messages import is_message
 from rewardkit.core.types import Content, as_messages
 from rewardkit.preference import limits
+from rewardkit.preference.column_names import plain_name
 from rewardkit.preference.layouts import conversations, episodes, labels, pointers
-from rewardkit.preference.layouts.columns import VERL_REFERENCE, Fields, ReadNumber, from_cell, number, plain_name
+from rewardkit.preference.layouts.columns import VERL_REFERENCE, Fields, ReadNumber, from_cell, number
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.layouts.prompt_parts import refuse_left_out, refuse_media
 from rewardkit.preference.layouts.prompts import own_prompt, required, separate

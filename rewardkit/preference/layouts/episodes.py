@@ -4,8 +4,9 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Message
+from rewardkit.preference.column_names import EPISODE_COLUMNS, plain_name
 from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import EPISODE_COLUMNS, Fields, plain_name
+from rewardkit.preference.layouts.columns import Fields
 from rewardkit.preference.layouts.step_layouts import Labels, Parsed
 
 LAYOUT = "episodes"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.preference.layouts.columns import plain_name
+from rewardkit.preference.column_names import plain_name
 from rewardkit.preference.readers import numerals
 from rewardkit.preference.rows import BadRow
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.preference.layouts.columns import KNOWN_NAMES, plain_name
+from rewardkit.preference.column_names import KNOWN_NAMES, plain_name
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT, left_out
 from rewardkit.preference.layouts.unfinished import without_lists_of_marks

@@ -6,8 +6,9 @@ from string import ascii_lowercase
 from typing import Any
 
 from rewardkit.core.errors import InputError
+from rewardkit.preference.column_names import plain_name
 from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import Fields, from_cell, plain_name
+from rewardkit.preference.layouts.columns import Fields, from_cell
 from rewardkit.preference.readers.cells import decoded, text_of
 from rewardkit.preference.rows import BadRow
 

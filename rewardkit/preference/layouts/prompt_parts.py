@@ -7,7 +7,8 @@ from typing import Any
 from rewardkit.core.errors import InputError
 from rewardkit.core.messages import ONLY_TEXT, is_message
 from rewardkit.core.types import Content, as_messages, message_text
-from rewardkit.preference.layouts.columns import SYNONYMS, Fields, from_cell, plain_name
+from rewardkit.preference.column_names import SYNONYMS, plain_name
+from rewardkit.preference.layouts.columns import Fields, from_cell
 from rewardkit.preference.layouts.conversations import holds_messages
 from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow

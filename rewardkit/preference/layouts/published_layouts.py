@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from rewardkit.core.messages import is_message
 from rewardkit.core.types import Message
+from rewardkit.preference.column_names import SYNONYMS
 from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import SYNONYMS, Fields, from_cell
+from rewardkit.preference.layouts.columns import Fields, from_cell
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT
 from rewardkit.preference.readers.cells import Cell, decoded

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rewardkit.core.types import Content
+from rewardkit.preference.column_names import plain_name
 from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import Fields, from_cell, key_for, plain_name
+from rewardkit.preference.layouts.columns import Fields, from_cell, key_for
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.layouts.prompts import own_prompt, required
 from rewardkit.preference.readers.cells import decoded, text_of

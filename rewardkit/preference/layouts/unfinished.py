@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.types import Content
+from rewardkit.preference.column_names import plain_name
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import plain_name
 from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, Row
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.preference import limits
+from rewardkit.preference.hints import Hints
 from rewardkit.preference.readers import opening, tables
 from rewardkit.preference.readers.quoting import QuotedRow, quoting_of
 from rewardkit.preference.rows import Records
@@ -18,7 +19,7 @@ Dialect = dict[str, Any]
 LARGEST_HEADER = 200_000
 
 
-def read(path: Path, hints: tables.Hints) -> Records:
+def read(path: Path, hints: Hints) -> Records:
     csv.field_size_limit(2**31 - 1)  # a row has a limit of its own
     file = opening.TextFile(path, hints.encoding)
     # Files made for Excel may name their separator on a line of its own.
@@ -59,7 +60,7 @@ class _Table:
     def lines(self, dialect: Dialect, largest: int | None = None) -> Iterator[tuple[int, list[str]]]:
         return ((line, cells) for line, _, cells in self.rows(dialect, largest) if not tables.is_blank(cells))
 
-    def try_out(self, delimiter: str, hints: tables.Hints) -> tuple[tuple[int, int], int, Dialect]:
+    def try_out(self, delimiter: str, hints: Hints) -> tuple[tuple[int, int], int, Dialect]:
         """How well a delimiter finds the header (by its known names, and then by its width), and on which line."""
         head: list[Any] = []
         quoting = csv.QUOTE_NONE if hints.quoting == "none" else csv.QUOTE_MINIMAL

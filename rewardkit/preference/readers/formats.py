@@ -9,8 +9,8 @@ from typing import Any
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.preference import limits
+from rewardkit.preference.hints import Hints
 from rewardkit.preference.readers import delimited, json_rows, parquet, workbooks
-from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import Records
 
 READERS: dict[str, Callable[[Path, Hints], Records]] = {

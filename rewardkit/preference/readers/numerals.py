@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal
 
 from rewardkit.core.errors import InputError
+from rewardkit.preference.hints import Mark
 from rewardkit.preference.readers.cells import Cell
 
-Mark = Literal["point", "comma"]
 _MARKS: tuple[Mark, Mark] = ("point", "comma")
 _FORMS: dict[Mark, re.Pattern[str]] = {
     mark: re.compile(rf"[-+]?(\d+|[1-9]\d{{0,2}}([{grouping}'\s]\d{{3}})+)([{decimal}]\d+)?([eE][-+]?\d+)?")

@@ -1,6 +1,5 @@
 """From a file, packed or not, to lines of text."""
 
-import codecs
 import gzip
 import io
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ import webencodings
 
 from rewardkit.core.errors import InputError
 from rewardkit.preference import limits
+from rewardkit.preference.hints import encoding_named
 
 CHUNK = 1 << 18
 
@@ -34,16 +34,6 @@ def open_bytes(path: Path) -> Any:
     for _ in blocks(path):
         pass
     return gzip.open(path)
-
-
-def encoding_named(name: str) -> webencodings.Encoding:
-    """By the web's names or by Python's. The web's meaning comes first: its latin-1 has Windows' curly quotes."""
-    encoding = webencodings.lookup(name)
-    if encoding is None or encoding.name == "replacement":  # which stands for those that browsers refuse
-        "a".encode(name)  # raises LookupError for an unknown name, and for a codec such as base64
-        codec = codecs.lookup(name)
-        encoding = webencodings.lookup(codec.name) or webencodings.Encoding(codec.name, codec)
-    return encoding
 
 
 class TextFile:

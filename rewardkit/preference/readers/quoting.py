@@ -5,11 +5,10 @@ The file does not say. So it is held against what a CSV writer can produce, and 
 
 import csv
 from collections.abc import Iterable, Iterator
-from typing import Literal
 
 from rewardkit.core.errors import InputError
+from rewardkit.preference.hints import Quoting
 
-Quoting = Literal["csv", "none"]
 #: A quoted row: its first line's number, its lines as they stand in the file, and its cells.
 QuotedRow = tuple[int, list[str], list[str]]
 

@@ -10,10 +10,10 @@ from typing import Any
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.types import Sample
+from rewardkit.preference.hints import Hints
 from rewardkit.preference.readers import arrow_nulls, class_labels
 from rewardkit.preference.readers.cells import plain
 from rewardkit.preference.readers.formats import NO_HINTS, READERS, file_and_sheet, numbered, read_file, suffix_of
-from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import Records
 
 Source = tuple[str, Records]

@@ -3,36 +3,25 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.preference import limits
-from rewardkit.preference.layouts.columns import KNOWN_NAMES, SYNONYMS, plain_name
+from rewardkit.preference.column_names import KNOWN_NAMES, SYNONYMS, plain_name
+from rewardkit.preference.hints import Hints, Mark
 from rewardkit.preference.readers import numerals
 from rewardkit.preference.readers.cells import Cell
-from rewardkit.preference.readers.quoting import Quoting
 from rewardkit.preference.rows import BadRow, Records
 
 #: A line's number, and its cells or its fault.
 Line = tuple[int, Sequence[str] | BadRow]
 #: Each column's decimal mark, or None where it is in doubt. In a column that is left out, 1.250 has a point.
-ItemMetrics = Mapping[str, numerals.Mark | None]
+ItemMetrics = Mapping[str, Mark | None]
 HEADER_WITHIN = 20
 LINES_LOOKED_AT = 200
 _PROMPTS = {*SYNONYMS["prompt"], *SYNONYMS["messages"]}
 _TOTAL = re.compile(r"\s*(grand |sub)?totals?:?\s*", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What the user has said of the data."""
-
-    columns: Mapping[str, str] = field(default_factory=dict)
-    decimal: numerals.Mark | None = None
-    encoding: str | None = None
-    quoting: Quoting | None = None
 
 
 def head_of(lines: Iterator[Line], most: int) -> Iterator[Line]:

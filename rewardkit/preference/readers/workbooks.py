@@ -13,6 +13,7 @@ from typing import Any
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.preference import limits
+from rewardkit.preference.hints import Hints
 from rewardkit.preference.readers import numerals, opening, tables
 from rewardkit.preference.readers.cells import Cell
 from rewardkit.preference.rows import BadRow, Records
@@ -23,7 +24,7 @@ _CELL = re.compile(rb"[<:]c[ />]")
 _LAST_ROW = 1 << 20
 
 
-def read(path: Path, hints: tables.Hints, sheet: str | None = None) -> Records:
+def read(path: Path, hints: Hints, sheet: str | None = None) -> Records:
     with ExitStack() as opened:
         try:
             book = _Workbook(path, opened)
@@ -55,7 +56,7 @@ class _Workbook:
         """Only here are formulas' values, but one that was never computed looks like an empty cell."""
         return self._load(data_only=True)
 
-    def choose(self, wanted: str | None, hints: tables.Hints) -> str:
+    def choose(self, wanted: str | None, hints: Hints) -> str:
         sheets = self.formulas.worksheets
         if wanted is not None:
             for sheet in (it for it in sheets if it.title.lower() == wanted.lower()):

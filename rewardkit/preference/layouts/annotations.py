@@ -6,7 +6,8 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.messages import is_message
-from rewardkit.preference.layouts.columns import SYNONYMS, Fields, number, plain_name
+from rewardkit.preference.column_names import SYNONYMS, plain_name
+from rewardkit.preference.layouts.columns import Fields, number
 from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import BadRow
 
