@@ -84,12 +84,10 @@ class Row:
     @property
     def best_response(self) -> Content | None:
         """The first that loses to no other, unless it is disliked."""
+        if self.desirable is False:
+            return None
         beaten = {worse for _, worse, chance in self.comparisons() if chance > 0.5}
-        return (
-            None
-            if self.desirable is False
-            else next((it for n, it in enumerate(self.responses) if n not in beaten), None)
-        )
+        return next((it for n, it in enumerate(self.responses) if n not in beaten), None)
 
     def sample(self, response: Content) -> Sample:
         return Sample(self.prompt, response, self.reference, self.meta, finished=response not in self.unfinished)
@@ -152,9 +150,8 @@ class Row:
     def singles(self) -> Iterator["Row"]:
         """A row for each response, with no order among them."""
         kind: Kind = "thumb" if self.kind == "thumb" else "reply"
-        return (
-            replace(self, kind=kind, responses=(it,), p_first=None, scores=None, ranks=None) for it in self.responses
-        )
+        for response in self.responses:
+            yield replace(self, kind=kind, responses=(response,), p_first=None, scores=None, ranks=None)
 
     def judgements(self) -> Iterable["Row"]:
         """What a reward is trained and measured on: this row's pairs, or the row itself if it has a thumb."""

@@ -27,12 +27,11 @@ def _agreement(figures: Summary) -> str:
 
 
 def _error_rates(summary: Summary) -> SummaryRows:
+    positives = share(summary["false_positive"], summary["false_positive_interval"])
+    negatives = share(summary["false_negative"], summary["false_negative_interval"])
     return [
-        (
-            f"False {side}s",
-            share(summary[f"false_{side}"], summary[f"false_{side}_interval"]) + f" of {which} responses",
-        )
-        for side, which in (("positive", "wrong"), ("negative", "right"))
+        ("False positives", f"{positives} of wrong responses"),
+        ("False negatives", f"{negatives} of right responses"),
     ]
 
 

@@ -61,8 +61,6 @@ def scoring(summary: Summary) -> SummaryRows:
     facts = [
         ("Reward", summary["reward"]["name"]),
         ("Scored", f"{summary['replies']:,} responses in {summary['rows']:,} rows"),
-    ]
-    facts += [
         ("Mean", f"{summary['mean']:.4g}"),
         ("Failed", f"{summary['failed']:,}"),
         ("Truncated", f"{summary['truncated']:,}"),
@@ -71,17 +69,11 @@ def scoring(summary: Summary) -> SummaryRows:
 
 
 def generation(summary: Summary) -> SummaryRows:
-    facts = [
-        (
-            "Sampled",
-            "{replies:,} responses to {prompts:,} prompts: {cut_off:,} truncated, {failed:,} more failed".format(
-                **summary
-            ),
-        ),
-        ("Wrote", f"{summary['written']:,} rows"),
-    ]
+    sampled = "{replies:,} responses to {prompts:,} prompts: {cut_off:,} truncated, {failed:,} more failed"
+    facts = [("Sampled", sampled.format(**summary))]
     if "mean" in summary:
-        facts.insert(1, ("Scored", "a mean of {mean:.4g}; {unscored:,} not scored".format(**summary)))
+        facts.append(("Scored", "a mean of {mean:.4g}; {unscored:,} not scored".format(**summary)))
+    facts.append(("Wrote", f"{summary['written']:,} rows"))
     return facts + usage(summary.get("reward")) + tallied(summary["notes"])
 
 
@@ -103,21 +95,15 @@ def data_check(summary: Summary) -> SummaryRows:
     for cause, found in summary["unshown"].items():
         facts.append(("Template cannot show", f"{_flagged(found)}, which the other figures omit: {cause}"))
     if summary["pairs"]:
-        facts.append(
-            ("Pairs", f"{summary['pairs']:,} ({summary['ties']:,} ties, {summary['soft_labels']:,} soft labels)")
-        )
+        facts.append(("Pairs", "{pairs:,} ({ties:,} ties, {soft_labels:,} soft labels)".format(**summary)))
     if summary["thumbs_up"] or summary["thumbs_down"]:
         facts.append(("Thumbs", f"{summary['thumbs_up']:,} up, {summary['thumbs_down']:,} down"))
     if summary["steps"]:
         facts.append(("Steps", ", ".join(f"{count:,} {name}" for name, count in summary["steps"].items())))
     for part, spread in summary["lengths"].items():
         if spread:
-            facts.append(
-                (
-                    f"{part.capitalize()} {unit}",
-                    "median {median:,}, 95th percentile {p95:,}, longest {max:,}".format(**spread),
-                )
-            )
+            lengths = "median {median:,}, 95th percentile {p95:,}, longest {max:,}".format(**spread)
+            facts.append((f"{part.capitalize()} {unit}", lengths))
     rough = "; this counts words, so give --model for the true figure" if unit == "words" else ""
     facts.append((f"Cut at {summary['max_length']:,}", _flagged(summary["cut"]) + rough))
     if unit == "tokens":
@@ -171,11 +157,9 @@ def misfit(memory: Summary) -> str:
 
 def dry_run(summary: Summary) -> SummaryRows:
     memory = summary["memory"]
+    run = "{command} on {model}: {steps:,} steps in {precision} on {device}, {strategy}".format(**summary)
     facts = [
-        (
-            "Would train",
-            "{command} on {model}: {steps:,} steps in {precision} on {device}, {strategy}".format(**summary),
-        ),
+        ("Would train", run),
         *_data(summary["data"]),
         ("Plan", _choices(memory["choices"])),
         ("Largest micro-batch", f"{memory['micro_batch_tokens']:,} tokens"),
@@ -196,10 +180,7 @@ def training(summary: Summary) -> SummaryRows:
     before = summary["before"]
     after = summary["after"]
     facts = [
-        (
-            "Trained",
-            f"{summary['command']} on {summary['model']}: {summary['steps']:,} steps in {duration(summary['seconds'])}",
-        ),
+        ("Trained", "{command} on {model}: {steps:,} steps in ".format(**summary) + duration(summary["seconds"])),
         ("Processes", summary["strategy"]),
         *_data(summary["data"]),
         *((role.capitalize(), path) for role, path in summary["paths"].items()),

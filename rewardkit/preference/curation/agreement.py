@@ -74,9 +74,8 @@ class Agreement:
         if len(set(self._liked)) < 2:
             return None
         interval = auc_interval(self._values, self._liked, self._thumb_prompts)
-        return _figure(
-            "auc", auc(self._values, self._liked), interval, auc(self._words, self._liked), self._thumb_prompts
-        )
+        longer = auc(self._words, self._liked)
+        return _figure("auc", auc(self._values, self._liked), interval, longer, self._thumb_prompts)
 
     def metrics(self) -> dict[str, Any]:
         """Flat, for a training log."""

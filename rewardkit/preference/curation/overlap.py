@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import as_messages
@@ -38,7 +38,7 @@ def _words(row: Row) -> list[str]:
     return re.findall(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+", text)
 
 
-def _runs(words: list[str]) -> set[int]:
+def _runs(words: Sequence[str]) -> set[int]:
     return {hash(tuple(words[n : n + RUN])) for n in range(max(1, len(words) - RUN + 1))}
 
 
@@ -47,13 +47,12 @@ class KnownPrompts:
 
     def __init__(self, rows: Iterable[Row], share: float) -> None:
         self.share = share
-        self.places = list[str]()
         self.sizes = list[int]()
         self.holders: dict[int, list[int]] = defaultdict(list)
         distinct = {tuple(words): row.where for row in rows if (words := _words(row))}
-        for n, (own, where) in enumerate(distinct.items()):
-            self.places.append(where)
-            self.sizes.append(len(runs := _runs(list(own))))
+        self.places = list(distinct.values())
+        for n, runs in enumerate(map(_runs, distinct)):
+            self.sizes.append(len(runs))
             for run in runs:
                 self.holders[run].append(n)
 

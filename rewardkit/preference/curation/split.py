@@ -1,6 +1,5 @@
 """Holding rows out by prompt."""
 
-from array import array
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -28,7 +27,7 @@ def format_1_key(row: Row) -> int:
 
 
 def prompt_keys(rows: DiskDataset[Row], key: Key = PROMPT_KEY) -> np.ndarray:
-    return np.array(array("Q", map(key, rows)))
+    return np.fromiter(map(key, rows), np.uint64)
 
 
 def hold_out(
@@ -52,21 +51,22 @@ def hold_out(
             "Give --eval-data or --eval-fraction for an honest measure."
         )
         return rows, DiskDataset()
-    train = DiskDataset[Row]()
-    held_out = DiskDataset[Row]()
-    for row, is_held_out in zip(rows, keys < prompts[count], strict=True):
-        (held_out if is_held_out else train).append(row)
+    train, held_out = _partition(rows, keys < prompts[count])
     log.info(f"holding out {len(held_out):,} rows, of {count:,} prompts")
     return train, held_out
 
 
 def unseen_and_seen(rows: DiskDataset[Row], train: DiskDataset[Row]) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
     """The rows whose prompt the training data lacks, and the rest."""
-    unseen = DiskDataset[Row]()
-    seen = DiskDataset[Row]()
-    for row, is_seen in zip(rows, np.isin(prompt_keys(rows), prompt_keys(train)), strict=True):
-        (seen if is_seen else unseen).append(row)
-    return unseen, seen
+    return _partition(rows, np.isin(prompt_keys(rows), prompt_keys(train)))
+
+
+def _partition(rows: DiskDataset[Row], mask: np.ndarray) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
+    """(the rows where `mask` is false, those where it is true)."""
+    parts = (DiskDataset[Row](), DiskDataset[Row]())
+    for row, is_masked in zip(rows, mask.tolist(), strict=True):
+        parts[is_masked].append(row)
+    return parts
 
 
 def warn_of_overlap(train: DiskDataset[Row], held_out: DiskDataset[Row]) -> None:

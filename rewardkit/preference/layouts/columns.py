@@ -18,6 +18,7 @@ IN_META = ("subset", "tools")
 VERL_REFERENCE = "reward_model.ground_truth"
 _LITERALS = ("default", "const", "enum", "examples")
 ReadNumber = Callable[[str], float]
+Record = dict[str, Any]
 
 
 class Fields:
@@ -43,11 +44,8 @@ class Fields:
     def has(self, field: str) -> bool:
         return field in self._names
 
-    def among(self, fields: Iterable[str]) -> list[str]:
-        return [field for field in fields if field in self._names]
-
     def is_mapped(self, field: str) -> bool:
-        return field in self._names and field in self._mapped
+        return field in self._mapped
 
     def peek(self, field: str) -> Any:
         return self._value(self.column(field)) if field in self._names else None
@@ -60,6 +58,11 @@ class Fields:
         if field in self._names:
             self._taken.add(self.column(field))
         return self.peek(field)
+
+    def take_filled(self, field: str) -> Any:
+        """`take`, with None for an empty cell too."""
+        value = self.take(field)
+        return value if self.filled(field) else None
 
     def take_column(self, name: str) -> Any:
         """For a layout whose columns have fixed names."""
@@ -75,17 +78,16 @@ class Fields:
         return [field for field in mapped if self.filled(field) and self.column(field) not in self._taken]
 
     def number(self, field: str) -> float | None:
-        filled = self.filled(field)
-        value = self.take(field)
-        return number(value, self.column(field), self.read_number) if filled else None
+        value = self.take_filled(field)
+        return None if value is None else number(value, self.column(field), self.read_number)
 
     def sequence(self, field: str) -> list[Any] | None:
-        filled = self.filled(field)
-        value = self.take(field)
+        if (value := self.take_filled(field)) is None:
+            return None
         value = decoded(value) if isinstance(value, str) else value
-        if filled and not isinstance(value, list | tuple):
+        if not isinstance(value, list | tuple):
             raise BadRow(f"`{self.column(field)}` is {value!r:.40}. Make it a list.")
-        return list(value) if filled else None
+        return list(value)
 
     def untaken(self) -> dict[str, Any]:
         return {name: value for name, value in self.record.items() if name not in self._taken}
@@ -145,6 +147,11 @@ def from_cell(value: Any) -> Any:
     return decoded(value, as_python=bool(re.match(r"[\[{]+['\"}]", value)))
 
 
+def from_text(value: Any) -> Any:
+    """`from_cell`, for text from any format."""
+    return from_cell(Cell(value)) if isinstance(value, str) else value
+
+
 def number(value: Any, name: str, read: ReadNumber = numerals.parsed) -> float:
     try:
         result = read(value) if isinstance(value, str) else float(value)
@@ -158,8 +165,7 @@ def number(value: Any, name: str, read: ReadNumber = numerals.parsed) -> float:
 
 
 def tools_of(meta: Mapping[str, Any]) -> Any:
-    tools = meta.get("tools")
-    tools = from_cell(Cell(tools)) if isinstance(tools, str) else tools
+    tools = from_text(meta.get("tools"))
     return (list(map(_tool, tools)) if isinstance(tools, list) else tools) or None
 
 

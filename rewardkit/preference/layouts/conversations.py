@@ -2,13 +2,13 @@
 
 import os.path
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.messages import REASONING_KEYS, ROLES, is_message, read_messages
-from rewardkit.core.types import Content, Message
-from rewardkit.preference.layouts.columns import from_cell
+from rewardkit.core.types import Content, Message, as_messages
+from rewardkit.preference.layouts.columns import from_cell, from_text
 from rewardkit.preference.readers.cells import Cell, text_of
 from rewardkit.preference.rows import BadRow
 
@@ -20,7 +20,7 @@ _ASSISTANT = "\n\nAssistant:"
 
 def holds_messages(text: Any) -> bool:
     """Whether text is wholly a list of messages, as JSON or as pandas writes it."""
-    turns = from_cell(Cell(text)) if isinstance(text, str) and _OPENS_AS_MESSAGES.match(text) else None
+    turns = from_text(text) if isinstance(text, str) and _OPENS_AS_MESSAGES.match(text) else None
     return isinstance(turns, list) and all(map(is_message, turns))
 
 
@@ -74,6 +74,12 @@ def _checked(turn: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return turn if text is None else {**turn, text_key: text}
 
 
+def dialogue(exchanges: Iterable[Sequence[Any]]) -> list[Message]:
+    """Messages from (user text, assistant text) pairs."""
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for texts in exchanges for role, text in zip(roles, texts, strict=True)]
+
+
 def is_transcript(text: Content) -> bool:
     return isinstance(text, str) and text.lstrip("\n").startswith("Human:") and _ASSISTANT in text
 
@@ -97,12 +103,9 @@ def split_transcripts(texts: Sequence[str]) -> tuple[list[Message], list[Content
         shared = shared[:end]
         turns = transcript_turns(shared)
         if turns[-1]["role"] == "user":
-            return turns, [_assistant(text[end + len(_ASSISTANT) :]) for text in texts]
+            responses = (text[end + len(_ASSISTANT) :].removeprefix(" ") for text in texts)
+            return turns, [as_messages(response, "assistant") for response in responses]
     raise BadRow("the transcripts differ before the first response. Give them the same opening.")
-
-
-def _assistant(text: str) -> list[Message]:
-    return [{"role": "assistant", "content": text.removeprefix(" ")}]
 
 
 def split_chats(chats: Sequence[list[Message]]) -> tuple[list[Message], list[Content]]:

@@ -35,34 +35,18 @@ def parse(
     if not isinstance(record, Mapping):
         raise BadRow(f"a row is an object with named fields, not {record!r:.40}.")
     fields = Fields(record, columns, read_number)
-    if any(conversations.holds_messages(fields.peek(it)) for it in fields.among(("prompt", "messages")) or ["chosen"]):
+    prompt_fields = list(filter(fields.has, ("prompt", "messages"))) or ["chosen"]
+    if any(conversations.holds_messages(fields.peek(field)) for field in prompt_fields):
         # A table that was saved again as JSON, or read into a DataFrame.
-        fields = Fields(
-            {name: Cell(it) if type(it) is str else it for name, it in record.items()}, columns, read_number
-        )
-    present = [(name, read) for name, read in _READER_OF.items() if fields.has(name)]
-    # `messages` may be any layout's prompt.
-    readers = [read for it, read in present if fields.is_mapped(it) and fields.filled(it) and it != "messages"]
-    # A table that mixes layouts has empty cells, but an empty cell may also be an empty response.
-    readers += [read for name, read in present if fields.filled(name)]
-    has_responses = bool(readers)
-    readers = readers or [read for name, read in present if fields.peek(name) is not None]
-    if (
-        readers
-        and readers[0] in (_chosen_and_rejected, _two_and_a_label)
-        and pointers.points_at_candidates(fields, given)
-    ):
-        readers = [_two_and_pointers]
-    if only_prompts and readers[:1] == [_conversation]:
-        readers = [partial(_conversation, only_prompts=True)]
-    parsed = (step_reader(fields, has_responses) or (readers[0] if readers else _prompt_alone))(fields, given)
+        cells = {name: Cell(value) if type(value) is str else value for name, value in record.items()}
+        fields = Fields(cells, columns, read_number)
+    parsed = _parser_for(fields, given, only_prompts)(fields, given)
     if system := fields.take("system"):
         turns = as_messages(parsed["prompt"], "user")
         opening = as_messages(content(system, "system"), "system")
         parsed["prompt"] = turns if turns[:1] == opening else opening + turns
-    filled = fields.filled("reference")
-    reference = fields.take("reference")
-    if filled and reference == reference:  # NaN is an empty cell
+    reference = fields.take_filled("reference")
+    if reference is not None and reference == reference:  # NaN is an empty cell
         parsed["reference"] = str(reference) if isinstance(reference, str) else reference
         parsed["is_reference_from_meta"] = fields.column("reference") == VERL_REFERENCE and "reference" not in columns
     for field in fields.unused():
@@ -75,13 +59,24 @@ def parse(
     refuse_left_out(fields, parsed["prompt"])
     own = parsed.pop("meta", {})
     rest = fields.rest()
-    rest = (
-        {f"original_{name}" if own.get(name, value) != value else name: value for name, value in rest.items()}
-        if own
-        else rest
-    )
+    if own:
+        rest = {f"original_{name}" if own.get(name, value) != value else name: value for name, value in rest.items()}
     unfinished = unfinished_responses(parsed.get("responses", ()), rest, parsed["layout"])
     return Row(**parsed, meta=rest | own, source=source, place=place, unfinished=unfinished)
+
+
+def _parser_for(fields: Fields, given: Labels, only_prompts: bool) -> Callable[[Fields, Labels], Parsed]:
+    present = [name for name in _PARSERS if fields.peek(name) is not None]
+    # A table that mixes layouts has empty cells, but an empty cell may also be an empty response.
+    filled = list(filter(fields.filled, present))
+    # `messages` may be any layout's prompt.
+    mapped = [name for name in filled if fields.is_mapped(name) and name != "messages"]
+    parser = _PARSERS[(mapped or filled or present)[0]] if present else _prompt_alone
+    if parser in (_chosen_and_rejected, _two_and_a_label) and pointers.points_at_candidates(fields, given):
+        parser = partial(_two_and_a_label, has_pointers=True)
+    elif parser is _conversation:
+        parser = partial(_conversation, only_prompts=only_prompts)
+    return step_reader(fields, has_responses=bool(filled)) or parser
 
 
 def _two_responses(fields: Fields, names: tuple[str, str]) -> tuple[Content, tuple[Content, ...], str]:
@@ -100,11 +95,11 @@ def _chance(fields: Fields, name: str) -> float | None:
     chance = fields.number(name)
     if chance is not None and not 0 <= chance <= 1:
         raise BadRow(f"`{fields.column(name)}` is {chance:g}. Give a probability from 0 to 1.")
-    filled = fields.filled("tie")
-    tie = fields.take("tie")
-    if filled and labels.word_of(tie) not in labels.THUMBS:
+    if (tie := fields.take_filled("tie")) is None:
+        return chance
+    if labels.word_of(tie) not in labels.THUMBS:
         raise BadRow(f"`{fields.column('tie')}` is {tie!r:.40}. Write true or false.")
-    return 0.5 if filled and labels.THUMBS[labels.word_of(tie)] else chance
+    return 0.5 if labels.THUMBS[labels.word_of(tie)] else chance
 
 
 def _chosen_and_rejected(fields: Fields, given: Labels) -> Parsed:
@@ -125,11 +120,8 @@ def _chosen_and_rejected(fields: Fields, given: Labels) -> Parsed:
     }
 
 
-def _two_and_pointers(fields: Fields, given: Labels) -> Parsed:
-    return _two_and_a_label(fields, given, pointers.pointed_side(fields, given))
-
-
-def _two_and_a_label(fields: Fields, given: Labels, pointed: float | None = None) -> Parsed:
+def _two_and_a_label(fields: Fields, given: Labels, has_pointers: bool = False) -> Parsed:
+    pointed = pointers.pointed_side(fields, given) if has_pointers else None
     prompt, responses, _ = _two_responses(fields, ("response_a", "response_b"))
     chance = _chance(fields, "p_a")
     scores = _two_scores(fields, ("score_a", "score_b"))
@@ -234,11 +226,11 @@ def _prompt_alone(fields: Fields, given: Labels) -> Parsed:
     return {"kind": "prompt", "layout": "prompts", "prompt": required(own_prompt(fields), fields)}
 
 
-LAYOUTS: list[tuple[tuple[str, ...], Callable[[Fields, Labels], Parsed]]] = [
-    (("chosen", "rejected"), _chosen_and_rejected),
-    (("response_a", "response_b"), _two_and_a_label),
-    (("responses", "ranked"), _list),
-    (("response",), _one_response),
-    (("messages",), _conversation),
-]
-_READER_OF = {name: read for names, read in LAYOUTS for name in names}
+#: The parser for a record that has each field, in order of precedence.
+_PARSERS: dict[str, Callable[[Fields, Labels], Parsed]] = {
+    **dict.fromkeys(("chosen", "rejected"), _chosen_and_rejected),
+    **dict.fromkeys(("response_a", "response_b"), _two_and_a_label),
+    **dict.fromkeys(("responses", "ranked"), _list),
+    "response": _one_response,
+    "messages": _conversation,
+}

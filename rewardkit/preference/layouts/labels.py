@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -38,7 +38,7 @@ def word_of(label: Any) -> str:
     return re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", re.sub(r"\s*([>=])\s*", r"\1", word.removesuffix(".")))
 
 
-def side(label: Any, columns: tuple[str, str], given: Mapping[str, str]) -> float:
+def side(label: Any, columns: Sequence[str], given: Mapping[str, str]) -> float:
     """The chance that the first of two responses, in `columns`, is the better."""
     word = given.get(word_of(label), word_of(label))
     names = [plain_name(name) for name in columns]

@@ -6,12 +6,11 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.preference.column_names import KNOWN_NAMES, plain_name
+from rewardkit.preference.layouts.columns import Record
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT, left_out
 from rewardkit.preference.layouts.unfinished import without_lists_of_marks
 from rewardkit.preference.rows import NAMED_SIDES, Row
-
-Record = dict[str, Any]
 
 
 def records(rows: Iterable[Row]) -> Iterator[Record]:
@@ -21,10 +20,7 @@ def records(rows: Iterable[Row]) -> Iterator[Record]:
 
 def whole(row: Row, extras: Record | None = None) -> Record:
     """One record, for a list too."""
-    is_list = row.kind == "list" and row.responses
-    fields = (
-        {"responses": row.responses, "scores": row.scores, "ranks": row.ranks} if is_list else next(_responses(row))
-    )
+    fields = _as_list(row) if row.kind == "list" and row.responses else next(_responses(row))
     return record(row, fields | (extras or {}))
 
 
@@ -63,9 +59,13 @@ def _responses(row: Row) -> Iterator[Record]:
         rationales = row.rationales and list(row.rationales)
         yield {"completions": row.meta["steps"], "labels": marks, "rationales": rationales, "label": row.desirable}
     elif row.kind in ("pair", "list"):
-        yield {"responses": row.responses, "scores": row.scores, "ranks": row.ranks}
+        yield _as_list(row)
     else:
         yield {"response": next(iter(row.responses), None), "label": row.desirable}
+
+
+def _as_list(row: Row) -> Record:
+    return {"responses": row.responses, "scores": row.scores, "ranks": row.ranks}
 
 
 def _would_be_read(record: Record, name: str, value: Any) -> bool:

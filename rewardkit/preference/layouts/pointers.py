@@ -1,7 +1,7 @@
 """Columns such as `chosen` that point at a response in another column, and are not its text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
 from typing import Any
 
@@ -28,7 +28,7 @@ def points_at_candidates(fields: Fields, given: Mapping[str, str]) -> bool:
         _refuse_other_pointers(fields, said)
         return False
     candidates = [(text_of(fields.peek(name)) or "").strip() for name in CANDIDATES]
-    columns = _candidate_columns(fields)
+    columns = list(map(fields.column, CANDIDATES))
     are_labels = all(_is_label(text, columns, given) for text in said)
     are_copies = all(text in candidates for text in said)
     if are_labels and not are_copies:
@@ -50,7 +50,7 @@ def points_at_candidates(fields: Fields, given: Mapping[str, str]) -> bool:
 def pointed_side(fields: Fields, given: Mapping[str, str]) -> float:
     """The probability that `response_a` is better, by the pointers."""
     pointers = {side: fields.take(side) for side in SIDES}
-    columns = _candidate_columns(fields)
+    columns = list(map(fields.column, CANDIDATES))
     found = {side: labels.side(pointers[side], columns, given) for side in SIDES if fields.filled(side)}
     if len(found) == 2 and found["chosen"] != 1 - found["rejected"]:
         raise BadRow(
@@ -67,21 +67,12 @@ def refuse_ranked_pointers(fields: Fields, ranked: list[Any]) -> None:
         )
 
 
-def _candidate_columns(fields: Fields) -> tuple[str, str]:
-    return fields.column("response_a"), fields.column("response_b")
-
-
-def _is_label(text: str, columns: tuple[str, str], given: Mapping[str, str]) -> bool:
+def _is_label(text: str, columns: Sequence[str], given: Mapping[str, str]) -> bool:
     if len(text) > LONGEST_POINTER:
         return False
     word = labels.word_of(text)
     names = [plain_name(column).replace("_", "") for column in columns]
-    return (
-        word in labels.SIDES
-        or word in given
-        or word.replace("_", "") in names
-        or word in ("0", "1", "2", "true", "false")
-    )
+    return word in (*labels.SIDES, *given, "0", "1", "2", "true", "false") or word.replace("_", "") in names
 
 
 def _refuse_other_pointers(fields: Fields, said: list[str]) -> None:

@@ -46,8 +46,7 @@ def _part(fields: Fields, field: str) -> list[str]:
 def _history(fields: Fields) -> list[Message]:
     items = fields.sequence("history") or []
     if all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
-        roles = ("user", "assistant")
-        items = [{"role": role, "content": said} for item in items for role, said in zip(roles, item, strict=True)]
+        items = conversations.dialogue(items)
     return as_messages(content(items, "history"), "user") if items else []
 
 

@@ -5,16 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rewardkit.core.messages import is_message
-from rewardkit.core.types import Message
 from rewardkit.preference.column_names import SYNONYMS
 from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import Fields, from_cell
-from rewardkit.preference.layouts.conversations import content
+from rewardkit.preference.layouts.columns import Fields, Record, from_text
+from rewardkit.preference.layouts.conversations import content, dialogue
 from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT
-from rewardkit.preference.readers.cells import Cell, decoded
+from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import BadRow, LeftOut
 
-Record = dict[str, Any]
 _ARENA_WINNERS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
 _HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _STEERLM_SPEAKER = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
@@ -31,7 +29,7 @@ def in_our_columns(record: Any, columns: Mapping[str, str]) -> Any:
     if not isinstance(record, dict):
         return record
     for layout in _LAYOUTS:
-        if not all(name in record and not _is_empty(record[name]) for name in layout.names):
+        if any(_is_empty(record.get(name)) for name in layout.names):
             continue
         is_mapped = any(name.partition(".")[0] in layout.names for name in columns.values())
         others = Fields(_without(record, *layout.names), columns)
@@ -48,13 +46,8 @@ def _without(record: Record, *names: str) -> Record:
     return {name: value for name, value in record.items() if name not in names}
 
 
-def _structure(value: Any) -> Any:
-    """A list or an object, also where any format holds it as text."""
-    return from_cell(Cell(value)) if isinstance(value, str) else value
-
-
 def _openai_request(record: Record) -> Record:
-    request = _structure(record["input"])
+    request = from_text(record["input"])
     if not isinstance(request, Mapping) or "messages" not in request:
         return record
     return _without(record, "input") | {name: value for name, value in request.items() if value is not None}
@@ -62,14 +55,12 @@ def _openai_request(record: Record) -> Record:
 
 def _swift_rejected_messages(record: Record) -> Record:
     sides = {"chosen": record["messages"], "rejected": record["rejected_messages"]}
-    return _without(record, "messages", "rejected_messages") | {
-        side: _structure(turns) for side, turns in sides.items()
-    }
+    return _without(record, "messages", "rejected_messages") | {side: from_text(turns) for side, turns in sides.items()}
 
 
 def _swift_rejected_response(record: Record) -> Record:
     """It takes the place of what the assistant says after the last turn by the user or a tool."""
-    turns = content(_structure(record["messages"]), "messages")
+    turns = content(from_text(record["messages"]), "messages")
     if isinstance(turns, str) or turns[-1]["role"] != "assistant":
         return record
     start = max((place + 1 for place, turn in enumerate(turns) if turn["role"] != "assistant"), default=0)
@@ -93,7 +84,7 @@ def _helpsteer_prompt(record: Record) -> Record:
 
 
 def _helpsteer_context(record: Record) -> Record:
-    turns = _structure(record["context"])
+    turns = from_text(record["context"])
     is_dialogue = isinstance(turns, list) and all(map(is_message, turns))
     return _without(record, "context") | {"prompt": turns} if is_dialogue else record
 
@@ -129,17 +120,9 @@ def _arena_turns(record: Record) -> Record:
         raise LeftOut("left out, as a model gave no response")
     if any(_HALF_CHARACTER.search(str(text)) for text in prompts + first + second):
         raise LeftOut("left out, as a text holds half of a character")
-    dialogues = {"response_a": _dialogue(prompts, first), "response_b": _dialogue(prompts, second)}
+    sides = {"response_a": first, "response_b": second}
+    dialogues = {side: dialogue(zip(prompts, responses, strict=True)) for side, responses in sides.items()}
     return _without(record, "prompt") | dialogues
-
-
-def _dialogue(prompts: list[Any], responses: list[Any]) -> list[Message]:
-    exchanges = zip(prompts, responses, strict=True)
-    return [
-        {"role": role, "content": text}
-        for exchange in exchanges
-        for role, text in zip(("user", "assistant"), exchange, strict=True)
-    ]
 
 
 def _numbered_responses(record: Record) -> Record:
@@ -156,7 +139,7 @@ def _numbered_responses(record: Record) -> Record:
 
 def _named_answers(record: Record) -> Record:
     """When2Call: `correct_answer` names one of `answers`, of which `tool_call` is a call as JSON text."""
-    answers = _structure(record["answers"])
+    answers = from_text(record["answers"])
     if not isinstance(answers, Mapping):
         return record
     answers = {name: answer for name, answer in answers.items() if answer is not None}
@@ -169,7 +152,7 @@ def _named_answers(record: Record) -> Record:
 def _answer(name: str, answer: Any) -> list[Record]:
     if name != "tool_call":
         return [{"role": "assistant", "content": answer}]
-    call = _structure(answer)
+    call = from_text(answer)
     if not isinstance(call, Mapping) or "name" not in call:
         raise BadRow(f"the `tool_call` answer is {answer!r:.60}. Write it as JSON, with `name` and `arguments`.")
     return [{"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}]

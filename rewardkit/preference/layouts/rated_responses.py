@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -24,23 +25,22 @@ class RatedResponses:
     """One source's rated rows. They wait on disk until its end, as those of a prompt may be far apart."""
 
     def __init__(self) -> None:
-        self._rows: DiskDataset[tuple[float, Row]] | None = None
         self._groups: dict[int, list[int]] = {}
+
+    @cached_property
+    def _rows(self) -> DiskDataset[tuple[float, Row]]:
+        return DiskDataset()
 
     def add(self, row: Row) -> None:
         rating = number(row.meta[RATINGS[0]], RATINGS[0])
         group = self._groups.setdefault(digest([row.prompt, row.meta.get("tools")]), [])
         if len(group) == limits.MOST_RESPONSES:
             raise InputError(f"a prompt has at most {limits.MOST_RESPONSES:,} rated responses. Remove some.")
-        if self._rows is None:
-            self._rows = DiskDataset()
         group.append(len(self._rows))
         self._rows.append((rating, row))
 
     def paired(self) -> Iterator[Row]:
         """Every two responses to a prompt, and as it is any row that is alone with its prompt."""
-        if self._rows is None:
-            return
         for group in self._groups.values():
             best_first = sorted((self._rows[place] for place in group), key=lambda rated: -rated[0])
             if len(best_first) == 1:

@@ -80,10 +80,9 @@ def _listed(fields: Fields, given: Labels) -> Parsed:
     prompt = required(own_prompt(fields), fields)
     steps = fields.sequence("responses" if _has_completions(fields) else "steps") or []
     reasons = fields.sequence("rationales") or ()
-    has_label = fields.filled("label")
-    label = fields.take("label")
+    label = fields.take_filled("label")
     word = labels.word_of(label)
-    if has_label and not fields.filled("labels") and word not in given and re.fullmatch(r"-?\d+", word):
+    if label is not None and not fields.filled("labels") and word not in given and re.fullmatch(r"-?\d+", word):
         wrong = int(word)
         if not -1 <= wrong < len(steps):
             raise BadRow(f"`{fields.column('label')}` is {wrong}. Give the first wrong step, from 0, or -1 for none.")
@@ -94,7 +93,7 @@ def _listed(fields: Fields, given: Labels) -> Parsed:
     marks = [_step_label(mark, given) for mark in fields.sequence("labels") or ()]
     # A `label` that is there but empty says that the verdict is not known.
     implied = None if fields.has("label") else _implied_verdict(marks, len(steps))
-    verdict = labels.thumb(label, given) if has_label else implied
+    verdict = implied if label is None else labels.thumb(label, given)
     return _row("labelled steps" if marks else "steps with no labels", prompt, steps, marks, verdict, reasons)
 
 

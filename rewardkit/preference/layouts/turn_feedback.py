@@ -6,12 +6,11 @@ from typing import Any
 
 from rewardkit.core.types import Message
 from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import Fields, from_cell
+from rewardkit.preference.layouts.columns import Fields, Record, from_cell
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow
 
-Record = dict[str, Any]
 #: The column that gives such a row's place among its dialogue's messages, from 0.
 MARKED_TURN = "marked_turn"
 _RATING_KEYS = ("rating", "label", "thumbs", "feedback")

@@ -11,12 +11,18 @@ from typing import Any
 
 from rewardkit.core.messages import is_message
 from rewardkit.preference.limits import is_too_deep
-from rewardkit.preference.rows import Records
+from rewardkit.preference.readers import class_labels
+from rewardkit.preference.rows import BadRow, Records
 
 
-def removed(records: Records, features: Mapping[str, Any], json_is_text: bool = False) -> Records:
+def restored(records: Records, features: Mapping[str, Any], json_is_text: bool = False) -> Records:
     """`features` is `Features.to_dict()`, which Parquet files also keep in their metadata."""
+    class_names = class_labels.names_in(features)
     for place, record in records:
+        try:
+            record = class_labels.named(record, class_names)
+        except BadRow as error:
+            record = error
         if isinstance(record, Mapping):
             record = {name: without_nulls(value, features.get(name), json_is_text) for name, value in record.items()}
         yield place, record

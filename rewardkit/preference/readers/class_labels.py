@@ -4,42 +4,31 @@ from collections.abc import Mapping
 from typing import Any
 
 from rewardkit.preference.readers.cells import plain
-from rewardkit.preference.rows import BadRow, Records
+from rewardkit.preference.rows import BadRow
 
 #: What `datasets` stores for a row with no label.
 UNLABELLED = -1
 
 
-def with_names(records: Records, features: Mapping[str, Any]) -> Records:
-    """`features` is `Features.to_dict()`, which Parquet files also keep in their metadata."""
-    names = _names_in(features)
-    for place, record in records:
-        try:
-            named = _named(record, names)
-        except BadRow as error:
-            named = error
-        yield place, named
-
-
-def _names_in(feature: Any) -> Any:
+def names_in(feature: Any) -> Any:
     """A label's list of names, or a mapping of the fields that hold labels. A list is described as its items are."""
     if isinstance(feature, list) and feature:
-        return _names_in(feature[0])
+        return names_in(feature[0])
     if not isinstance(feature, Mapping):
         return None
     if isinstance(feature.get("_type"), str):
-        return feature.get("names") if feature["_type"] == "ClassLabel" else _names_in(feature.get("feature"))
-    return {field: names for field, inner in feature.items() if (names := _names_in(inner))}
+        return feature.get("names") if feature["_type"] == "ClassLabel" else names_in(feature.get("feature"))
+    return {field: names for field, inner in feature.items() if (names := names_in(inner))}
 
 
-def _named(value: Any, names: Any) -> Any:
+def named(value: Any, names: Any) -> Any:
     if not names:
         return value
     if isinstance(value, Mapping) and isinstance(names, Mapping):
-        return {field: _named(item, names.get(field)) for field, item in value.items()}
+        return {field: named(item, names.get(field)) for field, item in value.items()}
     value = plain(value)  # a formatted data set gives arrays or tensors
     if isinstance(value, list):
-        return [_named(item, names) for item in value]
+        return [named(item, names) for item in value]
     if isinstance(value, bool) or not isinstance(value, int | float) or isinstance(names, Mapping):
         return value
     if value == UNLABELLED or value != value:

@@ -81,22 +81,15 @@ class TextFile:
 
 def lines(chunks: Iterable[str]) -> Iterator[str]:
     """Each with its own line end. One that is too long for a row comes last, truncated but still too long."""
-    unfinished: list[str] = []
-    size = 0
+    line = ""
     for chunk in chunks:
         for piece in io.StringIO(chunk, newline=""):
             # A CR ends its line, unless the next chunk begins with the LF that belongs to it.
-            if unfinished and unfinished[-1].endswith("\r") and piece != "\n":
-                yield "".join(unfinished)
-                unfinished = []
-                size = 0
-            unfinished.append(piece)
-            size += len(piece)
-            if piece.endswith("\n"):
-                yield "".join(unfinished)
-                unfinished = []
-                size = 0
-        if size > limits.LARGEST_ROW:
+            if line.endswith("\n") or (line.endswith("\r") and piece != "\n"):
+                yield line
+                line = ""
+            line += piece
+        if len(line) > limits.LARGEST_ROW:
             break
-    if unfinished:
-        yield "".join(unfinished)
+    if line:
+        yield line

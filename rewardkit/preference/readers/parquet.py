@@ -1,13 +1,12 @@
 """Records out of a Parquet file."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.preference import limits
-from rewardkit.preference.readers import arrow_nulls, class_labels, opening
+from rewardkit.preference.readers import arrow_nulls, opening
 from rewardkit.preference.rows import Records
 
 #: Few, as a batch is unpacked before its size is known.
@@ -22,9 +21,7 @@ def read(path: Path) -> Records:
     with opening.open_bytes(path) as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=opening.CHUNK, pre_buffer=False)
-            features = _features(file, path)
-            records = class_labels.with_names(_rows(file, path), features)
-            yield from arrow_nulls.removed(records, features, json_is_text=True)
+            yield from arrow_nulls.restored(_rows(file, path), _features(file, path), json_is_text=True)
         except MemoryError:
             raise
         except pyarrow.ArrowException as error:
@@ -40,14 +37,10 @@ def _features(file: Any, path: Path) -> dict[str, Any]:
         raise InputError(f"{path} has damaged metadata ({first_line(error)}). Copy it again.") from error
 
 
-def _chunks(metadata: Any) -> Iterator[Any]:
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        yield from map(group.column, range(group.num_columns))
-
-
 def _rows(file: Any, path: Path) -> Records:
     stored = path.stat().st_size
-    chunks = list(_chunks(file.metadata))
+    groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+    chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
     limits.check_expansion(path, stored, sum(it.total_uncompressed_size for it in chunks))
     most = limits.MOST_EXPANSION_WITH_REPEATS
     limits.check_expansion(path, stored, BYTES_IN_A_VALUE * sum(it.num_values for it in chunks), most)

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.types import Sample
 from rewardkit.preference.hints import Hints
-from rewardkit.preference.readers import arrow_nulls, class_labels
+from rewardkit.preference.readers import arrow_nulls
 from rewardkit.preference.readers.cells import plain
 from rewardkit.preference.readers.formats import NO_HINTS, READERS, file_and_sheet, numbered, read_file, suffix_of
 from rewardkit.preference.rows import Records
@@ -24,14 +23,13 @@ TEST_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 def sources(data: Any, for_testing: bool = False, hints: Hints = NO_HINTS) -> list[Source]:
     """Every source is found now and read later, so a wrong name is reported at once."""
     parts = parts_of(data)
-    names = [f"data[{n}]" if parts is data else "data" for n in range(len(parts))]
-    found = (
-        _open_named(os.path.expanduser(part), for_testing, hints)
-        if isinstance(part, str | os.PathLike)
-        else _open(part, name, for_testing)
-        for part, name in zip(parts, names, strict=True)
-    )
-    return list(chain.from_iterable(found))
+    opened: list[Source] = []
+    for n, part in enumerate(parts):
+        if isinstance(part, str | os.PathLike):
+            opened += _open_named(os.path.expanduser(part), for_testing, hints)
+        else:
+            opened.append(_open(part, f"data[{n}]" if parts is data else "data", for_testing))
+    return opened
 
 
 def parts_of(data: Any) -> Sequence[Any]:
@@ -45,19 +43,18 @@ def is_saved_dataset(path: Path) -> bool:
     )
 
 
-def _open(data: Any, name: str, for_testing: bool) -> Iterator[Source]:
+def _open(data: Any, name: str, for_testing: bool) -> Source:
     if hasattr(data, "itertuples"):
         rows = data.itertuples(index=False, name=None)
         titles = list(map(str, data.columns))
         if len(set(titles)) < len(titles):
             raise InputError(f"{name}: two columns are called {max(titles, key=titles.count)!r}. Rename one.")
-        yield name, numbered((dict(zip(titles, map(_from_pandas, row), strict=True)) for row in rows), name)
-    elif isinstance(data, Mapping) and data and all(hasattr(split, "features") for split in data.values()):
-        yield _choose_split(data, name, for_testing)
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping):
-        yield name, _records_of(data, name)
-    else:
-        raise InputError(f"{name} is a {type(data).__name__}. Give a path, a hub id, a list of dicts or a table.")
+        return name, numbered((dict(zip(titles, map(_from_pandas, row), strict=True)) for row in rows), name)
+    if isinstance(data, Mapping) and data and all(hasattr(split, "features") for split in data.values()):
+        return _choose_split(data, name, for_testing)
+    if isinstance(data, Iterable) and not isinstance(data, Mapping):
+        return name, _records_of(data, name)
+    raise InputError(f"{name} is a {type(data).__name__}. Give a path, a hub id, a list of dicts or a table.")
 
 
 def _open_named(name: str, for_testing: bool, hints: Hints) -> Iterator[Source]:
@@ -67,7 +64,7 @@ def _open_named(name: str, for_testing: bool, hints: Hints) -> Iterator[Source]:
     if is_saved_dataset(path):
         from datasets import load_from_disk
 
-        yield from _open(load_from_disk(name), name, for_testing)
+        yield _open(load_from_disk(name), name, for_testing)
     elif path.is_dir():
         yield from ((str(file), read_file(file, hints)) for file in _files_in(path))
     elif file_and_sheet(path)[0].exists():
@@ -82,7 +79,7 @@ def _open_named(name: str, for_testing: bool, hints: Hints) -> Iterator[Source]:
                 f"{name} is not a file or folder, and the hub did not give it ({first_line(error)}). "
                 "Check the path, or write a hub id as owner/name[@config][:split]."
             ) from error
-        yield from _open(dataset, name, for_testing)
+        yield _open(dataset, name, for_testing)
     else:
         raise InputError(f"{name} does not exist. Check the path.")
 
@@ -119,11 +116,10 @@ def _choose_split(splits: Mapping[str, Any], name: str, for_testing: bool) -> So
 
 def _records_of(data: Iterable[Any], name: str) -> Records:
     records = numbered((_from_sample(row) if isinstance(row, Sample) else row for row in data), name)
-    features: Any = getattr(data, "features", None)
-    if hasattr(features, "to_dict"):
-        return arrow_nulls.removed(class_labels.with_names(records, features.to_dict()), features.to_dict())
+    if not hasattr(data, "features"):
+        return records
     # A streamed data set may not know its features.
-    return arrow_nulls.removed(records, {}) if hasattr(data, "features") else records
+    return arrow_nulls.restored(records, data.features.to_dict() if hasattr(data.features, "to_dict") else {})
 
 
 def _from_sample(sample: Sample) -> dict[str, Any]:
