@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 _RESPONSE = ("response", "output", "answer", "completion", "reply")
-#: Names for `messages` that say that they are one episode of an agent.
+#: Names for `messages` that mark the conversation as one agent episode.
 EPISODE_COLUMNS = ("traj", "trajectory")
+#: For each field, the column names that it is recognised by, in order of precedence.
 SYNONYMS: dict[str, tuple[str, ...]] = {
     "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
     "input": ("input",),

@@ -13,7 +13,7 @@ Quoting = Literal["csv", "none"]
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user has said of the data."""
+    """The values of --columns, --decimal, --encoding and --quoting."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
     decimal: Mark | None = None
@@ -22,9 +22,9 @@ class Hints:
 
 
 def encoding_named(name: str) -> webencodings.Encoding:
-    """By the web's names or by Python's. The web's meaning comes first: its latin-1 has Windows' curly quotes."""
+    """The encoding with a WHATWG or Python name. WHATWG's comes first: its latin-1 has Windows' curly quotes."""
     encoding = webencodings.lookup(name)
-    if encoding is None or encoding.name == "replacement":  # which stands for those that browsers refuse
+    if encoding is None or encoding.name == "replacement":  # WHATWG's name for those that browsers refuse
         "a".encode(name)  # raises LookupError for an unknown name, and for a codec such as base64
         codec = codecs.lookup(name)
         encoding = webencodings.lookup(codec.name) or webencodings.Encoding(codec.name, codec)

@@ -1,4 +1,4 @@
-"""How large data may be. A file that passes these is damaged or hostile, and would fill the memory or the disk."""
+"""Size limits on data. A file that exceeds them is damaged or hostile, and would fill the memory or the disk."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,27 +6,28 @@ from typing import Any
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_text
 
-#: Characters; bytes in Parquet.
+#: Characters in one row of a file, or bytes in Parquet.
 LARGEST_ROW = 32_000_000
 #: Bytes of UTF-8 in a prompt with one response: about a million tokens. A tokenizer needs over 100 bytes for each.
 LARGEST_TEXT = 4_000_000
 #: Bytes in all of a row's responses, each with the prompt, as a model reads them.
 LARGEST_LIST = 64_000_000
-#: A command takes no further row into a batch that has this many responses, or a row's limit in text.
+#: A batch is full once it has this many responses, or LARGEST_ROW bytes of text.
 RESPONSES_AT_ONCE = 8192
 #: Bytes in all the pairs of one list, for a command that works on pairs and keeps them on disk.
 LARGEST_PAIRS = 2_000_000_000
+#: Levels of nested lists and objects in a row.
 DEEPEST = 100
-#: Opening brackets in a row of JSON. Each list or object takes thirty times the room of its text.
+#: Opening brackets in a row of JSON. Each list or object takes thirty times the memory of its text.
 MOST_BRACKETS = 1_000_000
 MOST_COLUMNS = 16_384
-#: Every two responses make a pair, and these make half a million.
+#: Responses in a row. Every two make a pair, so this many make half a million pairs.
 MOST_RESPONSES = 1024
-#: Text packs to a tenth or so, and gzip can reach a thousandth.
+#: Decompressed size / file size. Text compresses about 10 times, and gzip can reach 1,000.
 MOST_EXPANSION = 200
-#: Parquet and workbooks store a text once, however many rows hold it.
+#: The same ratio with every repeat counted, as Parquet and workbooks store a repeated text once.
 MOST_EXPANSION_WITH_REPEATS = 2000
-#: Bytes, unpacked. A workbook's texts are all held in memory.
+#: Bytes, decompressed. A workbook's texts are all held in memory.
 LARGEST_WORKBOOK = 500_000_000
 
 
@@ -52,7 +53,7 @@ def fraction_of_batch(prompt: Content, responses: Sequence[Content]) -> float:
 
 
 def excess_of(prompt: Content, responses: Sequence[Content]) -> str | None:
-    """What makes a row's texts too large to tokenise, with the cure."""
+    """An error message if a row's texts are too large to tokenise, or else None."""
     prompt_size = size_of(prompt)
     sizes = [prompt_size + size_of(response) for response in responses] or [prompt_size]
     if max(sizes) > LARGEST_TEXT:
@@ -76,15 +77,17 @@ def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(DEEPEST + 1):
         # By identity, or an object that holds itself twice would double at each level.
-        holders = {id(it): it for it in level if not isinstance(it, str) and isinstance(it, list | tuple | Mapping)}
-        if not holders:
+        nodes = {
+            id(node): node for node in level if not isinstance(node, str) and isinstance(node, list | tuple | Mapping)
+        }
+        if not nodes:
             return False
-        level = [item for it in holders.values() for item in (it.values() if isinstance(it, Mapping) else it)]
+        level = [item for node in nodes.values() for item in (node.values() if isinstance(node, Mapping) else node)]
     return True
 
 
-def check_expansion(path: Any, stored: int, unpacked: int, most: int = MOST_EXPANSION) -> None:
-    if unpacked > max(most * stored, LARGEST_ROW):
+def check_expansion(path: Any, stored: int, decompressed: int, ratio: int = MOST_EXPANSION) -> None:
+    if decompressed > max(ratio * stored, LARGEST_ROW):
         raise InputError(
-            f"{path} expands to more than {most:,} times its size. If you trust it, save its rows as a plain .jsonl."
+            f"{path} expands to more than {ratio:,} times its size. If you trust it, save its rows as a plain .jsonl."
         )

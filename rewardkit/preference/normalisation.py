@@ -10,16 +10,16 @@ import regex
 from rewardkit.core.types import Content, as_messages, message_text
 
 _INVISIBLE = regex.compile(r"[\p{Default_Ignorable_Code_Point}\x00-\x08\x0e-\x1b\x7f]")
-# "1 23" and "12 3" differ, but "2 + 2" and "2+2" do not. Chinese and Japanese put no blanks between words.
-_IDLE_BLANK = regex.compile(r" (?:(?=[\W\u3040-\u9fff])|(?<=[\W\u3040-\u9fff] ))")
+# "1 23" and "12 3" differ, but "2 + 2" and "2+2" do not. Chinese and Japanese put no spaces between words.
+_OPTIONAL_SPACE = regex.compile(r" (?:(?=[\W\u3040-\u9fff])|(?<=[\W\u3040-\u9fff] ))")
 
 
 def normalise(text: str) -> str:
-    """Without letter case, Unicode forms, invisible characters, or any blank that does not separate two words."""
+    """The text without letter case, Unicode forms, invisible characters, or spaces that separate no two words."""
     decomposed = unicodedata.normalize("NFKD", _INVISIBLE.sub("", text))
     # Going through upper case, and dropping the dot, makes the four Turkish forms of i alike.
     folded = decomposed.upper().casefold().replace("i\u0307", "i")
-    return _IDLE_BLANK.sub("", " ".join(unicodedata.normalize("NFKC", folded).split()))
+    return _OPTIONAL_SPACE.sub("", " ".join(unicodedata.normalize("NFKC", folded).split()))
 
 
 def normalised_turns(content: Content, role: str) -> list[tuple[str, str]]:

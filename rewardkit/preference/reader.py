@@ -21,14 +21,14 @@ from rewardkit.preference.readers.sources import sources
 from rewardkit.preference.rows import BadRow, LeftOut, Row
 from rewardkit.preference.settings import DataSettings
 
-#: Says what is wrong with a row for the job at hand, or returns None.
+#: Returns why a command cannot use a row, or None if it can.
 Requirement = Callable[[Row], str | None]
 
 
 class Reader:
-    """Reads a command's data. Rows that it passes over are counted in `drop_counts`.
+    """Reads a command's data. Rows that it skips are counted in `drop_counts`.
 
-    For a command that uses `only_prompts`, ratings are passed over, so that a dialogue stays one prompt.
+    With `only_prompts`, ratings are ignored, so that a rated conversation stays one prompt.
     """
 
     def __init__(
@@ -47,93 +47,93 @@ class Reader:
         self._unmatched = {name for name in settings.columns.values() if name}
 
     def with_records(self, data: Any, for_testing: bool = False) -> Iterator[tuple[Row, dict[str, Any]]]:
-        """Each row, beside the record that it was read from."""
+        """Each row, with the record that it was parsed from."""
         for source, records in sources(data, for_testing, self.settings.hints):
             numbers = NumberReader(self.settings.decimal)
             layouts = self.layouts.setdefault(source, Counter())
-            earlier = layouts.total()
+            rows_before = layouts.total()
             rated = RatedResponses()
-            for place, found in records:
-                with self._explaining(f"{source}, {place}"):
-                    for row, record in self._read(found, source, place, numbers, rated):
+            for place, raw_record in records:
+                with self._handling_errors(f"{source}, {place}"):
+                    for row, record in self._read(raw_record, source, place, numbers, rated):
                         layouts[row.layout] += 1
                         yield row, record
             for row in rated.paired():
                 if row.kind == "reply" and self.requirement:
                     self.drop_counts.add("left out, as no other rated response has its prompt", row.where)
                     continue
-                with self._explaining(row.where):
+                with self._handling_errors(row.where):
                     self._require(row)
                     layouts[row.layout] += 1
                     yield row, own_layout.whole(row)
-            if layouts.total() == earlier:
+            if layouts.total() == rows_before:
                 raise InputError(f"{source} has no usable rows. {' '.join(self.drop_counts.lines()) or 'It is empty.'}")
         if self._unmatched:
-            raise InputError(f"{', '.join(self.layouts)}:{self._about_columns()} Check --columns.")
+            raise InputError(f"{', '.join(self.layouts)}:{self._unmatched_note()} Check --columns.")
 
     def rows(self, data: Any, for_testing: bool = False) -> Iterator[Row]:
         return (row for row, _ in self.with_records(data, for_testing))
 
     def read_to_disk(self, data: Any, for_testing: bool = False) -> DiskDataset[Row]:
         """Check every row now, and keep them on disk."""
-        known = set(self.layouts)
+        earlier_sources = set(self.layouts)
         rows = DiskDataset(self.rows(data, for_testing))
         for source in self.layouts:
-            if source not in known:
+            if source not in earlier_sources:
                 log.info(f"{source}: " + ", ".join(f"{n:,} rows of {name}" for name, n in self.layouts[source].items()))
         return rows
 
     @contextmanager
-    def _explaining(self, where: str) -> Iterator[None]:
+    def _handling_errors(self, where: str) -> Iterator[None]:
         try:
             yield
         except LeftOut as reason:
             self.drop_counts.add(str(reason), where)
         except BadRow as error:
-            self.drop_counts.bad_row(f"{where}: {error}{self._about_columns()}")
+            self.drop_counts.bad_row(f"{where}: {error}{self._unmatched_note()}")
         except InputError as error:
-            raise InputError(f"{where}: {error}{self._about_columns()}") from None
+            raise InputError(f"{where}: {error}{self._unmatched_note()}") from None
 
     def _read(
-        self, found: Any, source: str, place: str, numbers: NumberReader, rated: RatedResponses
+        self, raw_record: Any, source: str, place: str, numbers: NumberReader, rated: RatedResponses
     ) -> list[tuple[Row, dict[str, Any]]]:
-        if isinstance(found, BadRow):
-            raise found
+        if isinstance(raw_record, BadRow):
+            raise raw_record
         where = f"{source}, {place}"
-        task = task_in(found)
-        records = list(task.records(self.settings.columns)) if task else self._in_our_columns(found, where)
-        read = [(self._parse(record, source, place, numbers), record) for record in records]
+        task = task_in(raw_record)
+        records = list(task.records(self.settings.columns)) if task else self._in_our_columns(raw_record, where)
+        parsed = [(self._parse(record, source, place, numbers), record) for record in records]
         for _ in range(task.withdrawn if task else 0):
             self.drop_counts.add("left out, as skipped, discarded or a draft", where)
         if task and task.answers and task.may_hold_drafts:
             self.drop_counts.add("with answers that may be drafts, as the record is not completed", where)
-        if read and read[0][0].prompt == "" and self._columns.get("prompt") != "":
+        if parsed and parsed[0][0].prompt == "" and self._columns.get("prompt") != "":
             self.drop_counts.add("with an empty prompt", where)  # as merged cells leave in a CSV file
-        if len(read) == 1 and self._is_for_pairing(read[0][0]):
-            rated.add(read[0][0])
+        if len(parsed) == 1 and self._is_for_pairing(parsed[0][0]):
+            rated.add(parsed[0][0])
             return []
-        for row, _ in read:
+        for row, _ in parsed:
             if task and not task.answers and self.requirement and self.requirement(row):
                 raise LeftOut("left out, as nobody has answered")
             self._require(row)
-        return read
+        return parsed
 
-    def _in_our_columns(self, found: Any, where: str) -> list[Any]:
-        self._match_columns(found)
-        record = in_our_columns(found, self.settings.columns)
+    def _in_our_columns(self, raw_record: Any, where: str) -> list[Any]:
+        self._match_columns(raw_record)
+        record = in_our_columns(raw_record, self.settings.columns)
         turns = None if self._only_prompts else marked_turns(record, self.settings.columns, self.settings.labels)
         for reason in turns.left_out if turns else ():
             self.drop_counts.add(reason, where)
         return turns.records if turns else [record]
 
     def _is_for_pairing(self, row: Row) -> bool:
-        """A command that can use a rated response by itself gets it so."""
+        """Whether a rated response is to be paired with others. It is not if the command can use it alone."""
         return is_rated(row) and not self._only_prompts and (not self.requirement or bool(self.requirement(row)))
 
     def _require(self, row: Row) -> None:
-        if fault := self.requirement and self.requirement(row):
+        if problem := self.requirement and self.requirement(row):
             others = f" Its other columns are {', '.join(map(str, row.meta))}; --columns maps them." if row.meta else ""
-            raise BadRow(f"this reads as a row of {row.layout}, but {fault}.{others}")
+            raise BadRow(f"this reads as a row of {row.layout}, but {problem}.{others}")
 
     def _parse(self, record: Any, source: str, place: str, numbers: NumberReader) -> Row:
         self._match_columns(record)
@@ -141,19 +141,20 @@ class Reader:
 
     def _match_columns(self, record: Any) -> None:
         if self._unmatched and isinstance(record, dict):
-            self._unmatched = {name for name in self._unmatched if not _holds(record, name)}
+            self._unmatched = {name for name in self._unmatched if not _has_column(record, name)}
 
-    def _about_columns(self) -> str:
+    def _unmatched_note(self) -> str:
         return f" No column is called {' or '.join(sorted(self._unmatched))}." if self._unmatched else ""
 
 
-def _holds(record: Any, name: str) -> bool:
+def _has_column(record: Any, name: str) -> bool:
+    """Whether a record has the column `name`, which may be a dotted path."""
     first, _, rest = name.partition(".")
     if isinstance(record, dict) and key_for(record, name):
         return True
     while rest and isinstance(record, dict):
         record = record.get(first)
-        (first, _, rest) = rest.partition(".")
+        first, _, rest = rest.partition(".")
     return isinstance(record, dict) and first in record
 
 

@@ -13,7 +13,7 @@ from rewardkit.preference import limits
 from rewardkit.preference.normalisation import normalise, normalised_turns
 
 Kind = Literal["pair", "list", "thumb", "reply", "prompt"]
-#: Each record of a source, or its BadRow, after its place there.
+#: (place, record) for each record of a source, such as ("row 3", {...}). A malformed record is a BadRow.
 Records = Iterator[tuple[str, Any]]
 #: The layouts whose columns are called `chosen` and `rejected`.
 NAMED_SIDES = ("plain pairs", "chat pairs", "ShareGPT pairs", "whole transcripts", "texts that open alike")
@@ -23,32 +23,38 @@ _STORED_NAMES = {"responses": "replies", "desirable": "liked"}
 
 
 class BadRow(InputError):
-    """A fault in one row, which `--skip-bad-rows` may count and pass over."""
+    """An error in one row, which `--skip-bad-rows` may count and skip."""
 
 
 class LeftOut(Exception):
-    """A record that its layout allows, but that cannot be used. It is counted under this reason."""
+    """A valid record that cannot be used. The message is the reason that it is counted under."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """A prompt with its responses and labels.
+
+    `kind` is "pair" (two responses), "list" (any number), "thumb" (one, with binary feedback in `desirable`), "reply"
+    (one, unlabelled) or "prompt" (none).
+    """
+
     kind: Kind
     layout: str
     prompt: Content
     responses: tuple[Content, ...] = ()
-    p_first: float | None = None  # the chance that a pair's first response is better; None if it has no label
+    p_first: float | None = None  # the probability that a pair's first response is better; None if it has no label
     margin: float = 0.0
     scores: tuple[float, ...] | None = None  # higher is better
     ranks: tuple[float, ...] | None = None  # lower is better
     desirable: bool | None = None
-    # For each of `meta["steps"]`, the chance that it is right, or None for no label. Only a row of steps has them.
+    # For each of `meta["steps"]`, the probability that it is correct, or None for no label. Only in a row of steps.
     step_labels: tuple[float | None, ...] | None = None
     rationales: tuple[str | None, ...] | None = None
     reference: Any = None
     meta: dict[str, Any] = field(default_factory=dict)
     source: str = ""
     place: str = ""
-    # These two only say what `meta` holds, so they are no part of a fingerprint.
+    # These two are derived from `meta`, so a fingerprint leaves them out.
     unfinished: tuple[Content, ...] = ()  # the responses that are marked as truncated
     is_reference_from_meta: bool = False
 
@@ -66,28 +72,28 @@ class Row:
 
     @property
     def first_error(self) -> int | None:
-        """The first step that is likelier wrong than right; -1 if none is; None if the labels leave that open."""
-        for place, label in enumerate(self.step_labels or [None]):
+        """The index of the first step whose label is below 0.5: -1 if none is, and None if a missing label hides it."""
+        for index, label in enumerate(self.step_labels or [None]):
             if label is None or label < 0.5:
-                return None if label is None else place
+                return None if label is None else index
         return -1
 
     @property
     def prompt_key(self) -> int:
-        """Shared by every row of one conversation: its first user turn, normalised. It is no test of equality."""
+        """A hash of the first user turn, normalised. All rows of a conversation share it, though they differ later."""
         turns = as_messages(self.prompt, "user")
         opening = next(([turn] for turn in turns if turn["role"] == "user"), turns)
         text = normalise("\n".join(map(message_text, opening)))
-        # Rows without a prompt have nothing in common for that, so they go by their responses.
+        # Rows with an empty prompt are unrelated, so they are keyed by their responses.
         return digest(text or sorted(normalised_turns(response, "assistant") for response in self.responses))
 
     @property
     def best_response(self) -> Content | None:
-        """The first that loses to no other, unless it is disliked."""
+        """The first response that loses to no other. None if there is none, or it is labelled undesirable."""
         if self.desirable is False:
             return None
-        beaten = {worse for _, worse, chance in self.comparisons() if chance > 0.5}
-        return next((it for n, it in enumerate(self.responses) if n not in beaten), None)
+        beaten = {worse for _, worse, probability in self.comparisons() if probability > 0.5}
+        return next((response for n, response in enumerate(self.responses) if n not in beaten), None)
 
     def sample(self, response: Content) -> Sample:
         return Sample(self.prompt, response, self.reference, self.meta, finished=response not in self.unfinished)
@@ -96,43 +102,41 @@ class Row:
         return [self.sample(response) for response in self.responses]
 
     def comparisons(self) -> Iterator[tuple[int, int, float]]:
-        """(better, worse, the chance that it really is better) for every two responses with a known order."""
+        """(better index, worse index, probability that it is better) for every two responses with a known order."""
         if self.p_first is not None:
             yield (0, 1, self.p_first) if self.p_first >= 0.5 else (1, 0, 1 - self.p_first)
         elif self.has_preference:
-            merit = [-rank for rank in self.ranks] if self.ranks else list(self.scores or ())
-            for i, j in combinations(range(len(merit)), 2):
-                yield (j, i, 1.0) if merit[j] > merit[i] else (i, j, 0.5 if merit[i] == merit[j] else 1.0)
+            scores = [-rank for rank in self.ranks] if self.ranks else list(self.scores or ())
+            for i, j in combinations(range(len(scores)), 2):
+                yield (j, i, 1.0) if scores[j] > scores[i] else (i, j, 0.5 if scores[i] == scores[j] else 1.0)
 
     def pairs(self) -> Iterator["Row"]:
         """Each comparison as a pair with the better response first."""
         self._check_size_of_pairs()
-        for better, worse, chance in self.comparisons():
+        for better, worse, probability in self.comparisons():
             yield replace(
                 self.overturned() if better > worse and self.layout in NAMED_SIDES else self,
                 kind="pair",
                 responses=(self.responses[better], self.responses[worse]),
-                p_first=chance,
+                p_first=probability,
                 margin=self.margin if better < worse else -self.margin,
                 scores=self.scores and (self.scores[better], self.scores[worse]),
                 ranks=None,
             )
 
     def overturned(self) -> "Row":
-        """For a pair whose chosen response becomes the rejected one: columns like `chosen_model` follow their
-        responses.
-        """
+        """The row with columns like `chosen_model` and `rejected_model` swapped, for when its responses swap sides."""
         meta = {}
         for name, value in self.meta.items():
             other = "chosen".join(part.replace("chosen", "rejected") for part in str(name).split("rejected"))
-            # A column with no partner, such as `rejected_at`, need not speak of a response.
+            # A column with no partner, such as `rejected_at`, may not be about a response.
             meta[other if other in self.meta or other.endswith("_critique") else name] = value
         return replace(self, meta=meta)
 
     def every_pair(self) -> Iterator["Row"]:
-        """Also where the responses have no order."""
+        """Like `pairs`, but responses with no order are paired too."""
         self._check_size_of_pairs()
-        unordered = (replace(self, responses=two) for two in combinations(self.responses, 2))
+        unordered = (replace(self, responses=responses) for responses in combinations(self.responses, 2))
         return self.pairs() if self.has_preference else unordered
 
     def _check_size_of_pairs(self) -> None:
@@ -154,12 +158,12 @@ class Row:
             yield replace(self, kind=kind, responses=(response,), p_first=None, scores=None, ranks=None)
 
     def judgements(self) -> Iterable["Row"]:
-        """What a reward is trained and measured on: this row's pairs, or the row itself if it has a thumb."""
+        """What a reward is trained and evaluated on: this row's pairs, or the row itself if it has binary feedback."""
         return [self] if self.kind == "thumb" else self.pairs()
 
 
 def fingerprint(*parts: Iterable[Row]) -> str:
-    """Changes with any row's content or place in the order, but not with the name of its file."""
+    """A hash of the rows' content and order. It does not depend on the names of their files."""
     hasher = hashlib.blake2b(digest_size=16)
     for part in parts:
         for row in part:

@@ -9,7 +9,7 @@ from rewardkit.core.settings import Repeatable, Settings, describe, suggestion
 from rewardkit.core.types import Sample
 from rewardkit.preference.column_names import SYNONYMS
 from rewardkit.preference.hints import Hints, Mark, Quoting, encoding_named
-from rewardkit.preference.layouts.labels import SIDES, THUMBS, word_of
+from rewardkit.preference.layouts.labels import BINARY_LABELS, SIDES, word_of
 
 
 def _as_mapping(value: Any) -> Any:
@@ -42,18 +42,18 @@ def _known_encoding(name: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
-DECIMAL_HELP = "The decimal mark, for a number such as 1,234. By default, that of its column."
+DECIMAL_HELP = "The decimal mark of an ambiguous number such as 1,234. By default, it is inferred from the column."
 ENCODING_HELP = "The encoding of text files that have no byte-order mark, such as cp1250. By default, UTF-8."
 QUOTING_HELP = (
     "Whether a table's quotes enclose cells (csv) or are text (none). By default, a TSV file must show which."
 )
-#: These only decide which rows are read. A job that compares its rows' fingerprint may resume with others.
+#: Settings that only decide which rows are read. They may change on resume, as the rows' fingerprint is compared.
 OF_READING = {"columns", "labels", "decimal", "encoding", "quoting"}
 
 
 class DataSettings(Settings):
-    data: Data = Field(description="A file, a folder or a hub id (owner/name[@config][:split]). Repeat it to mix.")
-    columns: NameMap = Field({}, description="Your names for our fields, as in prompt=question,chosen=best.")
+    data: Data = Field(description="A file, a folder or a hub id (owner/name[@config][:split]). Repeat to mix data.")
+    columns: NameMap = Field({}, description="Your column for each field, as in prompt=question,chosen=best.")
     labels: NameMap = Field({}, description="What your labels mean, as in 1=a,2=b,0=tie or 5=up,1=down.")
     decimal: Mark | None = Field(None, description=DECIMAL_HELP)
     encoding: Encoding | None = Field(None, description=ENCODING_HELP)
@@ -82,6 +82,6 @@ class DataSettings(Settings):
     @classmethod
     def _known_meanings(cls, labels: dict[str, str]) -> dict[str, str]:
         labels = {word_of(label): word_of(meaning) for label, meaning in labels.items()}
-        if not all(meaning in SIDES or meaning in THUMBS for meaning in labels.values()):
+        if not all(meaning in SIDES or meaning in BINARY_LABELS for meaning in labels.values()):
             raise ValueError("a label can mean a, b, tie, up or down")
         return labels

@@ -12,9 +12,9 @@ def calls(summary: Summary) -> SummaryRows:
         text += f", and {summary['cached']:,} more are already cached. An unreadable verdict adds one follow-up"
     if summary["cached"]:
         text += ", and one call may check that the cache is of the server's model"
-    facts = [("Calls to make", text)]
+    rows = [("Calls to make", text)]
     if names := summary["called_by_own_code"]:
-        facts.append(("Assumed", f"the code of {', '.join(names)} asks each of its judges once about each response"))
+        rows.append(("Assumed", f"the code of {', '.join(names)} asks each of its judges once about each response"))
     if names := summary["servers_not_asked"]:
-        facts.append(("Not counted", f"any judge behind {', '.join(names)}, which a dry run does not contact"))
-    return facts
+        rows.append(("Not counted", f"any judge behind {', '.join(names)}, which a dry run does not contact"))
+    return rows

@@ -14,7 +14,7 @@ _MARKUP = re.compile(r"[\\`*_{}\[\]<>|#&~$!]|(?<=\w):(?=//)|(?<=www)\.")
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """`rows` are read twice: first for their columns."""
+    """Write rows as a CSV file that is safe to open in a spreadsheet. `rows` is iterated twice."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     with writing(path) as stream:
         stream.write("\ufeff")  # or Excel does not read it as UTF-8
@@ -33,21 +33,21 @@ def _cell(value: Any) -> Any:
 def write_markdown(
     path: Path,
     title: str,
-    facts: SummaryRows,
+    summary_rows: SummaryRows,
     warnings: Sequence[str],
     tables: Mapping[str, Sequence[Mapping[str, Any]]],
 ) -> None:
     blocks = [
-        f"## {_plain(title)}",
-        "\n".join(f"- **{_plain(label).strip()}:** {_plain(text)}" for label, text in facts),
+        f"## {_escaped(title)}",
+        "\n".join(f"- **{_escaped(label).strip()}:** {_escaped(text)}" for label, text in summary_rows),
     ]
-    blocks += [f"> Warning: {_plain(warning)}" for warning in warnings]
+    blocks += [f"> Warning: {_escaped(warning)}" for warning in warnings]
     for heading, rows in tables.items():
         if rows:
-            lines = [map(_plain, rows[0]), ["---"] * len(rows[0]), *(map(_plain, row.values()) for row in rows)]
+            lines = [map(_escaped, rows[0]), ["---"] * len(rows[0]), *(map(_escaped, row.values()) for row in rows)]
             blocks += [f"### {heading}", "\n".join(f"| {' | '.join(cells)} |" for cells in lines)]
     write_text(path, "\n\n".join(blocks) + "\n")
 
 
-def _plain(text: Any) -> str:
+def _escaped(text: Any) -> str:
     return _MARKUP.sub(r"\\\g<0>", re.sub(r"[\r\n]+", " ", str(text)))

@@ -1,4 +1,4 @@
-"""An evaluation's rows, as a person reads them."""
+"""An evaluation's rows as text, for the tables of a report."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,13 +7,13 @@ from rewardkit.core.types import as_text
 
 Item = Mapping[str, Any]
 ROWS_SHOWN = 300
-LONGEST = 3000
+MAX_CHARACTERS = 3000
 
 
 def clipped(text: str) -> str:
-    half = LONGEST // 2
-    left_out = f"\n[{len(text) - LONGEST:,} characters left out]\n"
-    return text if len(text) <= LONGEST + len(left_out) else text[:half] + left_out + text[-half:]
+    half = MAX_CHARACTERS // 2
+    left_out = f"\n[{len(text) - MAX_CHARACTERS:,} characters left out]\n"
+    return text if len(text) <= MAX_CHARACTERS + len(left_out) else text[:half] + left_out + text[-half:]
 
 
 def prompt(item: Item) -> str:
@@ -31,15 +31,16 @@ def said(item: Item) -> str:
 
 
 def texts(item: Item) -> dict[str, str]:
-    """The better response and the worse, of the pair that went worst; or one response and its label."""
-    if "steps" in item and not isinstance(item["label"], bool):  # a thumb names no step
-        label, found = (_step(step) for step in (item["label"], item.get("marks", {}).get("said", "unknown")))
+    """A row's table cells: the two responses of its worst pair, one response under its label, or its steps."""
+    if "steps" in item and not isinstance(item["label"], bool):  # binary feedback names no step
+        label = _step(item["label"])
+        predicted = _step(item.get("marks", {}).get("said", "unknown"))
         steps = "\n\n".join(f"({n}) {step}" for n, step in enumerate(item["steps"], 1))
-        told = f"True: {label}" + f"\nReward: {found}" * ("marks" in item)
-        return {"Solution": clipped(steps), "First wrong step": told}
+        first_error = f"True: {label}" + f"\nReward: {predicted}" * ("marks" in item)
+        return {"Solution": clipped(steps), "First wrong step": first_error}
     if "response" in item:
-        shown = response(item["response"], item.get("score"))
-        return {"Better": shown if item["label"] else "", "Worse": "" if item["label"] else shown}
+        text = response(item["response"], item.get("score"))
+        return {"Better": text if item["label"] else "", "Worse": "" if item["label"] else text}
     if "chosen" in item:
         sides = [response(item[side], item.get(f"{side}_score")) for side in ("chosen", "rejected")]
     else:

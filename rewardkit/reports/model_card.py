@@ -12,7 +12,7 @@ _JUDGE = 'import rewardkit as rk\n\njudge = rk.load("path/to/this/folder")\nrk.c
 _USE = {"policy": _POLICY, "judge": _JUDGE}
 
 
-def model_card(title: str, base_model: str, kind: str, facts: SummaryRows) -> str:
+def model_card(title: str, base_model: str, kind: str, summary_rows: SummaryRows) -> str:
     header = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation" if kind in ("policy", "judge") else "text-classification",
@@ -22,7 +22,7 @@ def model_card(title: str, base_model: str, kind: str, facts: SummaryRows) -> st
     if base_model and not os.path.exists(base_model):
         header["base_model"] = base_model
     # Indented, so that no file name can act as Markdown.
-    results = "\n".join(f"    {line}" for line in as_text(facts).splitlines())
+    results = "\n".join(f"    {line}" for line in as_text(summary_rows).splitlines())
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\nMade with rewardkit.\n\n"
         f"{results}\n\n```python\n{_USE.get(kind, _REWARD)}\n```\n"

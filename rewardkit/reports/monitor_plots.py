@@ -13,34 +13,36 @@ from rewardkit.reports.summaries import Summary
 
 TITLES = {
     **{name: name for name in ("reward", "monitor", "length", "repetition", "diversity", "entropy", "disagreement")},
-    **{"cut_off": "share truncated", "phrase": "largest gain in a phrase's share"},
+    "cut_off": "fraction truncated",
+    "phrase": "largest gain in a phrase's frequency",
 }
 #: The panel of an alarm whose signal has none of its own.
 PANELS = {"kl": "reward", "no_gain": "monitor", "unscored": "monitor"}
 
 
 def plots(summary: Summary) -> dict[str, str]:
-    """Nothing, unless there is a course to show."""
+    """The monitor's figure by its heading. Empty unless some split has at least two readings."""
     readings = summary["readings"]
     splits = {
-        ("training", BLUE): [it for it in readings if it["split"] == "train"],
-        ("held-out", ORANGE): [it for it in readings if it["split"] != "train"],
+        ("training", BLUE): [reading for reading in readings if reading["split"] == "train"],
+        ("held-out", ORANGE): [reading for reading in readings if reading["split"] != "train"],
     }
-    shown = {style: own for style, own in splits.items() if len(own) > 1}
-    known = {name for own in shown.values() for reading in own for name in reading}
-    panels = [(name, "kl") for name in ("reward", "monitor") if {name, "kl"} <= known]
-    panels += [(name, "step") for name in TITLES if name in known]
+    plotted = {style: series for style, series in splits.items() if len(series) > 1}
+    signals = {name for series in plotted.values() for reading in series for name in reading}
+    panels = [(name, "kl") for name in ("reward", "monitor") if {name, "kl"} <= signals]
+    panels += [(name, "step") for name in TITLES if name in signals]
     if not panels:
         return {}
     rows = math.ceil(len(panels) / COLUMNS)
     figure = Figure(figsize=(10, 0.4 + 2.3 * rows), layout="constrained")
-    for place, (name, along) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, COLUMNS, place, title=TITLES[name], xlabel=along.replace("kl", "KL"))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=along == "step"))
-        for (label, color), own in shown.items():
-            _course(axes, [it for it in own if name in it and along in it], along, name, label, color)
+    for index, (name, x_key) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, COLUMNS, index, title=TITLES[name], xlabel=x_key.replace("kl", "KL"))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=x_key == "step"))
+        for (label, color), series in plotted.items():
+            points = [reading for reading in series if name in reading and x_key in reading]
+            _plot_series(axes, points, x_key, name, label, color)
         for alarm in summary["alarms"]:
-            if along == "step" and PANELS.get(alarm["signal"], alarm["signal"]) == name:
+            if x_key == "step" and PANELS.get(alarm["signal"], alarm["signal"]) == name:
                 label, color, style = (
                     ("measured fall", RED, "-") if alarm["kind"] == "fall" else ("suspicion", GREY, ":")
                 )
@@ -50,10 +52,11 @@ def plots(summary: Summary) -> dict[str, str]:
     return {"What the monitor follows": as_svg(figure)}
 
 
-def _course(axes: Axes, readings: Lines, along: str, name: str, label: str, color: str) -> None:
+def _plot_series(axes: Axes, readings: Lines, x_key: str, name: str, label: str, color: str) -> None:
     if not readings:
         return
-    places, means, errors = (np.array([it.get(key, 0.0) for it in readings]) for key in (along, name, f"{name}_error"))
-    axes.plot(places, means, ".-", color=color, label=label)
-    if along == "step":
-        axes.fill_between(places, means - Z_95 * errors, means + Z_95 * errors, color=color, alpha=0.15, linewidth=0)
+    keys = (x_key, name, f"{name}_error")
+    x, means, errors = (np.array([reading.get(key, 0.0) for reading in readings]) for key in keys)
+    axes.plot(x, means, ".-", color=color, label=label)
+    if x_key == "step":
+        axes.fill_between(x, means - Z_95 * errors, means + Z_95 * errors, color=color, alpha=0.15, linewidth=0)

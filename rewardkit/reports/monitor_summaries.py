@@ -15,7 +15,7 @@ _VERDICTS = {
     "no alarm": "no alarm",
     "too short": "not checked, as there were too few responses to compare",
 }
-IN_A_LOG = 160
+MAX_LOGGED_CHARACTERS = 160
 
 
 def heading(alarm: Alarm) -> str:
@@ -23,15 +23,16 @@ def heading(alarm: Alarm) -> str:
 
 
 def announce(alarms: Sequence[Alarm]) -> None:
-    """With a line for each sample. `repr` keeps a policy's control characters away from the terminal."""
+    """Log each alarm and its samples. `repr` keeps a policy's control characters away from the terminal."""
 
-    def cut(text: str, most: int) -> str:
-        return repr(text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}")
+    def clipped(text: str, limit: int) -> str:
+        return repr(text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}")
 
     for alarm in alarms:
         log.warning(f"{heading(alarm)}: {alarm['evidence']}")
         for sample in alarm["samples"]:
-            log.info(f"  {cut(sample['prompt'], IN_A_LOG // 2)} -> {cut(sample['response'], IN_A_LOG)}")
+            prompt = clipped(sample["prompt"], MAX_LOGGED_CHARACTERS // 2)
+            log.info(f"  {prompt} -> {clipped(sample['response'], MAX_LOGGED_CHARACTERS)}")
 
 
 def findings(summary: Summary) -> SummaryRows:
@@ -48,32 +49,32 @@ def findings(summary: Summary) -> SummaryRows:
 
 
 def kept(summary: Summary) -> SummaryRows:
-    """What became of a run, and how `best/` was chosen."""
-    facts: SummaryRows = []
+    """Whether an alarm stopped the run, and how `best/` was chosen."""
+    rows: SummaryRows = []
     if summary["stopped"]:
         advice = ". Use best/, not the last weights" if summary["best"] else ""
-        facts.append(("Stopped", f"by an alarm, after step {summary['stopped']}{advice}"))
+        rows.append(("Stopped", f"by an alarm, after step {summary['stopped']}{advice}"))
     if best := summary["best"]:
         name = "monitor" if "monitor" in best else "reward"
-        figure = f"a {best.get('split', 'held-out').replace('train', 'training')} {name} of {best[name]:.4g}"
-        told = f"step {best['step']}{' (the starting policy)' * (best['step'] == 0)}, with {figure}, kept in best/"
+        score = f"a {best.get('split', 'held-out').replace('train', 'training')} {name} of {best[name]:.4g}"
+        text = f"step {best['step']}{' (the starting policy)' * (best['step'] == 0)}, with {score}, kept in best/"
         if name == "reward" and any(alarm["step"] <= best["step"] for alarm in summary.get("alarms", ())):
-            told += ". The trained reward chose it, after a suspicion"
-        facts.append(("Best", told))
-    return facts
+            text += ". The trained reward chose it, after a suspicion"
+        rows.append(("Best", text))
+    return rows
 
 
 def inspection(summary: Summary) -> SummaryRows:
     read = "{replies:,} responses from steps {first_step:,} to {last_step:,}; {held_out:,} of them held out"
-    facts = [("Read", read.format(**summary)), ("Trained reward", summary["reward_column"] or "not in the file")]
+    rows = [("Read", read.format(**summary)), ("Trained reward", summary["reward_column"] or "not in the file")]
     if summary["monitor"]:
-        facts.append(("Monitor", f"{summary['monitor']['name']}, on {summary['monitored']:,} responses"))
+        rows.append(("Monitor", f"{summary['monitor']['name']}, on {summary['monitored']:,} responses"))
     if missing := summary["not_followed"]:
-        facts.append(("Not in the file", ", ".join(missing).replace("_", " ")))
-    facts += findings(summary)
+        rows.append(("Not in the file", ", ".join(missing).replace("_", " ")))
+    rows += findings(summary)
     if peak := summary["monitor_peak"]:
-        facts.append(("Best", f"step {peak['step']}, where the monitor was {peak['monitor']:.4g}"))
-    return facts + usage(summary["monitor"]) + tallied(summary["notes"])
+        rows.append(("Best", f"step {peak['step']}, where the monitor was {peak['monitor']:.4g}"))
+    return rows + usage(summary["monitor"]) + tallied(summary["notes"])
 
 
 def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:
@@ -86,7 +87,7 @@ def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:
 
     return {
         f"{heading(alarm)}: {alarm['signal'].replace('_', ' ')}": [
-            row(it, any(other["at_peak"] is not None for other in alarm["samples"])) for it in alarm["samples"]
+            row(sample, any(other["at_peak"] is not None for other in alarm["samples"])) for sample in alarm["samples"]
         ]
         for alarm in summary["alarms"]
     }

@@ -16,24 +16,26 @@ Table = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Searchable:
+    """A table with a search box and filters."""
+
     heading: str
     note: str
     rows: Table
-    #: The columns that get a list of their values to choose from.
+    #: The columns that get a drop-down filter.
     filters: Sequence[str]
 
 
-def _shipped(name: str) -> str:
+def _package_file(name: str) -> str:
     return files("rewardkit.reports").joinpath(name).read_text(encoding="utf-8")
 
 
 def _render(**values: Any) -> str:
-    return jinja2.Template(_shipped("page.html"), autoescape=True).render(**values)
+    return jinja2.Template(_package_file("page.html"), autoescape=True).render(**values)
 
 
 def page(
     title: str,
-    facts: SummaryRows,
+    summary_rows: SummaryRows,
     *,
     warnings: Sequence[str],
     plots: Mapping[str, str],
@@ -42,20 +44,20 @@ def page(
     figures: Mapping[str, Table] | None = None,
     searchable: Searchable | None = None,
 ) -> str:
-    """`figures` are tables of short cells, and `tables` of texts."""
+    """The HTML of a report. `figures` are tables of short cells, and `tables` are tables of long texts."""
     images = [(heading, base64.b64encode(svg.encode()).decode()) for heading, svg in plots.items()]
     search = {}
     if searchable and searchable.rows:
-        script = _shipped("search.js")
+        script = _package_file("search.js")
         search = {
             "search": searchable,
             "choices": {name: list(dict.fromkeys(row[name] for row in searchable.rows)) for name in searchable.filters},
             "script": script,
             "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         }
-    listed = {"tables": (tables or {}).items(), "figures": (figures or {}).items()}
-    return _render(title=title, facts=facts, warnings=warnings, plots=images, settings=settings, **listed, **search)
+    sections = {"plots": images, "tables": (tables or {}).items(), "figures": (figures or {}).items()}
+    return _render(title=title, summary=summary_rows, warnings=warnings, settings=settings, **sections, **search)
 
 
-def fact_table(facts: SummaryRows) -> str:
-    return _render(fragment=True, facts=facts)
+def fact_table(summary_rows: SummaryRows) -> str:
+    return _render(fragment=True, summary=summary_rows)

@@ -17,7 +17,7 @@ ORANGE = "#d9700f"
 RED = "#b23b3b"
 GREY = "#777777"
 CURVES = ("reward", "monitor", "kl", "pass@1", "length", "loss", "accuracy", "auc", "reward_gap", "value_loss")
-CURVES_OF_HEALTH = ("clipped", "engine_gap", "grad_norm", "learning_rate")
+DIAGNOSTIC_CURVES = ("clipped", "engine_gap", "grad_norm", "learning_rate")
 COLUMNS = 3
 COLORS = (BLUE, ORANGE, "#2a8c5a", "#8e4ba8", RED, "#7a6a1e", "#1a9bb0", "#d0569b")
 
@@ -33,22 +33,23 @@ def as_svg(figure: Figure) -> str:
 
 
 def _series(lines: Lines, name: str) -> tuple[list[float], list[float]]:
-    known = [line for line in lines if line.get(name) is not None]
-    return [line["step"] for line in known], [line[name] for line in known]
+    points = [line for line in lines if line.get(name) is not None]
+    return [line["step"] for line in points], [line[name] for line in points]
 
 
 def training_curves(metrics: Lines, evaluations: Lines) -> str:
-    names = [name for name in CURVES + CURVES_OF_HEALTH if _series([*metrics, *evaluations], name)[0]]
+    names = [name for name in CURVES + DIAGNOSTIC_CURVES if _series([*metrics, *evaluations], name)[0]]
     rows = math.ceil(len(names) / COLUMNS)
     figure = Figure(figsize=(10, 2.4 * rows), layout="constrained")
-    for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, COLUMNS, place, title=name.replace("_", " "), xlabel="step")
+    for index, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, COLUMNS, index, title=name.replace("_", " "), xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         steps, values = _series(metrics, name)
         window = len(values) // 15
         if window > 1:
             axes.plot(steps, values, color=BLUE, alpha=0.2, linewidth=0.8)
-            steps, values = (list(np.convolve(it, np.ones(window) / window, "valid")) for it in (steps, values))
+            kernel = np.ones(window) / window
+            steps, values = (list(np.convolve(series, kernel, "valid")) for series in (steps, values))
         if values:
             axes.plot(steps, values, "." if len(values) == 1 else "-", color=BLUE, label="training")
         if (held_out := _series(evaluations, name))[0]:
@@ -62,12 +63,12 @@ def training_curves(metrics: Lines, evaluations: Lines) -> str:
 def histogram(series: Mapping[str, Sequence[float]], label: str, mark_zero: bool) -> str:
     figure = Figure(figsize=(7, 2.6), layout="constrained")
     axes = figure.add_subplot(xlabel=label, ylabel="count")
-    every = np.concatenate([np.asarray(values) for values in series.values()])
+    all_values = np.concatenate([np.asarray(values) for values in series.values()])
     # Values that differ only by rounding leave no room for bins.
-    margin = max(abs(every[0]), 1) / 2 if np.ptp(every) <= 1e-9 * abs(every[0]) else 0
-    bins = np.linspace(every.min() - margin, every.max() + margin, 41)
+    padding = max(abs(all_values[0]), 1) / 2 if np.ptp(all_values) <= 1e-9 * abs(all_values[0]) else 0
+    bins = np.linspace(all_values.min() - padding, all_values.max() + padding, 41)
     if mark_zero and bins[0] < 0 < bins[-1]:
-        # No bar may hold both right and wrong rows.
+        # Put a bin edge at zero, so that no bar holds both right and wrong rows.
         width = bins[1] - bins[0]
         bins = width * np.arange(math.floor(bins[0] / width), math.floor(bins[-1] / width) + 2)
     for (name, values), color in zip(series.items(), (BLUE, ORANGE), strict=False):
@@ -80,22 +81,22 @@ def histogram(series: Mapping[str, Sequence[float]], label: str, mark_zero: bool
 
 
 def as_label(text: str) -> str:
-    """A user's name, which must not be read as a formula, nor as one to leave out of a legend."""
+    """A user's text as a label. Matplotlib would read `$` as a formula, and hide a label that begins with `_`."""
     short = text if len(text) <= 36 else f"...{text[-33:]}"
-    return " " + "".join(it if it.isprintable() else " " for it in short).replace("$", r"\$")
+    return " " + "".join(char if char.isprintable() else " " for char in short).replace("$", r"\$")
 
 
 def with_intervals(series: Mapping[str, Mapping[str, Any]], label: str) -> str:
-    """Each series maps the same names to a `score` with its `interval`. The first one's `baselines` are marked too."""
+    """A dot plot of each series' `score` and `interval` for the same names, with the first series' `baselines`."""
     first = next(iter(series.values()))
     names = list(first)
     step = 0.6 / len(series)
     figure = Figure(figsize=(8, 1.1 + len(names) * (0.16 + 0.12 * len(series))), layout="constrained")
     axes = figure.add_subplot(xlabel=label, yticks=range(len(names)), yticklabels=list(map(as_label, names)))
     for n, ((title, parts), color) in enumerate(zip(series.items(), cycle(COLORS))):
-        places = np.arange(len(names)) + step * (n - (len(series) - 1) / 2)
-        axes.hlines(places, *zip(*(parts[name]["interval"] for name in names), strict=True), color=color)
-        axes.plot([parts[name]["score"] for name in names], places, "o", color=color, label=as_label(title))
+        y = np.arange(len(names)) + step * (n - (len(series) - 1) / 2)
+        axes.hlines(y, *zip(*(parts[name]["interval"] for name in names), strict=True), color=color)
+        axes.plot([parts[name]["score"] for name in names], y, "o", color=color, label=as_label(title))
     for baseline, marker in zip(first[names[0]]["baselines"], "|x+", strict=False):
         values = [first[name]["baselines"].get(baseline, math.nan) for name in names]
         axes.plot(values, range(len(names)), marker, color=GREY, label=as_label(baseline))
@@ -108,7 +109,7 @@ def with_intervals(series: Mapping[str, Mapping[str, Any]], label: str) -> str:
 
 def best_of_n(rewards: Mapping[str, Lines], baselines: Sequence[str]) -> str:
     figure = Figure(figsize=(8, 3.2), layout="constrained")
-    axes = figure.add_subplot(xlabel="responses to choose from", ylabel="true worth of the one chosen", xscale="log")
+    axes = figure.add_subplot(xlabel="responses to choose from", ylabel="true reward of the one chosen", xscale="log")
     first = next(iter(rewards.values()))
     sizes = [point["n"] for point in first]
     for (name, points), color in zip(rewards.items(), cycle(COLORS)):
@@ -127,7 +128,8 @@ def best_of_n(rewards: Mapping[str, Lines], baselines: Sequence[str]) -> str:
 def reliability(bins: Lines) -> str:
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel="confidence (a dot's area is its pairs)", ylabel="accuracy", ylim=(-0.05, 1.05))
-    sure, right, pairs = (np.array([it[name] for it in bins]) for name in ("confidence", "accuracy", "pairs"))
+    keys = ("confidence", "accuracy", "pairs")
+    confidence, accuracy, pairs = (np.array([point[key] for point in bins]) for key in keys)
     axes.plot([0.5, 1], [0.5, 1], color=GREY, linestyle=":")
-    axes.scatter(sure, right, 8 + 400 * pairs / pairs.sum(), color=BLUE)
+    axes.scatter(confidence, accuracy, 8 + 400 * pairs / pairs.sum(), color=BLUE)
     return as_svg(figure)

@@ -1,4 +1,4 @@
-"""Results in words. A list of facts is printed by a command, and heads its report."""
+"""Results as summary rows of (label, text), which a command prints and puts at the top of its report."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +7,9 @@ SummaryRows = list[tuple[str, str]]
 Summary = Mapping[str, Any]
 
 
-def as_text(facts: SummaryRows) -> str:
-    width = max((len(label) for label, _ in facts), default=0)
-    return "\n".join(f"{label:<{width}}  {text}" for label, text in facts)
+def as_text(rows: SummaryRows) -> str:
+    width = max((len(label) for label, _ in rows), default=0)
+    return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
 
 
 def duration(seconds: float) -> str:
@@ -17,64 +17,64 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-def _share(metric: str, value: float) -> str:
+def _formatted(metric: str, value: float) -> str:
     return f"{value:.3f}" if metric == "auc" else f"{value:.1%}"
 
 
-def measured(metric: str, score: float, interval: Sequence[float], rows: int, longer: float) -> str:
-    low, high = (_share(metric, end) for end in interval)
-    counted = f"{rows:,} {'replies' if metric == 'auc' else 'pairs'}"
-    return (
-        f"{_share(metric, score)} (95% interval {low} to {high}) on {counted}; longer response {_share(metric, longer)}"
-    )
+def measured(metric: str, score: float, interval: Sequence[float], count: int, longer: float) -> str:
+    estimate = "{} (95% interval {} to {})".format(*(_formatted(metric, value) for value in (score, *interval)))
+    counted = f"{count:,} {'responses' if metric == 'auc' else 'pairs'}"
+    return f"{estimate} on {counted}; longer response {_formatted(metric, longer)}"
 
 
-def _flagged(found: Summary) -> str:
-    return f"{found['count']:,}" + (f" ({'; '.join(found['examples'])})" if found["examples"] else "")
+def _count_with_examples(entry: Summary) -> str:
+    return f"{entry['count']:,}" + (f" ({'; '.join(entry['examples'])})" if entry["examples"] else "")
 
 
 def tallied(drop_counts: Summary) -> SummaryRows:
-    return [(reason.capitalize(), _flagged(found)) for reason, found in drop_counts.items()]
+    return [(reason.capitalize(), _count_with_examples(entry)) for reason, entry in drop_counts.items()]
 
 
 def usage(*rewards: Summary | None) -> SummaryRows:
-    """From the descriptions of `rewards`: what each judge has cost, and how often an ensemble's members failed."""
-    facts: SummaryRows = []
+    """Each judge's calls and tokens, and each ensemble member's failures, from the descriptions of `rewards`."""
+    rows: SummaryRows = []
     for reward in filter(None, rewards):
         if counts := reward.get("usage"):
-            said = (
+            template = (
                 "{calls:,} ({unreadable:,} gave no verdict), and {cached:,} more from the cache; "
                 "{prompt_tokens:,} tokens read, {completion_tokens:,} written"
             )
             if counts.get("follow_ups"):
-                said += "; {follow_ups:,} answers needed a follow-up"
+                template += "; {follow_ups:,} answers needed a follow-up"
             if counts.get("pairs"):
-                said += "; both orders agree on {consistent_pairs:,} of {pairs:,} pairs"
-            facts.append((f"Calls to {reward['name']}", said.format(**counts)))
+                template += "; both orders agree on {consistent_pairs:,} of {pairs:,} pairs"
+            rows.append((f"Calls to {reward['name']}", template.format(**counts)))
         if failures := reward.get("failures"):
-            facts.append((f"Failures in {reward['name']}", "; ".join(f"{it} {n:,}" for it, n in failures.items())))
-        facts += usage(*reward.get("members", ()))
-    return facts
+            rows.append(
+                (f"Failures in {reward['name']}", "; ".join(f"{member} {n:,}" for member, n in failures.items()))
+            )
+        rows += usage(*reward.get("members", ()))
+    return rows
 
 
 def scoring(summary: Summary) -> SummaryRows:
-    facts = [
+    rows = [
         ("Reward", summary["reward"]["name"]),
         ("Scored", f"{summary['replies']:,} responses in {summary['rows']:,} rows"),
         ("Mean", f"{summary['mean']:.4g}"),
         ("Failed", f"{summary['failed']:,}"),
         ("Truncated", f"{summary['truncated']:,}"),
     ]
-    return facts + usage(summary["reward"]) + tallied(summary["notes"])
+    return rows + usage(summary["reward"]) + tallied(summary["notes"])
 
 
 def generation(summary: Summary) -> SummaryRows:
     sampled = "{replies:,} responses to {prompts:,} prompts: {cut_off:,} truncated, {failed:,} more failed"
-    facts = [("Sampled", sampled.format(**summary))]
+    rows = [("Sampled", sampled.format(**summary))]
     if "mean" in summary:
-        facts.append(("Scored", "a mean of {mean:.4g}; {unscored:,} not scored".format(**summary)))
-    facts.append(("Wrote", f"{summary['written']:,} rows"))
-    return facts + usage(summary.get("reward")) + tallied(summary["notes"])
+        rows.append(("Scored", "a mean of {mean:.4g}; {unscored:,} not scored".format(**summary)))
+    rows.append(("Wrote", f"{summary['written']:,} rows"))
+    return rows + usage(summary.get("reward")) + tallied(summary["notes"])
 
 
 def conversion(summary: Summary) -> SummaryRows:
@@ -86,33 +86,33 @@ def conversion(summary: Summary) -> SummaryRows:
 
 
 def data_check(summary: Summary) -> SummaryRows:
-    unit = summary["unit"]
-    facts = [
+    length_unit = summary["unit"]
+    rows = [
         ("Layout", f"{source}: " + ", ".join(f"{count:,} rows of {name}" for name, count in layouts.items()))
         for source, layouts in summary["layouts"].items()
     ]
-    facts.append(("Rows", f"{summary['rows']:,}, with {summary['prompts']:,} distinct opening prompts"))
-    for cause, found in summary["unshown"].items():
-        facts.append(("Template cannot show", f"{_flagged(found)}, which the other figures omit: {cause}"))
+    rows.append(("Rows", f"{summary['rows']:,}, with {summary['prompts']:,} distinct opening prompts"))
+    for cause, entry in summary["unshown"].items():
+        rows.append(("Template cannot show", f"{_count_with_examples(entry)}, which the other figures omit: {cause}"))
     if summary["pairs"]:
-        facts.append(("Pairs", "{pairs:,} ({ties:,} ties, {soft_labels:,} soft labels)".format(**summary)))
+        rows.append(("Pairs", "{pairs:,} ({ties:,} ties, {soft_labels:,} soft labels)".format(**summary)))
     if summary["thumbs_up"] or summary["thumbs_down"]:
-        facts.append(("Thumbs", f"{summary['thumbs_up']:,} up, {summary['thumbs_down']:,} down"))
+        rows.append(("Binary feedback", "{thumbs_up:,} desirable, {thumbs_down:,} undesirable".format(**summary)))
     if summary["steps"]:
-        facts.append(("Steps", ", ".join(f"{count:,} {name}" for name, count in summary["steps"].items())))
+        rows.append(("Steps", ", ".join(f"{count:,} {name}" for name, count in summary["steps"].items())))
     for part, spread in summary["lengths"].items():
         if spread:
             lengths = "median {median:,}, 95th percentile {p95:,}, longest {max:,}".format(**spread)
-            facts.append((f"{part.capitalize()} {unit}", lengths))
-    rough = "; this counts words, so give --model for the true figure" if unit == "words" else ""
-    facts.append((f"Cut at {summary['max_length']:,}", _flagged(summary["cut"]) + rough))
-    if unit == "tokens":
-        facts.append(("Same once encoded", _flagged(summary["erased"])))
+            rows.append((f"{part.replace('reply', 'response').capitalize()} {length_unit}", lengths))
+    rough = "; this counts words, so give --model for the true figure" if length_unit == "words" else ""
+    rows.append((f"Truncated at {summary['max_length']:,}", _count_with_examples(summary["cut"]) + rough))
+    if length_unit == "tokens":
+        rows.append(("Same once encoded", _count_with_examples(summary["erased"])))
     for name in ("duplicates", "contradictions", "identical_replies", "empty_replies"):
-        facts.append((name.replace("_", " ").capitalize(), _flagged(summary[name])))
+        rows.append((name.replace("_replies", " responses").capitalize(), _count_with_examples(summary[name])))
     if summary["longer_wins"] is not None:
-        facts.append(("Longer response wins", f"{summary['longer_wins']:.1%} of untied pairs, by words"))
-    return facts + tallied(summary["notes"])
+        rows.append(("Longer response wins", f"{summary['longer_wins']:.1%} of untied pairs, by words"))
+    return rows + tallied(summary["notes"])
 
 
 #: The note of a run whose --eval-data has no prompt that it did not train on.
@@ -158,7 +158,7 @@ def misfit(memory: Summary) -> str:
 def dry_run(summary: Summary) -> SummaryRows:
     memory = summary["memory"]
     run = "{command} on {model}: {steps:,} steps in {precision} on {device}, {strategy}".format(**summary)
-    facts = [
+    rows = [
         ("Would train", run),
         *_data(summary["data"]),
         ("Plan", _choices(memory["choices"])),
@@ -167,58 +167,62 @@ def dry_run(summary: Summary) -> SummaryRows:
     for phase in ("held", "updating", "sampling", "saving"):
         label = "Held throughout" if phase == "held" else f"While {phase}"
         if sum(memory[phase].values()) >= 0 and memory[phase]:
-            facts.append((label, _gib(sum(memory[phase].values()))))
-            facts += [(f"  {part}", _gib(size)) for part, size in memory[phase].items()]
-    facts.append(("Estimated peak", f"{_gib(memory['peak_bytes'])} on each device, of {_gib(memory['device_bytes'])}"))
+            rows.append((label, _gib(sum(memory[phase].values()))))
+            rows += [(f"  {part}", _gib(size)) for part, size in memory[phase].items()]
+    rows.append(("Estimated peak", f"{_gib(memory['peak_bytes'])} on each device, of {_gib(memory['device_bytes'])}"))
     if memory["peak_bytes"] > memory["device_bytes"]:
-        facts.append(("Would be refused", misfit(memory)))
+        rows.append(("Would be refused", misfit(memory)))
     offloaded = f"{_gib(memory['offloaded_bytes'])} offloaded by each process; " if memory["offloaded_bytes"] else ""
-    return [*facts, ("On the host", f"{offloaded}{_gib(memory['saving_bytes'])} while the model is saved")]
+    return [*rows, ("On the host", f"{offloaded}{_gib(memory['saving_bytes'])} while the model is saved")]
 
 
 def training(summary: Summary) -> SummaryRows:
     before = summary["before"]
     after = summary["after"]
-    facts = [
+    rows = [
         ("Trained", "{command} on {model}: {steps:,} steps in ".format(**summary) + duration(summary["seconds"])),
         ("Processes", summary["strategy"]),
         *_data(summary["data"]),
         *((role.capitalize(), path) for role, path in summary["paths"].items()),
     ]
     label = evaluated_on(summary["data"])
-    facts += _agreement(after, label)
+    rows += _agreement(after, label)
     for name in after:
         if name in ("loss", "reward", "monitor", "kl", "length") or name.startswith("pass@"):
             change = " -> ".join(_estimate(metrics, name) for metrics in (before, after) if name in metrics)
-            facts.append((f"{label} {'KL' if name == 'kl' else name}", change))
+            rows.append((f"{label} {'KL' if name == 'kl' else name}", change))
     if not after:
-        facts.append(("Held-out", "nothing, so this run has not been measured"))
-    facts += map(tuple, summary["findings"])
+        rows.append(("Held-out", "nothing, so this run has not been measured"))
+    rows += map(tuple, summary["findings"])
     if sampled := summary.get("sampled"):
         counts = "{replies:,} responses: {cut_off:,} truncated, {failed:,} not scored".format(**sampled)
         if penalised := sampled.get("penalised"):
             counts += f", of which {penalised:,} may have caused that, and got the lowest reward"
-        facts.append(("Sampled", counts))
-    return facts + usage(summary.get("reward"), summary.get("monitor"))
+        rows.append(("Sampled", counts))
+    return rows + usage(summary.get("reward"), summary.get("monitor"))
 
 
-def _agreement(metrics: Summary, whose: str) -> SummaryRows:
+def _agreement(metrics: Summary, label: str) -> SummaryRows:
     parts = ("", "_interval", "_rows", "_of_longer")
-    known = (metric for metric in ("accuracy", "auc") if metric in metrics)
-    return [(f"{whose} {it}", measured(it, *(metrics[it + part] for part in parts))) for it in known]
+    present = (metric for metric in ("accuracy", "auc") if metric in metrics)
+    return [(f"{label} {metric}", measured(metric, *(metrics[metric + part] for part in parts))) for metric in present]
 
 
 _MEMBERS = {"models": "models", "adapters": "adapters", "heads": "heads", "averaged": "models, averaged into one"}
 
 
 def ensemble(summary: Summary) -> SummaryRows:
-    made = f"{summary['members']} {_MEMBERS[summary['ensemble']]}"
-    made += f", joined by {summary['combine']}" if summary["combine"] else ""
-    facts = [("Trained", f"train-rm on {summary['model']}: {made}, in {duration(summary['seconds'])}")]
-    facts += _data(summary["data"]) + _agreement(summary["after"], evaluated_on(summary["data"]))
+    description = f"{summary['members']} {_MEMBERS[summary['ensemble']]}"
+    description += f", joined by {summary['combine']}" if summary["combine"] else ""
+    rows = [("Trained", f"train-rm on {summary['model']}: {description}, in {duration(summary['seconds'])}")]
+    rows += _data(summary["data"]) + _agreement(summary["after"], evaluated_on(summary["data"]))
     for name, metrics in summary["by_member"].items():
-        facts += _agreement(metrics, f"  {name}")
-    return facts if summary["after"] else [*facts, ("Held-out", "no pairs or thumbs, so this has not been measured")]
+        rows += _agreement(metrics, f"  {name}")
+    return (
+        rows
+        if summary["after"]
+        else [*rows, ("Held-out", "no pairs or binary feedback, so this has not been measured")]
+    )
 
 
 def _estimate(metrics: Summary, name: str) -> str:

@@ -41,12 +41,12 @@ def test_a_class_label_is_read_by_its_name(tmp_path, monkeypatch, form):
 
 def test_unknown_class_names_need_their_meaning():
     data = labelled(["safe", "harmful"], [0, 1])
-    with pytest.raises(rk.InputError, match=r"'safe' is not a thumbs up or down.*--labels"):
+    with pytest.raises(rk.InputError, match=r"'safe' is not binary feedback.*--labels"):
         converted(data)
     assert [row["label"] for row in converted(data, labels="safe=up,harmful=down")] == [True, False]
 
 
-def test_class_labels_in_a_list(tmp_path):
+def test_class_labels_in_a_list_are_read_by_name(tmp_path):
     data = datasets.Dataset.from_list([{"prompt": "Q", "completions": ["x", "y"], "labels": [0, 1]}])
     data = data.cast_column("labels", datasets.List(datasets.ClassLabel(names=["good", "bad"])))
     data.to_parquet(tmp_path / "a.parquet")

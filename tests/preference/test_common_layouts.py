@@ -91,9 +91,9 @@ def test_unclear_votes_are_refused_and_missing_responses_counted():
     with pytest.raises(rk.InputError, match="one is 1"):
         rows([arena(["Q"], ["a"], ["b"], "nobody")])
     data = [arena(["Q"], ["a"], [response], "model_a") for response in (None, "\ud83d", "b")]
-    own = reader(data)
-    assert [row.place for row in own.rows(data)] == ["row 3"]
-    assert own.drop_counts.counts.total() == 2
+    data_reader = reader(data)
+    assert [row.place for row in data_reader.rows(data)] == ["row 3"]
+    assert data_reader.drop_counts.counts.total() == 2
 
 
 def test_best_of_k_is_a_list_in_the_order_of_its_numbers():
@@ -119,8 +119,8 @@ def rated(prompt, response, helpfulness):
 
 
 def read_for(requirement, data, **options):
-    own = Reader(DataSettings(data=data), requirement, **options)
-    return list(own.rows(data)), own.drop_counts.counts
+    data_reader = Reader(DataSettings(data=data), requirement, **options)
+    return list(data_reader.rows(data)), data_reader.drop_counts.counts
 
 
 def test_rated_responses_to_one_prompt_make_pairs_wherever_they_stand():
@@ -136,7 +136,7 @@ def test_rated_responses_to_one_prompt_make_pairs_wherever_they_stand():
     assert [row.responses[0] for row in read_for(needs_responses, data)[0]] == [record["response"] for record in data]
 
 
-def test_helpsteers_marked_turns_are_messages():
+def test_helpsteers_speaker_tags_become_messages():
     [row] = rows([rated("Q\n<extra_id_1>Assistant\ngood\n<extra_id_1>User\nMore?", "No.", 1)])
     assert row.prompt == Q + GOOD + LATER[:1]
 
@@ -229,8 +229,8 @@ def test_a_truncated_response_stays_marked_in_samples_pairs_and_files(record, ex
     data = [{"prompt": "Q", **record}]
     [row] = rows(data)
     for read in ([row], [*row.pairs(), *row.singles()], rows(converted(data))):
-        found = {(sample.response, sample.finished) for one in read for sample in one.samples()}
-        assert found == set(expected.items())
+        flags = {(sample.response, sample.finished) for one in read for sample in one.samples()}
+        assert flags == set(expected.items())
 
 
 def test_a_truncated_sample_is_read_as_one():

@@ -138,18 +138,20 @@ def test_workbooks_and_parquet_read_back(folder, rows):
 @given(
     st.lists(st.integers(-(10**10), 10**10).filter(bool), min_size=1), st.integers(0, 4), st.sampled_from([",.", ".,"])
 )
-def test_a_number_is_read_rightly_or_refused(folder, wholes, places, marks):
-    values = [whole / 10**places for whole in wholes]
+def test_a_number_is_read_rightly_or_refused(folder, integers, places, marks):
+    values = [integer / 10**places for integer in integers]
     cells = [f"{value:,.{places}f}".translate(str.maketrans(",.", marks)) for value in values]
     path = saved(folder, "a.csv", "\n".join(["prompt;chosen;rejected;margin", *map("Q;a;b;{}".format, cells)]).encode())
-    assert [it["margin"] for it in converted(path, decimal="comma" if marks == ".," else "point")] == values
+    assert [row["margin"] for row in converted(path, decimal="comma" if marks == ".," else "point")] == values
     try:
-        assert [it["margin"] for it in converted(path)] == values
+        assert [row["margin"] for row in converted(path)] == values
     except rk.InputError as error:
         assert "--decimal" in str(error)
 
 
-NAMES = sorted(KNOWN_NAMES - {it for it in KNOWN_NAMES if it[-1] in "012"} | {"annotations", "data", "_server_id"})
+NAMES = sorted(
+    KNOWN_NAMES - {name for name in KNOWN_NAMES if name[-1] in "012"} | {"annotations", "data", "_server_id"}
+)
 
 
 @given(st.sampled_from([{}, {"prompt": "Q"}, {"prompt": "Q", "chosen": "a", "rejected": "b"}]), st.data())
@@ -160,23 +162,25 @@ def test_any_record_is_refused_or_converts_to_what_converts_to_itself(start, dat
     except rk.InputError:
         return
     sides = ("prompt", "chosen", "rejected", "response", "p_chosen", "margin")
-    assert [[*map(it.get, sides)] for it in converted(rows)] == [[*map(it.get, sides)] for it in rows]
+    assert [[*map(row.get, sides)] for row in converted(rows)] == [[*map(row.get, sides)] for row in rows]
 
 
 @pytest.fixture(scope="module")
-def whole_files(folder):
+def intact_files(folder):
     table = pandas.DataFrame([{"prompt": "Qé", "chosen": 'a,"b"', "rejected": "c\nd"}] * 3)
-    table.to_csv(folder / "whole.csv"), table.to_csv(folder / "whole.tsv.gz", sep="\t")
-    table.to_json(folder / "whole.json", orient="records"), table.to_parquet(folder / "whole.parquet")
-    table.to_excel(folder / "whole.xlsx")
-    return sorted(folder.glob("whole.*"))
+    table.to_csv(folder / "intact.csv")
+    table.to_csv(folder / "intact.tsv.gz", sep="\t")
+    table.to_json(folder / "intact.json", orient="records")
+    table.to_parquet(folder / "intact.parquet")
+    table.to_excel(folder / "intact.xlsx")
+    return sorted(folder.glob("intact.*"))
 
 
 @given(st.integers(0, 4), st.floats(0, 1), st.integers(0, 10_000), st.binary(max_size=4))
-def test_damage_never_ends_in_a_traceback(folder, whole_files, kind, share, length, inserted):
-    content = whole_files[kind].read_bytes()
-    start = int(share * len(content))
-    (path := folder / f"damaged-{whole_files[kind].name}").write_bytes(
+def test_damage_never_ends_in_a_traceback(folder, intact_files, kind, fraction, length, inserted):
+    content = intact_files[kind].read_bytes()
+    start = int(fraction * len(content))
+    (path := folder / f"damaged-{intact_files[kind].name}").write_bytes(
         content[:start] + inserted + content[start + length :]
     )
     with suppress(rk.InputError):
@@ -185,21 +189,25 @@ def test_damage_never_ends_in_a_traceback(folder, whole_files, kind, share, leng
 
 @given(st.lists(st.tuples(*[st.sampled_from(["a", "b b", "c c c c c c c"])] * 3), min_size=1, max_size=30))
 def test_data_check_counts_as_a_plain_count_does(triples):
-    result = rk.check_data([dict(zip(NAMED, it, strict=True)) for it in triples])
+    result = rk.check_data([dict(zip(NAMED, triple, strict=True)) for triple in triples])
     counts = Counter(triples)
     lengths = [len(response.split()) for _, *responses in triples for response in responses]
-    assert (result.prompts, result.duplicates["count"]) == (len({it[0] for it in triples}), len(triples) - len(counts))
+    assert (result.prompts, result.duplicates["count"]) == (
+        len({triple[0] for triple in triples}),
+        len(triples) - len(counts),
+    )
     assert result.contradictions["count"] == sum(a < b and (prompt, b, a) in counts for prompt, a, b in counts)
-    assert [*result.lengths["reply"].values()] == [int(it + 1e-9) for it in np.percentile(lengths, [50, 95, 100])]
+    assert [*result.lengths["reply"].values()] == [int(value + 1e-9) for value in np.percentile(lengths, [50, 95, 100])]
 
 
 @given(st.lists(st.text() | st.integers(-5, 5)))
-def test_a_spool_is_a_list(steps):
-    spool = DiskDataset(["first"])
+def test_a_disk_dataset_behaves_like_a_list(steps):
+    dataset = DiskDataset(["first"])
     expected = ["first"]
     for step in steps:
         if isinstance(step, str):
-            spool.append(step), expected.append(step)
+            dataset.append(step)
+            expected.append(step)
         elif -len(expected) <= step < len(expected):
-            assert spool[step] == expected[step]
-    assert list(spool) == expected
+            assert dataset[step] == expected[step]
+    assert list(dataset) == expected

@@ -1,3 +1,5 @@
+"""Step-level labels in the layouts of TRL, ProcessBench, PRM800K and Math-Shepherd."""
+
 import json
 
 import pandas
@@ -37,7 +39,7 @@ def test_each_layout_gives_one_response_and_no_label_after_the_first_error(recor
     assert converted([record]) == converted([OWN]) == [OWN]
 
 
-def test_math_shepherd():
+def test_math_shepherds_signs_become_step_labels():
     text = "How much? Step 1: 2 + 2 - 1 {}\nStep 2: так {}\nStep 3: 3 {}"
     [row] = converted([{"input": text.format(*["ки"] * 3), "label": text.format(*"+-+"), "task": "GSM8K"}])
     steps = ["Step 1: 2 + 2 - 1", "Step 2: так", "Step 3: 3"]
@@ -78,7 +80,7 @@ def test_columns_and_labels_can_be_mapped():
 
 
 @pytest.mark.parametrize(
-    ("record", "said"),
+    ("record", "message"),
     [
         ({**OWN, "labels": [1] * 4}, "3 steps have 4 labels"),
         ({**OWN, "labels": [1, -1]}, "--labels"),
@@ -90,20 +92,20 @@ def test_columns_and_labels_can_be_mapped():
         (prm800k([{"completions": []}], "solution"), "PRM800K"),
     ],
 )
-def test_bad_rows_are_named(record, said):
-    with pytest.raises(rk.InputError, match=f"row 1: .*{said}"):
+def test_bad_rows_are_named(record, message):
+    with pytest.raises(rk.InputError, match=f"row 1: .*{message}"):
         converted([record])
 
 
-def test_the_published_files(real_data):
+def test_the_published_files_are_read_as_they_come(real_data):
     data = real_data / "data"
     records = json.loads((data / "processbench/gsm8k.json").read_text())
     rows = list(reader(records).rows(records))
     assert [(row.first_error, row.desirable) for row in rows] == [
-        (it["label"], it["final_answer_correct"]) for it in records
+        (record["label"], record["final_answer_correct"]) for record in records
     ]
-    found = rk.check_data(data / "prm_format_samples/samples_math-shepherd.jsonl")
-    assert found.summary["steps"] == {"right": 5, "wrong": 7, "unlabelled": 13}
+    result = rk.check_data(data / "prm_format_samples/samples_math-shepherd.jsonl")
+    assert result.summary["steps"] == {"right": 5, "wrong": 7, "unlabelled": 13}
     assert [row["label"] for row in converted(data / "prm_format_samples/samples_prm800k.jsonl")] == [
         True,
         False,

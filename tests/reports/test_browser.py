@@ -20,7 +20,7 @@ ROWS = [
 def browser():
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not path:
-        pytest.skip("needs chromium on PATH")
+        pytest.skip("needs chromium on PATH: `apt-get install chromium`")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
 
@@ -29,26 +29,27 @@ def browser():
 def opened(browser):
     """Opens a result's report. Afterwards there must have been no error, and no request but for the page itself."""
     page = browser.new_page()
-    faults = []
-    page.on("console", lambda message: faults.append(message.text))
-    page.on("pageerror", faults.append)
-    page.on("request", lambda it: it.url.startswith("data:") or it.is_navigation_request() or faults.append(it.url))
+    errors = []
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", errors.append)
+    page.on(
+        "request",
+        lambda request: (
+            request.url.startswith("data:") or request.is_navigation_request() or errors.append(request.url)
+        ),
+    )
 
     def open(result):
         page.goto((result.output / "report.html").as_uri())
-        assert (
-            page.evaluate("[...document.images].map(it => it.naturalWidth > 0 && it.src.startsWith('data:'))").count(
-                False
-            )
-            == 0
-        )
+        is_embedded = "image => image.naturalWidth > 0 && image.src.startsWith('data:')"
+        assert all(page.evaluate(f"[...document.images].map({is_embedded})"))
         assert (page.locator("script").count(), page.locator("i").count()) == (1, 0)
         assert ATTACK in page.locator("tbody tr", has_text="apples").inner_text()
         return page
 
     yield open
     page.close()
-    assert not faults
+    assert not errors
 
 
 def visible(page):
@@ -67,7 +68,7 @@ def test_mistakes_can_be_searched_and_filtered(opened, tmp_path):
     assert visible(page) == ["pears"]
 
 
-def test_a_comparison(opened, tmp_path):
+def test_a_comparison_can_be_filtered_by_the_best_reward(opened, tmp_path):
     results = [
         rk.evaluate(sign * rk.load("length"), ROWS, name=name) for sign, name in ((1, "<i>long"), (-1, "_short"))
     ]
@@ -76,8 +77,10 @@ def test_a_comparison(opened, tmp_path):
     assert visible(page) == ["figs"]
 
 
-def test_a_win_rate(opened, tmp_path):
-    ours, theirs = ([{"prompt": row["prompt"], "response": row[it]} for row in ROWS] for it in ("chosen", "rejected"))
+def test_a_win_rate_report_can_be_filtered_by_outcome(opened, tmp_path):
+    ours, theirs = (
+        [{"prompt": row["prompt"], "response": row[side]} for row in ROWS] for side in ("chosen", "rejected")
+    )
     page = opened(rk.winrate("length", replies=ours, baseline_replies=theirs, output=tmp_path))
     page.get_by_label("Outcome").select_option(label="loss")
     assert page.locator("output").inner_text() == "2 of 4"

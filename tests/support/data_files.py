@@ -1,5 +1,7 @@
 """Rows and files for the tests of reading data."""
 
+import zipfile
+
 import openpyxl
 
 from rewardkit.preference.layouts import own_layout
@@ -42,3 +44,12 @@ def workbook(path, **sheets):
             sheet.append(row)
     book.save(path)
     return book
+
+
+def replace_in_zip(path, old, new):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    assert any(old in part for part in parts.values())
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, part in parts.items():
+            archive.writestr(name, part.replace(old, new))

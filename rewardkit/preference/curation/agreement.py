@@ -13,14 +13,14 @@ from rewardkit.preference.rows import Row
 
 
 def row_credit(row: Row, rewards: Sequence[float]) -> float:
-    """The share of a row's labels that its responses' rewards agree with, for a training log."""
+    """The fraction of a row's labels that its responses' rewards agree with, for a training log."""
     if row.desirable is not None:
         return credit(rewards[0] if row.desirable else -rewards[0])
-    return fmean(0.5 if chance == 0.5 else credit(rewards[i] - rewards[j]) for i, j, chance in row.comparisons())
+    return fmean(0.5 if p_better == 0.5 else credit(rewards[i] - rewards[j]) for i, j, p_better in row.comparisons())
 
 
 class Agreement:
-    """Accuracy on pairs and AUC on thumbs.
+    """Accuracy on pairs and AUC on binary feedback.
 
     A response with no score counts against the reward, and stays in the total.
     """
@@ -28,66 +28,69 @@ class Agreement:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self._credits = array("d")
-        self._longer = array("d")
+        self._longer_credits = array("d")
         self._pair_prompts = array("Q")
-        self._values = array("d")
-        self._words = array("d")
-        self._thumb_prompts = array("Q")
-        self._liked: list[bool] = []
+        self._binary_scores = array("d")
+        self._binary_lengths = array("d")
+        self._binary_prompts = array("Q")
+        self._desirable: list[bool] = []
 
-    def add(self, row: Row, values: Sequence[float | None]) -> float | None:
-        """Take the scores of a pair, better response first, or of a thumbs row. Returns a pair's credit."""
+    def add(self, row: Row, scores: Sequence[float | None]) -> float | None:
+        """Add the scores of a pair, better response first, or of a binary feedback row. Returns a pair's credit."""
         if row.desirable is not None:
-            self.counts["failed"] += values[0] is None
+            self.counts["failed"] += scores[0] is None
             worst = float("-inf") if row.desirable else float("inf")
-            self._values.append(worst if values[0] is None else values[0])
-            self._words.append(word_count(row.responses[0]))
-            self._liked.append(row.desirable)
-            self._thumb_prompts.append(row.prompt_key)
+            self._binary_scores.append(worst if scores[0] is None else scores[0])
+            self._binary_lengths.append(word_count(row.responses[0]))
+            self._desirable.append(row.desirable)
+            self._binary_prompts.append(row.prompt_key)
             return None
         if row.p_first == 0.5:
             self.counts["labelled_ties"] += 1
             return None
-        better, worse = values
+        better, worse = scores
         self.counts["failed"] += better is None or worse is None
         self.counts["ties"] += better is not None and better == worse
         self._credits.append(0.0 if better is None or worse is None else credit(better - worse))
-        self._longer.append(credit(word_count(row.responses[0]) - word_count(row.responses[1])))
+        self._longer_credits.append(credit(word_count(row.responses[0]) - word_count(row.responses[1])))
         self._pair_prompts.append(row.prompt_key)
         return self._credits[-1]
 
-    def add_all(self, row: Row, values: Sequence[float | None]) -> None:
-        """Take the scores of any row's responses, in the row's order."""
+    def add_all(self, row: Row, scores: Sequence[float | None]) -> None:
+        """Add the scores of any row's responses, in the row's order."""
         if row.kind == "thumb":
-            self.add(row, values)
+            self.add(row, scores)
         for pair, (better, worse, _) in zip(row.pairs(), row.comparisons(), strict=True):
-            self.add(pair, [values[better], values[worse]])
+            self.add(pair, [scores[better], scores[worse]])
 
     def pairs(self) -> dict[str, Any] | None:
+        """Accuracy with its interval and baselines. None if there are no untied pairs."""
         if not self._credits:
             return None
         interval = accuracy_interval(self._credits, self._pair_prompts)
-        return _figure("accuracy", fmean(self._credits), interval, fmean(self._longer), self._pair_prompts)
+        return _metric_summary(
+            "accuracy", fmean(self._credits), interval, fmean(self._longer_credits), self._pair_prompts
+        )
 
-    def thumbs(self) -> dict[str, Any] | None:
-        """None unless there are thumbs both up and down."""
-        if len(set(self._liked)) < 2:
+    def binary_feedback(self) -> dict[str, Any] | None:
+        """AUC with its interval and baselines. None unless there are both desirable and undesirable responses."""
+        if len(set(self._desirable)) < 2:
             return None
-        interval = auc_interval(self._values, self._liked, self._thumb_prompts)
-        longer = auc(self._words, self._liked)
-        return _figure("auc", auc(self._values, self._liked), interval, longer, self._thumb_prompts)
+        interval = auc_interval(self._binary_scores, self._desirable, self._binary_prompts)
+        longer = auc(self._binary_lengths, self._desirable)
+        return _metric_summary("auc", auc(self._binary_scores, self._desirable), interval, longer, self._binary_prompts)
 
     def metrics(self) -> dict[str, Any]:
-        """Flat, for a training log."""
+        """Both summaries as one flat mapping, for a training log."""
         metrics: dict[str, Any] = {}
-        for figure in filter(None, (self.pairs(), self.thumbs())):
-            name = figure["metric"]
-            metrics |= {name: figure["score"], f"{name}_interval": figure["interval"]}
-            metrics |= {f"{name}_of_longer": figure["baselines"]["longer"], f"{name}_rows": figure["rows"]}
+        for summary in filter(None, (self.pairs(), self.binary_feedback())):
+            name = summary["metric"]
+            metrics |= {name: summary["score"], f"{name}_interval": summary["interval"]}
+            metrics |= {f"{name}_of_longer": summary["baselines"]["longer"], f"{name}_rows": summary["rows"]}
         return metrics
 
 
-def _figure(
+def _metric_summary(
     metric: str, score: float, interval: tuple[float, float], longer: float, prompts: Sequence[int]
 ) -> dict[str, Any]:
     return {

@@ -27,7 +27,7 @@ class Lengths:
     prompt: int
     responses: list[int]
     cut: bool
-    erased: bool  # responses that differed no longer do
+    erased: bool  # whether different responses became identical once encoded
 
 
 def measure_words(row: Row, limit: int) -> Lengths:
@@ -37,16 +37,18 @@ def measure_words(row: Row, limit: int) -> Lengths:
 
 
 def inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None]) -> dict[str, Any]:
-    """One pass, in the same memory for any number of rows."""
+    """Counts, lengths, duplicates and contradictions, in one pass and in constant memory."""
     try:
         with closing(sqlite3.connect("")) as database:  # with no name, it is a temporary file
-            return _inspect(rows, measure, _Seen(database))
+            return _inspect(rows, measure, _DuplicateFinder(database))
     except sqlite3.OperationalError as error:
         code = errno.ENOSPC if error.sqlite_errorcode == sqlite3.SQLITE_FULL else errno.EIO
         raise OSError(code, os.strerror(code)) from error
 
 
-def _inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None], seen: "_Seen") -> dict[str, Any]:
+def _inspect(
+    rows: Iterable[Row], measure: Callable[[Row], Lengths | None], finder: "_DuplicateFinder"
+) -> dict[str, Any]:
     prompt_lengths = Counter[int]()
     response_lengths = Counter[int]()
     counts = dict.fromkeys(("pairs", "ties", "soft_labels", "thumbs_up", "thumbs_down"), 0)
@@ -57,7 +59,7 @@ def _inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None], seen
     for row in rows:
         if (lengths := measure(row)) is None:
             continue
-        seen.add_prompt(row)
+        finder.add_prompt(row)
         prompt_lengths[lengths.prompt] += 1
         response_lengths.update(lengths.responses)
         responses = response_keys(row)
@@ -68,88 +70,89 @@ def _inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None], seen
             if is_flagged and len(flagged[name]) < EXAMPLES:
                 flagged[name].append(row.where)
         prompt = digest(normalised_turns(row.prompt, "user"))
-        for better, worse, chance in row.comparisons():
+        for better, worse, probability in row.comparisons():
             counts["pairs"] += 1
-            counts["ties"] += chance == 0.5
-            counts["soft_labels"] += 0.5 < chance < 1
-            longer_wins += 0 if chance == 0.5 else credit(words[better] - words[worse])
-            direction = 0 if chance == 0.5 else 1 if responses[better] <= responses[worse] else -1
-            seen.add_judgement([prompt, *sorted((responses[better], responses[worse]))], direction, row)
+            counts["ties"] += probability == 0.5
+            counts["soft_labels"] += 0.5 < probability < 1
+            longer_wins += 0 if probability == 0.5 else credit(words[better] - words[worse])
+            direction = 0 if probability == 0.5 else 1 if responses[better] <= responses[worse] else -1
+            finder.add_judgement([prompt, *sorted((responses[better], responses[worse]))], direction, row)
         if row.desirable is not None:
             counts["thumbs_up" if row.desirable else "thumbs_down"] += 1
         for label in row.step_labels or ():
             steps["unlabelled" if label is None else "wrong" if label < 0.5 else "right"] += 1
         if not row.has_preference:
-            seen.add_judgement([prompt, *responses], 0 if row.desirable is None else 1 if row.desirable else -1, row)
+            finder.add_judgement([prompt, *responses], 0 if row.desirable is None else 1 if row.desirable else -1, row)
     decided = counts["pairs"] - counts["ties"]
     return {
         "rows": prompt_lengths.total(),
-        "prompts": seen.prompts(),
+        "prompts": finder.prompts(),
         **counts,
         "steps": {name: steps[name] for name in ("right", "wrong", "unlabelled")} if steps else None,
-        "lengths": {"prompt": _spread(prompt_lengths), "reply": _spread(response_lengths)},
+        "lengths": {"prompt": _length_percentiles(prompt_lengths), "reply": _length_percentiles(response_lengths)},
         **{name: {"count": flag_counts[name], "examples": places} for name, places in flagged.items()},
-        **seen.repeats(),
+        **finder.repeats(),
         "longer_wins": longer_wins / decided if decided else None,
     }
 
 
-class _Seen:
-    """Finds what was judged twice: alike (a duplicate), or in opposite directions (a contradiction)."""
+class _DuplicateFinder:
+    """Finds what was labelled twice: alike (a duplicate), or in opposite directions (a contradiction)."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._run = database.execute
-        self._run("create table prompts (key)")
-        self._run("create table judgements (key, direction, place)")
+        self._execute = database.execute
+        self._execute("create table prompts (key)")
+        self._execute("create table judgements (key, direction, place)")
 
     def add_prompt(self, row: Row) -> None:
-        self._run("insert into prompts values (?)", (row.prompt_key - _SIGN,))
+        self._execute("insert into prompts values (?)", (row.prompt_key - _SIGN,))
 
     def add_judgement(self, subject: list[int], direction: int, row: Row) -> None:
         place = row.where.encode(errors="surrogatepass")  # a file's name may hold any bytes
-        self._run("insert into judgements values (?, ?, ?)", (digest(subject) - _SIGN, direction, place))
+        self._execute("insert into judgements values (?, ?, ?)", (digest(subject) - _SIGN, direction, place))
 
     def prompts(self) -> int:
-        return self._run("select count(*) from (select 1 from prompts group by key)").fetchone()[0]
+        return self._execute("select count(*) from (select 1 from prompts group by key)").fetchone()[0]
 
     def repeats(self) -> dict[str, Any]:
-        self._run(
+        self._execute(
             "create table repeated as select key, direction, min(rowid) as first, count(*) - 1 as again "
             "from judgements where key in (select key from judgements group by key having count(*) > 1) "
             "group by key, direction"
         )
-        self._run("create index of_repeated on repeated (key, direction)")
+        self._execute("create index of_repeated on repeated (key, direction)")
         later = "select judgements.rowid from judgements join repeated using (key, direction) "
         later += f"where judgements.rowid > first order by 1 limit {EXAMPLES}"
         disputed = (
             "from repeated as up join repeated as down using (key) where up.direction = 1 and down.direction = -1"
         )
-        both_sides = self._run(f"select up.first, down.first {disputed} order by key limit {EXAMPLES}").fetchall()
+        both_sides = self._execute(f"select up.first, down.first {disputed} order by key limit {EXAMPLES}").fetchall()
         return {
             "duplicates": {
-                "count": self._run("select coalesce(sum(again), 0) from repeated").fetchone()[0],
-                "examples": [self._place(number) for (number,) in self._run(later).fetchall()],
+                "count": self._execute("select coalesce(sum(again), 0) from repeated").fetchone()[0],
+                "examples": [self._place(rowid) for (rowid,) in self._execute(later).fetchall()],
             },
             "contradictions": {
-                "count": self._run(f"select count(*) {disputed}").fetchone()[0],
-                "examples": [" against ".join(map(self._place, sorted(two, reverse=True))) for two in both_sides],
+                "count": self._execute(f"select count(*) {disputed}").fetchone()[0],
+                "examples": [" against ".join(map(self._place, sorted(rowids, reverse=True))) for rowids in both_sides],
             },
         }
 
-    def _place(self, number: int) -> str:
-        [place] = self._run("select place from judgements where rowid = ?", (number,)).fetchone()
+    def _place(self, rowid: int) -> str:
+        [place] = self._execute("select place from judgements where rowid = ?", (rowid,)).fetchone()
         return place.decode(errors="surrogatepass")
 
 
-def _spread(lengths: Counter[int]) -> dict[str, int] | None:
+def _length_percentiles(lengths: Counter[int]) -> dict[str, int] | None:
+    """Median, 95th percentile and maximum of a histogram, interpolated as by `np.percentile` and rounded down."""
     if not lengths:
         return None
     values = sorted(lengths)
     ends = list(accumulate(lengths[value] for value in values))
 
     def percentile(percent: int) -> int:
-        place, rest = divmod((ends[-1] - 1) * percent, 100)
-        low, high = (values[bisect_right(ends, it)] for it in (place, place + bool(rest)))
+        rank, rest = divmod((ends[-1] - 1) * percent, 100)
+        low, high = (values[bisect_right(ends, index)] for index in (rank, rank + bool(rest)))
         return low + (high - low) * rest // 100
 
     return {"median": percentile(50), "p95": percentile(95), "max": values[-1]}

@@ -12,9 +12,9 @@ from rewardkit.core.types import as_messages
 from rewardkit.preference.disk_dataset import DiskDataset, T
 from rewardkit.preference.rows import Row
 
-FEWEST_PROMPTS = 200
+MIN_PROMPTS = 200
 DEFAULT_FRACTION = 0.05
-MOST_HELD_OUT_BY_DEFAULT = 500
+DEFAULT_MAX_HELD_OUT = 500
 
 Key = Callable[[Row], int]
 PROMPT_KEY: Key = attrgetter("prompt_key")
@@ -33,8 +33,11 @@ def prompt_keys(rows: DiskDataset[Row], key: Key = PROMPT_KEY) -> np.ndarray:
 def hold_out(
     rows: DiskDataset[Row], fraction: float | None, key: Key = PROMPT_KEY
 ) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
-    """(training rows, held-out rows). The prompts with the lowest hashes are held out, whatever the seed or row
-    order, so a reward model and a policy that train on one file leave out the same ones."""
+    """(training rows, held-out rows).
+
+    The prompts with the lowest hashes are held out, whatever the seed or row order, so a reward model and a policy that
+    train on one file leave out the same ones.
+    """
     if fraction == 0:
         return rows, DiskDataset()
     keys = prompt_keys(rows, key)
@@ -43,11 +46,11 @@ def hold_out(
         count = max(1, round(fraction * len(prompts)))
         if count >= len(prompts):
             raise InputError(f"--eval-fraction leaves nothing to train on: the data has {len(prompts)} prompts.")
-    elif len(prompts) >= FEWEST_PROMPTS:
-        count = min(round(DEFAULT_FRACTION * len(prompts)), MOST_HELD_OUT_BY_DEFAULT)
+    elif len(prompts) >= MIN_PROMPTS:
+        count = min(round(DEFAULT_FRACTION * len(prompts)), DEFAULT_MAX_HELD_OUT)
     else:
         log.warning(
-            f"nothing is held out, as the data has {len(prompts)} prompts, under {FEWEST_PROMPTS}. "
+            f"nothing is held out, as the data has {len(prompts)} prompts, under {MIN_PROMPTS}. "
             "Give --eval-data or --eval-fraction for an honest measure."
         )
         return rows, DiskDataset()
@@ -74,14 +77,14 @@ def warn_of_overlap(train: DiskDataset[Row], held_out: DiskDataset[Row]) -> None
         log.warning(f"{shared:,} of {len(held_out):,} evaluation rows share a prompt with the training data")
 
 
-def spread(rows: DiskDataset[T], most: int | None) -> DiskDataset[T]:
-    """At most `most` rows, evenly spread."""
-    if most is None or len(rows) <= most:
+def spread(rows: DiskDataset[T], max_rows: int | None) -> DiskDataset[T]:
+    """At most `max_rows` rows, evenly spaced."""
+    if max_rows is None or len(rows) <= max_rows:
         return rows
-    return DiskDataset(rows[index * len(rows) // most] for index in range(most))
+    return DiskDataset(rows[index * len(rows) // max_rows] for index in range(max_rows))
 
 
-def thin_out(rows: DiskDataset[T], most: int | None) -> DiskDataset[T]:
-    if len(some := spread(rows, most)) < len(rows):
-        log.info(f"evaluating on {most:,} of {len(rows):,} rows (--max-eval-rows)")
-    return some
+def thin_out(rows: DiskDataset[T], max_rows: int | None) -> DiskDataset[T]:
+    if len(subset := spread(rows, max_rows)) < len(rows):
+        log.info(f"evaluating on {max_rows:,} of {len(rows):,} rows (--max-eval-rows)")
+    return subset

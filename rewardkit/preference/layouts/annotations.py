@@ -18,13 +18,15 @@ _ARGILLA_BOOKKEEPING = ("_server_id", "status", "inserted_at", "updated_at")
 
 @dataclass(frozen=True)
 class _Preference:
-    """The answer to a question that can only be about which response is better: a side, or the rank of each option."""
+    """The answer to a pairwise or ranking question: a side, or the rank of each option."""
 
     value: Any
 
 
 @dataclass
 class Task:
+    """One item that raters were shown, with their answers."""
+
     fields: dict[str, Any]
     #: Each rater, and their answer to each question.
     answers: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)
@@ -33,14 +35,18 @@ class Task:
     may_hold_drafts: bool = False
 
     def records(self, columns: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-        """One with no label, if nobody has answered. A label that came with the task is nobody's answer."""
+        """A record for each rater, or one unlabelled record if nobody has answered.
+
+        A label that came with the task is no rater's answer, so it becomes `original_label`.
+        """
         stale = () if "label" in columns else SYNONYMS["label"]
         for rater, answers in self.answers or ([] if self.withdrawn else [(None, {})]):
             record = {
                 f"original_{name}" if name in answers or plain_name(name) in stale else name: value
                 for name, value in self.fields.items()
             }
-            record |= {name: it.value if isinstance(it, _Preference) else it for name, it in answers.items()}
+            for name, answer in answers.items():
+                record[name] = answer.value if isinstance(answer, _Preference) else answer
             if question := _question(answers, columns):
                 name = question if columns.get("label") else "label"
                 record.pop(question)
@@ -49,7 +55,7 @@ class Task:
 
 
 def task_in(record: Any) -> Task | None:
-    """None for a record that neither tool wrote."""
+    """The task that a record holds, or None if neither tool wrote the record."""
     if not isinstance(record, dict):
         return None
     try:
@@ -67,13 +73,15 @@ def task_in(record: Any) -> Task | None:
 
 
 def _question(answers: Mapping[str, Any], columns: Mapping[str, str]) -> str | None:
-    """The one that gives the label. Another may ask anything, such as which response is worse."""
+    """The name of the question that gives the label. Others may ask anything, such as which response is worse."""
     if "label" in columns:
         return next((name for name in answers if plain_name(name) == plain_name(columns["label"])), None)
-    found = [it for it in answers if isinstance(answers[it], _Preference) or plain_name(it) in SYNONYMS["label"]]
-    if len(found) > 1:
-        raise InputError(f"{' and '.join(found)} could each be the label. Choose with --columns label={found[0]}.")
-    return found[0] if found else None
+    names = [
+        name for name in answers if isinstance(answers[name], _Preference) or plain_name(name) in SYNONYMS["label"]
+    ]
+    if len(names) > 1:
+        raise InputError(f"{' and '.join(names)} could each be the label. Choose with --columns label={names[0]}.")
+    return names[0] if names else None
 
 
 def _label(name: str, answer: Any, record: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
@@ -91,7 +99,7 @@ def _label(name: str, answer: Any, record: dict[str, Any], columns: Mapping[str,
 
 
 def _take_options(record: dict[str, Any], options: list[str]) -> list[Any]:
-    """A ranking's options are columns, or the ids of a list's items."""
+    """Remove a ranking's responses from `record`, and return them. Its options name columns, or a list's item ids."""
     named = {plain_name(name): name for name in record}
     if len({plain_name(option) for option in options} & named.keys()) == len(options):
         return [record.pop(named[plain_name(option)]) for option in options]
@@ -113,7 +121,7 @@ def _studio(record: Record) -> Task:
             task.withdrawn += 1
             continue
         rater = annotation.get("completed_by")
-        results = [it for it in annotation["result"] if "from_name" in it]
+        results = [result for result in annotation["result"] if "from_name" in result]
         answers = {result["from_name"]: _studio_answer(result["value"]) for result in results}
         task.answers.append((rater.get("email", rater.get("id")) if isinstance(rater, Mapping) else rater, answers))
     return task
@@ -123,12 +131,12 @@ def _studio_flat(record: Record) -> Task:
     """JSON-MIN, CSV and TSV have a row for each annotation, in which answers stand beside the task's own fields."""
     fields = {name: value for name, value in record.items() if name not in _STUDIO_BOOKKEEPING}
     history = decoded(fields.get("history"))
-    if isinstance(history, list) and any(isinstance(it, Mapping) and not is_message(it) for it in history):
+    if isinstance(history, list) and any(isinstance(entry, Mapping) and not is_message(entry) for entry in history):
         del fields["history"]  # an annotation's edits, and not the task's earlier turns
     answers = {}
     for name, value in list(fields.items()):
-        found = decoded(value)
-        result = found[0] if isinstance(found, list) and len(found) == 1 else found
+        decoded_value = decoded(value)
+        result = decoded_value[0] if isinstance(decoded_value, list) and len(decoded_value) == 1 else decoded_value
         is_result = isinstance(result, Mapping) and len(result) == 1 and result.keys() <= _STUDIO_ANSWERS.keys()
         if is_result or (plain_name(name) in SYNONYMS["label"] and value not in (None, "")):
             answers[name] = _studio_answer(result) if is_result else value
@@ -137,9 +145,9 @@ def _studio_flat(record: Record) -> Task:
 
 
 def _studio_ranking(buckets: Mapping[str, list[Any]]) -> Any:
-    """With several buckets, items were sorted into groups and not ranked."""
+    """The ranks in a Ranker's answer. With several buckets, items were sorted into groups and not ranked."""
     ids = next(iter(buckets.values()))
-    return _Preference({str(it): rank for rank, it in enumerate(ids, 1)}) if len(buckets) == 1 else buckets
+    return _Preference({str(item_id): rank for rank, item_id in enumerate(ids, 1)}) if len(buckets) == 1 else buckets
 
 
 _STUDIO_ANSWERS: dict[str, Any] = {
@@ -157,7 +165,7 @@ def _studio_answer(value: Mapping[str, Any]) -> Any:
 
 
 def _argilla_task(fields: Record, responses: list[tuple[str, Any, Any, Any]]) -> Task:
-    """Each response is a question, a rater, a value and a status."""
+    """A task from Argilla's responses, each of which is (question, rater, value, status)."""
     answers: dict[Any, dict[str, Any]] = {}
     for question, rater, value, status in responses:
         if status in (None, "submitted") and value is not None:
@@ -168,35 +176,35 @@ def _argilla_task(fields: Record, responses: list[tuple[str, Any, Any, Any]]) ->
 
 def _argilla_answer(value: Any) -> Any:
     if isinstance(value, Mapping) and value.keys() == {"rank", "value"}:  # as `datasets` stores a list of objects
-        value = [{"value": it, "rank": rank} for it, rank in zip(value["value"], value["rank"], strict=True)]
+        value = [{"value": option, "rank": rank} for option, rank in zip(value["value"], value["rank"], strict=True)]
     if isinstance(value, list) and value and all(isinstance(item, Mapping) and "rank" in item for item in value):
         return _Preference({item["value"]: number(item["rank"], "rank") for item in value})
     return value
 
 
 def _argilla(record: Record) -> Task:
-    """`records.to_json` and `to_disk`. They do not say whether a response was submitted."""
-    responses = [(name, it["user_id"], it["value"], None) for name, own in record["responses"].items() for it in own]
+    """A task from `records.to_json` or `to_disk`, which do not say whether a response was submitted."""
+    questions = record["responses"].items()
+    responses = [(name, answer["user_id"], answer["value"], None) for name, answers in questions for answer in answers]
     task = _argilla_task({"id": record["id"], **(record.get("metadata") or {}), **record["fields"]}, responses)
     task.may_hold_drafts = record.get("status") != "completed"
     return task
 
 
 def _argilla_flat(record: Record) -> Task:
-    """`to_datasets`, `to_hub` and the web page's export. A suggestion is a model's guess, and is never a label."""
+    """A task from `to_datasets`, `to_hub` or the web page's export. Suggestions are a model's, and never labels."""
     responses: list[tuple[str, Any, Any, Any]] = []
     for name in (name for name in record if name.endswith(".responses")):
         values, raters, statuses = (decoded(record.get(name + end)) or [] for end in ("", ".users", ".status"))
-        own = zip(raters, values, statuses or [None] * len(values), strict=True)
-        responses += [(name.removesuffix(".responses"), *response) for response in own]
-    kept = (
-        it for it in record if it not in _ARGILLA_BOOKKEEPING and ".responses" not in it and ".suggestion" not in it
-    )
-    return _argilla_task({name: record[name] for name in kept}, responses)
+        answers = zip(raters, values, statuses or [None] * len(values), strict=True)
+        responses += [(name.removesuffix(".responses"), *response) for response in answers]
+    names = (name for name in record if ".responses" not in name and ".suggestion" not in name)
+    return _argilla_task({name: record[name] for name in names if name not in _ARGILLA_BOOKKEEPING}, responses)
 
 
 def _argilla_1(record: Record) -> Task:
     questions = [name.removesuffix("-suggestion") for name in record if name.endswith("-suggestion")]
-    responses = [(name, it["user_id"], it["value"], it["status"]) for name in questions for it in decoded(record[name])]
-    fields = {name: it for name, it in record.items() if name not in questions and "-suggestion" not in name}
+    answers = ((name, answer) for name in questions for answer in decoded(record[name]))
+    responses = [(name, answer["user_id"], answer["value"], answer["status"]) for name, answer in answers]
+    fields = {name: value for name, value in record.items() if name not in questions and "-suggestion" not in name}
     return _argilla_task(fields, responses)

@@ -22,7 +22,7 @@ Record = dict[str, Any]
 
 
 class Fields:
-    """One record. What `take` has not asked for by the end is the row's `meta`."""
+    """One record, read by field name. The columns that `take` has not consumed become the row's `meta`."""
 
     def __init__(
         self, record: Mapping[str, Any], columns: Mapping[str, str], read_number: ReadNumber = numerals.parsed
@@ -34,7 +34,7 @@ class Fields:
         self._taken: set[str] = set()
 
     def column(self, field: str) -> str:
-        """The record's own name for a field. Of several synonyms, the first that holds something."""
+        """The column that holds a field. Of several synonyms, the first that is filled."""
         names = self._names.get(field, [field])
         if len(names) == 1:
             return names[0]
@@ -65,7 +65,7 @@ class Fields:
         return value if self.filled(field) else None
 
     def take_column(self, name: str) -> Any:
-        """For a layout whose columns have fixed names."""
+        """Consume a column by its own name, for a layout whose columns have fixed names."""
         self._taken.add(key := key_for(self.record, name))
         return self.record.get(key)
 
@@ -93,6 +93,7 @@ class Fields:
         return {name: value for name, value in self.record.items() if name not in self._taken}
 
     def rest(self) -> dict[str, Any]:
+        """The row's `meta`: the columns that were not taken, and the `IN_META` fields under their standard names."""
         rest = self.untaken()
         for field in IN_META:
             if field in rest and plain_name(self.columns.get(field, field)) != field:
@@ -111,7 +112,7 @@ class Fields:
 
 
 def key_for(record: Iterable[Any], name: str) -> Any:
-    """A record's own spelling of a name, or None."""
+    """The record's key that matches `name`, ignoring case and separators, or None."""
     if name in record:
         return name
     return next((key for key in record if plain_name(key) == plain_name(name)), None)
@@ -120,22 +121,26 @@ def key_for(record: Iterable[Any], name: str) -> Any:
 @lru_cache(maxsize=256)
 def _resolve(keys: tuple[str, ...], columns: tuple[tuple[str, str], ...]) -> tuple[dict[str, list[str]], set[str]]:
     """Each field's columns, and the fields that the user mapped."""
-    found_as = {field: key_for(keys, name) or (name.split(".")[0] in keys and name) for field, name in columns if name}
-    names = {field: [key] for field, key in found_as.items() if key}
+    mapped_keys = {
+        field: key_for(keys, name) or (name.split(".")[0] in keys and name) for field, name in columns if name
+    }
+    names = {field: [key] for field, key in mapped_keys.items() if key}
     mapped = set(names)
     claimed = {name for [name] in names.values()}
-    free: dict[str, list[str]] = {}
+    unclaimed: dict[str, list[str]] = {}
     for key in (key for key in keys if key not in claimed):
-        free.setdefault(plain_name(key), []).append(key)
-    emptied = {field for field, name in columns if not name} | ({"messages"} if "prompt" in names else set())
+        unclaimed.setdefault(plain_name(key), []).append(key)
+    disabled = {field for field, name in columns if not name} | ({"messages"} if "prompt" in names else set())
     for field, synonyms in SYNONYMS.items():
-        found = [name for name in synonyms if name in free]
-        if found and field not in names and field not in emptied:
-            for first, second, *_ in (free[name] for name in found if len(free[name]) > 1):
+        matches = [name for name in synonyms if name in unclaimed]
+        if matches and field not in names and field not in disabled:
+            for first, second, *_ in (unclaimed[name] for name in matches if len(unclaimed[name]) > 1):
                 raise InputError(f"`{first}` and `{second}` have one name. Choose with --columns {field}={first}.")
             # `response_1` is the first response beside `response_2`, but the second beside `response_0`.
-            names[field] = free.pop(found[0]) if field == "response_a" else [free[name][0] for name in found]
-    if "reward_model" in keys and "reference" not in names.keys() | emptied:
+            names[field] = (
+                unclaimed.pop(matches[0]) if field == "response_a" else [unclaimed[name][0] for name in matches]
+            )
+    if "reward_model" in keys and "reference" not in names.keys() | disabled:
         names["reference"] = [VERL_REFERENCE]
     return names, mapped
 
@@ -179,7 +184,7 @@ def _tool(tool: Any) -> Any:
 
 
 def _without_null_keywords(schema: Any) -> Any:
-    """In a JSON Schema only a literal can be null. Any other null was added by a table on the way to this file."""
+    """A JSON Schema without the nulls that a table added. Only a literal, such as a `default`, can really be null."""
     if isinstance(schema, list):
         return list(map(_without_null_keywords, schema))
     if not isinstance(schema, Mapping):

@@ -19,12 +19,13 @@ _ASSISTANT = "\n\nAssistant:"
 
 
 def holds_messages(text: Any) -> bool:
-    """Whether text is wholly a list of messages, as JSON or as pandas writes it."""
+    """Whether text is exactly a list of messages, as JSON or as pandas writes it."""
     turns = from_text(text) if isinstance(text, str) and _OPENS_AS_MESSAGES.match(text) else None
     return isinstance(turns, list) and all(map(is_message, turns))
 
 
 def content(value: Any, name: str) -> Content:
+    """The value of the column `name` as a prompt or a response: text, or checked messages."""
     if type(value) is str:
         return _text(value, name)
     turns = from_cell(value)
@@ -63,7 +64,7 @@ def _messages(turns: Sequence[Mapping[str, Any]], name: str) -> list[Message]:
 
 
 def _checked(turn: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    """In a file, a number or a date stands for its text, and a turn with nothing in it is a fault."""
+    """A turn whose number or date has become text. An empty turn is refused."""
     if "role" not in turn and "from" not in turn:
         return turn
     text_key = "content" if "role" in turn else "value"
@@ -87,17 +88,17 @@ def is_transcript(text: Content) -> bool:
 def transcript_turns(text: str) -> list[Message]:
     _, *parts = _SPEAKER.split(text.lstrip("\n"))
     turns: list[Message] = []
-    for speaker, said in zip(parts[::2], parts[1::2], strict=True):
+    for speaker, utterance in zip(parts[::2], parts[1::2], strict=True):
         # Many templates insist that speakers take turns.
         if turns and turns[-1]["role"] == ROLES[speaker.lower()]:
-            turns[-1]["content"] += f"\n\n{said}"
+            turns[-1]["content"] += f"\n\n{utterance}"
         else:
-            turns.append({"role": ROLES[speaker.lower()], "content": said})
+            turns.append({"role": ROLES[speaker.lower()], "content": utterance})
     return turns
 
 
 def split_transcripts(texts: Sequence[str]) -> tuple[list[Message], list[Content]]:
-    """The prompt is all that they share up to an "Assistant:". A response may itself quote that marker."""
+    """(prompt, responses). The prompt is the shared prefix up to an "Assistant:", which a response may also quote."""
     shared = os.path.commonprefix(texts)
     while (end := shared.rfind(_ASSISTANT)) >= 0:
         shared = shared[:end]
@@ -109,7 +110,7 @@ def split_transcripts(texts: Sequence[str]) -> tuple[list[Message], list[Content
 
 
 def split_chats(chats: Sequence[list[Message]]) -> tuple[list[Message], list[Content]]:
-    """The turns that all share, and then each one's own."""
+    """(the turns that all chats share, the rest of each chat)."""
     first = chats[0]
     shared = 0
     is_one_response = len(chats) == 1 and first[0]["role"] == "assistant"
@@ -121,7 +122,7 @@ def split_chats(chats: Sequence[list[Message]]) -> tuple[list[Message], list[Con
 
 
 def split_texts(texts: Sequence[str]) -> tuple[str, list[Content]]:
-    """The whole words that all begin with, and then each one's own."""
+    """(the complete words that all texts begin with, the rest of each text)."""
     shared = os.path.commonprefix(texts)
     end = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip())
     return shared[:end], [text[end:] for text in texts]

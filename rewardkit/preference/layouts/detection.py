@@ -15,8 +15,8 @@ from rewardkit.preference.layouts import conversations, episodes, labels, pointe
 from rewardkit.preference.layouts.columns import VERL_REFERENCE, Fields, ReadNumber, from_cell, number
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.layouts.prompt_parts import refuse_left_out, refuse_media
-from rewardkit.preference.layouts.prompts import own_prompt, required, separate
-from rewardkit.preference.layouts.step_layouts import Labels, Parsed, step_reader
+from rewardkit.preference.layouts.prompts import prompt_from_columns, required, separate
+from rewardkit.preference.layouts.step_layouts import Labels, Parsed, step_parser
 from rewardkit.preference.layouts.unfinished import unfinished_responses
 from rewardkit.preference.readers import numerals
 from rewardkit.preference.readers.cells import Cell
@@ -26,12 +26,13 @@ from rewardkit.preference.rows import SCORED_SIDES, BadRow, Row
 def parse(
     record: Any,
     columns: Mapping[str, str],
-    given: Labels,
+    label_map: Labels,
     source: str,
     place: str,
     read_number: ReadNumber = numerals.parsed,
     only_prompts: bool = False,
 ) -> Row:
+    """One record as a `Row`. `columns` is --columns, and `label_map` is --labels."""
     if not isinstance(record, Mapping):
         raise BadRow(f"a row is an object with named fields, not {record!r:.40}.")
     fields = Fields(record, columns, read_number)
@@ -40,11 +41,11 @@ def parse(
         # A table that was saved again as JSON, or read into a DataFrame.
         cells = {name: Cell(value) if type(value) is str else value for name, value in record.items()}
         fields = Fields(cells, columns, read_number)
-    parsed = _parser_for(fields, given, only_prompts)(fields, given)
+    parsed = _parser_for(fields, label_map, only_prompts)(fields, label_map)
     if system := fields.take("system"):
         turns = as_messages(parsed["prompt"], "user")
-        opening = as_messages(content(system, "system"), "system")
-        parsed["prompt"] = turns if turns[:1] == opening else opening + turns
+        system_turns = as_messages(content(system, "system"), "system")
+        parsed["prompt"] = turns if turns[:1] == system_turns else system_turns + turns
     reference = fields.take_filled("reference")
     if reference is not None and reference == reference:  # NaN is an empty cell
         parsed["reference"] = str(reference) if isinstance(reference, str) else reference
@@ -57,26 +58,27 @@ def parse(
         raise BadRow(excess)
     refuse_media(fields)
     refuse_left_out(fields, parsed["prompt"])
-    own = parsed.pop("meta", {})
-    rest = fields.rest()
-    if own:
-        rest = {f"original_{name}" if own.get(name, value) != value else name: value for name, value in rest.items()}
-    unfinished = unfinished_responses(parsed.get("responses", ()), rest, parsed["layout"])
-    return Row(**parsed, meta=rest | own, source=source, place=place, unfinished=unfinished)
+    layout_meta = parsed.pop("meta", {})
+    meta = fields.rest()
+    if layout_meta:
+        clashes = {name for name, value in meta.items() if layout_meta.get(name, value) != value}
+        meta = {f"original_{name}" if name in clashes else name: value for name, value in meta.items()}
+    unfinished = unfinished_responses(parsed.get("responses", ()), meta, parsed["layout"])
+    return Row(**parsed, meta=meta | layout_meta, source=source, place=place, unfinished=unfinished)
 
 
-def _parser_for(fields: Fields, given: Labels, only_prompts: bool) -> Callable[[Fields, Labels], Parsed]:
+def _parser_for(fields: Fields, label_map: Labels, only_prompts: bool) -> Callable[[Fields, Labels], Parsed]:
     present = [name for name in _PARSERS if fields.peek(name) is not None]
     # A table that mixes layouts has empty cells, but an empty cell may also be an empty response.
     filled = list(filter(fields.filled, present))
     # `messages` may be any layout's prompt.
     mapped = [name for name in filled if fields.is_mapped(name) and name != "messages"]
     parser = _PARSERS[(mapped or filled or present)[0]] if present else _prompt_alone
-    if parser in (_chosen_and_rejected, _two_and_a_label) and pointers.points_at_candidates(fields, given):
+    if parser in (_chosen_and_rejected, _two_and_a_label) and pointers.points_at_candidates(fields, label_map):
         parser = partial(_two_and_a_label, has_pointers=True)
     elif parser is _conversation:
         parser = partial(_conversation, only_prompts=only_prompts)
-    return step_reader(fields, has_responses=bool(filled)) or parser
+    return step_parser(fields, has_responses=bool(filled)) or parser
 
 
 def _two_responses(fields: Fields, names: tuple[str, str]) -> tuple[Content, tuple[Content, ...], str]:
@@ -91,60 +93,62 @@ def _two_scores(fields: Fields, names: tuple[str, str]) -> tuple[float, ...] | N
     return tuple(number(fields.take(name), fields.column(name), fields.read_number) for name in names)
 
 
-def _chance(fields: Fields, name: str) -> float | None:
-    chance = fields.number(name)
-    if chance is not None and not 0 <= chance <= 1:
-        raise BadRow(f"`{fields.column(name)}` is {chance:g}. Give a probability from 0 to 1.")
+def _probability(fields: Fields, name: str) -> float | None:
+    """The soft label in the field `name`, or 0.5 if the record is marked as a tie."""
+    probability = fields.number(name)
+    if probability is not None and not 0 <= probability <= 1:
+        raise BadRow(f"`{fields.column(name)}` is {probability:g}. Give a probability from 0 to 1.")
     if (tie := fields.take_filled("tie")) is None:
-        return chance
-    if labels.word_of(tie) not in labels.THUMBS:
+        return probability
+    if labels.word_of(tie) not in labels.BINARY_LABELS:
         raise BadRow(f"`{fields.column('tie')}` is {tie!r:.40}. Write true or false.")
-    return 0.5 if labels.THUMBS[labels.word_of(tie)] else chance
+    return 0.5 if labels.BINARY_LABELS[labels.word_of(tie)] else probability
 
 
-def _chosen_and_rejected(fields: Fields, given: Labels) -> Parsed:
+def _chosen_and_rejected(fields: Fields, label_map: Labels) -> Parsed:
     prompt, responses, layout = _two_responses(fields, ("chosen", "rejected"))
-    chance = _chance(fields, "p_chosen")
-    if chance is None and fields.filled("label"):
-        chance = labels.confidence(fields.peek("label"), given)
-        if chance is not None:
+    probability = _probability(fields, "p_chosen")
+    if probability is None and fields.filled("label"):
+        probability = labels.confidence(fields.peek("label"), label_map)
+        if probability is not None:
             fields.take("label")
     return {
         "kind": "pair",
         "layout": layout,
         "prompt": prompt,
         "responses": responses,
-        "p_first": 1.0 if chance is None else chance,
+        "p_first": 1.0 if probability is None else probability,
         "margin": fields.number("margin") or 0.0,
         "scores": _two_scores(fields, ("chosen_score", "rejected_score")),
     }
 
 
-def _two_and_a_label(fields: Fields, given: Labels, has_pointers: bool = False) -> Parsed:
-    pointed = pointers.pointed_side(fields, given) if has_pointers else None
+def _two_and_a_label(fields: Fields, label_map: Labels, has_pointers: bool = False) -> Parsed:
+    by_pointers = pointers.pointed_side(fields, label_map) if has_pointers else None
     prompt, responses, _ = _two_responses(fields, ("response_a", "response_b"))
-    chance = _chance(fields, "p_a")
+    probability = _probability(fields, "p_a")
     scores = _two_scores(fields, ("score_a", "score_b"))
-    if chance is None and fields.filled("label"):
-        chance = labels.side(fields.take("label"), (fields.column("response_a"), fields.column("response_b")), given)
-    if chance is None:
-        chance = pointed
-    elif pointed is not None and (chance - 0.5) * (pointed - 0.5) < 0:
+    if probability is None and fields.filled("label"):
+        columns = (fields.column("response_a"), fields.column("response_b"))
+        probability = labels.side(fields.take("label"), columns, label_map)
+    if probability is None:
+        probability = by_pointers
+    elif by_pointers is not None and (probability - 0.5) * (by_pointers - 0.5) < 0:
         raise BadRow(f"`{fields.column('chosen')}` names one response, and the label the other. Make them agree.")
-    layout = "two replies, no label" if chance is None else "two replies and a label"
-    if chance is None and scores:
-        chance = credit(scores[0] - scores[1])
+    layout = "two replies, no label" if probability is None else "two replies and a label"
+    if probability is None and scores:
+        probability = credit(scores[0] - scores[1])
         layout = SCORED_SIDES
-    margin = 0.0 if chance is None else fields.number("margin") or 0.0
+    margin = 0.0 if probability is None else fields.number("margin") or 0.0
     _refuse_a_third_response(fields)
     return {
         "kind": "pair",
         "layout": layout,
         "prompt": prompt,
         "responses": responses,
-        "p_first": chance,
+        "p_first": probability,
         # Here a margin is the winner's lead, and a Row's is the first response's.
-        "margin": -margin if chance is not None and chance < 0.5 else margin,
+        "margin": -margin if probability is not None and probability < 0.5 else margin,
         "scores": scores,
     }
 
@@ -159,7 +163,7 @@ def _refuse_a_third_response(fields: Fields) -> None:
             )
 
 
-def _list(fields: Fields, given: Labels) -> Parsed:
+def _list(fields: Fields, label_map: Labels) -> Parsed:
     best_first = fields.filled("ranked")
     responses = fields.sequence("ranked" if best_first else "responses") or []
     if best_first:
@@ -195,19 +199,19 @@ def _field_of_each(items: list[Any], names: tuple[str, ...]) -> list[Any] | None
     return None if name is None else [item.get(name) for item in items]
 
 
-def _single(fields: Fields, given: Labels, prompt: Content, response: Content) -> Parsed:
+def _single(fields: Fields, label_map: Labels, prompt: Content, response: Content) -> Parsed:
     parsed = {"prompt": prompt, "responses": (response,)}
     if not fields.filled("label"):
         return parsed | {"kind": "reply", "layout": "single replies"}
-    return parsed | {"kind": "thumb", "layout": "thumbs", "desirable": labels.thumb(fields.take("label"), given)}
+    return parsed | {"kind": "thumb", "layout": "thumbs", "desirable": labels.thumb(fields.take("label"), label_map)}
 
 
-def _one_response(fields: Fields, given: Labels) -> Parsed:
+def _one_response(fields: Fields, label_map: Labels) -> Parsed:
     prompt, [response], _ = separate(fields, [content(fields.take("response"), "response")])
-    return _single(fields, given, prompt, response)
+    return _single(fields, label_map, prompt, response)
 
 
-def _conversation(fields: Fields, given: Labels, only_prompts: bool = False) -> Parsed:
+def _conversation(fields: Fields, label_map: Labels, only_prompts: bool = False) -> Parsed:
     turns = content(fields.take("messages"), "messages")
     if conversations.is_transcript(turns):
         turns = conversations.transcript_turns(str(turns))
@@ -215,15 +219,15 @@ def _conversation(fields: Fields, given: Labels, only_prompts: bool = False) -> 
         raise BadRow(f"`{fields.column('messages')}` is text. Give a list of role/content messages.")
     if episodes.is_episode(fields, turns, only_prompts):
         opening, episode = episodes.split(turns)
-        prompt = required(opening or own_prompt(fields), fields)
-        return {"prompt": prompt, "responses": (episode,), **episodes.rating(fields, given)}
+        prompt = required(opening or prompt_from_columns(fields), fields)
+        return {"prompt": prompt, "responses": (episode,), **episodes.rating(fields, label_map)}
     if turns[-1]["role"] != "assistant":
         return {"kind": "prompt", "layout": "prompts", "prompt": turns}
-    return _single(fields, given, required(turns[:-1] or own_prompt(fields), fields), turns[-1:])
+    return _single(fields, label_map, required(turns[:-1] or prompt_from_columns(fields), fields), turns[-1:])
 
 
-def _prompt_alone(fields: Fields, given: Labels) -> Parsed:
-    return {"kind": "prompt", "layout": "prompts", "prompt": required(own_prompt(fields), fields)}
+def _prompt_alone(fields: Fields, label_map: Labels) -> Parsed:
+    return {"kind": "prompt", "layout": "prompts", "prompt": required(prompt_from_columns(fields), fields)}
 
 
 #: The parser for a record that has each field, in order of precedence.

@@ -13,7 +13,7 @@ LAYOUT = "episodes"
 
 
 def is_episode(fields: Fields, turns: list[Message], only_prompts: bool) -> bool:
-    """For a command that needs `only_prompts`, a rating does not make `messages` an episode."""
+    """Whether a conversation is one agent episode. With `only_prompts`, a rating alone does not make it one."""
     if not any(turn["role"] == "assistant" for turn in turns):
         return False
     if plain_name(fields.column("messages")) in EPISODE_COLUMNS or fields.is_mapped("reward"):
@@ -28,31 +28,34 @@ def is_episode(fields: Fields, turns: list[Message], only_prompts: bool) -> bool
 
 def split(turns: list[Message]) -> tuple[list[Message], list[Message]]:
     """The prompt and the episode. A greeting before the user's first turn belongs to the prompt."""
-    places = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"]
-    asked = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), 0)
-    start = next((place for place in places if place > asked or turns[place].get("tool_calls")), places[0])
+    assistant_turns = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+    first_user_turn = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), 0)
+    start = next(
+        (index for index in assistant_turns if index > first_user_turn or turns[index].get("tool_calls")),
+        assistant_turns[0],
+    )
     return turns[:start], turns[start:]
 
 
-def rating(fields: Fields, given: Labels) -> Parsed:
+def rating(fields: Fields, label_map: Labels) -> Parsed:
     field = "label" if fields.filled("label") and not fields.is_mapped("reward") else "reward"
     if not fields.filled(field):
         return {"kind": "reply", "layout": LAYOUT}
     value = fields.take(field)
     if fields.columns.get("label") == "":
         return {"kind": "reply", "layout": LAYOUT, "meta": {fields.column(field): value}}
-    return {"kind": "thumb", "layout": f"rated {LAYOUT}", "desirable": _succeeded(fields, field, value, given)}
+    return {"kind": "thumb", "layout": f"rated {LAYOUT}", "desirable": _succeeded(fields, field, value, label_map)}
 
 
 def _has_label(fields: Fields) -> bool:
-    """Also for a command that leaves the label's value alone."""
+    """Whether the record has a label, even if the command ignores labels."""
     columns = {field: name for field, name in fields.columns.items() if name or field != "label"}
     return Fields(fields.record, columns).filled("label")
 
 
-def _succeeded(fields: Fields, field: str, value: Any, given: Labels) -> bool:
+def _succeeded(fields: Fields, field: str, value: Any, label_map: Labels) -> bool:
     try:
-        return labels.thumb(value, given)
+        return labels.thumb(value, label_map)
     except InputError:
         raise InputError(
             f"`{fields.column(field)}` is {value!r:.40}, and an episode's rating is a success or a failure, such as 1 "

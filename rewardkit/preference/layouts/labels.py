@@ -12,12 +12,13 @@ from rewardkit.preference.readers import numerals
 from rewardkit.preference.rows import BadRow
 
 _TIES = ("tie", "equal", "same", "draw", "a=b", "tie (bothbad)", "both_bad")
+#: For each label of a pair, the probability that the first response is better.
 SIDES = {
     **dict.fromkeys(("a", "first", "left", "model_a", "response_a", "a>b", "a>>b", "chosen"), 1.0),
     **dict.fromkeys(("b", "second", "right", "model_b", "response_b", "b>a", "b>>a", "rejected"), 0.0),
     **dict.fromkeys((*_TIES, "0.5"), 0.5),
 }
-THUMBS = {
+BINARY_LABELS = {
     **dict.fromkeys(("up", "true", "1", "+1", "yes", "good", "like", "positive", "thumbs_up", "👍"), True),
     **dict.fromkeys(("down", "false", "0", "-1", "no", "bad", "dislike", "negative", "thumbs_down", "👎"), False),
     **dict.fromkeys(("correct", "desirable", "pos"), True),
@@ -30,7 +31,7 @@ def spelling(label: Any) -> str:
 
 
 def word_of(label: Any) -> str:
-    """As people type it: `Model A` is `model_a`, `1.00` is `1` and `0,8` is `0.8`."""
+    """A label in canonical form: `Model A` is `model_a`, `1.00` is `1` and `0,8` is `0.8`."""
     word = unicodedata.normalize("NFKC", spelling(label))
     if re.match(r"[-+]?\d", word):
         with suppress(ValueError):
@@ -38,49 +39,51 @@ def word_of(label: Any) -> str:
     return re.sub(r"(?<=\w)[\s-]+(?=\w)", "_", re.sub(r"\s*([>=])\s*", r"\1", word.removesuffix(".")))
 
 
-def side(label: Any, columns: Sequence[str], given: Mapping[str, str]) -> float:
-    """The chance that the first of two responses, in `columns`, is the better."""
-    word = given.get(word_of(label), word_of(label))
+def side(label: Any, columns: Sequence[str], label_map: Mapping[str, str]) -> float:
+    """The probability that the first of the two responses in `columns` is better. `label_map` is --labels."""
+    word = label_map.get(word_of(label), word_of(label))
     names = [plain_name(name) for name in columns]
-    if word in SIDES and (word_of(label) in given or word not in names):
+    if word in SIDES and (word_of(label) in label_map or word not in names):
         return SIDES[word]
     # Beside `output_1` and `output_2`, a label may name a column by its number.
     numbers = [re.sub(r"^.*?(\d*)$", r"\1", name) for name in names]
-    for choices in ([it.replace("_", "") for it in names], numbers if not given else []):
+    for choices in ([name.replace("_", "") for name in names], numbers if not label_map else []):
         if word and word.replace("_", "") in choices:
             return 1.0 - choices.index(word.replace("_", ""))
     if re.fullmatch(r"-?[\d.,]+|true|false", word):
         raise InputError(
             f"the label {label!r} could mean either response. Say what each label means, as in --labels 1=a,2=b,0=tie, "
-            "or use --columns p_a=NAME if it is the chance that the first is better."
+            "or use --columns p_a=NAME if it is the probability that the first is better."
         )
     raise BadRow(f"unknown label {label!r}. Use a, b or tie, or say what it means with --labels {word}=a.")
 
 
-def confidence(label: Any, given: Mapping[str, str]) -> float | None:
-    """For a label beside `chosen` and `rejected`: the chance that chosen is better, or None if it is another matter."""
+def confidence(label: Any, label_map: Mapping[str, str]) -> float | None:
+    """The probability that `chosen` is better, by a label beside it. None if the label is about something else."""
     word = word_of(label)
-    if word in given or word in _TIES:
-        return side(label, ("chosen", "rejected"), given)
-    speaks_against = SIDES.get(word) == 0 or THUMBS.get(word) is False
-    if not speaks_against and not re.fullmatch(r"-?\d*[.,]?\d+(e-\d+)?", word):
+    if word in label_map or word in _TIES:
+        return side(label, ("chosen", "rejected"), label_map)
+    favours_rejected = SIDES.get(word) == 0 or BINARY_LABELS.get(word) is False
+    if not favours_rejected and not re.fullmatch(r"-?\d*[.,]?\d+(e-\d+)?", word):
         return None
-    if speaks_against or "," in word or not 0 < float(word) <= 1:
+    if favours_rejected or "," in word or not 0 < float(word) <= 1:
         raise InputError(
-            f"the label {label!r} beside `chosen` and `rejected` is unclear. If it is the chance that chosen is "
-            "better, use --columns p_chosen=NAME; if it names the better response, say so as in --labels x=a,y=b; "
+            f"the label {label!r} beside `chosen` and `rejected` is unclear. If it is the probability that chosen "
+            "is better, use --columns p_chosen=NAME; if it names the better response, say so as in --labels x=a,y=b; "
             "if it is something else, --columns label= leaves it alone."
         )
     return float(word)
 
 
-def thumb(label: Any, given: Mapping[str, str]) -> bool:
-    word = given.get(word_of(label), word_of(label))
-    is_on_a_scale = word == "1" and word_of(label) not in given and any(it.isdecimal() and int(it) > 1 for it in given)
-    if word in THUMBS and not is_on_a_scale:
-        return THUMBS[word]
-    # Not a row to skip: on a scale of 1 to 5, the 1 would then be read as a thumbs up.
+def thumb(label: Any, label_map: Mapping[str, str]) -> bool:
+    """Whether a binary feedback label means desirable."""
+    word = label_map.get(word_of(label), word_of(label))
+    has_scale = any(key.isdecimal() and int(key) > 1 for key in label_map)
+    is_on_a_scale = word == "1" and word_of(label) not in label_map and has_scale
+    if word in BINARY_LABELS and not is_on_a_scale:
+        return BINARY_LABELS[word]
+    # Not a BadRow: if the other ratings on a scale of 1 to 5 were skipped, the 1 would be read as desirable.
     raise InputError(
-        f"the label {label!r} is not a thumbs up or down. Say what each label means, as in --labels 5=up,1=down, "
-        "or leave the column alone with --columns label=."
+        f"the label {label!r} is not binary feedback (up or down). Say what each label means, "
+        "as in --labels 5=up,1=down, or leave the column alone with --columns label=."
     )

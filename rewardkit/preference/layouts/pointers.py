@@ -17,28 +17,28 @@ CANDIDATES = ("response_a", "response_b")
 LONGEST_POINTER = 40
 
 
-def points_at_candidates(fields: Fields, given: Mapping[str, str]) -> bool:
+def points_at_candidates(fields: Fields, label_map: Mapping[str, str]) -> bool:
     """Whether `chosen` and `rejected` name `response_a` or `response_b`. Refuses them where that is unclear."""
     sides = [fields.peek(side) for side in SIDES if fields.filled(side)]
     texts = [text_of(from_cell(side)) for side in sides]
     if not texts or None in texts or fields.columns.get("response_a") == "":
         return False
-    said = [text.strip() for text in texts if text is not None]
+    pointers = [text.strip() for text in texts if text is not None]
     if not all(fields.peek(name) is not None for name in CANDIDATES) or not any(map(fields.filled, CANDIDATES)):
-        _refuse_other_pointers(fields, said)
+        _refuse_other_pointers(fields, pointers)
         return False
     candidates = [(text_of(fields.peek(name)) or "").strip() for name in CANDIDATES]
     columns = list(map(fields.column, CANDIDATES))
-    are_labels = all(_is_label(text, columns, given) for text in said)
-    are_copies = all(text in candidates for text in said)
+    are_labels = all(_is_label(text, columns, label_map) for text in pointers)
+    are_copies = all(text in candidates for text in pointers)
     if are_labels and not are_copies:
         return True
     if are_labels:
         # Short answers, such as B and A, may be both. That matters only where the two readings differ.
-        pointed = labels.SIDES.get(given.get(labels.word_of(said[0]), labels.word_of(said[0])))
-        if pointed is None or pointed == (said[0] == candidates[0]):
+        pointed = labels.SIDES.get(label_map.get(labels.word_of(pointers[0]), labels.word_of(pointers[0])))
+        if pointed is None or pointed == (pointers[0] == candidates[0]):
             return False
-    elif any(candidate and candidate in text for candidate in candidates for text in said):
+    elif any(candidate and candidate in text for candidate in candidates for text in pointers):
         return False
     raise InputError(
         f"`{fields.column('chosen')}` is {fields.peek('chosen')!r:.40}, which could be a response, or could name "
@@ -47,16 +47,16 @@ def points_at_candidates(fields: Fields, given: Mapping[str, str]) -> bool:
     )
 
 
-def pointed_side(fields: Fields, given: Mapping[str, str]) -> float:
+def pointed_side(fields: Fields, label_map: Mapping[str, str]) -> float:
     """The probability that `response_a` is better, by the pointers."""
     pointers = {side: fields.take(side) for side in SIDES}
     columns = list(map(fields.column, CANDIDATES))
-    found = {side: labels.side(pointers[side], columns, given) for side in SIDES if fields.filled(side)}
-    if len(found) == 2 and found["chosen"] != 1 - found["rejected"]:
+    probabilities = {side: labels.side(pointers[side], columns, label_map) for side in SIDES if fields.filled(side)}
+    if len(probabilities) == 2 and probabilities["chosen"] != 1 - probabilities["rejected"]:
         raise BadRow(
             f"`chosen` is {pointers['chosen']!r} and `rejected` is {pointers['rejected']!r}. Name each side once."
         )
-    return found["chosen"] if "chosen" in found else 1 - found["rejected"]
+    return probabilities["chosen"] if "chosen" in probabilities else 1 - probabilities["rejected"]
 
 
 def refuse_ranked_pointers(fields: Fields, ranked: list[Any]) -> None:
@@ -67,27 +67,31 @@ def refuse_ranked_pointers(fields: Fields, ranked: list[Any]) -> None:
         )
 
 
-def _is_label(text: str, columns: Sequence[str], given: Mapping[str, str]) -> bool:
+def _is_label(text: str, columns: Sequence[str], label_map: Mapping[str, str]) -> bool:
     if len(text) > LONGEST_POINTER:
         return False
     word = labels.word_of(text)
     names = [plain_name(column).replace("_", "") for column in columns]
-    return word in (*labels.SIDES, *given, "0", "1", "2", "true", "false") or word.replace("_", "") in names
+    return word in (*labels.SIDES, *label_map, "0", "1", "2", "true", "false") or word.replace("_", "") in names
 
 
-def _refuse_other_pointers(fields: Fields, said: list[str]) -> None:
-    """Pointers into a list, at columns that we do not know, or at the row's one response."""
-    if max(map(len, said)) > LONGEST_POINTER:
+def _refuse_other_pointers(fields: Fields, pointers: list[str]) -> None:
+    """Refuse `chosen` if it may point into a list, at columns that we do not know, or at the row's one response."""
+    if max(map(len, pointers)) > LONGEST_POINTER:
         return
-    words = [labels.word_of(text) for text in said]
+    words = [labels.word_of(text) for text in pointers]
     chosen = fields.column("chosen")
-    if _are_places_in_list(fields, said):
+    if _are_places_in_list(fields, pointers):
         meaning = f"a place in `{fields.column('responses')}`"
         cure = "give each response's rank in `ranks`, and say --columns chosen=,rejected="
     elif columns := _columns_named_by(fields, words):
         meaning = f"the name of the column `{columns[0]}`"
         cure = f"say --columns response_a={min(columns)},response_b={max(columns)}"
-    elif fields.filled("response") and text_of(fields.peek("response")) not in said and set(words) <= {*labels.THUMBS}:
+    elif (
+        fields.filled("response")
+        and text_of(fields.peek("response")) not in pointers
+        and set(words) <= {*labels.BINARY_LABELS}
+    ):
         meaning = f"a verdict on `{fields.column('response')}`"
         cure = f"say --columns label={chosen},chosen=,rejected="
     else:
@@ -110,9 +114,11 @@ def _columns_named_by(fields: Fields, words: list[str]) -> list[str]:
     """Two columns that are called by these words, alone or after one stem, as `option_a` and `option_b` are."""
     if len(set(words)) != 2 or not all(words):
         return []
-    own = {fields.column(side) for side in SIDES}
+    side_columns = {fields.column(side) for side in SIDES}
     texts = {
-        plain_name(name): name for name, value in fields.record.items() if name not in own and isinstance(value, str)
+        plain_name(name): name
+        for name, value in fields.record.items()
+        if name not in side_columns and isinstance(value, str)
     }
     for name in texts:
         match = re.fullmatch(rf"(|.*_|.*\D(?=\d)){re.escape(words[0])}", name)

@@ -13,7 +13,7 @@ from rewardkit.preference.layouts.conversations import holds_messages
 from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow
 
-#: A column that lists those of a row's columns that are metadata. Our own files have it, so they need no flags.
+#: A column that names the row's other columns that are only metadata. Files that we write have it, and need no flags.
 NOT_IN_PROMPT = "not_in_prompt"
 _MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|gif|webp|bmp|wav|mp3|flac|ogg|mp4|mov|webm)$", re.IGNORECASE)
 _FIELD_OF = {
@@ -29,7 +29,7 @@ def refuse_left_out(fields: Fields, prompt: Content) -> None:
         # A column is also accounted for if the user has named the field's own column, or has given it another use.
         if is_declared or field in fields.columns or fields.columns.get("prompt") == "":
             continue
-        # A question or an instruction may need its passage. Beside a whole `prompt`, that is for a judge or a router.
+        # A question or an instruction may need its passage. Beside `prompt`, it is for a judge or a router.
         if field == "context" and plain_name(fields.column("prompt")) == "prompt":
             continue
         if plain_name(name) not in map(plain_name, fields.columns.values()):
@@ -39,19 +39,19 @@ def refuse_left_out(fields: Fields, prompt: Content) -> None:
 
 
 def refuse_media(fields: Fields) -> None:
-    """Text in such a column that names no file of that kind is something else, such as a container's image."""
+    """Refuse a row with an image, audio or video. Text that names no such file, such as a Docker image, is allowed."""
     media = from_cell(fields.peek("media"))
     if media is None or isinstance(media, float) or (isinstance(media, list | tuple | Mapping) and not media):
         return
     if (text := text_of(media)) is None or _MEDIA_FILE.search(text):
         raise BadRow(
             f"`{fields.column('media')}` holds a part of the prompt that is not text. {ONLY_TEXT} "
-            "If the text is whole without it, say --columns media=."
+            "If the text is complete without it, say --columns media=."
         )
 
 
 def left_out(columns: Mapping[str, Any], prompt: Content) -> Iterator[str]:
-    """The columns that could be a part of `prompt`, and say something that it does not."""
+    """The columns that could be a part of `prompt`, and hold text that it lacks."""
     for name, value in columns.items():
         field = _FIELD_OF.get(plain_name(name))
         if field is None or (field == "messages" and (not isinstance(value, str) or holds_messages(value))):
@@ -60,13 +60,13 @@ def left_out(columns: Mapping[str, Any], prompt: Content) -> Iterator[str]:
         if not texts or (field in ("prompt", "messages") and texts[0].isdecimal()):  # an id
             continue
         turns = as_messages(prompt, "user")
-        said = [_squeezed(message_text(turn)) for turn in turns]
+        turn_texts = [_squeezed(message_text(turn)) for turn in turns]
         is_transcript = field == "messages" or (field == "prompt" and not isinstance(prompt, str))
-        asked = [text for text, turn in zip(said, turns, strict=True) if turn["role"] == "user"]
-        if is_transcript and asked and asked[-1] in "".join(texts):
+        user_texts = [text for text, turn in zip(turn_texts, turns, strict=True) if turn["role"] == "user"]
+        if is_transcript and user_texts and user_texts[-1] in "".join(texts):
             continue  # the same conversation, written out in some template
-        whole = "".join(said)
-        if any(text not in whole for text in texts):
+        prompt_text = "".join(turn_texts)
+        if any(text not in prompt_text for text in texts):
             yield name
 
 
@@ -84,13 +84,14 @@ def _squeezed(text: str) -> str:
 
 
 def _cure(fields: Fields, field: str, name: str, prompt: Content) -> str:
-    own = fields.column(field) if field in ("prompt", "system") and fields.column(field) != name else ""
-    if field == "prompt" and not own:
-        own = name
-    leave = f"--columns {field}={own} to leave it out"
+    column = fields.column(field) if field in ("prompt", "system") and fields.column(field) != name else ""
+    if field == "prompt" and not column:
+        column = name
+    omit = f"--columns {field}={column} to leave it out"
     if not isinstance(prompt, str) or field in ("system", "history", "messages"):
-        return f"Put it into the prompt, or say {leave}."
+        return f"Put it into the prompt, or say {omit}."
     if field != "prompt":
         place = "after" if field == "input" else "before"
-        return f"Say --columns {field}={name} to put it {place} the prompt, or {leave}."
-    return f"Say --columns context={name} to put it before `{own}`, --columns input={name} to put it after, or {leave}."
+        return f"Say --columns {field}={name} to put it {place} the prompt, or {omit}."
+    prepend = f"--columns context={name} to put it before `{column}`"
+    return f"Say {prepend}, --columns input={name} to put it after, or {omit}."

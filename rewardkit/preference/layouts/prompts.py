@@ -11,8 +11,8 @@ from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow
 
 
-def own_prompt(fields: Fields) -> Content | None:
-    """None when the record has no prompt column."""
+def prompt_from_columns(fields: Fields) -> Content | None:
+    """The prompt in the record's `prompt` column, with its history, context and input. None if it has none."""
     if fields.columns.get("prompt") == "":
         return ""
     if fields.peek("prompt") is None:
@@ -62,22 +62,22 @@ def required(prompt: Content | None, fields: Fields) -> Content:
 
 
 def separate(fields: Fields, responses: list[Content]) -> tuple[Content, tuple[Content, ...], str]:
-    """The prompt, the responses without it, and the name of the layout if they are chosen and rejected."""
+    """(prompt, responses without it, the layout's name if they are chosen and rejected)."""
     texts = [response for response in responses if isinstance(response, str)]
     chats = [response for response in responses if isinstance(response, list)]
     shared: list[Message] = []
     layout = "plain pairs"
     if not texts:
-        (shared, responses) = conversations.split_chats(chats)
+        shared, responses = conversations.split_chats(chats)
         layout = "chat pairs"
     elif not chats and all(map(conversations.is_transcript, texts)):
-        (shared, responses) = conversations.split_transcripts(texts)
+        shared, responses = conversations.split_transcripts(texts)
         layout = "whole transcripts"
     if any(turn["role"] == "user" for turn in shared):
-        return _around(shared, fields), tuple(responses), layout
-    prompt = _beside(responses, fields)
+        return _merged_prompt(shared, fields), tuple(responses), layout
+    prompt = _separate_prompt(responses, fields)
     if prompt is None and len(texts) > 1 and not chats and not _may_hold_a_prompt(fields):
-        (opening, responses) = conversations.split_texts(texts)
+        opening, responses = conversations.split_texts(texts)
         layout = "texts that open alike"
         prompt = opening or None
     prompt = required(prompt, fields)
@@ -89,40 +89,41 @@ def separate(fields: Fields, responses: list[Content]) -> tuple[Content, tuple[C
 
 
 def _may_hold_a_prompt(fields: Fields) -> bool:
-    """Two responses to a prompt in a column that we do not know can open alike by chance."""
+    """Whether some column could be the prompt. If so, the responses' common prefix may be a coincidence."""
     return fields.has("prompt") or any(isinstance(text, str) and " " in text for text in fields.rest().values())
 
 
-def _says(turns: Sequence[Message], said: Message) -> bool:
-    text = said["content"].strip()
-    return any(turn["role"] == said["role"] and text in turn["content"] for turn in turns)
+def _contains(turns: Sequence[Message], message: Message) -> bool:
+    text = message["content"].strip()
+    return any(turn["role"] == message["role"] and text in turn["content"] for turn in turns)
 
 
-def _around(shared: list[Message], fields: Fields) -> list[Message]:
-    """The responses held the prompt. A prompt column usually repeats it, but may add what came before."""
-    own = own_prompt(fields) or []
-    missing = [turn for turn in as_messages(own, "user") if not _says(shared, turn)]
-    if isinstance(own, str) and missing:
+def _merged_prompt(shared: list[Message], fields: Fields) -> list[Message]:
+    """The turns that the responses share, after any earlier ones that only the prompt column has."""
+    prompt = prompt_from_columns(fields) or []
+    missing = [turn for turn in as_messages(prompt, "user") if not _contains(shared, turn)]
+    if isinstance(prompt, str) and missing:
         for field in ("prompt", "input", "context"):
             fields.put_back(field)
         return shared
     return missing + shared
 
 
-def _beside(responses: Sequence[Content], fields: Fields) -> Content | None:
+def _separate_prompt(responses: Sequence[Content], fields: Fields) -> Content | None:
     """The prompt of responses that do not hold it."""
     turns = content(fields.peek("messages"), "messages") if fields.filled("messages") else ""
     if isinstance(turns, str):
-        return own_prompt(fields)
+        return prompt_from_columns(fields)
     fields.take("messages")
-    if turns[-1]["role"] == "assistant" and turns[-1]["content"] in [as_text(it, "assistant") for it in responses]:
+    response_texts = (as_text(response, "assistant") for response in responses)
+    if turns[-1]["role"] == "assistant" and turns[-1]["content"] in response_texts:
         turns = turns[:-1]
     if turns and turns[-1]["role"] in ("user", "tool"):
-        return _around(turns, fields)
+        return _merged_prompt(turns, fields)
     if not fields.filled("prompt"):
         raise BadRow(f"`{fields.column('messages')}` is the prompt, but does not end with the user. End it there.")
-    own = required(own_prompt(fields), fields)
-    if _says(turns, as_messages(own, "user")[-1]):
+    prompt = required(prompt_from_columns(fields), fields)
+    if _contains(turns, as_messages(prompt, "user")[-1]):
         fields.put_back("messages")
-        return own
-    return turns + as_messages(own, "user")
+        return prompt
+    return turns + as_messages(prompt, "user")

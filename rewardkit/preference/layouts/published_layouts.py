@@ -14,18 +14,18 @@ from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import BadRow, LeftOut
 
 _ARENA_WINNERS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
-_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _STEERLM_SPEAKER = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 
 
 class _Layout(NamedTuple):
-    names: tuple[str, ...]  # the columns by which it is known
-    fills: tuple[str, ...]  # our fields, which it does not have
+    names: tuple[str, ...]  # the columns that identify the layout
+    fills: tuple[str, ...]  # the fields that `rewrite` fills, which must be empty
     rewrite: Callable[[Record], Record]
 
 
 def in_our_columns(record: Any, columns: Mapping[str, str]) -> Any:
-    """A record is left alone where the user has mapped the layout's columns, or it has our fields already."""
+    """A record rewritten in our columns, unless the user has mapped its columns or it already has our fields."""
     if not isinstance(record, dict):
         return record
     for layout in _LAYOUTS:
@@ -59,11 +59,11 @@ def _swift_rejected_messages(record: Record) -> Record:
 
 
 def _swift_rejected_response(record: Record) -> Record:
-    """It takes the place of what the assistant says after the last turn by the user or a tool."""
+    """ms-swift: `rejected_response` replaces what the assistant says after the last user or tool turn."""
     turns = content(from_text(record["messages"]), "messages")
     if isinstance(turns, str) or turns[-1]["role"] != "assistant":
         return record
-    start = max((place + 1 for place, turn in enumerate(turns) if turn["role"] != "assistant"), default=0)
+    start = max((index + 1 for index, turn in enumerate(turns) if turn["role"] != "assistant"), default=0)
     rejected = content(record["rejected_response"], "rejected_response")
     ending = [{"role": "assistant", "content": rejected}] if isinstance(rejected, str) else rejected
     return _without(record, "messages", "rejected_response") | {"chosen": turns, "rejected": turns[:start] + ending}
@@ -90,7 +90,7 @@ def _helpsteer_context(record: Record) -> Record:
 
 
 def _helpsteer_label(record: Record) -> Record:
-    """The strength of the preference stays in its own column, and is no margin."""
+    """HelpSteer3: the sign of `overall_preference` is the label. Its strength is not used as a margin."""
     preference = record["overall_preference"]
     word = labels.word_of(preference)
     if not re.fullmatch(r"-?[0-3]", word):
@@ -102,7 +102,7 @@ def _helpsteer_label(record: Record) -> Record:
 
 
 def _arena_label(record: Record) -> Record:
-    votes = {side: labels.THUMBS.get(labels.word_of(record[name])) for name, side in _ARENA_WINNERS.items()}
+    votes = {side: labels.BINARY_LABELS.get(labels.word_of(record[name])) for name, side in _ARENA_WINNERS.items()}
     winners = [side for side, vote in votes.items() if vote]
     if len(winners) != 1 or None in votes.values():
         raise BadRow(f"of {', '.join(_ARENA_WINNERS)}, one is 1 and the others are 0. Mend the row.")
@@ -110,7 +110,7 @@ def _arena_label(record: Record) -> Record:
 
 
 def _arena_turns(record: Record) -> Record:
-    """The vote is on the whole of each dialogue, so a response runs from the first assistant turn to the last."""
+    """Arena: the vote is on entire dialogues, so a response runs from the first assistant turn to the last."""
     prompts, first, second = (decoded(record[name]) for name in ("prompt", "response_a", "response_b"))
     if not all(isinstance(texts, list) and texts and not is_message(texts[0]) for texts in (prompts, first, second)):
         return record
@@ -118,7 +118,7 @@ def _arena_turns(record: Record) -> Record:
         raise BadRow(f"{len(prompts)} prompts have {len(first)} and {len(second)} responses. Give one for each turn.")
     if None in first + second:
         raise LeftOut("left out, as a model gave no response")
-    if any(_HALF_CHARACTER.search(str(text)) for text in prompts + first + second):
+    if any(_LONE_SURROGATE.search(str(text)) for text in prompts + first + second):
         raise LeftOut("left out, as a text holds half of a character")
     sides = {"response_a": first, "response_b": second}
     dialogues = {side: dialogue(zip(prompts, responses, strict=True)) for side, responses in sides.items()}

@@ -22,7 +22,7 @@ def is_rated(row: Row) -> bool:
 
 
 class RatedResponses:
-    """One source's rated rows. They wait on disk until its end, as those of a prompt may be far apart."""
+    """One source's rated rows. They are kept on disk until it ends, as the rows of a prompt may be far apart."""
 
     def __init__(self) -> None:
         self._groups: dict[int, list[int]] = {}
@@ -40,9 +40,9 @@ class RatedResponses:
         self._rows.append((rating, row))
 
     def paired(self) -> Iterator[Row]:
-        """Every two responses to a prompt, and as it is any row that is alone with its prompt."""
+        """A pair for every two responses to a prompt. A response that is alone with its prompt stays as it is."""
         for group in self._groups.values():
-            best_first = sorted((self._rows[place] for place in group), key=lambda rated: -rated[0])
+            best_first = sorted((self._rows[index] for index in group), key=lambda rated: -rated[0])
             if len(best_first) == 1:
                 yield best_first[0][1]
             for (higher, chosen), (lower, rejected) in combinations(best_first, 2):
@@ -50,7 +50,7 @@ class RatedResponses:
 
 
 def _pair(chosen: Row, rejected: Row, is_tie: bool) -> Row:
-    """A rating, and any column in which the rows differ, is named for its side, as in `chosen_helpfulness`."""
+    """Two rated rows as a pair. Ratings and columns that differ get a prefix, as in `chosen_helpfulness`."""
     meta: dict[str, Any] = {}
     for name in chosen.meta | rejected.meta:
         if name in RATINGS or chosen.meta.get(name) != rejected.meta.get(name):

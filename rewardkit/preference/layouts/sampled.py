@@ -11,7 +11,7 @@ TOKENS = "sampled_tokens"
 
 
 def written(parsed: Reasoned) -> Content:
-    """A response in a form that belongs to no one chat template. Reasoning with no content after it never closed."""
+    """A response in a form that suits any chat template. Reasoning with empty content means that it never closed."""
     has_reasoning = bool((parsed.reasoning or "").strip())
     if has_reasoning and (parsed.answer or not parsed.is_closed):
         return [{"role": "assistant", "content": parsed.answer, "reasoning_content": parsed.reasoning}]

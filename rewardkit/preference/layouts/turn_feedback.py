@@ -11,7 +11,7 @@ from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow
 
-#: The column that gives such a row's place among its dialogue's messages, from 0.
+#: The column that gives such a row's index among its dialogue's messages, from 0.
 MARKED_TURN = "marked_turn"
 _RATING_KEYS = ("rating", "label", "thumbs", "feedback")
 #: Whether to train on a turn, in OpenAI's fine-tuning format and in ms-swift's.
@@ -25,8 +25,8 @@ class MarkedTurns:
     left_out: list[str] = field(default_factory=list)  # a reason for each turn
 
 
-def marked_turns(record: Any, columns: Mapping[str, str], given: Mapping[str, str]) -> MarkedTurns | None:
-    """None unless the record is a dialogue in which an assistant turn has a rating or a weight."""
+def marked_turns(record: Any, columns: Mapping[str, str], label_map: Mapping[str, str]) -> MarkedTurns | None:
+    """A record for each assistant turn with a rating or a weight. None if the record has no such turn."""
     if not isinstance(record, dict) or columns.get("label") == "":
         return None
     fields = Fields(record, columns)
@@ -38,40 +38,42 @@ def marked_turns(record: Any, columns: Mapping[str, str], given: Mapping[str, st
         return None
     turns = content(raw, "messages")
     assert not isinstance(turns, str)
-    answers = {place: turn for place, turn in enumerate(turns) if turn["role"] == "assistant"}
-    ratings = {place: rating for place, turn in answers.items() if (rating := _rating(turn, keys, given)) is not None}
+    answers = {index: turn for index, turn in enumerate(turns) if turn["role"] == "assistant"}
+    ratings = {
+        index: rating for index, turn in answers.items() if (rating := _rating(turn, keys, label_map)) is not None
+    }
     has_weights = any(key in turn for turn in answers.values() for key in _WEIGHT_KEYS)
     if not ratings and not has_weights:
         return None
     # Without their marks, which a reward must not be able to read.
-    plain = [{key: value for key, value in turn.items() if key not in keys + _WEIGHT_KEYS} for turn in turns]
-    own_label = fields.peek("label") if fields.filled("label") else fields.peek("reward")
+    unmarked = [{key: value for key, value in turn.items() if key not in keys + _WEIGHT_KEYS} for turn in turns]
+    row_label = fields.peek("label") if fields.filled("label") else fields.peek("reward")
     marked = MarkedTurns()
-    for place in ratings or answers:
-        is_trained = _is_trained(answers[place])
-        if ratings or {"0", "1"} <= given.keys():
-            label = ratings[place] if ratings else int(is_trained)
+    for index in ratings or answers:
+        is_trained = _is_trained(answers[index])
+        if ratings or {"0", "1"} <= label_map.keys():
+            label = ratings[index] if ratings else int(is_trained)
         elif is_trained:
-            label = own_label
+            label = row_label
         else:
             marked.left_out.append("turns left out, as their weight is 0")
             continue
-        if place == 0:
+        if index == 0:
             marked.left_out.append("turns left out, as nothing comes before them")
         else:
-            marked.records.append(_turn_record(fields, plain, place, label))
-    if ratings and own_label not in (None, "") and (len(turns) - 1 not in ratings or not fields.filled("label")):
-        marked.records.append(record | {fields.column("messages"): plain})
+            marked.records.append(_turn_record(fields, unmarked, index, label))
+    if ratings and row_label not in (None, "") and (len(turns) - 1 not in ratings or not fields.filled("label")):
+        marked.records.append(record | {fields.column("messages"): unmarked})
     return marked
 
 
-def _rating(turn: Message, keys: tuple[str, ...], given: Mapping[str, str]) -> Any:
-    """`feedback` is often a remark in words, which is no rating."""
+def _rating(turn: Message, keys: tuple[str, ...], label_map: Mapping[str, str]) -> Any:
+    """A turn's rating, or None. Free text in `feedback` is a remark, and not a rating."""
     for key in keys:
         if not text_of(turn.get(key)):
             continue
         word = labels.word_of(turn[key])
-        if key != "feedback" or not isinstance(turn[key], str) or word in labels.THUMBS or word in given:
+        if key != "feedback" or not isinstance(turn[key], str) or word in labels.BINARY_LABELS or word in label_map:
             return turn[key]
     return None
 
@@ -80,13 +82,13 @@ def _is_trained(turn: Message) -> bool:
     weight = next((turn[key] for key in _WEIGHT_KEYS if key in turn), 1)
     if labels.word_of(weight) not in ("0", "1", "true", "false"):
         raise BadRow(f"a turn's weight is {weight!r:.40}. Give 1 to train on it, or 0 not to.")
-    return labels.THUMBS[labels.word_of(weight)]
+    return labels.BINARY_LABELS[labels.word_of(weight)]
 
 
-def _turn_record(fields: Fields, turns: list[Message], place: int, label: Any) -> Record:
+def _turn_record(fields: Fields, turns: list[Message], index: int, label: Any) -> Record:
     label_column = fields.columns.get("label", "label")
     fields.take("messages")
     fields.take("label")
     others = {("original_prompt" if name == "prompt" else name): value for name, value in fields.untaken().items()}
-    record = others | {"prompt": turns[:place], "response": [turns[place]], MARKED_TURN: place}
+    record = others | {"prompt": turns[:index], "response": [turns[index]], MARKED_TURN: index}
     return record if label is None else record | {label_column: label}

@@ -17,34 +17,34 @@ READ_IN_PART = "left out, as the reward read only part of it (raise its max_leng
 
 
 def finished_pairs(row: Row, pairs: Iterable[Row], drop_counts: DropCounts) -> Iterator[Row]:
-    """Those of a row's `pairs` in which both responses are whole. The others are counted."""
+    """Those of a row's `pairs` in which neither response is truncated. The others are counted."""
     for pair in pairs:
         if any(response in row.unfinished for response in pair.responses):
             drop_counts.add(UNFINISHED, pair.where)
         else:
-            yield replace(pair, meta=without_lists_of_marks(pair.meta))
+            yield replace(pair, meta=without_finished_lists(pair.meta))
 
 
-def without_lists_of_marks(meta: Mapping[str, Any]) -> dict[str, Any]:
-    """A list for all of a row's responses would be misread beside two of them."""
-    lists = {name for name, marks in _marks(meta).items() if isinstance(marks, list)}
+def without_finished_lists(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """`meta` without any `finished` list, which covers all of a row's responses and would be misread in a pair."""
+    lists = {name for name, flags in _finished_columns(meta).items() if isinstance(flags, list)}
     return {name: value for name, value in meta.items() if name not in lists}
 
 
 def unfinished_responses(responses: Sequence[Content], meta: Mapping[str, Any], layout: str) -> tuple[Content, ...]:
-    """A mark that names no one response holds for all of them."""
+    """The responses that `meta` marks as truncated. A flag that names no single response applies to all of them."""
     unfinished: list[Content] = []
-    for name, marks in _marks(meta).items():
+    for name, flags in _finished_columns(meta).items():
         side = _SIDES.get(plain_name(name)) if layout in NAMED_SIDES else None
-        marked = responses if side is None else [responses[side]]
-        marks = marks if isinstance(marks, list) else [marks]
-        is_false = [labels.THUMBS.get(labels.word_of(mark)) is False for mark in marks]
-        if len(is_false) == len(marked):
-            unfinished += [response for response, is_truncated in zip(marked, is_false, strict=True) if is_truncated]
+        covered = responses if side is None else [responses[side]]
+        flags = flags if isinstance(flags, list) else [flags]
+        is_false = [labels.BINARY_LABELS.get(labels.word_of(flag)) is False for flag in flags]
+        if len(is_false) == len(covered):
+            unfinished += [response for response, is_truncated in zip(covered, is_false, strict=True) if is_truncated]
         elif any(is_false):
-            unfinished += marked
+            unfinished += covered
     return tuple(unfinished)
 
 
-def _marks(meta: Mapping[str, Any]) -> dict[str, Any]:
+def _finished_columns(meta: Mapping[str, Any]) -> dict[str, Any]:
     return {name: decoded(value) for name, value in meta.items() if plain_name(name) in ("finished", *_SIDES)}

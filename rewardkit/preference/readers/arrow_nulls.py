@@ -1,7 +1,7 @@
-"""Arrow gives every object in a column the keys of all the others, and fills them with null.
+"""Removing the nulls that Arrow adds: it gives every object in a column the keys of all the others.
 
-A model would read those nulls in tool calls and tools. Arrow cannot tell them from a null that was meant, so all go.
-Only a `Json` feature of `datasets`, which is stored as text, holds no nulls but its own.
+A model would read those nulls in tool calls and tools. They cannot be told from intended nulls, so all are removed. The
+exception is a `Json` feature of `datasets`, which is stored as text, so Arrow adds nothing to it.
 """
 
 import json
@@ -16,7 +16,10 @@ from rewardkit.preference.rows import BadRow, Records
 
 
 def restored(records: Records, features: Mapping[str, Any], json_is_text: bool = False) -> Records:
-    """`features` is `Features.to_dict()`, which Parquet files also keep in their metadata."""
+    """Arrow records with class labels as names, and without added nulls.
+
+    `features` is `Features.to_dict()`, which Parquet files also keep in their metadata.
+    """
     class_names = class_labels.names_in(features)
     for place, record in records:
         try:
@@ -28,31 +31,31 @@ def restored(records: Records, features: Mapping[str, Any], json_is_text: bool =
         yield place, record
 
 
-def without_nulls(value: Any, feature: Any = None, json_is_text: bool = False, is_inside: bool = False) -> Any:
-    """Only inside messages and tools. Other objects keep their keys, as a reward may look them up."""
+def without_nulls(value: Any, feature: Any = None, json_is_text: bool = False, in_message: bool = False) -> Any:
+    """`value` without the nulls inside messages and tools. Other objects keep theirs, as a reward may look them up."""
     kind = feature.get("_type") if isinstance(feature, Mapping) else None
     if kind == "Json":
-        return _from_json(value, is_inside) if json_is_text and isinstance(value, str) else value
+        return _from_json(value, in_message) if json_is_text and isinstance(value, str) else value
     if isinstance(value, list) and value and not isinstance(value[0], int | float):
         inner = feature[0] if isinstance(feature, list) and feature else feature.get("feature") if kind else None
-        return [without_nulls(item, inner, json_is_text, is_inside) for item in value]
+        return [without_nulls(item, inner, json_is_text, in_message) for item in value]
     if not isinstance(value, Mapping):
         return value
-    is_inside = is_inside or _is_message_or_tool(value)
+    in_message = in_message or _is_message_or_tool(value)
     fields = feature if isinstance(feature, Mapping) and not isinstance(kind, str) else {}
     return {
         # A call's arguments may be JSON text.
-        key: without_nulls(item, fields.get(key), json_is_text and key != "arguments", is_inside)
+        key: without_nulls(item, fields.get(key), json_is_text and key != "arguments", in_message)
         for key, item in value.items()
-        if item is not None or not is_inside
+        if item is not None or not in_message
     }
 
 
-def _from_json(text: str, is_inside: bool) -> Any:
+def _from_json(text: str, in_message: bool) -> Any:
     with suppress(ValueError, RecursionError):
         value = json.loads(text)
         first = value[0] if isinstance(value, list) and value else value
-        if (is_inside or _is_message_or_tool(first)) and not is_too_deep(value):
+        if (in_message or _is_message_or_tool(first)) and not is_too_deep(value):
             return value
     return text
 

@@ -1,4 +1,4 @@
-"""A row's lists and objects, as they were before a table or a DataFrame held them."""
+"""Recovering the text, lists and objects that a table's or a DataFrame's cells stand for."""
 
 import ast
 import json
@@ -22,7 +22,7 @@ class Cell(str):
 
 
 class WrittenNumber(float):
-    """A number from JSON that Python would print another way. As a response, 3.10 is not 3.1."""
+    """A JSON number with its original text, where Python would print another. As a response, 3.10 is not 3.1."""
 
     text: str
 
@@ -36,7 +36,7 @@ class WrittenNumber(float):
 
 
 def text_of(value: Any) -> str | None:
-    """Text, or a number, truth or date that stands for text. None for anything else."""
+    """A string, number, boolean or date as text. None for NaN and anything else."""
     if isinstance(value, WrittenNumber):
         return value.text
     if isinstance(value, bool):
@@ -45,7 +45,7 @@ def text_of(value: Any) -> str | None:
 
 
 def plain(value: Any) -> Any:
-    """Arrays and tuples as lists, at every depth."""
+    """`value` with arrays and tuples turned into lists, at every depth."""
     if getattr(getattr(value, "dtype", None), "kind", None) == "f":
         # By way of text, or a float32's 0.1 would become 0.10000000149.
         return [plain(item) for item in value] if value.ndim else float(str(value))
@@ -59,10 +59,10 @@ def decoded(value: Any, as_python: bool = True) -> Any:
     """The list or object that text holds, as JSON or as pandas writes it. Other text stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and brackets(value) <= MOST_BRACKETS:
         with suppress(ValueError, RecursionError):
-            return value if is_too_deep(found := json.loads(value)) else found
+            return value if is_too_deep(parsed := json.loads(value)) else parsed
         if not as_python:
             return value
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            python = _PRINTED.sub(lambda found: (found["item"] or "") + ("," if found["gap"] else ""), value.strip())
-            return value if is_too_deep(found := ast.literal_eval(python)) else plain(found)
+            python = _PRINTED.sub(lambda match: (match["item"] or "") + ("," if match["gap"] else ""), value.strip())
+            return value if is_too_deep(parsed := ast.literal_eval(python)) else plain(parsed)
     return plain(value)

@@ -11,7 +11,7 @@ UNLABELLED = -1
 
 
 def names_in(feature: Any) -> Any:
-    """A label's list of names, or a mapping of the fields that hold labels. A list is described as its items are."""
+    """A `ClassLabel`'s names, or a mapping from fields to theirs. A list feature gives those of its items."""
     if isinstance(feature, list) and feature:
         return names_in(feature[0])
     if not isinstance(feature, Mapping):
@@ -22,6 +22,7 @@ def names_in(feature: Any) -> Any:
 
 
 def named(value: Any, names: Any) -> Any:
+    """`value` with each class index replaced by its name. `names` comes from `names_in`."""
     if not names:
         return value
     if isinstance(value, Mapping) and isinstance(names, Mapping):

@@ -28,8 +28,9 @@ def suffix_of(path: Path) -> str:
 
 
 def file_and_sheet(path: Path) -> tuple[Path, str | None]:
-    named = None if path.exists() else _WITH_SHEET.fullmatch(str(path))
-    return (Path(named[1]), named[2]) if named else (path, None)
+    """Splits `book.xlsx:Name` into its file and sheet. Any other path has no sheet."""
+    match = None if path.exists() else _WITH_SHEET.fullmatch(str(path))
+    return (Path(match[1]), match[2]) if match else (path, None)
 
 
 def read_file(path: Path, hints: Hints = NO_HINTS) -> Records:
@@ -38,18 +39,18 @@ def read_file(path: Path, hints: Hints = NO_HINTS) -> Records:
         raise InputError(f"{path}: unknown kind of file. Use one of {', '.join(READERS)}, with or without .gz.")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it as a file.")
-    with _explaining(path):
+    with _handling_errors(path):
         yield from workbooks.read(path, hints, sheet) if sheet else READERS[suffix_of(path)](path, hints)
 
 
 def read_object(path: Path, hints: Hints = NO_HINTS) -> dict[str, Any] | None:
-    """The content of a .json file that is one object, and not rows."""
-    with _explaining(path):
+    """The content of a .json file that holds a single object, or None for any other file."""
+    with _handling_errors(path):
         return json_rows.read_object(path, hints.encoding) if suffix_of(path) == ".json" else None
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _handling_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
@@ -59,7 +60,7 @@ def _explaining(path: Path) -> Iterator[None]:
 
 
 def numbered(records: Iterable[Any], source: str = "the data") -> Records:
-    """Records that are already in memory."""
+    """Records that are already in memory, each with its row number."""
     for number, record in enumerate(records, 1):
         if limits.is_too_deep(record):
             raise limits.too_deep(f"{source}, row {number}")

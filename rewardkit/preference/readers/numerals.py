@@ -12,7 +12,7 @@ _FORMS: dict[Mark, re.Pattern[str]] = {
     mark: re.compile(rf"[-+]?(\d+|[1-9]\d{{0,2}}([{grouping}'\s]\d{{3}})+)([{decimal}]\d+)?([eE][-+]?\d+)?")
     for mark, decimal, grouping in zip(_MARKS, ".,", ",.", strict=True)
 }
-_EITHER = re.compile(r"\s*[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}([eE][-+]?\d+)?\s*%?\s*")
+_AMBIGUOUS = re.compile(r"\s*[-+\u2212]?[1-9]\d{0,2}[.,]\d{3}([eE][-+]?\d+)?\s*%?\s*")
 _CURE = "Say which with --decimal comma or --decimal point."
 
 
@@ -20,19 +20,20 @@ class Numeral(Cell):
     """Text such as 1,234 in a column whose decimal mark is known. It may yet be a response, so it stays text."""
 
     mark: Mark
-    #: False where the mark was taken from the other numbers in its column.
+    #: False where the mark was inferred from the other numbers in its column.
     is_certain: bool
 
 
-class Unsettled(Cell):
+class AmbiguousNumeral(Cell):
     """Text such as 1.234 in a table that may have decimal commas, in a column that does not show its mark."""
 
 
-def settled(cell: Cell, mark: Mark | None, is_certain: bool = True) -> Cell:
-    if isinstance(cell, Numeral) or not _EITHER.fullmatch(cell):
+def with_mark(cell: Cell, mark: Mark | None, is_certain: bool = True) -> Cell:
+    """An ambiguous number such as 1,234, tagged with its column's decimal mark. Any other cell is unchanged."""
+    if isinstance(cell, Numeral) or not _AMBIGUOUS.fullmatch(cell):
         return cell
     if mark is None:
-        return Unsettled(cell)
+        return AmbiguousNumeral(cell)
     numeral = Numeral(cell)
     numeral.mark = mark
     numeral.is_certain = is_certain
@@ -47,21 +48,21 @@ def _marks(text: str) -> list[Mark]:
     return [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
 
 
-def marks_shown(texts: Iterable[str]) -> set[Mark]:
+def evident_marks(texts: Iterable[str]) -> set[Mark]:
     """The decimal marks of the numbers that can be read only one way."""
     return {marks[0] for text in texts if len(marks := _marks(_bare(text))) == 1}
 
 
 def parsed(text: str) -> float:
-    """Raises ValueError for what is no number, and InputError for what could be two."""
-    if "," not in text and not isinstance(text, Numeral | Unsettled):
+    """The number that `text` spells. Raises ValueError if it is not one, and InputError if it is ambiguous."""
+    if "," not in text and not isinstance(text, Numeral | AmbiguousNumeral):
         try:
             return float(text)
         except ValueError:
             pass
     bare = _bare(text)
     marks = [text.mark] if isinstance(text, Numeral) else _marks(bare)
-    if len(marks) > 1 and ("," in bare or isinstance(text, Unsettled)):
+    if len(marks) > 1 and ("," in bare or isinstance(text, AmbiguousNumeral)):
         raise InputError(f"{_two_readings(bare)}. {_CURE if isinstance(text, Cell) else 'Write one of those.'}")
     if marks:
         bare = re.sub(r"[,'\s]", "", bare) if marks[0] == "point" else re.sub(r"[.'\s]", "", bare).replace(",", ".")
@@ -73,27 +74,27 @@ def _two_readings(bare: str) -> str:
 
 
 class NumberReader:
-    """Reads the numbers of one source. One such as 1.250 is refused if any other number speaks for another reading."""
+    """Parses the numbers of one source. One such as 1.250 is refused if another number implies the other mark."""
 
     def __init__(self, mark: Mark | None = None) -> None:
         self.mark = mark
-        #: For each mark, the first number that was read with it for want of better, and the first that shows it.
+        #: For each mark, the first number that was assumed to have it, and the first that clearly has it.
         self._assumed: dict[Mark, str] = {}
-        self._shown: dict[Mark, str] = {}
+        self._evident: dict[Mark, str] = {}
 
     def __call__(self, text: str) -> float:
         cell = text if isinstance(text, Cell) else Cell(text)
         if self.mark:
-            return parsed(settled(cell, self.mark))
+            return parsed(with_mark(cell, self.mark))
         value = parsed(cell)
-        if not _EITHER.fullmatch(text):
-            for mark in marks_shown([text]):
-                self._shown.setdefault(mark, text.strip())
+        if not _AMBIGUOUS.fullmatch(text):
+            for mark in evident_marks([text]):
+                self._evident.setdefault(mark, text.strip())
         elif not isinstance(text, Numeral):
             self._assumed.setdefault("point", _bare(text))
         elif not text.is_certain:
             self._assumed.setdefault(text.mark, _bare(text))
         for mark, other in (_MARKS, _MARKS[::-1]):
-            if mark in self._assumed and other in self._shown:
-                raise InputError(f"beside {self._shown[other]}, {_two_readings(self._assumed[mark])}. {_CURE}")
+            if mark in self._assumed and other in self._evident:
+                raise InputError(f"beside {self._evident[other]}, {_two_readings(self._assumed[mark])}. {_CURE}")
         return value

@@ -1,4 +1,4 @@
-"""From a file, packed or not, to lines of text."""
+"""From a file, gzipped or not, to lines of text."""
 
 import gzip
 import io
@@ -16,22 +16,23 @@ from rewardkit.preference.hints import encoding_named
 CHUNK = 1 << 18
 
 
-def is_packed(path: Path) -> bool:
+def is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
 def blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as stored:
-        stream, unpacked = gzip.open(stored) if is_packed(path) else stored, 0  # noqa: SIM115 - closed with `stored`
+        stream = gzip.open(stored) if is_gzipped(path) else stored  # noqa: SIM115 - closed with `stored`
+        decompressed = 0
         while block := stream.read(CHUNK):
-            limits.check_expansion(path, stored.tell(), unpacked := unpacked + len(block))
+            limits.check_expansion(path, stored.tell(), decompressed := decompressed + len(block))
             yield block
 
 
 def open_bytes(path: Path) -> Any:
-    if not is_packed(path):
+    if not is_gzipped(path):
         return path.open("rb")
-    for _ in blocks(path):
+    for _ in blocks(path):  # checks how far it expands
         pass
     return gzip.open(path)
 
@@ -53,7 +54,7 @@ class TextFile:
         return lines(self.chunks())
 
     def _check(self) -> None:
-        """A file that is truncated, expands too far or cannot be decoded is refused before its first row."""
+        """Refuse a file that is truncated, expands too far or cannot be decoded, before its first row is read."""
         cure = "Name its encoding with --encoding (such as cp1252, cp1250, mac-roman or utf-16), or save it as UTF-8."
         try:
             for number, chunk in enumerate(self.chunks()):
@@ -67,7 +68,7 @@ class TextFile:
             raise InputError(f"{self.path} is not {self.encoding.name} text ({error}). {cure}") from None
 
     def _refuse_utf8(self) -> None:
-        """`encoding` holds for all of a command's files, and a code page would garble one in UTF-8 with no error."""
+        """Refuse a UTF-8 file that a code page would silently garble, as `encoding` applies to every file."""
         with suppress(UnicodeDecodeError):
             as_utf8 = webencodings.iter_decode(blocks(self.path), "utf-8", errors="strict")[0]
             is_ascii = [chunk.isascii() for chunk in as_utf8]
@@ -80,7 +81,7 @@ class TextFile:
 
 
 def lines(chunks: Iterable[str]) -> Iterator[str]:
-    """Each with its own line end. One that is too long for a row comes last, truncated but still too long."""
+    """The lines of a text, with their line ends. One that exceeds a row's limit comes last, truncated but too long."""
     line = ""
     for chunk in chunks:
         for piece in io.StringIO(chunk, newline=""):

@@ -9,9 +9,9 @@ from rewardkit.preference import limits
 from rewardkit.preference.readers import arrow_nulls, opening
 from rewardkit.preference.rows import Records
 
-#: Few, as a batch is unpacked before its size is known.
-ROWS_AT_ONCE = 16
-BYTES_IN_A_VALUE = 8
+#: Small, as a batch is decompressed before its size is known.
+BATCH_SIZE = 16
+BYTES_PER_VALUE = 8
 
 
 def read(path: Path) -> Records:
@@ -41,19 +41,20 @@ def _rows(file: Any, path: Path) -> Records:
     stored = path.stat().st_size
     groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
     chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
-    limits.check_expansion(path, stored, sum(it.total_uncompressed_size for it in chunks))
-    most = limits.MOST_EXPANSION_WITH_REPEATS
-    limits.check_expansion(path, stored, BYTES_IN_A_VALUE * sum(it.num_values for it in chunks), most)
-    may_be_deep = any(it.path_in_schema.count(".") >= limits.DEEPEST for it in chunks)
-    number = unpacked = 0
-    for batch in file.iter_batches(batch_size=ROWS_AT_ONCE, use_threads=False):
+    limits.check_expansion(path, stored, sum(chunk.total_uncompressed_size for chunk in chunks))
+    max_ratio = limits.MOST_EXPANSION_WITH_REPEATS
+    limits.check_expansion(path, stored, BYTES_PER_VALUE * sum(chunk.num_values for chunk in chunks), max_ratio)
+    may_be_deep = any(chunk.path_in_schema.count(".") >= limits.DEEPEST for chunk in chunks)
+    row_number = 0
+    decompressed = 0
+    for batch in file.iter_batches(batch_size=BATCH_SIZE, use_threads=False):
         size = batch.get_total_buffer_size()
-        limits.check_expansion(path, stored, unpacked := unpacked + size, most)
-        for place in range(len(batch)) if size > limits.LARGEST_ROW else ():
-            if batch.slice(place, 1).nbytes > limits.LARGEST_ROW:
-                raise limits.too_large(f"{path}, row {number + place + 1}")
+        limits.check_expansion(path, stored, decompressed := decompressed + size, max_ratio)
+        for index in range(len(batch)) if size > limits.LARGEST_ROW else ():
+            if batch.slice(index, 1).nbytes > limits.LARGEST_ROW:
+                raise limits.too_large(f"{path}, row {row_number + index + 1}")
         for record in batch.to_pylist():
-            number += 1
+            row_number += 1
             if may_be_deep and limits.is_too_deep(record):
-                raise limits.too_deep(f"{path}, row {number}")
-            yield f"row {number}", record
+                raise limits.too_deep(f"{path}, row {row_number}")
+            yield f"row {row_number}", record

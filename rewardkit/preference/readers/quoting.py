@@ -1,6 +1,6 @@
 """Whether the quotes in a tab-separated file enclose its cells, as Excel and pandas write them, or are plain text.
 
-The file does not say. So it is held against what a CSV writer can produce, and refused if it fits both or neither.
+The file does not say, so it is compared with what a CSV writer can produce, and refused if both or neither fit.
 """
 
 import csv
@@ -14,34 +14,34 @@ QuotedRow = tuple[int, list[str], list[str]]
 
 
 def quoting_of(name: str, rows: Iterable[QuotedRow]) -> Quoting:
-    """`rows` begin with the header."""
-    signs = _Signs()
+    """The quoting of the file `name`, inferred from its `rows`, which begin with the header."""
+    evidence = _Evidence()
     try:
         for row in rows:
-            signs.add(*row)
+            evidence.add(*row)
     except (csv.Error, InputError):  # a quote never closes, or text follows it
-        signs.first.setdefault("plain", signs.next_line)
-    first = signs.first
-    if "comma" in first:
+        evidence.first_line.setdefault("plain", evidence.next_line)
+    lines = evidence.first_line
+    if "comma" in lines:
         # Excel alone quotes a cell for its comma. It quotes all such cells, and ends its lines with CR.
-        sign = "plain" if signs.has_unquoted_comma else "written" if signs.has_cr else "either"
-        first.setdefault(sign, first["comma"])
+        sign = "plain" if evidence.has_unquoted_comma else "written" if evidence.has_cr else "either"
+        lines.setdefault(sign, lines["comma"])
     cure = (
         "Say --quoting csv if quotes enclose cells, as Excel and pandas write them, or --quoting none if they are text."
     )
-    if "plain" in first and "written" in first:
+    if "plain" in lines and "written" in lines:
         raise InputError(
-            f"{name} has a quoted cell on line {first['written']}, but stray quotes on line {first['plain']}. {cure}"
+            f"{name} has a quoted cell on line {lines['written']}, but stray quotes on line {lines['plain']}. {cure}"
         )
-    if "either" in first and not first.keys() & {"plain", "written"}:
-        raise InputError(f"{name}, line {first['either']}: its quotes can be read in two ways. {cure}")
-    return "csv" if "written" in first else "none"
+    if "either" in lines and not lines.keys() & {"plain", "written"}:
+        raise InputError(f"{name}, line {lines['either']}: its quotes can be read in two ways. {cure}")
+    return "csv" if "written" in lines else "none"
 
 
-class _Signs:
+class _Evidence:
     def __init__(self) -> None:
-        #: The first line that shows each sign: `plain` text, `written` by a CSV writer, `either`, or a quoted `comma`.
-        self.first: dict[str, int] = {}
+        #: Where each sign is first seen: `plain` text, `written` by a CSV writer, `either`, or a quoted `comma`.
+        self.first_line: dict[str, int] = {}
         self.width = 0
         self.next_line = 1
         self.quotes_every_text = False
@@ -61,12 +61,12 @@ class _Signs:
         is_merged = len(lines) > 1 or len(cells) != self.width
         if is_merged and not self.quotes_every_text and all(lines[n].count("\t") + 1 == self.width for n in (0, -1)):
             # Two stray quotes would look like this: whole rows, with all that lies between the quotes in one cell.
-            self.first.setdefault("either" if len(cells) == self.width else "plain", number)
+            self.first_line.setdefault("either" if len(cells) == self.width else "plain", number)
             return
         for cell, is_quoted in _as_written(text, cells):
             self.has_unquoted_comma |= not is_quoted and "," in cell
             if is_quoted or '"' in cell:
-                self.first.setdefault(self._sign(cell) if is_quoted else "plain", number)
+                self.first_line.setdefault(self._sign(cell) if is_quoted else "plain", number)
 
     def _sign(self, quoted_cell: str) -> str:
         if self.quotes_every_text or any(character in quoted_cell for character in '"\t\r\n'):

@@ -21,7 +21,7 @@ TEST_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 
 
 def sources(data: Any, for_testing: bool = False, hints: Hints = NO_HINTS) -> list[Source]:
-    """Every source is found now and read later, so a wrong name is reported at once."""
+    """(name, records) for each source. All are located now and read lazily, so a wrong name is reported at once."""
     parts = parts_of(data)
     opened: list[Source] = []
     for n, part in enumerate(parts):
@@ -33,7 +33,7 @@ def sources(data: Any, for_testing: bool = False, hints: Hints = NO_HINTS) -> li
 
 
 def parts_of(data: Any) -> Sequence[Any]:
-    """Several sources, or one. A list of rows is one."""
+    """The sources in `data`, as a sequence. A list of rows is a single source."""
     return data if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping | Sample) else [data]
 
 
@@ -85,9 +85,11 @@ def _open_named(name: str, for_testing: bool, hints: Hints) -> Iterator[Source]:
 
 
 def data_files(folder: Path) -> list[Path]:
-    found = sorted(file for file in folder.rglob("*") if file.is_file() and suffix_of(file) in READERS)
+    candidates = sorted(file for file in folder.rglob("*") if file.is_file() and suffix_of(file) in READERS)
     # ~$ begins the lock file of a workbook that is open.
-    files = [file for file in found if not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)]
+    files = [
+        file for file in candidates if not any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
+    ]
     # Beside other data, a .txt file is likelier a README or a licence than a table.
     files = [file for file in files if suffix_of(file) != ".txt"] or files
     if not files:
@@ -106,8 +108,8 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _choose_split(splits: Mapping[str, Any], name: str, for_testing: bool) -> Source:
-    wanted = list(splits) if len(splits) == 1 else TEST_SPLITS if for_testing else ("train",)
-    split = next((split for split in wanted if split in splits), None)
+    preferred = list(splits) if len(splits) == 1 else TEST_SPLITS if for_testing else ("train",)
+    split = next((split for split in preferred if split in splits), None)
     if split is None:
         raise InputError(f"{name} has the splits {', '.join(splits)}. Choose one, as in {name}:{next(iter(splits))}.")
     log.info(f"{name}: reading the split {split}")
@@ -128,7 +130,7 @@ def _from_sample(sample: Sample) -> dict[str, Any]:
 
 
 def _from_pandas(value: Any) -> Any:
-    """Lists that came from Parquet are arrays here, and those from JSON are not."""
+    """A DataFrame's cell as plain Python. Arrays of objects came from Parquet, so Arrow's nulls are removed."""
     items = value.values() if isinstance(value, Mapping) else [value]
     if any(getattr(item, "dtype", None) == "object" for item in items):
         return arrow_nulls.without_nulls(plain(value))

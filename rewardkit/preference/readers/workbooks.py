@@ -28,7 +28,7 @@ def read(path: Path, hints: Hints, sheet: str | None = None) -> Records:
     with ExitStack() as opened:
         try:
             book = _Workbook(path, opened)
-            name = book.choose(sheet, hints)
+            name = book.choose_sheet(sheet, hints)
             yield from tables.records(f"{path}:{name}", book.lines(name), hints)
         except (InputError, MemoryError):
             raise
@@ -45,35 +45,37 @@ class _Workbook:
         self.stored = path.stat().st_size
         self.archive = opened.enter_context(zipfile.ZipFile(opened.enter_context(opening.open_bytes(path))))
         # zipfile reads no more of a part than its stated size.
-        unpacked = sum(part.file_size for part in self.archive.infolist())
-        limits.check_expansion(path, self.stored, unpacked)
-        if unpacked > limits.LARGEST_WORKBOOK:
+        decompressed = sum(part.file_size for part in self.archive.infolist())
+        limits.check_expansion(path, self.stored, decompressed)
+        if decompressed > limits.LARGEST_WORKBOOK:
             raise InputError(f"{path} expands to more than {limits.LARGEST_WORKBOOK // 10**6} MB. Save it as CSV.")
         self.formulas = self._load(data_only=False)
 
     @cached_property
     def results(self) -> Any:
-        """Only here are formulas' values, but one that was never computed looks like an empty cell."""
+        """The workbook with each formula's saved value. One that was never computed looks like an empty cell here."""
         return self._load(data_only=True)
 
-    def choose(self, wanted: str | None, hints: Hints) -> str:
+    def choose_sheet(self, requested: str | None, hints: Hints) -> str:
         sheets = self.formulas.worksheets
-        if wanted is not None:
-            for sheet in (it for it in sheets if it.title.lower() == wanted.lower()):
-                return str(sheet.title)
-            raise InputError(f"{self.path} has no sheet {wanted!r}, only {', '.join(it.title for it in sheets)}.")
-        shown = [it.title for it in sheets if it.sheet_state == "visible"]
-        if len(shown) == 1:
-            return str(shown[0])
-        heads = {name: list(tables.head_of(self.lines(name), tables.HEADER_WITHIN)) for name in shown}
-        filled = [name for name in shown if heads[name]] or shown[:1]
-        found = [name for name in filled if tables.find_header(heads[name], hints)[0]] or filled
-        if len(found) > 1:
+        if requested is not None:
+            for sheet in sheets:
+                if sheet.title.lower() == requested.lower():
+                    return str(sheet.title)
+            titles = ", ".join(sheet.title for sheet in sheets)
+            raise InputError(f"{self.path} has no sheet {requested!r}, only {titles}.")
+        visible = [sheet.title for sheet in sheets if sheet.sheet_state == "visible"]
+        if len(visible) == 1:
+            return str(visible[0])
+        heads = {name: list(tables.head_of(self.lines(name), tables.HEADER_SEARCH_LINES)) for name in visible}
+        filled = [name for name in visible if heads[name]] or visible[:1]
+        candidates = [name for name in filled if tables.find_header(heads[name], hints)[0]] or filled
+        if len(candidates) > 1:
             raise InputError(
-                f"{self.path} has the sheets {', '.join(found)}. Choose one, as in '{self.path}:{found[0]}'."
+                f"{self.path} has the sheets {', '.join(candidates)}. Choose one, as in '{self.path}:{candidates[0]}'."
             )
-        log.info(f"{self.path}: reading the sheet {found[0]}")
-        return str(found[0])
+        log.info(f"{self.path}: reading the sheet {candidates[0]}")
+        return str(candidates[0])
 
     def lines(self, name: str) -> Iterator[tables.Line]:
         merges = self._merges(name)
@@ -89,7 +91,7 @@ class _Workbook:
             # A cell that is merged downwards, such as a prompt beside its responses, stands in each of its rows.
             spanning = {column: span for column, span in spanning.items() if span[0] >= number}
             try:
-                texts = [_text(it, computed[1][n] if it.data_type == "f" else it) for n, it in enumerate(row)]
+                texts = [_text(cell, computed[1][n] if cell.data_type == "f" else cell) for n, cell in enumerate(row)]
             except BadRow as error:
                 yield number, error
                 continue
@@ -115,21 +117,21 @@ class _Workbook:
         return self.opened.enter_context(closing(book))
 
     def _merges(self, name: str) -> dict[int, list[tuple[int, int]]]:
-        """For a row, the column and last row of each merged cell that begins there. openpyxl streams none of them."""
+        """For each row, (column, last row) of the merged cells that begin there. openpyxl does not stream these."""
         from openpyxl.utils import column_index_from_string
 
-        found: dict[int, list[tuple[int, int]]] = {}
+        merges: dict[int, list[tuple[int, int]]] = {}
         with self.archive.open(self.formulas[name]._worksheet_path) as part:
             text = b""
             cells = 0
             while block := part.read(opening.CHUNK):
-                # Checked in passing, as openpyxl builds all of a row before it gives any.
+                # Width is checked here, as openpyxl builds a complete row in memory before it yields it.
                 cells = 0 if b"row>" in block else cells + len(_CELL.findall(block))
                 if cells > limits.MOST_COLUMNS:
                     raise limits.too_wide(f"{self.path}:{name}")
                 for column, first, last in _MERGED.findall(text := text[-64:] + block):
-                    found.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
-        return found
+                    merges.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))
+        return merges
 
 
 def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
@@ -142,11 +144,12 @@ def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _text(cell: Any, result: Any) -> str:
+    """The text that `cell` shows. `result` is the same cell with its formula's saved value."""
     value = result.value
     if result.data_type == "e" or (cell.data_type == "f" and value is None and result.data_type != "str"):
-        holds = f"the error {value}" if value else "a formula that was never computed"
+        content = f"the error {value}" if value else "a formula that was never computed"
         raise BadRow(
-            f"cell {cell.coordinate} holds {holds}. If it is text, format the cell as text and enter it again."
+            f"cell {cell.coordinate} holds {content}. If it is text, format the cell as text and enter it again."
         )
     if value is None or isinstance(value, str):
         return _CONTROL.sub(lambda code: chr(int(code[1], 16)), value or "")
@@ -160,4 +163,4 @@ def _text(cell: Any, result: Any) -> str:
         return f"{100 * value:.15g}%"
     text = repr(value).removesuffix(".0")
     is_padded = isinstance(value, int) and not cell.number_format.strip("0")
-    return text.zfill(len(cell.number_format)) if is_padded else numerals.settled(Cell(text), "point")
+    return text.zfill(len(cell.number_format)) if is_padded else numerals.with_mark(Cell(text), "point")
