@@ -154,3 +154,17 @@ def test_sheets_are_chosen_by_name_and_error_cells_are_no_text(tmp_path):
     assert converted(f"{path}:train") == [PAIR]
     with pytest.raises(rk.InputError, match="B2 holds the error #NAME"):
         converted(f"{path}:Test")
+
+
+@pytest.mark.parametrize("form", ["{0}\n{0}\n", "[{0}, {0}]", "[{0},\n{0},\n]"], ids=["lines", "array", "last comma"])
+def test_json_lines_and_arrays_give_the_values_of_the_standard_library(tmp_path, form):
+    values = rf'[NaN, Infinity, -Infinity, {10**30}, 1e400, -0.0, "a\ud800b", "\udc00", "\ud800\u0041"]'
+    record = f'{{"prompt": 1e3, "chosen": 3.10, "rejected": 0.0000001, "values": {values}}}'
+    first, second = converted(saved(tmp_path, "a.json", form.format(record)))
+    assert [first[name] for name in PAIR] == ["1e3", "3.10", "0.0000001"]
+    assert json.dumps(first["values"]) == json.dumps(second["values"]) == json.dumps(json.loads(values))
+
+
+def test_a_repeated_key_in_a_json_array_is_refused(tmp_path):
+    with pytest.raises(rk.InputError, match="row 2: `prompt` stands twice"):
+        converted(saved(tmp_path, "a.json", '[{"prompt": "Q"}, {"prompt": "Q", "prompt": "R"}]'))
