@@ -151,7 +151,7 @@ def test_an_unknown_encoding_is_refused(name):
 
 def test_rollouts_take_an_encoding(tmp_path):
     log = saved(tmp_path, "a.csv", "step,prompt,response,reward\n1,Q,łąka,1\n".encode("cp1250"))
-    assert rk.inspect(log, encoding="cp1250").responses == 1
+    assert rk.inspect(log, encoding="cp1250").replies == 1
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])

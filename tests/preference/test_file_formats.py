@@ -122,7 +122,7 @@ def test_benchmarks_and_rollouts_are_read_in_the_same_way(tmp_path):
     log = saved(tmp_path, "b.csv", "Run 7\nStep;Prompt;Response;Reward\n1;Q;a;1,125\n2;Q;b;2,125\n")
     with pytest.raises(rk.InputError, match=r"b.csv, row 1 .*--decimal"):
         rk.inspect(log)
-    assert rk.inspect(log, decimal="comma").responses == 2
+    assert rk.inspect(log, decimal="comma").replies == 2
 
 
 def test_a_workbook_gives_what_its_cells_show(tmp_path):

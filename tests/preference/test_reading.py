@@ -81,7 +81,7 @@ def test_a_cell_may_hold_messages_as_json(tmp_path):
 
 def test_a_list_of_texts_as_numpy_prints_it(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,ranked\nQ,['yes' 'no']\n")
-    assert rk.score("length", tmp_path / "a.csv").responses == 2
+    assert rk.score("length", tmp_path / "a.csv").replies == 2
 
 
 @pytest.mark.parametrize("table", [pandas.DataFrame, datasets.Dataset.from_list])

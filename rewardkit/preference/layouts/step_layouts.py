@@ -92,9 +92,9 @@ def _listed(fields: Fields, label_map: Labels) -> Parsed:
                 f"`{fields.column('label')}` is {error_at}. Give the first wrong step, from 0, or -1 for none."
             )
         answer = fields.take_column("final_answer_correct")
-        verdict = error_at < 0 if answer in (None, "") else labels.thumb(answer, {})
+        is_correct = error_at < 0 if answer in (None, "") else labels.thumb(answer, {})
         until_wrong = [1.0] * len(steps) if error_at < 0 else [1.0] * error_at + [0.0]
-        return _row("steps and the first wrong one", prompt, steps, until_wrong, verdict, reasons)
+        return _row("steps and the first wrong one", prompt, steps, until_wrong, is_correct, reasons)
     step_labels = [_step_label(step_label, label_map) for step_label in fields.sequence("labels") or ()]
     # A `label` that is there but empty says that the verdict is not known.
     implied = None if fields.has("label") else _implied_verdict(step_labels, len(steps))
