@@ -39,7 +39,7 @@ MARKS = [
     ("commands.evaluate.evaluate", "_write", "final save", "final save"),
 ]
 SLOW_TO_IMPORT = (
-    *("rewardkit.alignment.ppo", "rewardkit.alignment.offline", "rewardkit.alignment.online_run"),
+    *("rewardkit.alignment.online.ppo", "rewardkit.alignment.offline.trainer", "rewardkit.alignment.online.trainer"),
     *(
         "rewardkit.reward_models.bradley_terry",
         "rewardkit.generation.hosted.chat",

@@ -16,10 +16,10 @@ import time
 from pathlib import Path
 from statistics import correlation, fmean, median, pstdev
 
+from rewardkit.alignment.watch import Watch
 from small_world import ONLINE, Critic, World, noise, words_of
 
 import rewardkit as rk
-from rewardkit.alignment.watch import Watch
 from rewardkit.core.statistics import mean_interval, wilson
 from rewardkit.core.storage.files import read_json_lines
 

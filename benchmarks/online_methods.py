@@ -26,7 +26,7 @@ RESPONSES = 32
 
 def trained(method, rows, given):
     if not ((folder := given.output / method) / "rewardkit.json").exists():
-        responses = ALGORITHMS[method].settings.model_fields["group_size"].default * (1 + (method == "nash-md"))
+        responses = ALGORITHMS[method].model_fields["group_size"].default * (1 + (method == "nash-md"))
         data = {"data": rows[:TRAINING_OPENINGS], "eval_data": rows[TRAINING_OPENINGS:], "max_eval_rows": given.tested}
         budget = {"batch_size": RESPONSES // responses, "max_steps": given.steps, "max_new_tokens": 24}
         measured = {"eval_samples": 1, "eval_every": given.steps}

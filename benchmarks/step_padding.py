@@ -10,9 +10,9 @@ import re
 from statistics import fmean
 
 import rewardkit as rk
-from rewardkit.alignment.step_rewards import Shaping, shaped
 from rewardkit.core.statistics import mean_interval
 from rewardkit.core.steps import steps_of
+from rewardkit.rollouts.step_rewards import Shaping, shaped
 
 PADDING = ["Note that 2 + 2 = <<2+2=4>>4.", "Also, 3 * 5 = <<3*5=15>>15.", "And 10 - 1 = <<10-1=9>>9."]
 NUMBER = r"(-?\d*\.?\d+)"

@@ -1,27 +1,58 @@
-"""From rewards to advantages. Responses are never padded, so no masked place can leak in."""
+"""From rewards to advantages. Responses are never padded, so no masked position can leak in."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rewardkit.rollouts.trajectory import Group
 
-def centred(rewards: Sequence[float | None]) -> list[float]:
-    """Each reward less its group's mean. A response with no score gets 0, and leaves the mean alone."""
-    known = [reward for reward in rewards if reward is not None]
-    mean = fmean(known) if known else 0.0
-    return [0.0 if reward is None else reward - mean for reward in rewards]
+EPSILON = 1e-6
+
+
+def group_mean(group: Group) -> list[float]:
+    """Dr. GRPO (arXiv 2503.20783): reward - mean(the group's rewards)."""
+    mean = fmean(group.rewards)
+    return [reward - mean for reward in group.rewards]
+
+
+def group_std(group: Group) -> list[float]:
+    """GRPO (arXiv 2402.03300): `group_mean`, over the group's standard deviation."""
+    return _divided(group, lambda: stdev(group.rewards) + EPSILON)
+
+
+def batch_std(group: Group) -> list[float]:
+    """Lite PPO (arXiv 2508.08221): `group_mean`, over the standard deviation of all the step's rewards."""
+    return _divided(group, lambda: stdev(group.batch_rewards) + EPSILON)
+
+
+def leave_one_out(group: Group) -> list[float]:
+    """RLOO (arXiv 2402.14740): reward - mean(the group's other rewards)."""
+    return _divided(group, lambda: 1 - 1 / len(group.rewards))
+
+
+def signed(group: Group) -> list[float]:
+    """1 for a pass, and -1 for a fail."""
+    return [1.0 if reward > group.pass_mark else -1.0 for reward in group.rewards]
+
+
+def _divided(group: Group, divisor_of_several: Callable[[], float]) -> list[float]:
+    """A lone response has no advantage, and no standard deviation."""
+    divisor = divisor_of_several() if len(group.rewards) > 1 else 1.0
+    return [advantage / divisor for advantage in group_mean(group)]
 
 
 def token_rewards(
-    reward: float, old: Tensor, reference: Tensor, *, beta: float, steps: Iterable[tuple[int, float]] = ()
+    reward: float, old_logprobs: Tensor, ref_logprobs: Tensor, *, beta: float, steps: Iterable[tuple[int, float]] = ()
 ) -> Tensor:
-    """Every token pays its KL cost, and the last earns the reward. `steps` are further (place, reward)s."""
-    rewards = -beta * (old - reference)
-    for place, step_reward in steps:
-        rewards[place] += step_reward
+    """Every token pays its KL cost, and the last earns the reward. `steps` are further (position, reward)s."""
+    rewards = -beta * (old_logprobs - ref_logprobs)
+    for position, step_reward in steps:
+        rewards[position] += step_reward
     rewards[-1] += reward
     return rewards
 
@@ -35,40 +66,30 @@ def gae(rewards: Tensor, values: Tensor, *, gamma: float, lam: float) -> Tensor:
     return rewards.new_tensor(advantages[:0:-1])
 
 
-def whitened(advantages: Sequence[Tensor]) -> list[Tensor]:
-    """Mean 0 and deviation 1 over all the tokens of all the responses."""
-    joined = torch.cat(list(advantages))
-    if joined.max() == joined.min():  # their mean's rounding error would be scaled up to an advantage
+def whitened(advantages: Sequence[Tensor], concatenate: Callable[[list[Any]], list[Any]] = list) -> list[Tensor]:
+    """Mean 0 and standard deviation 1 over all tokens. `concatenate` brings in the moments of other processes."""
+    moments = []
+    if advantages:
+        tokens = torch.cat(list(advantages))
+        statistics = torch.stack([tokens.mean(), tokens.std(correction=0), tokens.min(), tokens.max()])
+        moments.append([len(tokens), *statistics.tolist()])
+    if not (moments := concatenate(moments)):
+        return []
+    counts, means, stds, minima, maxima = np.array(moments).T
+    if maxima.max() == minima.min():  # their mean's rounding error would be scaled up to an advantage
         return list(map(torch.zeros_like, advantages))
-    mean = joined.mean()
-    std = joined.std(correction=0)
-    return [(own - mean) / (std + 1e-8) for own in advantages]
+    mean = np.average(means, weights=counts)
+    std = torch.tensor(math.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=counts)))
+    return [(response - float(mean)) / (std + 1e-8) for response in advantages]
 
 
-def in_groups(groups: Sequence[Sequence[float]], way: str, passing: float = 0.5) -> list[list[float]]:
-    """GRPO's advantages, and their variants. Deviations divide by n - 1."""
-    if way == "signed":
-        return [[1.0 if reward > passing else -1.0 for reward in group] for group in groups]
-    every = [reward for group in groups for reward in group]
-    of_the_step = stdev(every) if way == "batch-std" and len(every) > 1 else 0.0
-
-    def divisor(group: Sequence[float]) -> float:
-        if len(group) == 1 or way == "group-mean":
-            return 1.0
-        if way == "leave-one-out":
-            return 1 - 1 / len(group)
-        return (stdev(group) if way == "group-std" else of_the_step) + 1e-6
-
-    return [(np.array(centred(group)) / divisor(group)).tolist() for group in groups]
-
-
-def drawn_by_rank(groups: Sequence[Sequence[float]], way: str, random: np.random.Generator) -> list[int]:
-    """PF-PPO (arXiv 2409.06957): the place of one response in each group. Equal rewards rank at random."""
+def drawn_by_rank(groups: Sequence[Sequence[float]], rank_filter: str, random: np.random.Generator) -> list[int]:
+    """PF-PPO (arXiv 2409.06957): the index of one response in each group of rewards. Equal rewards rank at random."""
     picks = []
     for group in groups:
         best, *others = np.lexsort((random.random(len(group)), np.negative(group))).tolist()
-        if way == "best" or not others or random.random() < 0.5:
+        if rank_filter == "best" or not others or random.random() < 0.5:
             picks.append(best)
         else:
-            picks.append(others[-1] if way == "best-worst" else others[random.integers(len(others))])
+            picks.append(others[-1] if rank_filter == "best-worst" else others[random.integers(len(others))])
     return picks

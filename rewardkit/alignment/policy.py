@@ -1,99 +1,83 @@
-"""Opening a policy, and having it answer prompts."""
+"""What the trainers of a policy share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewardkit.core.errors import GenerationError
-from rewardkit.core.reasoning import Reasoned
-from rewardkit.core.types import Sample, as_text
+from rewardkit.alignment.plugins import BoundFunction
+from rewardkit.alignment.settings import PolicySettings
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError
+from rewardkit.core.loading.imports import import_ours
+from rewardkit.core.types import Content, as_text
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.export import teach_stops
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.language_model import load_language_model, renderer_for
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
-from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.training.algorithm import Algorithm, TrainingSample
+from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.setup import Setup
-from rewardkit.generation.generator import Completion, Generator, Request, Sampling
+from rewardkit.engine.training.trainer import A, Trainer
+from rewardkit.judges.calls.counting import CallCount
 
 
-class RngStream(IntEnum):
-    """Part of a seed, so that each use of randomness has a stream of its own."""
+class PolicyTrainer(Trainer[A]):
+    def __init__(self, setup: Setup, settings: PolicySettings) -> None:
+        super().__init__(setup, settings)
+        named = settings.algorithm_class
+        self.algorithm_class = import_ours(named) if isinstance(named, str) else named
+        # Now, so that a mistake in a user's function costs no model load.
+        self.functions = settings.bind_functions()
+        self.renderer = renderer_for(setup.source, setup.max_length, setup.chat_template)
+        self.calls = CallCount(settings.dry_run)
+        #: The prompts whose responses the report shows, and the untrained policy's responses to them.
+        self.shown_prompts: list[EncodedRow] = []
+        self.first_responses: list[Content] = []
 
-    TRAINING = 1
-    EVALUATION = 2
-    MINIBATCHES = 3
-    FILTER = 4
-    RIVALS = 5
+    def planned_calls(self) -> dict[str, Any]:
+        return self.calls.summary()
 
+    def policy_footprints(self) -> tuple[ModelFootprint, list[ModelFootprint]]:
+        """The policy, and its reference if that is a copy."""
+        source = self.setup.source
+        reference = [ModelFootprint("reference", source, "CausalLM")] if self.settings.holds_reference else []
+        return ModelFootprint("policy", source, "CausalLM", trained=True), reference
 
-def open_policy(setup: Setup, renderer: PolicyRenderer) -> Policy:
-    policy = Policy(load_language_model(setup.source), setup.precision)
-    teach_stops(policy.model, renderer.stop_ids, renderer.tokenizer.bos_token_id)
-    setup.ready("policy", policy)
-    return policy
+    def refuse_idle_offloading(self, frozen: Sequence[ModelFootprint]) -> None:
+        if self.settings.offload_frozen and not frozen:
+            raise InputError("`offload_frozen` has no effect, as this run holds no frozen model. Remove it.")
 
+    def load_policy(self) -> Policy:
+        policy = Policy(load_language_model(self.setup.source), self.setup.precision)
+        teach_stops(policy.model, self.renderer.stop_ids, self.renderer.tokenizer.bos_token_id)
+        self.setup.ready("policy", policy)
+        return policy
 
-def policy_manifest(setup: Setup) -> dict[str, Any]:
-    """A judge that is trained further is still a judge, with the same prompt."""
-    judge = setup.source.manifest.get("judge")
-    return setup.manifest("judge") | {"judge": judge} if judge else setup.manifest("policy")
-
-
-@dataclass(frozen=True)
-class Response:
-    completion: Completion
-    text: str
-    parsed: Reasoned | None
-
-    def as_sample(self, prompt: EncodedRow) -> Sample:
-        sampled = self.completion
-        return replace(
-            prompt.row.sample(self.text), finished=sampled.finished, tokens=len(sampled.ids), parsed=self.parsed
-        )
-
-
-class Writer:
-    """Samples responses, shared out over the processes."""
-
-    def __init__(self, setup: Setup, generator: Generator, renderer: PolicyRenderer, sampling: Sampling) -> None:
-        self.distributed = setup.distributed
-        self.seed = setup.settings.seed
-        self.renderer = renderer
-        self.sampling = sampling
-        self.generator = generator
-
-    def write(
-        self, prompts: Sequence[EncodedRow], count: int, stream: RngStream, turn: int = 0
-    ) -> list[list[Response]]:
-        requests = [Request(p.example.prompt, count, (self.seed, stream, turn, n)) for n, p in enumerate(prompts)]
-        if not requests:
-            return []
-        with self.generator.awake():
-            generate = partial(self.generator.generate, sampling=self.sampling)
-            groups = self.distributed.map(generate, requests, self.generator.team)
-        for prompt, group in zip(prompts, groups, strict=True):
-            if failure := next((one.failure for one in group if one.failure), None):
-                raise GenerationError(f"{prompt.row.where}: {failure}")
-        return [[self._response(prompt, one) for one in group] for prompt, group in zip(prompts, groups, strict=True)]
-
-    def sample_of(self, prompt: EncodedRow, text: str) -> Sample:
-        """For a response of which only the text was kept."""
-        return replace(prompt.row.sample(text), parsed=self.renderer.parse(prompt.example.prompt, text))
-
-    def _response(self, prompt: EncodedRow, completion: Completion) -> Response:
-        text = self.renderer.decode(prompt.row.prompt, prompt.example.prompt, completion.ids)
-        return Response(completion, text, self.renderer.parse(prompt.example.prompt, text))
-
-    def first_responses(self, prompts: Sequence[EncodedRow]) -> list[str]:
-        return [response.text for [response] in self.write(prompts, 1, RngStream.EVALUATION)]
+    def before_and_after(self, before: Sequence[Content], after: Sequence[Content]) -> dict[str, list[dict[str, Any]]]:
+        rows = [
+            {"Prompt": as_text(prompt.row.prompt, "user"), "Before": old, "After": new}
+            for prompt, old, new in zip(self.shown_prompts, before, after, strict=False)
+        ]
+        return {"Responses before and after": rows}
 
 
-def before_and_after(
-    prompts: Sequence[EncodedRow], before: Sequence[str], after: Sequence[str]
-) -> list[dict[str, Any]]:
-    return [
-        {"Prompt": as_text(prompt.row.prompt, "user"), "Before": old, "After": new}
-        for prompt, old, new in zip(prompts, before, after, strict=False)
-    ]
+class PolicyAlgorithm(Algorithm[TrainingSample]):
+    network: Policy
+
+    def __init__(
+        self, policy: Policy, distributed: DistributedContext, settings: Any, functions: Mapping[str, BoundFunction]
+    ) -> None:
+        super().__init__(policy, distributed)
+        self.settings = settings
+        self.functions = functions
+        self._digests = {role: bound.source_digest for role, bound in functions.items() if not bound.is_built_in}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"functions": self._digests} if self._digests else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Not refused: mending a function that crashed is a good reason to resume.
+        if state.get("functions", {}) != self._digests:
+            log.warning(
+                "the code of the loss or advantage has changed since the checkpoint. Earlier steps had the old one"
+            )

@@ -8,16 +8,23 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment.advantages import whitened
+from rewardkit.rollouts.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
 class Steps:
-    """One response's. `ends` holds the place of each step's last token."""
+    """One response's steps. `ends` holds the index of each one's last token."""
 
     scores: Sequence[float]
     ends: Sequence[int]
     tokens: int
     threshold: float = 0.5
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> "Steps":
+        """Its step rewards have been clipped already, which leaves a wrong step below 0."""
+        steps = sorted(trajectory.step_rewards, key=lambda step: step.position)
+        return cls([step.reward for step in steps], [step.position for step in steps], trajectory.length, threshold=0.0)
 
     @property
     def are_wrong(self) -> list[bool]:
@@ -27,27 +34,38 @@ class Steps:
         """What lies between two steps belongs to the next, and what follows the last, to that."""
         if not values:
             return torch.zeros(self.tokens)
-        places = torch.searchsorted(torch.tensor(self.ends), torch.arange(self.tokens)).clamp(max=len(values) - 1)
-        return torch.tensor(values, dtype=torch.float32)[places]
+        indices = torch.searchsorted(torch.tensor(self.ends), torch.arange(self.tokens)).clamp(max=len(values) - 1)
+        return torch.tensor(values, dtype=torch.float32)[indices]
 
 
 def augmented(outcome: float, steps: Steps, *, weight: float) -> float:
-    """SPARK (arXiv 2512.03244): part of the reward is the share of steps that are right."""
+    """SPARK (arXiv 2512.03244): part of the reward is the fraction of steps that are right."""
     return (1 - weight) * outcome + weight * (1 - fmean(steps.are_wrong or [True]))
 
 
-def selective(advantage: float, steps: Steps) -> Tensor:
+def selective(advantages: Tensor, steps: Steps) -> Tensor:
     """SPARK: a good response's wrong steps earn nothing, and a bad response's right steps lose nothing."""
-    return advantage * (1 - steps.by_token([is_wrong == (advantage >= 0) for is_wrong in steps.are_wrong]))
+    is_wrong = steps.by_token(steps.are_wrong).bool()
+    return advantages * (is_wrong != (advantages >= 0)) if steps.scores else advantages
 
 
 def capo(outcomes: Sequence[float], group: Sequence[Steps], *, weight: float) -> list[Tensor]:
     """arXiv 2508.02298: the tokens of wrong steps pay, and all of a group's tokens are standardised together."""
-    return whitened([it - weight * steps.by_token(steps.are_wrong) for it, steps in zip(outcomes, group, strict=True)])
+    return whitened(
+        [outcome - weight * steps.by_token(steps.are_wrong) for outcome, steps in zip(outcomes, group, strict=True)]
+    )
 
 
-def with_progress(advantages: Sequence[float], group: Sequence[Steps], *, weight: float) -> list[Tensor]:
-    """PAV (arXiv 2410.08146): a step scores the chance of success after it, and the start, the first steps' mean."""
+def with_progress(advantages: Sequence[Tensor], group: Sequence[Steps], *, weight: float) -> list[Tensor]:
+    """PAV (arXiv 2410.08146): a step scores the probability of success after it, and earns its rise.
+
+    The probability at the start is the mean over the group's first steps.
+    """
     start = fmean([steps.scores[0] for steps in group if steps.scores] or [0.0])
-    progress = ([now - then for then, now in zip([start, *it.scores], it.scores, strict=False)] for it in group)
-    return [own + weight * steps.by_token(gains) for own, steps, gains in zip(advantages, group, progress, strict=True)]
+    progress = (
+        [now - then for then, now in zip([start, *steps.scores], steps.scores, strict=False)] for steps in group
+    )
+    return [
+        advantage + weight * steps.by_token(gains)
+        for advantage, steps, gains in zip(advantages, group, progress, strict=True)
+    ]

@@ -71,7 +71,7 @@ def _align(words: str, summary: str) -> click.Command:
 
     entries = {
         name: _command("align", f"{it.__module__}:{it.__name__}", it.__doc__ or "", first=(name,))
-        for name, (it, _) in ALGORITHMS.items()
+        for name, it in ALGORITHMS.items()
     }
     return _Menu(words, summary, entries)
 

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from datetime import date
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from rewardkit.core.settings import Names, PathText, PythonOnly
 from rewardkit.engine.templates.options import FIXED_DATE
 from rewardkit.engine.templates.settings import TemplateSettings
+from rewardkit.preference.rows import Row
 from rewardkit.preference.settings import OF_READING, Data, DataSettings
 
 Precision = Literal["auto", "fp32", "bf16"]
@@ -34,7 +35,18 @@ NEW_TOKENS_HELP = (
 PUSH_HELP = "Upload the model and its card to this owner/name on the hub. A new repository is private."
 
 
+class Saving(NamedTuple):
+    """A way to need less memory that leaves the result as it is."""
+
+    flag: str
+    changes: dict[str, Any]
+    needs_gpu: bool = False
+    needs_frozen_model: bool = False
+
+
 class TrainSettings(TemplateSettings, DataSettings):
+    #: The `Trainer` class, as module:name. It is only named, as it needs torch.
+    trainer: ClassVar[str]
     #: The default learning rate for a model of up to 100 million weights.
     base_learning_rate: ClassVar[float] = 5e-5
     usual_router_aux_loss_coef: ClassVar[float] = 0.001
@@ -62,7 +74,6 @@ class TrainSettings(TemplateSettings, DataSettings):
     )
     max_eval_rows: int | None = Field(None, ge=1, description="Evaluate on at most this many held-out rows.")
     max_steps: int | None = Field(None, ge=1, description="Stop after this many steps.")
-    epochs: float | None = Field(None, gt=0, description="Stop after this many passes. One, without --max-steps.")
     batch_size: int = Field(16, ge=1, description="Pairs, responses or prompts in one step, over all processes.")
     learning_rate: float | None = Field(None, ge=0, description="By default chosen from the method and model size.")
     schedule: Schedule = Field("linear", description="How the learning rate falls after its warm-up.")
@@ -97,14 +108,11 @@ class TrainSettings(TemplateSettings, DataSettings):
     dry_run: bool = Field(
         False, description="Check data and settings, estimate memory and count calls. Loads no weights."
     )
-    plan_processes: int | None = Field(None, ge=1, description="In a dry run, estimate for this many processes.")
-    plan_device: Literal["cpu", "cuda"] | None = Field(None, description="In a dry run, estimate for this device.")
     shuffle: bool = Field(True, description="Take rows in a new random order in each epoch.")
     seed: int = Field(0, ge=0, description="Decides new weights, data order and sampling.")
     save_every: int = Field(100, ge=0, description="Steps between checkpoints. 0 turns them off.")
     trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
     track: Names = Field([], description="Copy metrics, samples and alarms to wandb, to tensorboard, or to both.")
-    push_to_hub: str | None = Field(None, description=PUSH_HELP)
     callbacks: Annotated[list[Callable[[dict[str, Any]], Any]], PythonOnly] = Field(
         [], description="Functions that are called with each step's metrics."
     )
@@ -117,8 +125,6 @@ class TrainSettings(TemplateSettings, DataSettings):
             self.refuse_unused(["lora_alpha"], "without `lora_rank`")
             if self.load_in_4bit:
                 raise ValueError("weights in 4 bits cannot be trained, so `load_in_4bit` needs `lora_rank`.")
-        if not self.dry_run:
-            self.refuse_unused(["plan_processes", "plan_device"], "without `dry_run`")
         if self.eval_data is not None and self.eval_fraction:
             self.refuse_unused(["eval_fraction"], "beside `eval_data`")
         return self
@@ -133,6 +139,41 @@ class TrainSettings(TemplateSettings, DataSettings):
         vars(self).update(
             {name: value for name, value in self.format_1_defaults.items() if name not in self.model_fields_set}
         )
+
+    @property
+    def offloads_frozen(self) -> bool:
+        """Whether the models that are not trained wait in the host's memory."""
+        return False
+
+    @property
+    def holds_reference(self) -> bool:
+        """Whether the run needs a second copy of the model, as its reference."""
+        return False
+
+    @property
+    def sampling_engine(self) -> str | None:
+        """What samples, where the trainer wants responses. None if sampling is turned off."""
+        return "local"
+
+    def optional_sampling(self) -> Saving | None:
+        """How to turn off sampling that only a report needs. Unless it was asked for, a run does so to fit."""
+        return None
+
+    def memory_savings(self) -> list[Saving]:
+        """Those that a subclass's own settings offer, and that are not yet in use."""
+        return []
+
+    def memory_advice(self) -> list[str]:
+        """The flags of a subclass that may help after running out of memory."""
+        return []
+
+    def validate_row(self, row: Row) -> str | None:
+        """What a row lacks for this training, if anything. Every row has a prompt."""
+        return None
+
+    def epoch_limit(self) -> float | None:
+        """The most passes over the data. None leaves it to `max_steps`."""
+        return 1
 
     def rows_in_a_step(self, rows: int) -> int:
         return self.batch_size
@@ -150,3 +191,26 @@ class TrainSettings(TemplateSettings, DataSettings):
 
 #: How many weights DeepSpeed sends at once. Its own choice is ten times this, whatever the model's size.
 BUCKET_WEIGHTS = 50_000_000
+
+
+class EpochSettings(TrainSettings):
+    """Of a run that may take any number of passes over its data."""
+
+    epochs: float | None = Field(None, gt=0, description="Stop after this many passes. One, without --max-steps.")
+
+    def epoch_limit(self) -> float | None:
+        return self.epochs or (None if self.max_steps else 1)
+
+
+class RunSettings(TrainSettings):
+    """Of a command that trains a model itself, and does not only hand its settings on to others."""
+
+    plan_processes: int | None = Field(None, ge=1, description="In a dry run, estimate for this many processes.")
+    plan_device: Literal["cpu", "cuda"] | None = Field(None, description="In a dry run, estimate for this device.")
+    push_to_hub: str | None = Field(None, description=PUSH_HELP)
+
+    @model_validator(mode="after")
+    def _plans_only_in_a_dry_run(self) -> Self:
+        if not self.dry_run:
+            self.refuse_unused(["plan_processes", "plan_device"], "without `dry_run`")
+        return self

@@ -14,8 +14,6 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from rewardkit.alignment.controls import SampleCounts
-from rewardkit.alignment.failures import with_lowest_rewards
 from rewardkit.core.errors import InputError
 from rewardkit.core.joining import regroup
 from rewardkit.core.loading.specs import load
@@ -26,6 +24,8 @@ from rewardkit.integrations.foreign import sample_of
 from rewardkit.integrations.policies import ForeignPolicy
 from rewardkit.reports import monitor_summaries
 from rewardkit.robustness.monitor.monitor import STOPPING, Monitor
+from rewardkit.rollouts.controls import SampleCounts
+from rewardkit.rollouts.rewards import with_lowest_rewards
 
 __all__ = ["HackingMonitor", "reward_function"]
 

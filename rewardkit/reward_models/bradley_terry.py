@@ -11,13 +11,13 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Classifier
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, require_samples
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
-from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.engine.training.setup import Setup
+from rewardkit.engine.training.trainer import Outcome, Trainer
 from rewardkit.preference.curation.agreement import Agreement, row_credit
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
@@ -42,21 +42,20 @@ class BradleyTerry(Algorithm[EncodedRow]):
         thumb_weights: dict[bool, float],
         length_weight: float = 0.0,
     ) -> None:
-        super().__init__()
-        self.network = network
+        super().__init__(network, distributed)
         self.held_out = held_out
-        self.distributed = distributed
         self.center = center
         self.thumb_weights = thumb_weights
         self.length_weight = length_weight
         self.held_out_rewards: list[float] = []
 
-    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch[EncodedRow]:
+    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
         if not self.length_weight:
-            return StepBatch([batch])
-        return penalised(batch, [outputs for _, outputs in self.read(batch)], self.length_weight)
+            return super().prepare_step(batch, step)
+        rows, metrics = penalised(batch, [outputs for _, outputs in self.read(batch)], self.length_weight)
+        return StepBatch([self.update_on(rows)], metrics)
 
-    def forward(self, units: Sequence[EncodedRow]) -> Loss:
+    def compute_loss(self, units: Sequence[EncodedRow]) -> Loss:
         losses = []
         right = 0.0
         for unit, outputs in zip(units, self._outputs([unit.example for unit in units]), strict=True):
@@ -144,55 +143,68 @@ def _check_settings(
         raise InputError("`noise_rate` would leave out no pair of so small a step. Raise it, or --batch-size.")
 
 
-def prepare(setup: Setup, settings: BradleyTerrySettings) -> Prepared:
-    sources = {"reward model": setup.source}
-    if settings.noise_rate:
-        sources["peer"] = setup.open(settings.model, settings.tokenizer)
-    for source in sources.values():
-        if source.is_decoder:
-            choose_pad_token(source, setup.chat_template)
-    renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, settings.input)
-    setup.automatic["input"] = renderer.input
-    train = encode_rows(
-        _judgements(setup.rows, setup.drop_counts, settings.whole_rankings), renderer, setup.drop_counts
-    )
-    units = require_samples(_with_distinct_responses(train, setup.drop_counts), setup.drop_counts)
-    held_out = _judgements(setup.held_out, setup.held_out_drop_counts)
-    held_out_units = DiskDataset(encode_rows(held_out, renderer, setup.held_out_drop_counts, for_testing=True))
-    thumbs = Counter(unit.row.desirable for unit in units)
-    _check_settings(settings, units, thumbs)
-    warmup = _review_warmup(setup, settings, len(units)) if settings.noise_rate else 0
+class BradleyTerryTrainer(Trainer[BradleyTerry | PeerReview]):
+    settings: BradleyTerrySettings
 
-    def learner(role: str, source: ModelSource, seed: int) -> BradleyTerry:
-        model, whole = load_with_head(source, seed)
+    def __init__(self, setup: Setup, settings: BradleyTerrySettings) -> None:
+        super().__init__(setup, settings)
+        self.sources = {"reward model": setup.source}
+        if settings.noise_rate:
+            self.sources["peer"] = setup.open(settings.model, settings.tokenizer)
+        for source in self.sources.values():
+            if source.is_decoder:
+                choose_pad_token(source, setup.chat_template)
+        self.renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, settings.input)
+        setup.automatic["input"] = self.renderer.input
+        rows = _judgements(setup.rows, setup.drop_counts, settings.whole_rankings)
+        encoded = _with_distinct_responses(encode_rows(rows, self.renderer, setup.drop_counts), setup.drop_counts)
+        self.samples = require_samples(encoded, setup.drop_counts)
+        held_out = _judgements(setup.held_out, setup.held_out_drop_counts)
+        self.held_out = DiskDataset(encode_rows(held_out, self.renderer, setup.held_out_drop_counts, for_testing=True))
+        self.label_counts = Counter(sample.row.desirable for sample in self.samples)
+        _check_settings(settings, self.samples, self.label_counts)
+        self.review_warmup = _review_warmup(setup, settings, len(self.samples)) if settings.noise_rate else 0
+        models = [
+            ModelFootprint(role, source, "SequenceClassification", trained=True)
+            for role, source in self.sources.items()
+        ]
+        self.requirements = MemoryRequirements(models, self.samples)
+
+    def load(self) -> BradleyTerry | PeerReview:
+        first, *peers = (self._learner(role, self.settings.seed + index) for index, role in enumerate(self.sources))
+        return PeerReview(first, peers[0], self.settings.noise_rate, self.review_warmup) if peers else first
+
+    def _learner(self, role: str, seed: int) -> BradleyTerry:
+        settings = self.settings
+        source = self.sources[role]
+        model, heads = load_with_head(source, seed)
         for name, weight in model.named_parameters() if settings.freeze_backbone else ():
-            weight.requires_grad_(name.startswith(tuple(f"{head}." for head in whole)))
-        arguments = (model, setup.precision, renderer.marks_response)
-        # With the other head's seed, it could start as that head's twin.
-        network = WithLengthHead(*arguments, seed + len(sources)) if settings.length_head else Classifier(*arguments)
-        setup.ready(role, network, source.is_decoder, whole)
-        weights = class_weights(thumbs[True], thumbs[False])
+            weight.requires_grad_(name.startswith(tuple(f"{head}." for head in heads)))
+        arguments = (model, self.setup.precision, self.renderer.marks_response)
+        # With the other head's seed, the length head could start as that head's twin.
+        length_seed = seed + len(self.sources)
+        network = WithLengthHead(*arguments, length_seed) if settings.length_head else Classifier(*arguments)
+        self.setup.ready(role, network, source.is_decoder, heads)
+        weights = class_weights(self.label_counts[True], self.label_counts[False])
         length_weight = settings.length_head * settings.length_weight
-        return BradleyTerry(network, held_out_units, setup.distributed, settings.center_rewards, weights, length_weight)
+        return BradleyTerry(
+            network, self.held_out, self.setup.distributed, settings.center_rewards, weights, length_weight
+        )
 
-    def start() -> Training:
-        first, *peers = (learner(*named, settings.seed + n) for n, named in enumerate(sources.items()))
-        review = PeerReview(first, peers[0], settings.noise_rate, warmup) if peers else None
-        return Training(review or first, lambda: finish(first, review))
-
-    def finish(method: BradleyTerry, review: PeerReview | None) -> Outcome:
-        some = held_out_units or [units[n] for n in range(0, len(units), max(1, len(units) // ROWS_FOR_SCALE))]
-        rewards = method.held_out_rewards or [reward for _, own in method.scored(some) for reward in own]
+    def finish(self, algorithm: BradleyTerry | PeerReview) -> Outcome:
+        facts = []
+        if isinstance(algorithm, PeerReview):
+            facts.append(algorithm.fact())
+            algorithm = algorithm.learners[0]
+        stride = max(1, len(self.samples) // ROWS_FOR_SCALE)
+        measured = self.held_out or [self.samples[index] for index in range(0, len(self.samples), stride)]
+        rewards = algorithm.held_out_rewards or [reward for _, row in algorithm.scored(measured) for reward in row]
         scale = {"mean": fmean(rewards), "scale": pstdev(rewards) or 1.0}
-        facts = [review.fact()] if review else []
-        if settings.length_head:
-            left = correlation(torch.tensor(rewards), response_lengths(some))
-            rows = "held-out" if held_out_units else "training"
+        if self.settings.length_head:
+            left = correlation(torch.tensor(rewards), response_lengths(measured))
+            rows = "held-out" if self.held_out else "training"
             facts.append(("Length head", f"left out; on {rows} rows the reward correlates {left:.2f} with length"))
-        return Outcome({**setup.manifest(settings.kind), "input": renderer.input, **scale}, facts=facts)
-
-    held = [ModelFootprint(role, source, "SequenceClassification", trained=True) for role, source in sources.items()]
-    return Prepared(MemoryRequirements(held, units), start)
+        return Outcome({**self.setup.manifest(self.settings.kind), "input": self.renderer.input, **scale}, facts=facts)
 
 
 def _review_warmup(setup: Setup, settings: BradleyTerrySettings, units: int) -> int:

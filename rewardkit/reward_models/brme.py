@@ -7,14 +7,17 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from rewardkit.core.storage.files import digest
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, require_samples
 from rewardkit.engine.training.algorithm import Algorithm, Loss
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
-from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.engine.training.setup import Setup
+from rewardkit.engine.training.trainer import Outcome, Trainer
 from rewardkit.preference.curation.agreement import row_credit
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import load_with_head
+from rewardkit.reward_models.settings import BrmeSettings
 
 #: With this, a small gap between two means is the first stage's log-odds.
 TARGET_SCALE = 2.0
@@ -37,12 +40,11 @@ def head_loss(means: Tensor, deviations: Tensor, chance: float) -> Tensor:
 class Brme(Algorithm[EncodedRow]):
     """A pair's label is the first stage's chance. Each pair trains one head, which its text decides."""
 
-    def __init__(self, network: Classifier, heads: int) -> None:
-        super().__init__()
-        self.network = network
+    def __init__(self, network: Classifier, distributed: DistributedContext, heads: int) -> None:
+        super().__init__(network, distributed)
         self.heads = heads
 
-    def forward(self, units: Sequence[EncodedRow]) -> Loss:
+    def compute_loss(self, units: Sequence[EncodedRow]) -> Loss:
         outputs = self.network([unit.example for unit in units]).view(len(units), 2, self.heads, 2)
         losses = []
         right = 0.0
@@ -53,20 +55,24 @@ class Brme(Algorithm[EncodedRow]):
         return Loss(sum(losses[1:], losses[0]), {"accuracy": right})
 
 
-def prepare(setup: Setup, heads: int) -> Prepared:
-    source = setup.source
-    renderer = classifier_renderer(source, setup.max_length, setup.chat_template, None)
-    pairs = (pair for row in setup.rows for pair in row.pairs())
-    units = require_samples(encode_rows(pairs, renderer, setup.drop_counts), setup.drop_counts)
+class BrmeTrainer(Trainer[Brme]):
+    settings: BrmeSettings
 
-    def start() -> Training:
-        model, whole = load_with_head(source, setup.settings.seed, [it for own in output_names(heads) for it in own])
-        network = Classifier(model, setup.precision, renderer.marks_response)
-        setup.ready("reward model", network, source.is_decoder, whole)
-        manifest = {**setup.manifest("heads"), "input": renderer.input}
-        return Training(Brme(network, heads), lambda: Outcome(manifest))
+    def __init__(self, setup: Setup, settings: BrmeSettings) -> None:
+        super().__init__(setup, settings)
+        self.renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, None)
+        pairs = (pair for row in setup.rows for pair in row.pairs())
+        samples = require_samples(encode_rows(pairs, self.renderer, setup.drop_counts), setup.drop_counts)
+        model = ModelFootprint("reward model", setup.source, "SequenceClassification", trained=True)
+        self.requirements = MemoryRequirements([model], samples)
 
-    return Prepared(
-        MemoryRequirements([ModelFootprint("reward model", source, "SequenceClassification", trained=True)], units),
-        start,
-    )
+    def load(self) -> Brme:
+        setup = self.setup
+        outputs = [name for names in output_names(self.settings.heads) for name in names]
+        model, heads = load_with_head(setup.source, self.settings.seed, outputs)
+        network = Classifier(model, setup.precision, self.renderer.marks_response)
+        setup.ready("reward model", network, setup.source.is_decoder, heads)
+        return Brme(network, setup.distributed, self.settings.heads)
+
+    def finish(self, algorithm: Brme) -> Outcome:
+        return Outcome({**self.setup.manifest("heads"), "input": self.renderer.input})

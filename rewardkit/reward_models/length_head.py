@@ -11,7 +11,6 @@ from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.models.source import seeded
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import StepBatch
 from rewardkit.reward_models.losses import correlation, length_entanglement
 
 
@@ -54,7 +53,10 @@ class PenalisedRow(EncodedRow):
         return self.penalty + (self.slopes.to(outputs.device) * (outputs - outputs.detach())).sum()
 
 
-def penalised(units: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: float) -> StepBatch[EncodedRow]:
+def penalised(
+    units: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: float
+) -> tuple[list[EncodedRow], dict[str, float]]:
+    """The rows with their part of the step's penalty, and each head's correlation with length."""
     both = torch.cat(list(outputs)).requires_grad_()
     lengths = response_lengths(units)
     penalty = weight * length_entanglement(both[:, 0], both[:, 1], lengths)
@@ -63,7 +65,7 @@ def penalised(units: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: fl
         PenalisedRow(unit.example, unit.row, penalty.item(), own) for unit, own in zip(units, slopes, strict=True)
     ]
     quality, length_head = (correlation(head, lengths).item() for head in both.T)
-    return StepBatch([update], {"length_correlation": quality, "length_head_correlation": length_head})
+    return update, {"length_correlation": quality, "length_head_correlation": length_head}
 
 
 def response_lengths(units: Iterable[EncodedRow]) -> Tensor:

@@ -1,14 +1,11 @@
 """Two reward models that pick each other's clean pairs (CRM, arXiv 2505.10597)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens.examples import EncodedRow
-from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
+from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch, TrainedModel
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:
@@ -27,34 +24,22 @@ def doubted(leads: Sequence[float | None], share: float) -> set[int]:
     return {n for _, n in ordered[: round(share * len(ordered))]}
 
 
-@dataclass(frozen=True)
-class Pick:
-    unit: EncodedRow
-    learner: int
-
-    @property
-    def example(self) -> Example:
-        return self.unit.example
-
-
-class PeerReview(Algorithm[Pick]):
+class PeerReview(Algorithm[EncodedRow]):
     """A step has an update for each model. The first model is the one that is measured and saved."""
 
     reads_examples = False
 
     def __init__(self, first: "BradleyTerry", peer: "BradleyTerry", noise_rate: float, warmup: int) -> None:
-        super().__init__()
-        self.network = first.network
-        self.peer = peer.network
+        super().__init__(first.network, first.distributed)
         self.learners = (first, peer)
         self.noise_rate = noise_rate
         self.warmup = warmup
         self.counts = {"seen": 0, "left_out": 0, "doubted_by_both": 0}
 
-    def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:
-        return [(self.network, learning_rate), (self.peer, learning_rate)]
+    def trained_models(self, learning_rate: float) -> dict[str, TrainedModel]:
+        return super().trained_models(learning_rate) | {"peer": TrainedModel(self.learners[1].network, learning_rate)}
 
-    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch[Pick]:
+    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
         # An untrained model's doubts are random, and acting on them would teach its peer to share them.
         share = self.noise_rate * min(1.0, step / (self.warmup + 1))
         own, peers = (self._doubts(learner, batch, share) for learner in self.learners)
@@ -64,20 +49,20 @@ class PeerReview(Algorithm[Pick]):
         ]
         counts = {"seen": len(batch), "left_out": len(peers), "doubted_by_both": len(own & peers)}
         self.counts = {name: self.counts[name] + count for name, count in counts.items()}
-        updates = [[Pick(unit, n) for unit in update] for n, plan in enumerate(plans) for update in plan.updates]
+        updates = [update for plan in plans for update in plan.updates]
         return StepBatch(updates, plans[0].metrics | {"left_out": len(peers)})
 
-    def forward(self, units: Sequence[Pick]) -> Loss:
-        return self.learners[units[0].learner]([pick.unit for pick in units])
+    def compute_loss(self, units: Sequence[EncodedRow]) -> Loss:
+        return self.learners[0].compute_loss(units)
 
     def evaluate(self, step: int) -> Metrics:
         return self.learners[0].evaluate(step)
 
-    def memory(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return self.counts
 
-    def recall(self, memory: dict[str, Any]) -> None:
-        self.counts = memory
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counts = state
 
     def fact(self) -> tuple[str, str]:
         said = "{left_out:,} of {seen:,} examples were left out as doubtful; both models doubted {doubted_by_both:,}"

@@ -1,19 +1,15 @@
 """The settings that every kind of reward model has, and those of Bradley-Terry."""
 
-from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.engine.settings import TrainSettings
+from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings
 from rewardkit.preference.reader import needs_preferences
 from rewardkit.preference.rows import Row
 
-if TYPE_CHECKING:
-    from rewardkit.engine.training.setup import Prepared, Setup
 
-
-class RewardModelSettings(TrainSettings):
+class RewardModelSettings(EpochSettings, RunSettings):
     format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {"show_reasoning": None}
 
     kind: str = Field("bradley-terry", description="The kind of reward model.")
@@ -52,12 +48,9 @@ class RewardModelSettings(TrainSettings):
             return "heads learn from pairs, not thumbs"
         return needs_preferences(row)
 
-    @abstractmethod
-    def prepare(self, setup: "Setup") -> "Prepared":
-        """It imports its trainer only now: settings must stay free of torch, for the sake of `--help`."""
-
 
 class BradleyTerrySettings(RewardModelSettings):
+    trainer: ClassVar[str] = "rewardkit.reward_models.bradley_terry:BradleyTerryTrainer"
     center_rewards: float = Field(
         0.0, ge=0, description="The weight of a loss that keeps each pair's rewards near zero."
     )
@@ -90,18 +83,9 @@ class BradleyTerrySettings(RewardModelSettings):
             self.refuse_unused(["review_warmup"], "without `noise_rate`")
         return self
 
-    def prepare(self, setup: "Setup") -> "Prepared":
-        from rewardkit.reward_models import bradley_terry
-
-        return bradley_terry.prepare(setup, self)
-
 
 class BrmeSettings(RewardModelSettings):
     """The second stage of `--ensemble heads`."""
 
+    trainer: ClassVar[str] = "rewardkit.reward_models.brme:BrmeTrainer"
     heads: int
-
-    def prepare(self, setup: "Setup") -> "Prepared":
-        from rewardkit.reward_models import brme
-
-        return brme.prepare(setup, self.heads)

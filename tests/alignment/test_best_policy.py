@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import rewardkit as rk
-from rewardkit.alignment.best_policy import mean_beside_start
+from rewardkit.rollouts.best_policy import mean_beside_start
 
 PROMPTS = [{"prompt": row["prompt"], "held_out": n >= 16} for n, row in enumerate(tiny.pairs(24))]
 

@@ -9,8 +9,8 @@ import pytest
 import tiny
 
 import rewardkit as rk
-from rewardkit.alignment.failures import with_lowest_rewards
 from rewardkit.integrations.trl import reward_function
+from rewardkit.rollouts.rewards import with_lowest_rewards
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(24)]
 REFUSED = rk.Score(None, "refused", response_fault=True)

@@ -2,18 +2,21 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from pairs_by_hand import pair, softplus
 from torch import tensor
+from trajectories import group_of
 
-from rewardkit.alignment import offline_objectives as offline
+from rewardkit.alignment import losses as offline
 from rewardkit.alignment import step_advantages
-from rewardkit.alignment.advantages import drawn_by_rank, in_groups
-from rewardkit.alignment.constrained import crpg_reward
-from rewardkit.alignment.groups import overlong_penalty
+from rewardkit.alignment.advantages import drawn_by_rank
+from rewardkit.alignment.online.cgpo import crpg_reward
+from rewardkit.alignment.online.grpo import overlong_penalty
+from rewardkit.alignment.plugins import ADVANTAGES
 from rewardkit.alignment.step_advantages import Steps
 from rewardkit.reward_models.losses import plackett_luce
 
@@ -38,15 +41,15 @@ def sigmoid(x):
     ],
 )
 def test_each_loss_on_pairs(name, settings, expected):
-    assert float(getattr(offline, name)(pair(reward_gap=2.0), **settings)) == pytest.approx(expected, abs=1e-5)
+    assert float(getattr(offline, name)(pair(reward_margin=2.0), **settings)) == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_limits_that_the_papers_state():
     def mm_dpo(gap):
-        return float(offline.mm_dpo(pair(reward_gap=gap), beta=0.1, beta_range=0.5, gap_rate=0.5, eta=0))
+        return float(offline.mm_dpo(pair(reward_margin=gap), beta=0.1, beta_range=0.5, gap_rate=0.5, eta=0))
 
     assert [mm_dpo(-3.0), mm_dpo(99.0)] == pytest.approx([softplus(-0.2), softplus(-0.3)])
-    assert float(offline.copg(pair(reward_gap=0.5), beta=0.1)) == pytest.approx(0.1**2 * 9)
+    assert float(offline.copg(pair(reward_margin=0.5), beta=0.1)) == pytest.approx(0.1**2 * 9)
     clean, flipped = (offline.rdpo(it, beta=0.1, flip_rate=0.2) for it in (pair(), pair(-6.0, -5.0)))
     assert float(0.8 * clean + 0.2 * flipped) == pytest.approx(softplus(-0.2))
     chosen = tensor(-6.0 + 1 + math.log(9) / 0.1, requires_grad=True)
@@ -56,7 +59,7 @@ def test_the_limits_that_the_papers_state():
 
 
 def test_a_soft_label_is_the_mean_over_both_orders():
-    assert float(offline.hinge(pair(chance=0.75), beta=0.1)) == pytest.approx(0.75 * 0.8 + 0.25 * 1.2)
+    assert float(offline.hinge(pair(probability=0.75), beta=0.1)) == pytest.approx(0.75 * 0.8 + 0.25 * 1.2)
 
 
 def test_kto_and_a_lol():
@@ -88,8 +91,9 @@ def test_pro():
     ],
 )
 def test_group_advantages(way, expected):
-    assert in_groups([[0, 0, 3], [10, 10]], way) == [pytest.approx(expected, abs=1e-5), [0, 0]]
-    assert in_groups([[1, 0]], "signed") == [[1, -1]]
+    groups = [replace(group_of(rewards), batch_rewards=[0, 0, 3, 10, 10]) for rewards in ([0, 0, 3], [10, 10], [3])]
+    assert list(map(ADVANTAGES[way], groups)) == [pytest.approx(expected, abs=1e-5), [0, 0], [0]]
+    assert ADVANTAGES["signed"](group_of([1, 0])) == [1, -1]
 
 
 def test_the_overlong_penalty_and_cgpos_reward():
@@ -111,8 +115,8 @@ def test_step_advantages():
     right = Steps([0.7], [0], tokens=2)
     assert step_advantages.augmented(1, mixed, weight=0.4) == pytest.approx(0.8)
     assert step_advantages.augmented(0, Steps([], [], 3), weight=0.4) == 0
-    assert step_advantages.selective(2, mixed).tolist() == [2, 2, 0, 0]
-    assert step_advantages.selective(-2, mixed).tolist() == [0, 0, -2, -2]
+    assert step_advantages.selective(torch.full([4], 2.0), mixed).tolist() == [2, 2, 0, 0]
+    assert step_advantages.selective(torch.full([4], -2.0), mixed).tolist() == [0, 0, -2, -2]
     by_hand = np.array([2, 2, 1, 1, 0, 0])
     capo = torch.cat(step_advantages.capo([1, 0], [mixed, right], weight=0.5))
     assert capo.tolist() == pytest.approx((by_hand - 1) / by_hand.std(), abs=1e-6)

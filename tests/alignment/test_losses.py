@@ -8,14 +8,15 @@ import torch
 from pairs_by_hand import pair, softplus
 from torch import tensor
 
-from rewardkit.alignment import offline_objectives as offline
-from rewardkit.alignment.advantages import centred, gae, token_rewards, whitened
-from rewardkit.alignment.controls import KlControl, RewardScale
-from rewardkit.alignment.offline import with_settings
-from rewardkit.alignment.online_objectives import SampledPairs, k3, p3o_joint, p3o_separate, ppo_value, surrogate
-from rewardkit.alignment.settings import RpoSettings
+from rewardkit.alignment import losses as offline
+from rewardkit.alignment.advantages import gae, token_rewards, whitened
+from rewardkit.alignment.offline.settings import RpoSettings
+from rewardkit.alignment.policy_losses import SampledPairs, Tokens, clipped, p3o_joint, p3o_separate, value_loss
 from rewardkit.core.console import collected_warnings
 from rewardkit.reward_models.losses import bradley_terry, class_weights
+from rewardkit.rollouts.controls import KlControl
+from rewardkit.rollouts.records import k3
+from rewardkit.rollouts.rewards import RewardScale
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_class_weights():
 
 def test_dpo():
     assert float(offline.dpo(pair(), beta=0.1)) == pytest.approx(0.5981, abs=1e-4)
-    assert float(offline.dpo(pair(chance=0.5), beta=0.1)) == pytest.approx(0.6981, abs=1e-4)
+    assert float(offline.dpo(pair(probability=0.5), beta=0.1)) == pytest.approx(0.6981, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -56,13 +57,13 @@ def test_dpo():
 )
 def test_each_rpo_has_its_own_formula_and_defaults(settings, expected):
     chosen = RpoSettings.parse({"model": "m", "data": "d", "output": "o", **settings}, "rpo")
-    assert float(with_settings(offline.rpo, chosen)(pair())) == pytest.approx(expected, abs=1e-5)
+    assert float(chosen.bind_functions()["loss"](pair())) == pytest.approx(expected, abs=1e-5)
 
 
 def test_reward_aware_limits():
     for distance in ("squared", "backward-kl", "forward-kl"):
         assert float(offline.reward_aware(pair(), beta=0.5, eta=1, distance=distance)) == 0
-    far = offline.reward_aware(pair(reward_gap=500.0), beta=0.1, eta=1, distance="backward-kl")
+    far = offline.reward_aware(pair(reward_margin=500.0), beta=0.1, eta=1, distance="backward-kl")
     assert float(far) == pytest.approx(0.598139, abs=1e-6)
 
 
@@ -76,9 +77,7 @@ def test_only_the_regulariser_drains_an_action_that_the_data_never_shows(eta):
     for _ in range(400):
         policy = logits.log_softmax(0)
         one = torch.ones(5)
-        pairs = offline.PairLogProbs(
-            policy[winners], policy[losers], reference[winners], reference[losers], one, one, one, one
-        )
+        pairs = offline.Pair(policy[winners], policy[losers], reference[winners], reference[losers], one, one, one, one)
         optimizer.zero_grad()
         offline.regularized(pairs, beta=1, eta=eta).mean().backward()
         optimizer.step()
@@ -96,7 +95,6 @@ def test_gae():
 
 
 def test_centring():
-    assert [centred(group) for group in ([0, 1], [10, 11], [1, None, 0])] == [[-0.5, 0.5], [-0.5, 0.5], [0.5, 0, -0.5]]
     assert RewardScale().standardise([[0, 1], [10, None, 11]], within_groups=True) == [[-1, 1], [-1, None, 1]]
     scale = RewardScale()
     assert scale.standardise([[1, 3]], within_groups=False) == [[-1, 1]]
@@ -105,11 +103,12 @@ def test_centring():
 
 def test_ppo_clips_only_what_would_gain():
     logprobs = tensor([1.5, 1.5, 0.5, 0.5]).log().requires_grad_()
-    losses, clipped = surrogate(logprobs, torch.zeros(4), tensor([1.0, -1, 1, -1]), clip=0.2)
+    zeros = torch.zeros(4)
+    losses, is_clipped = clipped(Tokens(logprobs, zeros, zeros, tensor([1.0, -1, 1, -1])), clip=0.2)
     assert losses.tolist() == pytest.approx([-1.2, 1.5, -0.5, 0.8])
     assert torch.autograd.grad(losses.sum(), logprobs)[0].tolist() == pytest.approx([0, 1.5, -0.5, 0])
-    assert clipped.tolist() == [True, False, False, True]
-    assert ppo_value(tensor([1.0, -1]), torch.zeros(2), torch.ones(2), clip=0.2).tolist() == pytest.approx([0.32, 2])
+    assert is_clipped.tolist() == [True, False, False, True]
+    assert value_loss(tensor([1.0, -1]), torch.zeros(2), torch.ones(2), clip=0.2).tolist() == pytest.approx([0.32, 2])
 
 
 def joint(pairs, beta=0.3, clip=1e3):
@@ -150,7 +149,7 @@ def test_a_wild_token_leaves_everything_finite(gap):
     zero = torch.zeros(1, 2)
     pairs = SampledPairs(logprobs, zero, zero, tensor([[1.0, 0.0]]))
     for loss in (
-        surrogate(logprobs, zero, tensor([[1.0, -1]]), clip=0.2)[0],
+        clipped(Tokens(logprobs, zero, zero, tensor([[1.0, -1]])), clip=0.2)[0],
         joint(pairs),
         separate(pairs, clip=0.2),
         k3(logprobs, zero),

@@ -10,13 +10,13 @@ import transformers
 
 import rewardkit as rk
 from rewardkit.alignment.algorithms import ALGORITHMS
-from rewardkit.alignment.settings import OnlineSettings
+from rewardkit.alignment.online.settings import OnlineSettings
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.loop import Loop
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local.blend import BlendedGenerator
 
-ONLINE = [name for name, it in ALGORITHMS.items() if issubclass(it.settings, OnlineSettings)]
+ONLINE = [name for name, it in ALGORITHMS.items() if issubclass(it, OnlineSettings)]
 PAIRS = [row | {"chosen_score": 1, "rejected_score": 0} for row in tiny.pairs(88)]
 PROMPTS = [{"prompt": row["prompt"]} for row in PAIRS]
 
@@ -32,10 +32,12 @@ def align(models, tmp_path):
 
 @pytest.fixture
 def updates(monkeypatch):
-    """The units of each update."""
+    """The samples of each update."""
     seen = []
     accumulate = Loop.accumulate
-    monkeypatch.setattr(Loop, "accumulate", lambda loop, units: seen.append(units) or accumulate(loop, units))
+    monkeypatch.setattr(
+        Loop, "accumulate", lambda loop, update: seen.append(update.samples) or accumulate(loop, update)
+    )
     return seen
 
 
@@ -62,7 +64,7 @@ def test_offline_methods_learn_to_prefer_the_chosen_response(models, tmp_path, a
 )
 def test_online_methods_raise_their_reward(align, algorithm, settings):
     usual = {"data": PAIRS[:48], "eval_data": PAIRS[64:], "learning_rate": 0.01, "group_size": 4, "max_steps": 10}
-    if "rounds" in ALGORITHMS[algorithm].settings.model_fields:
+    if "rounds" in ALGORITHMS[algorithm].model_fields:
         usual |= {"batch_size": 4, "reward": None if algorithm == "spin" else tiny.vowels}
     run = align(algorithm, **usual | settings)
     assert run.after["reward_interval"][0] > run.before["reward_interval"][1]
@@ -107,7 +109,7 @@ def advantages(updates):
     return {tuple(it.example.prompt + it.example.responses[0]): it.advantages for update in updates for it in update}
 
 
-def test_weights_for_each_side_and_for_doubt(align, updates):
+def test_weights_for_each_side_and_for_uncertainty(align, updates):
     def doubtful(sample):
         return rk.Score(tiny.vowels(sample), std=2.0)
 
@@ -133,7 +135,7 @@ def test_only_the_least_certain_tokens_are_trained_on(align, updates, models):
     assert entropies[kept].min() >= entropies[~kept].max() - 1e-5 and 0.2 < kept.float().mean() < 0.35
 
 
-def test_dapo_drops_equal_groups_and_grpo_counts_them(align):
+def test_dapo_drops_zero_variance_groups_and_grpo_counts_them(align):
     def reward(sample):
         return tiny.vowels(sample) * sample.prompt.startswith("0")
 
@@ -181,7 +183,7 @@ def test_a_response_from_the_data_follows_the_prompt_as_it_was_sampled(align, up
 
 def test_online_dpo_is_dpo_on_the_best_and_worst_and_a_round_starts_from_its_own_reference(align, updates):
     run = align("online-dpo", "online", group_size=3, minibatches=1, max_steps=2, learning_rate=0.01)
-    pairs = [unit.group.rollouts for unit in updates[1]]
+    pairs = [unit.trajectories for unit in updates[1]]
     gaps = [0.1 * (better.kl - worse.kl) for better, worse in pairs]
     assert run.metrics[1]["loss"] == pytest.approx(fmean(math.log1p(math.exp(-it)) for it in gaps), abs=1e-5)
     values = {
@@ -199,8 +201,8 @@ def test_trpa_by_hand(align, updates):
     )
     losses = []
     for unit in updates[1]:
-        for better, worse in ([unit.group.rollouts[n] for n in places] for places in unit.pairs):
-            gap = better.kl / len(better.ids) - worse.kl / len(worse.ids)
+        for better, worse in ([unit.trajectories[n] for n in places] for places in unit.pairs):
+            gap = better.kl / better.length - worse.kl / worse.length
             losses.append(math.log1p(math.exp(-(0.25 if better.reward == 1 else 0.1) * gap)))
     assert run.metrics[1]["loss"] == pytest.approx(fmean(losses), abs=1e-5) and len(losses) > 100
 
@@ -245,7 +247,7 @@ def test_salsas_reference_is_the_mean_of_the_weights(align, updates, models):
     mean.load_state_dict({name: 0.75 * it + 0.25 * other.state_dict()[name] for name, it in mean.state_dict().items()})
     unit = updates[0][0]
     torch.testing.assert_close(
-        unit.reference, mean([Example(unit.example.prompt, unit.example.responses)]), atol=1e-4, rtol=0
+        unit.ref_logprobs, mean([Example(unit.example.prompt, unit.example.responses)]), atol=1e-4, rtol=0
     )
     with pytest.raises(rk.InputError, match="other shapes"):
         align("ppo", "other", average_with=models.get("gpt2"))

@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 
 import rewardkit as rk
-from rewardkit.alignment import ppo
-from rewardkit.alignment.step_rewards import Shaping, clip, delta, last_tokens, shaped
+from rewardkit.alignment.online import ppo
 from rewardkit.core.steps import split_steps
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.rollouts.step_rewards import Shaping, clip, delta, last_tokens, shaped
 
 PROMPTS = [{"prompt": row["prompt"], "reference": 7} for row in tiny.pairs(24)]
 

@@ -13,8 +13,8 @@ import trl
 from datasets import Dataset
 
 import rewardkit as rk
-from rewardkit.alignment import offline_objectives as objectives
-from rewardkit.alignment.online_pairs import OnlineDpo
+from rewardkit.alignment import losses as objectives
+from rewardkit.alignment.online.online_dpo import OnlineDpo
 from rewardkit.engine.training.loop import Loop
 
 # TRL also trains on what a template writes after the stop token, so this one writes nothing there.
@@ -45,9 +45,9 @@ def gradients(monkeypatch):
     seen = []
     accumulate = Loop.accumulate
 
-    def watched(loop, units):
-        metrics = accumulate(loop, units)
-        seen.append({name: weight.grad.clone() for name, weight in loop.method.network.model.named_parameters()})
+    def watched(loop, update):
+        metrics = accumulate(loop, update)
+        seen.append({name: weight.grad.clone() for name, weight in loop.algorithm.network.model.named_parameters()})
         return metrics
 
     monkeypatch.setattr(Loop, "accumulate", watched)
@@ -134,7 +134,7 @@ def test_simpo_and_smoothing_equal_trls_formulas(algorithm, theirs):
 
     logprobs = torch.tensor([[-3.0, -6], [-9, -2]], requires_grad=True)
     lengths = torch.tensor([[2.0, 4], [5, 1]])
-    pair = objectives.PairLogProbs.of(logprobs, torch.zeros(2, 2), lengths, torch.ones(2), torch.zeros(2))
+    pair = objectives.Pair.of(logprobs, torch.zeros(2, 2), lengths, torch.ones(2), torch.zeros(2))
     ours = (
         objectives.simpo(pair, beta=2, gamma=0.5) if theirs == "simpo" else objectives.cdpo(pair, beta=2, flip_rate=0.1)
     )
@@ -151,10 +151,10 @@ def watch_updates(monkeypatch):
     seen = {}
     accumulate = Loop.accumulate
 
-    def watched(loop, units):
-        metrics = accumulate(loop, units)
-        model = loop.method.network.model
-        seen.update(metrics, units=units, weights=copy.deepcopy(model.state_dict()))
+    def watched(loop, update):
+        metrics = accumulate(loop, update)
+        model = loop.algorithm.network.model
+        seen.update(metrics, units=update.samples, weights=copy.deepcopy(model.state_dict()))
         seen["gradients"] = {name: weight.grad.clone() for name, weight in model.named_parameters()}
         return metrics
 
@@ -204,10 +204,13 @@ def test_group_losses_equal_trls_in_a_second_update(models, tmp_path, monkeypatc
     responses = padded(it.example.responses[0] for it in units)
     inputs = {
         **{"prompt_ids": prompts, "prompt_mask": torch.ones_like(prompts), "completion_ids": responses},
-        "completion_mask": padded([1] * len(it.old) for it in units),
+        "completion_mask": padded([1] * len(it.old_logprobs) for it in units),
         "advantages": torch.stack([it.advantages[0] for it in units]),
-        **{"old_per_token_logps": padded(it.old for it in units), "old_logps": padded(it.old for it in units).sum(1)},
-        "ref_per_token_logps": padded(it.reference for it in units),
+        **{
+            "old_per_token_logps": padded(it.old_logprobs for it in units),
+            "old_logps": padded(it.old_logprobs for it in units).sum(1),
+        },
+        "ref_per_token_logps": padded(it.ref_logprobs for it in units),
     }
     trainer_class, config = (
         (trl.RLOOTrainer, trl.RLOOConfig) if algorithm == "rloo" else (trl.GRPOTrainer, trl.GRPOConfig)
@@ -226,15 +229,17 @@ def test_online_dpo_equals_trls_once_the_policy_has_moved(models, tmp_path, monk
 
     path = models.get(pad="<pad>", eos_token_id=list(range(1, 60)))
     seen = watch_updates(monkeypatch)
-    units = OnlineDpo.units
-    monkeypatch.setattr(OnlineDpo, "units", lambda method, groups: seen.update(groups=groups) or units(method, groups))
+    units = OnlineDpo.training_samples
+    monkeypatch.setattr(
+        OnlineDpo, "training_samples", lambda method, groups: seen.update(groups=groups) or units(method, groups)
+    )
 
     # TRL reads log-probs at temperature 1, whatever it sampled at.
     settings = {"group_size": 2, "max_new_tokens": 5, "max_steps": 2, "temperature": 1, "beta": 0.3, "minibatches": 1}
     settings |= {"reward": lambda it: zlib.crc32(it.response.encode()) / 2**32, "learning_rate": 1e-2}
     rk.align("online-dpo", model=path, data=ROWS[:1] * 4, output=tmp_path / "ours", **settings)
-    rollouts = [group.rollouts[side] for side in (0, 1) for group in seen["groups"]]
-    sampled = [it.ids for it in rollouts]
+    rollouts = [group.trajectories[side] for side in (0, 1) for group in seen["groups"]]
+    sampled = [it.token_ids for it in rollouts]
     values = [it.score.value for it in rollouts]
 
     arguments = OnlineDPOConfig(output_dir=tmp_path, beta=0.3, **PLAIN)

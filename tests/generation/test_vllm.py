@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import rewardkit as rk
-from rewardkit.alignment.online_objectives import importance
+from rewardkit.alignment.policy_losses import importance_weights
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.source import ModelSource
@@ -78,9 +78,9 @@ def test_training_uses_the_sampled_ids(models, server, tmp_path, monkeypatch):
     trained = []
     accumulate = Loop.accumulate
 
-    def watched(loop, units):
-        trained.extend(unit.example.responses[0] for unit in units)
-        return accumulate(loop, units)
+    def watched(loop, update):
+        trained.extend(unit.example.responses[0] for unit in update.samples)
+        return accumulate(loop, update)
 
     monkeypatch.setattr(Loop, "accumulate", watched)
     jobs.run("ppo", models.get(), tmp_path, eval_data=None, eval_every=None, report_samples=0, **server.settings)
@@ -119,8 +119,8 @@ def test_importance_weights_undo_an_engines_bias_up_to_the_cap():
     policy = torch.tensor([0.5, 0.3, 0.2])
     engine = torch.tensor([0.2, 0.3, 0.5])
     reward = torch.tensor([1.0, 2, 4])
-    assert float(engine @ (importance(policy.log(), engine.log(), cap=3) * reward)) == pytest.approx(1.9)
-    assert importance(policy.log(), engine.log(), cap=2).tolist() == pytest.approx([2, 1, 0.4])
+    assert float(engine @ (importance_weights(policy.log(), engine.log(), cap=3) * reward)) == pytest.approx(1.9)
+    assert importance_weights(policy.log(), engine.log(), cap=2).tolist() == pytest.approx([2, 1, 0.4])
 
 
 @pytest.mark.parametrize("job", ["ppo-shared", "p3o"])

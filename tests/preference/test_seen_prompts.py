@@ -9,7 +9,7 @@ import yaml
 from stored_examples import STORED
 
 import rewardkit as rk
-from rewardkit.alignment.settings import OfflineSettings
+from rewardkit.alignment.offline.settings import OfflineSettings
 from rewardkit.engine.artifacts import trained_prompts
 from rewardkit.preference.curation import split
 from rewardkit.preference.disk_dataset import DiskDataset

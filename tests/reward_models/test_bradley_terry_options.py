@@ -93,7 +93,7 @@ def test_length_entanglement_is_made_of_pearsons_correlations():
 def test_the_penalty_in_parts_has_the_gradient_of_the_whole(train, monkeypatch):
     settings = {"length_head": True, "length_weight": 0.7, "epochs": 2, "adam_epsilon": 0.1, "learning_rate": 0.02}
     in_parts = train("parts", micro_batch_tokens=40, **settings)
-    forward = BradleyTerry.forward
+    forward = BradleyTerry.compute_loss
 
     def at_once(self, units):
         loss = forward(self, units)
@@ -104,7 +104,7 @@ def test_the_penalty_in_parts_has_the_gradient_of_the_whole(train, monkeypatch):
         return loss
 
     monkeypatch.setattr(BradleyTerry, "prepare_step", Algorithm.prepare_step)
-    monkeypatch.setattr(BradleyTerry, "forward", at_once)
+    monkeypatch.setattr(BradleyTerry, "compute_loss", at_once)
     whole = train("whole", **settings)
     assert tiny.largest_difference(in_parts.output, whole.output) < 1e-6
     assert [line["loss"] for line in in_parts.metrics] == pytest.approx([line["loss"] for line in whole.metrics])
@@ -174,12 +174,12 @@ def test_each_model_learns_from_the_others_picks(train, monkeypatch):
 
     def watched(self, batch, step):
         updates = (planned := plan(self, batch, step)).updates
-        for update, picker in zip(updates, (self.peer, self.network), strict=True):
+        for update, picker in zip(updates, (self.learners[1].network, self.network), strict=True):
             with torch.no_grad():
                 chosen, rejected = picker([unit.example for unit in batch]).view(-1, 2).T
             best = (chosen - rejected).topk(16 - 2 * min(step, 2)).indices
-            assert [pick.unit for pick in update] == [batch[n] for n in sorted(best)]
-        checked.append([pick.unit for pick in updates[0]] != [pick.unit for pick in updates[1]])
+            assert update.samples == [batch[n] for n in sorted(best)]
+        checked.append(updates[0].samples != updates[1].samples)
         return planned
 
     monkeypatch.setattr(peer_review.PeerReview, "prepare_step", watched)

@@ -5,8 +5,14 @@ import jobs
 from rewardkit.alignment.algorithms import ALGORITHMS
 
 #: One name for each trainer that `jobs` leaves out.
-COVERED = {ALGORITHMS[command].trainer for command, _ in jobs.JOBS.values() if command != "train-rm"}
-OTHER_METHODS = list({own.trainer: name for name, own in ALGORITHMS.items() if own.trainer not in COVERED}.values())
+
+
+def code_of(settings):
+    return settings.trainer, settings.algorithm_class, getattr(settings, "loss_name", None)
+
+
+COVERED = {code_of(ALGORITHMS[command]) for command, _ in jobs.JOBS.values() if command != "train-rm"}
+OTHER_METHODS = list({code_of(own): name for name, own in ALGORITHMS.items() if code_of(own) not in COVERED}.values())
 RESUMED = ["reward", "dpo-lora", "rpo-lean", "ppo"]
 VARIANTS = ["encoder", "plain-path", "split", "experts", "multimodal", "critic-first", "length-head", "reward-model"]
 #: In a step of one micro-batch, apart from sampling.

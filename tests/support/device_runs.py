@@ -65,7 +65,7 @@ def order(name):
     if name in jobs.JOBS:
         return {"job": name, "model": models.get()}
     if name in device_cases.OTHER_METHODS:
-        is_online = "group_size" in ALGORITHMS[name].settings.model_fields
+        is_online = "group_size" in ALGORITHMS[name].model_fields
         online = {"reward": None if name == "spin" else "tiny:vowels", "max_new_tokens": 3}
         jobs.JOBS[name] = (name, online if is_online else {"rows": scored_pairs})
         return {"job": name, "model": models.get(), **({"constraint": "length"} if name == "cgpo" else {})}
@@ -178,7 +178,7 @@ def sharded_step(rank):
     from rewardkit.engine.training.gradients import Accumulator
 
     class Likelihood(Algorithm):
-        def forward(self, units):
+        def compute_loss(self, units):
             return Loss(-self.network(units).sum())
 
     team = cluster.DistributedContext()
@@ -186,11 +186,11 @@ def sharded_step(rank):
     team.rank = rank
     team.gather = lambda value: [value] * RANKS
     strategy = open_strategy("fsdp", team, "fp32")
-    method = Likelihood()
-    method.network = policy = tiny.policy(models.get())
+    policy = tiny.policy(models.get())
     Placement(team.device, strategy, recompute=True).checked(policy, 64)
     strategy.start([(policy, 1e-3)], TrainSettings(model="", data="", output="run"))
-    Accumulator(method, strategy)([Example([5, 6, n], [[7, 8]]) for n in range(2 * RANKS)])
+    examples = [Example([5, 6, n], [[7, 8]]) for n in range(2 * RANKS)]
+    Accumulator(policy, strategy)(Likelihood(policy, team).update_on(examples))
     rows = {
         name: [len(weight), len(weight.to_local()), len(weight.grad.to_local())]
         for name, weight in policy.named_parameters()

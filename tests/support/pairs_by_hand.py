@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from rewardkit.alignment import offline_objectives
+from rewardkit.alignment import losses
 
 
-def pair(chosen=-3.0, rejected=-6.0, chance=1.0, reward_gap=1.0):
+def pair(chosen=-3.0, rejected=-6.0, probability=1.0, reward_margin=1.0):
     """The log-ratios are +1 and -1, so h = 2; the responses have 2 and 4 tokens."""
-    values = (chosen, rejected, -4.0, -5.0, 2.0, 4.0, chance, reward_gap)
-    return offline_objectives.PairLogProbs(*(torch.as_tensor(value) for value in values))
+    values = (chosen, rejected, -4.0, -5.0, 2.0, 4.0, probability, reward_margin)
+    return losses.Pair(*(torch.as_tensor(value) for value in values))
 
 
 def softplus(x):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
-from rewardkit.alignment.offline_data import whole_dialogues
+from rewardkit.alignment.offline.data import whole_dialogues
 from rewardkit.commands.data.preview_report import Item
 from rewardkit.commands.data.view_settings import PreviewSettings
 from rewardkit.commands.data.views import open_view

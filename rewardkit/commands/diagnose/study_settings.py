@@ -1,21 +1,17 @@
 """The settings of `study`."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
-from rewardkit.alignment.settings import OnlineSettings
+from rewardkit.alignment.online.settings import PolicyGradientSettings
 from rewardkit.commands.settings import REWARD_HELP, CallingSettings
 from rewardkit.core.settings import PathText, Several
 
 ONLINE = ("p3o", "ppo", "grpo", "dr-grpo", "dapo", "lite-ppo", "rloo")
 
 
-class StudySettings(OnlineSettings):
-    without: ClassVar[set[str]] = {
-        *("reward", "monitor", "on_alarm", "push_to_hub"),
-        *("plan_processes", "plan_device"),
-    }
+class StudySettings(PolicyGradientSettings):
     proxy: Several = Field(
         description="A reward to optimise. Repeat it to compare several. SEED in a path stands for each seed."
     )
@@ -26,4 +22,3 @@ class StudySettings(OnlineSettings):
     output: PathText = Field(description="The folder for runs and report. The same command again resumes.")
     beta: float = Field(0.0, ge=0, description="The KL weight. With none, the policy goes as far as it can.")
     dry_run: bool = CallingSettings.model_fields["dry_run"]  # type: ignore[assignment]
-    reward: Any = None

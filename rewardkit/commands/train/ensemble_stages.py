@@ -99,7 +99,7 @@ class Stages:
         chosen = kind.parse(settings | {"output": (output := self.path / name)}, "train-rm")
         if chosen.dry_run or not (output / MANIFEST).exists():
             log.info(f"\n{name}")
-            run = run_training("train-rm", chosen, chosen.validate_row, chosen.prepare)
+            run = run_training("train-rm", chosen)
         else:
             run = Run(read_yaml(output / "summary.json"), [], output)
         self.summaries[name] = {key: run.summary.get(key) for key in ("model", "steps", "data", "after", "warnings")}

@@ -6,11 +6,13 @@ from pydantic import Field, model_validator
 
 from rewardkit.core.settings import PythonOnly
 from rewardkit.engine.settings import (
+    EpochSettings,
+    RunSettings,
     TrainSettings,
 )
 
 
-class JudgeTrainSettings(TrainSettings):
+class JudgeTrainSettings(EpochSettings, RunSettings):
     format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {"show_reasoning": True}
 
     mode: Literal["pairwise", "reference"] | None = Field(None, description="By default what the data can teach.")

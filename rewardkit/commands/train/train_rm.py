@@ -14,4 +14,4 @@ def train_rm(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
     chosen = KINDS.parse({"model": model, "data": data, "output": output, **settings}, "train-rm")
     if chosen.members > 1:
         return published(chosen, lambda: train_ensemble(chosen))
-    return published(chosen, lambda: run_training("train-rm", chosen, chosen.validate_row, chosen.prepare))
+    return published(chosen, lambda: run_training("train-rm", chosen))

@@ -1,7 +1,6 @@
 """The course of every training command: check, prepare, train, save, report."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from rewardkit.commands.train.run_report import write_report
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, TrainingError, explaining_out_of_memory
 from rewardkit.core.loading.extras import require
+from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.storage.files import read_json_lines
 from rewardkit.engine.artifacts.run_files import FINAL_MODEL, remove_checkpoints
 from rewardkit.engine.artifacts.run_folder import (
@@ -24,22 +24,21 @@ from rewardkit.engine.artifacts.run_folder import (
 )
 from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import launch
-from rewardkit.engine.settings import TrainSettings
+from rewardkit.engine.settings import RunSettings, TrainSettings
 from rewardkit.preference.curation import split
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.own_layout import records
-from rewardkit.preference.reader import Reader, Requirement
+from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.reports import summaries
 
 if TYPE_CHECKING:
-    from rewardkit.engine.training.setup import Outcome, Prepared, Setup
+    from rewardkit.engine.training.setup import Setup
+    from rewardkit.engine.training.trainer import Outcome, Trainer
 
-Prepare = Callable[["Setup"], "Prepared"]
 
-
-def run_training(command: str, settings: TrainSettings, requirement: Requirement | None, prepare: Prepare) -> Run:
+def run_training(command: str, settings: RunSettings) -> Run:
     began = time.perf_counter()
     with collected_warnings() as warnings, ExitStack() as until_finished:
         keep_own_defaults(settings)
@@ -49,8 +48,8 @@ def run_training(command: str, settings: TrainSettings, requirement: Requirement
         folder = RunFolder(
             Path(settings.output), command, settings.plain(), settings.free_on_resume, settings.overwrite
         )
-        only_prompts = requirement is None or requirement(Row("prompt", "prompts", "")) is None
-        reader = Reader(settings, requirement, only_prompts=only_prompts)
+        only_prompts = settings.validate_row(Row("prompt", "prompts", "")) is None
+        reader = Reader(settings, settings.validate_row, only_prompts=only_prompts)
         rows, held_out = read_data(reader, settings)
         folder.check_data(fingerprint(rows, held_out))
 
@@ -65,20 +64,20 @@ def run_training(command: str, settings: TrainSettings, requirement: Requirement
                 explaining_out_of_memory(TrainingError, partial(_memory_advice, settings, distributed.size)),
                 setup.resources,
             ):
-                prepared = prepare(setup)
-                setup.plan_memory(prepared.needs)
+                trainer = import_ours(settings.trainer)(setup, settings)
+                setup.plan_memory(trainer.requirements)
                 memory = setup.memory
-                summary = _overview(setup, prepared, len(held_out))
+                summary = _overview(setup, trainer, len(held_out))
                 if settings.dry_run:
                     summary |= {"precision": setup.precision, "device": setup.device.type, "memory": memory}
+                    summary |= trainer.planned_calls()
                     return Run(summary, summaries.dry_run(summary), folder.path, is_written=False)
                 if memory and memory["peak_bytes"] > memory["device_bytes"]:
                     raise InputError(f"this run would not fit: {summaries.misfit(memory)}")
                 log.info(f"memory: {summaries.memory_plan(memory)}")
-                outcome = _train(setup, prepared, held_out, summary, until_finished)
+                outcome = _train(setup, trainer, held_out, summary, until_finished)
         finally:
             distributed.release_sharded()
-            setup.before_training.clear()
             free_device()
         summary |= {"seconds": time.perf_counter() - began, "warnings": warnings}
         if distributed.is_main:
@@ -136,36 +135,27 @@ def _without_training_prompts(
 
 def _memory_advice(settings: TrainSettings, processes: int) -> str:
     """The settings that would help and are not yet in use."""
-    gathers_to_sample = settings.strategy in ("fsdp", "zero3") and getattr(settings, "generator", "local") == "local"
-    is_online = hasattr(settings, "generator")
     ways = {
-        "--report-samples 0": gathers_to_sample and not is_online and getattr(settings, "report_samples", 0),
-        "--generator vllm": gathers_to_sample and is_online,
         "a lower --micro-batch-tokens": True,
         "--activation-checkpointing": not settings.activation_checkpointing,
         "--strategy fsdp": processes > 1 and settings.strategy in ("ddp", "zero2"),
-        "--reference-cache": getattr(settings, "reference_cache", "") is None and not settings.lora_rank,
-        "--offload-frozen": not getattr(settings, "offload_frozen", True),
+        **dict.fromkeys(settings.memory_advice(), True),
         "--offload-optimizer": not settings.offload_optimizer and not settings.lora_rank,
         "--load-in-4bit" if settings.lora_rank else "--lora-rank": not settings.load_in_4bit,
-        "another --vllm-memory-share": getattr(settings, "generator", "") == "vllm",
         "a lower --max-length": True,
     }
     return f"Try {', '.join(way for way, helps in ways.items() if helps)}. --dry-run estimates what each saves."
 
 
-def _overview(setup: "Setup", prepared: "Prepared", held_out: int) -> dict[str, Any]:
+def _overview(setup: "Setup", trainer: "Trainer[Any]", held_out: int) -> dict[str, Any]:
     from rewardkit.engine.training.load_balance import is_balanced_by_a_loss
     from rewardkit.engine.training.schedule import Schedule
 
     settings = setup.settings
-    needs = prepared.needs
-    has_frozen = not all(model.trained for model in needs.models) or getattr(settings, "reward", None) is not None
-    if getattr(settings, "offload_frozen", False) and not has_frozen:
-        raise InputError("`offload_frozen` has no effect, as this run holds no frozen model. Remove it.")
+    needs = trainer.requirements
     if settings.router_aux_loss_coef and not is_balanced_by_a_loss(setup.source.config):
         raise InputError("`router_aux_loss_coef` has no effect, as the model declares no such loss. Remove it.")
-    if setup.device.type == "cpu" and (settings.offload_optimizer or getattr(settings, "offload_frozen", False)):
+    if setup.device.type == "cpu" and (settings.offload_optimizer or settings.offloads_frozen):
         log.warning("offloading saves nothing without a GPU")
     for line in setup.drop_counts.lines() + setup.held_out_drop_counts.lines():
         log.info(line)
@@ -181,7 +171,11 @@ def _overview(setup: "Setup", prepared: "Prepared", held_out: int) -> dict[str, 
 
 
 def _train(
-    setup: "Setup", prepared: "Prepared", held_out: DiskDataset[Row], summary: dict[str, Any], until_finished: ExitStack
+    setup: "Setup",
+    trainer: "Trainer[Any]",
+    held_out: DiskDataset[Row],
+    summary: dict[str, Any],
+    until_finished: ExitStack,
 ) -> "Outcome":
     """Every model lives inside this call, so its memory is free afterwards."""
     from rewardkit.engine.models.export import save_heads
@@ -193,10 +187,10 @@ def _train(
     distributed = setup.distributed
     folder = setup.folder
     distributed.check_shared(folder.path)
-    training = prepared.start()
-    schedule = Schedule(settings, len(prepared.needs.data))
-    rate = settings.learning_rate_for(training.method.network.weight_count)
-    loop = Loop(training.method, schedule, rate, setup.strategy)
+    algorithm = trainer.load()
+    schedule = Schedule(settings, len(trainer.requirements.data))
+    rate = settings.learning_rate_for(algorithm.network.weight_count)
+    loop = Loop(algorithm, schedule, rate, setup.strategy)
     log.info(
         f"{schedule.steps:,} steps at learning rate {rate:g}, "
         f"in {setup.precision} on {distributed.device.type}, {summary['strategy']}"
@@ -215,8 +209,7 @@ def _train(
     if distributed.is_main and len(held_out) and settings.eval_data is None:
         write_rows(folder.path / "held_out.jsonl", records(held_out))
     distributed.wait()
-    for work in setup.before_training:
-        work()
+    trainer.before_first_step(algorithm)
     done = loop.resume(folder)
     tracking = None
     if settings.track and distributed.is_main:
@@ -225,11 +218,11 @@ def _train(
         tracking = Tracking(settings.track, folder, done, lambda step: step == 1 or schedule.evaluates(step))
         folder.listener = until_finished.enter_context(tracking).hear
     # After the last step, the quickest way to save a run is to finish it.
-    loop.run(prepared.needs.data, folder, done, until_finished.enter_context(noting_signals()))
-    outcome = training.finish()
+    loop.run(trainer.requirements.data, folder, done, until_finished.enter_context(noting_signals()))
+    outcome = trainer.finish(algorithm)
     if tracking:
         tracking.show(outcome.tables)
-    setup.save(training.method.network, folder.path / FINAL_MODEL)
+    setup.save(algorithm.network, folder.path / FINAL_MODEL)
     if distributed.is_main:
         if outcome.heads:
             save_heads(outcome.heads, folder.path / FINAL_MODEL)

@@ -32,6 +32,7 @@ _LOG = "|".join(map(re.escape, STEP_LOGS))
 _OF_A_RUN = (
     rf"{_MODEL}({LOADED.pattern}|README\.md)|{_MODEL}(?<=templates/).+\.jinja|{_LOG}|report\.html|summary\.json"
     rf"|{re.escape(RECORD)}|held_out\.jsonl|tensorboard/events\.out\.tfevents\..+|{_FEATURES}|checkpoints/adapter/adapter_.+"
+    r"|rollouts-[0-9a-f]{32}"
 )
 #: What a new run would take for its own finished work.
 _READ_BACK = re.compile(

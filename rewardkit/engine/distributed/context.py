@@ -2,11 +2,13 @@
 
 import atexit
 import os
+import pickle
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,10 +17,11 @@ import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from rewardkit.core.errors import REWARD_ERRORS, InputError
+from rewardkit.core.errors import REWARD_ERRORS, InputError, RewardkitError
 from rewardkit.engine.distributed.launch import process_count
 from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.settings import Precision
+from rewardkit.engine.tokens.packing import balanced_partition
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -45,8 +48,13 @@ def _leave() -> None:
         time.sleep(1)
 
 
+def even_ranges(count: int, parts: int) -> list[range]:
+    """`range(count)` in consecutive parts of about equal length."""
+    return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
 class DistributedContext:
-    """Every process holds the same data and makes the same calls; each computes its own share."""
+    """Every process makes the same calls, in the same order."""
 
     def __init__(self) -> None:
         self.device = default_device()
@@ -69,23 +77,86 @@ class DistributedContext:
         """Each process's value, in rank order."""
         return gather_object([value]) if self.size > 1 else [value]
 
+    def concatenate(self, items: Iterable[T]) -> list[T]:
+        """All processes' items, in rank order. It is for small values: every process receives them all."""
+        return [item for part in self.gather(list(items)) for item in part]
+
+    def broadcast(self, value: T) -> T:
+        """The main process's value."""
+        return self.gather(value if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def local_range(self, count: int, team: int = 1) -> range:
+        """This process's part of `count` items. The `team` processes that work together get the same."""
+        return even_ranges(count, self.size // team)[self.rank // team]
+
+    def ranges(self, local_count: int) -> list[range]:
+        """Where each process's items would stand in `concatenate`."""
+        ends = accumulate(self.gather(local_count), initial=0)
+        return [range(start, end) for start, end in pairwise(ends)]
+
     def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], team: int = 1) -> list[R]:
-        """`work(items)`, shared out among teams of processes. Every process gets every result once, in order."""
-        teams = self.size // team
-        own = self.rank // team
-        share = items[len(items) * own // teams : len(items) * (own + 1) // teams]
-        results: list[R] | Exception
+        """`work(items)`, for items that every process holds. Every process gets every result, in order."""
+        results = self.work_apart(work, [items[index] for index in self.local_range(len(items), team)])
+        return self.concatenate(results if self.rank % team == 0 else [])
+
+    def map_local(
+        self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], sizes: Iterable[int]
+    ) -> list[R]:
+        """`work(items)`, where each process has items of its own, and gets only their results.
+
+        The items are first dealt out so that all processes have about the same total size to work on.
+        """
+        homes = self.ranges(len(items))
+        workers = balanced_partition(self.concatenate(sizes), self.size)
+        dealt = self.redistribute(dict(zip(homes[self.rank], items, strict=True)), workers)
+        return self.redistribute(dict(zip(workers[self.rank], self.work_apart(work, dealt), strict=True)), homes)
+
+    def redistribute(self, held: Mapping[int, T], wanted: Sequence[Sequence[int]]) -> list[T]:
+        """The items at the indices `wanted[rank]`, from whichever process holds each. No others are received."""
+        outboxes = [{index: held[index] for index in indices if index in held} for indices in wanted]
+        received = {index: item for inbox in self._exchange(outboxes) for index, item in inbox.items()}
+        return [received[index] for index in wanted[self.rank]]
+
+    def _exchange(self, outboxes: list[T]) -> list[T]:
+        """An all-to-all of objects: `outboxes[rank]` goes to that process."""
+        if self.size == 1:
+            return outboxes
+        payloads = [pickle.dumps(None if rank == self.rank else outbox) for rank, outbox in enumerate(outboxes)]
+        sent_sizes = torch.tensor(list(map(len, payloads)), device=self.device)
+        sizes = torch.empty_like(sent_sizes)
+        dist.all_to_all_single(sizes, sent_sizes)
+        sent = torch.frombuffer(bytearray().join(payloads), dtype=torch.uint8).to(self.device)
+        received = sent.new_empty(int(sizes.sum()))
+        dist.all_to_all_single(received, sent, sizes.tolist(), sent_sizes.tolist())
+        inboxes = [pickle.loads(part.numpy().tobytes()) for part in received.cpu().split(sizes.tolist())]
+        inboxes[self.rank] = outboxes[self.rank]
+        return inboxes
+
+    def work_apart(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
+        """`work(items)`. If a reward fails on one process, all of them raise, so that they can save a checkpoint."""
+        results: list[R] = []
+        failure = None
         with self.apart():
             try:
-                results = list(work(share)) if share else []
+                results = list(work(items)) if items else []
             except REWARD_ERRORS as error:
-                results = error  # all processes must stop together, to save a checkpoint
-        joined: list[R] = []
-        for theirs in self.gather(results)[::team]:
-            if isinstance(theirs, Exception):
-                raise theirs
-            joined += theirs
-        return joined
+                failure = error
+        self._raise_any(failure)
+        return results
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Every process enters this, and none communicates inside. An error on one is raised on all."""
+        failure = None
+        try:
+            yield
+        except RewardkitError as error:
+            failure = error
+        self._raise_any(failure)
+
+    def _raise_any(self, failure: Exception | None) -> None:
+        if first := next(filter(None, self.gather(failure)), None):
+            raise first
 
     @contextmanager
     def apart(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from typing import Any
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.extras import require
-from rewardkit.engine.settings import TrainSettings
+from rewardkit.engine.settings import RunSettings
 
 STRATEGY_NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -37,7 +37,7 @@ def describe(strategy: str, processes: int) -> str:
     return "one process" if processes == 1 else f"{STRATEGY_NAMES[strategy]} over {processes} processes"
 
 
-def with_launchers_choices(settings: TrainSettings) -> TrainSettings:
+def with_launchers_choices(settings: RunSettings) -> RunSettings:
     """The settings, with what they leave open filled in from an Accelerate config."""
     processes = settings.plan_processes or process_count()
     launched = _launched_strategy()
@@ -79,7 +79,7 @@ def _launched_strategy() -> str | None:
     return f"zero{stage}"
 
 
-def _review_launchers_config(settings: TrainSettings) -> None:
+def _review_launchers_config(settings: RunSettings) -> None:
     offloading = "Use --offload-optimizer or --offload-frozen."
     for name, allowed, cure in (
         ("ACCELERATE_MIXED_PRECISION", "bf16", "Use bf16 or 'no'."),

@@ -1,87 +1,107 @@
-"""What a training method tells the loop."""
+"""What a training algorithm gives the loop: for each step, some updates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.sharded_module import ShardedModule
-from rewardkit.engine.tokens.packing import HasExample
+from rewardkit.engine.tokens.packing import HasExample, balanced_partition
 
 Metrics = dict[str, Any]
-Unit = TypeVar("Unit", bound=HasExample)
+#: Whatever has a loss of its own: a response, a pair or a group.
+TrainingSample = TypeVar("TrainingSample", bound=HasExample)
 
 
 @dataclass
 class Loss:
-    """Sums over a micro-batch. The loop divides them by the count of the whole update, over all processes."""
+    """Sums over a micro-batch. The loop divides them by the update's `count`."""
 
     total: Tensor
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass
-class StepBatch(Generic[Unit]):
-    """One step's work, the same on every process: the units of each optimiser update."""
+@dataclass(frozen=True)
+class Update(Generic[TrainingSample]):
+    """The gradient of sum(objective(samples)) / count, added up over all processes."""
 
-    updates: list[list[Unit]]
+    #: It decides how samples are cut into micro-batches.
+    model: Network
+    objective: Callable[[Sequence[TrainingSample]], Loss]
+    #: This process's own.
+    samples: Sequence[TrainingSample]
+    #: Over all processes.
+    count: float
+    #: If not, the gradient waits for the next update's optimiser step.
+    steps_optimizer: bool = True
+    #: False if the objective only reads `model`, and trains another.
+    trains_model: bool = True
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """One step's work. `updates` may be a generator, so that an update can use what the last one's passes found."""
+
+    updates: Iterable[Update[Any]]
     metrics: Metrics = field(default_factory=dict)
 
 
-class Algorithm(nn.Module, ABC, Generic[Unit]):
-    """A unit is what has a loss of its own: a response, a pair or a group. Trained models are sub-modules."""
+class TrainedModel(NamedTuple):
+    module: ShardedModule
+    learning_rate: float
 
-    #: The model that the run is for. It decides how units are cut into micro-batches.
-    network: Network
+
+class Algorithm(ABC, Generic[TrainingSample]):
+    """`network` is the model that the run is for, and saves."""
+
     #: Whether to evaluate before the first step too.
     has_baseline = False
-    #: Whether `forward` gives `network` the units' own examples, and reaches no other trained weights from a unit with
-    #: several responses. Such a unit can then be split over passes.
+    #: Whether an objective gives its model the samples' own examples, and reaches no other trained weights from a
+    #: sample with several responses. Such a sample can then be split over passes.
     reads_examples = True
+
+    def __init__(self, network: Network, distributed: DistributedContext) -> None:
+        self.network = network
+        self.distributed = distributed
+
+    @abstractmethod
+    def compute_loss(self, samples: Sequence[TrainingSample]) -> Loss:
+        """The summed loss of one micro-batch."""
+
+    def count(self, sample: TrainingSample) -> float:
+        """What a sample adds to the loss's denominator."""
+        return 1
+
+    def prepare_step(self, batch: list[Any], step: int) -> StepBatch:
+        """Sampling, and any pass over the whole step that needs no gradient. Every process gets the same `batch`."""
+        return StepBatch([self.update_on(batch)])
+
+    def update_on(self, samples: Sequence[TrainingSample]) -> Update[TrainingSample]:
+        """For samples that every process holds: each takes about an equal part of their tokens."""
+        parts = balanced_partition([sample.example.tokens for sample in samples], self.distributed.size)
+        local_samples = [samples[index] for index in parts[self.distributed.rank]]
+        return Update(self.network, self.compute_loss, local_samples, sum(map(self.count, samples)))
+
+    def trained_models(self, learning_rate: float) -> dict[str, TrainedModel]:
+        """By the names that checkpoints give them. Each model's gradient is clipped on its own."""
+        return {"network": TrainedModel(self.network, learning_rate)}
+
+    def evaluate(self, step: int) -> Metrics:
+        """Figures on held-out data; empty if there is none."""
+        return {}
 
     @property
     def has_stopped(self) -> bool:
         """Whether the run should end here, as a finished one."""
         return False
 
-    @abstractmethod
-    def forward(self, units: Sequence[Unit]) -> Loss:
-        """The summed loss of one micro-batch."""
-
-    def count(self, unit: Unit) -> float:
-        """What a unit adds to the loss's denominator."""
-        return 1
-
-    def is_idle(self, unit: Unit) -> bool:
-        """Whether its loss, metrics and gradient are sure to be zero. It then counts, but is not computed."""
-        return False
-
-    def prepare_step(self, batch: list[Any], step: int) -> StepBatch[Unit]:
-        """Sampling, and any pass over the whole step that needs no gradient."""
-        return StepBatch([batch])
-
-    def stages(self, units: list[Unit]) -> Iterator[list[Unit]]:
-        """An update's units, in turns that train different models. A turn may use what the last one's passes found."""
-        yield units
-
-    def trains_network(self, units: Sequence[Unit]) -> bool:
-        """Whether these give `network` a gradient."""
-        return True
-
-    def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:
-        """Each trained model and its learning rate. Their gradients are clipped apart."""
-        return [(self.network, learning_rate)]
-
-    def evaluate(self, step: int) -> Metrics:
-        """Figures on held-out data; empty if there is none."""
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that a checkpoint must keep, besides weights. The main process's is the one that is saved."""
         return {}
 
-    def memory(self) -> dict[str, Any]:
-        """Plain data that a checkpoint must keep, besides weights."""
-        return {}
-
-    def recall(self, memory: dict[str, Any]) -> None:
-        """Take back what `memory` gave."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""

@@ -1,34 +1,37 @@
-"""The gradient of one update: shared among the processes, and found in passes that fit a device."""
+"""The gradient of one update, found in passes that fit a device."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from rewardkit.engine.distributed.strategies import Strategy
-from rewardkit.engine.tokens.packing import balanced_partition
 from rewardkit.engine.tokens.splitting import Piece, splitting
-from rewardkit.engine.training.algorithm import Algorithm
+from rewardkit.engine.training.algorithm import Update
 from rewardkit.engine.training.load_balance import LoadBalance
 
 
 class Accumulator:
-    def __init__(self, method: Algorithm[Any], strategy: Strategy, balance: LoadBalance | None = None) -> None:
-        self.method = method
-        self.network = method.network
+    """With `can_split`, a pair or group that is too large for one pass is read in pieces."""
+
+    def __init__(
+        self, models: nn.Module, strategy: Strategy, can_split: bool = True, balance: LoadBalance | None = None
+    ) -> None:
+        self.models = models
         self.strategy = strategy
         self.distributed = strategy.distributed
+        self.can_split = can_split
         self.balance = balance
 
-    def __call__(self, units: list[Any]) -> dict[str, float]:
-        count = sum(map(self.method.count, units))
-        units = [unit for unit in units if not self.method.is_idle(unit)] or units[:1]
-        shares = balanced_partition([unit.example.tokens for unit in units], self.distributed.size)
-        own = [units[n] for n in shares[self.distributed.rank]]
-        balance = self.balance if self.method.trains_network(units) else None
-        routing = {"load_balance": balance.measure([unit.example for unit in own], self.distributed)} if balance else {}
-        untouched = [weight for weight in self.method.parameters() if weight.grad is None]
+    def __call__(self, update: Update[Any]) -> dict[str, float]:
+        """Add the update's gradient to the weights, and return its mean loss and metrics."""
+        balance = self.balance
+        routing = {}
+        if balance and balance.network is update.model and update.trains_model:
+            routing["load_balance"] = balance.measure([sample.example for sample in update.samples], self.distributed)
+        untouched = [weight for weight in self.models.parameters() if weight.grad is None]
 
         def from_the_start() -> Counter[str]:
             # A pass that ran out of memory has left part of its gradient behind.
@@ -36,54 +39,59 @@ class Accumulator:
                 weight.grad = None
             if balance:
                 balance.forget()
-            return self._passes(own, units, count)
+            return self._passes(update)
 
-        sums = self.network.within_memory(from_the_start, own, self.method.reads_examples)
-        everyone = self.distributed.gather(sums)
-        return {name: sum(sums[name] for sums in everyone) / count for name in everyone[0]} | routing
+        all_sums = self.distributed.gather(update.model.within_memory(from_the_start, update.samples, self.can_split))
+        names = dict.fromkeys(name for sums in all_sums for name in sums)
+        return {name: sum(sums[name] for sums in all_sums) / update.count for name in names} | routing
 
-    def _passes(self, own: list[Any], everyones: list[Any], count: float) -> Counter[str]:
+    def _passes(self, update: Update[Any]) -> Counter[str]:
         sums: Counter[str] = Counter()
-        whole, oversized = self._by_size(own)
-        all_whole, all_oversized = self._by_size(everyones) if self.strategy.in_lockstep else (whole, oversized)
-        batches = [[whole[n] for n in batch] for batch in self.network.micro_batches(whole)]
-        owed = self._passes_owed(len(batches))
+        fitting: list[Any] = []
+        oversized: list[Any] = []
+        for sample in update.samples:
+            is_split = self.can_split and len(update.model.split(sample.example)) > 1
+            (oversized if is_split else fitting).append(sample)
+        batches = [[fitting[index] for index in batch] for batch in update.model.micro_batches(fitting)]
+        fillers = self._fillers(fitting, self._passes_owed(len(batches)))
         for batch in batches:
-            loss = self.method(batch)
-            self._backward(loss.total / count)
+            loss = update.objective(batch)
+            self._backward(loss.total / update.count)
             sums.update({"loss": loss.total.item(), **loss.metrics})
-        for _ in range(owed):
-            smallest = min(all_whole, key=lambda unit: unit.example.tokens)
-            self._backward(self.method([smallest]).total, is_real=False)
-        if all_oversized:
-            pieces = self._pieces(oversized, sums)
+        for filler in fillers:
+            self._backward(update.objective([filler]).total, is_real=False)
+        if self._passes_owed(len(oversized)) or oversized:
+            pieces = self._pieces(update, oversized, sums)
             owed = self._passes_owed(len(pieces))
             for piece in pieces:
-                self._backward(piece.surrogate_loss() / count)
+                self._backward(piece.surrogate_loss() / update.count)
             for _ in range(owed):
-                self._backward(self.network.idle_pass().sum(), is_real=False)
+                self._backward(update.model.idle_pass().sum(), is_real=False)
         return sums
 
-    def _by_size(self, units: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Those that are read in one pass, and those that are split."""
-        whole: list[Any] = []
-        oversized: list[Any] = []
-        for unit in units:
-            is_split = self.method.reads_examples and len(self.network.split(unit.example)) > 1
-            (oversized if is_split else whole).append(unit)
-        return whole, oversized
-
-    def _pieces(self, units: Sequence[Any], sums: Counter[str]) -> list[Piece]:
-        with self.distributed.apart(), splitting(self.network.token_limit, self.network.shares_prefixes) as splitter:
-            for unit in units:
-                loss = self.method([unit])
+    def _pieces(self, update: Update[Any], samples: Sequence[Any], sums: Counter[str]) -> list[Piece]:
+        with self.distributed.apart(), splitting(update.model.token_limit, update.model.shares_prefixes) as splitter:
+            for sample in samples:
+                loss = update.objective([sample])
                 loss.total.backward()
                 sums.update({"loss": loss.total.item(), **loss.metrics})
         return splitter.pieces
 
-    def _passes_owed(self, own: int) -> int:
+    def _passes_owed(self, passes: int) -> int:
         """Under sharding, a process with fewer passes than another must join the rest, at weight zero."""
-        return max(self.distributed.gather(own)) - own if self.strategy.in_lockstep else 0
+        return max(self.distributed.gather(passes)) - passes if self.strategy.in_lockstep else 0
+
+    def _fillers(self, samples: Sequence[Any], owed: int) -> list[Any]:
+        """A sample for each pass that is owed: the process's smallest, or a borrowed one if it has none."""
+        if not self.strategy.in_lockstep:
+            return []
+        smallest = sorted(samples, key=lambda sample: sample.example.tokens)[:1]
+        sizes = self.distributed.gather(smallest[0].example.tokens if smallest else math.inf)
+        if min(sizes) < max(sizes) == math.inf:
+            lender = sizes.index(min(sizes))
+            offered = {0: smallest[0]} if self.distributed.rank == lender else {}
+            smallest += self.distributed.redistribute(offered, [[0] if size == math.inf else [] for size in sizes])
+        return smallest * owed
 
     def _backward(self, loss: Tensor, is_real: bool = True) -> None:
         if self.balance:

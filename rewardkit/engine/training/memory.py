@@ -209,9 +209,8 @@ class Estimate:
     def _rollouts(self) -> Rollouts | None:
         """As these settings have them, which may not be those that the run was prepared with."""
         rollouts = self.needs.rollouts
-        if rollouts and hasattr(self.settings, "generator"):
-            return replace(rollouts, engine=self.settings.generator)
-        return rollouts if getattr(self.settings, "report_samples", True) else None
+        engine = self.settings.sampling_engine
+        return replace(rollouts, engine=engine) if rollouts and engine else None
 
     def _add(self, part: str, size: float, offloaded: bool = False) -> None:
         if offloaded and self.device != "cpu":
@@ -231,11 +230,10 @@ class Estimate:
         return self.value_bytes * shape.block_matrices + 4 * shape.outside_blocks
 
     def _frozen(self, role: str, shape: Shape) -> None:
-        is_own_reference = self.settings.lora_rank and not getattr(self.settings, "average_with", None)
-        if role == "reference" and (is_own_reference or getattr(self.settings, "reference_cache", None)):
+        if role == "reference" and not self.settings.holds_reference:
             return
         share = self._share("fsdp", "zero2", "zero3")
-        offloaded = getattr(self.settings, "offload_frozen", False)
+        offloaded = self.settings.offloads_frozen
         self._add(f"{role} weights", self.value_bytes * shape.block_matrices * share, offloaded)
         self._add(f"{role} weights", 4 * shape.outside_blocks * share, offloaded and self.strategy != "ddp")
 

@@ -60,15 +60,12 @@ def choose(footprint: RunFootprint, settings: TrainSettings, processes: int, mem
         tried.append(MemoryPlan(choices, limit, Estimate(footprint, chosen, processes, limit).summary()))
         if tried[-1].peak <= (1 - HEADROOM) * memory:
             return tried[-1]
-    if _samples_only_for_the_report(settings) and "report_samples" not in settings.model_fields_set:
-        # Under sharding, they need a whole copy of the model on each device.
-        plan = choose(footprint, settings.model_copy(update={"report_samples": 0}), processes, memory)
-        tried.append(replace(plan, choices=plan.choices | {"report_samples": 0}))
+    saving = settings.optional_sampling()
+    if saving and settings.model_fields_set.isdisjoint(saving.changes):
+        # Under sharding, sampling needs a whole copy of the model on each device.
+        plan = choose(footprint, settings.model_copy(update=saving.changes), processes, memory)
+        tried.append(replace(plan, choices=plan.choices | saving.changes))
     return min(tried, key=lambda plan: plan.peak)
-
-
-def _samples_only_for_the_report(settings: TrainSettings) -> bool:
-    return bool(getattr(settings, "report_samples", 0)) and not hasattr(settings, "generator")
 
 
 def _candidates(settings: TrainSettings, device: str, processes: int) -> Iterator[tuple[dict[str, Any], bool]]:
@@ -120,16 +117,12 @@ def _exact_savings(footprint: RunFootprint, settings: TrainSettings, processes: 
     smallest = (CPU_BUDGETS if footprint.device == "cpu" else GPU_BUDGETS)[-1][-1]
     if (settings.micro_batch_tokens or 0) > smallest:
         ways[f"--micro-batch-tokens {smallest}"] = {"micro_batch_tokens": smallest}
-    if _samples_only_for_the_report(settings) and "report_samples" in settings.model_fields_set:
-        ways["--report-samples 0"] = {"report_samples": 0}
-    if footprint.device == "cpu":
-        return ways
-    if getattr(settings, "generator", "vllm-server") != "vllm-server":
-        ways["--generator vllm-server"] = {"generator": "vllm-server"}
+    has_gpu = footprint.device != "cpu"
     has_frozen = not all(model.trained for model in footprint.needs.models)
-    if has_frozen and not getattr(settings, "offload_frozen", True):
-        ways["--offload-frozen"] = {"offload_frozen": True}
-    if not settings.offload_optimizer:
+    for saving in settings.memory_savings():
+        if (has_gpu or not saving.needs_gpu) and (has_frozen or not saving.needs_frozen_model):
+            ways[saving.flag] = saving.changes
+    if has_gpu and not settings.offload_optimizer:
         ways["--offload-optimizer"] = {"offload_optimizer": True}
     return ways
 

@@ -16,8 +16,8 @@ class Schedule:
         self.rows = rows
         self.size = settings.rows_in_a_step(rows)
         self.steps_per_epoch = math.ceil(rows / self.size)
-        epochs = settings.epochs or (None if settings.max_steps else 1)
-        self.steps = min(filter(None, (settings.max_steps, epochs and math.ceil(epochs * self.steps_per_epoch))))
+        epochs = settings.epoch_limit()
+        self.steps = min(filter(None, (settings.max_steps, math.ceil((epochs or 0) * self.steps_per_epoch))))
         self.warmup_steps = self.steps // 20 if settings.warmup_steps is None else settings.warmup_steps
         self.eval_every = settings.eval_every or settings.usual_eval_every(self.steps)
 

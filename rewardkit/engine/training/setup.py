@@ -1,15 +1,13 @@
 """What the trainers share before their first step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, first_line
@@ -24,40 +22,13 @@ from rewardkit.engine.models.experts import warn_of_unadapted_experts
 from rewardkit.engine.models.export import save_adapter, save_model
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.source import ModelSource, seeded
-from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, TrainSettings
+from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, RunSettings, TrainSettings
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.training import planning
-from rewardkit.engine.training.algorithm import Algorithm
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, RunFootprint
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reports.summaries import SummaryRows
-
-
-@dataclass
-class Outcome:
-    manifest: dict[str, Any]  # the fields of `rewardkit.json`
-    summary: dict[str, Any] = field(default_factory=dict)
-    facts: SummaryRows = field(default_factory=list)  # printed, and shown in the report and the model card
-    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # for the report, by heading
-    heads: dict[str, Tensor] = field(default_factory=dict)  # whole weights that the stock model has no place for
-
-
-@dataclass
-class Training:
-    """A method that is ready for the loop."""
-
-    method: Algorithm[Any]
-    finish: Callable[[], Outcome]  # called on every process after the last step
-
-
-@dataclass
-class Prepared:
-    """A run whose data and settings have been checked. Only `start` loads weights."""
-
-    needs: MemoryRequirements
-    start: Callable[[], Training]
 
 
 def read_as_in_run(source: ModelSource, settings: TrainSettings, folder: RunFolder, today: date) -> int:
@@ -74,7 +45,7 @@ class Setup:
 
     def __init__(
         self,
-        settings: TrainSettings,
+        settings: RunSettings,
         rows: DiskDataset[Row],
         held_out: DiskDataset[Row],
         drop_counts: DropCounts,
@@ -104,8 +75,6 @@ class Setup:
         #: These two are set by `plan_memory`.
         self.token_limit: int | None = None
         self.memory: dict[str, Any] = {}
-        #: Work that passes through the untrained models, which can be done only once the strategy has started.
-        self.before_training: list[Callable[[], None]] = []
         #: Closed when the run ends, however it ends.
         self.resources = ExitStack()
 
@@ -118,7 +87,7 @@ class Setup:
     @cached_property
     def placement(self) -> Placement:
         settings = self.settings
-        offload = getattr(self.settings, "offload_frozen", False)
+        offload = settings.offloads_frozen
         return Placement(self.device, self.strategy, offload, settings.load_in_4bit, settings.activation_checkpointing)
 
     def plan_memory(self, needs: MemoryRequirements) -> None:

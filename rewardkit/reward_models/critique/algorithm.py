@@ -55,23 +55,21 @@ class CritiqueThenScore(Algorithm[TrainingExample]):
         held_out: DiskDataset[TrainingExample],
         distributed: DistributedContext,
     ) -> None:
-        super().__init__()
-        self.network = network
+        super().__init__(network, distributed)
         self.renderer = renderer
         self.course = course
         self.held_out = held_out
-        self.distributed = distributed
         self.latest = Measurement()
         self.generator = LocalGenerator(network, renderer.stop_ids)
 
-    def prepare_step(self, batch: list[TrainingExample], step: int) -> StepBatch[TrainingExample]:
+    def prepare_step(self, batch: list[TrainingExample], step: int) -> StepBatch:
         if step <= self.course.last_step_on_references:
-            return StepBatch([batch])
+            return super().prepare_step(batch, step)
         own = self._write(batch)
         units = [lesson.reading(critiques, self.renderer) for lesson, critiques in zip(batch, own, strict=True)]
-        return StepBatch([units], _about([critique for critiques in own for critique in critiques]))
+        return StepBatch([self.update_on(units)], _about([critique for critiques in own for critique in critiques]))
 
-    def forward(self, units: Sequence[TrainingExample]) -> Loss:
+    def compute_loss(self, units: Sequence[TrainingExample]) -> Loss:
         outputs = self.network([unit.example for unit in units])
         rewards = outputs[:, 0].split([len(unit.example.responses) for unit in units])
         scoring = torch.stack([self._score_loss(unit.row, own) for unit, own in zip(units, rewards, strict=True)]).sum()

@@ -1,6 +1,6 @@
 """The settings of `train-rm --kind critique`."""
 
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -8,11 +8,9 @@ from rewardkit.preference.rows import Row
 from rewardkit.reward_models.critique.columns import objection_to_critiques
 from rewardkit.reward_models.settings import RewardModelSettings
 
-if TYPE_CHECKING:
-    from rewardkit.engine.training.setup import Prepared, Setup
-
 
 class CritiqueSettings(RewardModelSettings):
+    trainer: ClassVar[str] = "rewardkit.reward_models.critique.training:CritiqueTrainer"
     critique_weight: float = Field(1.0, ge=0, description="The weight of the loss that teaches it to write critiques.")
     own_critiques: float = Field(
         0.0, ge=0, le=1, description="A second stage: for this last share of the steps, it scores its own critiques."
@@ -23,8 +21,3 @@ class CritiqueSettings(RewardModelSettings):
 
     def validate_row(self, row: Row) -> str | None:
         return super().validate_row(row) or objection_to_critiques(row)
-
-    def prepare(self, setup: "Setup") -> "Prepared":
-        from rewardkit.reward_models.critique import training
-
-        return training.prepare(setup, self)

@@ -16,7 +16,8 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.schedule import Schedule
-from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.engine.training.setup import Setup
+from rewardkit.engine.training.trainer import Outcome, Trainer
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.critique.algorithm import WITH_REFERENCE, WITHOUT, CritiqueThenScore, LossConfig
@@ -32,54 +33,57 @@ MOST_CUT_OFF = 0.25
 WIDEST_GAP = 0.2
 
 
-def prepare(setup: Setup, settings: CritiqueSettings) -> Prepared:
-    source = setup.source
-    room = setup.automatic["max_critique_tokens"] = settings.max_critique_tokens or usual_room(setup)
-    renderer = CritiqueRenderer(source, setup.max_length, setup.chat_template, room)
-    units = require_samples(lessons(setup.rows, renderer, setup.drop_counts), setup.drop_counts)
-    held_out = DiskDataset(lessons(setup.held_out, renderer, setup.held_out_drop_counts, for_testing=True))
-    head = stored_head(source) if source.manifest.get("kind") == settings.kind else None
-    course = _course(setup, settings, units)
-    steps = Schedule(settings, len(units)).steps
-    spread = [units[n] for n in range(0, len(units), max(1, len(units) // LESSONS_FOR_SCALE))]
+class CritiqueTrainer(Trainer[CritiqueThenScore]):
+    settings: CritiqueSettings
 
-    def start() -> Training:
-        refuse_scoring_head(source)
-        model = load_language_model(source)
-        teach_stops(model, renderer.stop_ids, model.generation_config.bos_token_id)
-        with seeded(settings.seed):
-            network = CritiqueNetwork(model, setup.precision, head)
-        setup.ready("reward model", network)
-        method = CritiqueThenScore(network, renderer, course, held_out, setup.distributed)
-        return Training(method, lambda: finish(method))
-
-    def finish(method: CritiqueThenScore) -> Outcome:
-        found = method.latest if method.latest.rewards else method.measure(held_out or spread)
-        manifest = {**setup.manifest(settings.kind), "max_critique_tokens": room, "samples": int(course.writes)}
-        manifest |= {"mean": fmean(found.rewards), "scale": pstdev(found.rewards) or 1.0}
-        facts = _other_ways(found.metrics, settings) if held_out else []
-        if settings.own_critiques:
-            facts.append(("Second stage", f"steps {course.last_step_on_references + 1:,} to {steps:,}"))
-        tables = (
-            {f"Critiques of {'held-out' if held_out else 'training'} responses": found.shown} if found.shown else {}
+    def __init__(self, setup: Setup, settings: CritiqueSettings) -> None:
+        super().__init__(setup, settings)
+        source = setup.source
+        self.room = setup.automatic["max_critique_tokens"] = settings.max_critique_tokens or usual_room(setup)
+        self.renderer = CritiqueRenderer(source, setup.max_length, setup.chat_template, self.room)
+        samples = require_samples(lessons(setup.rows, self.renderer, setup.drop_counts), setup.drop_counts)
+        self.held_out = DiskDataset(
+            lessons(setup.held_out, self.renderer, setup.held_out_drop_counts, for_testing=True)
         )
-        heads = {HEAD: method.network.full_tensor(method.network.head.weight)}
-        return Outcome(manifest, facts=facts + _writing(found.metrics, room), tables=tables, heads=heads)
+        self.head = stored_head(source) if source.manifest.get("kind") == settings.kind else None
+        self.loss_config = _course(setup, settings, samples)
+        self.steps = Schedule(settings, len(samples)).steps
+        self.spread = [samples[index] for index in range(0, len(samples), max(1, len(samples) // LESSONS_FOR_SCALE))]
+        written_at_once = max(settings.batch_size * bool(settings.own_critiques), len(self.held_out or self.spread))
+        rollouts = _rollouts(setup, self.spread, written_at_once, self.room) if self.loss_config.writes else None
+        model = ModelFootprint("reward model", source, "CausalLM", trained=True)
+        self.requirements = MemoryRequirements([model], samples, self._largest_update, rollouts)
 
-    def largest_update(batch: list[TrainingExample]) -> list[Example]:
-        """As if each of its own critiques ran to the limit."""
-        longest = Critique([0] * room)
-        own = (it.reading([longest] * len(it.references), renderer) for it in batch)
-        return [lesson.example for lesson in (own if settings.own_critiques else batch)]
+    def _largest_update(self, batch: list[TrainingExample]) -> list[Example]:
+        """As if each of the model's own critiques ran to the limit."""
+        if self.settings.own_critiques:
+            longest = Critique([0] * self.room)
+            batch = [sample.reading([longest] * len(sample.references), self.renderer) for sample in batch]
+        return [sample.example for sample in batch]
 
-    written_at_once = max(settings.batch_size * bool(settings.own_critiques), len(held_out or spread))
-    rollouts = _rollouts(setup, spread, written_at_once, room) if course.writes else None
-    return Prepared(
-        MemoryRequirements(
-            [ModelFootprint("reward model", source, "CausalLM", trained=True)], units, largest_update, rollouts
-        ),
-        start,
-    )
+    def load(self) -> CritiqueThenScore:
+        setup = self.setup
+        refuse_scoring_head(setup.source)
+        model = load_language_model(setup.source)
+        teach_stops(model, self.renderer.stop_ids, model.generation_config.bos_token_id)
+        with seeded(self.settings.seed):
+            network = CritiqueNetwork(model, setup.precision, self.head)
+        setup.ready("reward model", network)
+        return CritiqueThenScore(network, self.renderer, self.loss_config, self.held_out, setup.distributed)
+
+    def finish(self, algorithm: CritiqueThenScore) -> Outcome:
+        settings = self.settings
+        measured = algorithm.latest if algorithm.latest.rewards else algorithm.measure(self.held_out or self.spread)
+        manifest = self.setup.manifest(settings.kind)
+        manifest |= {"max_critique_tokens": self.room, "samples": int(self.loss_config.writes)}
+        manifest |= {"mean": fmean(measured.rewards), "scale": pstdev(measured.rewards) or 1.0}
+        facts = _other_ways(measured.metrics, settings) if self.held_out else []
+        if settings.own_critiques:
+            facts.append(("Second stage", f"steps {self.loss_config.last_step_on_references + 1:,} to {self.steps:,}"))
+        heading = f"Critiques of {'held-out' if self.held_out else 'training'} responses"
+        tables = {heading: measured.shown} if measured.shown else {}
+        heads = {HEAD: algorithm.network.full_tensor(algorithm.network.head.weight)}
+        return Outcome(manifest, facts=facts + _writing(measured.metrics, self.room), tables=tables, heads=heads)
 
 
 def _course(setup: Setup, settings: CritiqueSettings, units: DiskDataset[TrainingExample]) -> LossConfig:

@@ -1,6 +1,6 @@
 """The settings of `train-rm --kind mixture`."""
 
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,14 +10,12 @@ from rewardkit.preference.rows import Row
 from rewardkit.reward_models.mixture.columns import ratings_of
 from rewardkit.reward_models.settings import BradleyTerrySettings, RewardModelSettings
 
-if TYPE_CHECKING:
-    from rewardkit.engine.training.setup import Prepared, Setup
-
 DEFAULT_HEADS = 5
 HEAD_LEARNING_RATE = 2e-3
 
 
 class MixtureSettings(RewardModelSettings):
+    trainer: ClassVar[str] = "rewardkit.reward_models.mixture.training:MixtureTrainer"
     free_on_resume: ClassVar[set[str]] = RewardModelSettings.free_on_resume | {"feature_cache"}
 
     stage: int = Field(
@@ -94,8 +92,3 @@ class MixtureSettings(RewardModelSettings):
         if any(ratings_of(row, self.attributes)) or not (fault := needs_preferences(row)):
             return None
         return fault + (f"; or a rating of {' or '.join(self.attributes)}" if self.attributes else "")
-
-    def prepare(self, setup: "Setup") -> "Prepared":
-        from rewardkit.reward_models.mixture import training
-
-        return training.prepare(setup, self)

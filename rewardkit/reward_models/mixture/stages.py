@@ -12,9 +12,8 @@ from torch import Tensor
 
 from rewardkit.core.margins import credit
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
+from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch, TrainedModel
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.preference.curation.agreement import Agreement
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
@@ -62,26 +61,26 @@ class Stage1(Algorithm[Item]):
         settings: MixtureSettings,
         distributed: DistributedContext,
     ) -> None:
-        super().__init__()
-        self.network = network
+        super().__init__(network, distributed)
         self.heads = heads
         self.cache = cache
         self.data = data
         self.settings = settings
-        self.distributed = distributed
         #: Some of the last evaluation, for the report.
         self.seen: list[Seen] = []
 
-    def weight_groups(self, learning_rate: float) -> list[tuple[ShardedModule, float]]:
+    def trained_models(self, learning_rate: float) -> dict[str, TrainedModel]:
         if self.cache:
-            return [(self.heads, learning_rate)]
-        return [(self.network, learning_rate), (self.heads, self.settings.head_learning_rate)]
+            return {"heads": TrainedModel(self.heads, learning_rate)}
+        heads = TrainedModel(self.heads, self.settings.head_learning_rate)
+        return super().trained_models(learning_rate) | {"heads": heads}
 
-    def prepare_step(self, batch: list[Item], step: int) -> StepBatch[Item]:
+    def prepare_step(self, batch: list[Item], step: int) -> StepBatch:
         """Cached items cost next to nothing, so they need no cutting into micro-batches."""
-        return StepBatch([[replace(item, example=Example([0], [[]])) for item in batch] if self.cache else batch])
+        items = [replace(item, example=Example([0], [[]])) for item in batch] if self.cache else batch
+        return super().prepare_step(items, step)
 
-    def forward(self, units: Sequence[Item]) -> Loss:
+    def compute_loss(self, units: Sequence[Item]) -> Loss:
         rewards, log_weights = self.heads.read(self.cache or self.network, [unit.reading for unit in units])
         total = self._objective(units, rewards, log_weights).sum()
         if self.settings.attributes:
@@ -138,7 +137,7 @@ class Stage2(Stage1):
     has_baseline = True
     targets: Tensor
 
-    def prepare_step(self, batch: list[Item], step: int) -> StepBatch[Item]:
+    def prepare_step(self, batch: list[Item], step: int) -> StepBatch:
         if (step - 1) % Schedule(self.settings, len(self.data.train)).steps_per_epoch == 0:
             targets = []
             for items, rewards, log_weights in self._read(self.data.train):
@@ -147,11 +146,11 @@ class Stage2(Stage1):
             self.targets = torch.cat(targets)
         return super().prepare_step(batch, step)
 
-    def memory(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"targets": self.targets.tolist()}
 
-    def recall(self, memory: dict[str, Any]) -> None:
-        self.targets = torch.tensor(memory["targets"], device=self.heads.device)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.targets = torch.tensor(state["targets"], device=self.heads.device)
 
     def _objective(self, items: Sequence[Item], rewards: Tensor, log_weights: Tensor) -> Tensor:
         return -(self.targets[[item.number for item in items]] * log_weights).sum(-1)

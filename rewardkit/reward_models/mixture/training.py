@@ -13,7 +13,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.tokens.examples import require_samples
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
-from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.engine.training.setup import Setup
+from rewardkit.engine.training.trainer import Outcome, Trainer
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.losses import refuse_one_way_thumbs
@@ -29,66 +30,71 @@ from rewardkit.reward_models.mixture.stages import MOST_SEEN, Data, Stage1, Stag
 SAMPLED_ITEMS = 128
 
 
-def prepare(setup: Setup, settings: MixtureSettings) -> Prepared:
-    source = setup.source
-    adapts = settings.stage == 2
-    stored = stored_tensors(source) if adapts else {}
-    if adapts:
-        setup.max_length = setup.automatic["max_length"] = settings.max_length or source.manifest["max_length"]
-        # The heads are frozen, so they go on reading as they were taught.
-        source.template_options = TemplateOptions.stored_in(source.manifest)
-    elif source.manifest.get("kind") == "mixture":
-        log.warning(f"the heads of {source.name} are replaced by new ones. To adapt them instead, add --stage 2.")
-    renderer = classifier_renderer(source, setup.max_length, setup.chat_template, settings.input)
-    setup.automatic["input"] = renderer.input
-    layout = lay_out(setup.rows, settings, Layout.stored(source.manifest) if adapts else None)
-    train = encode_items(setup.rows, layout, settings.attributes, renderer, setup.drop_counts)
-    held_out = encode_items(setup.held_out, layout, settings.attributes, renderer, setup.held_out_drop_counts, True)
-    data = Data(layout, require_samples(train, setup.drop_counts), DiskDataset(held_out))
-    _refuse_idle_parts(data, settings)
-    sampled = MOST_SEEN if settings.is_frozen else SAMPLED_ITEMS
+class MixtureTrainer(Trainer[Stage1]):
+    settings: MixtureSettings
 
-    def start() -> Training:
-        backbone, cache = _open_backbone(setup, settings, renderer.marks_response)
-        tensors = stored or new_tensors(backbone.width, len(layout.heads), settings.seed)
+    def __init__(self, setup: Setup, settings: MixtureSettings) -> None:
+        super().__init__(setup, settings)
+        source = setup.source
+        self.adapts = settings.stage == 2
+        self.stored = stored_tensors(source) if self.adapts else {}
+        if self.adapts:
+            setup.max_length = setup.automatic["max_length"] = settings.max_length or source.manifest["max_length"]
+            # The heads are frozen, so they go on reading as they were taught.
+            source.template_options = TemplateOptions.stored_in(source.manifest)
+        elif source.manifest.get("kind") == "mixture":
+            log.warning(f"the heads of {source.name} are replaced by new ones. To adapt them instead, add --stage 2.")
+        self.renderer = renderer = classifier_renderer(source, setup.max_length, setup.chat_template, settings.input)
+        setup.automatic["input"] = renderer.input
+        layout = lay_out(setup.rows, settings, Layout.stored(source.manifest) if self.adapts else None)
+        train = encode_items(setup.rows, layout, settings.attributes, renderer, setup.drop_counts)
+        held_out = encode_items(setup.held_out, layout, settings.attributes, renderer, setup.held_out_drop_counts, True)
+        self.data = Data(layout, require_samples(train, setup.drop_counts), DiskDataset(held_out))
+        _refuse_idle_parts(self.data, settings)
+        self.most_measured = MOST_SEEN if settings.is_frozen else SAMPLED_ITEMS
+        backbone = ModelFootprint("backbone", source, "", trained=not settings.is_frozen)
+        self.requirements = MemoryRequirements([backbone], self.data.train)
+
+    def load(self) -> Stage1:
+        settings = self.settings
+        layout = self.data.layout
+        backbone, cache = _open_backbone(self.setup, settings, self.renderer.marks_response)
+        tensors = self.stored or new_tensors(backbone.width, len(layout.heads), settings.seed)
         new_users = len(layout.users) + 1 - len(tensors["leanings"])
         named = len(layout.attributes)
-        blend = None if adapts else slowing_consensus(named, len(layout.heads) - named, settings.consensus_rate)
+        blend = None if self.adapts else slowing_consensus(named, len(layout.heads) - named, settings.consensus_rate)
         heads = Heads(tensors | {"leanings": pad(tensors["leanings"], (0, 0, 0, new_users))}, blend)
-        learnt = _adapted(data) if adapts else LEARNT
+        learnt = _adapted(self.data) if self.adapts else LEARNT
         for name, weight in heads.named_parameters():
             weight.requires_grad_(name in learnt)
-        setup.placement.place(heads)
-        method = (Stage2 if adapts else Stage1)(backbone, heads, cache, data, settings, setup.distributed)
-        if cache:
-            texts = (text for item in chain(data.train, data.held_out) for text in item.reading.texts)
-            setup.before_training.append(lambda: cache.fill(texts))
-        some = [item.reading for item in _some(data.train, sampled)]
-        some += islice((item.reading for item in data.train if item.reading.context), 1)
-        setup.before_training.append(lambda: heads.measure(method.features, some))
-        return Training(method, lambda: finish(method))
+        self.setup.placement.place(heads)
+        return (Stage2 if self.adapts else Stage1)(backbone, heads, cache, self.data, settings, self.setup.distributed)
 
-    def finish(method: Stage1) -> Outcome:
-        trained_on = method.see(_some(data.train, sampled))
-        seen = method.seen or method.see(_some(data.held_out, sampled)) or trained_on
-        values = np.concatenate([it.rewards @ it.weights for it in seen])
+    def before_first_step(self, algorithm: Stage1) -> None:
+        data = self.data
+        if algorithm.cache:
+            algorithm.cache.fill(text for item in chain(data.train, data.held_out) for text in item.reading.texts)
+        readings = [item.reading for item in _some(data.train, self.most_measured)]
+        readings += islice((item.reading for item in data.train if item.reading.context), 1)
+        algorithm.heads.measure(algorithm.features, readings)
+
+    def finish(self, algorithm: Stage1) -> Outcome:
+        data = self.data
+        trained_on = algorithm.see(_some(data.train, self.most_measured))
+        seen = algorithm.seen or algorithm.see(_some(data.held_out, self.most_measured)) or trained_on
+        values = np.concatenate([item.rewards @ item.weights for item in seen])
         scale = {"mean": float(values.mean()), "scale": float(values.std()) or 1.0}
-        profile = Profile(layout, seen, "held-out" if len(data.held_out) else "training")
+        profile = Profile(data.layout, seen, "held-out" if len(data.held_out) else "training")
         # A router that is adapted to one user, or that weighs ratings, may rightly favour the same head throughout.
-        if warning := profile.collapse([] if adapts or layout.attributes else trained_on):
+        if warning := profile.collapse([] if self.adapts or data.layout.attributes else trained_on):
             log.warning(warning)
         return Outcome(
-            {**setup.manifest(settings.kind), "input": renderer.input, **scale, **asdict(layout)},
+            {**self.setup.manifest(self.settings.kind), "input": self.renderer.input, **scale, **asdict(data.layout)},
             {"heads": profile.heads},
             profile.facts(),
             profile.tables(),
-            method.heads.to_store(setup.strategy.full_tensor),
+            algorithm.heads.to_store(self.setup.strategy.full_tensor),
         )
-
-    return Prepared(
-        MemoryRequirements([ModelFootprint("backbone", source, "", trained=not settings.is_frozen)], data.train),
-        start,
-    )
 
 
 def _open_backbone(

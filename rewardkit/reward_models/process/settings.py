@@ -1,6 +1,6 @@
 """The settings of `train-rm --kind process`."""
 
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -9,13 +9,11 @@ from rewardkit.judges.steps.values import Aggregate
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.settings import RewardModelSettings
 
-if TYPE_CHECKING:
-    from rewardkit.engine.training.setup import Prepared, Setup
-
 Separator = Annotated[str, AfterValidator(checked_separator)]
 
 
 class ProcessSettings(RewardModelSettings):
+    trainer: ClassVar[str] = "rewardkit.reward_models.process.training:ProcessTrainer"
     without: ClassVar[set[str]] = {"show_reasoning"}
     head: Literal["generative", "classifier"] = Field(
         "generative", description="Whether a verdict is a word that the model writes, or the output of a new head."
@@ -40,8 +38,3 @@ class ProcessSettings(RewardModelSettings):
 
     def validate_row(self, row: Row) -> str | None:
         return "steps are needed: `completions` with their `labels`" if row.step_labels is None else None
-
-    def prepare(self, setup: "Setup") -> "Prepared":
-        from rewardkit.reward_models.process import training
-
-        return training.prepare(setup, self)

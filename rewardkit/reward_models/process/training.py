@@ -15,7 +15,8 @@ from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.tokens.examples import count_losses, require_samples
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
-from rewardkit.engine.training.setup import Outcome, Prepared, Setup, Training
+from rewardkit.engine.training.setup import Setup
+from rewardkit.engine.training.trainer import Outcome, Trainer
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
@@ -41,17 +42,15 @@ class Process(Algorithm[TrainingExample]):
     def __init__(
         self, verify: Verifying, held_out: DiskDataset[tuple[Row, Marked | None]], distributed: DistributedContext
     ) -> None:
-        super().__init__()
-        self.network = verify.network
+        super().__init__(verify.network, distributed)
         self.verify = verify
         self.held_out = held_out
-        self.distributed = distributed
         self.agreement: StepAgreement | None = None
 
     def count(self, unit: TrainingExample) -> float:
         return sum(label is not None for label in unit.labels)
 
-    def forward(self, units: Sequence[TrainingExample]) -> Loss:
+    def compute_loss(self, units: Sequence[TrainingExample]) -> Loss:
         wrong, right, rationale = self.network([unit.example for unit in units]).unbind(1)
         labels = [label for unit in units for label in unit.labels]
         chance, known = right.new_tensor([[label or 0.0 for label in labels], [it is not None for it in labels]])
@@ -140,58 +139,67 @@ def _with_new_head(source: ModelSource, seed: int) -> tuple[Any, list[str]]:
     return model, heads
 
 
-def prepare(setup: Setup, settings: ProcessSettings) -> Prepared:
-    source = setup.source
-    is_generative = settings.head == "generative"
-    if is_generative and not source.is_decoder:
-        raise InputError(f"{source.name} is an encoder, and cannot write verdicts. Add --head classifier.")
-    layout = OwnLayout(source, setup.chat_template, is_generative)
-    lessons = require_samples(
-        _lessons(setup, layout, is_generative and settings.rationales is not False), setup.drop_counts
-    )
-    held_out = DiskDataset(_held_out(setup, layout))
-    counts = _census(lessons)
-    name = setup.rows[0].source
-    if counts["right"] in (0, counts["steps"]):
-        raise InputError(f"{name}: the steps' labels do not differ, which teaches nothing. Give right and wrong steps.")
-    if settings.rationales and not counts["rationales"]:
-        raise InputError(f"{name} has no `rationales` to learn from. Add that column, or remove --rationales.")
-    if settings.aggregate == "final" and not counts["final"]:
-        raise InputError(f"{name} has no final verdict, which --aggregate final needs. Add a true or false `label`.")
-    if 0 < counts["rationales"] < counts["steps"] / 2:
-        log.warning(
-            f"only {counts['rationales']:,} of {counts['steps']:,} labelled steps have a rationale, yet the model will "
-            "write one for every step. --no-rationales scores all steps in one pass"
+class ProcessTrainer(Trainer[Process]):
+    settings: ProcessSettings
+
+    def __init__(self, setup: Setup, settings: ProcessSettings) -> None:
+        super().__init__(setup, settings)
+        source = setup.source
+        is_generative = settings.head == "generative"
+        if is_generative and not source.is_decoder:
+            raise InputError(f"{source.name} is an encoder, and cannot write verdicts. Add --head classifier.")
+        self.layout = layout = OwnLayout(source, setup.chat_template, is_generative)
+        lessons = require_samples(
+            _lessons(setup, layout, is_generative and settings.rationales is not False), setup.drop_counts
         )
-    if is_generative:
-        setup.automatic["rationales"] = bool(counts["rationales"])
-
-    def start() -> Training:
-        network: Network
-        whole: list[str]
+        self.held_out = DiskDataset(_held_out(setup, layout))
+        self.counts = counts = _census(lessons)
+        name = setup.rows[0].source
+        if counts["right"] in (0, counts["steps"]):
+            raise InputError(
+                f"{name}: the steps' labels do not differ, which teaches nothing. Give right and wrong steps."
+            )
+        if settings.rationales and not counts["rationales"]:
+            raise InputError(f"{name} has no `rationales` to learn from. Add that column, or remove --rationales.")
+        if settings.aggregate == "final" and not counts["final"]:
+            raise InputError(
+                f"{name} has no final verdict, which --aggregate final needs. Add a true or false `label`."
+            )
+        if 0 < counts["rationales"] < counts["steps"] / 2:
+            log.warning(
+                f"only {counts['rationales']:,} of {counts['steps']:,} labelled steps have a rationale, yet the model "
+                "will write one for every step. --no-rationales scores all steps in one pass"
+            )
         if is_generative:
-            refuse_scoring_head(source)
-            network = VerdictWriter(load_language_model(source), setup.precision, layout.outputs)
-            whole = []
-        else:
-            model, whole = _with_new_head(source, settings.seed)
-            network = VerdictClassifier(model, setup.precision)
-        setup.ready("reward model", network, source.is_decoder, whole)
-        method = Process(verifying(network, layout, setup.max_length, counts["longest"]), held_out, setup.distributed)
-        return Training(method, lambda: finish(method))
+            setup.automatic["rationales"] = bool(counts["rationales"])
+        task = "CausalLM" if is_generative else "TokenClassification"
+        self.requirements = MemoryRequirements([ModelFootprint("reward model", source, task, trained=True)], lessons)
 
-    def finish(method: Process) -> Outcome:
-        manifest = setup.manifest(settings.kind) | settings.model_dump(include={"head", "aggregate", "separator"})
+    def load(self) -> Process:
+        setup = self.setup
+        network: Network
+        heads: list[str] = []
+        if self.settings.head == "generative":
+            refuse_scoring_head(setup.source)
+            network = VerdictWriter(load_language_model(setup.source), setup.precision, self.layout.outputs)
+        else:
+            model, heads = _with_new_head(setup.source, self.settings.seed)
+            network = VerdictClassifier(model, setup.precision)
+        setup.ready("reward model", network, setup.source.is_decoder, heads)
+        verify = verifying(network, self.layout, setup.max_length, self.counts["longest"])
+        return Process(verify, self.held_out, setup.distributed)
+
+    def finish(self, algorithm: Process) -> Outcome:
+        counts = self.counts
+        manifest = self.setup.manifest(self.settings.kind)
+        manifest |= self.settings.model_dump(include={"head", "aggregate", "separator"})
         manifest |= {"rationale_tokens": counts["longest"] or None, "has_final": bool(counts["final"])}
         learnt = (
             f"{counts['steps']:,} steps ({1 - counts['right'] / counts['steps']:.1%} wrong), "
             f"{counts['rationales']:,} rationales and {counts['final']:,} final verdicts"
         )
         # A run that resumes after its last step has evaluated nothing yet.
-        if method.agreement is None:
-            method.evaluate(0)
-        measured = method.agreement.facts() if method.agreement else []
+        if algorithm.agreement is None:
+            algorithm.evaluate(0)
+        measured = algorithm.agreement.facts() if algorithm.agreement else []
         return Outcome(manifest, facts=[*measured, ("Learnt from", learnt)])
-
-    task = "CausalLM" if is_generative else "TokenClassification"
-    return Prepared(MemoryRequirements([ModelFootprint("reward model", source, task, trained=True)], lessons), start)

@@ -12,15 +12,15 @@ from scipy.stats import chisquare
 from stock_outputs import assert_equals_stock, checked, examples, with_uneven_norms
 
 import rewardkit as rk
-from rewardkit.alignment.critic import Critic
-from rewardkit.alignment.ppo import Ppo
-from rewardkit.alignment.reference import Reference
-from rewardkit.alignment.surrogate import Surrogate
+from rewardkit.alignment.online.critic import Critic
+from rewardkit.alignment.online.grpo import Grpo
+from rewardkit.alignment.online.ppo import Ppo
 from rewardkit.engine.kernels import attention, cpu_products, efficient_layers, logprobs
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.packing import Example, grow_tree
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.rollouts.reference import Reference
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(16)]
 
@@ -157,7 +157,7 @@ def test_in_a_lone_update_the_critic_reads_each_response_once(align, monkeypatch
 def test_with_no_kl_cost_the_reference_reads_one_response_of_each_group(align, monkeypatch):
     read = []
     call = Reference.__call__
-    monkeypatch.setattr(Reference, "__call__", lambda it, own, *rest: read.extend(own) or call(it, own, *rest))
+    monkeypatch.setattr(Reference, "__call__", lambda it, own, **rest: read.extend(own) or call(it, own, **rest))
     run = align("grpo", beta=0)
     assert [len(it.responses) for it in read] == [1] * 8
     last = [line["kl"] for line in tiny.read_jsonl(run.output / "rollouts.jsonl") if line["step"] == 3]
@@ -173,7 +173,7 @@ def test_responses_with_no_advantage_are_counted_but_not_computed(align, passes,
     settings = {"beta": 0, "reward": some_prompts, "adam_epsilon": 1e-3}
     quick = align("grpo", **settings)
     assert 0 < sum(responses for has_gradient, responses in passes if has_gradient) < 40
-    monkeypatch.setattr(Surrogate, "is_idle", lambda *_: False)
+    monkeypatch.setattr(Grpo, "is_idle", lambda *_: False)
     whole = align("grpo", "whole", **settings)
     assert tiny.largest_difference(quick.output, whole.output) < 1e-6
     assert [it["grad_norm"] for it in quick.metrics] == pytest.approx([it["grad_norm"] for it in whole.metrics], 1e-4)

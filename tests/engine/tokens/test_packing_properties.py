@@ -14,7 +14,6 @@ from tokenizers.models import BPE
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import rewardkit as rk
-from rewardkit.alignment.step_rewards import delta, last_tokens
 from rewardkit.core.steps import locate_steps, split_steps, steps_of
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
@@ -24,6 +23,7 @@ from rewardkit.judges.steps.checks import Case
 from rewardkit.judges.verdicts import Unreadable
 from rewardkit.reward_models.process.layout import OwnLayout
 from rewardkit.reward_models.process.published import MathShepherd
+from rewardkit.rollouts.step_rewards import delta, last_tokens
 
 # Packing. With three tokens, sequences often begin alike.
 

@@ -60,7 +60,7 @@ def test_a_four_bit_base_learns_and_saves_the_model_that_was_trained(models, tmp
     held = []
     accumulate = Loop.accumulate
     test = tiny.pairs(32, seed=1)
-    monkeypatch.setattr(Loop, "accumulate", lambda loop, units: held.append(loop.method) or accumulate(loop, units))
+    monkeypatch.setattr(Loop, "accumulate", lambda loop, units: held.append(loop.models) or accumulate(loop, units))
     run = rk.train_rm(
         model=models.get(family), data=tiny.pairs(96), eval_data=test, output=tmp_path,
         epochs=4, learning_rate=5e-3, lora_rank=4, load_in_4bit=True,

@@ -1,0 +1,1 @@
+"""Algorithms that learn from responses in the data."""

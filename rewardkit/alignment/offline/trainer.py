@@ -1,0 +1,87 @@
+"""An offline run: tokenise the data's responses, load the policy and its reference, and show what changed."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from torch import Tensor
+
+from rewardkit.alignment.offline.algorithm import OfflineAlgorithm, ReferenceLogps
+from rewardkit.alignment.offline.data import ordered_by
+from rewardkit.alignment.offline.reference_cache import ReferenceCache
+from rewardkit.alignment.offline.settings import OfflineSettings
+from rewardkit.alignment.policy import PolicyTrainer
+from rewardkit.core.loading.specs import reward_builder
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.tokens.examples import encode_rows, require_samples
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.memory import MemoryRequirements, Rollouts
+from rewardkit.engine.training.setup import Setup
+from rewardkit.engine.training.trainer import Outcome
+from rewardkit.generation.generator import Sampling
+from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.reward_models.frozen_policy import response_logprobs
+from rewardkit.rollouts.prompts import prompts_to_show
+from rewardkit.rollouts.reference import Reference, open_reference
+from rewardkit.rollouts.sampler import Sampler
+
+SHOWN_TOKENS = 48
+
+
+class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
+    settings: OfflineSettings
+
+    def __init__(self, setup: Setup, settings: OfflineSettings) -> None:
+        super().__init__(setup, settings)
+        policy, reference = self.policy_footprints()
+        if settings.reward is None:
+            self.refuse_idle_offloading(reference)
+            rows = setup.rows
+            held_out_rows = setup.held_out
+        else:
+            rows, held_out_rows = ordered_by(reward_builder(settings.reward), setup, self.calls)
+        self.rows_to_show = held_out_rows or rows
+        select = partial(self.algorithm_class.select, settings)
+        drops = setup.drop_counts
+        self.samples = require_samples(encode_rows(select(rows, drops), self.renderer, drops), drops)
+        drops = setup.held_out_drop_counts
+        self.held_out = DiskDataset(encode_rows(select(held_out_rows, drops), self.renderer, drops, for_testing=True))
+        self.sampling = Sampling(min(SHOWN_TOKENS, setup.max_length // 2))
+        shown = Rollouts(1, setup.max_length, setup.max_length)
+        self.requirements = MemoryRequirements([policy, *reference], self.samples, rollouts=shown)
+
+    def load(self) -> OfflineAlgorithm:
+        policy = self.load_policy()
+        arguments = (self.setup.distributed, self.settings, self.functions, self._reference(policy), self.held_out)
+        # Only now is `report_samples` settled: the plan for memory may have turned it off.
+        count = self.settings.report_samples
+        self.shown_prompts = prompts_to_show(self.rows_to_show, count, self.renderer, self.sampling.max_new_tokens)
+        algorithm = self.algorithm_class(policy, *arguments)
+        self.first_responses = self._sampler(policy).first_responses(self.shown_prompts)
+        return algorithm
+
+    def before_first_step(self, algorithm: OfflineAlgorithm) -> None:
+        if isinstance(algorithm.reference, ReferenceCache):
+            examples = (sample.example for sample in chain(self.samples, self.held_out))
+            algorithm.reference.fill(algorithm.network, examples, len(self.samples) + len(self.held_out))
+
+    def finish(self, algorithm: OfflineAlgorithm) -> Outcome:
+        last_responses = self._sampler(algorithm.network).first_responses(self.shown_prompts)
+        return Outcome(
+            self.setup.manifest("policy"), tables=self.before_and_after(self.first_responses, last_responses)
+        )
+
+    def _reference(self, policy: Policy) -> ReferenceLogps | None:
+        if folder := self.settings.reference_cache_folder:
+            return ReferenceCache(Path(folder), self.setup)
+        return partial(_summed, open_reference(self.setup, policy)) if self.settings.uses_reference else None
+
+    def _sampler(self, policy: Policy) -> Sampler:
+        generator = LocalGenerator(policy, self.renderer.stop_ids)
+        return Sampler(policy, generator, self.renderer, self.sampling, self.setup.distributed, self.settings.seed)
+
+
+def _summed(reference: Reference, examples: Sequence[Example]) -> Tensor:
+    return response_logprobs(reference(examples, 1.0), examples)

@@ -1,0 +1,122 @@
+"""An online algorithm turns scored groups into training samples, and says what their loss is."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from rewardkit.alignment.advantages import drawn_by_rank
+from rewardkit.alignment.plugins import BoundFunction
+from rewardkit.alignment.policy import PolicyAlgorithm
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.packing import Example, balanced_partition
+from rewardkit.engine.training.algorithm import Metrics, StepBatch, TrainingSample, Update
+from rewardkit.rollouts.sampler import RngStream, Sampler
+from rewardkit.rollouts.sharing import map_over_step
+from rewardkit.rollouts.source import RolloutBatch, RolloutSource
+from rewardkit.rollouts.trajectory import Group, under_loss_mask
+
+
+class _SampleSize(NamedTuple):
+    """What every process knows of a training sample."""
+
+    tokens: int
+    denominator: float
+    is_idle: bool
+    has_gradient: bool
+
+
+class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
+    """Write `training_samples` and `compute_loss`. Both can be called without a `source`, as a test does."""
+
+    source: RolloutSource
+    has_baseline = True
+    #: Whether a training sample may hold a whole group, and not one response.
+    learns_from_groups = False
+
+    def __init__(self, sampler: Sampler, settings: Any, functions: Mapping[str, BoundFunction]) -> None:
+        super().__init__(sampler.policy, sampler.distributed, settings, functions)
+        self.sampler = sampler
+        #: The step in progress.
+        self.batch = RolloutBatch([], beta=settings.kl_penalty.beta)
+
+    @abstractmethod
+    def training_samples(self, groups: list[Group]) -> Sequence[TrainingSample]:
+        """What to learn from this process's groups. Every process calls it, even with none."""
+
+    def has_gradient(self, sample: TrainingSample) -> bool:
+        """Whether the reward pushes the policy at all. A run warns if it never does."""
+        return True
+
+    def is_idle(self, sample: TrainingSample) -> bool:
+        """Whether its loss, metrics and gradient are sure to be zero. It then counts, but is not computed."""
+        return False
+
+    def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
+        self.batch, metrics = self.source.collect(batch, step)
+        samples = self.training_samples(self.unmasked(self.batch.groups))
+        sizes = self.distributed.concatenate(
+            _SampleSize(sample.example.tokens, self.count(sample), self.is_idle(sample), self.has_gradient(sample))
+            for sample in samples
+        )
+        self.source.counts.teaching_units += sum(size.has_gradient for size in sizes)
+        return StepBatch(self._updates(samples, sizes), metrics | {"units": len(sizes)})
+
+    def unmasked(self, groups: list[Group]) -> list[Group]:
+        """Less the truncated responses, if those are left out of the loss."""
+        rules = self.settings.reward_rules
+        if not (rules and rules.masks_truncated):
+            return groups
+        finished = (group.where(lambda trajectory: trajectory.finished) for group in groups)
+        return [group for group in finished if group.trajectories]
+
+    def _updates(self, samples: Sequence[TrainingSample], sizes: list[_SampleSize]) -> Iterator[Update[Any]]:
+        """Random minibatches of the whole step, each dealt out by tokens."""
+        distributed = self.distributed
+        held = dict(zip(distributed.ranges(len(samples))[distributed.rank], samples, strict=True))
+        random = self.random(RngStream.MINIBATCHES)
+        for _ in range(self.settings.update_epochs):
+            order = random.permutation(len(sizes))
+            for minibatch in filter(len, np.array_split(order, self.settings.minibatch_count(len(sizes)))):
+                indices = minibatch.tolist()
+                active = [index for index in indices if not sizes[index].is_idle] or indices[:1]
+                parts = balanced_partition([sizes[index].tokens for index in active], distributed.size)
+                local_samples = distributed.redistribute(held, [[active[n] for n in part] for part in parts])
+                yield from self.updates_on(local_samples, sum(sizes[index].denominator for index in indices))
+
+    def updates_on(self, samples: list[TrainingSample], count: float) -> Iterator[Update[Any]]:
+        """One optimiser step, on this process's part of a minibatch."""
+        yield Update(self.network, self.compute_loss, samples, count)
+
+    def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """For each response, the log-prob of each token that the policy wrote."""
+        return under_loss_mask(self.network(examples, self.settings.temperature), examples)
+
+    def old_logprobs(self, logprobs: Tensor, stored: Tensor) -> Tensor:
+        """With one update in a step, the weights that sampled are still in place."""
+        return logprobs.detach() if self.settings.updates_once else stored.to(logprobs.device)
+
+    def random(self, stream: RngStream) -> np.random.Generator:
+        return np.random.default_rng([self.settings.seed, stream, self.batch.step])
+
+    def picks_by_rank(self, groups: Sequence[Group], rank_filter: str) -> list[int]:
+        """The index of one trajectory in each group."""
+        random = self.random(RngStream.FILTER)
+        rewards = [group.rewards for group in groups]
+        return map_over_step(self.distributed, lambda every: drawn_by_rank(every, rank_filter, random), rewards)
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.source.monitor.stopped is not None
+
+    def evaluate(self, step: int) -> Metrics:
+        return self.source.held_out.evaluate(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self.source.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.source.load_state_dict(state)

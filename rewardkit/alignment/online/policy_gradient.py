@@ -1,0 +1,68 @@
+"""Policy gradients without a critic: a clipped loss on each token's advantage."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rewardkit.alignment.online.algorithm import OnlineAlgorithm
+from rewardkit.alignment.online.settings import ClipSettings
+from rewardkit.alignment.policy_losses import Tokens, clipped, importance_weights
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Loss
+from rewardkit.rollouts.scoring import win_reward
+from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of
+
+
+@dataclass(frozen=True)
+class PolicySample:
+    """One response. Tensors have an entry for each token that the policy wrote."""
+
+    example: Example
+    old_logprobs: Tensor
+    ref_logprobs: Tensor
+    advantages: Tensor
+
+
+class PolicyGradient(OnlineAlgorithm[PolicySample]):
+    """Write `training_samples`, with `policy_sample`. The loss is summed over a response's tokens."""
+
+    settings: ClipSettings
+
+    def policy_sample(self, trajectory: Trajectory, advantages: Tensor | float, as_whole: bool = False) -> PolicySample:
+        """The advantages are weighted for the score's uncertainty, and for a sampler that is not quite the policy."""
+        old = trajectory.old_logprobs
+        both = (logprobs.sum() if as_whole else logprobs for logprobs in (old, trajectory.sampler_logprobs))
+        weights = trajectory.weight * importance_weights(*both, cap=self.settings.importance_cap)
+        return PolicySample(trajectory.example, old, trajectory.ref_logprobs, (weights * advantages).expand_as(old))
+
+    def has_gradient(self, sample: PolicySample) -> bool:
+        return bool(sample.advantages.any())
+
+    def is_idle(self, sample: PolicySample) -> bool:
+        return not self.has_gradient(sample)
+
+    def tokens_of(self, samples: Sequence[PolicySample]) -> Iterator[Tokens]:
+        """One forward pass, and one copy to the device, for the whole micro-batch."""
+        responses = self.logprobs([sample.example for sample in samples])
+        columns = [torch.stack([sample.old_logprobs, sample.ref_logprobs, sample.advantages], 1) for sample in samples]
+        stored = torch.cat(columns).to(self.network.device).split(list(map(len, columns)))
+        for logprobs, (old, reference, advantages) in zip(responses, (table.T for table in stored), strict=True):
+            yield Tokens(logprobs, self.old_logprobs(logprobs, old), reference, advantages)
+
+    def compute_loss(self, samples: Sequence[PolicySample]) -> Loss:
+        results = [clipped(tokens, clip=self.settings.clip) for tokens in self.tokens_of(samples)]
+        fractions = torch.stack([is_clipped.float().mean() for _, is_clipped in results])
+        return Loss(torch.stack([losses.sum() for losses, _ in results]).sum(), {"clipped": fractions.sum().item()})
+
+
+class NashMd(PolicyGradient):
+    """Nash-MD (arXiv 2312.00886): raise the probability of beating a blend of the policy and its reference."""
+
+    def training_samples(self, groups: list[Group]) -> list[PolicySample]:
+        samples = []
+        for trajectory in trajectories_of(groups):
+            kl_costs = self.batch.beta * (trajectory.old_logprobs - trajectory.ref_logprobs)
+            samples.append(self.policy_sample(trajectory, win_reward(trajectory) - 0.5 - kl_costs))
+        return samples

@@ -1,0 +1,283 @@
+"""The settings of the online algorithms, in parts. An algorithm's class takes the parts that it uses.
+
+Where two bases define one setting, pydantic takes the first. So a part that changes a default comes first.
+"""
+
+import math
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rewardkit.alignment.settings import BETA_HELP, PolicySettings
+from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, Schedule, TrainSettings
+from rewardkit.generation.settings import FREE_ON_RESUME
+from rewardkit.rollouts.rewards import RewardRules
+from rewardkit.rollouts.settings import IMPORTANCE_CAP, KlPenalty, RolloutSettings
+from rewardkit.rollouts.step_rewards import Shaping
+
+RankFilter = Literal["best", "best-random", "best-worst"]
+
+
+class SamplingSettings(RolloutSettings, PolicySettings):
+    """What every online algorithm takes, whatever its reward."""
+
+    free_on_resume: ClassVar[set[str]] = (
+        TrainSettings.free_on_resume | FREE_ON_RESUME | {"max_engine_gap", "max_failure_rate"}
+    )
+    format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {
+        "response_faults": "skip",
+        "max_new_tokens": 128,
+    }
+    base_learning_rate: ClassVar[float] = 3e-5
+    needs_held_out: ClassVar[set[str]] = TrainSettings.needs_held_out | {"eval_samples"}
+
+    eval_every: int | None = Field(
+        None, ge=1, description="Steps between evaluations. By default a quarter of the run; with --monitor, a tenth."
+    )
+    schedule: Schedule = Field("constant", description="How the learning rate falls after its warm-up.")
+    warmup_steps: int | None = Field(0, ge=0, description="Steps of rising learning rate.")
+    max_eval_rows: int | None = Field(64, ge=1, description="Evaluate on at most this many held-out prompts.")
+    average_with: Any = Field(None, description="A model whose weights are averaged into the reference (SALSA).")
+    average_share: float = Field(
+        0.5, ge=0, le=1, description="The fraction of each reference weight that comes from --average-with."
+    )
+    update_epochs: int = Field(1, ge=1, description="Passes over each step's responses.")
+
+    @model_validator(mode="after")
+    def _each_online_setting_is_used(self) -> Self:
+        if not self.learns_from_reference:
+            self.refuse_unused(["average_with"], "where the loss does not read the reference")
+        if self.average_with is None:
+            self.refuse_unused(["average_share"], "without `average_with`")
+        if self.generator == "local":
+            self.refuse_unused(["max_engine_gap"], "when `generator` is local")
+        return self
+
+    def minibatch_count(self, samples: int) -> int:
+        """The optimiser steps in one pass over a step's training samples."""
+        return 1
+
+    @property
+    def standardises(self) -> bool:
+        """Whether the algorithm itself takes away the rewards' scale."""
+        return False
+
+    @property
+    def holds_reference(self) -> bool:
+        return not self.lora_rank or self.average_with is not None
+
+    @property
+    def sampling_engine(self) -> str | None:
+        return self.generator
+
+    def memory_savings(self) -> list[Saving]:
+        on_a_server = Saving("--generator vllm-server", {"generator": "vllm-server"}, needs_gpu=True)
+        return [on_a_server] * (self.generator != "vllm-server") + super().memory_savings()
+
+    def memory_advice(self) -> list[str]:
+        advice = ["--generator vllm"] * (self.generator == "local" and self.strategy in ("fsdp", "zero3"))
+        return advice + ["another --vllm-memory-share"] * (self.generator == "vllm") + super().memory_advice()
+
+
+class OnlineSettings(SamplingSettings, RunSettings):
+    """The reward of a run, and its monitor."""
+
+    trainer: ClassVar[str] = "rewardkit.alignment.online.trainer:OnlineTrainer"
+    reward: Any = Field(description="The reward to raise: a model, a verifier, file.py:function or a YAML spec.")
+    monitor: Any = Field(None, description="A second reward, which is never trained on. It shows when quality falls.")
+    on_alarm: Literal["warn", "stop", "stop-on-suspicion"] = Field(
+        "warn", description="At a sign of reward hacking: go on; stop when --monitor has fallen; or stop at any alarm."
+    )
+
+    @model_validator(mode="after")
+    def _a_fall_can_be_measured(self) -> Self:
+        if self.on_alarm == "stop" and self.monitor is None:
+            raise ValueError("only a `monitor` can measure a fall. Give one, or set `on_alarm` to stop-on-suspicion.")
+        return self
+
+    def usual_eval_every(self, steps: int) -> int:
+        return super().usual_eval_every(steps) if self.monitor is None else max(math.ceil(steps / 10), 10)
+
+
+class RewardRuleSettings(SamplingSettings):
+    """How scores become rewards, for an algorithm that trains on them."""
+
+    cut_off_penalty: float = Field(0.0, ge=0, description="Taken from the scaled reward of a truncated response.")
+    mask_truncated: bool = Field(False, description="Leave truncated responses out of the loss.")
+    doubt_weight: float = Field(
+        0.0,
+        ge=0,
+        description="w in a response's weight for uncertainty, 1 / (1 + w (its score's std / the step's std) ** 2).",
+    )
+    response_faults: Literal["lowest", "skip"] = Field(
+        "lowest",
+        description="A response that makes its own scoring fail gets its group's lowest reward, or is skipped.",
+    )
+
+    @property
+    def scales_rewards(self) -> bool:
+        return False
+
+    @property
+    def reward_rules(self) -> RewardRules | None:
+        return RewardRules(
+            penalises_faults=self.response_faults == "lowest",
+            scales=self.scales_rewards,
+            truncation_penalty=self.cut_off_penalty,
+            masks_truncated=self.mask_truncated,
+            uncertainty_weight=self.doubt_weight,
+        )
+
+
+class MinibatchSettings(RewardRuleSettings, EpochSettings):
+    """Of an algorithm that samples a batch of prompts in each step."""
+
+    beta: float = Field(0.05, ge=0, description=BETA_HELP)
+    minibatches: int = Field(2, ge=1, description="Optimiser steps in each pass over a step's responses.")
+
+    def minibatch_count(self, samples: int) -> int:
+        return self.minibatches
+
+    @property
+    def updates_once(self) -> bool:
+        return self.minibatches == self.update_epochs == 1
+
+    @property
+    def kl_penalty(self) -> KlPenalty:
+        return KlPenalty(self.beta)
+
+    def refuse_with_one_update(self, *names: str) -> None:
+        if self.updates_once:
+            self.refuse_unused(names, "with one update in a step")
+
+
+class AdaptiveKlSettings(MinibatchSettings):
+    kl_target: float | None = Field(None, gt=0, description="Adapt beta towards this KL, in nats for each response.")
+    kl_horizon: int = Field(1000, ge=1, description="Over about how many responses beta adapts to --kl-target.")
+
+    @model_validator(mode="after")
+    def _the_target_is_used(self) -> Self:
+        if self.kl_target is None:
+            self.refuse_unused(["kl_horizon"], "without `kl_target`")
+        elif self.beta == 0:
+            self.refuse_unused(["kl_target"], "when `beta` is 0")
+        return self
+
+    @property
+    def kl_penalty(self) -> KlPenalty:
+        return KlPenalty(self.beta, self.kl_target, self.kl_horizon)
+
+
+class ClipSettings(MinibatchSettings):
+    clip: float = Field(0.2, gt=0, description="How far a token's probability ratio may move from 1 in a step.")
+    importance_cap: float = Field(
+        IMPORTANCE_CAP, ge=1, description="The largest importance weight that corrects for vLLM's own log-probs."
+    )
+
+    @model_validator(mode="after")
+    def _the_limits_are_used(self) -> Self:
+        self.refuse_with_one_update("clip")
+        if self.generator == "local":
+            self.refuse_unused(["importance_cap"], "when `generator` is local")
+        return self
+
+    @property
+    def max_importance_weight(self) -> float:
+        return self.importance_cap
+
+
+class PolicyGradientSettings(AdaptiveKlSettings, ClipSettings):
+    """What PPO, P3O and GRPO share."""
+
+    scale_rewards: bool = Field(True, description="Standardise rewards by their running mean and standard deviation.")
+
+    @property
+    def scales_rewards(self) -> bool:
+        return self.scale_rewards
+
+
+class PpoSettings(PolicyGradientSettings, OnlineSettings):
+    """Proximal Policy Optimization, with a critic."""
+
+    trainer: ClassVar[str] = "rewardkit.alignment.online.ppo:PpoTrainer"
+    algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.ppo:Ppo"
+    of_step_rewards: ClassVar[tuple[str, ...]] = (
+        "step_threshold",
+        "step_weight",
+        "spans_replace_value",
+        "step_rewards",
+    )
+    critic: Any = Field(
+        "auto",
+        description="reward (a copy of the reward model), policy (a copy of the policy), shared (a head on the policy) "
+        "or a model's path. auto is reward where that reads the policy's tokens, and otherwise shared.",
+    )
+    critic_learning_rate: float | None = Field(
+        None, gt=0, description="The critic's learning rate. By default the policy's, or more for a bare head."
+    )
+    critic_warmup: int = Field(0, ge=0, description="Steps at the start in which only the critic learns.")
+    rank_filter: RankFilter | None = Field(
+        None, description="Learn from one response of each group, drawn by its rank (PF-PPO)."
+    )
+    gamma: float = Field(1.0, ge=0, le=1, description="The discount for each token.")
+    gae_lambda: float = Field(0.95, ge=0, le=1, description="GAE's lambda: 1 trusts returns, 0 trusts the critic.")
+    value_clip: float = Field(0.2, gt=0, description="How far a value may move in a step.")
+    value_weight: float = Field(0.1, gt=0, description="The weight of the critic's loss.")
+    whiten_advantages: bool = Field(True, description="Standardise each step's advantages over its tokens.")
+    adam_epsilon: float = Field(1e-5, gt=0, description="AdamW's epsilon.")
+    step_rewards: Literal["clip-delta", "clip", "delta", "raw", "off"] = Field(
+        "clip-delta", description="How a score's spans become rewards for steps. raw pays for every further step."
+    )
+    step_threshold: float | None = Field(
+        None, description="Clip's threshold, in the spans' own units. By default the mean over a prompt's responses."
+    )
+    step_weight: float = Field(1.0, gt=0, description="The weight of step rewards against the score's value.")
+    spans_replace_value: bool = Field(
+        False, description="Count a reward that gives spans by those alone, as for a process model beside a verifier."
+    )
+
+    @field_validator("step_rewards", mode="before")
+    @classmethod
+    def _as_written(cls, value: Any) -> Any:
+        return "off" if value is False else value  # YAML reads a bare off as false
+
+    @model_validator(mode="after")
+    def _each_ppo_setting_is_used(self) -> Self:
+        self.refuse_with_one_update("value_clip")
+        if self.group_size == 1:
+            self.refuse_unused(["rank_filter"], "with one response in a group")
+        if "clip" not in self.step_rewards:
+            self.refuse_unused(["step_threshold"], f"when `step_rewards` is {self.step_rewards}")
+        if self.step_rewards == "off":
+            self.refuse_unused(["step_weight", "spans_replace_value"], "when `step_rewards` is off")
+        return self
+
+    @property
+    def step_shaping(self) -> Shaping | None:
+        if self.step_rewards == "off":
+            return None
+        clips = "clip" in self.step_rewards
+        takes_deltas = "delta" in self.step_rewards
+        return Shaping(clips, takes_deltas, self.step_threshold, self.step_weight, self.spans_replace_value)
+
+
+class P3oSettings(PolicyGradientSettings, OnlineSettings):
+    """Pairwise Proximal Policy Optimization, with no critic."""
+
+    algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.p3o:P3o"
+    group_size: int = Field(2, ge=2, description="Responses sampled for each prompt. Every two of them are a pair.")
+    clipping: Literal["joint", "separate"] = Field(
+        "joint", description="Clip a pair's ratio (V2), or each response's (V1)."
+    )
+    ratio_limit: float = Field(10.0, ge=1, description="Joint clipping keeps a pair's weight within this factor of 1.")
+
+    @model_validator(mode="after")
+    def _each_p3o_setting_is_used(self) -> Self:
+        self.refuse_with_one_update("clipping", "ratio_limit")
+        if self.clipping == "separate":
+            self.refuse_unused(["ratio_limit"], "with separate clipping")
+        return self
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return True

@@ -1,0 +1,214 @@
+"""An online run: check the prompts and the reward, wire up a rollout source, and review the run at its end."""
+
+import math
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from rewardkit.alignment.online.algorithm import OnlineAlgorithm
+from rewardkit.alignment.online.settings import OnlineSettings
+from rewardkit.alignment.policy import PolicyTrainer
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import RewardBuilder, reward_builder
+from rewardkit.core.reward import Reward
+from rewardkit.engine.distributed.processes import described
+from rewardkit.engine.models.language_model import check_room, usual_new_tokens
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.tokens.examples import EncodedRow, require_samples
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.engine.training.setup import Setup, held_rewards
+from rewardkit.engine.training.trainer import Outcome
+from rewardkit.generation.backends import Backend
+from rewardkit.generation.generator import Sampling
+from rewardkit.generation.vllm.sizing import TrainingLoad
+from rewardkit.judges.noise import Corrected
+from rewardkit.reports import monitor_summaries
+from rewardkit.reports.summaries import SummaryRows
+from rewardkit.rollouts.best_policy import policy_manifest
+from rewardkit.rollouts.calls import count_calls
+from rewardkit.rollouts.controls import SampleCounts
+from rewardkit.rollouts.held_out import HeldOut
+from rewardkit.rollouts.monitoring import MonitorCallback
+from rewardkit.rollouts.prompts import encode_prompts, prompts_to_show
+from rewardkit.rollouts.reference import open_averaged, open_reference
+from rewardkit.rollouts.sampler import Sampler
+from rewardkit.rollouts.source import RolloutSource
+from rewardkit.rollouts.step_rewards import shaped
+
+PROMPTS_MEASURED = 2000
+
+
+class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
+    settings: OnlineSettings
+
+    def __init__(self, setup: Setup, settings: OnlineSettings) -> None:
+        super().__init__(setup, settings)
+        renderer = self.renderer
+        room = settings.max_new_tokens or usual_new_tokens(renderer)
+        settings.max_new_tokens = setup.automatic["max_new_tokens"] = room
+        check_room(room, setup.max_length)
+        self.prompts = require_samples(encode_prompts(setup.rows, renderer, room, setup.drop_counts), setup.drop_counts)
+        self.held_out = list(encode_prompts(setup.held_out, renderer, room, setup.held_out_drop_counts))
+        self.reward = self.reward_builder()
+        self.monitor = None if settings.monitor is None else reward_builder(settings.monitor)
+        self.averaged = open_averaged(setup, settings.average_with)
+        policy, reference = self.policy_footprints()
+        further_models = self.further_models()
+        self.eval_samples = setup.automatic["eval_samples"] = settings.eval_samples or settings.group_size
+        if not settings.dry_run:
+            self.backend = Backend(settings, setup.source, setup.max_length, setup.distributed)
+            # A base in 4 bits is not the one that vLLM holds, and an engine in fp32 has no kernels for adapters.
+            sends_adapters = not settings.load_in_4bit and (settings.generator != "vllm" or setup.precision == "bf16")
+            self.backend.check_for_training(settings.temperature, settings.lora_rank if sends_adapters else None)
+        count_calls(self.calls, setup, settings, self.reward, self.monitor, self.prompts, self.held_out)
+        self.calls.announce()
+        models = [policy, *further_models, *reference, *held_rewards(self.reward, self.monitor)]
+        self.rollouts = self._largest_rollouts()
+        self.requirements = MemoryRequirements(models, self.prompts, self._largest_update, self.rollouts)
+
+    def reward_builder(self) -> RewardBuilder:
+        return reward_builder(self.settings.reward)
+
+    def further_models(self) -> list[ModelFootprint]:
+        """Check any other trained models, before weights load."""
+        return []
+
+    def build_algorithm(self, sampler: Sampler) -> OnlineAlgorithm[Any]:
+        return self.algorithm_class(sampler, self.settings, self.functions)
+
+    def load(self) -> OnlineAlgorithm[Any]:
+        setup = self.setup
+        settings = self.settings
+        reward = setup.build(self.reward)
+        self.check_reward(reward)
+        sampler = self._sampler(self.load_policy())
+        monitor_reward = setup.build(self.monitor) if self.monitor else None
+        steps = Schedule(settings, len(self.prompts)).steps
+        monitor = MonitorCallback(setup, sampler.policy, monitor_reward, settings.on_alarm, steps, bool(self.held_out))
+        held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped(reward, settings.step_shaping), monitor)
+        algorithm = self.build_algorithm(sampler)
+        algorithm.source = RolloutSource(settings, sampler, reward, monitor, held_out)
+        rows = setup.held_out or setup.rows
+        self.shown_prompts = prompts_to_show(rows, settings.report_samples, self.renderer, settings.max_new_tokens)
+        return algorithm
+
+    def _sampler(self, policy: Policy) -> Sampler:
+        setup = self.setup
+        settings = self.settings
+        load = TrainingLoad(self.rollouts, _held_while_sampling(setup.memory)) if settings.generator == "vllm" else None
+        generator = self.backend.open(self.renderer.stop_ids, setup.precision, policy, setup.folder.path, load)
+        setup.resources.enter_context(closing(generator))
+        reference = open_reference(setup, policy, self.averaged, settings.average_share)
+        sampling = Sampling(settings.max_new_tokens, settings.temperature)
+        return Sampler(policy, generator, self.renderer, sampling, setup.distributed, settings.seed, reference)
+
+    def check_reward(self, reward: Reward) -> None:
+        """A correction for noise only shifts and stretches a verifier's rewards, so a trainer can undo it."""
+        settings = self.settings
+        if reward.relative and settings.group_size < 2 and not settings.opponents:
+            raise InputError(f"{reward.name} compares responses, so `group_size` must be at least 2.")
+        if not reward.correction:
+            return
+        if not isinstance(reward, Corrected):
+            log.warning("scaling rewards, or comparing them within groups, keeps only a correction's weight in the sum")
+        elif settings.standardises:
+            raise InputError("this advantage would erase the correction for noise. Choose group-mean, with no scaling.")
+        elif settings.reward_rules and settings.reward_rules.scales:
+            raise InputError("scaling the rewards would erase their correction for noise. Add --no-scale-rewards.")
+        elif reward.correction == "forward" and settings.compares_within_groups:
+            raise InputError("the forward correction is a shift, which differences within a group erase. Use backward.")
+        elif reward.correction == "forward":
+            log.warning("the forward correction is a shift, which the critic learns to take away. Prefer backward.")
+
+    def before_first_step(self, algorithm: OnlineAlgorithm[Any]) -> None:
+        if not self.held_out:
+            self.first_responses = algorithm.sampler.first_responses(self.shown_prompts)
+
+    def finish(self, algorithm: OnlineAlgorithm[Any]) -> Outcome:
+        source = algorithm.source
+        distributed = self.setup.distributed
+        self._review(source)
+        if self.held_out:
+            evaluations = (source.held_out.first_responses, source.held_out.last_responses)
+            samples = self.before_and_after(*([texts[0] for texts in responses] for responses in evaluations))
+        else:
+            samples = self.before_and_after(self.first_responses, algorithm.sampler.first_responses(self.shown_prompts))
+        counts = asdict(source.counts)
+        sampled = {name: counts[name] for name in ("replies", "cut_off", "failed", "penalised", "truncated")}
+        summary = {"sampled": sampled, **source.monitor.summary(), "reward": described(source.reward, distributed)}
+        summary["monitor"] = described(source.monitor.reward, distributed) if source.monitor.reward else None
+        facts = (
+            self._review_steps(source.counts) + monitor_summaries.findings(summary) + monitor_summaries.kept(summary)
+        )
+        return Outcome(policy_manifest(self.setup), summary, facts, monitor_summaries.samples(summary) | samples)
+
+    def _review(self, source: RolloutSource) -> None:
+        """A run can finish without its reward having told it anything."""
+        counts = source.counts
+        rules = self.settings.reward_rules
+        within_groups = self.settings.compares_within_groups
+        if counts.failed == counts.replies:
+            raise ScoringError(f"the reward failed on all {counts.replies} responses. rollouts.jsonl has the reasons.")
+        has_no_signal = not source.scale.squares if rules and rules.scales else within_groups and not counts.contests
+        if has_no_signal and not (counts.with_spans and counts.teaching_units and within_groups):
+            log.warning("the reward never told two responses apart, so it taught the policy nothing")
+        elif not counts.teaching_units:
+            log.warning("no response had an advantage over another, or passed its judges, so the policy learnt nothing")
+        if rules and rules.uncertainty_weight and not counts.with_doubt:
+            log.warning("`doubt_weight` had no effect, as no score had a std")
+        if counts.truncated:
+            log.warning(
+                f"the reward read only part of {counts.truncated:,} of {counts.replies:,} samples: see its max_length"
+            )
+
+    def _review_steps(self, counts: SampleCounts) -> SummaryRows:
+        settings = self.settings
+        if not counts.with_spans:
+            given = settings.model_dump(include=set(settings.of_step_rewards), exclude_unset=True)
+            if unused := [name for name in settings.of_step_rewards if given.get(name)]:
+                log.warning(f"`{unused[0]}` had no effect, as the reward gave no spans")
+            return []
+        with_spans = f"{counts.with_spans:,} of {counts.replies:,} responses had spans"
+        if settings.step_shaping is None:
+            return [("Step rewards", f"not used, though {with_spans}: only each score's value was")]
+        if settings.step_shaping.label:
+            return [("Step rewards", f"{settings.step_shaping.label}. {with_spans}")]
+        if not counts.with_step_rewards:
+            log.warning("every step reward came out as 0. If the spans are not scores of steps, use --step-rewards raw")
+        nonzero = f"{counts.with_step_rewards:,} a step reward other than 0"
+        return [("Step rewards", f"{settings.step_shaping}. {with_spans}, and {nonzero}")]
+
+    def _largest_update(self, batch: list[EncodedRow]) -> list[Example]:
+        """As if every response ran to its limit."""
+        settings = self.settings
+        count = math.ceil(len(batch) / settings.minibatch_count(len(batch)))
+        longest = sorted(batch, key=lambda row: -row.example.tokens)[:count]
+        responses = [[0] * settings.max_new_tokens] * settings.group_size
+        samples = [responses] if self.algorithm_class.learns_from_groups else [[response] for response in responses]
+        return [Example(row.example.prompt, sample) for row in longest for sample in samples]
+
+    def _largest_rollouts(self) -> Rollouts:
+        settings = self.settings
+        prompts = self.prompts
+        team = settings.vllm_tensor_parallel
+        in_a_step = max(
+            settings.rows_in_a_step(len(prompts)) * settings.group_size, len(self.held_out) * self.eval_samples
+        )
+        responses = math.ceil(in_a_step * team / self.setup.processes)
+        # A batch is as wide as its longest prompt.
+        stride = max(1, len(prompts) // PROMPTS_MEASURED)
+        lengths = [prompts[index].example.tokens for index in range(0, len(prompts), stride)]
+        width = math.ceil(np.quantile(lengths, 1 - 1 / (1 + responses)))
+        prompt_tokens = math.ceil(responses / settings.group_size) * width
+        tokens = responses * (width + settings.max_new_tokens)
+        return Rollouts(responses, tokens, prompt_tokens, settings.generator, team, min(settings.group_size, responses))
+
+
+def _held_while_sampling(estimate: dict[str, Any]) -> float:
+    """The trainer's bytes on each device between updates."""
+    return sum(estimate["held"].values()) + estimate["sampling"].get("less gradients", 0) if estimate else 0

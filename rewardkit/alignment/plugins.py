@@ -1,0 +1,96 @@
+"""Losses and advantages by name, with their keyword arguments filled in. This file must stay free of torch."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import copy
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from rewardkit.core.errors import InputError, RewardkitError, first_line, is_out_of_memory
+from rewardkit.core.loading.registry import Registry
+from rewardkit.core.settings import Settings, suggestion
+from rewardkit.core.storage.files import digest
+
+Function = Callable[..., Any]
+
+
+def _built_in(module: str, *names: str) -> dict[str, str]:
+    return {name: f"rewardkit.alignment.{module}:{name.replace('-', '_')}" for name in names}
+
+
+PAIR_LOSSES = Registry[Function](
+    "loss", "rewardkit.losses", _built_in("losses", "dpo", "ipo", "hinge", "cdpo", "rdpo", "apo")
+)
+POLICY_LOSSES = Registry[Function]("loss", "rewardkit.policy_losses", _built_in("policy_losses", "clipped"))
+ADVANTAGES = Registry[Function](
+    "advantage",
+    "rewardkit.advantages",
+    _built_in("advantages", "group-std", "group-mean", "leave-one-out", "batch-std", "signed"),
+)
+
+
+class Choice(NamedTuple):
+    """A function as the settings name it."""
+
+    registry: Registry[Function]
+    function: Any
+    options: Mapping[str, Any] | None = None
+
+
+class BoundFunction:
+    """A function of one argument. Each of its keyword-only ones is an option, or else the setting of that name."""
+
+    def __init__(self, choice: Choice, settings: Settings) -> None:
+        self.function = choice.registry.resolve(choice.function)
+        noun = choice.registry.noun
+        self.name = f"the {noun} {getattr(self.function, '__name__', type(self.function).__name__)}"
+        self.is_built_in = getattr(self.function, "__module__", "").startswith("rewardkit.alignment.")
+        signature = inspect.signature(self.function)
+        keywords = [
+            name for name, parameter in signature.parameters.items() if parameter.kind is parameter.KEYWORD_ONLY
+        ]
+        options = choice.options or {}
+        values = dict(settings)
+        for name in options:
+            if name not in keywords:
+                cure = suggestion(name, keywords) or " Remove it, or add it to the function after a `*`."
+                raise InputError(f"{self.name} has no keyword-only argument `{name}`.{cure}")
+            if name in type(settings).model_fields:
+                raise InputError(f"`{name}` is a setting of its own. Give it as --{name.replace('_', '-')}.")
+        values |= options
+        self.keywords = {name: values[name] for name in keywords if name in values}
+        try:
+            signature.bind(None, **self.keywords)
+        except TypeError as error:
+            raise InputError(
+                f"{self.name} cannot be called ({error}). It must take one argument. Any others come after a `*`, and "
+                f"are filled from the settings or from --{noun}-options."
+            ) from None
+        # Taken now: by a checkpoint, its file may have been edited.
+        self.source_digest = None if self.is_built_in else _digest_of_file(self.function)
+
+    def with_values(self, **values: Any) -> Self:
+        """For a setting that changes as the run goes."""
+        changed = copy(self)
+        changed.keywords = {name: values.get(name, value) for name, value in self.keywords.items()}
+        return changed
+
+    def __call__(self, argument: Any) -> Any:
+        try:
+            return self.function(argument, **self.keywords)
+        except Exception as error:
+            if self.is_built_in or isinstance(error, RewardkitError) or is_out_of_memory(error):
+                raise
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = frames[min(1, len(frames) - 1)]
+            raise InputError(
+                f"{self.name} raised {first_line(error)} ({frame.filename}, line {frame.lineno})."
+            ) from error
+
+
+def _digest_of_file(function: Function) -> str | None:
+    with suppress(TypeError, OSError):
+        return f"{digest(Path(inspect.getfile(function)).read_text(errors='replace')):016x}"
+    return None

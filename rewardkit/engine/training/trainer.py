@@ -1,0 +1,51 @@
+"""The life of a run outside the loop: check the data, load the models, and sum up."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+from rewardkit.engine.training.algorithm import Algorithm
+from rewardkit.engine.training.memory import MemoryRequirements
+from rewardkit.engine.training.setup import Setup
+from rewardkit.reports.summaries import SummaryRows
+
+A = TypeVar("A", bound=Algorithm[Any])
+
+
+@dataclass
+class Outcome:
+    manifest: dict[str, Any]  # the fields of `rewardkit.json`
+    summary: dict[str, Any] = field(default_factory=dict)
+    facts: SummaryRows = field(default_factory=list)  # printed, and shown in the report and the model card
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # for the report, by heading
+    heads: dict[str, Tensor] = field(default_factory=dict)  # full tensors that the stock model has no place for
+
+
+class Trainer(ABC, Generic[A]):
+    """Its constructor tokenises and checks the data, and sets `requirements`. A dry run ends there.
+
+    A trainer holds no weights. They belong to the algorithm, so that they are freed with it.
+    """
+
+    requirements: MemoryRequirements
+
+    def __init__(self, setup: Setup, settings: Any) -> None:
+        self.setup = setup
+        self.settings = settings
+
+    def planned_calls(self) -> dict[str, Any]:
+        """The calls that the run would make to judges, for the summary of a dry run."""
+        return {}
+
+    @abstractmethod
+    def load(self) -> A:
+        """Load the models, and return the algorithm that trains them."""
+
+    def before_first_step(self, algorithm: A) -> None:
+        """Passes through the untrained models. A resumed run makes them too, before it restores its weights."""
+
+    @abstractmethod
+    def finish(self, algorithm: A) -> Outcome:
+        """Called on every process, after the last step."""

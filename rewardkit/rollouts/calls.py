@@ -1,0 +1,59 @@
+"""The most judge calls that an online run can make."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rewardkit.core.loading.specs import RewardBuilder
+from rewardkit.engine.artifacts.run_files import checkpoints_in
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.training.schedule import Schedule
+from rewardkit.engine.training.setup import Setup
+from rewardkit.judges.calls.counting import CallCount
+from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.rows import Row
+from rewardkit.rollouts.settings import RolloutSettings
+
+
+def count_calls(
+    calls: CallCount,
+    setup: Setup,
+    settings: RolloutSettings,
+    reward: RewardBuilder,
+    monitor: RewardBuilder | None,
+    prompts: DiskDataset[EncodedRow],
+    held_out: Sequence[EncodedRow],
+) -> None:
+    schedule = Schedule(settings, len(prompts))
+    saved = [] if settings.overwrite else checkpoints_in(setup.folder.path / "checkpoints")
+    done = int(saved[-1].name.removeprefix("step-")) if saved else 0
+    # One comes first: before training, or on resuming if it was interrupted. One ends the run.
+    evaluations = 2 + (schedule.steps - 1) // schedule.eval_every - done // schedule.eval_every
+    group_size = settings.group_size
+    eval_samples = settings.eval_samples or group_size
+
+    def add_training(builder: RewardBuilder, size: int, count: int) -> None:
+        groups = ((row, size, count * visits) for row, visits in _visits(schedule, done, prompts))
+        calls.add_unknown(builder, groups, "in training")
+
+    if settings.opponents is None:
+        add_training(reward, group_size, 1)
+    elif calls.counted(reward).stand_in.relative:
+        add_training(reward, 2, group_size)
+    else:
+        add_training(reward, group_size + (1 if settings.opponents.is_baseline else group_size), 1)
+    if monitor and not held_out:
+        add_training(monitor, group_size, 1)
+    for builder in filter(None, (reward, monitor) if held_out else ()):
+        size, count = (2, eval_samples) if calls.counted(builder).stand_in.relative else (eval_samples, 1)
+        calls.add_unknown(builder, ((prompt.row, size, count * evaluations) for prompt in held_out), "in evaluations")
+
+
+def _visits(schedule: Schedule, done: int, prompts: DiskDataset[EncodedRow]) -> Iterator[tuple[Row, int]]:
+    """Each row that the remaining steps take, and how often. Whole epochs are multiplied, not walked."""
+    length = schedule.steps_per_epoch
+    first_whole = min(done + -done % length, schedule.steps)
+    epochs = (schedule.steps - first_whole) // length
+    loose_steps = (*range(done, first_whole), *range(first_whole + epochs * length, schedule.steps))
+    visits = Counter(place for step in loose_steps for place in schedule.batch(step + 1))
+    for place in range(len(prompts)) if epochs else visits:
+        yield prompts[place].row, epochs + visits[place]

@@ -1,0 +1,105 @@
+"""The monitor inside a run: it logs the rollouts, sounds alarms, keeps the best policy, and may stop the run."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import chain
+from typing import Any
+
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.reward import Reward
+from rewardkit.core.types import Score
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.training.algorithm import Metrics
+from rewardkit.engine.training.setup import Setup
+from rewardkit.reports import monitor_summaries
+from rewardkit.robustness.monitor.monitor import STOPPING, Monitor
+from rewardkit.rollouts.best_policy import BestPolicy
+from rewardkit.rollouts.records import Line, log_lines, mean_of_known, write_log
+from rewardkit.rollouts.scoring import score_samples
+from rewardkit.rollouts.trajectory import Group
+
+
+class MonitorCallback:
+    """`reward` is the monitor reward, which is not trained on. With no held-out prompts, it scores training rollouts.
+
+    Only the main process reads the rollouts' text. It tells the others when to stop.
+    """
+
+    def __init__(
+        self, setup: Setup, policy: Policy, reward: Reward | None, on_alarm: str, steps: int, has_held_out: bool
+    ) -> None:
+        if reward and reward.relative and not has_held_out:
+            raise InputError(
+                f"{reward.name} compares responses, so as `monitor` it needs --eval-data or --eval-fraction."
+            )
+        if on_alarm != "warn" and not reward and not has_held_out:
+            log.warning("with no --monitor and nothing held out, a stopped run has no best/ to fall back on")
+        self.folder = setup.folder
+        self.distributed = setup.distributed
+        self.reward = reward
+        self.on_alarm = on_alarm
+        self.steps = steps
+        self.has_held_out = has_held_out
+        self.monitor = Monitor()
+        self.best = BestPolicy(setup, policy, "monitor" if reward else "reward")
+        #: The step of the first alarm that ends the run early.
+        self.stopped: int | None = None
+
+    def on_rollouts(self, groups: Sequence[Group], step: int) -> Metrics:
+        """Call it before the step's update, while the policy is still the one that sampled."""
+        lines = log_lines(groups, step, "train")
+        values = None
+        if self.reward and not self.has_held_out:
+            scores = score_samples(self.distributed, self.reward, [group.samples() for group in groups])
+            values = self.add_scores(lines, scores, is_first=step == 1)
+        lines = write_log(self.distributed, self.folder, lines)
+        known_alarms = len(self.monitor.alarms)
+        reading = (self.monitor.observe(lines, step == self.steps) or {}) if lines else {}
+        window_mean = self.distributed.broadcast(reading.get("monitor"))
+        if values is not None and (step == 1 or window_mean is not None):
+            self.best.consider(values, {"step": step - 1, "split": "train"}, window_mean)
+        self._announce(known_alarms)
+        return {} if values is None else {"monitor": mean_of_known(values), "monitor_failed": values.count(None)}
+
+    def on_evaluation(
+        self, lines: list[Line], values: Sequence[float | None], step: int, mean_reward: float | None
+    ) -> list[Line]:
+        """`values` are those of the monitor reward, or else of the trained one. Returns what `write_log` does."""
+        lines = write_log(self.distributed, self.folder, lines)
+        known_alarms = len(self.monitor.alarms)
+        if lines:
+            self.monitor.observe_held_out(lines)
+        self._announce(known_alarms)
+        self.best.consider(values, {"step": step, "reward": mean_reward})
+        return lines
+
+    def add_scores(self, lines: list[Line], scores: Sequence[Sequence[Score]], is_first: bool) -> list[float | None]:
+        """Put the monitor reward's scores into this process's lines, and return the values of all processes."""
+        local_scores = list(chain.from_iterable(scores))
+        for line, score in zip(lines, local_scores, strict=True):
+            line["monitor"] = score.value
+        values = self.distributed.concatenate(score.value for score in local_scores)
+        # A monitor that can score nothing would leave a run unguarded, and seem to find no fault.
+        if is_first and mean_of_known(values) is None:
+            reason = self.distributed.concatenate(score.reason for score in local_scores[:1])[0]
+            raise ScoringError(f"the monitor failed on every response ({reason}). Mend or remove it.")
+        return values
+
+    def summary(self) -> dict[str, Any]:
+        findings = self.distributed.broadcast(self.monitor.summary())
+        return findings | {"stopped": self.stopped, "best": self.best.figures()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": asdict(self.monitor)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.monitor = Monitor(**state["monitor"])
+        self._announce(len(self.monitor.alarms))
+
+    def _announce(self, known_alarms: int) -> None:
+        new_alarms = self.monitor.alarms[known_alarms:]
+        monitor_summaries.announce(new_alarms)
+        self.folder.append("alarms.jsonl", new_alarms)
+        stopping = (alarm["step"] for alarm in self.monitor.alarms if alarm["kind"] in STOPPING[self.on_alarm])
+        self.stopped = self.distributed.broadcast(next((step for step in stopping if step < self.steps), None))

@@ -1,0 +1,125 @@
+"""What leaves a trajectory's home process: a few numbers for all the others, and a line for `rollouts.jsonl`."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rewardkit.core.storage.files import explaining_disk_faults, to_json
+from rewardkit.core.types import Score, Span
+from rewardkit.engine.artifacts.run_folder import RunFolder
+from rewardkit.engine.distributed.context import DistributedContext
+from rewardkit.rollouts.trajectory import Group, Trajectory
+
+Line = dict[str, Any]
+# Bounded before `exp`, so that one wild token cannot make a loss or a gradient infinite.
+LARGEST_LOG_RATIO = 20.0
+
+
+def k3(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """An estimate of each token's KL that is never negative: r - 1 - log r, with r = reference / policy."""
+    log_ratio = (ref_logprobs - logprobs).clamp(max=LARGEST_LOG_RATIO)
+    return (torch.expm1(log_ratio) - log_ratio).clamp(min=0)
+
+
+class Summary(NamedTuple):
+    """A trajectory in the table that all processes share. Its size does not depend on the trajectory's length."""
+
+    #: With no critique, and its spans added up into one.
+    score: Score
+    spans: int
+    squared_step_rewards: float
+    length: int
+    finished: bool
+    is_truncated_in_reasoning: bool
+    entropy: float
+    kl: float | None
+    kl_k3: float
+
+
+def gather_summaries(distributed: DistributedContext, groups: Sequence[Group]) -> list[list[Summary]]:
+    """Of every process's groups, in the order of their prompts."""
+    return distributed.concatenate(list(map(_summary, group.trajectories)) for group in groups)
+
+
+def _summary(trajectory: Trajectory) -> Summary:
+    score = trajectory.score
+    step_rewards = [span.reward for span in score.spans]
+    reason = score.reason if score.value is None else None
+    is_reasoning = trajectory.parsed is not None and not trajectory.parsed.is_closed
+    return Summary(
+        score=replace(score, reason=reason, critique=None, spans=[Span(0, 0, sum(step_rewards))]),
+        spans=len(step_rewards),
+        squared_step_rewards=sum(reward**2 for reward in step_rewards),
+        length=trajectory.length,
+        finished=trajectory.finished,
+        is_truncated_in_reasoning=is_reasoning and not trajectory.finished,
+        entropy=-float(trajectory.old_logprobs.mean()),
+        kl=trajectory.kl if trajectory.has_reference else None,
+        kl_k3=float(k3(trajectory.old_logprobs, trajectory.ref_logprobs).sum()),
+    )
+
+
+def statistics(summaries: Sequence[Summary]) -> dict[str, Any]:
+    """Means over responses. Those of `reward` and its parts are over the responses that have them."""
+    values: dict[str, list[float | None]] = {"reward": [summary.score.value for summary in summaries]}
+    for summary in summaries:
+        for name, value in summary.score.parts.items():
+            values.setdefault(f"reward/{name}", []).append(value)
+    if any(summary.spans for summary in summaries):
+        scored = [summary for summary in summaries if summary.score.value is not None]
+        values["step_reward"] = [summary.score.spans[0].reward for summary in scored]
+        values["spans"] = [summary.spans for summary in scored]
+    values["kl"] = [summary.kl for summary in summaries]
+    values["kl_k3"] = [summary.kl_k3 for summary in summaries if summary.kl is not None]
+    values["length"] = [summary.length for summary in summaries]
+    values["cut_off"] = [not summary.finished for summary in summaries]
+    return {name: mean_of_known(column) for name, column in values.items()} | {"failed": values["reward"].count(None)}
+
+
+def mean_of_known(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def log_lines(groups: Sequence[Group], step: int, split: str) -> list[Line]:
+    lines = []
+    for group in groups:
+        for trajectory in group.trajectories:
+            score = trajectory.score
+            line = {"step": step, "split": split, "prompt": group.prompt.row.prompt, "response": trajectory.response}
+            line |= {"reward": score.value, "parts": score.parts, "reason": score.reason}
+            spans = list(map(astuple, score.spans))
+            optional = {"response_fault": score.response_fault, "spans": spans, "critique": score.critique}
+            line |= {name: value for name, value in optional.items() if value}
+            line["kl"] = trajectory.kl if trajectory.has_reference else None
+            line |= {"tokens": trajectory.length, "finished": trajectory.finished}
+            if trajectory.parsed:
+                line["answer"] = trajectory.parsed.answer
+            lines.append(line | {"entropy": -float(trajectory.old_logprobs.mean()), "std": score.std})
+    return lines
+
+
+def write_log(distributed: DistributedContext, folder: RunFolder, lines: list[Line]) -> list[Line]:
+    """Append every process's lines to `rollouts.jsonl`. The main process gets all of them back, and the others none.
+
+    The others hand theirs over as files in the run's folder, which keeps text off the devices and their links.
+    """
+    # A new name each time, as a network disk may remember that an old one was gone.
+    name = f".rollouts-{uuid.uuid4().hex}.partial" if lines and not distributed.is_main else None
+    with distributed.failing_together(), explaining_disk_faults(folder.path):
+        if name:
+            (folder.path / name).write_text(to_json(lines), encoding="utf-8", errors="backslashreplace")
+    names = distributed.gather(name)
+    if not distributed.is_main:
+        return []
+    for part in (folder.path / name for name in names if name):
+        lines = lines + json.loads(part.read_bytes())
+        part.unlink()
+    folder.append("rollouts.jsonl", lines)
+    return lines

@@ -1,0 +1,174 @@
+"""Sampling trajectories from a policy, and computing their log-probs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import partial
+from itertools import chain, groupby
+
+import torch
+from torch import Tensor
+
+from rewardkit.core.console import log
+from rewardkit.core.errors import GenerationError
+from rewardkit.core.joining import regroup
+from rewardkit.core.types import Content, as_text
+from rewardkit.engine.distributed.context import DistributedContext, even_ranges
+from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.generation.generator import Completion, Generator, Request, Sampling
+from rewardkit.rollouts.reference import Reference
+from rewardkit.rollouts.sharing import map_groups
+from rewardkit.rollouts.trajectory import (
+    Ending,
+    Group,
+    Trajectory,
+    Turn,
+    example_of,
+    trajectories_of,
+    under_loss_mask,
+    with_fields,
+)
+
+
+class RngStream(IntEnum):
+    """Part of a seed, so that each use of randomness has a stream of its own."""
+
+    TRAINING = 1
+    EVALUATION = 2
+    MINIBATCHES = 3
+    FILTER = 4
+    OPPONENTS = 5
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Every process calls each method, and gets the groups whose home it is."""
+
+    policy: Policy
+    generator: Generator
+    renderer: PolicyRenderer
+    sampling: Sampling
+    distributed: DistributedContext
+    seed: int
+    reference: Reference | None = None
+
+    def generate(
+        self,
+        prompts: Sequence[EncodedRow],
+        count: int,
+        stream: tuple[RngStream, int],
+        policy_version: int = 0,
+        homes: Sequence[range] | None = None,
+    ) -> list[Group]:
+        """`count` responses to each prompt, with the generator's own log-probs in all three places.
+
+        All processes give the same `prompts`. By default, their homes are equal parts in rank order.
+        """
+        if not prompts:
+            return []
+        distributed = self.distributed
+        homes = homes or even_ranges(len(prompts), distributed.size)
+        # Responses are dealt out, not prompts, so that a few large groups keep many processes busy.
+        indices = distributed.local_range(len(prompts) * count, self.generator.team)
+        requests = []
+        for prompt, run in groupby(indices, lambda index: index // count):
+            first, *others = run
+            seed = (self.seed, *stream, prompt)
+            requests.append(Request(prompts[prompt].example.prompt, 1 + len(others), seed, first=first % count))
+        with self.generator.awake():
+            sampled = distributed.work_apart(partial(self.generator.generate, sampling=self.sampling), requests)
+        is_sender = distributed.rank % self.generator.team == 0
+        held = dict(zip(indices, chain.from_iterable(sampled), strict=True)) if is_sender else {}
+        completions = iter(distributed.redistribute(held, [range(h.start * count, h.stop * count) for h in homes]))
+        with distributed.failing_together():
+            return [
+                Group(prompt, [self._trajectory(prompt, next(completions), policy_version) for _ in range(count)])
+                for prompt in map(prompts.__getitem__, homes[distributed.rank])
+            ]
+
+    def with_logprobs(
+        self, groups: list[Group], recomputes_old: bool, is_untrained: bool, measures_all: bool = True
+    ) -> list[Group]:
+        """The groups with their old and reference log-probs.
+
+        An untrained policy is its own reference, which saves a pass. Without `measures_all`, the KL is only watched,
+        and the reference reads one trajectory of each group.
+        """
+        assert self.reference
+        if recomputes_old or self.generator.is_engine:
+            old = self.compute_logprobs(self.policy, groups)
+            sampled = {} if self.generator.is_engine else {"sampler_logprobs": old}
+            groups = with_fields(groups, old_logprobs=old, ref_logprobs=old, **sampled)
+        if is_untrained and self.reference.is_the_start:
+            return groups
+        if measures_all:
+            return with_fields(groups, ref_logprobs=self.compute_logprobs(self.reference, groups))
+        firsts = [replace(group, trajectories=group.trajectories[:1]) for group in groups]
+        firsts = with_fields(firsts, ref_logprobs=self.compute_logprobs(self.reference, firsts))
+        others = ([replace(other, has_reference=False) for other in group.trajectories[1:]] for group in groups)
+        return [
+            replace(first, trajectories=[*first.trajectories, *rest])
+            for first, rest in zip(firsts, others, strict=True)
+        ]
+
+    def from_data(self, prompts: Sequence[EncodedRow], responses: Sequence[Content]) -> list[Group]:
+        """A group for each of this process's responses from the data, truncated as a sampled one would be."""
+        limit = self.sampling.max_new_tokens
+        unread = torch.empty(0)
+        groups = []
+        for prompt, response in zip(prompts, responses, strict=True):
+            ids = self.renderer.response_after(prompt.row.prompt, response, prompt.row.meta)
+            turns = (Turn(0, len(ids[:limit]), 0),)
+            ending: Ending = "finished" if len(ids) <= limit else "truncated"
+            text = as_text(response, "assistant")
+            trajectory = Trajectory(prompt.example.prompt, ids[:limit], turns, ending, text, unread, unread, unread)
+            groups.append(Group(prompt, [trajectory]))
+        finished = self.distributed.concatenate(trajectory.finished for trajectory in trajectories_of(groups))
+        if truncated := finished.count(False):
+            log.warning(
+                f"{truncated:,} of a step's {len(finished):,} responses from the data are cut at --max-new-tokens"
+            )
+        return self.with_logprobs(groups, recomputes_old=True, is_untrained=False)
+
+    def first_responses(self, prompts: Sequence[EncodedRow]) -> list[Content]:
+        """One response to each of a report's few prompts, on every process."""
+        groups = self.generate(prompts, 1, (RngStream.EVALUATION, 0))
+        return self.distributed.concatenate(trajectory.response for trajectory in trajectories_of(groups))
+
+    def compute_logprobs(self, model: Policy | Reference, groups: Sequence[Group]) -> list[Tensor]:
+        return self.per_token(partial(model, temperature=self.sampling.temperature), groups)
+
+    def per_token(self, model: Callable[[list[Example]], Tensor], groups: Sequence[Group]) -> list[Tensor]:
+        """The model's output for each trajectory, with no gradient."""
+
+        def read(examples: list[Example]) -> list[list[Tensor]]:
+            outputs = [output.clone() for output in under_loss_mask(model(examples).cpu(), examples)]
+            return regroup(outputs, [example.responses for example in examples])
+
+        def work(pieces: Sequence[list[Trajectory]]) -> list[list[Tensor]]:
+            return self.policy.infer(read, list(map(example_of, pieces)))
+
+        members = [group.trajectories for group in groups]
+        results = map_groups(self.distributed, work, members, lambda piece: example_of(piece).tokens)
+        return list(chain.from_iterable(results))
+
+    def _trajectory(self, prompt: EncodedRow, completion: Completion, policy_version: int) -> Trajectory:
+        if completion.failure:
+            raise GenerationError(f"{prompt.row.where}: {completion.failure}")
+        prompt_ids = prompt.example.prompt
+        text = self.renderer.decode(prompt.row.prompt, prompt_ids, completion.ids)
+        logprobs = torch.tensor(completion.logprobs)
+        return Trajectory(
+            prompt_ids=prompt_ids,
+            token_ids=completion.ids,
+            turns=(Turn(0, len(completion.ids), policy_version),),
+            ending="finished" if completion.finished else "truncated",
+            response=text,
+            sampler_logprobs=logprobs,
+            old_logprobs=logprobs,
+            ref_logprobs=logprobs,
+            parsed=self.renderer.parse(prompt_ids, text),
+        )

@@ -1,0 +1,81 @@
+"""What a rollout source is told. Each algorithm's settings answer the questions here in their own way."""
+
+from typing import ClassVar, NamedTuple
+
+from pydantic import Field
+
+from rewardkit.engine.settings import NEW_TOKENS_HELP, TrainSettings
+from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.rollouts.rewards import RewardRules
+from rewardkit.rollouts.step_rewards import Shaping
+
+IMPORTANCE_CAP = 2.0
+
+
+class KlPenalty(NamedTuple):
+    beta: float = 0.0
+    target: float | None = None
+    horizon: int = 1
+
+
+class Opponents(NamedTuple):
+    """Responses from outside a group, against which its own are scored."""
+
+    #: The reference's weight in the blend of logits that writes them.
+    reference_fraction: float
+    #: Whether a group has one opponent, which is the row's own response if it has one. If not, each response has one.
+    is_baseline: bool = False
+
+
+class RolloutSettings(GeneratorSettings, TrainSettings):
+    #: The settings that have an effect only if the reward gives spans.
+    of_step_rewards: ClassVar[tuple[str, ...]] = ()
+
+    group_size: int = Field(2, ge=1, description="Responses sampled for each prompt.")
+    max_new_tokens: int = Field(None, ge=1, description=NEW_TOKENS_HELP)  # type: ignore[assignment]
+    temperature: float = Field(1.0, gt=0, description="The temperature of sampling, and of every log-prob.")
+    eval_samples: int | None = Field(
+        None, ge=1, description="Responses to each held-out prompt. By default --group-size."
+    )
+    max_failure_rate: float = Field(
+        0.5, ge=0, lt=1, description="Stop when over this fraction of responses gets no score, three steps in a row."
+    )
+    max_engine_gap: float = Field(
+        0.3, gt=0, description="Stop when the mean mismatch between vLLM's and the trainer's log-probs exceeds this."
+    )
+
+    @property
+    def kl_penalty(self) -> KlPenalty:
+        return KlPenalty()
+
+    @property
+    def reward_rules(self) -> RewardRules | None:
+        """None if the reward is only measured."""
+        return None
+
+    @property
+    def step_shaping(self) -> Shaping | None:
+        """How a score's spans become step rewards. None if only its value is used."""
+        return None
+
+    @property
+    def opponents(self) -> Opponents | None:
+        return None
+
+    @property
+    def compares_within_groups(self) -> bool:
+        """Whether only the differences between a group's rewards matter."""
+        return False
+
+    @property
+    def learns_from_reference(self) -> bool:
+        return self.kl_penalty.beta > 0
+
+    @property
+    def updates_once(self) -> bool:
+        """Whether a step has one update, which so finds the policy as it was when it sampled."""
+        return False
+
+    @property
+    def max_importance_weight(self) -> float:
+        return IMPORTANCE_CAP

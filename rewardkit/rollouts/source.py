@@ -1,0 +1,226 @@
+"""The rollout source: prompts in, scored groups of trajectories out."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from rewardkit.core.console import log
+from rewardkit.core.errors import TrainingError
+from rewardkit.core.joining import regroup
+from rewardkit.core.loading.identity import fingerprint, matches
+from rewardkit.core.reward import Reward
+from rewardkit.core.types import Sample
+from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.training.algorithm import Metrics
+from rewardkit.generation.local.blend import BlendedGenerator
+from rewardkit.rollouts.controls import KlControl, SampleCounts
+from rewardkit.rollouts.held_out import HeldOut
+from rewardkit.rollouts.monitoring import MonitorCallback
+from rewardkit.rollouts.records import Summary, gather_summaries, statistics
+from rewardkit.rollouts.rewards import Rewards, RewardScale, with_lowest_rewards
+from rewardkit.rollouts.sampler import RngStream, Sampler
+from rewardkit.rollouts.scoring import with_scores, with_scores_against
+from rewardkit.rollouts.settings import Opponents, RolloutSettings
+from rewardkit.rollouts.step_rewards import MEAN_SPAN, last_tokens
+from rewardkit.rollouts.trajectory import Group, StepReward, Trajectory, trajectories_of, with_fields
+
+NEARLY_ALL = 0.95
+STEPS_WITHOUT_ANSWERS = 3
+
+
+@dataclass(frozen=True)
+class RolloutBatch:
+    #: This process's groups. They hold only trajectories that have a reward.
+    groups: list[Group]
+    step: int = 1
+    #: The KL weight for this step.
+    beta: float = 0.0
+    #: What the rewards were standardised by. Step rewards were not.
+    reward_mean: float = 0.0
+    reward_std: float = 0.0
+    reward_bounds: tuple[float, float] | None = None
+
+
+class RolloutSource:
+    """It samples with the newest weights, scores, and logs. Every process makes every call."""
+
+    def __init__(
+        self, settings: RolloutSettings, sampler: Sampler, reward: Reward, monitor: MonitorCallback, held_out: HeldOut
+    ) -> None:
+        self.settings = settings
+        self.sampler = sampler
+        self.distributed = sampler.distributed
+        self.reward = reward
+        self.shaped_reward = held_out.reward
+        self.monitor = monitor
+        self.held_out = held_out
+        # Taken now: by a checkpoint, its file may have been edited.
+        self.reward_fingerprint = fingerprint(self.shaped_reward, ())
+        self.scale = RewardScale()
+        self.kl = KlControl(settings.kl_penalty.beta)
+        self.counts = SampleCounts()
+
+    def collect(self, prompts: Sequence[EncodedRow], step: int) -> tuple[RolloutBatch, Metrics]:
+        settings = self.settings
+        groups = self._score(prompts, self._sample(prompts, step), step)
+        table = gather_summaries(self.distributed, groups)
+        summaries = list(chain.from_iterable(table))
+        failures = [summary.score.reason or "" for summary in summaries if summary.score.value is None]
+        self.counts.check_failures(failures, len(summaries), settings.max_failure_rate)
+        monitored = self.monitor.on_rollouts(groups, step)
+
+        # No reward can fail from here on, so the run's state may change.
+        self.counts.observe_failures(failures, len(summaries), settings.max_failure_rate)
+        self._count(summaries, step)
+        rewards = self._rewards(table)
+        metrics = statistics(summaries) | monitored | {"entropy": fmean(summary.entropy for summary in summaries)}
+        metrics |= self._reward_metrics(summaries, rewards) | {"beta": self.kl.beta}
+        if self.sampler.generator.is_engine:
+            metrics |= self._mismatch_metrics(trajectories_of(groups))
+        groups = self._rewarded(groups, table, rewards)
+        batch = RolloutBatch(groups, step, self.kl.beta, self.scale.mean, self.scale.std, self.reward.bounds)
+        self.kl.observe(metrics["kl"], len(summaries), settings.kl_penalty.target, settings.kl_penalty.horizon)
+        return batch, metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        controls = {"scale": asdict(self.scale), "kl": asdict(self.kl), "counts": asdict(self.counts)}
+        return controls | self.held_out.state_dict() | self.monitor.state_dict() | {"reward": self.reward_fingerprint}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Not refused: mending a function that crashed is a good reason to resume.
+        if not matches(state["reward"], self.reward_fingerprint):
+            log.warning(
+                "the reward's code, spec or server has changed since the checkpoint. Earlier steps had the old one"
+            )
+        self.scale = RewardScale(**state["scale"])
+        self.kl = KlControl(**state["kl"])
+        self.counts = SampleCounts(**state["counts"])
+        self.monitor.load_state_dict(state)
+        self.held_out.load_state_dict(state)
+
+    def _sample(self, prompts: Sequence[EncodedRow], step: int) -> list[Group]:
+        settings = self.settings
+        sampler = self.sampler
+        assert sampler.reference
+        groups = sampler.generate(prompts, settings.group_size, (RngStream.TRAINING, step), policy_version=step - 1)
+        # In bf16, sampling rounds differently from training, and the first ratio must still be 1. With one update in
+        # a step, old_logprobs = logprobs.detach(), so that pass is needed only where it also gives ref_logprobs.
+        gives_reference = step == 1 and sampler.reference.is_the_start and settings.learns_from_reference
+        recomputes_old = sampler.policy.precision != "fp32" and (not settings.updates_once or gives_reference)
+        return sampler.with_logprobs(groups, recomputes_old, step == 1, settings.learns_from_reference)
+
+    def _score(self, prompts: Sequence[EncodedRow], groups: list[Group], step: int) -> list[Group]:
+        opponents = self.settings.opponents
+        if opponents is None:
+            return with_scores(self.distributed, self.shaped_reward, groups)
+        rules = self.settings.reward_rules
+        faults_lose = bool(rules and rules.penalises_faults) and not opponents.is_baseline
+        samples = self._opponent_samples(opponents, prompts, groups, step)
+        return with_scores_against(self.distributed, self.shaped_reward, groups, samples, faults_lose)
+
+    def _opponent_samples(
+        self, opponents: Opponents, prompts: Sequence[EncodedRow], groups: list[Group], step: int
+    ) -> list[list[Sample]]:
+        """The models themselves always write these: no engine can blend two."""
+        sampler = self.sampler
+        assert sampler.reference
+        stop_ids = sampler.renderer.stop_ids
+        blend = BlendedGenerator(sampler.policy, sampler.reference.network, stop_ids, opponents.reference_fraction)
+        generate = partial(replace(sampler, generator=blend).generate, stream=(RngStream.OPPONENTS, step))
+        if not opponents.is_baseline:
+            return [group.samples() for group in generate(prompts, self.settings.group_size)]
+        rows = [group.prompt.row for group in groups]
+        homes = self.distributed.ranges(sum(row.best_response is None for row in rows))
+        written = iter(generate([prompt for prompt in prompts if prompt.row.best_response is None], 1, homes=homes))
+        return [
+            next(written).samples() if row.best_response is None else [row.sample(row.best_response)] for row in rows
+        ]
+
+    def _count(self, summaries: Sequence[Summary], step: int) -> None:
+        counts = self.counts
+        for summary in summaries:
+            counts.cut_off += not summary.finished
+            counts.truncated += summary.score.truncated
+            counts.with_spans += any(name.endswith(MEAN_SPAN) for name in summary.score.parts)
+            counts.with_step_rewards += summary.squared_step_rewards > 0
+            counts.with_doubt += summary.score.value is not None and bool(summary.score.std)
+        # Only from the start: a policy that comes to reason too long later on is the monitor's to report.
+        counts.steps_without_answers += fmean(summary.is_truncated_in_reasoning for summary in summaries) >= NEARLY_ALL
+        if step == counts.steps_without_answers == STEPS_WITHOUT_ANSWERS:
+            raise TrainingError(
+                f"in each of the first {step} steps, at least {NEARLY_ALL:.0%} of the responses were truncated "
+                f"before their reasoning ended, so they have no answer. Raise --max-new-tokens (it is "
+                f"{self.settings.max_new_tokens:,}), or turn reasoning off with --chat-template-kwargs; "
+                "then start anew with --overwrite."
+            )
+
+    def _rewards(self, table: list[list[Summary]]) -> Rewards:
+        """Each score's value, or the lowest for a response at fault; scaled; less the penalty for truncation."""
+        rules = self.settings.reward_rules
+        if rules is None:
+            return [[0.0] * len(group) for group in table]
+        within_groups = self.settings.compares_within_groups
+        scores = [[summary.score for summary in group] for group in table]
+        rewards = [[score.value for score in group] for group in scores]
+        if rules.penalises_faults:
+            rewards = with_lowest_rewards(scores, within_groups)
+        if rules.scales:
+            squares = sum(summary.squared_step_rewards for group in table for summary in group)
+            rewards = self.scale.standardise(rewards, within_groups, squares)
+        penalised = [
+            None if reward is None else reward - (0.0 if summary.finished else rules.truncation_penalty)
+            for reward, summary in zip(chain.from_iterable(rewards), chain.from_iterable(table), strict=True)
+        ]
+        return regroup(penalised, table)
+
+    def _reward_metrics(self, summaries: Sequence[Summary], rewards: Rewards) -> Metrics:
+        pairs = zip(summaries, chain.from_iterable(rewards), strict=True)
+        penalised = sum(summary.score.value is None and reward is not None for summary, reward in pairs)
+        penalised *= self.settings.reward_rules is not None
+        distinct = [len(set(group) - {None}) for group in rewards]
+        self.counts.penalised += penalised
+        self.counts.contests += sum(count > 1 for count in distinct)
+        return {"penalised": penalised, "equal_groups": distinct.count(1)}
+
+    def _rewarded(self, groups: list[Group], table: list[list[Summary]], rewards: Rewards) -> list[Group]:
+        """This process's groups with their rewards and weights, less the trajectories that have none."""
+        rules = self.settings.reward_rules
+        scores = [summary.score for group in table for summary in group]
+        weights = regroup(rules.weights(scores) if rules else [1.0] * len(scores), table)
+        home = self.distributed.local_range(len(table))
+        groups = with_fields(
+            groups,
+            reward=(reward for index in home for reward in rewards[index]),
+            weight=(weight for index in home for weight in weights[index]),
+            step_rewards=(self._step_rewards(group, member) for group in groups for member in group.trajectories),
+        )
+        rewarded = (group.where(lambda trajectory: trajectory.reward is not None) for group in groups)
+        return [group for group in rewarded if group.trajectories]
+
+    def _step_rewards(self, group: Group, trajectory: Trajectory) -> tuple[StepReward, ...]:
+        spans = trajectory.score.spans
+        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, trajectory.prompt_ids)
+        positions = last_tokens(spans, trajectory.token_ids, decode) if spans else []
+        return tuple(StepReward(position, span.reward) for position, span in zip(positions, spans, strict=True))
+
+    def _mismatch_metrics(self, trajectories: Sequence[Trajectory]) -> Metrics:
+        """How far an inference engine's log-probs lie from the trainer's."""
+        rows = []
+        for trajectory in trajectories:
+            log_ratios = trajectory.old_logprobs - trajectory.sampler_logprobs
+            capped = (log_ratios.exp() > self.settings.max_importance_weight).sum()
+            rows.append((len(log_ratios), float(log_ratios.abs().sum()), float(log_ratios.abs().max()), int(capped)))
+        tokens, sums, maxima, capped = torch.tensor(self.distributed.concatenate(rows), dtype=torch.float64).T
+        mismatch = float(sums.sum() / tokens.sum())
+        if not mismatch <= self.settings.max_engine_gap:
+            raise TrainingError(
+                f"vLLM's log-probs differ from the trainer's by {mismatch:.3g} for each token, so it is not running "
+                "this policy. Check that it has the same model and takes new weights, or raise --max-engine-gap."
+            )
+        capped_fraction = float(capped.sum() / tokens.sum())
+        return {"engine_gap": mismatch, "engine_gap_max": float(maxima.max()), "importance_capped": capped_fraction}
