@@ -10,11 +10,16 @@ import click
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
 from rewardkit.core.loading.specs import SPEC_TYPES, reward_builder
+from rewardkit.core.settings import Settings
 from rewardkit.serving.app import Service
 from rewardkit.serving.settings import ServeSettings
 
 RECORD = Path(__file__).with_name("surface.txt")
-MODULES = ("rewardkit", *(f"rewardkit.integrations.{name}" for name in ("trl", "verl", "openrlhf", "evaluate")))
+MODULES = (
+    "rewardkit",
+    "rewardkit.extend",
+    *(f"rewardkit.integrations.{name}" for name in ("trl", "verl", "openrlhf", "evaluate")),
+)
 
 
 def choices(annotation):
@@ -37,6 +42,9 @@ def of_python():
             owner = f"python {module.__name__}.{name}"
             if not inspect.isclass(found):
                 yield owner, arguments(found) if callable(found) else []
+                continue
+            if module.__name__ == "rewardkit.extend" and issubclass(found, Settings):
+                yield owner, []  # its fields are flags
                 continue
             ours = [it for it in found.__mro__ if it.__module__.startswith("rewardkit")]
             members = {key for it in ours for key in (*vars(it), *inspect.get_annotations(it)) if key[0] != "_"}
@@ -67,7 +75,7 @@ def of_routes():
     service = Service(reward_builder("length"), ServeSettings(reward="length"), "")
     yield (
         "routes",
-        [f"{method}{forward_mode.path}" for forward_mode in service.api().routes for method in forward_mode.methods],
+        [f"{method}{route.path}" for route in service.api().routes for method in route.methods],
     )
     yield from ((f"route {path}", keys) for path, (_, keys) in service.posts.items())
 

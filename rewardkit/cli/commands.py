@@ -50,14 +50,14 @@ def _print(function: str, *arguments: str, **values: Any) -> None:
     click.echo(result, err=prints_rows)
 
 
-def _command(function: str, settings: str, summary: str, *positional: str, first: tuple[str, ...] = ()) -> _Entry:
-    """`settings` is `module:name`. The function gets `first`, and then the flags."""
+def _command(function: str, settings: str, summary: str, *positional: str) -> _Entry:
+    """`settings` is `module:name`. The function gets the flags."""
 
     def build(words: str, summary: str) -> click.Command:
         from rewardkit.cli.flags import settings_command
 
-        chosen = pkgutil.resolve_name(settings)
-        return settings_command(words, summary, chosen, partial(_print, function, *first), positional)
+        settings_class = pkgutil.resolve_name(settings)
+        return settings_command(words, summary, settings_class, partial(_print, function), positional)
 
     return _Entry(summary, build)
 
@@ -66,21 +66,40 @@ def _converting(function: str, settings: str, summary: str) -> _Entry:
     return _command(function, settings, summary, "data", "output")
 
 
-def _align(words: str, summary: str) -> click.Command:
+def _algorithm_command(name: str, words: str, summary: str) -> click.Command:
     from rewardkit.alignment.algorithms import ALGORITHMS
+    from rewardkit.cli.flags import settings_command
 
-    entries = {
-        name: _command("align", f"{it.__module__}:{it.__name__}", it.__doc__ or "", first=(name,))
-        for name, it in ALGORITHMS.items()
-    }
-    return _Menu(words, summary, entries)
+    settings = ALGORITHMS.resolve(name)
+    return settings_command(words, settings.__doc__ or "", settings, partial(_print, "align", name), is_brief=True)
+
+
+class _AlgorithmMenu(_Menu):
+    """It also takes `file.py:name`. A plug-in is listed by name alone, so its code runs only when it is used."""
+
+    def __init__(self, words: str, summary: str) -> None:
+        from rewardkit.alignment.algorithms import ALGORITHMS
+
+        summaries = {name: ALGORITHMS[name].__doc__ or "" for name in ALGORITHMS.built_in}
+        entries = {
+            name: _Entry(summaries.get(name, "A plug-in."), partial(_algorithm_command, name)) for name in ALGORITHMS
+        }
+        super().__init__(words, summary, entries)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, *rest = args
+        if ":" in name and not name.startswith("-"):
+            return name, _algorithm_command(name, f"{self.words} {name}", ""), rest
+        return super().resolve_command(ctx, args)
 
 
 _DATA = {
     "check": _command(
         "check_data",
         "rewardkit.commands.data.view_settings:CheckSettings",
-        "Report layout, lengths, cuts, duplicates and contradictions.",
+        "Report layout, lengths, truncation, duplicates and contradictions.",
         "data",
     ),
     "preview": _command(
@@ -108,10 +127,10 @@ _DATA = {
         "select_data", "rewardkit.commands.data.settings:SelectSettings", "Pick pairs worth labelling."
     ),
     "suspects": _converting(
-        "find_suspects", "rewardkit.commands.data.settings:SuspectsSettings", "List doubtful labels."
+        "find_suspects", "rewardkit.commands.data.settings:SuspectsSettings", "List labels that may be wrong."
     ),
     "filter": _converting(
-        "filter_data", "rewardkit.commands.data.settings:FilterSettings", "Keep pairs by their gap in reward."
+        "filter_data", "rewardkit.commands.data.settings:FilterSettings", "Keep pairs by their reward margin."
     ),
     "split": _converting(
         "split_data", "rewardkit.commands.data.settings:SplitSettings", "Split by prompt or by group."
@@ -138,9 +157,9 @@ _TOP = {
     "train-rm": _command(
         "train_rm",
         "rewardkit.reward_models.kinds:KINDS",
-        "Train a reward model on pairs, ranked lists, thumbs or labelled steps.",
+        "Train a reward model on pairs, ranked lists, binary feedback or labelled steps.",
     ),
-    "align": _Entry("Train a policy on preferences or against a reward.", _align),
+    "align": _Entry("Train a policy on preferences or against a reward.", _AlgorithmMenu),
     "score": _command(
         "score", "rewardkit.commands.evaluate.settings:ScoreSettings", "Write each row again, with its score."
     ),

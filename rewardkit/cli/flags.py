@@ -1,5 +1,6 @@
 """Commands whose flags, and whose `--config` keys, are the fields of a settings class."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from copy import copy
 from pathlib import Path
@@ -9,6 +10,7 @@ import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
+from rewardkit.cli.help import MAIN_FLAGS, GroupedCommand
 from rewardkit.core.errors import InputError
 from rewardkit.core.settings import PythonOnly, Repeatable, Settings, Variants
 from rewardkit.core.storage.documents import read_document
@@ -43,14 +45,14 @@ def _fields_of_all(variants: Variants[Any]) -> dict[str, FieldInfo]:
     """A setting that is not the same in all variants says whose it is."""
     fields: dict[str, FieldInfo] = {}
     for name in dict.fromkeys(name for settings in variants.classes.values() for name in settings.model_fields):
-        own = {choice: variants.classes[choice].model_fields[name] for choice in variants.taking(name)}
+        takers = {choice: variants.classes[choice].model_fields[name] for choice in variants.taking(name)}
         meanings: dict[tuple[str | None, str], list[str]] = {}
-        for choice, field in own.items():
+        for choice, field in takers.items():
             meanings.setdefault((field.description, _note(field)), []).append(choice)
-        fields[name] = field = copy(next(iter(own.values())))
+        fields[name] = field = copy(next(iter(takers.values())))
         if name == variants.key:
             field.annotation = Literal[tuple(variants.classes)]
-        elif len(meanings) > 1 or len(own) < len(variants.classes):
+        elif len(meanings) > 1 or len(takers) < len(variants.classes):
             field.description = " ".join(f"({', '.join(who)}) {text}{note}" for (text, note), who in meanings.items())
             field.default = None
     return fields
@@ -72,6 +74,7 @@ def settings_command(
     settings: type[Settings] | Variants[Any],
     run: Callable[..., None],
     positional: Sequence[str] = (),
+    is_brief: bool = False,
 ) -> click.Command:
     every = _fields_of_all(settings) if isinstance(settings, Variants) else settings.model_fields
     hidden = set() if isinstance(settings, Variants) else settings.without
@@ -94,7 +97,18 @@ def settings_command(
         run(**values)
 
     options = [_option(key, fields[key]) for key in order if key not in positional]
-    return click.Command(words.split()[-1], params=[*arguments, *options, config], callback=callback, help=summary)
+    parameters = [*arguments, *options, config]
+    if "learning_rate" not in fields:  # only commands that train have enough flags to need groups
+        return click.Command(words.split()[-1], params=parameters, callback=callback, help=summary)
+    main_flags = _main_flags(settings) if is_brief and not isinstance(settings, Variants) else None
+    return GroupedCommand(words.split()[-1], params=parameters, callback=callback, help=summary, main_flags=main_flags)
+
+
+def _main_flags(settings: type[Settings]) -> set[str]:
+    """With all that is required, and all that a plug-in adds."""
+    required = {name for name, field in settings.model_fields.items() if field.is_required()}
+    plug_ins = (base for base in settings.__mro__ if not base.__module__.startswith(("rewardkit.", "pydantic")))
+    return set(MAIN_FLAGS.split()) | required | {name for base in plug_ins for name in inspect.get_annotations(base)}
 
 
 def _unwrapped(value: Any) -> Any:

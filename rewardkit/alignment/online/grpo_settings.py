@@ -11,6 +11,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.settings import with_default
 from rewardkit.rollouts.step_rewards import Shaping
 
+#: A built-in name, or anything else that `ADVANTAGES` resolves.
+Advantage = Literal["group-std", "group-mean", "leave-one-out", "batch-std", "signed"] | Any
 Averaging = Literal["sequence", "tokens", "fixed"]
 KlTerm = Literal["weighted-k3", "k3", "reward"]
 STEP_WEIGHTS = {"step-augmented": 0.4, "capo": 0.5, "progress": 3.0}
@@ -72,7 +74,7 @@ class GrpoSettings(GroupSettings):
     of_step_rewards: ClassVar[tuple[str, ...]] = PpoSettings.of_step_rewards
     group_size: int = with_default(GroupSettings, "group_size", 8)
     beta: float = with_default(GroupSettings, "beta", 0.04)
-    advantage: Any = Field(
+    advantage: Advantage = Field(
         "group-std",
         description="group-std (a reward less its group's mean, over the group's standard deviation), group-mean (not "
         "divided), leave-one-out, batch-std (over the step's standard deviation), signed (1 for a pass, -1 for a "
@@ -172,7 +174,7 @@ class GrpoSettings(GroupSettings):
 class DrGrpoSettings(GrpoSettings):
     """GRPO that divides by neither a group's standard deviation nor a response's length."""
 
-    advantage: Any = with_default(GrpoSettings, "advantage", "group-mean")
+    advantage: Advantage = with_default(GrpoSettings, "advantage", "group-mean")
     averaging: Averaging = with_default(GrpoSettings, "averaging", "fixed")
     beta: float = with_default(GrpoSettings, "beta", 0.0)
 
@@ -190,6 +192,6 @@ class DapoSettings(GrpoSettings):
 class LitePpoSettings(GrpoSettings):
     """GRPO with the whole step's standard deviation, and a mean over tokens."""
 
-    advantage: Any = with_default(GrpoSettings, "advantage", "batch-std")
+    advantage: Advantage = with_default(GrpoSettings, "advantage", "batch-std")
     averaging: Averaging = with_default(GrpoSettings, "averaging", "tokens")
     beta: float = with_default(GrpoSettings, "beta", 0.0)

@@ -187,7 +187,7 @@ class ClipSettings(MinibatchSettings):
 
 
 class PolicyGradientSettings(AdaptiveKlSettings, ClipSettings):
-    """What PPO, P3O and GRPO share."""
+    """What PPO, P3O and GRPO share. A run also needs `OnlineSettings`."""
 
     scale_rewards: bool = Field(True, description="Standardise rewards by their running mean and standard deviation.")
 

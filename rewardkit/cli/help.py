@@ -1,0 +1,68 @@
+"""`--help`, with a command's flags in groups. For `align`, it shows the main ones, and `--help-all` the rest."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import click
+
+from rewardkit.engine.templates.settings import TemplateSettings
+from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.preference.settings import DataSettings
+
+METHOD = "Method"
+#: A flag is in the first group that names it, and otherwise in `METHOD`.
+GROUPS = {
+    "Model and data": "config kind model tokenizer data eval_data output overwrite trust_remote_code",
+    METHOD: "",
+    "Optimisation": "learning_rate batch_size epochs max_steps schedule warmup_steps weight_decay adam_epsilon "
+    "max_grad_norm lora_rank lora_alpha router_aux_loss_coef shuffle seed",
+    "Evaluation and logs": "eval_fraction eval_every max_eval_rows eval_samples monitor on_alarm report_samples "
+    "save_every track push_to_hub",
+    "Sampling engine": " ".join([*GeneratorSettings.model_fields, "max_engine_gap importance_cap"]),
+    "Memory and scale": "dry_run precision strategy shard_group_size micro_batch_tokens activation_checkpointing "
+    "device_memory offload_optimizer offload_frozen load_in_4bit shared_prefix reference_cache token_cache "
+    "plan_processes plan_device",
+    "Reading and rendering": " ".join(
+        [*DataSettings.model_fields, *TemplateSettings.model_fields, "max_length chat_template template_date"]
+    ),
+}
+#: What the short help of an algorithm shows, of the flags that it has.
+MAIN_FLAGS = (
+    "model data eval_data output learning_rate batch_size max_steps lora_rank dry_run group_size max_new_tokens beta "
+    "loss advantage critic rounds optimizer variant eta flip_rate all_turns per_token liked_weight disliked_weight"
+)
+
+
+class GroupedCommand(click.Command):
+    """With `main_flags`, `--help` shows only those."""
+
+    def __init__(self, *arguments: Any, main_flags: Collection[str] | None = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.main_flags = main_flags
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        help_all = click.Option(["--help-all"], is_flag=True, is_eager=True, expose_value=False, callback=_show_all)
+        return [*super().get_params(ctx), help_all]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [parameter for parameter in self.params if isinstance(parameter, click.Option)]
+        shows_all = self.main_flags is None or ctx.meta.get("shows_all_flags")
+        shown = [option for option in options if shows_all or option.name in (self.main_flags or ())]
+        rows = defaultdict(list)
+        for option in shown:
+            group = next((title for title, names in GROUPS.items() if option.name in names.split()), METHOD)
+            rows[group].append(option.get_help_record(ctx) or ("", ""))
+        for title in filter(rows.get, GROUPS):
+            with formatter.section(title):
+                formatter.write_dl(rows[title])
+        if not shows_all:
+            formatter.write_paragraph()
+            formatter.write_text(f"--help-all shows {len(options) - len(shown)} more flags.")
+
+
+def _show_all(ctx: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if is_asked:
+        ctx.meta["shows_all_flags"] = True
+        click.echo(ctx.get_help())
+        ctx.exit()
