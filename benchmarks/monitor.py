@@ -16,12 +16,12 @@ import time
 from pathlib import Path
 from statistics import correlation, fmean, median, pstdev
 
-from rewardkit.alignment.watch import Watch
 from small_world import ONLINE, Critic, World, noise, words_of
 
 import rewardkit as rk
 from rewardkit.core.statistics import mean_interval, wilson
 from rewardkit.core.storage.files import read_json_lines
+from rewardkit.rollouts.monitoring import MonitorCallback
 
 FALL = 0.5
 DECAY = ("length", "repetition", "cut_off")
@@ -149,7 +149,7 @@ def distilgpt2(world, options):
 def cost(world, options):
     """On the tiny policy, whose steps are the cheapest. It includes writing rollouts.jsonl."""
     spent = []
-    sampled = Watch.sampled
+    sampled = MonitorCallback.on_rollouts
 
     def timed(*arguments):
         began = time.perf_counter()
@@ -157,7 +157,7 @@ def cost(world, options):
         spent.append(time.perf_counter() - began)
         return result
 
-    Watch.sampled = timed
+    MonitorCallback.on_rollouts = timed
     settings = {"data": world.train, "eval_fraction": 0, "max_steps": 100, "overwrite": True, **ONLINE}
     done = rk.align("p3o", model=world.policy(), reward=world.gold, output=world.output / "cost", **settings)
     rest = sum(line["seconds"] for line in done.metrics) - sum(spent)

@@ -20,8 +20,8 @@ GROUPS = {
     "Evaluation and logs": "eval_fraction eval_every max_eval_rows eval_samples monitor on_alarm report_samples "
     "save_every track push_to_hub",
     "Sampling engine": " ".join([*GeneratorSettings.model_fields, "max_engine_gap importance_cap"]),
-    "Memory and scale": "dry_run precision strategy shard_group_size micro_batch_tokens activation_checkpointing "
-    "device_memory offload_optimizer offload_frozen load_in_4bit shared_prefix reference_cache token_cache "
+    "Memory and scale": "dry_run precision strategy micro_batch_tokens activation_checkpointing "
+    "device_memory offload_optimizer offload_frozen load_in_4bit shared_prefix reference_cache "
     "plan_processes plan_device",
     "Reading and rendering": " ".join(
         [*DataSettings.model_fields, *TemplateSettings.model_fields, "max_length chat_template template_date"]
