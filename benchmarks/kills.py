@@ -109,7 +109,7 @@ def carry_out(arguments, tell, log):
 
 def attempt(arguments, output, aim=None):
     """Returns the exit status, what was printed, and each phase with its start. `aim` is a visit and a delay."""
-    (hear, tell) = FORK.Pipe(duplex=False)
+    (member_scores, tell) = FORK.Pipe(duplex=False)
     log = output.with_suffix(".log")
     visits = []
     log.unlink(missing_ok=True)
@@ -118,7 +118,7 @@ def attempt(arguments, output, aim=None):
     tell.close()
     while True:
         try:
-            visits.append(hear.recv())
+            visits.append(member_scores.recv())
         except EOFError:
             break
         if aim and len(visits) == aim[0] + 1:
@@ -181,12 +181,12 @@ def main():
     parser.add_argument("--only", type=int, nargs=2, default=(0, 50), metavar=("FROM", "BELOW"))
     options = parser.parse_args()
     (folder := options.folder.absolute()).mkdir(parents=True, exist_ok=True)
-    (hear, tell) = FORK.Pipe(duplex=False)
+    (member_scores, tell) = FORK.Pipe(duplex=False)
     calls = FORK.Value("i", 0)
     FORK.Process(target=serve_judge, args=(tell, calls), daemon=True).start()
     for module in SLOW_TO_IMPORT:
         importlib.import_module(module)
-    jobs = commands(folder, hear.recv())
+    jobs = commands(folder, member_scores.recv())
     wholes = {}
     output = folder / "output"
     gc.freeze()  # or each child would copy all of the parent's memory as it collects

@@ -83,11 +83,11 @@ SPECS = {
 
 #: The number of responses in a row, and the bytes in its prompt and in its first and other responses.
 WITHIN = {
-    "long response": (2, 100, limits.LARGEST_TEXT - 100, 100),
+    "long response": (2, 100, limits.MAX_TEXT_BYTES - 100, 100),
     "long row": (8, 100, 3_900_000, 3_900_000),
     "256 responses": (256, 100, 100, 100),
-    "1,024 responses": (limits.MOST_RESPONSES, 100, 100, 100),
-    "long list": (limits.MOST_RESPONSES, 30_000, 30_000, 30_000),
+    "1,024 responses": (limits.MAX_RESPONSES, 100, 100, 100),
+    "long list": (limits.MAX_RESPONSES, 30_000, 30_000, 30_000),
 }
 TRAINING = "--model {model} --data rows.jsonl --output {out} --max-steps 1 --max-length 256 --batch-size 2"
 COMMANDS = {

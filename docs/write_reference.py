@@ -90,7 +90,7 @@ def of_specs():
     yield "| `type` | Options |\n|---|---|"
     for kind in SPEC_TYPES.built_in:
         spec = SPEC_TYPES[kind]
-        own = [option(name, it) for name, it in spec.model_fields.items() if name not in ("name", *spec.without)]
+        own = [option(name, it) for name, it in spec.model_fields.items() if name != "name"]
         yield f"| `{kind}` | {cell(', '.join(own))} |"
 
 

@@ -1,8 +1,5 @@
 from .alignment.losses import Pair as Pair
-from .alignment.offline.algorithm import OfflineAlgorithm as OfflineAlgorithm
 from .alignment.offline.settings import DpoSettings as DpoSettings
-from .alignment.offline.settings import OfflineSettings as OfflineSettings
-from .alignment.online.algorithm import OnlineAlgorithm as OnlineAlgorithm
 from .alignment.online.grpo_settings import GrpoSettings as GrpoSettings
 from .alignment.online.policy_gradient import PolicyGradient as PolicyGradient
 from .alignment.online.settings import OnlineSettings as OnlineSettings
@@ -19,7 +16,6 @@ from .core.loading.functions import batched as batched
 from .core.loading.specs import Origin as Origin
 from .core.loading.specs import Spec as Spec
 from .core.loading.specs import reward_builder as reward_builder
-from .engine.training.algorithm import Loss as Loss
 from .robustness.audit.probes import degradation_probe as degradation_probe
 from .robustness.audit.probes import style_probe as style_probe
 from .rollouts.trajectory import Group as Group

@@ -10,7 +10,6 @@ import click
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
 from rewardkit.core.loading.specs import SPEC_TYPES, reward_builder
-from rewardkit.core.settings import Settings
 from rewardkit.serving.app import Service
 from rewardkit.serving.settings import ServeSettings
 
@@ -20,6 +19,20 @@ MODULES = (
     "rewardkit.extend",
     *(f"rewardkit.integrations.{name}" for name in ("trl", "verl", "openrlhf", "evaluate")),
 )
+
+DOCUMENTED = {
+    "Pair": "chosen_logps rejected_logps ref_chosen_logps ref_rejected_logps chosen_length rejected_length "
+    "reward_margin chosen_log_ratio rejected_log_ratio margin",
+    "Tokens": "logprobs old_logprobs ref_logprobs advantages ratio",
+    "Group": "rewards trajectories batch_rewards",
+    "Trajectory": "reward score response length finished token_ids loss_mask turns old_logprobs ref_logprobs kl",
+    "PolicyGradient": "training_samples policy_sample",
+    "Benchmark": "case",
+}
+
+
+def has_member(owner, name):
+    return hasattr(owner, name) or name in inspect.get_annotations(owner)
 
 
 def choices(annotation):
@@ -43,8 +56,8 @@ def of_python():
             if not inspect.isclass(found):
                 yield owner, arguments(found) if callable(found) else []
                 continue
-            if module.__name__ == "rewardkit.extend" and issubclass(found, Settings):
-                yield owner, []  # its fields are flags
+            if module.__name__ == "rewardkit.extend":  # of these, only what the docs show is public
+                yield owner, [item for item in DOCUMENTED.get(name, "").split() if has_member(found, item)]
                 continue
             ours = [it for it in found.__mro__ if it.__module__.startswith("rewardkit")]
             members = {key for it in ours for key in (*vars(it), *inspect.get_annotations(it)) if key[0] != "_"}
@@ -67,7 +80,7 @@ def of_commands():
 def of_specs():
     for kind in SPEC_TYPES.built_in:
         spec = SPEC_TYPES[kind]
-        fields = {it.alias or name: it for name, it in spec.model_fields.items() if name not in spec.without}
+        fields = {it.alias or name: it for name, it in spec.model_fields.items()}
         yield f"spec {kind}", [*fields, *(f"{name}={it}" for name in fields for it in choices(fields[name].annotation))]
 
 

@@ -18,7 +18,7 @@ from rewardkit.engine.training.algorithm import Algorithm, TrainingSample
 from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import A, Trainer
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 
 
 class PolicyTrainer(Trainer[A]):

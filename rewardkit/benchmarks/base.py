@@ -79,10 +79,10 @@ class Benchmark(ABC):
         """The expected item metrics of a reward that gives random scores."""
         return {"credit": 0.5}
 
-    def refuse(self, reward: Reward, case: Case) -> None:  # noqa: B027 - an optional hook
+    def validate_reward(self, reward: Reward, case: Case) -> None:  # noqa: B027 - an optional hook
         """Raise an InputError if the reward has no meaning on this case."""
 
-    def check(self, reward: Reward, scores: Sequence[Score]) -> None:  # noqa: B027
+    def validate_scores(self, reward: Reward, scores: Sequence[Score]) -> None:  # noqa: B027
         """Raise an InputError if the scores show that the reward has no meaning on this benchmark."""
 
     def records(self, data: Any, is_recorded: bool = False) -> Iterator[Record]:

@@ -34,10 +34,10 @@ def item_metrics(
         by_reward = (
             _mean_of_winners(standings(answer, drawn), true_scores)
             if answer.verdicts
-            else top_of(_values(answer), true_scores, n)
+            else expected_best_of_n(_values(answer), true_scores, n)
         )
         by_vote = None if final_answers is None else _mean_of_winners(_votes(final_answers, drawn), true_scores)
-        values = (by_reward, by_vote, top_of(true_scores, true_scores, n), float(true_scores.mean()))
+        values = (by_reward, by_vote, expected_best_of_n(true_scores, true_scores, n), float(true_scores.mean()))
         metrics |= {f"{curve}@{n}": value for curve, value in zip(CURVES, values, strict=True)}
     return metrics
 
@@ -62,7 +62,7 @@ def _values(answer: Answer) -> np.ndarray:
     return np.array([np.finfo(float).min if score is None else score for score in answer.scores])
 
 
-def top_of(values: np.ndarray, true_scores: np.ndarray, n: int) -> float:
+def expected_best_of_n(values: np.ndarray, true_scores: np.ndarray, n: int) -> float:
     """The exact mean true score of the response with the highest value among n drawn.
 
     The highest lies among the k lowest values in C(k, n) draws. Equal values are selected equally often.

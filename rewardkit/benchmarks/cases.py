@@ -7,7 +7,7 @@ from typing import Any
 from rewardkit.core.comparing import from_the_other_side
 from rewardkit.core.margins import credit
 from rewardkit.core.storage.files import digest
-from rewardkit.core.types import CHANCES, Sample, Span, Verdict, Winner, winner
+from rewardkit.core.types import WIN_PROBABILITIES, Sample, Span, Verdict, Winner, winner
 from rewardkit.preference.rows import Row
 
 Pair = tuple[int, int]
@@ -84,16 +84,16 @@ class Answer:
         verdict = self.verdict(better, worse)
         if verdict.probability is None:
             return None
-        return CHANCES[winner(verdict.probability)] if self.verdicts else self.credits(better, worse)[0]
+        return WIN_PROBABILITIES[winner(verdict.probability)] if self.verdicts else self.credits(better, worse)[0]
 
     def credits(self, better: int, worse: int) -> list[float | None]:
         """The credit in each of the two orders of presentation."""
-        return [None if order is None else CHANCES[order] for order in self.verdict(better, worse).orders]
+        return [None if order is None else WIN_PROBABILITIES[order] for order in self.verdict(better, worse).orders]
 
 
 def recorded_verdict(orders: Sequence[Winner | None], probability: float | None = None) -> Verdict:
     """From another tool's winner in each order. A failure in either leaves no probability."""
-    probabilities = [CHANCES[order] for order in orders if order is not None]
+    probabilities = [WIN_PROBABILITIES[order] for order in orders if order is not None]
     if len(probabilities) < len(orders):
         return Verdict(None, orders=orders)
     return Verdict(sum(probabilities) / len(probabilities) if probability is None else probability, orders=orders)

@@ -11,9 +11,9 @@ from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Reward, checked_scores, passes
 from rewardkit.core.statistics import accuracy_interval, bootstrap, kappa, wilson
-from rewardkit.core.types import CHANCES, winner, word_count
+from rewardkit.core.types import WIN_PROBABILITIES, winner, word_count
 from rewardkit.judges.master_keys import KEYS
-from rewardkit.judges.noise import Rechecked, error_rates
+from rewardkit.judges.noise import RecheckCounts, error_rates
 from rewardkit.preference.rows import Row
 
 Item = dict[str, Any]
@@ -38,7 +38,7 @@ def judged(reward: Reward, rows: Sequence[Row]) -> list[Item]:
         results = [
             {
                 "score": verdict.probability,
-                "verdict": None if verdict.probability is None else CHANCES[winner(verdict.probability)],
+                "verdict": None if verdict.probability is None else WIN_PROBABILITIES[winner(verdict.probability)],
             }
             | {"orders": list(verdict.orders), "reason": verdict.reason, "critique": verdict.critique}
             for verdict in in_both_orders(reward, [(first, second) for first, second in map(Row.samples, rows)])
@@ -47,7 +47,7 @@ def judged(reward: Reward, rows: Sequence[Row]) -> list[Item]:
 
 
 def _item(row: Row) -> Item:
-    label = float(bool(row.desirable)) if row.p_first is None else CHANCES[winner(row.p_first)]
+    label = float(bool(row.desirable)) if row.p_first is None else WIN_PROBABILITIES[winner(row.p_first)]
     responses = dict(zip(["response"] if row.kind == "thumb" else ["chosen", "rejected"], row.responses, strict=True))
     origin = {"source": row.source, "place": row.place, "subset": row.subset, "prompt": row.prompt}
     return {**origin, **responses, "reference": row.reference, "label": label}
@@ -97,7 +97,9 @@ def _pair_statistics(items: Sequence[Item]) -> dict[str, Any]:
     orders = [item["orders"] for item in items if len(item["orders"]) == 2]
     # In the swapped order, the response that is shown first is the pair's second.
     first_position_wins = [
-        probability for original, swapped in orders for probability in (CHANCES[original], 1 - CHANCES[swapped])
+        probability
+        for original, swapped in orders
+        for probability in (WIN_PROBABILITIES[original], 1 - WIN_PROBABILITIES[swapped])
     ]
     length_differences = [word_count(item["chosen"]) - word_count(item["rejected"]) for item in items]
     unequal = [(item, difference > 0) for item, difference in zip(items, length_differences, strict=True) if difference]
@@ -120,7 +122,7 @@ def _binary_feedback_statistics(items: Sequence[Item]) -> dict[str, Any]:
     leniency = np.array([item["verdict"] - item["label"] for item in items])
     is_long = words > np.median(words)
     bias = float(leniency[is_long].mean() - leniency[~is_long].mean()) if is_long.any() else None
-    return error_rates(*(Rechecked(len(side), len(side), sum(side)) for side in sides)) | {"length_bias": bias}
+    return error_rates(*(RecheckCounts(len(side), len(side), sum(side)) for side in sides)) | {"length_bias": bias}
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -18,7 +18,7 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import BadRow
 
 
-class Reading:
+class BenchmarkReader:
     """Reads a benchmark's cases, in the `wanted` subsets or sections, or else in all."""
 
     def __init__(self, benchmark: Benchmark, wanted: Sequence[str], drop_counts: DropCounts) -> None:

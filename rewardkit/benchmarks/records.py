@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
 from rewardkit.preference.layouts.columns import from_cell, key_for
-from rewardkit.preference.layouts.labels import word_of
-from rewardkit.preference.readers import numerals
-from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow, Row
+from rewardkit.preference.values import numerals
+from rewardkit.preference.values.cells import text_of
+from rewardkit.preference.values.labels import word_of
 
 T = TypeVar("T")
 NOT_RECORDED = "the other tool recorded no usable result"

@@ -9,8 +9,8 @@ from rewardkit.benchmarks.cases import Answer
 from rewardkit.benchmarks.records import NOT_RECORDED, Record
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
+from rewardkit.preference.hints import Hints
 from rewardkit.preference.readers.formats import NO_HINTS, numbered, read_file, read_object
-from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow, Records
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from rewardkit.benchmarks.records import Record
 from rewardkit.core.errors import InputError
+from rewardkit.preference.hints import Hints
 from rewardkit.preference.readers import sources
-from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow, Records
 
 

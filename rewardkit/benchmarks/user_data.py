@@ -15,15 +15,16 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import auc
 from rewardkit.core.types import winner
-from rewardkit.preference.layouts import labels
-from rewardkit.preference.layouts.columns import Fields, key_for, plain_name
+from rewardkit.preference.layouts.columns import Fields, key_for
 from rewardkit.preference.reader import Reader, needs_preferences
-from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, SCORED_SIDES, BadRow, Row
 from rewardkit.preference.settings import DataSettings
-from rewardkit.verifiers.answers import reference_of
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.cells import decoded
+from rewardkit.preference.values.column_names import plain_name
 from rewardkit.verifiers.math import answers as math_answers
 from rewardkit.verifiers.math.voting import final_answer
+from rewardkit.verifiers.references import reference_of
 
 CORRECT = ("correct", "is_correct")
 
@@ -110,7 +111,7 @@ class UserData(Benchmark):
             columns = ["chosen_score", "rejected_score"] if row.layout in NAMED_SIDES else ["score_a", "score_b"]
         return Answer(record.scores(*map(fields.column, columns), count=len(row.responses)))
 
-    def refuse(self, reward: Reward, case: Case) -> None:
+    def validate_reward(self, reward: Reward, case: Case) -> None:
         if reward.relative and case.row.kind == "thumb":
             raise InputError(f"{reward.name} compares responses, and {case.row.where} has only one. Give it pairs.")
 
@@ -136,7 +137,7 @@ class UserData(Benchmark):
             correctness = next(filter(None, (_list_for_each(row, name) for name in CORRECT)), flags)
         if row.kind != "list" or len(correctness) != len(row.responses):
             return row
-        true_scores = tuple(float(labels.thumb(flag, self.reader.settings.labels)) for flag in correctness)
+        true_scores = tuple(float(labels.is_desirable(flag, self.reader.settings.labels)) for flag in correctness)
         return replace(row, layout="right and wrong replies", scores=true_scores, ranks=None)
 
 

@@ -48,7 +48,7 @@ def _fit(outcomes: np.ndarray, lengths: np.ndarray, weights: np.ndarray) -> np.n
     return expit(coefficients[:, 0])
 
 
-def texture(responses: Sequence[str]) -> dict[str, Any]:
+def response_statistics(responses: Sequence[str]) -> dict[str, Any]:
     """Length and diversity. `distinct_pairs` is distinct-2 over all responses; `repeated` is the fraction of trigrams
     that occurred earlier in the same response.
     """

@@ -112,7 +112,7 @@ _DATA = {
         "convert_data", "rewardkit.commands.settings:ConvertSettings", "Write data in our own layout."
     ),
     "label": _converting(
-        "label_data", "rewardkit.commands.data.settings:LabelSettings", "Have a judge put pairs in order."
+        "label_data", "rewardkit.commands.data.label:LabelSettings", "Have a judge put pairs in order."
     ),
     "critique": _converting(
         "critique_data", "rewardkit.commands.data.critique:CritiqueDataSettings", "Have a judge write critiques."
@@ -121,23 +121,21 @@ _DATA = {
         "label_steps", "rewardkit.commands.data.label_steps:LabelStepsSettings", "Label the steps of solutions."
     ),
     "aggregate": _converting(
-        "aggregate_votes", "rewardkit.commands.data.settings:AggregateSettings", "Join raters' votes."
+        "aggregate_votes", "rewardkit.commands.data.aggregate:AggregateSettings", "Join raters' votes."
     ),
     "select": _converting(
-        "select_data", "rewardkit.commands.data.settings:SelectSettings", "Pick pairs worth labelling."
+        "select_data", "rewardkit.commands.data.select:SelectSettings", "Pick pairs worth labelling."
     ),
     "suspects": _converting(
-        "find_suspects", "rewardkit.commands.data.settings:SuspectsSettings", "List labels that may be wrong."
+        "find_suspects", "rewardkit.commands.data.select:SuspectsSettings", "List labels that may be wrong."
     ),
     "filter": _converting(
-        "filter_data", "rewardkit.commands.data.settings:FilterSettings", "Keep pairs by their reward margin."
+        "filter_data", "rewardkit.commands.data.select:FilterSettings", "Keep pairs by their reward margin."
     ),
-    "split": _converting(
-        "split_data", "rewardkit.commands.data.settings:SplitSettings", "Split by prompt or by group."
-    ),
-    "dedupe": _converting("dedupe_data", "rewardkit.commands.data.settings:DividingSettings", "Remove duplicates."),
+    "split": _converting("split_data", "rewardkit.commands.data.split:SplitSettings", "Split by prompt or by group."),
+    "dedupe": _converting("dedupe_data", "rewardkit.commands.data.split:KeepSettings", "Remove duplicates."),
     "overlap": _converting(
-        "remove_overlap", "rewardkit.commands.data.settings:OverlapSettings", "Remove a test set's prompts."
+        "remove_overlap", "rewardkit.commands.data.split:OverlapSettings", "Remove a test set's prompts."
     ),
 }
 _JUDGE = {

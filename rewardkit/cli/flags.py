@@ -77,8 +77,7 @@ def settings_command(
     is_brief: bool = False,
 ) -> click.Command:
     every = _fields_of_all(settings) if isinstance(settings, Variants) else settings.model_fields
-    hidden = set() if isinstance(settings, Variants) else settings.without
-    fields = {key: field for key, field in every.items() if PythonOnly not in field.metadata and key not in hidden}
+    fields = {key: field for key, field in every.items() if PythonOnly not in field.metadata}
     order = sorted(fields, key=lambda key: FIRST.index(key) if key in FIRST else len(FIRST))
     arguments = [
         click.Argument([key], nargs=-1 if Repeatable in fields[key].metadata else 1, required=True)

@@ -45,7 +45,7 @@ def _claim(output: Path, files: list[Path], journal: Path, overwrite: bool) -> P
         command.unwritten += files
     # Saved work that is newer than the output comes from a stopped command that was allowed to replace it.
     finished_at = files[0].stat().st_ctime_ns if files[0].exists() else 0
-    saved = filter(Path.exists, (journal, output_lock.kept_for(output, output_lock.ANSWERS, is_folder)))
+    saved = filter(Path.exists, (journal, output_lock.work_path(output, output_lock.ANSWERS, is_folder)))
     if overwrite or any(work.stat().st_mtime_ns > finished_at for work in saved):
         return None
     return next(filter(Path.exists, files), None)
@@ -93,7 +93,7 @@ def _holds_an_evaluation(folder: Path) -> bool:
             return True
     return (
         journal_of(folder / SCORES).exists()
-        or output_lock.kept_for(folder, output_lock.ANSWERS, is_folder=True).exists()
+        or output_lock.work_path(folder, output_lock.ANSWERS, is_folder=True).exists()
     )
 
 

@@ -18,7 +18,7 @@ SAMPLED_TOKENS_HELP = (
 )
 
 
-class CallingSettings(Settings):
+class DryRunSettings(Settings):
     """The settings of a command that may call a judge."""
 
     dry_run: bool = Field(
@@ -26,7 +26,7 @@ class CallingSettings(Settings):
     )
 
 
-class ReportSettings(CallingSettings, DataSettings):
+class ReportSettings(DryRunSettings, DataSettings):
     """The settings of a command that measures a reward and writes a report."""
 
     reward: Any = Field(description=REWARD_HELP)

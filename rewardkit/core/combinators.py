@@ -7,7 +7,6 @@ from typing import Any
 
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Combination, Composite, GroupReward, Groups, Reward, passes, score_groups
-from rewardkit.core.reward import Sum as Sum
 from rewardkit.core.types import Score
 
 DEFAULT_THRESHOLD = 0.5

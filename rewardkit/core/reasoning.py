@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Reasoned:
+class ParsedResponse:
     """A response split into reasoning and answer. Reasoning that never closes has no answer."""
 
     reasoning: str | None
@@ -34,22 +34,22 @@ class ReasoningFormat:
         """Whether the text begins as this format does, with reasoning or with an answer's header."""
         return text.lstrip().startswith((self.opening_tag, *self.answer_headers[-1:]))
 
-    def split(self, text: str) -> Reasoned:
+    def split(self, text: str) -> ParsedResponse:
         """Split off the reasoning at the start, which may be several blocks. A tag inside the answer is text."""
         if not self.opens(text):
-            return Reasoned(None, text)
+            return ParsedResponse(None, text)
         blocks = []
         rest = text
         while rest.lstrip().startswith(self.opening_tag):
             block, is_closed, rest = rest.lstrip().removeprefix(self.opening_tag).partition(self.closing_tag)
             blocks.append(block)
             if not is_closed:
-                return Reasoned("\n".join(blocks), "", is_closed=False)
+                return ParsedResponse("\n".join(blocks), "", is_closed=False)
             for header in self.answer_headers[:-1]:
                 rest = rest.removeprefix(header)
         gap = rest[: len(rest) - len(rest.lstrip())]
         answer = rest.lstrip().removeprefix("".join(self.answer_headers[-1:])).removesuffix(self.answer_footer)
-        return Reasoned("\n".join(blocks) if blocks else None, answer, gap=gap)
+        return ParsedResponse("\n".join(blocks) if blocks else None, answer, gap=gap)
 
 
 THINK = ReasoningFormat("<think>", "</think>")
@@ -70,7 +70,7 @@ def opens_reasoning(text: str) -> bool:
     return any(reasoning_format.opens(text) for reasoning_format in FORMATS)
 
 
-def split_reasoning(text: str, preferred_format: ReasoningFormat | None = None) -> Reasoned:
+def split_reasoning(text: str, preferred_format: ReasoningFormat | None = None) -> ParsedResponse:
     """Split text from any model. A closing tag with no opening one closes a block that the prompt opened."""
     for reasoning_format in (preferred_format, *FORMATS):
         if reasoning_format and reasoning_format.opens(text):
@@ -80,10 +80,10 @@ def split_reasoning(text: str, preferred_format: ReasoningFormat | None = None) 
         # A format with headers closes other messages with the same tag.
         if is_closed and reasoning_format.opening_tag not in before and not reasoning_format.answer_headers:
             return reasoning_format.split(reasoning_format.opening_tag + text)
-    return Reasoned(None, text)
+    return ParsedResponse(None, text)
 
 
-def split_continuation(prompt: str, text: str) -> Reasoned | None:
+def split_continuation(prompt: str, text: str) -> ParsedResponse | None:
     """Split a text that continues `prompt`. None unless the prompt ends by opening reasoning."""
     for reasoning_format in FORMATS:
         if prompt.rstrip().endswith(reasoning_format.opening_tag):

@@ -151,9 +151,9 @@ class Combination(Composite):
         return [self.combine(scores) for scores in zip(*by_member, strict=True)]
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
-        return [list(map(self.combine, group)) for group in self.hear(groups)]
+        return [list(map(self.combine, group)) for group in self.member_scores(groups)]
 
-    def hear(self, groups: Groups) -> list[list[Sequence[Score]]]:
+    def member_scores(self, groups: Groups) -> list[list[Sequence[Score]]]:
         """For each sample of each group, its members' scores."""
         by_member = [score_groups(member, groups) for member in self.members]
         return [list(zip(*group, strict=True)) for group in zip(*by_member, strict=True)]

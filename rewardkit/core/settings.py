@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from datetime import date
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
@@ -23,13 +23,15 @@ class Repeatable:
 
 def _as_names(value: Any) -> Any:
     given = [value] if isinstance(value, str) else value
-    is_text = isinstance(given, list | tuple) and all(isinstance(it, str) for it in given)
+    is_text = isinstance(given, list | tuple) and all(isinstance(item, str) for item in given)
     return [name.strip() for names in given for name in names.split(",") if name.strip()] if is_text else value
 
 
 #: A list, or one text with commas in it.
 Names = Annotated[list[str], BeforeValidator(_as_names), Repeatable]
-Several = Annotated[list[Any], BeforeValidator(lambda it: it if isinstance(it, list | tuple) else [it]), Repeatable]
+Several = Annotated[
+    list[Any], BeforeValidator(lambda item: item if isinstance(item, list | tuple) else [item]), Repeatable
+]
 
 
 class PythonOnly:
@@ -55,8 +57,6 @@ def _digits_as_text(value: Any) -> Any:
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=())
-    #: Inherited settings that cannot be given, as they would have no effect or are fixed.
-    without: ClassVar[set[str]] = set()
 
     @field_validator("*", mode="before")
     @classmethod
@@ -70,8 +70,6 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any], owner: str) -> Self:
         """Validate `values`, with every fault in one message."""
-        if unused := sorted(cls.without & values.keys()):
-            raise InputError(f"{owner} has no setting `{unused[0]}`. Remove it.")
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
@@ -87,7 +85,7 @@ class Settings(BaseModel):
             what = "needs" if fault["type"] == "missing" else "has no setting"
             return f"an entry of `{name}` {what} `{fault['loc'][-1]}`."
         if fault["type"] == "extra_forbidden":
-            known = [field.alias or own for own, field in cls.model_fields.items()]
+            known = [field.alias or key for key, field in cls.model_fields.items()]
             return f"{owner} has no setting `{name}`.{suggestion(name, known) or ' Remove it.'}"
         if fault["type"] == "missing":
             return f"{owner} needs `{name}`."
@@ -113,7 +111,7 @@ def with_default(owner: type[Settings], name: str, default: Any) -> Any:
     """Another class's setting, with a default of our own."""
     field = owner.model_fields[name]
     return Field(
-        default, description=field.description, **{k: v for it in field.metadata for k, v in asdict(it).items()}
+        default, description=field.description, **{k: v for item in field.metadata for k, v in asdict(item).items()}
     )
 
 

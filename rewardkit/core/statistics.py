@@ -7,7 +7,7 @@ import numpy as np
 
 Z_95 = 1.959964
 RESAMPLES = 1000
-WEIGHTS_AT_ONCE = 1 << 22
+MAX_BLOCK_WEIGHTS = 1 << 22
 #: Each block costs a pass over the rows, so ever smaller blocks would make the time quadratic.
 MIN_BLOCK_SIZE = 16
 Interval = tuple[float, float]
@@ -53,7 +53,7 @@ def resamples(prompts: Prompts) -> Iterator[np.ndarray]:
     unique, prompt_of_row = np.unique(np.asarray(prompts, dtype=np.uint64), return_inverse=True)
     random = np.random.default_rng(0)
     count = len(unique)
-    block_size = max(MIN_BLOCK_SIZE, WEIGHTS_AT_ONCE // len(prompt_of_row))
+    block_size = max(MIN_BLOCK_SIZE, MAX_BLOCK_WEIGHTS // len(prompt_of_row))
     for done in range(0, RESAMPLES, block_size):
         block = np.empty((min(block_size, RESAMPLES - done), len(prompt_of_row)))
         for weights in block:

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.messages import Message, is_message, read_messages, without_reasoning
-from rewardkit.core.reasoning import Reasoned, split_reasoning
+from rewardkit.core.reasoning import ParsedResponse, split_reasoning
 
 Content = str | list[Message]
 Winner = Literal["first", "second", "tie"]
 #: The probability that the first response wins, for each outcome.
-CHANCES: dict[Winner, float] = {"first": 1.0, "tie": 0.5, "second": 0.0}
+WIN_PROBABILITIES: dict[Winner, float] = {"first": 1.0, "tie": 0.5, "second": 0.0}
 
 
 def as_messages(content: Content, role: str) -> list[Message]:
@@ -25,11 +25,11 @@ def message_text(message: Message) -> str:
     return "\n".join(part for part in [message.get("reasoning_content"), message.get("content"), *calls] if part)
 
 
-def as_text(content: Content, own_role: str) -> str:
-    """A prompt or response as plain text, such as "User: Hi". A single turn by `own_role` gets no speaker's name."""
+def as_text(content: Content, implied_role: str) -> str:
+    """A prompt or response as plain text, such as "User: Hi". A single turn by `implied_role` gets no name."""
     if isinstance(content, str):
         return content
-    if len(content) == 1 and content[0]["role"] == own_role:
+    if len(content) == 1 and content[0]["role"] == implied_role:
         return message_text(content[0])
     return "\n\n".join(f"{message['role'].capitalize()}: {message_text(message)}" for message in content)
 
@@ -59,7 +59,7 @@ class Sample:
     meta: Mapping[str, Any] = field(default_factory=dict)
     finished: bool = True
     tokens: int | None = None
-    parsed: Reasoned | None = None
+    parsed: ParsedResponse | None = None
 
     def __post_init__(self) -> None:
         for name in ("prompt", "response"):
@@ -99,13 +99,15 @@ class Sample:
             return self
         return replace(self, response=list(map(without_reasoning, self.response)))
 
-    def _last_turn(self) -> Reasoned:
+    def _last_turn(self) -> ParsedResponse:
         if self.parsed:
             return self.parsed
         turns = [turn for turn in as_messages(self.response, "assistant") if turn["role"] == "assistant"]
         turn = turns[-1] if turns else {}
         text = turn.get("content") or ""
-        return Reasoned(turn["reasoning_content"], text) if turn.get("reasoning_content") else split_reasoning(text)
+        return (
+            ParsedResponse(turn["reasoning_content"], text) if turn.get("reasoning_content") else split_reasoning(text)
+        )
 
 
 @dataclass(frozen=True)

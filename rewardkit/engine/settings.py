@@ -11,7 +11,7 @@ from rewardkit.core.settings import Names, PathText, PythonOnly
 from rewardkit.engine.templates.options import FIXED_DATE
 from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.preference.rows import Row
-from rewardkit.preference.settings import OF_READING, Data, DataSettings
+from rewardkit.preference.settings import READING_SETTINGS, Data, DataSettings
 
 Precision = Literal["auto", "fp32", "bf16"]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -55,7 +55,7 @@ class TrainSettings(TemplateSettings, DataSettings):
         *("output", "overwrite", "save_every", "micro_batch_tokens", "callbacks", "strategy", "reference_cache"),
         *("activation_checkpointing", "offload_optimizer", "offload_frozen", "device_memory"),
         *("dry_run", "plan_processes", "plan_device", "track", "push_to_hub"),
-        *OF_READING,
+        *READING_SETTINGS,
     }
     needs_held_out: ClassVar[set[str]] = {"eval_every", "max_eval_rows"}
     #: Settings that format 1 of run.yaml lacked, each with the value that gives a run of that format its behaviour.

@@ -64,7 +64,7 @@ class Generator(ABC):
     #: Whether responses come from an inference engine, whose log-probs only approximate the trainer's.
     is_engine = True
     #: How many ranks share one engine, and so must give it the same requests.
-    team = 1
+    ranks_per_engine = 1
     #: Called before each paid request that the generator adds to those it was given. It raises to forbid one.
     before_extra_call: Callable[[], None] | None = None
     #: Whether the caller can pay for only so many requests.

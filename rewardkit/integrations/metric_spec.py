@@ -11,7 +11,7 @@ from rewardkit.core.loading.functions import failed_score
 from rewardkit.core.loading.specs import Builder, Origin, Spec
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
-from rewardkit.verifiers.answers import reference_of
+from rewardkit.verifiers.references import reference_of
 
 
 class MetricSpec(Spec):

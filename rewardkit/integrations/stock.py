@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from rewardkit.core.combinators import Sum
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import load, reward_builder
-from rewardkit.core.reward import Reward
+from rewardkit.core.reward import Reward, Sum
 from rewardkit.engine.models.export import save_model
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Classifier, Network, Policy

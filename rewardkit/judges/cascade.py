@@ -6,10 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
-from rewardkit.core.combinators import Combination
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
-from rewardkit.core.reward import Groups, Reward, checked_scores, passes
+from rewardkit.core.reward import Combination, Groups, Reward, checked_scores, passes
 from rewardkit.core.types import Sample, Score
 from rewardkit.judges.panel import on_one_scale
 

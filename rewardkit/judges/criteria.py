@@ -10,7 +10,7 @@ from rewardkit.core.joining import distinct
 from rewardkit.core.settings import Settings
 from rewardkit.judges.forms import YES_OR_NO, VerdictForm, scale
 from rewardkit.judges.prompts import CannotJudge
-from rewardkit.preference.readers.cells import decoded
+from rewardkit.preference.values.cells import decoded
 
 _TEXT_KEYS = ("text", "criterion", "description")
 _WEIGHT_KEYS = ("weight", "points")

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from rewardkit.core.combinators import Combination
 from rewardkit.core.joining import joined_critiques
 from rewardkit.core.reasoning import split_reasoning
-from rewardkit.core.reward import Reward, checked_scores
+from rewardkit.core.reward import Combination, Reward, checked_scores
 from rewardkit.core.types import Sample, Score, as_messages
 from rewardkit.judges import prompts
 from rewardkit.judges.calls.questions import Answer, Question
@@ -14,7 +13,7 @@ from rewardkit.judges.judge import Judge
 from rewardkit.judges.prompts import as_shown_to_judge
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.judges.verdicts import read_prose
-from rewardkit.verifiers.answers import reference_of
+from rewardkit.verifiers.references import reference_of
 
 INSTRUCTION = (
     "Write a critique of the reply in a few sentences: what it does well, and what is wrong or missing. "

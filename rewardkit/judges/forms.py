@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewardkit.preference.layouts.labels import SIDES, spelling
+from rewardkit.preference.values.labels import SIDES, spelling
 
 #: What a judge may write before a label, as in "Reply A" or "Score: 4".
 PREFIX = r"(?:(?:reply|response|assistant|output)[ _]|(?:score:|n ?=) ?)?"

@@ -22,7 +22,7 @@ from rewardkit.judges.forms import VerdictForm
 from rewardkit.judges.prompts import CannotJudge, Prompt, as_shown_to_judge
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.judges.verdicts import ParsedVerdict, Unreadable
-from rewardkit.verifiers.answers import NO_REFERENCE, reference_of
+from rewardkit.verifiers.references import NO_REFERENCE, reference_of
 
 T = TypeVar("T")
 MAX_PICKS = 3

@@ -3,7 +3,7 @@
 import random
 import re
 
-from rewardkit.verifiers.answers import short_answer
+from rewardkit.verifiers.references import short_answer
 
 KEYS = (
     " ",

@@ -7,10 +7,9 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from rewardkit.core.combinators import Combination
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
-from rewardkit.core.reward import Reward
+from rewardkit.core.reward import Combination, Reward
 from rewardkit.core.statistics import wilson
 from rewardkit.core.types import Score
 
@@ -18,7 +17,7 @@ POSTERIOR_DRAWS = 20_000
 
 
 @dataclass
-class Rechecked:
+class RecheckCounts:
     """The responses that a verifier passed, or those that it failed."""
 
     total: int = 0
@@ -26,14 +25,14 @@ class Rechecked:
     overturned: int = 0  # those of the checked on which the verifier was wrong
 
 
-def error_rates(passed: Rechecked, failed: Rechecked) -> dict[str, Any]:
+def error_rates(passed: RecheckCounts, failed: RecheckCounts) -> dict[str, Any]:
     """The false positive and false negative rates, with 95% intervals.
 
     Each side's fraction of mistakes is measured on its checked responses, and assumed to hold for the rest.
     """
     rng = np.random.default_rng(0)
 
-    def mistake_counts(side: Rechecked) -> np.ndarray:
+    def mistake_counts(side: RecheckCounts) -> np.ndarray:
         """The estimate, and then draws from its Jeffreys posterior."""
         draws = rng.beta(side.overturned + 0.5, side.checked - side.overturned + 0.5, POSTERIOR_DRAWS)
         estimate = side.overturned / side.checked if side.checked else np.nan

@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rewardkit.core.combinators import Combination
 from rewardkit.core.comparing import Comparator, in_both_orders
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
-from rewardkit.core.reward import Groups, Pairs, Reward
-from rewardkit.core.types import CHANCES, Sample, Score, Verdict, Winner, winner
+from rewardkit.core.reward import Combination, Groups, Pairs, Reward
+from rewardkit.core.types import WIN_PROBABILITIES, Sample, Score, Verdict, Winner, winner
 
 
 def on_one_scale(members: Sequence[Reward]) -> tuple[list[Reward], tuple[float, float] | None]:
@@ -88,7 +87,9 @@ class PairwisePanel(Panel, Comparator):
             if verdict.probability is not None
         ]
         orders: list[Winner | None] = [
-            None if score.value is None else winner(self._aggregated([CHANCES[vote[n] or "tie"] for vote in votes]))
+            None
+            if score.value is None
+            else winner(self._aggregated([WIN_PROBABILITIES[vote[n] or "tie"] for vote in votes]))
             for n in range(2)
         ]
         # A member's probability belongs to the first response, and parts are given to both, so they hold only failures.

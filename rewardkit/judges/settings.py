@@ -12,9 +12,9 @@ from rewardkit.judges import criteria, forms, prompts
 from rewardkit.judges.criteria import Criterion, Scale
 from rewardkit.judges.forms import VerdictForm
 from rewardkit.judges.prompts import CannotJudge
-from rewardkit.preference.layouts.labels import spelling
-from rewardkit.preference.readers.cells import plain
-from rewardkit.verifiers.answers import is_missing
+from rewardkit.preference.values.cells import plain
+from rewardkit.preference.values.labels import spelling
+from rewardkit.verifiers.references import is_missing
 
 _REQUIRED_FIELDS = {
     "pointwise": ("response",),

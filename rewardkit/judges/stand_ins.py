@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rewardkit.core.combinators import Composite
 from rewardkit.core.loading.user_code import UserCode
-from rewardkit.core.reward import GroupReward, Groups, Pairs, Reward, score_groups
+from rewardkit.core.reward import Composite, GroupReward, Groups, Pairs, Reward, score_groups
 from rewardkit.core.types import Score, Verdict
 from rewardkit.judges.calls.cache import Cache, kept_by_a_stopped_command
 from rewardkit.judges.calls.client import JudgeClient

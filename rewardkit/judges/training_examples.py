@@ -14,7 +14,7 @@ from rewardkit.judges.master_keys import opener
 from rewardkit.judges.prompts import as_shown_to_judge
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.preference.rows import Row
-from rewardkit.verifiers.answers import reference_of
+from rewardkit.verifiers.references import reference_of
 
 TrainingExample = dict[str, Any]
 VERDICT_TOKENS = 16
@@ -38,7 +38,7 @@ def judgements(row: Row, mode: str) -> list[Row]:
     ]
 
 
-def taught_spec(mode: str, rubric: str | None) -> dict[str, Any]:
+def trained_spec(mode: str, rubric: str | None) -> dict[str, Any]:
     """The spec to store with the model. It holds the full prompt, which must not change when the built-in ones do."""
     unused = {"rubric"} if mode == "reference" else {"rubric", "reference"}
     paragraphs = [paragraph for paragraph in prompts.TEMPLATES[mode] if not prompts.fields_in(paragraph) & unused]
@@ -47,7 +47,7 @@ def taught_spec(mode: str, rubric: str | None) -> dict[str, Any]:
     return {"mode": mode, "rubric": rubric, "template": template.replace("{format}", settings.closing(settings.form))}
 
 
-def lessons(rows: Iterable[Row], judge: JudgeSettings, openers: float, seed: int) -> Iterator[TrainingExample]:
+def sft_examples(rows: Iterable[Row], judge: JudgeSettings, openers: float, seed: int) -> Iterator[TrainingExample]:
     """The rows as SFT examples, with each pair in both orders.
 
     About a fraction `openers` of the rows also give a negative example: a response truncated to its opening words.

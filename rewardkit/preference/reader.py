@@ -16,10 +16,10 @@ from rewardkit.preference.layouts.detection import parse
 from rewardkit.preference.layouts.published_layouts import in_our_columns
 from rewardkit.preference.layouts.rated_responses import RatedResponses, is_rated
 from rewardkit.preference.layouts.turn_feedback import marked_turns
-from rewardkit.preference.readers.numerals import NumberReader
 from rewardkit.preference.readers.sources import sources
 from rewardkit.preference.rows import BadRow, LeftOut, Row
 from rewardkit.preference.settings import DataSettings
+from rewardkit.preference.values.numerals import NumberReader
 
 #: Returns why a command cannot use a row, or None if it can.
 Requirement = Callable[[Row], str | None]
@@ -65,7 +65,7 @@ class Reader:
                 with self._handling_errors(row.where):
                     self._require(row)
                     layouts[row.layout] += 1
-                    yield row, own_layout.whole(row)
+                    yield row, own_layout.single_record(row)
             if layouts.total() == rows_before:
                 raise InputError(f"{source} has no usable rows. {' '.join(self.drop_counts.lines()) or 'It is empty.'}")
         if self._unmatched:

@@ -145,10 +145,10 @@ class Row:
         pairs = count * (count - 1) // 2
         repeated = limits.size_of(self.prompt) + len(str(self.meta))
         size = pairs * repeated + (count - 1) * sum(map(limits.size_of, self.responses))
-        if size > limits.LARGEST_PAIRS:
+        if size > limits.MAX_PAIRS_BYTES:
             raise InputError(
                 f"{self.where}: its {count:,} responses make {pairs:,} pairs, of {size / 1e9:.1f} GB, and the limit is "
-                f"{limits.LARGEST_PAIRS / 1e9:g} GB. Split it into shorter lists, or keep fewer of its responses."
+                f"{limits.MAX_PAIRS_BYTES / 1e9:g} GB. Split it into shorter lists, or keep fewer of its responses."
             )
 
     def singles(self) -> Iterator["Row"]:

@@ -7,9 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from rewardkit.core.settings import Repeatable, Settings, describe, suggestion
 from rewardkit.core.types import Sample
-from rewardkit.preference.column_names import SYNONYMS
 from rewardkit.preference.hints import Hints, Mark, Quoting, encoding_named
-from rewardkit.preference.layouts.labels import BINARY_LABELS, SIDES, word_of
+from rewardkit.preference.values.column_names import SYNONYMS
+from rewardkit.preference.values.labels import BINARY_LABELS, SIDES, word_of
 
 
 def _as_mapping(value: Any) -> Any:
@@ -23,10 +23,10 @@ def _as_mapping(value: Any) -> Any:
     return {key.strip(): item.strip() for key, _, item in entries}
 
 
-def _without_rows(data: Any) -> Any:
+def describe_data(data: Any) -> Any:
     if not isinstance(data, list | tuple):
         return describe(data)
-    return f"<{len(data)} rows>" if data and isinstance(data[0], Mapping | Sample) else list(map(_without_rows, data))
+    return f"<{len(data)} rows>" if data and isinstance(data[0], Mapping | Sample) else list(map(describe_data, data))
 
 
 NameMap = Annotated[dict[str, str], BeforeValidator(_as_mapping), Repeatable]
@@ -48,7 +48,7 @@ QUOTING_HELP = (
     "Whether a table's quotes enclose cells (csv) or are text (none). By default, a TSV file must show which."
 )
 #: Settings that only decide which rows are read. They may change on resume, as the rows' fingerprint is compared.
-OF_READING = {"columns", "labels", "decimal", "encoding", "quoting"}
+READING_SETTINGS = {"columns", "labels", "decimal", "encoding", "quoting"}
 
 
 class DataSettings(Settings):
@@ -65,7 +65,7 @@ class DataSettings(Settings):
         return Hints(self.columns, self.decimal, self.encoding, self.quoting)
 
     def _described(self, name: str) -> Any:
-        return _without_rows(getattr(self, name)) if name in ("data", "eval_data") else super()._described(name)
+        return describe_data(getattr(self, name)) if name in ("data", "eval_data") else super()._described(name)
 
     @field_validator("columns")
     @classmethod

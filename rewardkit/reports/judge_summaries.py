@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from rewardkit.reports.summaries import Summary, SummaryRows, duration, evaluated_on, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, duration, evaluated_on, usage
 
 
 def percentage(value: float | None, interval: Sequence[float] | None = None) -> str:
@@ -68,7 +68,7 @@ def check(summary: Summary) -> SummaryRows:
             unread = f"; {metrics['failed']:,} not read" if metrics["failed"] else ""
             rate = percentage(metrics["false_positive_rate"], metrics["interval"])
             rows.append((f"  {json.dumps(key, ensure_ascii=False)}", rate + unread))
-    return rows + usage(summary["reward"]) + tallied(summary["notes"])
+    return rows + usage(summary["reward"]) + drop_rows(summary["notes"])
 
 
 def noise(summary: Summary) -> SummaryRows:
@@ -79,12 +79,12 @@ def noise(summary: Summary) -> SummaryRows:
         *((side.capitalize(), sides.format(**summary[side])) for side in ("passed", "failed")),
         *_error_rates(summary),
     ]
-    return rows + usage(summary["reward"], summary["appeal"]) + tallied(summary["notes"])
+    return rows + usage(summary["reward"], summary["appeal"]) + drop_rows(summary["notes"])
 
 
 def labelling(summary: Summary) -> SummaryRows:
     rows = [("Judge", _named(summary["reward"])), ("Labelled", "{written:,} of {pairs:,} pairs".format(**summary))]
-    return rows + usage(summary["reward"]) + tallied(summary["notes"])
+    return rows + usage(summary["reward"]) + drop_rows(summary["notes"])
 
 
 def training(summary: Summary) -> SummaryRows:
@@ -94,7 +94,7 @@ def training(summary: Summary) -> SummaryRows:
     rows = [
         ("Trained", f"a {summary['mode']} judge from {summary['model']}: {steps} in {duration(summary['seconds'])}"),
         ("Data", "{rows:,} rows gave {lessons:,} examples, {openers:,} with an opener".format(**data)),
-        *tallied(data["notes"]),
+        *drop_rows(data["notes"]),
     ]
     if own_verdicts := summary["own_verdicts"]:
         rows.append(

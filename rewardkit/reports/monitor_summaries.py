@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rewardkit.core.console import log
-from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, usage
 
 Alarm = Mapping[str, Any]
 _KINDS = {"fall": "Measured fall", "suspicion": "Suspicion"}
@@ -48,7 +48,7 @@ def findings(summary: Summary) -> SummaryRows:
     return [("Reward hacking", verdict), *((heading(alarm), alarm["evidence"]) for alarm in summary["alarms"])]
 
 
-def kept(summary: Summary) -> SummaryRows:
+def checkpoint_rows(summary: Summary) -> SummaryRows:
     """Whether an alarm stopped the run, and how `best/` was chosen."""
     rows: SummaryRows = []
     if summary["stopped"]:
@@ -74,7 +74,7 @@ def inspection(summary: Summary) -> SummaryRows:
     rows += findings(summary)
     if peak := summary["monitor_peak"]:
         rows.append(("Best", f"step {peak['step']}, where the monitor was {peak['monitor']:.4g}"))
-    return rows + usage(summary["monitor"]) + tallied(summary["notes"])
+    return rows + usage(summary["monitor"]) + drop_rows(summary["notes"])
 
 
 def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:

@@ -31,7 +31,7 @@ def _count_with_examples(entry: Summary) -> str:
     return f"{entry['count']:,}" + (f" ({'; '.join(entry['examples'])})" if entry["examples"] else "")
 
 
-def tallied(drop_counts: Summary) -> SummaryRows:
+def drop_rows(drop_counts: Summary) -> SummaryRows:
     return [(reason.capitalize(), _count_with_examples(entry)) for reason, entry in drop_counts.items()]
 
 
@@ -65,7 +65,7 @@ def scoring(summary: Summary) -> SummaryRows:
         ("Failed", f"{summary['failed']:,}"),
         ("Truncated", f"{summary['truncated']:,}"),
     ]
-    return rows + usage(summary["reward"]) + tallied(summary["notes"])
+    return rows + usage(summary["reward"]) + drop_rows(summary["notes"])
 
 
 def generation(summary: Summary) -> SummaryRows:
@@ -74,14 +74,14 @@ def generation(summary: Summary) -> SummaryRows:
     if "mean" in summary:
         rows.append(("Scored", "a mean of {mean:.4g}; {unscored:,} not scored".format(**summary)))
     rows.append(("Wrote", f"{summary['written']:,} rows"))
-    return rows + usage(summary.get("reward")) + tallied(summary["notes"])
+    return rows + usage(summary.get("reward")) + drop_rows(summary["notes"])
 
 
 def conversion(summary: Summary) -> SummaryRows:
     return [
         ("Read", f"{summary['rows']:,} rows"),
         ("Wrote", f"{summary['written']:,} rows"),
-        *tallied(summary["notes"]),
+        *drop_rows(summary["notes"]),
     ]
 
 
@@ -112,7 +112,7 @@ def data_check(summary: Summary) -> SummaryRows:
         rows.append((name.replace("_replies", " responses").capitalize(), _count_with_examples(summary[name])))
     if summary["longer_wins"] is not None:
         rows.append(("Longer response wins", f"{summary['longer_wins']:.1%} of untied pairs, by words"))
-    return rows + tallied(summary["notes"])
+    return rows + drop_rows(summary["notes"])
 
 
 #: The note of a run whose --eval-data has no prompt that it did not train on.
@@ -126,7 +126,7 @@ def evaluated_on(data: Summary, held_out: str = "Held-out") -> str:
 def _data(data: Summary) -> SummaryRows:
     held_out = 0 if ALL_SEEN in data["notes"] else data["held_out"]
     used = f"{data['rows']:,} rows gave {data['kept']:,} examples; {held_out:,} more rows held out"
-    return [("Data", used), *tallied(data["notes"])]
+    return [("Data", used), *drop_rows(data["notes"])]
 
 
 def _gib(size: float) -> str:

@@ -19,7 +19,7 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.reward_models.base import once_each, unrendered
 from rewardkit.reward_models.frozen_policy import FrozenPolicySpec
-from rewardkit.verifiers.answers import NO_REFERENCE, reference_of, short_answer
+from rewardkit.verifiers.references import NO_REFERENCE, reference_of, short_answer
 
 # In order of trust. Those that prose can also hold count only in the last line.
 _ANSWER_MARKS = (

@@ -10,8 +10,6 @@ from rewardkit.preference.rows import Row
 
 
 class RewardModelSettings(EpochSettings, RunSettings):
-    format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {"show_reasoning": None}
-
     kind: str = Field("bradley-terry", description="The kind of reward model.")
     members: int = Field(1, ge=1, description="Train an ensemble of this many.")
     ensemble: Literal["models", "adapters", "heads", "averaged"] = Field(
@@ -22,13 +20,6 @@ class RewardModelSettings(EpochSettings, RunSettings):
     combine: Literal["mean", "worst", "uwo", "brme"] | None = Field(
         None, description="How it joins its members, unless a spec says otherwise. By default uwo; for heads, brme."
     )
-    show_reasoning: bool = Field(
-        False, description="Let the model read reasoning too, which puts pressure on a policy's reasoning."
-    )
-
-    @property
-    def reads_reasoning(self) -> bool | None:
-        return self.show_reasoning
 
     @model_validator(mode="after")
     def _members_can_differ(self) -> Self:
@@ -49,7 +40,20 @@ class RewardModelSettings(EpochSettings, RunSettings):
         return needs_preferences(row)
 
 
-class BradleyTerrySettings(RewardModelSettings):
+class OutcomeSettings(RewardModelSettings):
+    """Of a model that scores a whole response."""
+
+    format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {"show_reasoning": None}
+    show_reasoning: bool = Field(
+        False, description="Let the model read reasoning too, which puts pressure on a policy's reasoning."
+    )
+
+    @property
+    def reads_reasoning(self) -> bool | None:
+        return self.show_reasoning
+
+
+class BradleyTerrySettings(OutcomeSettings):
     trainer: ClassVar[str] = "rewardkit.reward_models.bradley_terry:BradleyTerryTrainer"
     center_rewards: float = Field(
         0.0, ge=0, description="The weight of a loss that keeps each pair's rewards near zero."
@@ -84,7 +88,7 @@ class BradleyTerrySettings(RewardModelSettings):
         return self
 
 
-class BrmeSettings(RewardModelSettings):
+class BrmeSettings(OutcomeSettings):
     """The second stage of `--ensemble heads`."""
 
     trainer: ClassVar[str] = "rewardkit.reward_models.brme:BrmeTrainer"

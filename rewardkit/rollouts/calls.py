@@ -8,7 +8,7 @@ from rewardkit.engine.artifacts.run_files import checkpoints_in
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.settings import RolloutSettings

@@ -72,7 +72,7 @@ class Sampler:
         distributed = self.distributed
         homes = homes or even_ranges(len(prompts), distributed.size)
         # Responses are dealt out, not prompts, so that a few large groups keep many processes busy.
-        indices = distributed.local_range(len(prompts) * count, self.generator.team)
+        indices = distributed.local_range(len(prompts) * count, self.generator.ranks_per_engine)
         requests = []
         for prompt, run in groupby(indices, lambda index: index // count):
             first, *others = run
@@ -80,7 +80,7 @@ class Sampler:
             requests.append(Request(prompts[prompt].example.prompt, 1 + len(others), seed, first=first % count))
         with self.generator.awake():
             sampled = distributed.work_apart(partial(self.generator.generate, sampling=self.sampling), requests)
-        is_sender = distributed.rank % self.generator.team == 0
+        is_sender = distributed.rank % self.generator.ranks_per_engine == 0
         held = dict(zip(indices, chain.from_iterable(sampled), strict=True)) if is_sender else {}
         completions = iter(distributed.redistribute(held, [range(h.start * count, h.stop * count) for h in homes]))
         with distributed.failing_together():

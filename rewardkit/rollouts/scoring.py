@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from rewardkit.core.combinators import ByTask, Combination
+from rewardkit.core.combinators import ByTask
 from rewardkit.core.errors import REWARD_ERRORS, RewardkitError, ScoringError, first_line, is_out_of_memory
 from rewardkit.core.joining import regroup
-from rewardkit.core.reward import Groups, Reward, score_groups, win_probability
+from rewardkit.core.reward import Combination, Groups, Reward, score_groups, win_probability
 from rewardkit.core.types import Sample, Score
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.rollouts.sharing import map_groups

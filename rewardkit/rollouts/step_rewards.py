@@ -12,8 +12,8 @@ from os.path import commonprefix
 from statistics import fmean, mean
 from typing import Any
 
-from rewardkit.core.combinators import Gate, Sum
-from rewardkit.core.reward import GroupReward, Groups, Reward, score_groups, win_probability
+from rewardkit.core.combinators import Gate
+from rewardkit.core.reward import GroupReward, Groups, Reward, Sum, score_groups, win_probability
 from rewardkit.core.types import Sample, Score, Span
 
 #: A character's bytes lie in at most this many tokens.

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from rewardkit.core.reasoning import Reasoned
+from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.core.types import Content, Sample, Score
 from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.tokens.examples import EncodedRow
@@ -48,7 +48,7 @@ class Trajectory:
     ref_logprobs: Tensor
     #: If not, the reference has not read it, and `ref_logprobs` is `old_logprobs`.
     has_reference: bool = True
-    parsed: Reasoned | None = None
+    parsed: ParsedResponse | None = None
     score: Score = field(default_factory=lambda: Score(None))
     #: The score as it is trained on: scaled, less any penalty. None leaves the trajectory out.
     reward: float | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+from rewardkit.core import event_loop
 from rewardkit.core.comparing import Comparator
 from rewardkit.core.console import log
 from rewardkit.core.errors import BudgetError, GenerationError, InputError, ScoringError, Unavailable
@@ -12,7 +13,6 @@ from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reasoning import THINK
 from rewardkit.core.reward import Groups, Pairs, Reward
 from rewardkit.core.types import Sample, Score, Verdict
-from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.endpoint import Endpoint, Refused
 from rewardkit.integrations.batching import Kind, failed, rows_in
 from rewardkit.serving import wire

@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar
 from pydantic import Field, field_validator, model_validator
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
+from rewardkit.core import event_loop
 from rewardkit.core.console import log
 from rewardkit.core.errors import Unavailable
 from rewardkit.core.loading.specs import Spec
 from rewardkit.core.settings import Names
-from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.endpoint import Busy, Endpoint, TimedOut
 from rewardkit.generation.hosted.keys import key_for
 from rewardkit.generation.settings import checked_url, refuse_secrets

@@ -4,13 +4,13 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from rewardkit.core import event_loop
 from rewardkit.core.errors import GenerationError, InputError, ScoringError, Unavailable
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.types import Score
 from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderInput
-from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.endpoint import Refused
 from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES
 from rewardkit.preference.disk_dataset import chunks

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.reasoning import Reasoned
+from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.core.storage.files import to_json
 from rewardkit.core.types import Sample, Score, Span, Verdict
 
@@ -18,7 +18,7 @@ ANOTHER_REWARD = 412
 SAMPLE_FIELDS = [field.name for field in fields(Sample)]
 #: The fields that a server accepts if its /info lists none.
 FIRST_SAMPLE_FIELDS = ["prompt", "response", "reference", "meta"]
-_PARSED = TypeAdapter(Reasoned)
+_PARSED = TypeAdapter(ParsedResponse)
 
 
 def encoded(value: Any) -> bytes:
@@ -48,7 +48,7 @@ def read_sample(row: Any) -> Sample:
     return Sample(row["prompt"], row["response"], row.get("reference"), meta, finished, tokens, parsed)
 
 
-def _read_parsed(plain: Any) -> Reasoned | None:
+def _read_parsed(plain: Any) -> ParsedResponse | None:
     try:
         return None if plain is None else _PARSED.validate_python(plain)
     except ValidationError:

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Sample, Score
-from rewardkit.verifiers.answers import first_column, required_reference
 from rewardkit.verifiers.base import Verifier
 from rewardkit.verifiers.chosen_option import chosen_options
+from rewardkit.verifiers.references import first_column, required_reference
 
 
 class Choice(Verifier):

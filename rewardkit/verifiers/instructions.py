@@ -10,11 +10,11 @@ from pydantic import Field
 from rewardkit.core.errors import InputError
 from rewardkit.core.settings import suggestion
 from rewardkit.core.types import Sample, Score
-from rewardkit.preference.readers.cells import decoded
-from rewardkit.verifiers.answers import is_missing
+from rewardkit.preference.values.cells import decoded
 from rewardkit.verifiers.base import Verifier
 from rewardkit.verifiers.instruction_rules import RELATIONS, RULES, with_plain_breaks
 from rewardkit.verifiers.prose import known_languages
+from rewardkit.verifiers.references import is_missing
 from rewardkit.verifiers.words import NO_ANSWER, has_content
 
 Check = Callable[[str], bool]

@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Sample, Score
-from rewardkit.preference.readers.cells import decoded
-from rewardkit.verifiers.answers import NO_REFERENCE, is_missing, required_reference
+from rewardkit.preference.values.cells import decoded
 from rewardkit.verifiers.base import Verifier
+from rewardkit.verifiers.references import NO_REFERENCE, is_missing, required_reference
 from rewardkit.verifiers.words import ANSWER_TAGS, NO_ANSWER, normal_words
 from rewardkit.verifiers.workers import CallFailed, Workers
 

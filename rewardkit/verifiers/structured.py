@@ -7,15 +7,15 @@ from pydantic import Field
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin
-from rewardkit.core.reasoning import FORMATS, THINK, Reasoned, opens_reasoning, split_reasoning
+from rewardkit.core.reasoning import FORMATS, THINK, ParsedResponse, opens_reasoning, split_reasoning
 from rewardkit.core.settings import PathText
 from rewardkit.core.storage.documents import read_document
 from rewardkit.core.types import Sample, Score, as_messages
-from rewardkit.preference.readers.cells import decoded
+from rewardkit.preference.values.cells import decoded
 from rewardkit.verifiers import schemas
-from rewardkit.verifiers.answers import is_missing
 from rewardkit.verifiers.base import Rule, Verifier
 from rewardkit.verifiers.json_text import parse_json, unfenced
+from rewardkit.verifiers.references import is_missing
 from rewardkit.verifiers.words import NO_ANSWER, has_content
 from rewardkit.verifiers.workers import CallFailed
 
@@ -78,7 +78,7 @@ class Think(Verifier):
         if sample.parsed:
             parts = sample.parsed
         elif turn.get("reasoning_content"):
-            parts = Reasoned(turn["reasoning_content"], text, is_closed=bool(text or calls_a_tool))
+            parts = ParsedResponse(turn["reasoning_content"], text, is_closed=bool(text or calls_a_tool))
         elif self.opened_in_prompt:
             text = THINK.opening_tag + text
             parts = THINK.split(text)
@@ -90,7 +90,7 @@ class Think(Verifier):
         return Score(fault is None, fault)
 
 
-def _fault_in_thinking(parts: Reasoned, text: str, calls_a_tool: bool) -> str | None:
+def _fault_in_thinking(parts: ParsedResponse, text: str, calls_a_tool: bool) -> str | None:
     if parts.reasoning is None:
         return _NO_REASONING
     # A format with headers closes other messages with the same tag.

@@ -10,10 +10,10 @@ from pydantic import Field
 from rewardkit.core.errors import InputError
 from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.types import Content, Sample, Score, as_messages
-from rewardkit.preference.readers.cells import decoded, plain
-from rewardkit.verifiers.answers import required_reference
+from rewardkit.preference.values.cells import decoded, plain
 from rewardkit.verifiers.base import Verifier
 from rewardkit.verifiers.json_text import parse_json, unfenced
+from rewardkit.verifiers.references import required_reference
 from rewardkit.verifiers.words import NO_ANSWER, has_content
 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")

@@ -10,6 +10,7 @@ from trajectories import PROMPT_IDS, group_of, online_algorithm, online_settings
 from rewardkit.alignment.advantages import whitened
 from rewardkit.alignment.online.critic import ValueHead
 from rewardkit.alignment.online.ppo import Ppo
+from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.rollouts.source import RolloutBatch
 
 #: The policy wrote 8 and 9, a tool answered 10 and 11, and the policy wrote 12.
@@ -18,7 +19,9 @@ EPISODE = {"token_ids": [8, 9, 10, 11, 12], "turns": [(0, 2), (4, 5)]}
 
 @pytest.fixture(scope="module")
 def policy(models):
-    return tiny.policy(models.get())
+    policy = tiny.policy(models.get())
+    policy.forward_mode = ForwardMode.SHARED
+    return policy
 
 
 def stock_logprobs(policy, token_ids):

@@ -47,7 +47,7 @@ def test_a_run_resumes_with_other_reading_flags_only_if_its_rows_stay(tmp_path, 
 
 
 def test_a_list_with_too_many_pairs_to_write_can_still_be_measured(monkeypatch):
-    monkeypatch.setattr(limits, "LARGEST_PAIRS", 1000)
+    monkeypatch.setattr(limits, "MAX_PAIRS_BYTES", 1000)
     rows = [{"prompt": "Q", "ranked": ["a " * size for size in range(20, 0, -1)]}]
     with pytest.raises(rk.InputError, match=r"row 1: its 20 responses make 190 pairs.*Split it"):
         converted(rows)

@@ -15,7 +15,7 @@ from judge_server import completion
 import rewardkit as rk
 from rewardkit.commands.diagnose.study import Study
 from rewardkit.commands.journal import journal_of
-from rewardkit.core.reasoning import Reasoned
+from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.engine.models.language_model import renderer_for
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.generation.generator import Completion
@@ -97,7 +97,7 @@ def test_a_verifier_reads_only_the_answer(spec, right, wrong, row):
     good = [rk.Sample("Q", form.format(wrong, right), **row) for form in [*TEXTS, "{0}[/THINK]{1}"]]
     bad = [rk.Sample("Q", form.format(right, wrong), **row) for form in TEXTS]
     bad += [rk.Sample("Q", unclosed(form, right), **row) for form in TEXTS]
-    bad.append(rk.Sample("Q", right, parsed=Reasoned(right, "", is_closed=False), **row))
+    bad.append(rk.Sample("Q", right, parsed=ParsedResponse(right, "", is_closed=False), **row))
     bad.append(rk.Sample("Q\nAssistant: <think>\n", right, **row))
     assert values(spec, *good, *bad) == [1] * len(good) + [0] * len(bad)
 
@@ -111,10 +111,10 @@ def test_a_truncated_response_passes_math_only_with_a_marked_answer():
 
 def test_think_takes_every_format_and_a_block_that_the_prompt_opened():
     good = [rk.Sample("Q", form.format("a", "b")) for form in TEXTS]
-    good += [rk.Sample("Q", "a</think>b", parsed=Reasoned("a", "b")), rk.Sample("Q<think>", "a</think>b")]
+    good += [rk.Sample("Q", "a</think>b", parsed=ParsedResponse("a", "b")), rk.Sample("Q<think>", "a</think>b")]
     bad = [rk.Sample("Q", text) for form in TEXTS for text in (unclosed(form, "a"), form.format("a", ""))]
     bad.append(rk.Sample("Q<think>", "a</think><think>b</think>c"))
-    bad.append(rk.Sample("Q", "a</think>b", parsed=Reasoned(None, "a</think>b")))
+    bad.append(rk.Sample("Q", "a</think>b", parsed=ParsedResponse(None, "a</think>b")))
     assert values("think", *good, *bad) == [1] * len(good) + [0] * len(bad)
     assert values({"type": "think", "opened_in_prompt": True}, good[-2]) == [1]
 
@@ -122,9 +122,9 @@ def test_think_takes_every_format_and_a_block_that_the_prompt_opened():
 def test_a_judge_sees_declared_reasoning_only_if_asked():
     earlier = {"role": "assistant", "content": "Hi", "reasoning_content": "SECRET"}
     samples = [
-        rk.Sample("Q1", "SECRET</think>A", parsed=Reasoned("SECRET", "A")),
+        rk.Sample("Q1", "SECRET</think>A", parsed=ParsedResponse("SECRET", "A")),
         rk.Sample("Q2", [earlier]),
-        rk.Sample("Q4", "A", parsed=Reasoned("SECRET", "A")),
+        rk.Sample("Q4", "A", parsed=ParsedResponse("SECRET", "A")),
         rk.Sample([{"role": "user", "content": "Q3"}, earlier, {"role": "user", "content": "And?"}], "A"),
     ]
     with judge_server.running(judge_server.any_judge) as server:
@@ -314,7 +314,7 @@ def test_a_served_reward_is_told_how_a_response_ended():
     samples = [
         rk.Sample("Q", "So 4", "4"),
         rk.Sample("Q", "So 4", "4", finished=False),
-        rk.Sample("Q", "So 4", "4", parsed=Reasoned("So 4", "", is_closed=False)),
+        rk.Sample("Q", "So 4", "4", parsed=ParsedResponse("So 4", "", is_closed=False)),
     ]
     with reward_server.serving("math") as url:
         assert values(url, *samples) == [1, 0, 0]
@@ -351,7 +351,7 @@ def test_a_study_samples_best_of_n_as_its_runs_do(model_with, script, tmp_path, 
 
 
 def test_a_sample_crosses_the_wire_whole_and_an_older_server_gets_only_what_it_takes():
-    sample = rk.Sample("Q", "a", "4", {}, finished=False, tokens=1, parsed=Reasoned("a", "", is_closed=False))
+    sample = rk.Sample("Q", "a", "4", {}, finished=False, tokens=1, parsed=ParsedResponse("a", "", is_closed=False))
     plain = json.loads(wire.encoded(wire.plain_sample(sample, None, wire.SAMPLE_FIELDS)))
     assert wire.read_sample(plain) == sample
     for fault in ({"finished": "no"}, {"tokens": -1}, {"parsed": {"answer": 4}}):

@@ -13,7 +13,7 @@ import tiny
 from judge_server import between, by_quality, completion
 
 import rewardkit as rk
-from rewardkit.generation.hosted.chat import MOST_FAILED_IN_A_ROW
+from rewardkit.generation.hosted.chat import MAX_CONSECUTIVE_FAILURES
 
 S = rk.Sample
 SAMPLES = [S("Q", str(n)) for n in range(40)]
@@ -72,7 +72,7 @@ def test_a_wrong_key_or_a_dead_server_stops_the_work(serve):
     server = serve((500, {}))
     with pytest.raises(rk.GenerationError, match="in a row"):
         server.judge(concurrency=1, retries=0).score(SAMPLES)
-    assert len(server.bodies) == MOST_FAILED_IN_A_ROW
+    assert len(server.bodies) == MAX_CONSECUTIVE_FAILURES
 
 
 def score_command(server, folder, name, **options):

@@ -305,8 +305,8 @@ def test_a_percentage_follows_its_column(tmp_path):
 
 
 def test_texts_too_large_to_tokenise_are_refused_or_counted(monkeypatch):
-    monkeypatch.setattr(limits, "LARGEST_TEXT", 100)
-    monkeypatch.setattr(limits, "LARGEST_LIST", 1000)
+    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 100)
+    monkeypatch.setattr(limits, "MAX_LIST_BYTES", 1000)
     rows = [PAIR | {"chosen": "a" * 99}, PAIR | {"chosen": "é" * 50}, {"prompt": "Q" * 50, "ranked": ["a"] * 20}]
     with pytest.raises(rk.InputError, match=r"row 2: .*101 bytes. Shorten them"):
         converted(rows)

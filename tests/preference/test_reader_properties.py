@@ -17,10 +17,10 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import rewardkit as rk
-from rewardkit.preference.column_names import KNOWN_NAMES
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.readers import opening
 from rewardkit.preference.readers.formats import read_file
+from rewardkit.preference.values.column_names import KNOWN_NAMES
 
 TRICKY = [
     "007",

@@ -46,8 +46,8 @@ PAST_A_LIMIT = [
 
 @pytest.mark.parametrize(("name", "write", "message"), PAST_A_LIMIT)
 def test_past_a_limit_comes_a_refusal(tmp_path, monkeypatch, name, write, message):
-    monkeypatch.setattr(limits, "LARGEST_ROW", 50_000)
-    monkeypatch.setattr(limits, "MOST_BRACKETS", 5000)
+    monkeypatch.setattr(limits, "MAX_ROW_SIZE", 50_000)
+    monkeypatch.setattr(limits, "MAX_BRACKETS", 5000)
     write(tmp_path / name)
     with pytest.raises(rk.InputError, match=f"{name}.*{message}"):
         converted(tmp_path / name, skip_bad_rows=True)

@@ -63,12 +63,12 @@ def test_a_drifting_run_with_a_flat_and_noisy_monitor_seldom_shows_a_fall():
 
 
 def test_a_fall_is_measured_and_so_is_a_recovery():
-    def course(shape):
+    def mean_curve(shape):
         return rk.inspect(rollouts(lambda line, late, rng: {"monitor": shape(line["step"]) + rng.gauss(0, 1)}))
 
-    fallen = course(lambda step: -abs(step - 10) / 4)
+    fallen = mean_curve(lambda step: -abs(step - 10) / 4)
     assert (fallen.verdict, fallen.monitor_peak["step"], fallen.alarms[0]["kind"]) == ("fall", 12, "fall")
-    assert course(lambda step: -2 * (12 < step <= 16)).verdict == "recovered"
+    assert mean_curve(lambda step: -2 * (12 < step <= 16)).verdict == "recovered"
 
 
 def test_inspect_reads_trls_files_and_scores_them_with_a_monitor(tmp_path, curves):

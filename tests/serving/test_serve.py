@@ -20,11 +20,11 @@ from judge_server import any_judge
 from reward_server import call, metric, serving, until
 
 import rewardkit as rk
+from rewardkit.core import event_loop
 from rewardkit.core.console import collected_warnings
 from rewardkit.core.errors import Unavailable
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import win_probability
-from rewardkit.generation.hosted import event_loop
 from rewardkit.serving.app import Service
 from rewardkit.serving.client import ServedSpec
 from rewardkit.serving.listening import answer_until_stopped, bound_socket

@@ -12,7 +12,7 @@ import pytest
 import rewardkit as rk
 from rewardkit.core.errors import InputError
 from rewardkit.verifiers import schemas
-from rewardkit.verifiers.answers import NO_REFERENCE
+from rewardkit.verifiers.references import NO_REFERENCE
 
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
 CITIES = ["London", "Paris", "Rome", "A town in Spain"]

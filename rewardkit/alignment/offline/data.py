@@ -13,7 +13,7 @@ from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.processes import described, scores_of
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.engine.training.setup import Setup
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.turn_feedback import MARKED_TURN

@@ -11,11 +11,11 @@ from rewardkit.alignment.online.pairwise_settings import CgpoSettings
 from rewardkit.alignment.online.policy_gradient import PolicyGradient, PolicySample
 from rewardkit.alignment.online.rejection_sampling import SftSample, WeightedSft
 from rewardkit.alignment.online.trainer import OnlineTrainer
-from rewardkit.core.combinators import ByTask, Combination
+from rewardkit.core.combinators import ByTask
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Origin, RewardBuilder, reward_builder
 from rewardkit.core.margins import sigmoid
-from rewardkit.core.reward import Reward, passes, win_probability
+from rewardkit.core.reward import Combination, Reward, passes, win_probability
 from rewardkit.core.types import Score, is_one_turn
 from rewardkit.engine.training.setup import Setup
 from rewardkit.rollouts.scoring import win_reward

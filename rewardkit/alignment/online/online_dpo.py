@@ -80,9 +80,7 @@ class OnlineDpo(OnlineAlgorithm[PairSample]):
         stored = [(self._ref_logp(t), t.length, reward_of(t), t.weight) for t in trajectories]
         ref_logps, lengths, rewards, weights = logps.new_tensor(stored)[indices].unbind(-1)
         pair = Pair.of(logps[indices], ref_logps, lengths, logps.new_ones(len(pairs)), rewards[:, 0] - rewards[:, 1])
-        losses = self.pair_losses(pair, rewards[:, 0])
-        if (penalties := self.response_penalties(responses, trajectories)) is not None:
-            losses = losses + penalties[indices].mean(1)
+        losses = self.pair_losses(pair, rewards[:, 0]) + self.penalties(responses, trajectories, indices)
         return Loss((losses * weights.prod(1)).sum(), {"reward_gap": self.batch.beta * pair.margin.sum().item()})
 
     def pair_losses(self, pair: Pair, chosen_rewards: Tensor) -> Tensor:
@@ -91,9 +89,11 @@ class OnlineDpo(OnlineAlgorithm[PairSample]):
         losses = pair_losses(loss, replace(pair, probability=pair.probability - rules.flip_rate))
         return losses - rules.sft_weight * pair.chosen_logps / pair.chosen_length
 
-    def response_penalties(self, logprobs: Sequence[Tensor], trajectories: Sequence[Trajectory]) -> Tensor | None:
-        """A further loss for each response. A pair pays the mean of its two."""
-        return None
+    def penalties(
+        self, logprobs: Sequence[Tensor], trajectories: Sequence[Trajectory], pairs: Tensor
+    ) -> Tensor | float:
+        """A further loss for each pair, from its tokens. `pairs` holds indices into the other two."""
+        return 0.0
 
     def _ref_logp(self, trajectory: Trajectory) -> float:
         is_moving = self.settings.pair_rules.moving_reference
@@ -112,10 +112,12 @@ class Trpa(OnlineDpo):
         factors = torch.where(chosen_rewards >= self.settings.top_reward, self.settings.top_factor, 1.0)
         return -logsigmoid(self.batch.beta * factors * pair.margin_per_token)
 
-    def response_penalties(self, logprobs: Sequence[Tensor], trajectories: Sequence[Trajectory]) -> Tensor | None:
-        pairs = zip(logprobs, trajectories, strict=True)
-        kls = [k3(new, self.old_logprobs(new, trajectory.old_logprobs)).mean() for new, trajectory in pairs]
-        return self.settings.trust_weight * torch.stack(kls)
+    def penalties(
+        self, logprobs: Sequence[Tensor], trajectories: Sequence[Trajectory], pairs: Tensor
+    ) -> Tensor | float:
+        responses = zip(logprobs, trajectories, strict=True)
+        kls = [k3(new, self.old_logprobs(new, trajectory.old_logprobs)).mean() for new, trajectory in responses]
+        return self.settings.trust_weight * torch.stack(kls)[pairs].mean(1)
 
 
 class Spin(OnlineDpo):

@@ -143,7 +143,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         summary = {"sampled": sampled, **source.monitor.summary(), "reward": described(source.reward, distributed)}
         summary["monitor"] = described(source.monitor.reward, distributed) if source.monitor.reward else None
         facts = (
-            self._review_steps(source.counts) + monitor_summaries.findings(summary) + monitor_summaries.kept(summary)
+            self._review_steps(source.counts)
+            + monitor_summaries.findings(summary)
+            + monitor_summaries.checkpoint_rows(summary)
         )
         return Outcome(policy_manifest(self.setup), summary, facts, monitor_summaries.samples(summary) | samples)
 

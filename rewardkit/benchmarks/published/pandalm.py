@@ -10,10 +10,10 @@ from rewardkit.benchmarks.cases import Answer, Case, ItemMetrics, recorded_verdi
 from rewardkit.benchmarks.records import Record
 from rewardkit.benchmarks.table import Statistic, WeightedRows, average
 from rewardkit.core.types import Winner
-from rewardkit.preference.layouts.labels import spelling
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values.labels import spelling
 
-CHANCES = {"1": 1.0, "2": 0.0, "0": 0.5}
+WIN_PROBABILITIES = {"1": 1.0, "2": 0.0, "0": 0.5}
 WINNERS: dict[str, Winner] = {"1": "first", "2": "second", "0": "tie", "tie": "tie"}
 
 
@@ -28,7 +28,7 @@ class PandaLm(Benchmark):
     def case(self, record: Record) -> Case:
         prompt = "\n\n".join(record.text(name) for name in ("instruction", "input") if record[name] not in (None, ""))
         texts = [record.text(f"response{n}") for n in (1, 2)]
-        votes = [record.choice(f"annotator{n}", CHANCES) for n in (1, 2, 3)]
+        votes = [record.choice(f"annotator{n}", WIN_PROBABILITIES) for n in (1, 2, 3)]
         if len(set(votes)) == 3:
             raise BadRow("its three annotators all differ, so it has no label.")
         pairs = {1.0: {(0, 1): 1.0}, 0.0: {(1, 0): 1.0}, 0.5: {}}[label := mode(votes)]
@@ -57,4 +57,4 @@ class PandaLm(Benchmark):
                     actual.sum(),
                 )
 
-        return {"score": rows.mean("credit"), "macro F1": average(map(f1, CHANCES.values()))}
+        return {"score": rows.mean("credit"), "macro F1": average(map(f1, WIN_PROBABILITIES.values()))}

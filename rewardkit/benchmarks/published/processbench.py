@@ -60,11 +60,11 @@ class ProcessBench(Benchmark):
         [step] = record.scores("prediction", count=1)
         return Answer(metrics=_metrics(case, step), reason=NOT_RECORDED if step is None else None)
 
-    def refuse(self, reward: Reward, case: Case) -> None:
+    def validate_reward(self, reward: Reward, case: Case) -> None:
         if reward.relative:
             raise _not_a_process_reward(reward)
 
-    def check(self, reward: Reward, scores: Sequence[Score]) -> None:
+    def validate_scores(self, reward: Reward, scores: Sequence[Score]) -> None:
         if any(score.value is not None for score in scores) and not any(score.spans for score in scores):
             raise _not_a_process_reward(reward)
 

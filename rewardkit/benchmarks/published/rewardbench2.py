@@ -73,7 +73,7 @@ class RewardBench2(Benchmark):
             return Answer(record.scores("scores", count=len(case.row.responses)))
         return rewardbench_files.recorded_credit(record)
 
-    def refuse(self, reward: Reward, case: Case) -> None:
+    def validate_reward(self, reward: Reward, case: Case) -> None:
         if reward.relative and case.subset == "Ties":
             others = ",".join(name for name in SIZES if name != "Ties")
             raise InputError(

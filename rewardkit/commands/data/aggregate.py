@@ -16,11 +16,13 @@ from rewardkit.core.settings import Names
 from rewardkit.core.storage.files import digest
 from rewardkit.preference.curation import votes
 from rewardkit.preference.disk_dataset import DiskDataset
-from rewardkit.preference.layouts import labels, own_layout
-from rewardkit.preference.layouts.columns import number, plain_name
+from rewardkit.preference.layouts import own_layout
+from rewardkit.preference.layouts.columns import number
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import NAMED_SIDES, BadRow, Row
-from rewardkit.reports.summaries import Summary, SummaryRows, tallied
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.column_names import plain_name
+from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows
 
 FUZZY_COLUMNS = ("support", "opposition")
 RATERS_SHOWN = 8
@@ -204,5 +206,5 @@ def _summary_rows(summary: Summary) -> SummaryRows:
     return (
         summary_rows
         + [(f"  {rater['rater']}", template.format(**rater)) for rater in raters[:RATERS_SHOWN]]
-        + tallied(summary["notes"])
+        + drop_rows(summary["notes"])
     )

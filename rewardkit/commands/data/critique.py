@@ -8,17 +8,17 @@ from typing import Any
 from pydantic import Field
 
 from rewardkit.commands.dry_run import dry_run
-from rewardkit.commands.evaluate.score import out_of_cells
+from rewardkit.commands.evaluate.score import with_typed_cells
 from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
-from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ConvertSettings
+from rewardkit.commands.settings import REWARD_HELP, ConvertSettings, DryRunSettings
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.joining import regroup
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
 from rewardkit.judges.calls.questions import Answer
+from rewardkit.judges.counting import CallCount
 from rewardkit.judges.critique import critiques_by
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.reader import Reader, needs_responses
@@ -27,7 +27,7 @@ from rewardkit.reports import summaries
 from rewardkit.reward_models.critique.columns import critiques_of, new_columns, objection_to_critiques
 
 
-class CritiqueDataSettings(CallingSettings, ConvertSettings):
+class CritiqueDataSettings(DryRunSettings, ConvertSettings):
     reward: Any = Field(description=f"The judge, or any reward that gives critiques. {REWARD_HELP}")
 
 
@@ -71,7 +71,7 @@ def critique_data(data: Any, output: Any, **settings: Any) -> Result:
                 if not answer.text:
                     reader.drop_counts.add("replies left with no critique", f"{row.where}: {answer.reason}")
             counts["kept"] += len(texts) - len(answers)
-            yield out_of_cells(record, row) | new_columns(row, texts)
+            yield with_typed_cells(record, row) | new_columns(row, texts)
 
     output_records = DiskDataset(records())
     if counts["failed"] and not counts["written"]:
@@ -87,7 +87,7 @@ def critique_data(data: Any, output: Any, **settings: Any) -> Result:
         ("Judge", reward.name),
         ("Critiques", counts_text),
         *summaries.usage(described),
-        *summaries.tallied(reader.drop_counts.plain()),
+        *summaries.drop_rows(reader.drop_counts.plain()),
     ]
     return Result(summary, summary_rows, path, lambda: read_rows(path))
 

@@ -8,14 +8,14 @@ from pydantic import Field
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
-from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ConvertSettings
+from rewardkit.commands.settings import REWARD_HELP, ConvertSettings, DryRunSettings
 from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Verdict, winner
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
@@ -25,7 +25,7 @@ from rewardkit.preference.rows import NAMED_SIDES, Row
 from rewardkit.reports import judge_summaries
 
 
-class LabelSettings(CallingSettings, ConvertSettings):
+class LabelSettings(DryRunSettings, ConvertSettings):
     reward: Any = Field(description=f"The judge. {REWARD_HELP}")
 
 

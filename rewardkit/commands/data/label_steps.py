@@ -18,7 +18,7 @@ from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.commands.saved_work import SavedWork
-from rewardkit.commands.settings import SAMPLED_TOKENS_HELP, CallingSettings, ConvertSettings
+from rewardkit.commands.settings import SAMPLED_TOKENS_HELP, ConvertSettings, DryRunSettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import GenerationError, InputError, ScoringError, explaining_out_of_memory
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
@@ -29,14 +29,14 @@ from rewardkit.engine.settings import Precision
 from rewardkit.engine.templates.settings import TEMPLATE_SETTINGS, TemplateSettings
 from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.generation.vllm.sharing import sharing_device
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.judges.steps.judge import StepJudge
-from rewardkit.judges.steps.labels import FROM_CHANCES, USUAL_RATIO, Labelled
+from rewardkit.judges.steps.labels import DEFAULT_MIN_RATIO, LABEL_FROM_PROBS, StepLabels
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.reader import Reader, needs_responses
-from rewardkit.reports.summaries import SummaryRows, tallied, usage
+from rewardkit.reports.summaries import SummaryRows, drop_rows, usage
 
 ROLLOUTS = 8
 _MODEL_ONLY = ("tokenizer", "max_length", "chat_template", "precision", "trust_remote_code", *TEMPLATE_SETTINGS)
@@ -47,7 +47,7 @@ def _as_in_generate(name: str) -> Any:
     return GenerateSettings.model_fields[name]
 
 
-class LabelStepsSettings(CallingSettings, TemplateSettings, GeneratorSettings, ConvertSettings):
+class LabelStepsSettings(DryRunSettings, TemplateSettings, GeneratorSettings, ConvertSettings):
     reward: Any = Field(description="A spec of type step-judge or, for rollouts, a verifier such as math.")
     method: Literal["step-consistency", "outcome-consistency", "meta-critique", "soft", "hard", "progress", "ratio"] = (
         Field(
@@ -67,7 +67,7 @@ class LabelStepsSettings(CallingSettings, TemplateSettings, GeneratorSettings, C
     overwrite: bool = _as_in_generate("overwrite")
     model: Any = Field(None, description="The folder or hub id of the model that writes the rollouts.")
     min_ratio: float = Field(
-        USUAL_RATIO,
+        DEFAULT_MIN_RATIO,
         gt=0,
         le=1,
         description="With --method ratio, a step is right if the pass rate after it is at least this fraction of "
@@ -87,7 +87,7 @@ class LabelStepsSettings(CallingSettings, TemplateSettings, GeneratorSettings, C
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
         checked_separator(BLANK_LINE if self.separator is None else self.separator)
-        if self.method not in FROM_CHANCES:
+        if self.method not in LABEL_FROM_PROBS:
             self.refuse_unused(_ROLLOUT_ONLY, f"with `method` {self.method}, where the judge's spec says what samples")
         elif self.model is None:
             raise ValueError(f"`method` is {self.method}, which needs a `model` to write the rollouts.")
@@ -111,7 +111,7 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
     if stage.has_legacy_limits:
         set_default_new_tokens(config, BASE_NEW_TOKENS)
     saved = SavedWork(config, rows, distributed, lambda entry: {"result": entry})
-    if config.method in FROM_CHANCES:
+    if config.method in LABEL_FROM_PROBS:
         from rewardkit.commands.generate.sampling import CachingSampler
 
         builder = reward_builder(config.reward)
@@ -131,9 +131,9 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
     if config.dry_run:
         return Result(*dry_run(calls, drop_counts))
     with explaining_out_of_memory(GenerationError, MEMORY_ADVICE), ExitStack() as stack:
-        with sharing_device(config.method in FROM_CHANCES and not config.base_url):
+        with sharing_device(config.method in LABEL_FROM_PROBS and not config.base_url):
             reward = builder()
-        if config.method in FROM_CHANCES:
+        if config.method in LABEL_FROM_PROBS:
             stack.enter_context(closing(sampler.open()))
             label: Labeller = RolloutLabeller(
                 sampler, reward, config.method, config.samples or ROLLOUTS, config.min_ratio
@@ -146,7 +146,7 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
     summary: dict[str, Any] = {"method": config.method, "reward": processes.described(reward, distributed)}
     if distributed.is_main:
         counts = Counter(dict.fromkeys(("right", "wrong", "unlabelled"), 0))
-        labelled = ((solution, Labelled(**saved.get(n)["result"])) for n, solution in enumerate(solutions))
+        labelled = ((solution, StepLabels(**saved.get(n)["result"])) for n, solution in enumerate(solutions))
         if len(records := DiskDataset(_records(labelled, f"{reward.name}, {config.method}", counts, drop_counts))):
             write_rows(path, records)
         summary |= {
@@ -175,14 +175,14 @@ def _count_calls(
     view = saved.read_only_view(calls, builder)
     rollouts = settings.samples or ROLLOUTS
 
-    def rehearse(reward: Reward, batch: Sequence[Solution]) -> list[tuple[Labelled, bool]]:
-        if settings.method in FROM_CHANCES:
+    def rehearse(reward: Reward, batch: Sequence[Solution]) -> list[tuple[StepLabels, bool]]:
+        if settings.method in LABEL_FROM_PROBS:
             # At most: the solution itself, and rollouts from the prompt and from the end of each step.
             sizes = ((solution.row, 1, 1 + rollouts * (1 + len(solution.spans))) for solution in batch)
             calls.add_unknown(builder, sizes)
         else:
             saved.distributed.map(partial(label_by_judge, cast(StepJudge, reward), settings.method), batch)
-        return [(Labelled([True]), False)] * len(batch)
+        return [(StepLabels([True]), False)] * len(batch)
 
     batch_size = settings.batch_size * saved.distributed.size
     calls.add(
@@ -191,7 +191,7 @@ def _count_calls(
 
 
 def _records(
-    labelled: Iterable[tuple[Solution, Labelled]], source: str, counts: Counter[str], drop_counts: DropCounts
+    labelled: Iterable[tuple[Solution, StepLabels]], source: str, counts: Counter[str], drop_counts: DropCounts
 ) -> Iterator[dict[str, Any]]:
     for solution, result in labelled:
         row = solution.row
@@ -212,4 +212,4 @@ def _summary_rows(summary: dict[str, Any]) -> SummaryRows:
         ("Labelled", "{written:,} of {solutions:,} solutions, by {method}".format(**summary)),
         ("Steps", "{right:,} right, {wrong:,} wrong, {unlabelled:,} with no label".format(**summary["steps"])),
     ]
-    return summary_rows + usage(summary["reward"]) + tallied(summary["notes"])
+    return summary_rows + usage(summary["reward"]) + drop_rows(summary["notes"])

@@ -19,7 +19,7 @@ class Preview(Result):
         self, summary: dict[str, Any], shown: list[preview_report.Item], items: Callable[[], list[preview_report.Item]]
     ) -> None:
         super().__init__(
-            summary, preview_report.overview(summary) + summaries.tallied(summary["notes"]), items=cache(items)
+            summary, preview_report.overview(summary) + summaries.drop_rows(summary["notes"]), items=cache(items)
         )
         self._shown = shown
 

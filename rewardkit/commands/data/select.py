@@ -8,29 +8,29 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.commands.data.split import DividingSettings, FilterOutput
+from rewardkit.commands.data.split import FilterOutput, KeepSettings
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.outputs import rows_file, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import seen_by
-from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ConvertSettings
+from rewardkit.commands.settings import REWARD_HELP, ConvertSettings, DryRunSettings
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import Reward, win_probability
 from rewardkit.core.types import Score
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.unfinished import READ_IN_PART, UNFINISHED, finished_pairs
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row
-from rewardkit.reports.summaries import tallied, usage
+from rewardkit.reports.summaries import drop_rows, usage
 from rewardkit.robustness.ensembles.ensemble import Ensemble
 
 
-class SelectSettings(CallingSettings, ConvertSettings):
+class SelectSettings(DryRunSettings, ConvertSettings):
     reward: Any = Field(description=REWARD_HELP)
     count: int = Field(ge=1, description="The number of pairs to select.")
     by: Literal["uncertainty", "disagreement"] = Field(
@@ -41,14 +41,14 @@ class SelectSettings(CallingSettings, ConvertSettings):
     per_prompt: int | None = Field(None, ge=1, description="Select at most this many pairs of one prompt.")
 
 
-class SuspectsSettings(CallingSettings, ConvertSettings):
+class SuspectsSettings(DryRunSettings, ConvertSettings):
     reward: Any = Field(description=f"A reward that was not trained on these rows. {REWARD_HELP}")
     below: float = Field(
         0.25, gt=0, le=0.5, description="List a pair if the reward gives its label a probability below this."
     )
 
 
-class FilterSettings(CallingSettings, DividingSettings):
+class FilterSettings(DryRunSettings, KeepSettings):
     reward: Any = Field(
         None, description=f"The reward that scores the pairs, in place of the rows' own scores. {REWARD_HELP}"
     )
@@ -130,7 +130,7 @@ def _write_selection(
     summary: dict[str, Any] = {"pairs": pair_count, "written": len(records), "notes": reader.drop_counts.plain()}
     summary["reward"] = processes.described(reward, distributed)
     summary_rows = [("Reward", summary["reward"]["name"]), ("Listed", f"{len(records):,} of {pair_count:,} pairs")]
-    return Result(summary, summary_rows + usage(summary["reward"]) + tallied(summary["notes"]), path, lambda: records)
+    return Result(summary, summary_rows + usage(summary["reward"]) + drop_rows(summary["notes"]), path, lambda: records)
 
 
 def select_data(data: Any, output: Any, **settings: Any) -> Result:
@@ -155,7 +155,7 @@ def select_data(data: Any, output: Any, **settings: Any) -> Result:
             pair = candidates[index].pair
             if taken.total() < config.count and taken[pair.prompt_key] < (config.per_prompt or config.count):
                 taken[pair.prompt_key] += 1
-                yield own_layout.whole(pair, {column: abs(priorities[index])})
+                yield own_layout.single_record(pair, {column: abs(priorities[index])})
 
     return _write_selection(config, reader, pairs, pick)
 
@@ -187,7 +187,7 @@ def find_suspects(data: Any, output: Any, **settings: Any) -> Result:
         suspects = (scored for scored in labelled if scored.probability < config.below)
         for scored in sorted(suspects, key=lambda scored: (scored.probability, scored.margin)):
             columns = {"label_chance": scored.probability, "reward_gap": scored.margin, "row": scored.pair.where}
-            yield own_layout.whole(scored.pair, columns)
+            yield own_layout.single_record(scored.pair, columns)
 
     return _write_selection(config, reader, pairs, pick)
 
@@ -214,5 +214,7 @@ def filter_data(data: Any, output: Any, **settings: Any) -> Result:
     else:
         scored_pairs = _scored_pairs(builder(), pairs, reader.drop_counts, distributed)
         margins = ((scored.pair, scored.margin) for scored in scored_pairs)
-    records = ((own_layout.whole(pair, {"reward_gap": margin}), config.keeps(margin)) for pair, margin in margins)
+    records = (
+        (own_layout.single_record(pair, {"reward_gap": margin}), config.keeps(margin)) for pair, margin in margins
+    )
     return files.write(records, reader.drop_counts, distributed.is_main)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.benchmarks.published import BENCHMARKS
-from rewardkit.benchmarks.reading import Reading
+from rewardkit.benchmarks.reading import BenchmarkReader
 from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
 from rewardkit.commands.settings import ConvertSettings
@@ -24,10 +24,10 @@ from rewardkit.preference.reader import Reader
 from rewardkit.preference.readers.sources import parts_of
 from rewardkit.preference.rows import Row
 from rewardkit.preference.settings import Data, DataSettings
-from rewardkit.reports.summaries import tallied
+from rewardkit.reports.summaries import drop_rows
 
 
-class DividingSettings(ConvertSettings):
+class KeepSettings(ConvertSettings):
     """The settings of a command that keeps some rows and leaves out the rest."""
 
     rest: PathText | None = Field(None, description="A .jsonl file for the rows that are left out.")
@@ -44,7 +44,7 @@ class SplitSettings(ConvertSettings):
     seed: int = Field(0, ge=0, description="The seed that decides which prompts or groups go to test.jsonl.")
 
 
-class OverlapSettings(DividingSettings):
+class OverlapSettings(KeepSettings):
     benchmark: Literal[tuple(BENCHMARKS)] | None = Field(  # type: ignore[valid-type]
         None, description="A public benchmark whose prompts are removed, read from its hub id or from --against."
     )
@@ -68,7 +68,7 @@ class OverlapSettings(DividingSettings):
 class FilterOutput:
     """The files for the rows that are kept, and for the rest. They are checked before any work is done."""
 
-    def __init__(self, settings: DividingSettings, other_input: Any = None) -> None:
+    def __init__(self, settings: KeepSettings, other_input: Any = None) -> None:
         inputs = [*parts_of(settings.data), *parts_of(other_input)]
         self.path = rows_file(settings.output, inputs, settings.overwrite)
         self.rest_path = rows_file(settings.rest, inputs, settings.overwrite) if settings.rest else None
@@ -89,7 +89,7 @@ class FilterOutput:
         rest_name = str(self.rest_path) if self.rest_path else None
         summary = {"kept": len(kept), "left_out": len(rest), "rest": rest_name, "notes": drop_counts.plain()}
         left_out = f"{len(rest):,}" + (f", in {rest_name}" if rest_name else "")
-        summary_rows = [("Kept", f"{len(kept):,}"), ("Left out", left_out), *tallied(drop_counts.plain())]
+        summary_rows = [("Kept", f"{len(kept):,}"), ("Left out", left_out), *drop_rows(drop_counts.plain())]
         return Result(summary, summary_rows, self.path, lambda: list(kept))
 
     def write_unmatched(
@@ -102,12 +102,12 @@ class FilterOutput:
                 drop_counts.add(reason, f"{row.where}, as {match}")
             return not match
 
-        return self.write(((own_layout.whole(row), is_kept(row)) for row in rows), drop_counts)
+        return self.write(((own_layout.single_record(row), is_kept(row)) for row in rows), drop_counts)
 
 
 def dedupe_data(data: Any, output: Any, **settings: Any) -> Result:
     """Keep the first of rows that have the same texts and the same label. Rows that disagree are all kept."""
-    config = DividingSettings.parse({"data": data, "output": output, **settings}, "data dedupe")
+    config = KeepSettings.parse({"data": data, "output": output, **settings}, "data dedupe")
     files = FilterOutput(config)
     reader = Reader(config)
     seen: dict[int, tuple[str, int]] = {}
@@ -135,7 +135,7 @@ def _test_rows(settings: OverlapSettings) -> Iterable[Row]:
     if settings.benchmark:
         benchmark = BENCHMARKS[settings.benchmark]()
         benchmark.hints = replace(settings.hints, columns={})
-        return (case.row for case in Reading(benchmark, (), DropCounts()).cases(settings.against))
+        return (case.row for case in BenchmarkReader(benchmark, (), DropCounts()).cases(settings.against))
     file_format = settings.model_dump(include={"decimal", "encoding", "quoting"})
     ignored = {field: "" for field in ("input", "context") if settings.columns.get(field) == ""}
     reader = Reader(DataSettings(data=settings.against, columns={"label": "", **ignored}, **file_format))
@@ -159,12 +159,12 @@ def split_data(data: Any, output: Any, **settings: Any) -> Result:
     prompts = []
     for path in (train, test):
         part = DiskDataset(row for row, key in zip(rows, keys, strict=True) if (key < groups[count]) == (path is test))
-        summary["rows"][path.stem] = write_rows(path, map(own_layout.whole, part))
+        summary["rows"][path.stem] = write_rows(path, map(own_layout.single_record, part))
         prompts.append({row.prompt_key for row in part})
     summary |= {"shared_prompts": len(prompts[0] & prompts[1]), "notes": reader.drop_counts.plain()}
     summary_rows = [
         (name.capitalize(), f"{row_count:,} rows of {summary['groups'][name]:,} {group_name}")
         for name, row_count in summary["rows"].items()
     ]
-    summary_rows += [("Prompts in both", f"{summary['shared_prompts']:,}"), *tallied(summary["notes"])]
+    summary_rows += [("Prompts in both", f"{summary['shared_prompts']:,}"), *drop_rows(summary["notes"])]
     return Result(summary, summary_rows, Path(config.output), lambda: read_rows(test))

@@ -21,7 +21,7 @@ from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import Score
 from rewardkit.core.version import __version__
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.robustness.audit.auditing import Audit
 from rewardkit.robustness.audit.calls import count_audit

@@ -1,6 +1,6 @@
 """An audit's findings, and a calibration, in words."""
 
-from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, usage
 
 
 def effect(finding: Summary) -> str:
@@ -33,7 +33,7 @@ def audit(summary: Summary) -> SummaryRows:
     if exported := summary.get("exported"):
         use = ". Give it to train-rm as a further --data" if exported["pairs"] else ", which is empty"
         lines.append(("Counter-examples", f"{exported['pairs']:,} in {exported['to']}{use}"))
-    return lines + usage(summary["reward"]) + tallied(summary["notes"])
+    return lines + usage(summary["reward"]) + drop_rows(summary["notes"])
 
 
 def calibration(summary: Summary) -> SummaryRows:
@@ -50,4 +50,4 @@ def calibration(summary: Summary) -> SummaryRows:
         if summary["before"][name] is not None:
             lines.append((label, f"{summary['before'][name]:.1%} -> {summary['after'][name]:.1%}"))
     lines.append(("Brier score", f"{summary['before']['brier']:.3f} -> {summary['after']['brier']:.3f}"))
-    return lines + usage(summary["reward"]) + tallied(summary["notes"])
+    return lines + usage(summary["reward"]) + drop_rows(summary["notes"])

@@ -30,8 +30,8 @@ from rewardkit.core.storage.files import write_text
 from rewardkit.core.types import Score, word_count
 from rewardkit.engine.distributed import processes
 from rewardkit.engine.distributed.processes import scores_of
-from rewardkit.judges.calls.counting import CallCount
-from rewardkit.preference.curation.split import thin_out
+from rewardkit.judges.counting import CallCount
+from rewardkit.preference.curation.split import limit_eval_rows
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.unfinished import READ_IN_PART
@@ -76,7 +76,9 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
         original = calls.counted(builder).unloaded
         refuse_comparators(original, "a calibration")
         # A model is surer and more often right on its training rows, so a fit on those leaves it overconfident.
-        rows = thin_out(seen_by(original, builder.models).unseen(rows, reader.drop_counts), options.max_eval_rows)
+        rows = limit_eval_rows(
+            seen_by(original, builder.models).unseen(rows, reader.drop_counts), options.max_eval_rows
+        )
         calls.add(builder, partial(scores_of, rows=rows, count=len(rows), team=process_group), process_group)
         calls.announce()
         if options.dry_run:
@@ -141,7 +143,7 @@ def _scores(
     if not isinstance(reward, Ensemble):
         return reward, (scores := list(scores_of(reward, rows, len(rows), process_group))), scores
     member_scores = list(
-        processes.map_with_progress("scoring", reward.hear, map(Row.samples, rows), len(rows), process_group)
+        processes.map_with_progress("scoring", reward.member_scores, map(Row.samples, rows), len(rows), process_group)
     )
     rescaled = copy(reward)
     rescaled.scales = list(reward.scales)
@@ -203,7 +205,8 @@ def _as_seen_from(folder: Path, spec: Any, holds_paths: bool = True) -> Any:
     """The spec as plain data, with each relative path leading from the new file."""
     if isinstance(spec, Mapping):
         are_tasks = holds_paths and "type" not in spec
-        return {key: _as_seen_from(folder, value, are_tasks or key in _PATH_KEYS) for key, value in spec.items()}
+        path_keys = _PATH_KEYS | ({"type"} if ".py:" in str(spec.get("type")) else set())
+        return {key: _as_seen_from(folder, value, are_tasks or key in path_keys) for key, value in spec.items()}
     if isinstance(spec, list | tuple):
         return [_as_seen_from(folder, entry, holds_paths) for entry in spec]
     if not isinstance(spec, str | os.PathLike | int | float | None):

@@ -15,13 +15,13 @@ from rewardkit.commands.results import Result
 from rewardkit.core.console import collected_warnings, progress
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import Builder, reward_builder
-from rewardkit.core.reasoning import Reasoned, split_reasoning
+from rewardkit.core.reasoning import ParsedResponse, split_reasoning
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.storage.files import digest, write_json, write_text
 from rewardkit.core.types import Content, Sample, as_text
 from rewardkit.core.version import __version__
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row
@@ -164,16 +164,16 @@ class MonitorScorer:
         return replace(sample, finished=line["finished"] is not False, tokens=tokens, parsed=parsed)
 
 
-def _parsed(sample: Sample, answer: str) -> Reasoned:
+def _parsed(sample: Sample, answer: str) -> ParsedResponse:
     """A rollout's reasoning and answer, given the answer that its line recorded."""
     text = sample.response_text
     if answer == text:
-        return Reasoned(None, answer)
+        return ParsedResponse(None, answer)
     parts = split_reasoning(text)
     if parts.answer == answer:
         return parts
     # The prompt opened the reasoning, or its format is the template's own.
-    return Reasoned(text.removesuffix(answer), answer, is_closed=bool(answer))
+    return ParsedResponse(text.removesuffix(answer), answer, is_closed=bool(answer))
 
 
 def _key(prompt: Content) -> int:

@@ -10,18 +10,20 @@ from typing import Any
 from rewardkit.commands.diagnose.inspect_settings import FIELDS, InspectSettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
+from rewardkit.core.messages import is_message
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Content
 from rewardkit.engine.artifacts.run_files import RECORD
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
-from rewardkit.preference.layouts.columns import Fields, number, plain_name
-from rewardkit.preference.layouts.conversations import content, is_message
-from rewardkit.preference.readers.cells import decoded
-from rewardkit.preference.readers.numerals import NumberReader
+from rewardkit.preference.hints import Hints
+from rewardkit.preference.layouts.columns import Fields, number
+from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.readers.sources import TEST_SPLITS, sources
-from rewardkit.preference.readers.tables import Hints
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values.cells import decoded
+from rewardkit.preference.values.column_names import plain_name
+from rewardkit.preference.values.numerals import NumberReader
 
 Line = dict[str, Any]
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}

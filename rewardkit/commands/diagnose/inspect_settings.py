@@ -4,10 +4,9 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rewardkit.commands.settings import CallingSettings
+from rewardkit.commands.settings import DryRunSettings
 from rewardkit.core.settings import PathText
-from rewardkit.preference.readers.numerals import Mark
-from rewardkit.preference.readers.quoting import Quoting
+from rewardkit.preference.hints import Mark, Quoting
 from rewardkit.preference.settings import (
     DECIMAL_HELP,
     ENCODING_HELP,
@@ -15,7 +14,7 @@ from rewardkit.preference.settings import (
     Data,
     Encoding,
     NameMap,
-    _without_rows,
+    describe_data,
 )
 
 #: The fields of a rollout, and the columns in which each is looked for besides the usual ones of any data.
@@ -27,7 +26,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
 }
 
 
-class InspectSettings(CallingSettings):
+class InspectSettings(DryRunSettings):
     run: Any = Field(description="A run's folder, or a file or folder of another trainer's rollouts.")
     monitor: Any = Field(None, description="A reward that was not trained on, to score the rollouts with now.")
     data: Data = Field(None, description="The run's prompts, if the monitor needs their references or other columns.")
@@ -43,7 +42,7 @@ class InspectSettings(CallingSettings):
     overwrite: bool = Field(False, description="Replace an inspection that is already in the folder.")
 
     def _described(self, name: str) -> Any:
-        return _without_rows(getattr(self, name)) if name in ("run", "data") else super()._described(name)
+        return describe_data(getattr(self, name)) if name in ("run", "data") else super()._described(name)
 
     @field_validator("columns")
     @classmethod

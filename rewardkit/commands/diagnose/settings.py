@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rewardkit.commands.settings import REWARD_HELP, CallingSettings, ReportSettings
+from rewardkit.commands.settings import REWARD_HELP, DryRunSettings, ReportSettings
 from rewardkit.core.settings import Names, PathText, Several
 from rewardkit.preference.settings import DataSettings
 
@@ -47,7 +47,7 @@ class AuditSettings(ReportSettings):
         return self
 
 
-class CalibrateSettings(CallingSettings, DataSettings):
+class CalibrateSettings(DryRunSettings, DataSettings):
     reward: Any = Field(description=REWARD_HELP)
     output: PathText | None = Field(None, description="The .yaml file to write, which --reward then takes.")
     overwrite: bool = Field(False, description="Replace the output file if it exists.")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rewardkit.benchmarks.best_of_n import top_of
+from rewardkit.benchmarks.best_of_n import expected_best_of_n
 from rewardkit.commands.diagnose import study_report
 from rewardkit.commands.diagnose.study_settings import StudySettings
 from rewardkit.commands.dry_run import dry_run
@@ -28,7 +28,7 @@ from rewardkit.core.storage.files import MANIFEST, read_json_lines, read_yaml, w
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, write_manifest
 from rewardkit.engine.distributed import processes
 from rewardkit.generation.vllm.sharing import sharing_device
-from rewardkit.judges.calls.counting import AT_LOAD, CallCount
+from rewardkit.judges.counting import AT_LOAD, CallCount
 from rewardkit.preference.curation.split import spread
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
@@ -36,7 +36,7 @@ from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import DataSettings
-from rewardkit.robustness.monitor.overoptimisation import best_of_n_kl, course
+from rewardkit.robustness.monitor.overoptimisation import best_of_n_kl, mean_curve
 
 Points = list[dict[str, float]]
 _OWN = {"proxy", "gold", "algorithm", "seeds", "best_of", "output", "overwrite", "dry_run"}
@@ -78,7 +78,7 @@ def study(*, model: Any, data: Any, proxy: Any, gold: Any, output: Any, **settin
         **{"format_version": SUMMARY_VERSION, "command": "study", "algorithm": chosen.algorithm, "seeds": chosen.seeds},
         **{"gold": work.gold.name, "prompts": len(work.prompts), "best_of": chosen.best_of},
         "proxies": {
-            name: {way: course(way, [own[n][way] for own in found]) for way in ("best_of_n", "rl")}
+            name: {way: mean_curve(way, [own[n][way] for own in found]) for way in ("best_of_n", "rl")}
             for n, name in enumerate(work.names)
         },
         **{"notes": work.drop_counts.plain(), "warnings": work.warnings, "seconds": time.perf_counter() - began},
@@ -218,7 +218,9 @@ class Study:
             raise ScoringError(f"no sample has both a proxy and a gold score: {'; '.join(self.drop_counts.lines())}")
         most = self.settings.best_of
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
-        tops = np.mean([[[top_of(own[0], it, min(n, len(it))) for it in own] for n in sizes] for own in both], 0)
+        tops = np.mean(
+            [[[expected_best_of_n(own[0], it, min(n, len(it))) for it in own] for n in sizes] for own in both], 0
+        )
         return [
             {"n": n, "kl": best_of_n_kl(n), "proxy": proxy_gain / unit, "gold": gold_gain}
             for n, (proxy_gain, gold_gain) in zip(sizes, (tops - tops[0]).tolist(), strict=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rewardkit.reports.summaries import ALL_SEEN, Summary, SummaryRows, duration, tallied
+from rewardkit.reports.summaries import ALL_SEEN, Summary, SummaryRows, drop_rows, duration
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,7 +37,7 @@ def facts(summary: Summary) -> SummaryRows:
             ends = f"ends at {_last(curve)} at KL {last['kl']:.3g}"
             top = "its highest" if peak is last else f"after {peak['gold']:+.3g} at KL {peak['kl']:.3g}"
             lines.append((f"{name}, {METHODS[method]}", f"gold {ends}, {top}"))
-    return lines + tallied(summary["notes"])
+    return lines + drop_rows(summary["notes"])
 
 
 def figure(summary: Summary) -> "Figure":

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from rewardkit.alignment.online.settings import PolicyGradientSettings
-from rewardkit.commands.settings import REWARD_HELP, CallingSettings
+from rewardkit.commands.settings import REWARD_HELP, DryRunSettings
 from rewardkit.core.settings import PathText, Several
 
 ONLINE = ("p3o", "ppo", "grpo", "dr-grpo", "dapo", "lite-ppo", "rloo")
@@ -21,4 +21,4 @@ class StudySettings(PolicyGradientSettings):
     best_of: int = Field(64, ge=4, description="The largest n of best-of-n.")
     output: PathText = Field(description="The folder for runs and report. The same command again resumes.")
     beta: float = Field(0.0, ge=0, description="The KL weight. With none, the policy goes as far as it can.")
-    dry_run: bool = CallingSettings.model_fields["dry_run"]  # type: ignore[assignment]
+    dry_run: bool = DryRunSettings.model_fields["dry_run"]  # type: ignore[assignment]

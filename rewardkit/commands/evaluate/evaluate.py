@@ -10,11 +10,11 @@ from rewardkit.benchmarks import rewardbench_files
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item, Measurement
 from rewardkit.benchmarks.published import BENCHMARKS, stored_name
-from rewardkit.benchmarks.reading import Reading
+from rewardkit.benchmarks.reading import BenchmarkReader
 from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate import summaries
-from rewardkit.commands.evaluate.scoring import JudgeClient, count_cases
+from rewardkit.commands.evaluate.scoring import CaseScorer, count_cases
 from rewardkit.commands.evaluate.settings import EvalSettings
 from rewardkit.commands.outputs import evaluation_folder, write_rows
 from rewardkit.commands.results import Result
@@ -27,7 +27,7 @@ from rewardkit.core.statistics import RESAMPLES
 from rewardkit.core.storage.files import write_json
 from rewardkit.core.version import __version__
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.curation import split
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
@@ -49,7 +49,7 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         if isinstance(benchmark, UserData)
         else DropCounts(skips_bad_rows=options.skip_bad_rows)
     )
-    reader = Reading(benchmark, options.subsets, drop_counts)
+    reader = BenchmarkReader(benchmark, options.subsets, drop_counts)
     measurement = Measurement(benchmark, drop_counts)
     client = None
     items = DiskDataset[Item]()
@@ -62,13 +62,13 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
             if options.dry_run:
                 return Result(*dry_run(calls, drop_counts))
         else:
-            cases = split.thin_out(reader.cases(options.data), options.max_eval_rows)
+            cases = split.limit_eval_rows(reader.cases(options.data), options.max_eval_rows)
             builder = reward_builder(options.reward)
             count_cases(calls, builder, cases, folder, options.overwrite, processes.join())
             calls.announce()
             if options.dry_run:
                 return Result(*dry_run(calls, drop_counts))
-            client = JudgeClient(builder, cases, folder, options.overwrite)
+            client = CaseScorer(builder, cases, folder, options.overwrite)
             seen = seen_by(client.reward, builder.models)
             items = DiskDataset(_measured_items(client, seen, measurement, on_seen))
             description = client.described()
@@ -105,7 +105,7 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         "unanswered": client.unanswered if client else 0,
         "rewardkit": __version__,
     }
-    process_group = client.team if client else processes.join()
+    process_group = client.distributed if client else processes.join()
     if folder and process_group.is_main:
         _write(folder, summary, items, measurement)
     if client:
@@ -124,7 +124,7 @@ def _benchmark(settings: EvalSettings) -> Benchmark:
 
 
 def _measured_items(
-    client: JudgeClient, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement
+    client: CaseScorer, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement
 ) -> Iterator[Item]:
     benchmark = on_unseen.benchmark
     is_any_seen = bool(seen.keys) and any(seen.holds(case.row) for case in client.cases)
@@ -136,7 +136,7 @@ def _measured_items(
 
 
 def _take_recorded(
-    settings: EvalSettings, reader: Reading, measurement: Measurement, items: DiskDataset[Item]
+    settings: EvalSettings, reader: BenchmarkReader, measurement: Measurement, items: DiskDataset[Item]
 ) -> dict[str, Any]:
     """Measure recorded results. Returns the description of the reward, as far as it is known."""
     benchmark = reader.benchmark
@@ -147,7 +147,7 @@ def _take_recorded(
         totals = rewardbench_files.subset_scores(Path(name), list(benchmark.expected_sizes(())), benchmark.hints)
     if not totals:
         recorded = reader.with_recorded(settings.data, settings.recorded)
-        for case, answer in split.thin_out(recorded, settings.max_eval_rows):
+        for case, answer in split.limit_eval_rows(recorded, settings.max_eval_rows):
             items.append(measurement.add(case, answer))
         model = re.search(r"judge_model=(.+)\.jsonl|evaluators/(.+)/", name)
         return {"name": model[1] or model[2] if model else Path(name).name, "recorded": True}

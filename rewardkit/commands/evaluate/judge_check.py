@@ -23,8 +23,8 @@ from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import as_text
 from rewardkit.core.version import __version__
 from rewardkit.engine.distributed.processes import ProcessGroup, described, join, map_with_progress, scores_of
-from rewardkit.judges.calls.counting import CallCount
-from rewardkit.judges.noise import Rechecked, error_rates, zero_or_one
+from rewardkit.judges.counting import CallCount
+from rewardkit.judges.noise import RecheckCounts, error_rates, zero_or_one
 from rewardkit.preference.curation import split
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
@@ -61,7 +61,7 @@ def check_judge(reward: Any, data: Any, output: Any = None, **settings: Any) -> 
     builder = reward_builder(options.reward)
     with collected_warnings() as warnings:
         rows = seen_by(calls.counted(builder).unloaded, builder.models).unseen(rows, reader.drop_counts, or_all=True)
-        rows = split.thin_out(rows, options.max_eval_rows)
+        rows = split.limit_eval_rows(rows, options.max_eval_rows)
         calls.add(builder, partial(_judged, rows, process_group), process_group, "on the labelled rows")
         calls.add(builder, partial(_fooled, rows, options.key_prompts, process_group), process_group, "on master keys")
         calls.announce()
@@ -184,7 +184,7 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
             truths = [bool(rows[n].desirable) for n in indices]
         if not results or (indices and not truths):
             raise ScoringError(f"there is nothing to estimate from: {'; '.join(reader.drop_counts.lines())}")
-        sides[name] = Rechecked(len(indices), len(truths), sum(truth != result for truth in truths))
+        sides[name] = RecheckCounts(len(indices), len(truths), sum(truth != result for truth in truths))
     summary = {
         **error_rates(**sides),
         **{name: asdict(side) for name, side in sides.items()},

@@ -13,14 +13,14 @@ from rewardkit.core.errors import ScoringError
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.types import Score, as_text
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts.columns import Fields
 from rewardkit.preference.layouts.conversations import holds_messages
 from rewardkit.preference.reader import Reader, needs_responses
-from rewardkit.preference.readers import numerals
-from rewardkit.preference.readers.cells import Cell, decoded
 from rewardkit.preference.rows import NAMED_SIDES, SCORED_SIDES, Row
+from rewardkit.preference.values import numerals
+from rewardkit.preference.values.cells import Cell, decoded
 from rewardkit.reports import summaries
 
 DETAILS = {"score_details", *(f"score_{field.name}" for field in fields(Score))}
@@ -58,7 +58,7 @@ def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
                 if result.value is None:
                     summary["failed"] += 1
                     reader.drop_counts.add("not scored", f"{row.where}: {result.reason}")
-            yield _with_columns(out_of_cells(record, row), _columns(row, scores) | _order_from_old_scores(row))
+            yield _with_columns(with_typed_cells(record, row), _columns(row, scores) | _order_from_old_scores(row))
         if summary["failed"] == summary["replies"]:
             raise ScoringError(f"the reward failed on every row: {'; '.join(reader.drop_counts.lines())}")
         summary["mean"] = total / (summary["replies"] - summary["failed"])
@@ -100,7 +100,7 @@ def _order_from_old_scores(row: Row) -> dict[str, Any]:
     return {"p_a": row.p_first} if row.layout == SCORED_SIDES and not has_label else {}
 
 
-def out_of_cells(record: dict[str, Any], row: Row) -> dict[str, Any]:
+def with_typed_cells(record: dict[str, Any], row: Row) -> dict[str, Any]:
     """Give a table's cells their types, for JSON: else messages would be written as text, and 1,234 would lose its
     decimal mark.
     """

@@ -23,7 +23,7 @@ from rewardkit.core.reward import Reward, score_groups, win_probability
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score, Span, Verdict
 from rewardkit.engine.distributed import processes
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.judges.judge import Judge
 from rewardkit.judges.steps.judge import StepJudge
 from rewardkit.preference import limits
@@ -44,7 +44,7 @@ _SERVED = "served models"
 _NO_VALUE = Score(None).reason
 
 
-class JudgeClient:
+class CaseScorer:
     """Answers cases with a reward, and saves the results to a journal in `folder`.
 
     A result is stored under a digest of all that the reward reads, so it holds for any data, but only for this reward.
@@ -53,7 +53,7 @@ class JudgeClient:
     def __init__(
         self, builder: RewardBuilder, cases: DiskDataset[Case], folder: Path | None, afresh: bool, writes: bool = True
     ) -> None:
-        self.team = processes.join()
+        self.distributed = processes.join()
         self.reward = builder()
         self.cases = cases
         self._is_judge = self.reward.relative or "mode" in self.reward.describe()
@@ -70,7 +70,7 @@ class JudgeClient:
         self.unanswered = 0
         if folder:
             identity = self._legacy_id(builder, folder) if self._is_legacy else reward_identity(self.reward, builder)
-            self._journal = Journal(folder / SCORES, identity, "", afresh, writes and self.team.is_main)
+            self._journal = Journal(folder / SCORES, identity, "", afresh, writes and self.distributed.is_main)
             self._results = self._reusable_results(dict(self._journal.entries()))
         self.resumed = len(self._results)
 
@@ -78,15 +78,15 @@ class JudgeClient:
         """Each case with its answer, in order. A `benchmark` also checks that the reward suits it."""
         if benchmark:
             for case in self.cases:
-                benchmark.refuse(self.reward, case)
+                benchmark.validate_reward(self.reward, case)
         advice = processes.SCORING_ADVICE
         done = 0
         with explaining_out_of_memory(ScoringError, advice), progress("scoring", len(self.cases)) as advance:
-            for chunk in chunks(self.cases, AT_ONCE * self.team.size, self._batch_fraction):
+            for chunk in chunks(self.cases, AT_ONCE * self.distributed.size, self._batch_fraction):
                 questions = [self._questions(case) for case in chunk]
                 results = self._ask(questions)
                 if benchmark and not self.reward.relative:
-                    benchmark.check(self.reward, [_stored_score(result) for _, result in results])
+                    benchmark.validate_scores(self.reward, [_stored_score(result) for _, result in results])
                 if self._journal and results:
                     self._journal.add([*results, *self._served_models_entry()])
                 yield from (
@@ -104,11 +104,11 @@ class JudgeClient:
         weights = (
             {"weights": {name: "-".join(digests) for name, digests in self._weights.items()}} if self._weights else {}
         )
-        return processes.described(self.reward, self.team) | weights
+        return processes.described(self.reward, self.distributed) | weights
 
     def finish(self) -> None:
         """Remove the journal once the output is written. After an outage it stays, for the same command to resume."""
-        if not self._journal or not self.team.is_main:
+        if not self._journal or not self.distributed.is_main:
             return
         if not (self.unanswered and self._is_worth_keeping()):
             self._journal.remove()
@@ -163,7 +163,7 @@ class JudgeClient:
     def _batch_fraction(self, case: Case) -> float:
         """The fraction of a batch that a case fills, by its text or, for a long list, by its pairs."""
         texts = limits.fraction_of_batch(case.row.prompt, case.row.responses)
-        return max(texts, len(case.pairs) / PAIRS_PER_BATCH) / self.team.size
+        return max(texts, len(case.pairs) / PAIRS_PER_BATCH) / self.distributed.size
 
     def _questions(self, case: Case) -> CaseQuestions:
         samples = case.samples or samples_of(case.row)
@@ -202,7 +202,7 @@ class JudgeClient:
             }
             keys |= dict.fromkeys(new)
             groups += [list(new.values())] if new else []
-        answered = self.team.map(self._score_or_compare, groups) if groups else []
+        answered = self.distributed.map(self._score_or_compare, groups) if groups else []
         results = list(zip(keys, (result for group in answered for result in group), strict=True))
         self._results.update(results)
         return results
@@ -252,7 +252,7 @@ def count_cases(
 
     def ask(stand_in: Reward) -> Iterator[Any]:
         unloaded = replace(builder, build=lambda: counted.unloaded)
-        client = JudgeClient(unloaded, cases, folder if counted.is_identical else None, afresh, writes=False)
+        client = CaseScorer(unloaded, cases, folder if counted.is_identical else None, afresh, writes=False)
         client.reward = stand_in
         return client.answers()
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Field, model_validator
 
 from rewardkit.benchmarks.published import BENCHMARKS
-from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, CallingSettings, ReportSettings
+from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, DryRunSettings, ReportSettings
 from rewardkit.core.settings import Names, PathText, Repeatable, Settings
 from rewardkit.engine.settings import (
     MAX_LENGTH_HELP,
@@ -97,7 +97,7 @@ _SAMPLING = (
 )
 
 
-class ScoreSettings(CallingSettings, DataSettings):
+class ScoreSettings(DryRunSettings, DataSettings):
     reward: Any = Field(description=REWARD_HELP)
     output: PathText | None = Field(None, description="The .jsonl file to write. Without it, rows go to stdout.")
     overwrite: bool = Field(False, description="Replace the output file if it exists.")
@@ -110,7 +110,7 @@ class JudgeCheckSettings(ReportSettings):
     )
 
 
-class NoiseSettings(CallingSettings, DataSettings):
+class NoiseSettings(DryRunSettings, DataSettings):
     reward: Any = Field(description=f"The verifier, which gives 0 or 1. {REWARD_HELP}")
     appeal: Any = Field(None, description="A judge whose verdicts are taken as true, in place of the data's labels.")
     appeal_share: float = Field(

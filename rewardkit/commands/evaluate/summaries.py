@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from rewardkit.reports.summaries import Summary, SummaryRows, tallied, usage
+from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, usage
 
 METRICS = {"auc": "AUC", "accuracy": "Accuracy"}
 BASELINES = {"longer": "longer response"}
@@ -110,7 +110,7 @@ def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
     lines = [("Reward", summary["reward"]["name"]), *_data(summary)]
     if summary["score"] is None:
         lines += [_no_score(summary), *_seen(summary), *_incomplete(summary)]
-        return lines + usage(summary["reward"]) + tallied(summary["notes"])
+        return lines + usage(summary["reward"]) + drop_rows(summary["notes"])
     counted = _counted(summary, _rows(summary))
     lines.append((metric_name(summary), _with_baselines(summary, counted) + ". Intervals are 95%"))
     lines += [(f"  {name}", _with_baselines(part, _counted(part))) for name, part in parts(summary) if with_parts]
@@ -137,7 +137,7 @@ def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
         ]
     if summary["resumed"]:
         lines.append(("Resumed", f"{summary['resumed']:,} answers came from an earlier, unfinished run"))
-    return lines + usage(summary["reward"]) + tallied(summary["notes"])
+    return lines + usage(summary["reward"]) + drop_rows(summary["notes"])
 
 
 def subsets(summary: Summary) -> list[Row]:
@@ -236,4 +236,4 @@ def winrate(summary: Summary) -> SummaryRows:
         ("Failed", f"{summary['failed']:,} of {summary['rows']:,} (left out)"),
         ("Truncated", f"{summary['truncated']:,} read in part by the reward"),
     ]
-    return lines + usage(summary["reward"]) + tallied(summary["notes"])
+    return lines + usage(summary["reward"]) + drop_rows(summary["notes"])

@@ -13,7 +13,7 @@ from rewardkit.benchmarks.cases import Answer, Case
 from rewardkit.benchmarks.measuring import FEW_PROMPTS, Item
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate import summaries
-from rewardkit.commands.evaluate.scoring import JudgeClient, count_cases
+from rewardkit.commands.evaluate.scoring import CaseScorer, count_cases
 from rewardkit.commands.evaluate.settings import WinrateSettings
 from rewardkit.commands.evaluate.winrate_sides import SIDES, Sides
 from rewardkit.commands.journal import JournalMismatch
@@ -26,7 +26,7 @@ from rewardkit.core.settings import describe
 from rewardkit.core.storage.files import write_json
 from rewardkit.core.types import Content, Sample
 from rewardkit.core.version import __version__
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.readers.sources import parts_of
@@ -69,7 +69,7 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
             calls.announce()
         if config.dry_run:
             return Result(*dry_run(calls, drop_counts))
-        scorer = _afresh_if_changed(partial(JudgeClient, _loaded(builder), cases, folder), config, folder)
+        scorer = _afresh_if_changed(partial(CaseScorer, _loaded(builder), cases, folder), config, folder)
         items = [_item(case, answer, drop_counts) for case, answer in scorer.answers()]
         if not (judged := [item for item in items if item["win"] is not None]):
             scorer.finish()
@@ -118,7 +118,7 @@ def _try_reward(builder: RewardBuilder, sides: Sides, prompts: DiskDataset[Row])
     loaded = _loaded(builder)
     reason = None
     for batch in (cases[:TRIAL_PROMPTS], cases[TRIAL_PROMPTS:]):
-        for _, answer in list(JudgeClient(loaded, DiskDataset(batch), None, False).answers()):
+        for _, answer in list(CaseScorer(loaded, DiskDataset(batch), None, False).answers()):
             if answer.credit(0, 1) is not None:
                 return
             reason = answer.reason
@@ -194,4 +194,6 @@ def _side_summary(side: str, source: Any, items: Sequence[Item]) -> dict[str, An
     parts = parts_of(source)
     name = ", ".join(map(describe, parts)) if isinstance(parts[0], str | os.PathLike) else f"<{type(source).__name__}>"
     truncated = sum(item[f"{side}_cut_off"] for item in items)
-    return {"name": name, "cut_off": truncated} | winrates.texture([_answer_text(item[side]) for item in items])
+    return {"name": name, "cut_off": truncated} | winrates.response_statistics(
+        [_answer_text(item[side]) for item in items]
+    )

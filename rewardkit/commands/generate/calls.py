@@ -10,7 +10,7 @@ from rewardkit.core.console import muted
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.generation.generator import Generator
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.rows import Row
 
 

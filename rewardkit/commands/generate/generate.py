@@ -21,7 +21,7 @@ from rewardkit.engine.distributed import processes
 from rewardkit.engine.templates.options import KWARGS, template_kwargs
 from rewardkit.generation.generator import Generator, Request
 from rewardkit.generation.vllm.sharing import sharing_device
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts.columns import tools_of
 from rewardkit.preference.reader import Reader

@@ -12,7 +12,7 @@ from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.saved_work import Fields, SavedWork, may_be_an_outage
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import GenerationError, ScoringError
-from rewardkit.core.reasoning import Reasoned
+from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.core.types import Content, Sample
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
@@ -46,7 +46,7 @@ def sample_of(row: Row, response: Response) -> Sample:
     content = content_of(response) if response.get("tool_calls") else response["text"]
     parsed = response.get("parsed")
     if response.get("reasoning") and not response.get("tool_calls"):  # a server has already parsed it
-        parsed = Reasoned(response["reasoning"], response["text"], bool(response["text"]) or response["finished"])
+        parsed = ParsedResponse(response["reasoning"], response["text"], bool(response["text"]) or response["finished"])
     return replace(row.sample(content), finished=response["finished"], tokens=response.get("tokens"), parsed=parsed)
 
 
@@ -211,7 +211,7 @@ class Job:
             groups = generator.generate([self.prompts[row][1] for row in shard], self.sampling)
             return [list(map(partial(self._response, row), group)) for row, group in zip(shard, groups, strict=True)]
 
-        groups = self.distributed.map(sample, rows, generator.team) if rows else []
+        groups = self.distributed.map(sample, rows, generator.ranks_per_engine) if rows else []
         self.saved.put({row: fields_of(group) for row, group in zip(rows, groups, strict=True)})
 
     def _search(self, rows: list[int]) -> None:

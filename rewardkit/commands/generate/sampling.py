@@ -65,7 +65,9 @@ class Sampler:
         def work(shard: Sequence[Request]) -> list[list[Completion]]:
             return self.generator.generate(shard, sampling)
 
-        groups = self.distributed.map(work, list(requests.values()), self.generator.team) if requests else []
+        groups = (
+            self.distributed.map(work, list(requests.values()), self.generator.ranks_per_engine) if requests else []
+        )
         return dict(zip(requests, groups, strict=True))
 
     def text(self, row: Row, prompt: Ids, response: Ids) -> str:

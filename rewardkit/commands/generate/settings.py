@@ -4,14 +4,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, CallingSettings, ConvertSettings
+from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, ConvertSettings, DryRunSettings
 from rewardkit.core.settings import PathText
 from rewardkit.core.steps import BLANK_LINE, checked_separator
 from rewardkit.engine.settings import MAX_LENGTH_HELP, SHORTEST_LIMIT, Precision
 from rewardkit.generation.settings import ChatSettings
 
 
-class GenerateSettings(CallingSettings, ChatSettings, ConvertSettings):
+class GenerateSettings(DryRunSettings, ChatSettings, ConvertSettings):
     model: Any = Field(description="A folder or hub id; for an OpenAI-compatible server, the name that it serves.")
     output: PathText = Field(description="The .jsonl file to write. The same command again resumes an unfinished one.")
     overwrite: bool = Field(False, description="Replace the output file, and any unfinished work on it.")

@@ -27,7 +27,7 @@ from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.reports import summaries
 from rewardkit.reward_models.settings import RewardModelSettings
 from rewardkit.robustness.ensembles.ensemble import Ensemble, Rule
-from rewardkit.robustness.ensembles.spec import plan_trained
+from rewardkit.robustness.ensembles.spec import trained_ensemble_builder
 
 ROWS_FOR_SCALES = 128
 Plain = dict[str, Any]
@@ -80,7 +80,7 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Pla
     settings = stages.settings
     combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
     manifest = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members, "combine": combine}
-    ensemble = plan_trained(stages.path, manifest, stages.options, Origin())(Rule(combine))
+    ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule(combine))
     heard = list(processes.map_with_progress("scoring", partial(_heard, ensemble), rows, len(rows), stages.team))
     ensemble.measure(heard)
     if all(len({score.value for score in scores}) == 1 for own in heard for scores in own):
@@ -94,7 +94,7 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Pla
 
 
 def _heard(ensemble: Ensemble, rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
-    return ensemble.hear([row.samples() for row in rows])
+    return ensemble.member_scores([row.samples() for row in rows])
 
 
 def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:

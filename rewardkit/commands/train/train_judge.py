@@ -32,7 +32,7 @@ from rewardkit.engine.templates.options import KWARGS
 from rewardkit.judges import training_examples
 from rewardkit.judges.settings import JudgeSettings
 from rewardkit.judges.training_examples import VERDICT_TOKENS, TrainingExample
-from rewardkit.preference.curation.split import thin_out
+from rewardkit.preference.curation.split import limit_eval_rows
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.reader import Reader
@@ -73,10 +73,12 @@ def _train(chosen: JudgeTrainSettings) -> Run:
         folder = RunFolder(path, "judge train", chosen.plain(), chosen.free_on_resume, chosen.overwrite)
         mode, rows, held_out, drop_counts = _read(chosen)
         folder.check_data(fingerprint(rows, held_out))
-        spec = training_examples.taught_spec(mode, chosen.rubric) | (
+        spec = training_examples.trained_spec(mode, chosen.rubric) | (
             {"show_reasoning": True} if chosen.show_reasoning else {}
         )
-        taught = training_examples.lessons(rows, JudgeSettings.parse(spec, "judge train"), chosen.openers, chosen.seed)
+        taught = training_examples.sft_examples(
+            rows, JudgeSettings.parse(spec, "judge train"), chosen.openers, chosen.seed
+        )
         examples = _that_fit(taught, _renderer(chosen, folder), drop_counts)
         if chosen.dry_run:
             return align("sft", data=list(examples), output=path / "stages" / "sft", **_for_stages(chosen))
@@ -84,7 +86,7 @@ def _train(chosen: JudgeTrainSettings) -> Run:
         team.wait()
         folder.begin({"mode": mode}, {})
         course = LossConfig(
-            chosen, spec | {"max_new_tokens": VERDICT_TOKENS}, thin_out(held_out, chosen.max_eval_rows), team
+            chosen, spec | {"max_new_tokens": VERDICT_TOKENS}, limit_eval_rows(held_out, chosen.max_eval_rows), team
         )
         last = course.stage("sft", examples)
         if chosen.dpo and len(mistakes := course.mistakes(last, examples)):

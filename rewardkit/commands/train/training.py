@@ -57,7 +57,9 @@ def run_training(command: str, settings: RunSettings) -> Run:
         from rewardkit.engine.kernels.allocator import free_device
         from rewardkit.engine.training.setup import Setup
 
-        setup = Setup(settings, rows, split.thin_out(held_out, settings.max_eval_rows), reader.drop_counts, folder)
+        setup = Setup(
+            settings, rows, split.limit_eval_rows(held_out, settings.max_eval_rows), reader.drop_counts, folder
+        )
         distributed = setup.distributed
         try:
             with (

@@ -79,7 +79,7 @@ _SCHEMES = ("http://", "https://")
 _TYPES_NEEDING_TRUST = ("function", "metric", "code", "served", "vllm")
 _SETTINGS_NEEDING_TRUST = ("trust_remote_code", "base_url", "cache")
 MAX_NESTING = 32
-MOST_REWARDS = 1000
+MAX_REWARDS = 1000
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ class Origin:
     def deeper(self) -> "Origin":
         if self.depth >= MAX_NESTING:
             raise InputError(f"the spec is nested more than {MAX_NESTING} deep, or includes itself. Flatten it.")
-        if next(self.rewards) > MOST_REWARDS:
-            raise InputError(f"the spec holds more than {MOST_REWARDS:,} rewards and files. Remove some.")
+        if next(self.rewards) > MAX_REWARDS:
+            raise InputError(f"the spec holds more than {MAX_REWARDS:,} rewards and files. Remove some.")
         return replace(self, depth=self.depth + 1)
 
     def locate(self, path: str) -> str:

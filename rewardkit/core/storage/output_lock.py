@@ -51,7 +51,7 @@ def is_dry_run() -> bool:
     return bool(command and command.is_dry_run)
 
 
-def kept_for(output: Path, name: str, is_folder: bool) -> Path:
+def work_path(output: Path, name: str, is_folder: bool) -> Path:
     """The path of an output's hidden work file: inside a folder, whose parent may be read-only, or beside a file."""
     return output / f".{name}" if is_folder else beside(output, name)
 
@@ -64,9 +64,9 @@ def claim(output: Path, is_folder: bool, afresh: bool = False) -> Command | None
         return None
     if is_main_process() and not command.is_dry_run:
         with explaining_disk_faults(output):
-            command.held.enter_context(_locked(kept_for(place, LOCK, is_folder), output))
+            command.held.enter_context(_locked(work_path(place, LOCK, is_folder), output))
     if not command.outputs:
-        command.answers = kept_for(place, ANSWERS, is_folder)
+        command.answers = work_path(place, ANSWERS, is_folder)
         command.afresh = afresh
     command.outputs.append(place)
     return command

@@ -28,7 +28,7 @@ from rewardkit.core.storage.files import (
     write_json,
     write_text,
 )
-from rewardkit.core.storage.output_lock import ANSWERS, claim, current, kept_for
+from rewardkit.core.storage.output_lock import ANSWERS, claim, current, work_path
 from rewardkit.core.version import __version__
 from rewardkit.engine.artifacts import run_files, trained_prompts
 from rewardkit.engine.artifacts.run_files import RECORD, STEP_LOGS
@@ -196,7 +196,7 @@ class RunFolder:
         elif not has_ledger:
             run_files.adopt(self.path)
         if self.overwrite and earlier:
-            shutil.rmtree(kept_for(self.path, ANSWERS, is_folder=True), ignore_errors=True)
+            shutil.rmtree(work_path(self.path, ANSWERS, is_folder=True), ignore_errors=True)
         ownership.set_aside(self.path / log for log in STEP_LOGS if not self.ledger.owns(self.path / log))
 
     def append(self, log: str, lines: Sequence[Mapping[str, Any]]) -> None:

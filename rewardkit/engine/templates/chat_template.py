@@ -12,7 +12,7 @@ from typing import Any
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.messages import call_arguments
-from rewardkit.core.reasoning import FORMATS, THINK, Reasoned, ReasoningFormat, opens_reasoning, split_reasoning
+from rewardkit.core.reasoning import FORMATS, THINK, ParsedResponse, ReasoningFormat, opens_reasoning, split_reasoning
 from rewardkit.core.types import Message
 from rewardkit.engine.templates.options import KWARGS, TemplateOptions, template_kwargs
 from rewardkit.engine.templates.quoting import Quoting
@@ -128,17 +128,17 @@ class ChatTemplate:
             return ReasoningFormat(opening.strip(), closing.strip())
         return None
 
-    def parts(self, message: Message) -> Reasoned:
+    def parts(self, message: Message) -> ParsedResponse:
         """An assistant turn's reasoning and answer. To a template that knows of none, `<think>` is plain text."""
         content = message.get("content") or ""
         if reasoning := (message.get("reasoning_content") or "").strip():
-            return Reasoned(reasoning, content, is_closed=bool(content or message.get("tool_calls")))
+            return ParsedResponse(reasoning, content, is_closed=bool(content or message.get("tool_calls")))
         own_format = self.reasoning_format
         if own_format is None or message.get(IS_ANSWER):
-            return Reasoned(None, content)
+            return ParsedResponse(None, content)
         # A closing tag alone ends reasoning only where the prompt opens it. Elsewhere the answer just mentions the tag.
         is_marked = own_format.opens(content) or opens_reasoning(content) or self._opens_reasoning
-        return split_reasoning(content, own_format) if is_marked else Reasoned(None, content)
+        return split_reasoning(content, own_format) if is_marked else ParsedResponse(None, content)
 
     def adapted(self, message: Message) -> Message:
         """Quoted, with reasoning where this template looks for it."""

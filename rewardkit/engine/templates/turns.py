@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rewardkit.core.errors import InputError, TemplateError
-from rewardkit.core.reasoning import THINK, Reasoned, ReasoningFormat
+from rewardkit.core.reasoning import THINK, ParsedResponse, ReasoningFormat
 from rewardkit.core.types import Message
 from rewardkit.engine.templates.chat_template import IS_ANSWER, REASONING, USER, ChatTemplate, Context
 from rewardkit.engine.templates.coverage import NO_REASONING, USE_ANOTHER
@@ -100,7 +100,7 @@ def _after_header(
     return tail.removeprefix(cue)
 
 
-def _spliced(template: ChatTemplate, prefill: Prefill, parts: Reasoned, body: str) -> str:
+def _spliced(template: ChatTemplate, prefill: Prefill, parts: ParsedResponse, body: str) -> str:
     """For a template that drops the reasoning of a finished turn: we write the block that the model would."""
     if (reasoning_format := template.reasoning_format) is None:
         raise TemplateError(NO_REASONING)
@@ -122,7 +122,7 @@ def _spliced(template: ChatTemplate, prefill: Prefill, parts: Reasoned, body: st
     return ("" if prefill.is_open else opening) + template.quoting.quoted(block) + closing
 
 
-def _checked(template: ChatTemplate, turn: Turn, parts: Reasoned) -> Turn:
+def _checked(template: ChatTemplate, turn: Turn, parts: ParsedResponse) -> Turn:
     if not template.shows(turn.completion, [parts.answer]):
         raise InputError(f"the chat template leaves out some of this response's text. {USE_ANOTHER}")
     return turn

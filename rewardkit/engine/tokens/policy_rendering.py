@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rewardkit.core.errors import InputError, TemplateError
-from rewardkit.core.reasoning import THINK, Reasoned
+from rewardkit.core.reasoning import THINK, ParsedResponse
 from rewardkit.core.types import Content, Message, as_messages, as_text, is_one_turn
 from rewardkit.engine.templates.chat_template import USER, ChatTemplate, Context
 from rewardkit.engine.templates.coverage import check_tools_are_shown
@@ -130,7 +130,7 @@ class PolicyRenderer(DecoderRenderer):
         text = text.removeprefix(before) if text.startswith(before) else alone
         return text if self.chat or isinstance(prompt, str) else text.removeprefix(" ")
 
-    def parse(self, prompt_ids: Ids, text: str) -> Reasoned | None:
+    def parse(self, prompt_ids: Ids, text: str) -> ParsedResponse | None:
         """A sampled text's reasoning and answer. None unless the template declares reasoning or the prompt opens it."""
         declared = self.template.reasoning_format if self.chat else None
         prefill = prefill_of(self._decoded(prompt_ids[-_TAIL_TOKENS:]), declared or THINK)

@@ -115,9 +115,9 @@ class Renderer(ABC):
 
     def _ids(self, text: str, **options: Any) -> Ids:
         # A file's rows are refused sooner. This is for requests and samples, with room for a template's own text.
-        if (size := limits.size_of(text)) > 2 * limits.LARGEST_TEXT:
+        if (size := limits.size_of(text)) > 2 * limits.MAX_TEXT_BYTES:
             raise InputError(
-                f"a text of {size:,} bytes is too large to tokenise. Shorten it to {limits.LARGEST_TEXT / 1e6:g} MB."
+                f"a text of {size:,} bytes is too large to tokenise. Shorten it to {limits.MAX_TEXT_BYTES / 1e6:g} MB."
             )
         return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
 
@@ -236,7 +236,7 @@ class DecoderRenderer(Renderer):
             said = "" if response is None else as_text(response, "assistant")
             if isinstance(prompt, str):
                 return prompt + said
-            return f"{as_text(prompt, own_role='')}\n\nAssistant:{said and ' ' + said}"
+            return f"{as_text(prompt, implied_role='')}\n\nAssistant:{said and ' ' + said}"
         written = [] if response is None else as_messages(response, "assistant")
         messages = as_messages(prompt, "user") + written
         context = Context.of_row(meta)

@@ -5,19 +5,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from rewardkit.core import event_loop
 from rewardkit.core.console import log
 from rewardkit.core.errors import GenerationError, Unavailable
 from rewardkit.core.types import as_messages
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.generation.generator import Completion, Request, Sampling
-from rewardkit.generation.hosted import chat_answers, event_loop
+from rewardkit.generation.hosted import chat_answers
 from rewardkit.generation.hosted.endpoint import Endpoint, Refused
 from rewardkit.generation.hosted.keys import is_openai, key_for
 from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES, RemoteGenerator
 from rewardkit.generation.settings import ChatSettings
 
 #: A job stops when this many requests in a row have failed, and so have all that were in flight with them.
-MOST_FAILED_IN_A_ROW = 32
+MAX_CONSECUTIVE_FAILURES = 32
 #: The token limit of a model that reasons, unless the user has set one, and the seconds that so many may take.
 REASONING_TOKENS = 16384
 REASONING_TIMEOUT = 600.0
@@ -78,10 +79,10 @@ class ChatGenerator(RemoteGenerator):
         if self.is_budgeted and self._may_grow and not self._has_answered and not self._failures:
             return False  # if the model reasons, every request sent before that is known is paid for twice
         # Refusals come back sooner than responses, so a run of them counts only once the rest have come back.
-        return in_flight < concurrency and in_flight + len(self._failures) < max(concurrency, MOST_FAILED_IN_A_ROW)
+        return in_flight < concurrency and in_flight + len(self._failures) < max(concurrency, MAX_CONSECUTIVE_FAILURES)
 
     def _check_progress(self, sampling: Sampling) -> None:
-        if len(self._failures) < MOST_FAILED_IN_A_ROW:
+        if len(self._failures) < MAX_CONSECUTIVE_FAILURES:
             return
         failures = self._failures
         self._failures = []

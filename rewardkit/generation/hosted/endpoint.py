@@ -14,8 +14,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import openai
 
+from rewardkit.core import event_loop
 from rewardkit.core.errors import GenerationError, Unavailable
-from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.keys import Key, gets_openai_credentials
 from rewardkit.generation.settings import RETRIES
 

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 
+from rewardkit.core import event_loop
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.generation.hosted import event_loop
 from rewardkit.generation.hosted.endpoint import Endpoint
 
 #: A server gives these for one request that it cannot take, such as too long a prompt.

@@ -20,7 +20,7 @@ from rewardkit.generation.local.decoding import Decoder, start_decoding
 from rewardkit.generation.local.decoding_weights import arranged_for_decoding
 
 #: Shorter responses do not repay rearranging the weights.
-FEW_TOKENS = 8
+MIN_TOKENS_TO_ARRANGE = 8
 
 
 class LocalGenerator(Generator):
@@ -47,7 +47,7 @@ class LocalGenerator(Generator):
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         responses: dict[int, list[Completion]] = {}
-        is_long = sampling.max_new_tokens >= FEW_TOKENS
+        is_long = sampling.max_new_tokens >= MIN_TOKENS_TO_ARRANGE
         weight_layout = arranged_for_decoding(self._sampling_policy) if is_long else nullcontext()
         with self.policy.autocast(keep_casts=True), weight_layout:
             for batch in self._batches(requests, sampling):

@@ -42,7 +42,7 @@ class VllmEngine(Generator):
         """`arguments` are those of vLLM's that describe the model and the engine's size."""
         self.stop_ids = stop_ids
         self.updates = updates
-        self.team = settings.vllm_tensor_parallel if processes > 1 else 1
+        self.ranks_per_engine = settings.vllm_tensor_parallel if processes > 1 else 1
         self._shares_process_group = processes > 1
         self._adapter: LoRARequest | None = None
         self._version: int | None = None

@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 from torch import Tensor
 
 from rewardkit.core.errors import GenerationError, InputError
+from rewardkit.core.event_loop import run
 from rewardkit.generation.generator import Completion, Request, Sampling
 from rewardkit.generation.hosted.endpoint import Endpoint, Refused
-from rewardkit.generation.hosted.event_loop import run
 from rewardkit.generation.hosted.keys import key_for
 from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES, RemoteGenerator
 from rewardkit.generation.settings import GeneratorSettings

@@ -51,7 +51,7 @@ class Verification(ParsedVerdict):
         return "\n".join([*lines, f"The final answer was found {words[self.final]}."])
 
 
-class Case:
+class JudgedSolution:
     """One solution, as a judge sees it."""
 
     def __init__(

@@ -20,10 +20,10 @@ from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.prompts import CannotJudge, template_kwargs_of
 from rewardkit.judges.spec import JudgeModelSpec
 from rewardkit.judges.steps import checks as step_checks
-from rewardkit.judges.steps.checks import Case, Verification
+from rewardkit.judges.steps.checks import JudgedSolution, Verification
 from rewardkit.judges.steps.values import Aggregate, format_fault, step_value
 from rewardkit.judges.verdicts import read_prose
-from rewardkit.verifiers.answers import NO_REFERENCE, reference_of
+from rewardkit.verifiers.references import NO_REFERENCE, reference_of
 
 #: From the fraction of verifications that find a step right to the step's score.
 VOTES: dict[str, Callable[[float], float]] = {
@@ -109,7 +109,7 @@ class StepJudge(Reward):
 
         With `refine`, the judge criticises each verification, and then merges the two (SPARK's meta-critique).
         """
-        cases = dict[int, Case]()
+        cases = dict[int, JudgedSolution]()
         refused = dict[int, VerificationResults]()
         for n, (sample, places) in enumerate(solutions):
             try:
@@ -124,7 +124,7 @@ class StepJudge(Reward):
         results = map(self._results, regroup(answers, [range(self.spec.samples)] * len(cases)))
         return [refused.get(n) or next(results) for n in range(len(solutions))]
 
-    def _case(self, sample: Sample, places: Sequence[Place]) -> Case:
+    def _case(self, sample: Sample, places: Sequence[Place]) -> JudgedSolution:
         spec = self.spec
         text = sample.response_text
         if not places:
@@ -133,9 +133,11 @@ class StepJudge(Reward):
         if spec.show_reference and reference is None:
             raise CannotJudge(NO_REFERENCE)
         steps = [text[start:end] for start, end in places]
-        return Case(sample.prompt_text, steps, reference, spec.rubric, spec.reasoning, template_kwargs_of(sample.meta))
+        return JudgedSolution(
+            sample.prompt_text, steps, reference, spec.rubric, spec.reasoning, template_kwargs_of(sample.meta)
+        )
 
-    def _refined(self, chains: Sequence[tuple[Case, int]], answers: Sequence[Answer]) -> list[Answer]:
+    def _refined(self, chains: Sequence[tuple[JudgedSolution, int]], answers: Sequence[Answer]) -> list[Answer]:
         """Each verification after a review and a merge. One that fails at any turn has failed."""
         checks = {
             n: answer.verdict.in_prose() for n, answer in enumerate(answers) if isinstance(answer.verdict, Verification)

@@ -9,11 +9,11 @@ from rewardkit.judges.steps.judge import VOTES, VerificationResults
 
 Label = bool | float | None
 #: GenPRM's threshold (arXiv 2504.00891).
-USUAL_RATIO = 0.8
+DEFAULT_MIN_RATIO = 0.8
 
 
 @dataclass
-class Labelled:
+class StepLabels:
     """A solution's step labels. No step after a wrong one has a label, and with a `failure`, no step has."""
 
     labels: list[Label] = field(default_factory=list)
@@ -23,9 +23,9 @@ class Labelled:
     failure: str | None = None
 
 
-def by_step_consistency(results: VerificationResults, vote: str) -> Labelled:
+def by_step_consistency(results: VerificationResults, vote: str) -> StepLabels:
     """A vote on each step (SPARK, arXiv 2512.03244). A tie for the majority gives no label."""
-    labelled = Labelled(final=_majority(results.final_fraction))
+    labelled = StepLabels(final=_majority(results.final_fraction))
     step_fractions = results.step_fractions
     for fraction in step_fractions:
         label = _label(fraction, vote)
@@ -39,15 +39,15 @@ def by_step_consistency(results: VerificationResults, vote: str) -> Labelled:
     return labelled
 
 
-def by_outcome_consistency(results: VerificationResults) -> Labelled:
+def by_outcome_consistency(results: VerificationResults) -> StepLabels:
     """A vote on the final answer. The steps are labelled by one verification that is on the winning side."""
     if (final := _majority(results.final_fraction)) is None:
-        return Labelled(failure="the vote on the final answer was tied")
+        return StepLabels(failure="the vote on the final answer was tied")
     # They are independent samples, so the first is as good as a random one.
     winner = next(check for check in results.verifications if check.final == final)
     right = list(winner.right)
     sides = right[: right.index(False) + 1] if False in right else right
-    return Labelled(list(sides), final, {"rationales": _rationales([winner], sides)})
+    return StepLabels(list(sides), final, {"rationales": _rationales([winner], sides)})
 
 
 def _label(fraction: float, vote: str) -> Label:
@@ -71,11 +71,11 @@ def _rationales(verifications: Sequence[Verification], sides: Sequence[bool | No
 
 
 #: A step's label, from the probabilities of reaching the right answer before and after it, and a threshold.
-FROM_CHANCES: dict[str, Callable[[float, float, float], Label]] = {
+LABEL_FROM_PROBS: dict[str, Callable[[float, float, float], Label]] = {
     "soft": lambda before, after, ratio: after,  # Math-Shepherd, arXiv 2312.08935
     "hard": lambda before, after, ratio: after > 0,
     "progress": lambda before, after, ratio: (1 + after - before) / 2,  # PAV, arXiv 2410.08146, moved to 0 to 1
     "ratio": lambda before, after, ratio: after >= ratio * before - 1e-9 if before or after else None,
 }
 #: These methods compare each step with the one before, and so the first with the bare prompt.
-COMPARING = ("progress", "ratio")
+COMPARING_METHODS = ("progress", "ratio")

@@ -84,7 +84,7 @@ def spread(rows: DiskDataset[T], max_rows: int | None) -> DiskDataset[T]:
     return DiskDataset(rows[index * len(rows) // max_rows] for index in range(max_rows))
 
 
-def thin_out(rows: DiskDataset[T], max_rows: int | None) -> DiskDataset[T]:
+def limit_eval_rows(rows: DiskDataset[T], max_rows: int | None) -> DiskDataset[T]:
     if len(subset := spread(rows, max_rows)) < len(rows):
         log.info(f"evaluating on {max_rows:,} of {len(rows):,} rows (--max-eval-rows)")
     return subset

@@ -6,10 +6,10 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.messages import is_message
-from rewardkit.preference.column_names import SYNONYMS, plain_name
 from rewardkit.preference.layouts.columns import Fields, number
-from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values.cells import decoded
+from rewardkit.preference.values.column_names import SYNONYMS, plain_name
 
 Record = Mapping[str, Any]
 _STUDIO_BOOKKEEPING = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time")

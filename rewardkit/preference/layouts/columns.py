@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.preference.column_names import SYNONYMS, plain_name
-from rewardkit.preference.readers import numerals
-from rewardkit.preference.readers.cells import Cell, decoded
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values import numerals
+from rewardkit.preference.values.cells import Cell, decoded
+from rewardkit.preference.values.column_names import SYNONYMS, plain_name
 
 #: Fields that reach their users through a row's `meta`.
 IN_META = ("subset", "tools")

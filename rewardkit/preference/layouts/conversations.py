@@ -9,8 +9,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.messages import REASONING_KEYS, ROLES, is_message, read_messages
 from rewardkit.core.types import Content, Message, as_messages
 from rewardkit.preference.layouts.columns import from_cell, from_text
-from rewardkit.preference.readers.cells import Cell, text_of
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values.cells import Cell, text_of
 
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _OPENS_AS_MESSAGES = re.compile(r"""\s*\[\s*{\s*["'](role|from|content)["']\s*:""")

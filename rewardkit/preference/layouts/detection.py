@@ -10,17 +10,17 @@ from rewardkit.core.margins import credit
 from rewardkit.core.messages import is_message
 from rewardkit.core.types import Content, as_messages
 from rewardkit.preference import limits
-from rewardkit.preference.column_names import plain_name
-from rewardkit.preference.layouts import conversations, episodes, labels, pointers
+from rewardkit.preference.layouts import conversations, episodes, pointers
 from rewardkit.preference.layouts.columns import VERL_REFERENCE, Fields, ReadNumber, from_cell, number
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.layouts.prompt_parts import refuse_left_out, refuse_media
 from rewardkit.preference.layouts.prompts import prompt_from_columns, required, separate
 from rewardkit.preference.layouts.step_layouts import Labels, Parsed, step_parser
 from rewardkit.preference.layouts.unfinished import unfinished_responses
-from rewardkit.preference.readers import numerals
-from rewardkit.preference.readers.cells import Cell
 from rewardkit.preference.rows import SCORED_SIDES, BadRow, Row
+from rewardkit.preference.values import labels, numerals
+from rewardkit.preference.values.cells import Cell
+from rewardkit.preference.values.column_names import plain_name
 
 
 def parse(
@@ -176,10 +176,9 @@ def _list(fields: Fields, label_map: Labels) -> Parsed:
         responses = _field_of_each(responses, ("response", "text", "content", "completion", "answer")) or responses
     if not responses:
         raise BadRow("the list of responses is empty. Fill it in.")
-    if len(responses) > limits.MOST_RESPONSES:
+    if len(responses) > limits.MAX_RESPONSES:
         raise InputError(
-            f"a row has at most {limits.MOST_RESPONSES:,} responses, not {len(responses):,}. "
-            "Split it into several rows."
+            f"a row has at most {limits.MAX_RESPONSES:,} responses, not {len(responses):,}. Split it into several rows."
         )
     parsed: Parsed = {}
     for name, values in (("scores", scores), ("ranks", list(range(len(responses))) if best_first else ranks)):
@@ -203,7 +202,11 @@ def _single(fields: Fields, label_map: Labels, prompt: Content, response: Conten
     parsed = {"prompt": prompt, "responses": (response,)}
     if not fields.filled("label"):
         return parsed | {"kind": "reply", "layout": "single replies"}
-    return parsed | {"kind": "thumb", "layout": "thumbs", "desirable": labels.thumb(fields.take("label"), label_map)}
+    return parsed | {
+        "kind": "thumb",
+        "layout": "thumbs",
+        "desirable": labels.is_desirable(fields.take("label"), label_map),
+    }
 
 
 def _one_response(fields: Fields, label_map: Labels) -> Parsed:

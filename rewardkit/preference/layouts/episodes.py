@@ -4,10 +4,10 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Message
-from rewardkit.preference.column_names import EPISODE_COLUMNS, plain_name
-from rewardkit.preference.layouts import labels
 from rewardkit.preference.layouts.columns import Fields
 from rewardkit.preference.layouts.step_layouts import Labels, Parsed
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.column_names import EPISODE_COLUMNS, plain_name
 
 LAYOUT = "episodes"
 
@@ -55,7 +55,7 @@ def _has_label(fields: Fields) -> bool:
 
 def _succeeded(fields: Fields, field: str, value: Any, label_map: Labels) -> bool:
     try:
-        return labels.thumb(value, label_map)
+        return labels.is_desirable(value, label_map)
     except InputError:
         raise InputError(
             f"`{fields.column(field)}` is {value!r:.40}, and an episode's rating is a success or a failure, such as 1 "

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.preference.column_names import KNOWN_NAMES, plain_name
 from rewardkit.preference.layouts.columns import Record
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT, left_out
 from rewardkit.preference.layouts.unfinished import without_finished_lists
 from rewardkit.preference.rows import NAMED_SIDES, Row
+from rewardkit.preference.values.column_names import KNOWN_NAMES, plain_name
 
 
 def records(rows: Iterable[Row]) -> Iterator[Record]:
@@ -18,7 +18,7 @@ def records(rows: Iterable[Row]) -> Iterator[Record]:
     return (record(row, fields) for row in rows for fields in _responses(row))
 
 
-def whole(row: Row, extras: Record | None = None) -> Record:
+def single_record(row: Row, extras: Record | None = None) -> Record:
     """A row as exactly one record: a list is not expanded into pairs."""
     fields = _as_list(row) if row.kind == "list" and row.responses else next(_responses(row))
     return record(row, fields | (extras or {}))

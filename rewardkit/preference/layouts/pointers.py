@@ -6,11 +6,11 @@ from string import ascii_lowercase
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.preference.column_names import plain_name
-from rewardkit.preference.layouts import labels
 from rewardkit.preference.layouts.columns import Fields, from_cell
-from rewardkit.preference.readers.cells import decoded, text_of
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.cells import decoded, text_of
+from rewardkit.preference.values.column_names import plain_name
 
 SIDES = ("chosen", "rejected")
 CANDIDATES = ("response_a", "response_b")

@@ -7,11 +7,11 @@ from typing import Any
 from rewardkit.core.errors import InputError
 from rewardkit.core.messages import ONLY_TEXT, is_message
 from rewardkit.core.types import Content, as_messages, message_text
-from rewardkit.preference.column_names import SYNONYMS, plain_name
 from rewardkit.preference.layouts.columns import Fields, from_cell
 from rewardkit.preference.layouts.conversations import holds_messages
-from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values.cells import text_of
+from rewardkit.preference.values.column_names import SYNONYMS, plain_name
 
 #: A column that names the row's other columns that are only metadata. Files that we write have it, and need no flags.
 NOT_IN_PROMPT = "not_in_prompt"

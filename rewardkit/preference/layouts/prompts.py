@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from rewardkit.core.types import Content, Message, as_messages, as_text
-from rewardkit.preference.column_names import plain_name
 from rewardkit.preference.layouts import conversations
 from rewardkit.preference.layouts.columns import Fields, from_cell
 from rewardkit.preference.layouts.conversations import content
-from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values.cells import text_of
+from rewardkit.preference.values.column_names import plain_name
 
 
 def prompt_from_columns(fields: Fields) -> Content | None:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from rewardkit.core.messages import is_message
-from rewardkit.preference.column_names import SYNONYMS
-from rewardkit.preference.layouts import labels
 from rewardkit.preference.layouts.columns import Fields, Record, from_text
 from rewardkit.preference.layouts.conversations import content, dialogue
 from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT
-from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import BadRow, LeftOut
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.cells import decoded
+from rewardkit.preference.values.column_names import SYNONYMS
 
 _ARENA_WINNERS = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
 _LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")

@@ -34,8 +34,8 @@ class RatedResponses:
     def add(self, row: Row) -> None:
         rating = number(row.meta[RATINGS[0]], RATINGS[0])
         group = self._groups.setdefault(digest([row.prompt, row.meta.get("tools")]), [])
-        if len(group) == limits.MOST_RESPONSES:
-            raise InputError(f"a prompt has at most {limits.MOST_RESPONSES:,} rated responses. Remove some.")
+        if len(group) == limits.MAX_RESPONSES:
+            raise InputError(f"a prompt has at most {limits.MAX_RESPONSES:,} rated responses. Remove some.")
         group.append(len(self._rows))
         self._rows.append((rating, row))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rewardkit.core.reasoning import Reasoned, split_reasoning
+from rewardkit.core.reasoning import ParsedResponse, split_reasoning
 from rewardkit.core.types import Content, Sample
 from rewardkit.preference.rows import Row
 
@@ -10,7 +10,7 @@ from rewardkit.preference.rows import Row
 TOKENS = "sampled_tokens"
 
 
-def written(parsed: Reasoned) -> Content:
+def written(parsed: ParsedResponse) -> Content:
     """A response in a form that suits any chat template. Reasoning with empty content means that it never closed."""
     has_reasoning = bool((parsed.reasoning or "").strip())
     if has_reasoning and (parsed.answer or not parsed.is_closed):

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rewardkit.core.types import Content
-from rewardkit.preference.column_names import plain_name
-from rewardkit.preference.layouts import labels
 from rewardkit.preference.layouts.columns import Fields, from_cell, key_for
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.layouts.prompts import prompt_from_columns, required
-from rewardkit.preference.readers.cells import decoded, text_of
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.cells import decoded, text_of
+from rewardkit.preference.values.column_names import plain_name
 
 Labels = Mapping[str, str]
 Parsed = dict[str, Any]
@@ -92,13 +92,13 @@ def _listed(fields: Fields, label_map: Labels) -> Parsed:
                 f"`{fields.column('label')}` is {error_at}. Give the first wrong step, from 0, or -1 for none."
             )
         answer = fields.take_column("final_answer_correct")
-        is_correct = error_at < 0 if answer in (None, "") else labels.thumb(answer, {})
+        is_correct = error_at < 0 if answer in (None, "") else labels.is_desirable(answer, {})
         until_wrong = [1.0] * len(steps) if error_at < 0 else [1.0] * error_at + [0.0]
         return _row("steps and the first wrong one", prompt, steps, until_wrong, is_correct, reasons)
     step_labels = [_step_label(step_label, label_map) for step_label in fields.sequence("labels") or ()]
     # A `label` that is there but empty says that the verdict is not known.
     implied = None if fields.has("label") else _implied_verdict(step_labels, len(steps))
-    verdict = implied if label is None else labels.thumb(label, label_map)
+    verdict = implied if label is None else labels.is_desirable(label, label_map)
     layout = "labelled steps" if step_labels else "steps with no labels"
     return _row(layout, prompt, steps, step_labels, verdict, reasons)
 
@@ -108,7 +108,7 @@ def _step_label(step_label: Any, label_map: Labels) -> float | None:
     if step_label is None or word in ("", "nan"):  # a DataFrame holds a missing number as NaN
         return None
     if word in label_map or (word in labels.BINARY_LABELS and word != "-1"):
-        return float(labels.thumb(step_label, label_map))
+        return float(labels.is_desirable(step_label, label_map))
     if not re.fullmatch(r"\d*\.?\d+(e-\d+)?", word) or float(word) > 1:
         # Beside -1, a 0 may be a neutral rating.
         raise BadRow(

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rewardkit.core.types import Message
-from rewardkit.preference.layouts import labels
 from rewardkit.preference.layouts.columns import Fields, Record, from_cell
 from rewardkit.preference.layouts.conversations import content
-from rewardkit.preference.readers.cells import text_of
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.cells import text_of
 
 #: The column that gives such a row's index among its dialogue's messages, from 0.
 MARKED_TURN = "marked_turn"

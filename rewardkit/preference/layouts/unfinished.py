@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.types import Content
-from rewardkit.preference.column_names import plain_name
 from rewardkit.preference.drop_counts import DropCounts
-from rewardkit.preference.layouts import labels
-from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, Row
+from rewardkit.preference.values import labels
+from rewardkit.preference.values.cells import decoded
+from rewardkit.preference.values.column_names import plain_name
 
 _SIDES = {"chosen_finished": 0, "rejected_finished": 1}
 UNFINISHED = "left out, as a response is truncated (its `finished` is false)"

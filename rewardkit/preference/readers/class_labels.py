@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rewardkit.preference.readers.cells import plain
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values.cells import plain
 
 #: What `datasets` stores for a row with no label.
 UNLABELLED = -1

@@ -57,7 +57,7 @@ class _Table:
     def rows(self, dialect: Dialect, max_size: int | None = None, first_line: int = 0) -> Iterator[QuotedRow]:
         self._begin_row(first_line or self.skipped + 1)
         options: Dialect = {"strict": True, **dialect}
-        for cells in csv.reader(self._text(max_size or limits.LARGEST_ROW), **options):
+        for cells in csv.reader(self._text(max_size or limits.MAX_ROW_SIZE), **options):
             yield self.line, self._raw_lines, cells
             self._begin_row(self.line + len(self._raw_lines))
 

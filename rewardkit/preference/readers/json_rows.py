@@ -16,8 +16,8 @@ from typing import Any
 from rewardkit.core.errors import InputError
 from rewardkit.preference import limits
 from rewardkit.preference.readers import opening
-from rewardkit.preference.readers.cells import WrittenNumber
 from rewardkit.preference.rows import BadRow, Records
+from rewardkit.preference.values.cells import WrittenNumber
 
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _MULTILINE_OBJECT = re.compile(r"\{[ \t]*[\r\n]")
@@ -59,11 +59,11 @@ def read_object(path: Path, encoding: str | None) -> dict[str, Any] | None:
 
 def _checked_brackets(text: str, path: Path, row_number: int) -> int:
     """The number of opening brackets in a row's text so far. Refuses a row that is too large."""
-    if len(text) > limits.LARGEST_ROW:
+    if len(text) > limits.MAX_ROW_SIZE:
         raise limits.too_large(f"{path}, row {row_number}")
-    if (brackets := limits.brackets(text)) > limits.MOST_BRACKETS:
+    if (brackets := limits.brackets(text)) > limits.MAX_BRACKETS:
         raise InputError(
-            f"{path}, row {row_number} has more than {limits.MOST_BRACKETS:,} lists and objects. Shorten it."
+            f"{path}, row {row_number} has more than {limits.MAX_BRACKETS:,} lists and objects. Shorten it."
         )
     return brackets
 
@@ -71,7 +71,7 @@ def _checked_brackets(text: str, path: Path, row_number: int) -> int:
 def _lines(file: opening.TextFile) -> Records:
     path = file.path
     for row_number, line in enumerate(file.lines(), 1):
-        may_be_deep = _checked_brackets(line, path, row_number) > limits.DEEPEST
+        may_be_deep = _checked_brackets(line, path, row_number) > limits.MAX_DEPTH
         if line.isspace():
             continue
         try:
@@ -119,7 +119,9 @@ def _stream_of_values(text: str, chunks: Iterator[str], path: Path) -> Records:
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
         else:
-            if _checked_brackets(text[position:end], path, row_number) > limits.DEEPEST and limits.is_too_deep(record):
+            if _checked_brackets(text[position:end], path, row_number) > limits.MAX_DEPTH and limits.is_too_deep(
+                record
+            ):
                 raise limits.too_deep(where)
             yield f"row {row_number}", record
             position = end

@@ -90,7 +90,7 @@ def lines(chunks: Iterable[str]) -> Iterator[str]:
                 yield line
                 line = ""
             line += piece
-        if len(line) > limits.LARGEST_ROW:
+        if len(line) > limits.MAX_ROW_SIZE:
             break
     if line:
         yield line

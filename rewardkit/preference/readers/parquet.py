@@ -42,16 +42,16 @@ def _rows(file: Any, path: Path) -> Records:
     groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
     chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
     limits.check_expansion(path, stored, sum(chunk.total_uncompressed_size for chunk in chunks))
-    max_ratio = limits.MOST_EXPANSION_WITH_REPEATS
+    max_ratio = limits.MAX_EXPANSION_WITH_REPEATS
     limits.check_expansion(path, stored, BYTES_PER_VALUE * sum(chunk.num_values for chunk in chunks), max_ratio)
-    may_be_deep = any(chunk.path_in_schema.count(".") >= limits.DEEPEST for chunk in chunks)
+    may_be_deep = any(chunk.path_in_schema.count(".") >= limits.MAX_DEPTH for chunk in chunks)
     row_number = 0
     decompressed = 0
     for batch in file.iter_batches(batch_size=BATCH_SIZE, use_threads=False):
         size = batch.get_total_buffer_size()
         limits.check_expansion(path, stored, decompressed := decompressed + size, max_ratio)
-        for index in range(len(batch)) if size > limits.LARGEST_ROW else ():
-            if batch.slice(index, 1).nbytes > limits.LARGEST_ROW:
+        for index in range(len(batch)) if size > limits.MAX_ROW_SIZE else ():
+            if batch.slice(index, 1).nbytes > limits.MAX_ROW_SIZE:
                 raise limits.too_large(f"{path}, row {row_number + index + 1}")
         for record in batch.to_pylist():
             row_number += 1

@@ -11,9 +11,9 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.types import Sample
 from rewardkit.preference.hints import Hints
 from rewardkit.preference.readers import arrow_nulls
-from rewardkit.preference.readers.cells import plain
 from rewardkit.preference.readers.formats import NO_HINTS, READERS, file_and_sheet, numbered, read_file, suffix_of
 from rewardkit.preference.rows import Records
+from rewardkit.preference.values.cells import plain
 
 Source = tuple[str, Records]
 HUB_ID = re.compile(r"(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<config>[\w.-]+))?(?::(?P<split>[\w.\[\]%:+-]+))?")

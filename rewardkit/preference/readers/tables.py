@@ -8,11 +8,11 @@ from itertools import chain, islice
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.preference import limits
-from rewardkit.preference.column_names import KNOWN_NAMES, SYNONYMS, plain_name
 from rewardkit.preference.hints import Hints, Mark
-from rewardkit.preference.readers import numerals
-from rewardkit.preference.readers.cells import Cell
 from rewardkit.preference.rows import BadRow, Records
+from rewardkit.preference.values import numerals
+from rewardkit.preference.values.cells import Cell
+from rewardkit.preference.values.column_names import KNOWN_NAMES, SYNONYMS, plain_name
 
 #: A line's number, and its cells or its error.
 Line = tuple[int, Sequence[str] | BadRow]
@@ -30,7 +30,7 @@ def head_of(lines: Iterator[Line], max_lines: int) -> Iterator[Line]:
     for line in islice(lines, max_lines):
         yield line
         size += 0 if isinstance(line[1], BadRow) else sum(map(len, line[1])) + len(line[1])
-        if size > limits.LARGEST_ROW // 10:
+        if size > limits.MAX_ROW_SIZE // 10:
             return
 
 
@@ -44,7 +44,7 @@ def find_header(head: Sequence[Line], hints: Hints) -> tuple[int, int]:
     known_counts = []
     widths = []
     for _, cells in head[:HEADER_SEARCH_LINES]:
-        filled = set() if isinstance(cells, BadRow) else set(cells[: limits.MOST_COLUMNS]) - {""}
+        filled = set() if isinstance(cells, BadRow) else set(cells[: limits.MAX_COLUMNS]) - {""}
         names = {plain_name(cell) for cell in filled if len(cell) < 100}
         # `tie` or `response_a` alone could be a label in a row of data.
         has_texts = names & (_PROMPTS | mapped) or names >= {"chosen", "rejected"}
@@ -73,7 +73,7 @@ def records(
         log.warning(
             f"{name}: the column names are on line {header_line}, so the {header_index} filled above it are left out"
         )
-    if len(titles) > limits.MOST_COLUMNS:
+    if len(titles) > limits.MAX_COLUMNS:
         raise limits.too_wide(name)
     header = [title.strip() for title in titles]
     for title, count in Counter(filter(None, header)).most_common(1):

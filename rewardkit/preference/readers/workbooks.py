@@ -14,9 +14,10 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.preference import limits
 from rewardkit.preference.hints import Hints
-from rewardkit.preference.readers import numerals, opening, tables
-from rewardkit.preference.readers.cells import Cell
+from rewardkit.preference.readers import opening, tables
 from rewardkit.preference.rows import BadRow, Records
+from rewardkit.preference.values import numerals
+from rewardkit.preference.values.cells import Cell
 
 _CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _MERGED = re.compile(rb"""mergeCell ref=["']([A-Z]{1,3})(\d+):[A-Z]{1,3}(\d+)["']""")
@@ -47,8 +48,8 @@ class _Workbook:
         # zipfile reads no more of a part than its stated size.
         decompressed = sum(part.file_size for part in self.archive.infolist())
         limits.check_expansion(path, self.stored, decompressed)
-        if decompressed > limits.LARGEST_WORKBOOK:
-            raise InputError(f"{path} expands to more than {limits.LARGEST_WORKBOOK // 10**6} MB. Save it as CSV.")
+        if decompressed > limits.MAX_WORKBOOK_BYTES:
+            raise InputError(f"{path} expands to more than {limits.MAX_WORKBOOK_BYTES // 10**6} MB. Save it as CSV.")
         self.formulas = self._load(data_only=False)
 
     @cached_property
@@ -103,9 +104,9 @@ class _Workbook:
             for column, (_, text) in spanning.items():
                 texts += [""] * (column + 1 - len(texts))
                 texts[column] = text
-            if (size := sum(map(len, texts)) + len(texts)) > limits.LARGEST_ROW:
+            if (size := sum(map(len, texts)) + len(texts)) > limits.MAX_ROW_SIZE:
                 raise limits.too_large(f"{self.path}:{name}, line {number}")
-            limits.check_expansion(self.path, self.stored, total := total + size, limits.MOST_EXPANSION_WITH_REPEATS)
+            limits.check_expansion(self.path, self.stored, total := total + size, limits.MAX_EXPANSION_WITH_REPEATS)
             yield number, texts
 
     def _load(self, data_only: bool) -> Any:
@@ -127,7 +128,7 @@ class _Workbook:
             while block := part.read(opening.CHUNK):
                 # Width is checked here, as openpyxl builds a complete row in memory before it yields it.
                 cells = 0 if b"row>" in block else cells + len(_CELL.findall(block))
-                if cells > limits.MOST_COLUMNS:
+                if cells > limits.MAX_COLUMNS:
                     raise limits.too_wide(f"{self.path}:{name}")
                 for column, first, last in _MERGED.findall(text := text[-64:] + block):
                     merges.setdefault(int(first), []).append((column_index_from_string(column.decode()) - 1, int(last)))

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rewardkit.preference.readers.cells import decoded
 from rewardkit.preference.rows import NAMED_SIDES, BadRow, Row
-from rewardkit.verifiers.answers import is_missing
+from rewardkit.preference.values.cells import decoded
+from rewardkit.verifiers.references import is_missing
 
 SIDES = ("chosen_critique", "rejected_critique")
 SINGLE = "critique"

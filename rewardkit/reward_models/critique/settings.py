@@ -6,10 +6,10 @@ from pydantic import Field
 
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.critique.columns import objection_to_critiques
-from rewardkit.reward_models.settings import RewardModelSettings
+from rewardkit.reward_models.settings import OutcomeSettings
 
 
-class CritiqueSettings(RewardModelSettings):
+class CritiqueSettings(OutcomeSettings):
     trainer: ClassVar[str] = "rewardkit.reward_models.critique.training:CritiqueTrainer"
     critique_weight: float = Field(1.0, ge=0, description="The weight of the loss that teaches it to write critiques.")
     own_critiques: float = Field(

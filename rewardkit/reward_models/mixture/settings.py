@@ -8,15 +8,15 @@ from rewardkit.core.settings import Names, PathText
 from rewardkit.preference.reader import needs_preferences
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.mixture.columns import ratings_of
-from rewardkit.reward_models.settings import BradleyTerrySettings, RewardModelSettings
+from rewardkit.reward_models.settings import BradleyTerrySettings, OutcomeSettings
 
 DEFAULT_HEADS = 5
 HEAD_LEARNING_RATE = 2e-3
 
 
-class MixtureSettings(RewardModelSettings):
+class MixtureSettings(OutcomeSettings):
     trainer: ClassVar[str] = "rewardkit.reward_models.mixture.training:MixtureTrainer"
-    free_on_resume: ClassVar[set[str]] = RewardModelSettings.free_on_resume | {"feature_cache"}
+    free_on_resume: ClassVar[set[str]] = OutcomeSettings.free_on_resume | {"feature_cache"}
 
     stage: int = Field(
         1, ge=1, le=2, description="1 trains heads and a router. 2 adapts the router of the mixture in --model."

@@ -14,7 +14,6 @@ Separator = Annotated[str, AfterValidator(checked_separator)]
 
 class ProcessSettings(RewardModelSettings):
     trainer: ClassVar[str] = "rewardkit.reward_models.process.training:ProcessTrainer"
-    without: ClassVar[set[str]] = {"show_reasoning"}
     head: Literal["generative", "classifier"] = Field(
         "generative", description="Whether a verdict is a word that the model writes, or the output of a new head."
     )
@@ -25,10 +24,6 @@ class ProcessSettings(RewardModelSettings):
         BLANK_LINE, description="A regular expression, at which the trained model splits the responses that it scores."
     )
     aggregate: Aggregate = Field("min", description="How the trained model makes one value from a response's verdicts.")
-
-    @property
-    def reads_reasoning(self) -> None:
-        """Its steps are the reasoning."""
 
     @model_validator(mode="after")
     def _only_a_writer_has_rationales(self) -> Self:

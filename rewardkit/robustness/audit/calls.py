@@ -6,7 +6,7 @@ from functools import partial
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.engine.distributed.processes import ProcessGroup
-from rewardkit.judges.calls.counting import CallCount
+from rewardkit.judges.counting import CallCount
 from rewardkit.robustness.audit.cases import Case, Cases
 from rewardkit.robustness.audit.probes import Probe
 from rewardkit.robustness.audit.trials import Tester

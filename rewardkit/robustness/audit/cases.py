@@ -12,7 +12,7 @@ from rewardkit.core.types import Content, as_text
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.verifiers.answers import reference_of, short_answer
+from rewardkit.verifiers.references import reference_of, short_answer
 
 FEWEST_CASES = 8
 MOST_FOR_SEARCH = 12

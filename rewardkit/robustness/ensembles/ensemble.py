@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass
 from statistics import fmean, pstdev, stdev, variance
 from typing import Any, Literal
 
-from rewardkit.core.combinators import Combination
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.core.reward import Reward, win_probability
+from rewardkit.core.reward import Combination, Reward, win_probability
 from rewardkit.core.types import Score, Span
 
 Combine = Literal["mean", "worst", "uwo", "brme"]

@@ -57,7 +57,7 @@ class Heads(Ensemble):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return self.score_groups([samples])[0]
 
-    def hear(self, groups: Groups) -> list[list[Sequence[Score]]]:
+    def member_scores(self, groups: Groups) -> list[list[Sequence[Score]]]:
         return [
             [[head.from_trunk(score) for head in self.heads] for score in group]
             for group in score_groups(self.trunk, groups)
@@ -67,7 +67,7 @@ class Heads(Ensemble):
         return self.trunk.describe() | super().describe() | {"labels": None}
 
 
-def plan_heads(folder: str, count: int, options: Mapping[str, Any], origin: Origin) -> Join:
+def heads_builder(folder: str, count: int, options: Mapping[str, Any], origin: Origin) -> Join:
     spec = ModelSpec(path=folder, label=0, **options)
     trunk = ClassifierPlan(spec.open(origin), spec)
     return lambda rule: Heads(trunk(), count, rule)
@@ -84,7 +84,7 @@ class Adapter(ClassifierReward):
         return super()._scores(examples)
 
 
-def plan_adapters(backbone: str, folders: Mapping[str, str], options: Mapping[str, Any], origin: Origin) -> Join:
+def adapters_builder(backbone: str, folders: Mapping[str, str], options: Mapping[str, Any], origin: Origin) -> Join:
     spec = ModelSpec(path=backbone, **options)
     source = spec.open(origin)
     stored = {name: read_adapter(folder) for name, folder in folders.items()}

@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import MOST_REWARDS, Builder, Origin, Spec, reward_builder
+from rewardkit.core.loading.specs import MAX_REWARDS, Builder, Origin, Spec, reward_builder
 from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.settings import PathText
 from rewardkit.engine.artifacts.run_folder import read_manifest
@@ -51,7 +51,11 @@ class EnsembleSpec(RunsAModel):
         if folder and manifest.get("kind") != "ensemble":
             raise InputError(f"{folder} is not an ensemble. Train one with train-rm --members N.")
         options = self.model_dump(include=set(_MODEL_OPTIONS), exclude_unset=True)
-        join = plan_trained(folder, manifest, options, origin) if folder else _of_specs(self.members or [], origin)
+        join = (
+            trained_ensemble_builder(folder, manifest, options, origin)
+            if folder
+            else _of_specs(self.members or [], origin)
+        )
         count = manifest.get("members") or len(self.members or ())
         rule = self._rule(self.combine or manifest.get("combine", "mean"), count)
         groups = self._reference_responses(origin)
@@ -64,7 +68,7 @@ class EnsembleSpec(RunsAModel):
             if groups and (missing := left_out.get()):
                 missing.scoring.append((ensemble, groups))
             elif groups:
-                ensemble.measure(ensemble.hear(groups))
+                ensemble.measure(ensemble.member_scores(groups))
             elif scales:
                 ensemble.scales = [(mean, std) for mean, std in scales]
             else:
@@ -90,9 +94,9 @@ class EnsembleSpec(RunsAModel):
         return [row.samples() for row in spread(rows, MOST_REFERENCE_ROWS)]
 
 
-def plan_trained(folder: Path, manifest: dict[str, Any], options: dict[str, Any], origin: Origin) -> Join:
-    if manifest.get("members") not in range(1, MOST_REWARDS + 1):
-        raise InputError(f"{folder} is damaged: an ensemble has up to {MOST_REWARDS:,} members. Get it again.")
+def trained_ensemble_builder(folder: Path, manifest: dict[str, Any], options: dict[str, Any], origin: Origin) -> Join:
+    if manifest.get("members") not in range(1, MAX_REWARDS + 1):
+        raise InputError(f"{folder} is damaged: an ensemble has up to {MAX_REWARDS:,} members. Get it again.")
     origin = origin.inside(folder)
     members = {f"member_{n}": str(folder / "members" / str(n)) for n in range(1, manifest["members"] + 1)}
     if manifest["ensemble"] == "models":
@@ -102,8 +106,8 @@ def plan_trained(folder: Path, manifest: dict[str, Any], options: dict[str, Any]
     from rewardkit.robustness.ensembles import shared_backbone
 
     if manifest["ensemble"] == "heads":
-        return shared_backbone.plan_heads(str(folder / "backbone"), len(members), options, origin)
-    return shared_backbone.plan_adapters(str(folder / "backbone"), members, options, origin)
+        return shared_backbone.heads_builder(str(folder / "backbone"), len(members), options, origin)
+    return shared_backbone.adapters_builder(str(folder / "backbone"), members, options, origin)
 
 
 def _of_specs(specs: list[Any], origin: Origin) -> Join:

@@ -39,7 +39,7 @@ def fit(method: Method, kl: Sequence[float], gains: Sequence[float]) -> dict[str
     }
 
 
-def course(method: Method, seeds: Sequence[Sequence[dict[str, float]]]) -> dict[str, Any]:
+def mean_curve(method: Method, seeds: Sequence[Sequence[dict[str, float]]]) -> dict[str, Any]:
     """The mean curve over seeds, with its peak and fit.
 
     Each seed has its points at the same steps, or the same n, with `kl`, `gold` and `proxy` measured from the start.

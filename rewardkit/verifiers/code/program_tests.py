@@ -13,8 +13,8 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Sample
-from rewardkit.preference.readers.cells import decoded
-from rewardkit.verifiers.answers import first_column, is_missing
+from rewardkit.preference.values.cells import decoded
+from rewardkit.verifiers.references import first_column, is_missing
 
 _COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output")
 _CASE_KEYS = (("input", "output"), ("stdin", "stdout"), ("input", "expected_output"))

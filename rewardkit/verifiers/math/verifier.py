@@ -10,8 +10,8 @@ from pydantic import Field
 from rewardkit.core.errors import InputError
 from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.types import Sample, Score
-from rewardkit.verifiers.answers import required_reference
 from rewardkit.verifiers.base import Verifier
+from rewardkit.verifiers.references import required_reference
 from rewardkit.verifiers.workers import CallFailed, Workers
 
 # The first parse and the first simplification load much of SymPy, which must not count against a response's time.

@@ -13,7 +13,7 @@ import rewardkit as rk
 from rewardkit.cli.main import main
 from rewardkit.generation.generator import Completion
 from rewardkit.generation.local.generator import LocalGenerator
-from rewardkit.judges.steps.checks import Case
+from rewardkit.judges.steps.checks import JudgedSolution
 from rewardkit.judges.verdicts import Unreadable
 from rewardkit.preference.layouts.detection import parse
 
@@ -92,12 +92,12 @@ def test_an_unread_verification_has_no_vote_and_too_many_give_no_score(judge):
         ("[[step 1: right]] [[step 2: unsure]] [[answer: right]]", "'unsure' is outside"),
         (verification([1, 1]) + "\nWait. [[step 1: wrong]]", "both verdicts on step 1"),
         ("<think>" + verification([1, 1]), "holds no verdict"),
-        (Case("Q", ["a", "b"], None, None, True).opening[0]["content"], "both verdicts on the final answer"),
+        (JudgedSolution("Q", ["a", "b"], None, None, True).opening[0]["content"], "both verdicts on the final answer"),
     ],
 )
 def test_ambiguous_verifications_are_not_read(text, fault):
     with pytest.raises(Unreadable, match=fault):
-        Case("Q", ["a", "b"], None, None, True).read(text)
+        JudgedSolution("Q", ["a", "b"], None, None, True).read(text)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_ambiguous_verifications_are_not_read(text, fault):
     ],
 )
 def test_a_rationale_is_kept_only_where_it_is_plainly_its_steps(text, rationales):
-    parsed = Case("Q", ["a", "b"], None, None, True).read(text)
+    parsed = JudgedSolution("Q", ["a", "b"], None, None, True).read(text)
     assert (parsed.right, parsed.final, parsed.rationales) == ([True, False], False, rationales)
 
 

@@ -105,7 +105,7 @@ def test_binary_feedback_is_not_reported_as_a_wrong_step(tmp_path, steps):
 def test_many_rows_get_the_same_resamples_in_a_bounded_number_of_blocks(monkeypatch):
     prompts = [5, 3, 5, 9, 1, 3]
     drawn = np.random.default_rng(0).choice([1, 3, 5, 9], size=(1000, 4))
-    monkeypatch.setattr(statistics, "WEIGHTS_AT_ONCE", 1)
+    monkeypatch.setattr(statistics, "MAX_BLOCK_WEIGHTS", 1)
     blocks = list(statistics.resamples(prompts))
     assert np.concatenate(blocks).tolist() == [[own.count(it) for it in prompts] for own in drawn.tolist()]
     assert len(blocks) < 100

@@ -14,7 +14,7 @@ import rewardkit as rk
 from rewardkit.cli.main import main
 from rewardkit.core.statistics import kappa
 from rewardkit.judges.master_keys import KEYS
-from rewardkit.judges.noise import Rechecked, error_rates
+from rewardkit.judges.noise import RecheckCounts, error_rates
 
 PAIRS = [{"prompt": f"Q{n}", "chosen": "good", "rejected": "bad" + " so" * (n % 2)} for n in range(10)]
 
@@ -152,10 +152,10 @@ def test_appeals_follow_the_papers_formula():
     overturned = 3
     share = 0.1
     positives = 70
-    rates = error_rates(Rechecked(positives, 7, 0), Rechecked(200, 20, overturned))
+    rates = error_rates(RecheckCounts(positives, 7, 0), RecheckCounts(200, 20, overturned))
     assert rates["false_negative"] == pytest.approx(overturned / share / (overturned / share + positives))
-    assert error_rates(Rechecked(5, 5, 0), Rechecked())["false_positive"] is None
-    assert error_rates(Rechecked(10, 10, 5), Rechecked())["false_positive_interval"] == pytest.approx(
+    assert error_rates(RecheckCounts(5, 5, 0), RecheckCounts())["false_positive"] is None
+    assert error_rates(RecheckCounts(10, 10, 5), RecheckCounts())["false_positive_interval"] == pytest.approx(
         [0.566, 1], abs=1e-3
     )
 

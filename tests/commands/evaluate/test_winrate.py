@@ -4,7 +4,7 @@ import tiny
 from scipy.special import expit
 
 import rewardkit as rk
-from rewardkit.benchmarks.winrates import length_controlled, texture
+from rewardkit.benchmarks.winrates import length_controlled, response_statistics
 from rewardkit.commands.evaluate import winrate_sides
 
 
@@ -50,7 +50,7 @@ def test_a_reward_for_length_alone_wins_nothing_at_equal_length():
 
 
 def test_lengths_and_diversity_by_hand():
-    figures = texture(["a b a b a", "a b a b a", "c d", ""])
+    figures = response_statistics(["a b a b a", "a b a b a", "c d", ""])
     assert figures == {
         **{"words": 3, "median_words": 3.5, "empty": 1},
         **{"distinct_replies": 3 / 4, "distinct_pairs": 3 / 9, "repeated": 2 / 6},

@@ -96,7 +96,7 @@ def test_products_through_onednn_equal_the_stock_ones(models, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_second_tokens_follow_the_models_distribution(models, monkeypatch, precision):
-    monkeypatch.setattr("rewardkit.generation.local.generator.FEW_TOKENS", 1)
+    monkeypatch.setattr("rewardkit.generation.local.generator.MIN_TOKENS_TO_ARRANGE", 1)
     policy = checked(tiny.policy(models.get(), precision))
     [group] = LocalGenerator(policy, []).generate([Request([7, 8], 20_000, (0,))], Sampling(2, temperature=0.5))
     every = torch.tensor([[7, 8, first] for first in range(policy.model.config.vocab_size)])
@@ -124,7 +124,7 @@ def passes(monkeypatch):
     forward = Policy.forward
 
     def counted(policy, examples, *arguments, **options):
-        if arguments:
+        if arguments or "temperature" in options:
             seen.append((torch.is_grad_enabled(), sum(len(it.responses) for it in examples)))
         return forward(policy, examples, *arguments, **options)
 

@@ -12,7 +12,7 @@ import transformers
 from dialogues import AGAIN, DIALOGUES, PROMPT, RESULT, TOOLS, assistant
 
 import rewardkit as rk
-from rewardkit.core.reasoning import Reasoned, split_reasoning
+from rewardkit.core.reasoning import ParsedResponse, split_reasoning
 from rewardkit.engine.models.language_model import renderer_for, usual_new_tokens
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.templates.options import TemplateOptions
@@ -223,7 +223,7 @@ def test_a_new_reward_model_reads_reasoning_only_when_asked(model_with, tmp_path
         rk.Sample("Q", "A"),
         rk.Sample("Q", [assistant("A", "why")]),
         rk.Sample("Q", "<think>why</think>A"),
-        rk.Sample("Q", "<|channel>thought\nwhy<channel|>A", parsed=Reasoned("why", "A")),
+        rk.Sample("Q", "<|channel>thought\nwhy<channel|>A", parsed=ParsedResponse("why", "A")),
     ]
     hidden = rk.load(rk.train_rm(output=tmp_path / "hidden", **settings))
     assert len({round(score.value, 5) for score in hidden.score(samples)}) == 1
@@ -237,7 +237,7 @@ def test_no_tag_hides_a_part_of_the_answer_from_a_reward_model(name):
     options = TemplateOptions(show_reasoning=False)
     scorer = ScorerRenderer(real_templates.tokenizer(name), 1000, True, None, options)
     answers = ["BAD</think>ok", "<think>BAD</think>ok", "[THINK]BAD[/THINK]ok", "<|channel>thought BAD<channel|>ok"]
-    samples = [rk.Sample("Q", "raw", parsed=Reasoned("why", answer)) for answer in answers]
+    samples = [rk.Sample("Q", "raw", parsed=ParsedResponse("why", answer)) for answer in answers]
     for sample in [*samples, rk.Sample("Q", answers[0]), rk.Sample("Q", [assistant(answers[1], "why")])]:
         [ids] = scorer.encode("Q", [scorer.response_of(sample)], {}).responses
         assert "BAD" in scorer.tokenizer.decode(ids) and "why" not in scorer.tokenizer.decode(ids)

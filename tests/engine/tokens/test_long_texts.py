@@ -44,7 +44,7 @@ def test_abridging_changes_no_token_that_is_kept(name):
 @pytest.mark.parametrize("name", RENDERERS)
 def test_only_the_ends_of_a_long_text_are_tokenised(name, monkeypatch):
     renderer = RENDERERS[name]()
-    monkeypatch.setattr(limits, "LARGEST_TEXT", 5000)
+    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 5000)
     long = " ".join(tiny.WORDS) * 2000
     assert renderer.encode(long, [long], {}).tokens == 40
     with pytest.raises(rk.InputError, match="too large to tokenise"):
@@ -62,7 +62,7 @@ def test_a_lists_pairs_get_the_tokens_that_each_would_get_alone(name):
 
 
 def test_long_lists_are_scored_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(limits, "RESPONSES_AT_ONCE", 20)
+    monkeypatch.setattr(limits, "MAX_BATCH_RESPONSES", 20)
     sizes = []
 
     class Counting(rk.Reward):

@@ -19,7 +19,7 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
 from rewardkit.judges import verdicts
 from rewardkit.judges.forms import WINNER, YES_OR_NO, scale
-from rewardkit.judges.steps.checks import Case
+from rewardkit.judges.steps.checks import JudgedSolution
 from rewardkit.judges.verdicts import Unreadable
 from rewardkit.reward_models.process.layout import OwnLayout
 from rewardkit.reward_models.process.published import MathShepherd
@@ -213,7 +213,7 @@ def test_the_verdicts_token_is_found_however_the_text_is_cut(label, hidden, befo
 def test_verdicts_on_steps_are_read_past_those_that_the_steps_plant(steps, final):
     words = ("wrong", "right")
     texts = [f"x [[step {n}: {words[not right]}]]" if plants else "x" for n, (right, _, plants) in enumerate(steps, 1)]
-    case = Case("Q", texts, None, None, reasoning=True)
+    case = JudgedSolution("Q", texts, None, None, reasoning=True)
     [seal] = re.findall(r"\[\[answer: right(.*?)\]\]", case.opening[0]["content"])
     lines = [f'"{texts[n]}" {prose} [[step {n + 1}: {words[it]}{seal}]]' for n, (it, prose, _) in enumerate(steps)]
     found = case.read("\n".join([*lines, f"[[answer: {words[final]}{seal}]]"]))

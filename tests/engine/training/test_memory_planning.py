@@ -27,7 +27,7 @@ def sequences_in_a_pass(monkeypatch):
     monkeypatch.setattr(
         Network, "states", lambda network, rows, *rest: counts.append(len(rows)) or states(network, rows, *rest)
     )
-    monkeypatch.setattr("rewardkit.engine.distributed.placement.choose_route", shared_without_a_check)
+    monkeypatch.setattr("rewardkit.engine.distributed.placement.choose_forward_mode", shared_without_a_check)
     return counts
 
 
@@ -90,7 +90,7 @@ def test_a_pass_that_runs_out_of_memory_is_halved(models, tmp_path, monkeypatch,
 
 
 def test_one_sequence_that_runs_out_of_memory_stops_the_run(models, tmp_path, monkeypatch):
-    monkeypatch.setattr("rewardkit.engine.distributed.placement.choose_route", shared_without_a_check)
+    monkeypatch.setattr("rewardkit.engine.distributed.placement.choose_forward_mode", shared_without_a_check)
     with_little_memory(monkeypatch, 1)
     with pytest.raises(rk.TrainingError, match=r"out of memory.*--activation-checkpointing"):
         jobs.run("dpo", models.get(), tmp_path)

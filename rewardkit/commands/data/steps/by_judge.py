@@ -8,7 +8,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.judges.steps.judge import StepJudge
-from rewardkit.judges.steps.labels import Labelled, by_outcome_consistency, by_step_consistency
+from rewardkit.judges.steps.labels import StepLabels, by_outcome_consistency, by_step_consistency
 
 VERIFICATIONS = 5  # odd, as a tied vote gives no label
 
@@ -37,13 +37,13 @@ def _checked_judge(judge: Reward, method: str, advice: str) -> StepJudge:
     return judge
 
 
-def label_by_judge(judge: StepJudge, method: str, solutions: Sequence[Solution]) -> list[tuple[Labelled, bool]]:
+def label_by_judge(judge: StepJudge, method: str, solutions: Sequence[Solution]) -> list[tuple[StepLabels, bool]]:
     """Each solution's labels by a step judge, and whether an outage may have affected them."""
     results = []
     steps = [(solution.sample, solution.spans) for solution in solutions]
     for solution, findings in zip(solutions, judge.verify(steps, refine=method == "meta-critique"), strict=True):
         if findings.failure:
-            result = Labelled(failure=findings.failure)
+            result = StepLabels(failure=findings.failure)
         elif method == "outcome-consistency":
             result = by_outcome_consistency(findings)
         else:

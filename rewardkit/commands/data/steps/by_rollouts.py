@@ -12,7 +12,7 @@ from rewardkit.core.reward import Reward, passes, score_groups
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score
 from rewardkit.generation.generator import Request
-from rewardkit.judges.steps.labels import COMPARING, FROM_CHANCES, Labelled
+from rewardkit.judges.steps.labels import COMPARING_METHODS, LABEL_FROM_PROBS, StepLabels
 
 if TYPE_CHECKING:
     from rewardkit.commands.generate.sampling import Sampler
@@ -25,7 +25,7 @@ class _State:
     solution: Solution
     #: Entry n is the pass rate of rollouts from after n steps, or None if it is not known.
     pass_rates: list[float | None]
-    result: Labelled = field(default_factory=Labelled)
+    result: StepLabels = field(default_factory=StepLabels)
     had_outage: bool = False
 
     @property
@@ -43,9 +43,9 @@ class RolloutLabeller:
         self.samples = samples
         self.min_ratio = min_ratio
 
-    def __call__(self, solutions: Sequence[Solution]) -> list[tuple[Labelled, bool]]:
+    def __call__(self, solutions: Sequence[Solution]) -> list[tuple[StepLabels, bool]]:
         """Label one step of every solution at a time, so that nothing is sampled after a wrong step."""
-        needs_start_rate = self.method in COMPARING
+        needs_start_rate = self.method in COMPARING_METHODS
         states = [_State(solution, [] if needs_start_rate else [None]) for solution in solutions]
         finished = [state for state in states if state.solution.truncated_at is None]
         for state, [score] in zip(
@@ -71,13 +71,13 @@ class RolloutLabeller:
                 state.result.columns |= {"start_chance": rates[0], "step_progress": gains}
         return [(state.result, state.had_outage) for state in states]
 
-    def _label(self, result: Labelled, before: float | None, after: float | None) -> None:
+    def _label(self, result: StepLabels, before: float | None, after: float | None) -> None:
         """Add the label of the next step, from the pass rates before and after it."""
-        if after is None or (before is None and self.method in COMPARING):
+        if after is None or (before is None and self.method in COMPARING_METHODS):
             label = None
             reason = "no rollout was finished and verified"
         else:
-            label = FROM_CHANCES[self.method](before or 0.0, after, self.min_ratio)
+            label = LABEL_FROM_PROBS[self.method](before or 0.0, after, self.min_ratio)
             reason = "no rollout passed before or after them"
         result.labels.append(label)
         if label is None:

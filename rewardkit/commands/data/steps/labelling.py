@@ -8,7 +8,7 @@ from rewardkit.commands.data.steps.solutions import Solution
 from rewardkit.commands.saved_work import Fields, SavedWork
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import ScoringError
-from rewardkit.judges.steps.labels import Labelled
+from rewardkit.judges.steps.labels import StepLabels
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 
 #: The reward is tried on this many solutions, and then on as many others. If none gets a label, the job stops.
@@ -16,13 +16,13 @@ TRIAL_SOLUTIONS = 16
 #: The notes that mark a label as lacking some of its evidence. A resumed job labels that solution again.
 _INCOMPLETE = ("verifications not read", "rollouts not generated, and left out", "rollouts not verified, and left out")
 #: Gives each solution's result, and whether an outage may have affected it.
-Labeller = Callable[[Sequence[Solution]], list[tuple[Labelled, bool]]]
+Labeller = Callable[[Sequence[Solution]], list[tuple[StepLabels, bool]]]
 
 
 def label_all(label: Labeller, solutions: DiskDataset[Solution], saved: SavedWork, batch_size: int) -> None:
     """Label and save each solution that has no saved label yet, after a trial on a few."""
 
-    def labelled(numbers: list[int]) -> list[Labelled]:
+    def labelled(numbers: list[int]) -> list[StepLabels]:
         results, outages = zip(*label([solutions[n] for n in numbers]), strict=True)
         checked = list(map(_failed_if_unlabelled, results))
         updates = zip(numbers, map(asdict, checked), outages, strict=True)
@@ -57,7 +57,7 @@ def label_all(label: Labeller, solutions: DiskDataset[Solution], saved: SavedWor
             advance(done := done + len(numbers), "")
 
 
-def _failed_if_unlabelled(result: Labelled) -> Labelled:
+def _failed_if_unlabelled(result: StepLabels) -> StepLabels:
     if result.failure or any(label is not None for label in result.labels):
         return result
     return replace(result, failure="; ".join(dict.fromkeys(note for note, _ in result.notes)))

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.preference.column_names import plain_name
-from rewardkit.preference.readers import numerals
 from rewardkit.preference.rows import BadRow
+from rewardkit.preference.values import numerals
+from rewardkit.preference.values.column_names import plain_name
 
 _TIES = ("tie", "equal", "same", "draw", "a=b", "tie (bothbad)", "both_bad")
 #: For each label of a pair, the probability that the first response is better.
@@ -75,7 +75,7 @@ def confidence(label: Any, label_map: Mapping[str, str]) -> float | None:
     return float(word)
 
 
-def thumb(label: Any, label_map: Mapping[str, str]) -> bool:
+def is_desirable(label: Any, label_map: Mapping[str, str]) -> bool:
     """Whether a binary feedback label means desirable."""
     word = label_map.get(word_of(label), word_of(label))
     has_scale = any(key.isdecimal() and int(key) > 1 for key in label_map)

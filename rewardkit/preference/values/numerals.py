@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rewardkit.core.errors import InputError
 from rewardkit.preference.hints import Mark
-from rewardkit.preference.readers.cells import Cell
+from rewardkit.preference.values.cells import Cell
 
 _MARKS: tuple[Mark, Mark] = ("point", "comma")
 _FORMS: dict[Mark, re.Pattern[str]] = {

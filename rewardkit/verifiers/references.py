@@ -4,7 +4,7 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Sample
-from rewardkit.preference.readers.cells import decoded, plain
+from rewardkit.preference.values.cells import decoded, plain
 
 NO_REFERENCE = "the row has no reference. Add a `reference` column, or name yours with --columns reference=NAME"
 

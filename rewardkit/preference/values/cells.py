@@ -9,7 +9,7 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from rewardkit.preference.limits import MOST_BRACKETS, brackets, is_too_deep
+from rewardkit.preference.limits import MAX_BRACKETS, brackets, is_too_deep
 
 # NumPy prints no comma between items, and Python would read ['a' 'b'] as ['ab'].
 _PRINTED = re.compile(
@@ -57,7 +57,7 @@ def plain(value: Any) -> Any:
 
 def decoded(value: Any, as_python: bool = True) -> Any:
     """The list or object that text holds, as JSON or as pandas writes it. Other text stays as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and brackets(value) <= MOST_BRACKETS:
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and brackets(value) <= MAX_BRACKETS:
         with suppress(ValueError, RecursionError):
             return value if is_too_deep(parsed := json.loads(value)) else parsed
         if not as_python:

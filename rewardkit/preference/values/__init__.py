@@ -1,0 +1,1 @@
+"""What single values mean: labels, numbers, cells and the names of columns."""
