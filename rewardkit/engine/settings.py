@@ -53,7 +53,7 @@ class TrainSettings(TemplateSettings, DataSettings):
     #: These change nothing in the result but its rounding, so they may differ when a run is resumed.
     free_on_resume: ClassVar[set[str]] = {
         *("output", "overwrite", "save_every", "micro_batch_tokens", "callbacks", "strategy", "reference_cache"),
-        *("activation_checkpointing", "offload_optimizer", "offload_frozen", "device_memory"),
+        *("activation_checkpointing", "offload_optimizer", "offload_frozen", "device_memory", "token_cache"),
         *("dry_run", "plan_processes", "plan_device", "track", "push_to_hub"),
         *READING_SETTINGS,
     }
@@ -105,6 +105,11 @@ class TrainSettings(TemplateSettings, DataSettings):
     )
     offload_optimizer: bool = Field(False, description="Keep the optimiser's state in the host's memory.")
     load_in_4bit: bool = Field(False, description="Hold LoRA's frozen matrices in 4 bits.")
+    token_cache: PathText | None = Field(
+        None,
+        description="A folder in which tokenised data is kept between runs. "
+        "By default it is kept only until the run is finished.",
+    )
     dry_run: bool = Field(
         False, description="Check data and settings, estimate memory and count calls. Loads no weights."
     )
