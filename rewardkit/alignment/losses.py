@@ -81,22 +81,9 @@ def pair_losses(loss: BoundFunction, pair: Pair) -> Tensor:
         return loss(pair)
 
     def checked(pair: Pair) -> Tensor:
-        return checked_losses(loss, loss(pair), pair.chosen_logps, "pair")
+        return loss.checked(loss(pair), pair.chosen_logps, "pair")
 
     return checked(pair) if bool((pair.probability == 1).all()) else with_soft_labels(checked)(pair)
-
-
-def checked_losses(loss: BoundFunction, losses: Any, logprobs: Tensor, noun: str) -> Tensor:
-    """A mean over a micro-batch would weigh samples by how they happened to be packed."""
-    if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:
-        returned = f"a tensor of shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"{losses!r:.60}"
-        raise InputError(
-            f"{loss.name} returned {returned}. Return one loss for each {noun}, in a tensor of shape "
-            f"{tuple(logprobs.shape)}: the trainer takes the mean."
-        )
-    if logprobs.requires_grad and not losses.requires_grad:
-        raise InputError(f"{loss.name} has no gradient. Compute it from the policy's log-probs, with torch.")
-    return losses
 
 
 def dpo(pair: Pair, *, beta: float) -> Tensor:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rewardkit.core.errors import InputError, RewardkitError, first_line, is_out_of_memory
 from rewardkit.core.loading.registry import Registry
 from rewardkit.core.settings import Settings, suggestion
 from rewardkit.core.storage.files import digest
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Function = Callable[..., Any]
 
@@ -88,6 +91,19 @@ class BoundFunction:
             raise InputError(
                 f"{self.name} raised {first_line(error)} ({frame.filename}, line {frame.lineno})."
             ) from error
+
+    def checked(self, losses: Any, logprobs: "Tensor", noun: str) -> "Tensor":
+        """A loss's result. A mean over a micro-batch would weigh samples by how they happened to be packed."""
+        shape = getattr(losses, "shape", None)
+        if not isinstance(losses, type(logprobs)) or shape != logprobs.shape:
+            returned = f"{losses!r:.60}" if shape is None else f"a {type(losses).__name__} of shape {tuple(shape)}"
+            raise InputError(
+                f"{self.name} returned {returned}. Return one loss for each {noun}, in a tensor of shape "
+                f"{tuple(logprobs.shape)}: the trainer takes the mean."
+            )
+        if logprobs.requires_grad and not losses.requires_grad:
+            raise InputError(f"{self.name} has no gradient. Compute it from the policy's log-probs, with torch.")
+        return losses
 
 
 def _digest_of_file(function: Function) -> str | None:

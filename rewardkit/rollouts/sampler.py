@@ -26,7 +26,7 @@ from rewardkit.rollouts.trajectory import (
     Group,
     Trajectory,
     Turn,
-    example_of,
+    joined,
     trajectories_of,
     under_loss_mask,
     with_fields,
@@ -148,11 +148,11 @@ class Sampler:
             outputs = [output.clone() for output in under_loss_mask(model(examples).cpu(), examples)]
             return regroup(outputs, [example.responses for example in examples])
 
-        def work(pieces: Sequence[list[Trajectory]]) -> list[list[Tensor]]:
-            return self.policy.infer(read, list(map(example_of, pieces)))
+        def work(pieces: Sequence[list[Example]]) -> list[list[Tensor]]:
+            return self.policy.infer(read, list(map(joined, pieces)))
 
-        members = [group.trajectories for group in groups]
-        results = map_groups(self.distributed, work, members, lambda piece: example_of(piece).tokens)
+        members = [[trajectory.example for trajectory in group.trajectories] for group in groups]
+        results = map_groups(self.distributed, work, members, lambda piece: joined(piece).tokens)
         return list(chain.from_iterable(results))
 
     def _trajectory(self, prompt: EncodedRow, completion: Completion, policy_version: int) -> Trajectory:

@@ -1,7 +1,8 @@
 """Sharing the work on a step's rollouts among processes.
 
-Each group has a home process, which alone keeps its tokens. Costly work on them is dealt out by size, and only the
-results go home. So what a process receives follows its own part of the work, however many others there are.
+Each group has a home process, which alone keeps its tokens. A process with more than its part of some costly work hands
+the surplus on, and gets the results back. So what it receives is bounded by its own work, however many others there
+are.
 """
 
 from collections.abc import Callable, Sequence

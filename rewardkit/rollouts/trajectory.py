@@ -85,7 +85,9 @@ class Trajectory:
 
     @property
     def example(self) -> Example:
-        return example_of([self])
+        """As a model reads it."""
+        has_other_tokens = self.length < len(self.token_ids)
+        return Example(self.prompt_ids, [self.token_ids], [self.loss_mask] if has_other_tokens else None)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Group:
 
     @property
     def example(self) -> Example:
-        return example_of(self.trajectories)
+        return joined([trajectory.example for trajectory in self.trajectories])
 
     def samples(self) -> list[Sample]:
         """Text, never ids: the reward has a tokenizer and a template of its own."""
@@ -142,11 +144,11 @@ def with_fields(groups: Sequence[Group], **columns: Iterable[Any]) -> list[Group
     return [replace(group, trajectories=list(map(changed, group.trajectories))) for group in groups]
 
 
-def example_of(trajectories: Sequence[Trajectory]) -> Example:
-    """Trajectories of one prompt, as a model reads them."""
-    needs_mask = any(trajectory.length < len(trajectory.token_ids) for trajectory in trajectories)
-    masks = [trajectory.loss_mask for trajectory in trajectories] if needs_mask else None
-    return Example(trajectories[0].prompt_ids, [trajectory.token_ids for trajectory in trajectories], masks)
+def joined(examples: Sequence[Example]) -> Example:
+    """The examples of single trajectories with one prompt, as one."""
+    responses = [example.responses[0] for example in examples]
+    masks = [example.loss_mask[0] if example.loss_mask else [True] * len(example.responses[0]) for example in examples]
+    return Example(examples[0].prompt, responses, masks if any(example.loss_mask for example in examples) else None)
 
 
 def under_loss_mask(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:

@@ -10,8 +10,9 @@ from torch import Tensor
 from rewardkit.alignment.advantages import drawn_by_rank
 from rewardkit.alignment.plugins import BoundFunction
 from rewardkit.alignment.policy import PolicyAlgorithm
+from rewardkit.engine.distributed.context import rebalanced
 from rewardkit.engine.tokens.examples import EncodedRow
-from rewardkit.engine.tokens.packing import Example, balanced_partition
+from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics, StepBatch, TrainingSample, Update
 from rewardkit.rollouts.sampler import RngStream, Sampler
 from rewardkit.rollouts.sharing import map_over_step
@@ -73,16 +74,18 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         return [group for group in finished if group.trajectories]
 
     def _updates(self, samples: Sequence[TrainingSample], sizes: list[_SampleSize]) -> Iterator[Update[Any]]:
-        """Random minibatches of the whole step, each dealt out by tokens."""
+        """Random minibatches of the whole step, each evened out by tokens."""
         distributed = self.distributed
-        held = dict(zip(distributed.ranges(len(samples))[distributed.rank], samples, strict=True))
+        homes = distributed.ranges(len(samples))
+        held = dict(zip(homes[distributed.rank], samples, strict=True))
         random = self.random(RngStream.MINIBATCHES)
         for _ in range(self.settings.update_epochs):
             order = random.permutation(len(sizes))
             for minibatch in filter(len, np.array_split(order, self.settings.minibatch_count(len(sizes)))):
                 indices = minibatch.tolist()
                 active = [index for index in indices if not sizes[index].is_idle] or indices[:1]
-                parts = balanced_partition([sizes[index].tokens for index in active], distributed.size)
+                at_home = [[n for n, index in enumerate(active) if index in home] for home in homes]
+                parts = rebalanced([sizes[index].tokens for index in active], at_home)
                 local_samples = distributed.redistribute(held, [[active[n] for n in part] for part in parts])
                 yield from self.updates_on(local_samples, sum(sizes[index].denominator for index in indices))
 

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment import step_advantages
-from rewardkit.alignment.losses import checked_losses
 from rewardkit.alignment.online.grpo_settings import GroupSettings
 from rewardkit.alignment.online.policy_gradient import PolicyGradient, PolicySample
 from rewardkit.alignment.step_advantages import Steps
@@ -83,7 +82,7 @@ class Grpo(PolicyGradient):
 
     def _of_group(self, group: Group) -> list[Tensor]:
         variant = self.settings.variant
-        steps = list(map(Steps.of, group.trajectories))
+        steps = [] if variant.step_rewards == "off" else list(map(Steps.of, group.trajectories))
         if variant.step_rewards == "capo":
             return step_advantages.capo(group.rewards, steps, weight=variant.step_weight)
         advantage = self.functions["advantage"]
@@ -123,7 +122,7 @@ class Grpo(PolicyGradient):
             if isinstance(losses, tuple):
                 losses, is_clipped = losses
                 clipped_counts.append(is_clipped.float().mean() * self.count(sample))
-            losses = checked_losses(loss, losses, tokens.logprobs, "token")
+            losses = loss.checked(losses, tokens.logprobs, "token")
             if self._has_kl_term:
                 # Times the ratio, its gradient is that of the KL from the reference. Plain k3's is of the reverse.
                 weights = tokens.ratio if variant.kl_term == "weighted-k3" else 1.0

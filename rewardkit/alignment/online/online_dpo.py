@@ -20,7 +20,7 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss
 from rewardkit.engine.training.setup import Setup
 from rewardkit.rollouts.records import k3
-from rewardkit.rollouts.trajectory import Group, Trajectory, example_of, trajectories_of
+from rewardkit.rollouts.trajectory import Group, Trajectory, joined, trajectories_of
 
 #: (chosen, rejected)
 Preference = tuple[Trajectory, Trajectory]
@@ -43,7 +43,7 @@ class PairSample:
 
     @property
     def example(self) -> Example:
-        return example_of(self.trajectories)
+        return joined([trajectory.example for trajectory in self.trajectories])
 
 
 def reward_of(trajectory: Trajectory) -> float:

@@ -21,7 +21,6 @@ from rewardkit.core.errors import REWARD_ERRORS, InputError, RewardkitError
 from rewardkit.engine.distributed.launch import process_count
 from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.settings import Precision
-from rewardkit.engine.tokens.packing import balanced_partition
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,6 +50,27 @@ def _leave() -> None:
 def even_ranges(count: int, parts: int) -> list[range]:
     """`range(count)` in consecutive parts of about equal length."""
     return [range(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
+
+
+def rebalanced(sizes: Sequence[int], homes: Sequence[Iterable[int]]) -> list[list[int]]:
+    """For each process, the indices that it works on: its own up to a fair total size, and then others' surplus."""
+    held = [sorted(indices, key=lambda index: -sizes[index]) for indices in homes]
+    fair = sum(sizes[index] for indices in held for index in indices) / len(homes)
+    parts: list[list[int]] = [[] for _ in homes]
+    totals = [0] * len(homes)
+    surplus = []
+    for rank, indices in enumerate(held):
+        for index in indices:
+            if parts[rank] and totals[rank] + sizes[index] > fair:
+                surplus.append(index)
+            else:
+                parts[rank].append(index)
+                totals[rank] += sizes[index]
+    for index in sorted(surplus, key=lambda index: -sizes[index]):
+        lightest = totals.index(min(totals))
+        parts[lightest].append(index)
+        totals[lightest] += sizes[index]
+    return [sorted(part) for part in parts]
 
 
 class DistributedContext:
@@ -104,10 +124,10 @@ class DistributedContext:
     ) -> list[R]:
         """`work(items)`, where each process has items of its own, and gets only their results.
 
-        The items are first dealt out so that all processes have about the same total size to work on.
+        Surplus items are first handed on, so that all processes have about the same total size to work on.
         """
         homes = self.ranges(len(items))
-        workers = balanced_partition(self.concatenate(sizes), self.size)
+        workers = rebalanced(self.concatenate(sizes), homes)
         dealt = self.redistribute(dict(zip(homes[self.rank], items, strict=True)), workers)
         return self.redistribute(dict(zip(workers[self.rank], self.work_apart(work, dealt), strict=True)), homes)
 

@@ -8,7 +8,6 @@ import tiny
 
 import rewardkit as rk
 
-pytestmark = pytest.mark.slow
 PROCESSES = 3
 UNRELIABLE = {"reward": "rollout_rewards:flaky", "max_failure_rate": 0.9, "doubt_weight": 1, "cut_off_penalty": 0.5}
 MIXED_ROWS = [row if n % 2 else {"prompt": row["prompt"]} for n, row in enumerate(tiny.pairs(6))]
@@ -75,3 +74,4 @@ def test_what_all_processes_share_does_not_grow_with_the_responses_length(models
     for few, many in zip(short, long, strict=True):
         assert many["tokens"] > 10 * few["tokens"]
         assert many["shared"] == pytest.approx(few["shared"], rel=0.02)
+        assert many["sent to it"] < 4 * many["tokens"]
