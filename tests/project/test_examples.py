@@ -81,9 +81,9 @@ def test_documented_examples(workspace, page):
         rk.align("p3o", output="runs/policy", reward="length", max_new_tokens=4, **small)
     assert blocks
     for language, block in blocks:
-        if block.startswith("# rewardkit/"):
-            file, _, quoted = block.removeprefix("# ").partition("\n")
-            assert " ".join(quoted.split()) in " ".join((ROOT / file).read_text().split())
+        if block.startswith("# mine.py\n"):
+            with Path("mine.py").open("a") as file:
+                file.write(block)
         elif language == "python":
             exec(block, names)
         elif language == "yaml":
