@@ -4,9 +4,12 @@ The network itself is never changed. Every process must make these calls, as sha
 """
 
 import copy
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import redirect_stdout
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from accelerate import init_empty_weights
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 from rewardkit.core.console import log
 from rewardkit.core.storage.files import replacing
@@ -23,55 +27,75 @@ from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.sharded_module import trained_weights
 from rewardkit.engine.models.source import quiet_transformers
+from rewardkit.engine.models.weight_files import write_shards
 
 
-def stock_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
-    """One tensor at a time. A weight that is tied to an earlier one is left out, and so are towers set aside."""
-    seen: set[int] = set()
+def _stock_weights(
+    module: Any, full_tensor: Callable[[Tensor], Tensor], prefix: str, seen: set[int]
+) -> Iterator[tuple[str, Tensor]]:
+    """One full tensor at a time. A weight that is tied to one in `seen` is left out."""
+    if hasattr(module, "modules_to_save"):
+        module = module.modules_to_save["default"]
+    if hasattr(module, "lora_A"):
+        yield f"{prefix}weight", _merged(module, full_tensor)
+        if module.base_layer.bias is not None:
+            yield f"{prefix}bias", full_tensor(module.base_layer.bias)
+        return
+    for name, weight in module.named_parameters(recurse=False):
+        if id(weight) not in seen:
+            seen.add(id(weight))
+            yield prefix + name, full_tensor(weight)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            yield prefix + name, buffer
+    for name, child in module.named_children():
+        yield from _stock_weights(child, full_tensor, f"{prefix}{name}.", seen)
 
-    def walk(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        if hasattr(module, "modules_to_save"):
-            module = module.modules_to_save["default"]
-        if hasattr(module, "lora_A"):
-            base = module.base_layer
-            down, up = (network.full_tensor(side["default"].weight).float() for side in (module.lora_A, module.lora_B))
-            change = module.scaling["default"] * (up @ down)
-            matrix = network.full_tensor(base.weight) if isinstance(base.weight, nn.Parameter) else base.weight
-            yield f"{prefix}weight", (matrix + (change.T if module.fan_in_fan_out else change)).contiguous()
-            yield from [] if base.bias is None else [(f"{prefix}bias", network.full_tensor(base.bias))]
-            return
-        for name, weight in module.named_parameters(recurse=False):
-            if id(weight) not in seen:
-                seen.add(id(weight))
-                yield prefix + name, network.full_tensor(weight)
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set:
-                yield prefix + name, buffer
-        for name, child in module.named_children():
-            yield from walk(child, f"{prefix}{name}.")
 
-    return walk(network.model, "")
+def _merged(layer: Any, full_tensor: Callable[[Tensor], Tensor]) -> Tensor:
+    """A LoRA layer's W + scale * B A. A 4-bit W is not a parameter, and is never sharded."""
+    down, up = (full_tensor(side["default"].weight).float() for side in (layer.lora_A, layer.lora_B))
+    change = layer.scaling["default"] * (up @ down)
+    base = layer.base_layer.weight
+    matrix = full_tensor(base) if isinstance(base, nn.Parameter) else base
+    return (matrix + (change.T if layer.fan_in_fan_out else change)).contiguous()
 
 
 def sampling_weights(network: Network) -> Iterator[tuple[str, Tensor]]:
-    """`stock_weights`, in the precision that the network computes in."""
+    """One tensor at a time, in the precision that the network computes in. Towers are left out."""
     dtype = torch.bfloat16 if network.precision == "bf16" else torch.float32
-    return ((name, it.to(dtype) if it.is_floating_point() else it) for name, it in stock_weights(network))
+    for name, weight in _stock_weights(network.model, network.full_tensor, "", set()):
+        yield name, weight.to(dtype) if weight.is_floating_point() else weight
+
+
+def checkpoint_layers(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """`weights` a layer at a time, with the names and layouts that `save_pretrained` gives them on disk.
+
+    A conversion may split a layer's stacked experts, or join its projections, so it needs the layer's weights together.
+    """
+    for _, layer in groupby(weights, lambda item: re.findall(r"^.*?\.\d+\.", item[0])):
+        yield revert_weight_conversion(model, dict(layer))
+
+
+def _empty_copy(network: Network) -> Any:
+    """A model of the network's class, with its towers, and no adapters or weights."""
+    with init_empty_weights(include_buffers=False), quiet_transformers():
+        model = type(network.model)(copy.deepcopy(network.model.config))
+    for name in ("generation_config", "_weight_conversions"):
+        if hasattr(network.model, name):
+            setattr(model, name, getattr(network.model, name))
+    return model.requires_grad_(False).eval()
 
 
 def stock_copy(network: Network, weights: dict[str, Tensor]) -> Any:
-    """A model of the network's class around `weights`, which are not copied."""
-    with init_empty_weights(include_buffers=False), quiet_transformers():
-        model = type(network.model)(copy.deepcopy(network.model.config))
-    if network.towers and not any(name.startswith(tuple(network.towers)) for name in weights):
+    """A model of the network's class around `sampling_weights`, which are not copied."""
+    model = _empty_copy(network)
+    if network.towers:
         take_towers(model)
-    for kept in ("generation_config", "_weight_conversions"):
-        if hasattr(network.model, kept):
-            setattr(model, kept, getattr(network.model, kept))
-    if model.requires_grad_(False).load_state_dict(weights, assign=True, strict=False).missing_keys:
+    if model.load_state_dict(weights, assign=True, strict=False).missing_keys:
         model.tie_weights()
     assert not any(weight.is_meta for weight in model.parameters())
-    return model.eval()
+    return model
 
 
 def teach_stops(model: Any, stop_ids: list[int], bos_id: int | None) -> None:
@@ -85,14 +109,32 @@ def teach_stops(model: Any, stop_ids: list[int], bos_id: int | None) -> None:
 
 
 def save_model(network: Network, folder: Path | None) -> None:
-    """In fp32. Only the process with a `folder` keeps what is gathered."""
-    weights = {name: _on_host(weight) for name, weight in stock_weights(network) if folder}
-    if folder:
-        for prefix, tower in network.towers.items():
-            weights |= {name: _on_host(weight) for name, weight in tower.state_dict(prefix=f"{prefix}.").items()}
-        # Saving imports DeepSpeed where that is installed, and it logs to stdout.
-        with quiet_transformers(), redirect_stdout(sys.stderr):
-            stock_copy(network, weights).save_pretrained(folder)
+    """Write the model in fp32, as its layers are gathered. Only the process with a `folder` keeps any of them."""
+    seen: set[int] = set()
+    weights = _stock_weights(network.model, network.full_tensor, "", seen)
+    if folder is None:
+        deque(weights, maxlen=0)
+        return
+    towers = (_stock_weights(tower, Tensor.detach, f"{name}.", seen) for name, tower in network.towers.items())
+    model = _empty_copy(network).float()
+    model.tie_weights()
+    # Saving imports DeepSpeed where that is installed, and it logs to stdout.
+    with quiet_transformers(), redirect_stdout(sys.stderr):
+        model.save_pretrained(folder, state_dict={})  # the configs, and any custom code
+        layers = checkpoint_layers(model, _weights_to_save(model, chain(weights, *towers)))
+        write_shards(layers, folder, model.num_parameters())
+
+
+def _weights_to_save(model: Any, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The weights that the stock `model` stores, moved to the host. None may be missing, or of another shape."""
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    missing = {name for name, _ in model.named_parameters()}
+    for name, weight in weights:
+        missing.discard(name)
+        if name in shapes and name not in (model._keys_to_ignore_on_save or ()):
+            assert weight.shape == shapes[name], f"{name} does not have the shape that the config gives it"
+            yield name, _on_host(weight)
+    assert not missing, f"{min(missing)} was not saved"
 
 
 def save_adapter(network: Network, folder: Path | None) -> None:

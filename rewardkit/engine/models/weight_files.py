@@ -1,21 +1,57 @@
-"""The files that hold a model's weights. Nothing but an index is downloaded until weights are asked for."""
+"""Reading and writing the files that hold a model's weights."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from transformers.modeling_utils import load_state_dict
 
 from rewardkit.core.errors import InputError, first_line
+from rewardkit.core.storage.files import write_json
 from rewardkit.engine.models import safe_loading
 
+#: A shard ends with the layer that brings it to this size.
+SHARD_BYTES = 1 << 31
 _SAFETENSORS = "model.safetensors"
 _PICKLE = "pytorch_model.bin"
 
 
+def write_shards(layers: Iterable[dict[str, torch.Tensor]], folder: Path, parameter_count: int) -> None:
+    """Write `model.safetensors`, or numbered shards and their index. Only one shard is held at a time."""
+    shard: dict[str, torch.Tensor] = {}
+    sizes_by_shard: list[dict[str, int]] = []
+
+    def flush() -> None:
+        sizes_by_shard.append({name: tensor.nbytes for name, tensor in shard.items()})
+        save_file(shard, folder / f"{len(sizes_by_shard)}.partial", {"format": "pt"})
+        shard.clear()
+
+    for layer in layers:
+        shard.update((name, layer.pop(name).contiguous()) for name in list(layer))
+        if sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
+            flush()
+    if shard:
+        flush()
+    # A shard's name holds their count, which is known only now.
+    count = len(sizes_by_shard)
+    weight_map: dict[str, str] = {}
+    for number, sizes in enumerate(sizes_by_shard, 1):
+        file_name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else _SAFETENSORS
+        (folder / f"{number}.partial").rename(folder / file_name)
+        weight_map |= dict.fromkeys(sizes, file_name)
+    if count > 1:
+        total_size = sum(sum(sizes.values()) for sizes in sizes_by_shard)
+        metadata = {"total_parameters": parameter_count, "total_size": total_size}
+        write_json(folder / f"{_SAFETENSORS}.index.json", {"metadata": metadata, "weight_map": weight_map})
+
+
 class WeightFiles:
+    """Nothing but an index is downloaded until weights are asked for."""
+
     def __init__(self, model: str, revision: str | None, config: Any, trusted: bool) -> None:
         self.model = model
         self.revision = revision

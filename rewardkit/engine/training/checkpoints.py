@@ -38,14 +38,16 @@ _TEXT_MODEL = ".language_model."
 
 
 def _files(module: nn.Module) -> list[dict[str, nn.Parameter]]:
+    """The weights of each file. With their moments they take at most `BYTES_IN_A_FILE`, unless one alone takes more."""
     files: list[dict[str, nn.Parameter]] = []
-    size = math.inf
+    room = 0
     for name, weight in trained_weights(module).items():
-        if size >= BYTES_IN_A_FILE:
-            files = [*files, {}]
-            size = 0
+        size = 12 * math.prod(shape_of(weight))
+        if size > room or not files:
+            files.append({})
+            room = BYTES_IN_A_FILE
         files[-1][name] = weight
-        size += 12 * math.prod(shape_of(weight))
+        room -= size
     return files
 
 

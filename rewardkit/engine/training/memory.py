@@ -10,6 +10,7 @@ from rewardkit.engine.kernels.logprobs import logits_at_once
 from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.sharded_module import stacks
 from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.weight_files import SHARD_BYTES
 from rewardkit.engine.settings import BUCKET_WEIGHTS, TrainSettings
 from rewardkit.engine.tokens.packing import Example, balanced_partition, pass_tokens, passes, response_tokens
 from rewardkit.engine.training.schedule import Schedule
@@ -83,10 +84,17 @@ class Shape:
     adapter_sides: int
     #: The weights of routed experts, which LoRA neither adapts nor quantises.
     experts: int
+    #: Of any block, or of any one weight outside the blocks.
+    largest_layer: int
 
     @property
     def outside_blocks(self) -> int:
         return self.total - self.block_matrices
+
+    @property
+    def saving_bytes(self) -> int:
+        """At most a shard that is almost full, the layer that ends it, and a converted copy of that layer's experts."""
+        return min(4 * self.total, SHARD_BYTES + 4 * (self.largest_layer + self.experts // self.layers))
 
     @classmethod
     def of(cls, held: ModelFootprint) -> "Shape":
@@ -96,6 +104,7 @@ class Shape:
         config = config.per_layer_config[-1] if config.is_heterogeneous else config
         blocks = [block for stack in stacks(model) for block in stack]
         matrices = [weight for block in blocks for weight in block.parameters() if weight.ndim > 1]
+        block_sizes = [sum(weight.numel() for weight in block.parameters()) for block in blocks]
         width = config.hidden_size
         heads = getattr(config, "num_attention_heads", None) or 1
         head_width = getattr(config, "head_dim", None) or width // heads
@@ -120,6 +129,7 @@ class Shape:
             vocabulary=config.vocab_size,
             adapter_sides=sum(sum(weight.shape) for weight in matrices if weight.ndim == 2),
             experts=experts,
+            largest_layer=max(*block_sizes, *(weight.numel() for weight in model.parameters())),
         )
 
 
@@ -201,7 +211,7 @@ class Estimate:
                 for name, parts in {"held": self.held, **phases}.items()
             },
             "offloaded_bytes": round(self.on_host),
-            "saving_bytes": 4 * self.shapes[0].total,
+            "saving_bytes": self.shapes[0].saving_bytes,
             "micro_batch_tokens": tokens,
         }
 
@@ -308,4 +318,4 @@ class Estimate:
         if self.device != "cpu" or not (is_sharded or self.settings.lora_rank):
             return {}
         copied = shape.total if is_sharded else shape.block_matrices
-        return {"copy to save": 4.0 * copied, "less gradients": -self._passing_gradients()}
+        return {"copy to save": min(4 * copied, shape.saving_bytes), "less gradients": -self._passing_gradients()}
