@@ -22,7 +22,7 @@ GROUPS = {
     "Sampling engine": " ".join([*GeneratorSettings.model_fields, "max_engine_gap importance_cap"]),
     "Memory and scale": "dry_run precision strategy micro_batch_tokens activation_checkpointing "
     "device_memory offload_optimizer offload_frozen load_in_4bit shared_prefix reference_cache "
-    "token_cache plan_processes plan_device",
+    "shard_group_size token_cache plan_processes plan_device",
     "Reading and rendering": " ".join(
         [*DataSettings.model_fields, *TemplateSettings.model_fields, "max_length chat_template template_date"]
     ),

@@ -54,6 +54,7 @@ class TrainSettings(TemplateSettings, DataSettings):
     free_on_resume: ClassVar[set[str]] = {
         *("output", "overwrite", "save_every", "micro_batch_tokens", "callbacks", "strategy", "reference_cache"),
         *("activation_checkpointing", "offload_optimizer", "offload_frozen", "device_memory", "token_cache"),
+        "shard_group_size",
         *("dry_run", "plan_processes", "plan_device", "track", "push_to_hub"),
         *READING_SETTINGS,
     }
@@ -97,6 +98,12 @@ class TrainSettings(TemplateSettings, DataSettings):
     strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = Field(
         "auto", description="How several processes share the work. auto is the launcher's choice, or else what fits."
     )
+    shard_group_size: int | None = Field(
+        None,
+        ge=1,
+        description="With FSDP, the processes that share one copy of a model, such as those of a node (HSDP). "
+        "It must divide the process count. By default all of them; --strategy auto tries one node's first.",
+    )
     activation_checkpointing: bool = Field(
         False, description="Save memory by computing each layer twice. Unless given, it is on where a run needs it."
     )
@@ -130,6 +137,8 @@ class TrainSettings(TemplateSettings, DataSettings):
             self.refuse_unused(["lora_alpha"], "without `lora_rank`")
             if self.load_in_4bit:
                 raise ValueError("weights in 4 bits cannot be trained, so `load_in_4bit` needs `lora_rank`.")
+        if self.strategy not in ("auto", "fsdp"):
+            self.refuse_unused(["shard_group_size"], f"with strategy {self.strategy}")
         if self.eval_data is not None and self.eval_fraction:
             self.refuse_unused(["eval_fraction"], "beside `eval_data`")
         return self

@@ -27,9 +27,9 @@ def free_port():
         return free.getsockname()[1]
 
 
-def torchrun():
+def torchrun(processes=2):
     meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *meeting]
 
 
 def accelerate(strategy):

@@ -33,8 +33,11 @@ def processes_on_this_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def describe(strategy: str, processes: int) -> str:
-    return "one process" if processes == 1 else f"{STRATEGY_NAMES[strategy]} over {processes} processes"
+def describe(strategy: str, processes: int, shard_group_size: int | None = None) -> str:
+    if processes == 1:
+        return "one process"
+    groups = "" if shard_group_size in (None, processes) else f", sharded in groups of {shard_group_size}"
+    return f"{STRATEGY_NAMES[strategy]} over {processes} processes{groups}"
 
 
 def with_launchers_choices(settings: RunSettings) -> RunSettings:
@@ -44,11 +47,14 @@ def with_launchers_choices(settings: RunSettings) -> RunSettings:
     if settings.strategy != "auto" and launched not in (None, settings.strategy):
         raise InputError(f"`strategy` is {settings.strategy}, but the launcher's config says {launched}. Keep one.")
     if settings.strategy != "auto" and processes == 1:
-        cure = "Give --plan-processes." if settings.dry_run else "Launch with torchrun or accelerate launch."
-        raise InputError(f"`strategy` is {settings.strategy}, but there is only one process. {cure}")
+        raise InputError(
+            f"`strategy` is {settings.strategy}, but there is only one process. {_more_processes(settings)}"
+        )
     changes: dict[str, Any] = {}
     if settings.strategy == "auto" and launched and processes > 1:
         changes["strategy"] = launched
+    if group_size := _shard_group_size(settings, launched, processes):
+        changes |= {"strategy": "fsdp", "shard_group_size": group_size}
     if _value("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE") == "cpu":
         changes["offload_optimizer"] = True
     if _value("FSDP_ACTIVATION_CHECKPOINTING"):
@@ -79,6 +85,41 @@ def _launched_strategy() -> str | None:
     return f"zero{stage}"
 
 
+def _shard_group_size(settings: RunSettings, launched: str | None, processes: int) -> int | None:
+    """The size that the settings or the launcher ask for, checked."""
+    size = settings.shard_group_size
+    launched_size = _launched_shard_group_size() if processes > 1 else None
+    if size and launched_size and size != launched_size:
+        raise InputError(f"`shard_group_size` is {size}, but the launcher's config says {launched_size}. Keep one.")
+    if not (size := size or launched_size):
+        return None
+    if (strategy := launched or settings.strategy) not in ("auto", "fsdp"):
+        raise InputError(f"shard groups need FSDP, but the strategy is {strategy}. Keep one.")
+    if processes == 1:
+        raise InputError(f"`shard_group_size` is {size}, but there is only one process. {_more_processes(settings)}")
+    if processes % size:
+        raise InputError(f"`shard_group_size` is {size}, which does not divide the {processes} processes. Change it.")
+    return size
+
+
+def _launched_shard_group_size() -> int | None:
+    """Accelerate asks for hybrid sharding by a parallelism config, or by FSDP1's strategies (numbered 4 and 5)."""
+    size, replicas = (int(_value(f"PARALLELISM_CONFIG_DP_{axis}_SIZE") or 1) for axis in ("SHARD", "REPLICATE"))
+    if size * replicas > 1:
+        if size * replicas != process_count():
+            raise InputError(
+                f"the launcher's config asks for {replicas} replicas of {size} shards, but it started "
+                f"{process_count()} processes. Make them agree."
+            )
+        return size
+    strategies = map(_value, ("FSDP_SHARDING_STRATEGY", "FSDP_RESHARD_AFTER_FORWARD"))
+    return processes_on_this_node() if any(name.startswith(("hybrid", "4", "5")) for name in strategies) else None
+
+
+def _more_processes(settings: RunSettings) -> str:
+    return "Give --plan-processes." if settings.dry_run else "Launch with torchrun or accelerate launch."
+
+
 def _review_launchers_config(settings: RunSettings) -> None:
     offloading = "Use --offload-optimizer or --offload-frozen."
     for name, allowed, cure in (
@@ -87,7 +128,9 @@ def _review_launchers_config(settings: RunSettings) -> None:
         ("ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE", "", offloading),
         ("FSDP_OFFLOAD_PARAMS", "", offloading),
         ("ACCELERATE_USE_MEGATRON_LM", "", "Use FSDP or DeepSpeed."),
-        ("ACCELERATE_USE_PARALLELISM_CONFIG", "", "Use FSDP or DeepSpeed alone."),
+        ("PARALLELISM_CONFIG_TP_SIZE", "1", "Use data parallelism alone."),
+        ("PARALLELISM_CONFIG_CP_SIZE", "1", "Use data parallelism alone."),
+        ("PARALLELISM_CONFIG_SP_SIZE", "1", "Use data parallelism alone."),
     ):
         if _value(name) not in ("", allowed):
             raise InputError(f"the launcher's config sets {name}={_value(name)}, which is not supported. {cure}")

@@ -136,7 +136,10 @@ class Shape:
 class RunFootprint:
     """What estimates of one run have in common, whatever its settings for memory."""
 
-    def __init__(self, needs: MemoryRequirements, settings: TrainSettings, precision: str, device: str) -> None:
+    def __init__(
+        self, needs: MemoryRequirements, settings: TrainSettings, precision: str, device: str, node_size: int = 1
+    ) -> None:
+        self.node_size = node_size
         self.needs = needs
         self.device = device
         self.value_bytes = 2 if precision == "bf16" else 4
@@ -186,7 +189,7 @@ class Estimate:
         self.value_bytes = footprint.value_bytes
         self.settings = settings
         self.strategy = settings.strategy
-        self.processes = processes
+        self.shard_count = settings.shard_group_size or processes
         self.budget = settings.micro_batch_tokens or token_limit
         self.largest_pass = footprint.largest_pass(self.budget, token_limit, processes)
         self.held: dict[str, float] = {"runtime": CPU_RUNTIME if self.device == "cpu" else GPU_RUNTIME}
@@ -234,7 +237,7 @@ class Estimate:
         return 0 if self.strategy.startswith("zero") else sum(sizes)
 
     def _share(self, *strategies: str) -> float:
-        return 1 / self.processes if self.strategy in strategies else 1.0
+        return 1 / self.shard_count if self.strategy in strategies else 1.0
 
     def _compact(self, shape: Shape) -> float:
         return self.value_bytes * shape.block_matrices + 4 * shape.outside_blocks

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.launch import processes_on_this_node
 from rewardkit.engine.kernels.allocator import host_memory
-from rewardkit.engine.settings import TrainSettings
+from rewardkit.engine.settings import RunSettings, TrainSettings
 from rewardkit.engine.training.memory import GIB, Estimate, RunFootprint
 
 #: What is left for the estimate's own error, where there is a choice.
@@ -19,6 +20,8 @@ USUAL_CARD = 79 * GIB
 #: Tokens in a micro-batch: sizes that keep a device busy, best first, and then smaller ones.
 CPU_BUDGETS = ((1024,), (512, 256))
 GPU_BUDGETS = ((16384, 8192, 4096), (2048, 1024, 512))
+#: For a plan of more GPUs than were launched.
+USUAL_NODE_SIZE = 8
 SUGGESTED_RANK = 16
 MOST_PROCESSES = 512
 
@@ -50,10 +53,18 @@ def device_memory(settings: TrainSettings, device: torch.device) -> float:
     return min(allowed, free + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
 
 
+def node_size(settings: RunSettings, distributed: DistributedContext, device: torch.device) -> int:
+    """The processes on each node, or 1 if the nodes differ. Every process must call it."""
+    if settings.plan_processes not in (None, distributed.size):
+        return 1 if device.type == "cpu" else USUAL_NODE_SIZE
+    sizes = set(distributed.gather(processes_on_this_node()))
+    return sizes.pop() if len(sizes) == 1 else 1
+
+
 def choose(footprint: RunFootprint, settings: TrainSettings, processes: int, memory: float) -> MemoryPlan:
     """The quickest plan that fits. If none does, the smallest."""
     tried = []
-    for choices, splits in _candidates(settings, footprint.device, processes):
+    for choices, splits in _candidates(footprint, settings, processes):
         chosen = settings.model_copy(update=choices)
         budget = choices["micro_batch_tokens"]
         limit = budget if splits else max(budget, footprint.largest_unit)
@@ -68,12 +79,26 @@ def choose(footprint: RunFootprint, settings: TrainSettings, processes: int, mem
     return min(tried, key=lambda plan: plan.peak)
 
 
-def _candidates(settings: TrainSettings, device: str, processes: int) -> Iterator[tuple[dict[str, Any], bool]]:
+def _shardings(settings: TrainSettings, processes: int, node_size: int) -> list[dict[str, Any]]:
+    """Quickest first. Within a node, gathering weights never waits for the network."""
+    if settings.strategy != "auto":
+        return [{"strategy": settings.strategy}]
+    shardings: list[dict[str, Any]] = [{"strategy": "ddp"}]
+    if 1 < node_size < processes and processes % node_size == 0:
+        shardings.append({"strategy": "fsdp", "shard_group_size": node_size})
+    if processes > 1:
+        shardings.append({"strategy": "fsdp"})
+    return shardings
+
+
+def _candidates(
+    footprint: RunFootprint, settings: TrainSettings, processes: int
+) -> Iterator[tuple[dict[str, Any], bool]]:
     """Choices, quickest first, each with whether a pair or group that exceeds a micro-batch is split."""
-    strategies = [settings.strategy] if settings.strategy != "auto" else ["ddp", "fsdp"][:processes]
+    shardings = _shardings(settings, processes, footprint.node_size)
     is_decided = settings.activation_checkpointing or "activation_checkpointing" in settings.model_fields_set
     recomputing = [settings.activation_checkpointing] if is_decided else [False, True]
-    full, small = CPU_BUDGETS if device == "cpu" else GPU_BUDGETS
+    full, small = CPU_BUDGETS if footprint.device == "cpu" else GPU_BUDGETS
     tiers: list[tuple[list[bool], tuple[int, ...], bool]]
     if settings.micro_batch_tokens:
         tiers = [(recomputing, (settings.micro_batch_tokens,), True)]
@@ -81,8 +106,8 @@ def _candidates(settings: TrainSettings, device: str, processes: int) -> Iterato
         # Recomputing and splitting each cost one more forward pass, but recomputing saves far more.
         tiers = [(recomputing, full, False), (recomputing[-1:], small, False), (recomputing[-1:], full + small, True)]
     for ways, budgets, splits in tiers:
-        for recomputes, strategy, budget in product(ways, strategies, budgets):
-            yield {"strategy": strategy, "activation_checkpointing": recomputes, "micro_batch_tokens": budget}, splits
+        for recomputes, sharding, budget in product(ways, shardings, budgets):
+            yield sharding | {"activation_checkpointing": recomputes, "micro_batch_tokens": budget}, splits
 
 
 def cures(footprint: RunFootprint, settings: TrainSettings, processes: int, memory: float) -> list[str]:
@@ -102,8 +127,10 @@ def cures(footprint: RunFootprint, settings: TrainSettings, processes: int, memo
             break
     found += [flag for flag, changes in _adapter_savings(settings).items() if fits(changes)][:1]
     counts = (processes << doublings for doublings in range(1, 10) if processes << doublings <= MOST_PROCESSES)
-    if footprint.device != "cpu" and (enough := next((n for n in counts if fits({"strategy": "fsdp"}, n)), None)):
-        found.append(f"--strategy fsdp on {enough} devices")
+    fully_sharded = {"strategy": "fsdp", "shard_group_size": None}
+    if footprint.device != "cpu" and (enough := next((n for n in counts if fits(fully_sharded, n)), None)):
+        flag = f"--shard-group-size {enough}" if settings.shard_group_size else "--strategy fsdp"
+        found.append(f"{flag} on {enough} devices")
     return found
 
 
@@ -112,6 +139,8 @@ def _exact_savings(footprint: RunFootprint, settings: TrainSettings, processes: 
     ways: dict[str, dict[str, Any]] = {}
     if processes > 1 and settings.strategy in ("ddp", "zero2"):
         ways["--strategy fsdp"] = {"strategy": "fsdp"}
+    if settings.shard_group_size not in (None, processes):
+        ways[f"--shard-group-size {processes}"] = {"shard_group_size": processes}
     if not settings.activation_checkpointing and "activation_checkpointing" in settings.model_fields_set:
         ways["--activation-checkpointing"] = {"activation_checkpointing": True}
     smallest = (CPU_BUDGETS if footprint.device == "cpu" else GPU_BUDGETS)[-1][-1]

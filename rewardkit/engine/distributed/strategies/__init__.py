@@ -7,11 +7,13 @@ from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.strategies.replicated import Strategy
 
 
-def open_strategy(name: str, distributed: DistributedContext, precision: str) -> Strategy:
+def open_strategy(
+    name: str, distributed: DistributedContext, precision: str, shard_group_size: int | None = None
+) -> Strategy:
     if name == "fsdp":
         from rewardkit.engine.distributed.strategies.fsdp import Fsdp
 
-        return Fsdp(distributed, precision)
+        return Fsdp(distributed, precision, shard_group_size)
     if name.startswith("zero"):
         # DeepSpeed logs to stdout, which is for results.
         with redirect_stdout(sys.stderr):

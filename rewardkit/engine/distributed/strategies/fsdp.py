@@ -1,21 +1,31 @@
-"""FSDP2: each process holds a slice of every weight, gradient and moment."""
+"""FSDP2: each process holds a shard of every weight, gradient and moment.
+
+With several shard groups (HSDP), each group of consecutive ranks holds one replica of the model. Weights are gathered
+within a group, and only the shards of gradients are averaged between groups.
+"""
 
 import math
 from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from rewardkit.engine.distributed.context import PATIENCE, DistributedContext
 from rewardkit.engine.distributed.strategies.replicated import Strategy
 from rewardkit.engine.models.sharded_module import ShardedModule
 
 
 class Fsdp(Strategy):
     in_lockstep = True
+
+    def __init__(self, distributed: DistributedContext, precision: str, shard_group_size: int | None = None) -> None:
+        super().__init__(distributed, precision)
+        self.shard_group_size = shard_group_size or distributed.size
 
     def shard(self, piece: nn.Module) -> None:
         self.shard_frozen(piece, offload=False)
@@ -44,7 +54,16 @@ class Fsdp(Strategy):
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
-        return init_device_mesh(self.distributed.device.type, (self.distributed.size,))
+        device_type = self.distributed.device.type
+        if self.shard_group_size == self.distributed.size:
+            return init_device_mesh(device_type, (self.distributed.size,))
+        ranks = torch.arange(self.distributed.size).view(-1, self.shard_group_size)
+        # `init_device_mesh` would give these groups torch's short timeout.
+        groups = [dist.new_subgroups_by_enumeration(axis.tolist(), PATIENCE)[0] for axis in (ranks.T, ranks)]
+        return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
+
+    def _replicas(self) -> dist.ProcessGroup | None:
+        return self._mesh.get_group("replicate") if self._mesh.ndim == 2 else None
 
     def _local(self, tensor: Any) -> Tensor:
         return tensor.detach().to_local()
@@ -56,8 +75,11 @@ class Fsdp(Strategy):
         ).full_tensor()
 
     def _share(self, whole: Any) -> Tensor:
-        rows = math.ceil(len(whole) / self.distributed.size)
-        return whole[rows * self.distributed.rank : rows * (self.distributed.rank + 1)]
+        rows = math.ceil(len(whole) / self.shard_group_size)
+        start = rows * (self.distributed.rank % self.shard_group_size)
+        return whole[start : start + rows]
 
     def _whole_norms(self, norms: list[float]) -> list[float]:
-        return [math.hypot(*shares) for shares in zip(*self.distributed.gather(norms), strict=True)]
+        """Every shard group has the same gradient, so only the first is counted."""
+        shard_norms = self.distributed.gather(norms)[: self.shard_group_size]
+        return [math.hypot(*model_norms) for model_norms in zip(*shard_norms, strict=True)]

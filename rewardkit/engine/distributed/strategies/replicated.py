@@ -66,10 +66,11 @@ class Strategy:
             for is_matrix in (True, False)
         )
         self._optimizer = adamw(rates, settings)
-        if self._is_replicated:
-            for weight in self._masters:
-                dist.broadcast(weight.detach(), 0)
-                self._masters[weight].copy_(weight.detach())
+        if (replicas := self._replicas()) is not None:
+            # A model that was made in Python may have other random weights on each process.
+            for weight, master in self._masters.items():
+                dist.broadcast(self._local(weight), group=replicas, group_src=0)
+                master.copy_(self._local(weight))
 
     @property
     def loss_scale(self) -> int:
@@ -125,6 +126,10 @@ class Strategy:
     @property
     def _is_replicated(self) -> bool:
         return self.distributed.size > 1 and not self.in_lockstep
+
+    def _replicas(self) -> dist.ProcessGroup | None:
+        """The processes that hold the same values as this one, if there are any others."""
+        return dist.group.WORLD if self._is_replicated else None
 
     def _add_up_gradients(self) -> None:
         """Only after the last pass, so that a process can make its passes again without the others."""
