@@ -9,6 +9,7 @@ import traceback
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -202,7 +203,7 @@ def sharded_step(rank):
 def gather_an_offloaded_shard(_):
     from torch.distributed.device_mesh import DeviceMesh
 
-    from rewardkit.engine.distributed.placement import _whole_if_frozen
+    from rewardkit.engine.distributed.strategies.fsdp import Fsdp
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     from_local = DTensor.from_local
@@ -210,7 +211,7 @@ def gather_an_offloaded_shard(_):
     try:
         weight = from_local(torch.ones(2, 3), DeviceMesh("cpu", [0, 1]), [Shard(0)])
         DTensor.from_local = lambda shard, *rest, **layout: seen.append(shard.device.type) or weight
-        _whole_if_frozen(DEVICE, weight)
+        Fsdp(SimpleNamespace(device=DEVICE, size=2), "fp32").full_frozen_tensor(weight)
     finally:
         DTensor.from_local = from_local
         torch.distributed.destroy_process_group()

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from rewardkit.engine.distributed.context import default_device
 from rewardkit.engine.distributed.strategies import Strategy
 from rewardkit.engine.kernels.allocator import keep_freed_memory, return_freed_memory
-from rewardkit.engine.kernels.attention import using_attention
 from rewardkit.engine.kernels.cpu_products import install_products
+from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.models.experts import follow_autocast
 from rewardkit.engine.models.forward_check import choose_forward_mode, stand_in
 from rewardkit.engine.models.language_model import load_language_model
@@ -83,29 +83,17 @@ class Placement:
         if isinstance(part, Network):
             part.device = self.device
             part.can_retry = not (self.strategy and self.strategy.in_lockstep)
-            part.full_tensor = (
-                self.strategy.full_tensor if self.strategy and trains else partial(_whole_if_frozen, self.device)
-            )
-
-
-def _whole_if_frozen(device: torch.device, weight: Any) -> torch.Tensor:
-    """A frozen model is sharded by FSDP2 under ZeRO too. NCCL cannot gather a shard that is offloaded."""
-    if not hasattr(weight, "device_mesh"):
-        return weight.detach()
-    from torch.distributed.tensor import DTensor
-
-    shard = weight.detach().to_local().to(device)
-    layout = {"shape": weight.shape, "stride": weight.stride()}
-    return DTensor.from_local(shard, weight.device_mesh, weight.placements, **layout).full_tensor()
+            if self.strategy:
+                part.full_tensor = self.strategy.full_tensor if trains else self.strategy.full_frozen_tensor
 
 
 def _recompute(block: nn.Module, network: Network) -> None:
     """Activation checkpointing. transformers' own needs training mode, which would turn dropout on."""
     forward = block.forward
-    config = network.model.config.get_text_config()
+    config = network.text_config
 
     def run(attention: str, *args: Any, **kwargs: Any) -> Any:
-        with using_attention(config, attention):
+        with overriding(config, "_attn_implementation", attention):
             return forward(*args, **kwargs)
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:

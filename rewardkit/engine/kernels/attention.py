@@ -1,8 +1,6 @@
 """Attention over a `Tree`: each token sees the tokens before it in its own sequence, and no others."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -144,16 +142,6 @@ def tree_attention(
         raise NotImplementedError("the model biases attention")
     scores = Scores(*map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
     return tree_layout.attend(query, key, value, scores), None
-
-
-@contextmanager
-def using_attention(config: Any, name: str) -> Iterator[None]:
-    usual = config._attn_implementation
-    config._attn_implementation = name
-    try:
-        yield
-    finally:
-        config._attn_implementation = usual
 
 
 AttentionInterface.register(NAME, tree_attention)

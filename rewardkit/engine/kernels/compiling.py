@@ -1,7 +1,6 @@
 """Compiled kernels for a GPU. No graph is used before it has been compared with plain torch on its own inputs."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +20,7 @@ TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 class Kernel:
     """Calls `function` compiled where that pays and has proved right. Its first argument is a tensor."""
 
+    #: Set for passes whose graphs would never be used again.
     is_paused = False
 
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
@@ -79,17 +79,6 @@ class Kernel:
             if not gap <= TOLERANCES[torch.bfloat16 if is_half else torch.float32]:
                 return f"its kernel's {name} differ from plain torch's by {gap:.1%}"
         return None
-
-
-@contextmanager
-def without_compiling() -> Iterator[None]:
-    """For passes whose graphs would never be used again."""
-    was_paused = Kernel.is_paused
-    Kernel.is_paused = True
-    try:
-        yield
-    finally:
-        Kernel.is_paused = was_paused
 
 
 def _outputs_and_gradients(result: Tensor | tuple[Tensor, ...], inputs: Sequence[Tensor]) -> dict[str, list[Tensor]]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import first_line, is_out_of_memory
 from rewardkit.engine.kernels import compiling, fused_attention
 from rewardkit.engine.kernels.efficient_layers import install_efficient_layers
+from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.models.networks import ForwardMode, Network
 from rewardkit.engine.models.sharded_module import stacks
 from rewardkit.engine.models.source import quiet_transformers
@@ -29,7 +30,7 @@ def choose_forward_mode(
     if not is_decoder:
         network.forward_mode = ForwardMode.STOCK
         return "plain path, because an encoder cannot share a prefix"
-    objection = _config_objection(network.model.config.get_text_config(), max_length) if share else "it was asked for"
+    objection = _config_objection(network.text_config, max_length) if share else "it was asked for"
     network.efficient_layers = network.fused = False
     expected = _probe(network, ForwardMode.STOCK, train)
     if not objection:
@@ -47,8 +48,7 @@ def choose_forward_mode(
 
 def stand_in(network: Network, device: torch.device) -> Network:
     """An fp32 copy with only the first layers: at least two, and one of each kind."""
-    config = network.model.config.get_text_config()
-    kinds = list(getattr(config, "layer_types", None) or ())
+    kinds = list(getattr(network.text_config, "layer_types", None) or ())
     kept = max(2, *(kinds.index(kind) + 1 for kind in kinds), 0)
     stack = max(stacks(network.model), key=len, default=torch.nn.ModuleList())
     weights = set(network.parameters()) - set(stack[kept:].parameters())
@@ -58,16 +58,15 @@ def stand_in(network: Network, device: torch.device) -> Network:
     small = copy.deepcopy(network, {**copies, **{id(block): torch.nn.Identity() for block in stack[kept:]}})
     if len(stack) > kept:
         del max(stacks(small.model), key=len)[kept:]
-        small.model.config.get_text_config().num_hidden_layers = kept
+        small.text_config.num_hidden_layers = kept
     small.device = device
     return small.to(device)
 
 
 def _speed_up(network: Network, expected: list[Tensor], train: bool) -> str:
     network.efficient_layers = install_efficient_layers(network.trunk)
-    network.efficient_layers = network.efficient_layers and not _difference(
-        network, ForwardMode.SHARED, expected, train
-    )
+    if network.efficient_layers and _difference(network, ForwardMode.SHARED, expected, train):
+        network.efficient_layers = False
     return _fuse(network, train) if network.device.type in compiling.COMPILING_DEVICES else ""
 
 
@@ -111,24 +110,21 @@ def _is_shorter(config: Any, name: str, max_length: int) -> bool:
 @contextmanager
 def _probe_window(network: Network, max_length: int) -> Iterator[bool]:
     """The stock masks follow the config's window, and ours the one that each layer hands to its attention."""
-    config = network.model.config.get_text_config()
+    config = network.text_config
     if not _is_shorter(config, "sliding_window", max_length):
         yield False
         return
     window = config.sliding_window
     holders = [config, *(layer for layer in network.trunk.modules() if vars(layer).get("sliding_window") == window)]
-    for holder in holders:
-        holder.sliding_window = PROBE_WINDOW - (window == PROBE_WINDOW)
-    try:
-        yield True
-    finally:
+    with ExitStack() as stack:
         for holder in holders:
-            holder.sliding_window = window
+            stack.enter_context(overriding(holder, "sliding_window", PROBE_WINDOW - (window == PROBE_WINDOW)))
+        yield True
 
 
 def _window_objection(network: Network, shrunk: list[Tensor], usual: list[Tensor]) -> str | None:
     """A model that keeps its window somewhere else would pass the check whatever we did."""
-    is_windowed = _layer_kinds(network.model.config.get_text_config()) != {"full_attention"}
+    is_windowed = _layer_kinds(network.text_config) != {"full_attention"}
     return "the model's sliding_window could not be tried" if is_windowed and torch.equal(shrunk[0], usual[0]) else None
 
 
@@ -155,22 +151,21 @@ def _difference(
 def _probe(network: Network, forward_mode: ForwardMode, train: bool, precision: str = "fp32") -> list[Tensor]:
     """Outputs, and the gradient at the embeddings: it has crossed every layer, and needs no copy of the weights."""
     embeddings = network.model.get_input_embeddings()
-    pad_id = getattr(network.model.config.get_text_config(), "pad_token_id", None)
+    pad_id = getattr(network.text_config, "pad_token_id", None)
     usable = [id for id in range(min(len(embeddings.weight), 400)) if id != pad_id][-PROBE_TOKENS:]
     ids = (usable * PROBE_TOKENS)[:PROBE_TOKENS]
     examples = [Example(ids[:3], [ids[3:6], ids[6:8]]), Example(ids[:1] + ids[8:10], [ids[10:12], ids[12:14]])]
     nudge = embeddings.weight.new_zeros(PROBE_TOKENS, embeddings.weight.shape[1]).requires_grad_(train)
     hook = embeddings.register_forward_hook(lambda _, inputs, output: output + nudge[inputs[0] % PROBE_TOKENS])
     network.forward_mode = forward_mode
-    usual = network.precision
-    network.precision = precision
-    try:
-        compiler = nullcontext() if network.fused else compiling.without_compiling()
-        with torch.set_grad_enabled(train), quiet_transformers(), compiler:
-            outputs = network.probe(examples).flatten()
-            weights = torch.arange(1, len(outputs) + 1, device=outputs.device)
-            gradients = torch.autograd.grad((outputs * weights).sum(), nudge) if train else ()
-    finally:
-        hook.remove()
-        network.precision = usual
+    with (
+        hook,
+        overriding(network, "precision", precision),
+        overriding(compiling.Kernel, "is_paused", not network.fused),
+        torch.set_grad_enabled(train),
+        quiet_transformers(),
+    ):
+        outputs = network.probe(examples).flatten()
+        weights = torch.arange(1, len(outputs) + 1, device=outputs.device)
+        gradients = torch.autograd.grad((outputs * weights).sum(), nudge) if train else ()
     return [outputs.detach(), *(gradient.float() for gradient in gradients)]

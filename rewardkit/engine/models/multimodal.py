@@ -19,9 +19,9 @@ def class_and_config(config: Any, task: str, has_text_adapter: bool) -> tuple[An
     """The auto class that opens any model for `task`, and its config. With no `task`, those of its trunk."""
     auto = getattr(transformers, f"AutoModelFor{task}".removesuffix("For"))
     if task == "CausalLM" and _needs_whole_class(config):
-        return (
-            (auto, config.get_text_config()) if has_text_adapter else (transformers.AutoModelForImageTextToText, config)
-        )
+        if has_text_adapter:
+            return auto, config.get_text_config()
+        return transformers.AutoModelForImageTextToText, config
     return auto, config.get_text_config() if needs_text_class(config, task) else config
 
 

@@ -15,6 +15,7 @@ from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.engine.kernels.efficient_layers import EfficientLayers, install_efficient_layers
 from rewardkit.engine.kernels.fused_attention import Fused
 from rewardkit.engine.kernels.logprobs import cast_once, logits_at_once, token_entropies, token_logprobs
+from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import fix_frequencies
 from rewardkit.engine.models.multimodal import take_towers, text_trunk
 from rewardkit.engine.models.sharded_module import ShardedModule
@@ -73,6 +74,10 @@ class Network(ShardedModule):
     @property
     def trunk(self) -> Any:
         return text_trunk(self.model)
+
+    @property
+    def text_config(self) -> Any:
+        return self.model.config.get_text_config()
 
     @property
     def can_pad(self) -> bool:
@@ -208,13 +213,13 @@ class Network(ShardedModule):
             if self.efficient_layers
             else {"tree_layout": layout}
         )
-        with attention.using_attention(self.model.config.get_text_config(), attention.NAME):
+        with overriding(self.text_config, "_attn_implementation", attention.NAME):
             states = trunk(input_ids=ids, position_ids=positions, use_cache=False, **way)[0][0]
         return states if self.efficient_layers or wanted is None else states.index_select(0, wanted)
 
     def padded(self, sequences: list[Ids], wanted: list[slice], run: Callable[..., Tensor]) -> Tensor:
         """`run(indices, input_ids=, attention_mask=)` on right-padded rows of like length, at the `wanted` places."""
-        pad_id = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
+        pad_id = getattr(self.text_config, "pad_token_id", None) or 0
         # Sharded layers must be called equally often on every process, so there all rows go in one call.
         most_padding = 1 << 30 if self.is_sharded else 48 if self.device.type == "cpu" else 1024
         buckets = list(length_buckets(list(map(len, sequences)), most_padding if self.can_pad else -1))
@@ -281,7 +286,7 @@ class Policy(Network):
 
     @property
     def logit_rows_at_once(self) -> int:
-        return max(1, logits_at_once(self.device.type) // self.model.config.get_text_config().vocab_size)
+        return max(1, logits_at_once(self.device.type) // self.text_config.vocab_size)
 
     def logits(self, states: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
@@ -295,7 +300,7 @@ class Policy(Network):
         return lambda states: self._shaped(product(states))
 
     def _shaped(self, logits: Tensor) -> Tensor:
-        config = self.model.config.get_text_config()
+        config = self.text_config
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         logits = logits if scale == 1 else logits * scale
         cap = getattr(config, "final_logit_softcapping", None)
@@ -314,9 +319,8 @@ class Classifier(Network):
     @property
     def can_pad(self) -> bool:
         """A stock decoder needs a pad id to find its last token, and XLNet reads its last place, pad or not."""
-        config = self.model.config.get_text_config()
-        has_pad = getattr(config, "pad_token_id", None) is not None
-        return self.forward_mode is not ForwardMode.STOCK or (has_pad and config.model_type != "xlnet")
+        has_pad = getattr(self.text_config, "pad_token_id", None) is not None
+        return self.forward_mode is not ForwardMode.STOCK or (has_pad and self.text_config.model_type != "xlnet")
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         sequences = sequences_of(examples)

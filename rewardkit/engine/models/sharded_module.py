@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rewardkit.engine.kernels.overriding import overriding
+
 
 class ShardedModule(nn.Module, ABC):
     """Its weights may be used only inside a call to it: that is when sharded ones are gathered."""
@@ -18,12 +20,9 @@ class ShardedModule(nn.Module, ABC):
         self.is_sharded = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        entry = self.entry
-        self.entry = None
-        try:
-            return (entry or super().__call__)(*args, **kwargs)
-        finally:
-            self.entry = entry
+        entry = self.entry or super().__call__
+        with overriding(self, "entry", None):
+            return entry(*args, **kwargs)
 
     @abstractmethod
     def idle_pass(self) -> Tensor:

@@ -21,6 +21,7 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.hub import local_folder
 from rewardkit.core.settings import Settings
 from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
+from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import short_context
 from rewardkit.engine.models import multimodal, own_code, published, quantised, safe_loading
 from rewardkit.engine.models.published import Published
@@ -54,15 +55,8 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _unsharded() -> Iterator[None]:
-    """Once another trainer asks for ZeRO-3, transformers makes every model in shards that only DeepSpeed can run."""
-    held = deepspeed._hf_deepspeed_config_weak_ref
-    deepspeed._hf_deepspeed_config_weak_ref = None
-    try:
-        yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = held
+#: Once another trainer asks for ZeRO-3, transformers makes every model in shards that only DeepSpeed can run.
+_unsharded = overriding(deepspeed, "_hf_deepspeed_config_weak_ref", None)
 
 
 class ModelSource:
@@ -224,7 +218,7 @@ class ModelSource:
             refuse_unused_head(self, model.base_model_prefix, fresh, unused)
         return model, fresh
 
-    @_unsharded()
+    @_unsharded
     def load_unchecked(self, task: str, **changes: Any) -> tuple[Any, list[str], list[str]]:
         """As `load`, and with the names of the stored weights that the model has no place for."""
         dtype = self._files.dtype() if self.is_stored else torch.float32
@@ -269,7 +263,7 @@ class ModelSource:
             unused += unused_in_adapter(model, self._adapter)
         return model.eval().requires_grad_(True), fresh, unused
 
-    @_unsharded()
+    @_unsharded
     def skeleton(self, task: str) -> Any:
         """The model's modules and shapes, with no weights. With no `task`, those of its trunk."""
         if self.published is Published.OWN_CODE:

@@ -73,7 +73,7 @@ def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, A
                     save_file(tensors, file := partial / names[first + distributed.rank])
                     sync(file)
                     checksums[file.name] = _checksum(file)
-        checksums = {name: checksum for own in distributed.gather(checksums) for name, checksum in own.items()}
+        checksums = dict(distributed.concatenate(checksums.items()))
         if distributed.is_main:
             state = {"format_version": FORMAT_VERSION, "files": names, "checksums": checksums, **state}
             write_json(partial / "state.json", state | {"state_checksum": _state_checksum(state)})
@@ -133,7 +133,7 @@ def _as_in_first_release(
 
 def restore(folder: Path, module: nn.Module, strategy: Strategy) -> dict[str, Any] | None:
     """Load the newest checkpoint, if there is one, and return its state."""
-    if (newest := strategy.distributed.gather(next(reversed(checkpoints_in(folder)), None))[0]) is None:
+    if (newest := strategy.distributed.broadcast(next(reversed(checkpoints_in(folder)), None))) is None:
         return None
     names = {weight: name for name, weight in trained_weights(module).items()}
     with ExitStack() as stack:

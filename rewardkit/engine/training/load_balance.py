@@ -1,7 +1,6 @@
 """The loss that spreads tokens over a model's experts."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
+from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.models.networks import ForwardMode, Network
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.engine.tokens.packing import Example
@@ -55,7 +55,7 @@ class LoadBalance:
     def __init__(self, network: Network, coefficient: float) -> None:
         self.network = network
         self.coefficient = coefficient
-        self.experts_per_token = network.model.config.get_text_config().num_experts_per_tok
+        self.experts_per_token = network.text_config.num_experts_per_tok
         self._is_measuring = False
         #: For each pass of the trunk: its router logits (layers, tokens, experts), and how often each token counts.
         self._routed: list[tuple[Tensor, Tensor]] = []
@@ -90,7 +90,7 @@ class LoadBalance:
         sums = []
         for batch in self.network.micro_batches(parts):
             self.forget()
-            with self._measuring():
+            with overriding(self, "_is_measuring", True):
                 self.network([parts[n] for n in batch])
             # A sharded model's one pass may have come after idle ones, made for other processes.
             for logits, counts in self._routed[-1:] if self.network.is_sharded else self._routed:
@@ -98,14 +98,6 @@ class LoadBalance:
                 sums.append(torch.stack([_weighted_sum(picked, counts), _weighted_sum(logits.softmax(-1), counts)]))
         self.forget()
         return torch.stack(sums).double().sum(0).cpu().numpy() if sums else None
-
-    @contextmanager
-    def _measuring(self) -> Iterator[None]:
-        self._is_measuring = True
-        try:
-            yield
-        finally:
-            self._is_measuring = False
 
     def _ask_for_logits(self, trunk: nn.Module, arguments: Any, options: dict[str, Any]) -> Any:
         if self._is_measuring or torch.is_grad_enabled():

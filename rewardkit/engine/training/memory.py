@@ -34,6 +34,11 @@ BYTES_PER_LOGIT = 24
 MOST_WEIGHTS_COPIED = 600_000_000
 
 
+def sampling_batch_size(token_budget: int, tokens_per_response: int) -> int:
+    """The most responses that local sampling decodes together. A single request may exceed it."""
+    return min(MOST_RESPONSES_AT_ONCE, CACHED_PER_TRAINED_TOKEN * token_budget // max(1, tokens_per_response))
+
+
 @dataclass(frozen=True)
 class ModelFootprint:
     role: str
@@ -55,7 +60,7 @@ class Rollouts:
 
     def share_at_once(self, budget: int) -> float:
         """Local sampling takes them in batches of whole groups."""
-        most = min(MOST_RESPONSES_AT_ONCE, CACHED_PER_TRAINED_TOKEN * budget * self.responses // max(1, self.tokens))
+        most = sampling_batch_size(budget, self.tokens // max(1, self.responses))
         return min(1.0, max(most, self.group_size) / max(1, self.responses)) if self.engine == "local" else 1.0
 
 
@@ -272,9 +277,9 @@ class Estimate:
         settings = self.settings
         parts = dict.fromkeys(("activations", "logits", "gathered weights"), 0.0)
         for held, shape in zip(self.needs.models, self.shapes, strict=True):
-            block = shape.block_matrices / shape.layers
             if not held.trained:
                 continue
+            block = shape.block_matrices / shape.layers
             if self.strategy in ("fsdp", "zero3"):
                 # Embeddings and head stay gathered, with their gradients. Blocks come one model at a time:
                 # one at work and one on its way, with a gradient and its fp32 copy.

@@ -40,17 +40,16 @@ class Fsdp(Strategy):
             mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_half else MixedPrecisionPolicy(),
             offload_policy=CPUOffloadPolicy(self.distributed.device.type == "cuda") if offload else OffloadPolicy(),
         )
-        if isinstance(piece, ShardedModule):
-            self._enlist(piece)
+        if not isinstance(piece, ShardedModule):
+            return
 
-    def _enlist(self, part: ShardedModule) -> None:
         def entry(*args: Any, **kwargs: Any) -> Any:
-            self.distributed.await_turn(part)
-            return part(*args, **kwargs)
+            self.distributed.await_turn(piece)
+            return piece(*args, **kwargs)
 
-        part.entry = entry
-        part.is_sharded = True
-        self.distributed.register_sharded(part)
+        piece.entry = entry
+        piece.is_sharded = True
+        self.distributed.register_sharded(piece)
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -69,10 +68,9 @@ class Fsdp(Strategy):
         return tensor.detach().to_local()
 
     def _joined(self, local: Tensor, weight: Any) -> Tensor:
+        shard = local.to(self.distributed.device)  # NCCL cannot gather a shard that is offloaded
         layout = {"shape": weight.shape, "stride": weight.stride()}
-        return DTensor.from_local(
-            local.to(self.distributed.device), self._mesh, weight.placements, **layout
-        ).full_tensor()
+        return DTensor.from_local(shard, weight.device_mesh, weight.placements, **layout).full_tensor()
 
     def _share(self, whole: Any) -> Tensor:
         rows = math.ceil(len(whole) / self.shard_group_size)

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.launch import processes_on_this_node
-from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
+from rewardkit.engine.models.sharded_module import ShardedModule, shape_of, trained_weights
 from rewardkit.engine.settings import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -20,13 +21,12 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 Stored = Callable[[nn.Parameter, str], Tensor | None]
 
 
-def adamw(rates: Iterable[tuple[Sequence[Tensor], bool, float]], settings: TrainSettings) -> torch.optim.AdamW:
-    """From (weights, whether they are matrices, peak learning rate)."""
-    groups = [
-        {"params": weights, "peak_lr": rate, "weight_decay": settings.weight_decay * is_matrix}
-        for weights, is_matrix, rate in rates
-        if weights
-    ]
+def adamw(models: Iterable[tuple[Sequence[Tensor], float]], settings: TrainSettings) -> torch.optim.AdamW:
+    """From each model's weights and peak learning rate. Only matrices decay."""
+    groups = []
+    for (weights, rate), is_matrix in product(models, (True, False)):
+        if members := [weight for weight in weights if (len(shape_of(weight)) > 1) == is_matrix]:
+            groups.append({"params": members, "peak_lr": rate, "weight_decay": settings.weight_decay * is_matrix})
     return torch.optim.AdamW(groups, eps=settings.adam_epsilon, fused=True)
 
 
@@ -60,12 +60,8 @@ class Strategy:
             for weights in self._models
             for weight in weights
         }
-        rates = (
-            ([self._masters[weight] for weight in weights if (weight.ndim > 1) == is_matrix], is_matrix, rate)
-            for weights, (_, rate) in zip(self._models, models, strict=True)
-            for is_matrix in (True, False)
-        )
-        self._optimizer = adamw(rates, settings)
+        masters = [[self._masters[weight] for weight in weights] for weights in self._models]
+        self._optimizer = adamw(zip(masters, [rate for _, rate in models], strict=True), settings)
         if (replicas := self._replicas()) is not None:
             # A model that was made in Python may have other random weights on each process.
             for weight, master in self._masters.items():
@@ -104,6 +100,10 @@ class Strategy:
     def full_tensor(self, weight: Tensor) -> Tensor:
         """All of a weight. Every process must ask."""
         return self._joined(self._local(weight), weight)
+
+    def full_frozen_tensor(self, weight: Tensor) -> Tensor:
+        """The same for a model that is not trained."""
+        return self.full_tensor(weight)
 
     def moments(self, weight: nn.Parameter) -> dict[str, Tensor]:
         """All of a weight's optimiser state. Every process must ask."""

@@ -53,8 +53,7 @@ class Zero(Strategy):
         self._updates_on_host = settings.offload_optimizer and self.distributed.device.type != "cpu"
         for model, rate in models:
             weights = list(trained_weights(model).values())
-            kinds = {kind: [it for it in weights if (len(shape_of(it)) > 1) == kind] for kind in (True, False)}
-            adam = adamw(((own, is_matrix, rate) for is_matrix, own in kinds.items()), settings)
+            adam = adamw([(weights, rate)], settings)
             self._adam |= dict.fromkeys(weights, adam)
             config = self._config(settings, sum(math.prod(shape_of(weight)) for weight in weights))
             self._engines[model] = deepspeed.initialize(model=model, optimizer=adam, config=config)[0]
@@ -81,6 +80,9 @@ class Zero(Strategy):
             return ds.safe_get_full_fp32_param(weight)
         with deepspeed.zero.GatheredParameters(weight):
             return weight.detach().clone()
+
+    def full_frozen_tensor(self, weight: Tensor) -> Tensor:
+        return self._frozen.full_tensor(weight)
 
     def moments(self, weight: nn.Parameter) -> dict[str, Tensor]:
         steps = [state["step"] for state in self._adam[weight].state.values() if state]
