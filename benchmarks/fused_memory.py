@@ -51,8 +51,8 @@ def measure(length):
     fused_attention.KERNEL = lambda *arguments, plain: kernel(*arguments)
     with torch.no_grad():
         mask = added_by(lambda: fused_attention.Fused(tree, policy.device).mask(None))
-        whole = added_by(lambda: policy([example], give="states"))
-    print(f"| {RESPONSES} x {length:,} | {mask:.1f} | {whole:.1f} |", flush=True)
+        total = added_by(lambda: policy([example], give="states"))
+    print(f"| {RESPONSES} x {length:,} | {mask:.1f} | {total:.1f} |", flush=True)
 
 
 if __name__ == "__main__" and len(sys.argv) == 1:

@@ -136,7 +136,7 @@ def comparable(value):
 
 def contents(folder):
     """Every file. Those that tell of times or of the run's id are known by name alone, and weights by every byte."""
-    found = {}
+    files = {}
     for file in filter(Path.is_file, folder.rglob("*")):
         if file.suffix == ".jsonl":
             content = comparable(tiny.read_jsonl(file))
@@ -144,13 +144,13 @@ def contents(folder):
             content = comparable(json.loads(file.read_bytes()))
         else:
             content = None if file.suffix in (".html", ".md", ".yaml", ".files") else file.read_bytes()
-        found[str(file.relative_to(folder))] = content
-    return found
+        files[str(file.relative_to(folder))] = content
+    return files
 
 
-def trial(number, arguments, output, whole, calls):
+def trial(number, arguments, output, undisturbed, calls):
     rng = random.Random(number)
-    (expected, visits, needed) = whole
+    (expected, visits, needed) = undisturbed
     phases = list(dict.fromkeys(phase for phase, _ in visits[:-1]))
     phase = phases[number // 4 % len(phases)]
     landed = "done"
@@ -159,19 +159,19 @@ def trial(number, arguments, output, whole, calls):
         calls.value = 0
         visit = rng.choice([n for n, (name, _) in enumerate(visits) if name == phase])
         delay = rng.uniform(0, visits[visit + 1][1] - visits[visit][1])
-        status, said, seen = attempt(arguments, output, (visit, delay))
-        assert status in (0, -signal.SIGKILL), said
+        status, stderr, seen = attempt(arguments, output, (visit, delay))
+        assert status in (0, -signal.SIGKILL), stderr
         landed = seen[-1][0]
     looked_finished = (output / ("summary.json" if arguments[0] == "eval" else "rewardkit.json")).exists()
-    status, said, _ = attempt(arguments, output)
-    found = contents(output)
+    status, stderr, _ = attempt(arguments, output)
+    files = contents(output)
     if looked_finished:  # then it must be whole, though it may not have cleared up
-        found = {name: found[name] for name in found.keys() & expected.keys()}
-    differing = sorted(name for name in found | expected if found.get(name, ...) != expected.get(name, ...))
+        files = {name: files[name] for name in files.keys() & expected.keys()}
+    differing = sorted(name for name in files | expected if files.get(name, ...) != expected.get(name, ...))
     return {
         **{"phase": landed, "finished_already": looked_finished, "differing": differing},
         **{"same": not differing and status == (2 if looked_finished else 0), "paid_twice": calls.value - needed},
-        "said": said[-300:] if status else "",
+        "said": stderr[-300:] if status else "",
     }
 
 
@@ -193,8 +193,8 @@ def main():
     for job, arguments in jobs.items():
         shutil.rmtree(output, ignore_errors=True)
         calls.value = 0
-        status, said, visits = attempt(arguments, output)
-        assert status == 0, said
+        status, stderr, visits = attempt(arguments, output)
+        assert status == 0, stderr
         wholes[job] = contents(output), visits, calls.value
     for number in range(*options.only):
         job = list(jobs)[number % 4]
@@ -203,11 +203,11 @@ def main():
         print(json.dumps(result), flush=True)
 
     results = [json.loads(file.read_text()) for file in folder.glob("kill-*.json")]
-    print(f"\n{sum(it['same'] for it in results)} of {len(results)} kills end in the undisturbed result")
-    print(f"{sum(it['finished_already'] for it in results)} came once the output was whole")
+    print(f"\n{sum(result['same'] for result in results)} of {len(results)} kills end in the undisturbed result")
+    print(f"{sum(result['finished_already'] for result in results)} came once the output was whole")
     for job in jobs:
-        print(f"{job}: {dict(Counter(it['phase'] for it in results if it['job'] == job))}")
-    twice = [it["paid_twice"] for it in results if it["job"] == "eval"]
+        print(f"{job}: {dict(Counter(result['phase'] for result in results if result['job'] == job))}")
+    twice = [result["paid_twice"] for result in results if result["job"] == "eval"]
     print(
         f"judge calls made twice: {sum(twice)} of {len(twice)} x {wholes['eval'][2]}, and at most "
         f"{max(twice, default=0)} for one kill, with {CONCURRENCY} under way at a time"

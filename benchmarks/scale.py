@@ -64,18 +64,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="+", type=int)
     parser.add_argument("--only", nargs="+", choices=COMMANDS, default=list(COMMANDS))
-    chosen = parser.parse_args()
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if "train" in chosen.only:
+        if "train" in options.only:
             # Apart, as a child's peak counts the memory of the process that started it.
             saving = multiprocessing.Process(target=save_model, args=[Path(scratch, "model")])
             saving.start()
             saving.join()
         print("| Command | Rows | Seconds | Processor seconds | Peak MiB |\n|---|---|---|---|---|")
-        for size in chosen.sizes:
+        for size in options.sizes:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 write_pairs(Path(folder, "pairs.jsonl"), size)
-                for name in chosen.only:
+                for name in options.only:
                     seconds, busy, peak = measure(COMMANDS[name], Path(folder))
                     print(f"| {name} | {size:,} | {seconds:.1f} | {busy:.1f} | {peak:.0f} |", flush=True)
 

@@ -24,11 +24,11 @@ def describe_device(rehearse):
 
 def versions(*extras):
     """Of Python, the stack, and those of the `extras` that are installed."""
-    found = {"Python": platform.python_version()}
+    installed = {"Python": platform.python_version()}
     for package in (*STACK, *extras):
         with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+            installed[package] = metadata.version(package)
+    return installed
 
 
 def describe_versions(packages):

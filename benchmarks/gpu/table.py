@@ -28,7 +28,7 @@ def _both(ours, peer, describe):
 def _loss_distance(workload, ours, peer):
     if workload.samples or not (ours and peer):  # each side samples responses of its own
         return ABSENT
-    return f"{max(abs(own - other) for own, other in zip(ours['losses'], peer['losses'], strict=True)):.1e}"
+    return f"{max(abs(loss - other) for loss, other in zip(ours['losses'], peer['losses'], strict=True)):.1e}"
 
 
 def _peer_choice(results, workload, peer):

@@ -52,10 +52,10 @@ class TrainSettings(TemplateSettings, DataSettings):
     usual_router_aux_loss_coef: ClassVar[float] = 0.001
     #: These change nothing in the result but its rounding, so they may differ when a run is resumed.
     free_on_resume: ClassVar[set[str]] = {
-        *("output", "overwrite", "save_every", "micro_batch_tokens", "callbacks", "strategy", "reference_cache"),
-        *("activation_checkpointing", "offload_optimizer", "offload_frozen", "device_memory", "token_cache"),
-        "shard_group_size",
-        *("dry_run", "plan_processes", "plan_device", "track", "push_to_hub"),
+        *("output", "overwrite", "save_every", "callbacks", "track", "push_to_hub"),
+        *("strategy", "shard_group_size", "micro_batch_tokens", "activation_checkpointing", "device_memory"),
+        *("offload_optimizer", "offload_frozen", "reference_cache", "token_cache"),
+        *("dry_run", "plan_processes", "plan_device"),
         *READING_SETTINGS,
     }
     needs_held_out: ClassVar[set[str]] = {"eval_every", "max_eval_rows"}
@@ -68,7 +68,7 @@ class TrainSettings(TemplateSettings, DataSettings):
     overwrite: bool = Field(False, description="Replace a run that is already in the folder.")
     eval_data: Data = Field(None, description="Held-out data, less any prompts of --data. By default a part of --data.")
     eval_fraction: float | None = Field(
-        None, ge=0, lt=1, description="The share of prompts to hold out. By default 5%, from 200 prompts or more."
+        None, ge=0, lt=1, description="The fraction of prompts to hold out. By default 5%, if there are 200 or more."
     )
     eval_every: int | None = Field(
         None, ge=1, description="Steps between evaluations. By default a quarter of the run, or 10."
@@ -76,24 +76,30 @@ class TrainSettings(TemplateSettings, DataSettings):
     max_eval_rows: int | None = Field(None, ge=1, description="Evaluate on at most this many held-out rows.")
     max_steps: int | None = Field(None, ge=1, description="Stop after this many steps.")
     batch_size: int = Field(16, ge=1, description="Pairs, responses or prompts in one step, over all processes.")
-    learning_rate: float | None = Field(None, ge=0, description="By default chosen from the method and model size.")
+    learning_rate: float | None = Field(
+        None, ge=0, description="The peak learning rate. By default it follows from the method and model size."
+    )
     schedule: Schedule = Field("linear", description="How the learning rate falls after its warm-up.")
-    warmup_steps: int | None = Field(None, ge=0, description="Steps of rising learning rate. By default 5% of the run.")
+    warmup_steps: int | None = Field(None, ge=0, description="Learning-rate warm-up steps. By default 5% of the run.")
     weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay, on matrices only.")
     adam_epsilon: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
     max_grad_norm: float = Field(1.0, ge=0, description="Clip each model's gradient to this norm. 0 turns that off.")
     router_aux_loss_coef: float | None = Field(
-        None, ge=0, description="Weighs the load-balancing loss of experts. 0.001 for reward models and SFT, or else 0."
+        None,
+        ge=0,
+        description="The weight of the MoE load-balancing loss. By default 0.001 in train-rm and sft, else 0.",
     )
     max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
     chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
     template_date: date | None = Field(None, description="The date that a chat template prints. By default today's.")
-    precision: Precision = Field("auto", description="What passes compute in. auto is bf16 on a GPU that has it.")
+    precision: Precision = Field("auto", description="The compute dtype. auto is bf16 on a GPU that has it.")
     lora_rank: int | None = Field(None, ge=1, description="Train LoRA adapters of this rank, not all weights.")
     lora_alpha: float | None = Field(None, gt=0, description="LoRA's scale is alpha / rank. By default twice the rank.")
-    shared_prefix: bool = Field(True, description="Compute each prompt once, where the start-up check allows it.")
+    shared_prefix: bool = Field(
+        True, description="Compute a prompt once for all its responses, if the model allows it."
+    )
     micro_batch_tokens: int | None = Field(
-        None, ge=1, description="Tokens in one pass; by default what fits. It sets memory and speed, never the result."
+        None, ge=1, description="Tokens in a micro-batch; by default what fits. It never changes the result."
     )
     strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = Field(
         "auto", description="How several processes share the work. auto is the launcher's choice, or else what fits."
@@ -105,13 +111,13 @@ class TrainSettings(TemplateSettings, DataSettings):
         "It must divide the process count. By default all of them; --strategy auto tries one node's first.",
     )
     activation_checkpointing: bool = Field(
-        False, description="Save memory by computing each layer twice. Unless given, it is on where a run needs it."
+        False, description="Save memory by recomputing activations. By default on only if the run needs it."
     )
     device_memory: float | None = Field(
         None, gt=0, description="GiB that each process may plan to use. By default what its device has free."
     )
     offload_optimizer: bool = Field(False, description="Keep the optimiser's state in the host's memory.")
-    load_in_4bit: bool = Field(False, description="Hold LoRA's frozen matrices in 4 bits.")
+    load_in_4bit: bool = Field(False, description="Hold LoRA's frozen matrices in 4 bits (QLoRA).")
     token_cache: PathText | None = Field(
         None,
         description="A folder in which tokenised data is kept between runs. "
@@ -121,7 +127,7 @@ class TrainSettings(TemplateSettings, DataSettings):
         False, description="Check data and settings, estimate memory and count calls. Loads no weights."
     )
     shuffle: bool = Field(True, description="Take rows in a new random order in each epoch.")
-    seed: int = Field(0, ge=0, description="Decides new weights, data order and sampling.")
+    seed: int = Field(0, ge=0, description="The seed of new weights, data order and sampling.")
     save_every: int = Field(100, ge=0, description="Steps between checkpoints. 0 turns them off.")
     trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
     track: Names = Field([], description="Copy metrics, samples and alarms to wandb, to tensorboard, or to both.")
@@ -145,11 +151,11 @@ class TrainSettings(TemplateSettings, DataSettings):
 
     @property
     def reads_reasoning(self) -> bool | None:
-        """Whether the model is shown a response's reasoning. None for one that is not an outcome reward model."""
+        """Whether an outcome reward model is shown a response's reasoning. None for any other model."""
         return None
 
     def take_format_1_defaults(self) -> None:
-        """In place, and without counting as given, so that they are not handed on to a stage."""
+        """Apply `format_1_defaults`. They do not count as given, so they are not handed on to a stage."""
         vars(self).update(
             {name: value for name, value in self.format_1_defaults.items() if name not in self.model_fields_set}
         )
@@ -166,7 +172,7 @@ class TrainSettings(TemplateSettings, DataSettings):
 
     @property
     def sampling_engine(self) -> str | None:
-        """What samples, where the trainer wants responses. None if sampling is turned off."""
+        """The generator that samples any responses. None if sampling is turned off."""
         return "local"
 
     def optional_sampling(self) -> Saving | None:
@@ -174,7 +180,7 @@ class TrainSettings(TemplateSettings, DataSettings):
         return None
 
     def memory_savings(self) -> list[Saving]:
-        """Those that a subclass's own settings offer, and that are not yet in use."""
+        """The savings that a subclass's settings offer, and that are not yet in use."""
         return []
 
     def memory_advice(self) -> list[str]:
@@ -196,19 +202,19 @@ class TrainSettings(TemplateSettings, DataSettings):
         return max(math.ceil(steps / 4), 10)
 
     def learning_rate_for(self, weights: int) -> float:
-        """Larger models need smaller steps, and adapters larger ones."""
+        """By default base * min(1, sqrt(100M / weights)), and ten times that with LoRA."""
         if self.learning_rate is not None:
             return self.learning_rate
         rate = self.base_learning_rate * min(1.0, (SMALL_MODEL / weights) ** 0.5) * (10 if self.lora_rank else 1)
         return float(f"{rate:.2g}")
 
 
-#: How many weights DeepSpeed sends at once. Its own choice is ten times this, whatever the model's size.
+#: The size of DeepSpeed's communication buckets. Its default is ten times this, whatever the model's size.
 BUCKET_WEIGHTS = 50_000_000
 
 
 class EpochSettings(TrainSettings):
-    """Of a run that may take any number of passes over its data."""
+    """The settings of a run that may take any number of passes over its data."""
 
     epochs: float | None = Field(None, gt=0, description="Stop after this many passes. One, without --max-steps.")
 
@@ -217,7 +223,7 @@ class EpochSettings(TrainSettings):
 
 
 class RunSettings(TrainSettings):
-    """Of a command that trains a model itself, and does not only hand its settings on to others."""
+    """The settings of a command that trains a model itself, and not through other commands."""
 
     plan_processes: int | None = Field(None, ge=1, description="In a dry run, estimate for this many processes.")
     plan_device: Literal["cpu", "cuda"] | None = Field(None, description="In a dry run, estimate for this device.")

@@ -23,8 +23,8 @@ def assert_packed(path, device):
     assert device.type != "cuda" or "with fused attention" in path, path
 
 
-def relative_error(found, expected):
-    return float((found.detach().float() - expected.detach().float()).norm() / expected.detach().float().norm())
+def relative_error(actual, expected):
+    return float((actual.detach().float() - expected.detach().float()).norm() / expected.detach().float().norm())
 
 
 class Fallbacks(logging.Handler):

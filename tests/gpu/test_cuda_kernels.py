@@ -48,18 +48,20 @@ def gradients(logprobs, model):
     return dict(zip(weights, torch.autograd.grad(logprobs @ mix, list(weights.values())), strict=True))
 
 
-def largest_gradient_error(found, expected):
+def largest_gradient_error(actual, expected):
     """A gradient that is next to nothing beside the others is judged on their scale."""
     floor = max(gradient.norm() for gradient in expected.values()) / 1000
-    errors = [(found[name] - gradient).norm() / gradient.norm().clamp(min=floor) for name, gradient in expected.items()]
+    errors = [
+        (actual[name] - gradient).norm() / gradient.norm().clamp(min=floor) for name, gradient in expected.items()
+    ]
     return float(torch.stack(errors).max())
 
 
 def errors_of(logprobs, model, stock, examples):
     """Of the log-probs and of the gradients, beside the stock model's in fp32."""
-    found = gradients(logprobs, model)
+    actual = gradients(logprobs, model)
     expected = stock_log_probs(stock, examples)
-    return relative_error(logprobs, expected), largest_gradient_error(found, gradients(expected, stock))
+    return relative_error(logprobs, expected), largest_gradient_error(actual, gradients(expected, stock))
 
 
 def assert_equals_stock(policy, stock, examples, record_property, tolerances=None):

@@ -37,7 +37,7 @@ def estimate_case(level, kind, shape, **settings):
 )
 def test_the_estimate_is_within_15_percent(device, qwen, scaled, tmp_path, record_property, kind, shape, settings):
     if settings.get("load_in_4bit"):
-        pytest.importorskip("bitsandbytes")
+        pytest.importorskip("bitsandbytes", reason="needs bitsandbytes: pip install '.[4bit]'")
     model = qwen(shape)
     if kind == "grpo":
         sampling = {"reward": characters, "max_new_tokens": scaled(512)}
@@ -139,6 +139,6 @@ def test_the_automatic_strategy_fits_a_job_that_needs_checkpointing(device, qwen
     workload = {"data": pairs(model, 4, scaled(256), scaled(16384)), "batch_size": 2, "max_length": 20000}
     steps = train_without_saving("rm", model, 2, output=tmp_path, precision="bf16", device_memory=40, **workload)
     assert [math.isfinite(metrics["loss"]) for metrics in steps] == [True, True]
-    chosen = yaml.safe_load((tmp_path / "run.yaml").read_text())["settings"]
-    record_property("micro-batch", chosen["micro_batch_tokens"])
-    assert chosen["activation_checkpointing"] == (device.type == "cuda")
+    resolved = yaml.safe_load((tmp_path / "run.yaml").read_text())["settings"]
+    record_property("micro-batch", resolved["micro_batch_tokens"])
+    assert resolved["activation_checkpointing"] == (device.type == "cuda")

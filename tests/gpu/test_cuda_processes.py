@@ -14,7 +14,7 @@ import torch
 from short_runs import prompts
 
 pytestmark = pytest.mark.importance(4)
-needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: pip install '.[vllm]'")
 WEIGHTS = {"whole": ["--learning-rate=1e-3"], "lora": ["--learning-rate=1e-2", "--lora-rank=8"]}
 
 
@@ -28,7 +28,7 @@ def test_two_processes_end_with_the_weights_of_one(device, models, tmp_path, rec
     if device.type == "cuda":
         need_gpus(2)
     if strategy.startswith("zero") and not find_spec("deepspeed"):
-        pytest.skip("needs DeepSpeed")
+        pytest.skip("needs DeepSpeed: pip install '.[deepspeed]'")
     names = ("reward", "dpo-lora", "rpo-lean", "ppo")
     common = {"model": models.get(head_dim=32), "precision": "fp32"}
     orders = [{"job": name, "output": tmp_path / name, "strategy": strategy, **common} for name in names]

@@ -12,7 +12,9 @@ def code_of(settings):
 
 
 COVERED = {code_of(ALGORITHMS[command]) for command, _ in jobs.JOBS.values() if command != "train-rm"}
-OTHER_METHODS = list({code_of(own): name for name, own in ALGORITHMS.items() if code_of(own) not in COVERED}.values())
+OTHER_METHODS = list(
+    {code_of(algorithm): name for name, algorithm in ALGORITHMS.items() if code_of(algorithm) not in COVERED}.values()
+)
 RESUMED = ["reward", "dpo-lora", "rpo-lean", "ppo"]
 VARIANTS = ["encoder", "plain-path", "split", "experts", "multimodal", "critic-first", "length-head", "reward-model"]
 #: In a step of one micro-batch, apart from sampling.

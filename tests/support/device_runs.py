@@ -15,12 +15,12 @@ from unittest.mock import patch
 import torch
 from second_device import DEVICE, counts
 
-from rewardkit.engine.distributed import context as cluster
+from rewardkit.engine.distributed import context
 
 # Before the modules that import them by name.
 current = {"device": torch.device("cpu")}
-cluster.default_device = lambda: current["device"]
-cluster.resolve_precision = lambda *_: "fp32"
+context.default_device = lambda: current["device"]
+context.resolve_precision = lambda *_: "fp32"
 
 import device_cases  # noqa: E402
 import jobs  # noqa: E402
@@ -52,7 +52,7 @@ def on_device():
 
 
 def unchecked():
-    """Takes the route that the start-up check finds for the usual tiny model."""
+    """Takes the forward mode that the start-up check finds for the usual tiny model."""
 
     def choose(network, **_):
         network.forward_mode = ForwardMode.SHARED
@@ -98,9 +98,9 @@ def train(name):
         if is_resumed:
             with suppress(rk.StoppedError):
                 run(output=folder / name / "device", callbacks=[jobs.sigterm_after(1)])
-        found = run(output=folder / name / "device")
+        actual = run(output=folder / name / "device")
     assert counts["syncs"]
-    return tiny.largest_difference(expected.output, found.output)
+    return tiny.largest_difference(expected.output, actual.output)
 
 
 def score(name):
@@ -109,21 +109,21 @@ def score(name):
     texts = (["the cat", "a tree"], [" runs good", " bad\n\nyes"])
     expected = rk.load(spec)(*texts)
     with on_device():
-        found = rk.load(spec)(*texts)
+        actual = rk.load(spec)(*texts)
     assert counts["syncs"]
-    return max(abs(ours - theirs) for ours, theirs in zip(found, expected, strict=True))
+    return max(abs(ours - theirs) for ours, theirs in zip(actual, expected, strict=True))
 
 
 def syncs_in_a_step(name):
     """In the second step's one micro-batch, for two sizes of batch, and without those of sampled tokens."""
     step = Loop.step
     generate = LocalGenerator.generate
-    found = []
+    sync_counts = []
 
     def counted(loop, *arguments):
         counts.clear()
         metrics = step(loop, *arguments)
-        found.append(counts["syncs"])
+        sync_counts.append(counts["syncs"])
         return metrics
 
     def uncounted(*arguments, **options):
@@ -144,22 +144,22 @@ def syncs_in_a_step(name):
     finally:
         Loop.step = step
         LocalGenerator.generate = generate
-    return found[1::2]
+    return sync_counts[1::2]
 
 
 def syncs_for_a_token(family):
     """Rows finish all the time, and the cache grows."""
     policy = tiny.policy(models.get(family))
     Placement(DEVICE).checked(policy, 256)
-    found = {}
+    sync_counts = {}
     for tokens in (10, 30):
         counts.clear()
         requests = [Request([5] * 240, 4, (0,)), Request([6, 7], 12, (1,))]
         groups = LocalGenerator(policy, range(40, 50)).generate(requests, Sampling(tokens, alternatives=2))
         lengths = {len(completion.ids) for group in groups for completion in group}
         assert max(lengths) == tokens and len(lengths) > 2
-        found[tokens] = counts["syncs"]
-    return (found[30] - found[10]) / 20
+        sync_counts[tokens] = counts["syncs"]
+    return (sync_counts[30] - sync_counts[10]) / 20
 
 
 def on_many_ranks(rank):
@@ -179,19 +179,19 @@ def sharded_step(rank):
     from rewardkit.engine.training.gradients import Accumulator
 
     class Likelihood(Algorithm):
-        def compute_loss(self, units):
-            return Loss(-self.network(units).sum())
+        def compute_loss(self, samples):
+            return Loss(-self.network(samples).sum())
 
-    team = cluster.DistributedContext()
-    team.size = RANKS
-    team.rank = rank
-    team.gather = lambda value: [value] * RANKS
-    strategy = open_strategy("fsdp", team, "fp32")
+    distributed = context.DistributedContext()
+    distributed.size = RANKS
+    distributed.rank = rank
+    distributed.gather = lambda value: [value] * RANKS
+    strategy = open_strategy("fsdp", distributed, "fp32")
     policy = tiny.policy(models.get())
-    Placement(team.device, strategy, recompute=True).checked(policy, 64)
+    Placement(distributed.device, strategy, recompute=True).checked(policy, 64)
     strategy.start([(policy, 1e-3)], TrainSettings(model="", data="", output="run"))
     examples = [Example([5, 6, n], [[7, 8]]) for n in range(2 * RANKS)]
-    Accumulator(policy, strategy)(Likelihood(policy, team).update_on(examples))
+    Accumulator(policy, strategy)(Likelihood(policy, distributed).update_on(examples))
     rows = {
         name: [len(weight), len(weight.to_local()), len(weight.grad.to_local())]
         for name, weight in policy.named_parameters()

@@ -38,11 +38,20 @@ JOBS = {
 def run(job, model, output, **changes):
     """Eleven rows in fives, so an epoch ends on one row. A large epsilon lets a wrongly scaled gradient show."""
     command, settings = JOBS[job]
-    rows = (settings := dict(settings)).pop("rows", tiny.pairs)
+    settings = dict(settings)
+    rows = settings.pop("rows", tiny.pairs)
     settings = {
-        **{"model": model, "data": rows(11), "eval_data": rows(5, seed=1), "output": output},
-        **{"batch_size": 5, "max_steps": 6, "eval_every": 3},
-        **{"learning_rate": 0.02, "adam_epsilon": 0.1, "weight_decay": 0.01, "max_grad_norm": 0.5},
+        "model": model,
+        "data": rows(11),
+        "eval_data": rows(5, seed=1),
+        "output": output,
+        "batch_size": 5,
+        "max_steps": 6,
+        "eval_every": 3,
+        "learning_rate": 0.02,
+        "adam_epsilon": 0.1,
+        "weight_decay": 0.01,
+        "max_grad_norm": 0.5,
         **({} if command == "train-rm" else {"report_samples": 1}),
         **settings,
         **changes,

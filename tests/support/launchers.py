@@ -67,7 +67,7 @@ def strategy_of(folder):
 
 def assert_same_logs(first, second, tolerance):
     for name in ("metrics.jsonl", "evaluations.jsonl", "rollouts.jsonl"):
-        ours, theirs = (tiny.read_jsonl(it / name) if (it / name).exists() else [] for it in (first, second))
+        ours, theirs = (tiny.read_jsonl(run / name) if (run / name).exists() else [] for run in (first, second))
         for line, other in zip(ours, theirs, strict=True):
             assert line.keys() == other.keys()
             for key in line.keys() - {"seconds"}:

@@ -53,13 +53,13 @@ def pointed_at(host, tensor):
 
 def tensors_in(values):
     lists = (value if isinstance(value, list | tuple) else [value] for value in values)
-    return [value for own in lists for value in own if isinstance(value, torch.Tensor)]
+    return [value for item in lists for value in item if isinstance(value, torch.Tensor)]
 
 
 def mapped(function, value):
     """Quicker than torch's `tree_map`, which would take most of a test's time."""
     if isinstance(value, list | tuple):
-        return [mapped(function, own) for own in value]
+        return [mapped(function, item) for item in value]
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
@@ -118,6 +118,8 @@ fallbacks.fallback(dispatch, "PrivateUse1")
 fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 kernels = torch.library.Library("aten", "IMPL")
 for composite in (aten.copy_.default, aten._to_copy.default, aten.native_layer_norm.default):
-    kernels.impl(composite, lambda *given, own=composite, **named: dispatch(own, *given, **named), "PrivateUse1")
+    kernels.impl(
+        composite, lambda *given, operation=composite, **named: dispatch(operation, *given, **named), "PrivateUse1"
+    )
 for key in ("PrivateUse1", "AutogradPrivateUse1"):
     kernels.impl("_has_compatible_shallow_copy_type", lambda *_: True, key)  # for `weight.data = ...`

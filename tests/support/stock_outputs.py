@@ -43,8 +43,8 @@ def assert_equals_stock(network, is_policy):
     torch.testing.assert_close(ours, stock, atol=2e-5, rtol=1e-5)
     mix = torch.linspace(-1, 1, len(ours))
     weights = list(network.parameters())
-    for found, expected in zip(*(torch.autograd.grad(it @ mix, weights) for it in (ours, stock)), strict=True):
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    for actual, expected in zip(*(torch.autograd.grad(tensor @ mix, weights) for tensor in (ours, stock)), strict=True):
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 WINDOWED = {
@@ -64,6 +64,6 @@ def checked(network):
 
 def with_uneven_norms(network):
     torch.manual_seed(1)
-    for weight in (it for it in network.parameters() if it.ndim == 1):
+    for weight in (tensor for tensor in network.parameters() if tensor.ndim == 1):
         weight.data = weight.data + torch.randn_like(weight) / 4
     return network

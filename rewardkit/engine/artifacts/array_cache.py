@@ -24,7 +24,7 @@ def stored_in(folder: Path) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _read(file: Path) -> dict[str, np.ndarray] | None:
-    """None if it is damaged."""
+    """The file's arrays, or None if it is damaged."""
     try:
         with safe_open(file, "np") as stored:
             metadata = stored.metadata() or {}

@@ -44,7 +44,7 @@ _INTERRUPTED = re.compile(rf"\.(.+?)\.({OLD}|{GOING}|partial)")
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The oldest first. A folder in which only a user's files are left is none."""
+    """The checkpoints, oldest first. A folder that holds only a user's files does not count."""
     steps = {path: path.name.removeprefix("step-") for path in folder.glob("step-*")}
     saved = [
         path
@@ -66,8 +66,8 @@ def _entries(run: Path, inside: str = "") -> Iterator[str]:
 def tidy(run: Path) -> None:
     """Finish or undo the writes that a kill interrupted."""
     for name in list(_entries(run)):
-        if found := _INTERRUPTED.fullmatch(Path(name).name):
-            target = Path(name).with_name(found[1]).as_posix()
+        if match := _INTERRUPTED.fullmatch(Path(name).name):
+            target = Path(name).with_name(match[1]).as_posix()
             if _FOLDER.fullmatch(f"{target}/"):
                 recover(run / target)
             elif _ANY_FILE.fullmatch(target):
@@ -83,7 +83,7 @@ def remove_checkpoints(run: Path) -> None:
 
 
 def clear(run: Path, is_all_recorded: bool) -> None:
-    """Before a new run. The ledger stays throughout, so that the folder is known for a run's after a kill."""
+    """Empty the folder for a new run. The ledger stays, so that after a kill the folder is still known as a run's."""
     ledger = Ledger(run, RUN)
     ledger.add({})
     stages = [name for name in _entries(run) if re.fullmatch(_STAGE, f"{name}/")]
@@ -99,6 +99,6 @@ def clear(run: Path, is_all_recorded: bool) -> None:
 
 
 def adopt(run: Path) -> None:
-    """Begin the ledger of a run that has none, with the files that it cannot go on without writing to."""
-    own = re.compile(rf"{re.escape(RECORD)}|{_LOG}|{_FEATURES}")
-    Ledger(run, RUN).add({run / name: GROWING for name in _entries(run) if own.fullmatch(name)})
+    """Start a ledger for a run that has none. It lists the files that the run must go on writing to."""
+    growing = re.compile(rf"{re.escape(RECORD)}|{_LOG}|{_FEATURES}")
+    Ledger(run, RUN).add({run / name: GROWING for name in _entries(run) if growing.fullmatch(name)})

@@ -35,12 +35,12 @@ from rewardkit.engine.artifacts.run_files import RECORD, STEP_LOGS
 from rewardkit.engine.artifacts.staging import RUN
 from rewardkit.engine.artifacts.trained_prompts import TrainedPrompts
 
-#: Of run.yaml. Format 1 split by the exact prompt, and had the `format_1_defaults` of its settings.
+#: The format of run.yaml. Format 1 split by the exact prompt, and had the `format_1_defaults` of its settings.
 FORMAT_VERSION = 2
 MANIFEST_VERSION = 1
 SUMMARY_VERSION = 1
 HEADS = "heads.safetensors"
-#: All that a run appends to.
+#: The files that a run appends to.
 LOGS = (*STEP_LOGS, ownership.ledger_name(RUN))
 MODEL_SETTINGS = ("model", "tokenizer", "reward", "monitor", "critic", "average_with", "constraint", "proxy", "gold")
 _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")
@@ -82,7 +82,7 @@ def _enclosing_run(path: Path) -> "RunFolder | None":
 
 
 def _record_if_ours(path: Path) -> dict[str, Any]:
-    """Empty if there is no run.yaml, or it is someone else's: the name is a usual one for a config."""
+    """The run.yaml in `path`. Empty if there is none, or it is a user's config of that name."""
     with suppress(InputError):
         record = read_yaml(path / RECORD)
         if isinstance(record, dict) and record.keys() >= {"format_version", "id", "command"}:
@@ -91,7 +91,7 @@ def _record_if_ours(path: Path) -> dict[str, Any]:
 
 
 def _read_record(path: Path) -> dict[str, Any]:
-    """A run.yaml of any format, in the newest."""
+    """A run.yaml of any format, migrated to the newest."""
     record = read_yaml(path / RECORD)
     check_version(record, FORMAT_VERSION, path / RECORD)
     if record["format_version"] == 1:
@@ -113,13 +113,15 @@ def began_in_format(path: Path, overwrite: bool) -> int:
 class RunFolder:
     """Nothing is written before `begin`, so bad input never costs a user an earlier run."""
 
-    def __init__(self, path: Path, command: str, settings: dict[str, Any], free: set[str], overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, command: str, settings: dict[str, Any], free_on_resume: set[str], overwrite: bool
+    ) -> None:
         self.path = path
         self.command = command
         self.settings = settings
         self.overwrite = overwrite
         self.writes = is_main_process()
-        #: Told of all that is added to a log.
+        #: Called with the lines that are added to any log.
         self.listener: Callable[[str, Sequence[Mapping[str, Any]]], None] | None = None
         self._earlier: dict[str, Any] | None = None
         self._enclosing = _enclosing_run(path)
@@ -130,7 +132,7 @@ class RunFolder:
             self.ledger = ownership.own(path, RUN)
         self._models = model_fingerprints(settings)
         if (path / RECORD).exists() and not overwrite:
-            self._earlier = self._resumable(free)
+            self._earlier = self._resumable(free_on_resume)
         self.began_in_format = began_in_format(path, overwrite)
         _open_runs()[path.resolve()] = self
 
@@ -141,16 +143,16 @@ class RunFolder:
 
     @cached_property
     def prompts(self) -> TrainedPrompts:
-        """A stage has those of the whole run, as its own rows may be made from them: a judge's questions, say."""
+        """The prompts trained on. A stage has its enclosing run's, as its own rows may be made from them."""
         if self._enclosing:
             return self._enclosing.prompts
         inherited = trained_prompts.of_model(self._start)
         return TrainedPrompts(inherited.keys.union(self._prompt_keys), inherited.is_complete)
 
     def chosen_earlier(self, name: str) -> Any:
-        """The value that a setting had when this run began, if it is being resumed. A stage asks its whole run next."""
-        own = self._earlier["settings"].get(name) if self._earlier else None
-        return self._enclosing.chosen_earlier(name) if own is None and self._enclosing else own
+        """The value that a setting had when this run began, if it is being resumed. A stage falls back on its run's."""
+        value = self._earlier["settings"].get(name) if self._earlier else None
+        return self._enclosing.chosen_earlier(name) if value is None and self._enclosing else value
 
     def check_data(self, fingerprint: str) -> None:
         self.fingerprint = fingerprint
@@ -164,14 +166,14 @@ class RunFolder:
         prompts = self.prompts
         with explaining_disk_faults(self.path):
             self._make_room()
-        chosen = {name: value for name, value in automatic.items() if value != self.settings[name]}
+        resolved = {name: value for name, value in automatic.items() if value != self.settings[name]}
         self.record = {
             "format_version": FORMAT_VERSION,
             "began_in_format": self.began_in_format,
             "id": (self._earlier or {}).get("id") or uuid.uuid4().hex[:12],
             "command": self.command,
-            "settings": self.settings | chosen,
-            "left_open": {name: self.settings[name] for name in chosen},
+            "settings": self.settings | resolved,
+            "left_open": {name: self.settings[name] for name in resolved},
             **facts,
             "data_fingerprint": self.fingerprint,
             "model_fingerprints": self._models,
@@ -212,7 +214,7 @@ class RunFolder:
                 self.listener(log, lines)
 
     def log_sizes(self) -> dict[str, int]:
-        """For a checkpoint, which must not outlast the lines that it counts."""
+        """The size of each log, for a checkpoint. The logs are synced first, so that a crash cannot shorten them."""
         logs = [self.path / log for log in STEP_LOGS if (self.path / log).exists()]
         with explaining_disk_faults(self.path):
             sync(*logs, *self.path.glob(self.ledger.path.name))
@@ -222,10 +224,12 @@ class RunFolder:
         """Forget the steps after a checkpoint, which are about to be taken again."""
         if not self.writes:
             return
-        found = self.log_sizes()
-        if cut := next((log for log in sizes if found.get(log, 0) < sizes[log]), None):
-            raise InputError(f"{self.path / cut} has lost lines since the last checkpoint. Copy it again. {_OR_AFRESH}")
-        for log in found:
+        current_sizes = self.log_sizes()
+        if truncated := next((log for log in sizes if current_sizes.get(log, 0) < sizes[log]), None):
+            raise InputError(
+                f"{self.path / truncated} has lost lines since the last checkpoint. Copy it again. {_OR_AFRESH}"
+            )
+        for log in current_sizes:
             os.truncate(self.path / log, sizes.get(log, 0))
 
     def _check_place(self) -> None:
@@ -247,13 +251,13 @@ class RunFolder:
             if any(path.resolve().is_relative_to(self.path.resolve()) for path in _paths_in(self.settings.get(name))):
                 raise InputError(f"`{name}` lies in the output folder {self.path}. Choose another output.")
 
-    def _resumable(self, free: set[str]) -> dict[str, Any]:
+    def _resumable(self, free_on_resume: set[str]) -> dict[str, Any]:
         if (self.path / MANIFEST).exists():
             raise InputError(f"{self.path} holds a finished run. {_CURE}")
         earlier = _read_record(self.path)
-        then = {"command": earlier["command"], **earlier["settings"], **earlier["left_open"]}
-        now = {"command": self.command, **self.settings}
-        if changes := ", ".join(changes_between(then, {name: now[name] for name in now if name not in free})):
+        old = {"command": earlier["command"], **earlier["settings"], **earlier["left_open"]}
+        new = {"command": self.command, **self.settings}
+        if changes := ", ".join(changes_between(old, {name: new[name] for name in new if name not in free_on_resume})):
             raise InputError(f"{self.path} holds an unfinished run with other settings: {changes}. {_CURE}")
         for folder, fingerprint in earlier["model_fingerprints"].items():
             if self._models.get(folder) != fingerprint:
@@ -265,9 +269,9 @@ _CURE = "Choose another output, or replace that run with --overwrite."
 _OR_AFRESH = "Failing that, start afresh with --overwrite."
 
 
-def changes_between(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    changed = [name for name in now if name in then and then[name] != now[name]]
-    return [f"{name} was {then[name]!r} and is now {now[name]!r}" for name in changed]
+def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changed = [name for name in new if name in old and old[name] != new[name]]
+    return [f"{name} was {old[name]!r} and is now {new[name]!r}" for name in changed]
 
 
 def model_fingerprints(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Replacing and removing folders, so that a kill leaves each whole or absent, and a user's files in them survive."""
+"""Replacing and removing folders, so that a kill leaves each complete or absent, and a user's files in them survive."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _FIRST = (MANIFEST, "config.json", "run.yaml", "checkpoints")
 
 
 def files_in(folder: Path) -> list[Path]:
-    """At any depth. A link counts as a file, and is not followed."""
+    """The files at any depth. A link counts as a file, and is not followed."""
     return sorted(path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
 
 
@@ -57,7 +57,7 @@ def staged(folder: Path, kind: str = RUN) -> Iterator[Path]:
 
 
 def recover(folder: Path, kind: str = RUN) -> None:
-    """Finish or undo what a kill interrupted. Between the renames of `staged`, the old folder is whole."""
+    """Finish or undo what a kill interrupted. Between the renames of `staged`, the old folder is complete."""
     shutil.rmtree(beside(folder), ignore_errors=True)
     old = beside(folder, OLD)
     if os.path.lexists(old) and not os.path.lexists(folder):
@@ -67,20 +67,20 @@ def recover(folder: Path, kind: str = RUN) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """It loses its name first, so that a half-removed one is never read. Only a user's files come back."""
+    """Remove all but a user's files. The folder is renamed first, so that a half-removed one is never read."""
     _dismantle(_taken_away(folder), folder, RUN)
 
 
 def move_up(folder: Path) -> None:
-    """Its files take their place in the run. A manifest stays behind, as it would mark the run as finished."""
-    going = _taken_away(folder)
+    """Move the folder's files into its parent, except for a manifest, which would mark the run as finished."""
+    doomed = _taken_away(folder)
     # A folder without a ledger was staged by a release that kept none.
-    recorded = Ledger(going, RUN).entries() or files_in(going)
+    recorded = Ledger(doomed, RUN).entries() or files_in(doomed)
     files = [file for file in recorded if file.exists() and file.name != MANIFEST]
     # The config goes last, as transformers would open a folder that has it and lacks the tokenizer.
     files.sort(key=lambda file: file.name == "config.json")
-    move({file: folder.parent / os.path.relpath(file, going) for file in files}, Ledger(folder.parent, RUN))
-    _dismantle(going, folder, RUN)
+    move({file: folder.parent / os.path.relpath(file, doomed) for file in files}, Ledger(folder.parent, RUN))
+    _dismantle(doomed, folder, RUN)
     sync(folder.parent)
 
 
@@ -117,27 +117,27 @@ def remove_empty_parents(file: Path, root: Path) -> None:
 
 
 def _taken_away(folder: Path) -> Path:
-    going = beside(folder, GOING)
-    _dismantle(going, folder, RUN)
-    return Path(os.path.abspath(folder.rename(going)))
+    doomed = beside(folder, GOING)
+    _dismantle(doomed, folder, RUN)
+    return Path(os.path.abspath(folder.rename(doomed)))
 
 
-def _dismantle(renamed: Path, home: Path, kind: str) -> None:
-    """Delete what is ours in a folder that used to be `home`, and move the rest back. It can be repeated."""
+def _dismantle(renamed: Path, original: Path, kind: str) -> None:
+    """Delete what is ours in a folder that was renamed from `original`, and move the rest back. It is idempotent."""
     if renamed.is_symlink() or not renamed.is_dir():
         set_aside([renamed])
         return
     ledger = Ledger(renamed, kind)
-    parent = ownership.ledger_of(home)
-    has_ledger = ledger.path.exists() and (not parent or parent.owns(home / ledger.path.name, now_at=ledger.path))
+    parent = ownership.ledger_of(original)
+    has_ledger = ledger.path.exists() and (not parent or parent.owns(original / ledger.path.name, now_at=ledger.path))
     if has_ledger:
         delete_recorded(ledger)
         ledger.path.unlink()
-    elif home.parent.name == "checkpoints":
+    elif original.parent.name == "checkpoints":
         _delete_listed_checkpoint(renamed)
     in_the_way = []
     for file in files_in(renamed):
-        target = home / file.relative_to(renamed)
+        target = original / file.relative_to(renamed)
         is_leftover = not has_ledger and ownership.SET_ASIDE not in file.parts and LOADED.fullmatch(file.name)
         if is_leftover or os.path.lexists(target):
             in_the_way.append(file)

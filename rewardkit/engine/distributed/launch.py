@@ -13,7 +13,7 @@ _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 def process_count() -> int:
-    """Copies that know nothing of each other would each do all the work, and write over each other."""
+    """The world size. Unconnected copies are refused: each would do all the work, and overwrite the others."""
     count = int(os.environ.get("WORLD_SIZE", 1))
     copies = [name for name in _TASK_COUNTS if int(_value(name) or 1) > 1]
     if copies and "WORLD_SIZE" not in os.environ:
@@ -62,15 +62,16 @@ def with_launchers_choices(settings: RunSettings) -> RunSettings:
     if _value("ACCELERATE_MIXED_PRECISION") == "bf16" and settings.precision == "auto":
         changes["precision"] = "bf16"
     _review_launchers_config(settings)
-    chosen = settings.model_copy(update=changes)
-    if chosen.strategy.startswith("zero") and not settings.dry_run:
-        require("deepspeed", "deepspeed", STRATEGY_NAMES[chosen.strategy])
+    resolved = settings.model_copy(update=changes)
+    if resolved.strategy.startswith("zero") and not settings.dry_run:
+        require("deepspeed", "deepspeed", STRATEGY_NAMES[resolved.strategy])
     if settings.load_in_4bit and not settings.dry_run:
         require("bitsandbytes", "4bit", "`load_in_4bit`")
-    return chosen
+    return resolved
 
 
 def _value(name: str) -> str:
+    """An environment variable in lower case. Empty if it is unset or turned off."""
     value = os.environ.get(name, "").lower()
     return "" if value in ("none", "false", "no", "auto") else value
 
@@ -134,10 +135,10 @@ def _review_launchers_config(settings: RunSettings) -> None:
     ):
         if _value(name) not in ("", allowed):
             raise InputError(f"the launcher's config sets {name}={_value(name)}, which is not supported. {cure}")
-    for name, ours, instead in (
+    for name, effective, reason in (
         ("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", 1, "--batch-size is the whole step"),
         ("ACCELERATE_GRADIENT_CLIPPING", settings.max_grad_norm, f"--max-grad-norm is {settings.max_grad_norm:g}"),
         ("FSDP_VERSION", 2, "FSDP2 is used"),
     ):
-        if float(_value(name) or ours) != ours:
-            log.warning(f"the launcher's {name}={_value(name)} is not used: {instead}")
+        if float(_value(name) or effective) != effective:
+            log.warning(f"the launcher's {name}={_value(name)} is not used: {reason}")

@@ -1,4 +1,4 @@
-"""Bringing a model to the device a block at a time, so that no process ever holds more than its share."""
+"""Bringing a model to the device a block at a time, so that no process ever holds more than its shards."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,63 +32,70 @@ class Placement:
     four_bit: bool = False
     recompute: bool = False
 
-    def checked(self, network: Network, max_length: int, is_decoder: bool = True, share: bool = True) -> str:
-        """Place a network and choose its route. Returns which route that is, and why."""
+    def checked(self, network: Network, max_length: int, is_decoder: bool = True, share_prefixes: bool = True) -> str:
+        """Place a network and choose its forward mode. Returns a description of that mode, with the reason."""
         network.set_towers_aside()
         network.read_up_to(max_length)
         trains = bool(trained_weights(network))
-        choose = partial(choose_forward_mode, max_length=max_length, is_decoder=is_decoder, share=share, train=trains)
+        choose = partial(
+            choose_forward_mode,
+            max_length=max_length,
+            is_decoder=is_decoder,
+            share_prefixes=share_prefixes,
+            train=trains,
+        )
         is_sharded = self.strategy is not None and self.strategy.in_lockstep
         if is_decoder and (is_sharded or self.four_bit or self.offload_frozen or network.precision != "fp32"):
-            # The check needs whole fp32 weights, which only the first layers can be given.
-            said = choose(small := stand_in(network, self.device))
-            network.follow(small)
-            del small
+            # The check needs unsharded fp32 weights, which only the first layers can be given.
+            small_copy = stand_in(network, self.device)
+            description = choose(small_copy)
+            network.follow(small_copy)
+            del small_copy
             self.place(network)
         else:
             self.place(network)
-            said = choose(network)
+            description = choose(network)
         if self.recompute and trains:
             for block in network.blocks():
                 _recompute(block, network)
-        return said
+        return description
 
-    def place(self, part: ShardedModule) -> None:
-        if isinstance(part, Network):
-            part.set_towers_aside()
-        trains = bool(trained_weights(part))
+    def place(self, module: ShardedModule) -> None:
+        if isinstance(module, Network):
+            module.set_towers_aside()
+        trains = bool(trained_weights(module))
         placed = set[int]()
-        is_half = getattr(part, "precision", None) == "bf16"
-        for piece in [*part.blocks(), part]:
-            if self.four_bit and trains and piece is not part:
+        is_bf16 = getattr(module, "precision", None) == "bf16"
+        for block in [*module.blocks(), module]:
+            if self.four_bit and trains and block is not module:
                 from rewardkit.engine.models.four_bit import quantize_adapted_layers
 
-                quantize_adapted_layers(piece, self.device)
-            for weight in (weight for weight in piece.parameters() if id(weight) not in placed):
+                quantize_adapted_layers(block, self.device)
+            for weight in (weight for weight in block.parameters() if id(weight) not in placed):
                 # Autocast would round a frozen matrix to bf16 in every pass, so holding it so changes nothing.
-                is_compact = is_half and piece is not part and not weight.requires_grad and weight.ndim > 1
+                is_compact = is_bf16 and block is not module and not weight.requires_grad and weight.ndim > 1
                 dtype = self.strategy.dtype if self.strategy and trains else torch.float32
                 weight.data = weight.data.to(self.device, torch.bfloat16 if is_compact else dtype, copy=True)
-            for buffer in piece.buffers():
+            for buffer in block.buffers():
                 buffer.data = buffer.data.to(self.device, copy=True)
             if self.strategy:
-                self.strategy.shard(piece) if trains else self.strategy.shard_frozen(piece, self.offload_frozen)
-            placed.update(map(id, piece.parameters()))
+                self.strategy.shard(block) if trains else self.strategy.shard_frozen(block, self.offload_frozen)
+            placed.update(map(id, block.parameters()))
         if self.device.type == "cpu":
             (return_freed_memory if self.recompute else keep_freed_memory)()
-            install_products(part)
+            install_products(module)
         elif self.device.type == "cuda":
             torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for every new length
-        follow_autocast(part)
-        if isinstance(part, Network):
-            part.device = self.device
-            part.can_retry = not (self.strategy and self.strategy.in_lockstep)
+        follow_autocast(module)
+        if isinstance(module, Network):
+            module.device = self.device
+            module.can_retry = not (self.strategy and self.strategy.in_lockstep)
             if self.strategy:
-                part.full_tensor = self.strategy.full_tensor if trains else self.strategy.full_frozen_tensor
+                module.full_tensor = self.strategy.full_tensor if trains else self.strategy.full_frozen_tensor
 
 
 def _recompute(block: nn.Module, network: Network) -> None:
-    """Activation checkpointing. transformers' own needs training mode, which would turn dropout on."""
+    """Activation checkpointing. That of transformers needs training mode, which would turn dropout on."""
     forward = block.forward
     config = network.text_config
 

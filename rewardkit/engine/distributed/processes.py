@@ -1,4 +1,4 @@
-"""Sharing out work that trains nothing, such as scoring rows. Alone, it needs no torch."""
+"""Dividing work that trains nothing, such as scoring rows, among processes. A single process needs no torch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -62,13 +62,14 @@ def map_with_progress(
     with explaining_out_of_memory(ScoringError, SCORING_ADVICE), progress(title, count) as advance:
         for chunk in chunks(items, at_once * team.size, weight):
             results = team.map(work, chunk)
-            advance(done := done + len(chunk), "")
+            done += len(chunk)
+            advance(done, "")
             yield from results
 
 
 def scores_of(reward: Reward, rows: Iterable[Row], count: int, team: ProcessGroup) -> Iterator[list[Score]]:
-    def work(share: Sequence[Row]) -> list[list[Score]]:
-        return score_groups(reward, list(map(samples_of, share)))
+    def work(local_rows: Sequence[Row]) -> list[list[Score]]:
+        return score_groups(reward, list(map(samples_of, local_rows)))
 
     def weight(row: Row) -> float:
         return limits.fraction_of_batch(row.prompt, row.responses) / team.size
@@ -77,5 +78,5 @@ def scores_of(reward: Reward, rows: Iterable[Row], count: int, team: ProcessGrou
 
 
 def described(reward: Reward, team: ProcessGroup) -> dict[str, Any]:
-    """All processes call it."""
+    """The reward's description, with its usage summed over the processes. Every process must call it."""
     return with_total_usage(team.gather(reward.describe()))

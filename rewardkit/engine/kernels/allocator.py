@@ -16,7 +16,7 @@ _MIB = 1 << 20
 
 @cache
 def _glibc() -> ctypes.CDLL | None:
-    """None too if the user has tuned it."""
+    """None if the C library is another, or if the user has tuned its allocator."""
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
     is_tuned |= "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "")
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not is_tuned else None
@@ -29,7 +29,7 @@ def _set(options: dict[int, int]) -> None:
 
 
 def keep_freed_memory() -> None:
-    """Otherwise every large tensor is mapped anew, and each of its pages faults. It holds for the whole process."""
+    """Keep freed blocks in the process's heap. Otherwise each large tensor is mapped anew, and its pages fault."""
     # oneDNN keeps a kernel for each shape of a bf16 product. A thousand of those would pin half a gigabyte.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
@@ -39,7 +39,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Freed blocks that lie between live ones would undo much of what recomputing saves."""
+    """Unmap freed blocks at once. Left between live ones, they would undo what activation checkpointing saves."""
     _set({_MMAP_THRESHOLD: _MIB // 4})
 
 

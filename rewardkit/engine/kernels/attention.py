@@ -43,7 +43,7 @@ class Layout(Protocol):
 
 
 class _Piece(NamedTuple):
-    """Some consecutive queries of one branch."""
+    """Consecutive queries of one branch."""
 
     branch: int
     queries: int
@@ -51,7 +51,7 @@ class _Piece(NamedTuple):
 
 
 class Branches:
-    """Calls for each branch of the tree. It needs no compiler, and has a backward pass on a CPU."""
+    """One attention call for each branch of the tree. It needs no compiler, and has a backward pass on a CPU."""
 
     padding = 0
 
@@ -71,9 +71,9 @@ class Branches:
         values = self._by_branch(value)
         queries = query.to(value.dtype).split([piece.queries for piece in self.pieces], 2)
         outputs = []
-        for own, (branch, count, end) in zip(queries, self.pieces, strict=True):
-            seen = slice(max(0, end - count + 1 - (scores.window or end)), end)
-            output = self._attend(own, keys[branch][:, :, seen], values[branch][:, :, seen], scores)
+        for piece_queries, (branch, count, end) in zip(queries, self.pieces, strict=True):
+            visible = slice(max(0, end - count + 1 - (scores.window or end)), end)
+            output = self._attend(piece_queries, keys[branch][:, :, visible], values[branch][:, :, visible], scores)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
@@ -118,14 +118,14 @@ def by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scores:
     logits = logits + mask
     weights = logits.softmax(-1)
     if scores.sinks is not None:
-        weights = weights * share_beside_sinks(logits.logsumexp(-1), scores.sinks)
+        weights = weights * fraction_beside_sinks(logits.logsumexp(-1), scores.sinks)
     output = weights.to(value.dtype).view(*grouped.shape[:3], -1) @ value
     return output.view(rows, heads, tokens, -1)
 
 
-def share_beside_sinks(log_totals: Tensor, sinks: Tensor) -> Tensor:
-    """What a sink leaves to the real keys, from their log-sum-exp: (rows, heads, tokens) to (..., 1)."""
-    return torch.sigmoid(log_totals - sinks.float()[:, None])[..., None]
+def fraction_beside_sinks(logsumexp: Tensor, sinks: Tensor) -> Tensor:
+    """The attention that a sink leaves to the real keys, from their log-sum-exp: (rows, heads, tokens) to (..., 1)."""
+    return torch.sigmoid(logsumexp - sinks.float()[:, None])[..., None]
 
 
 def tree_attention(

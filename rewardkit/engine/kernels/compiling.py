@@ -67,17 +67,17 @@ class Kernel:
             try:
                 # FlexAttention takes no symbolic soft cap.
                 with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, specialize_float=True):
-                    found = _outputs_and_gradients(self._compiled(*arguments), tensors)
+                    actual = _outputs_and_gradients(self._compiled(*arguments), tensors)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 return f"its kernel failed ({first_line(error)})"
             expected = _outputs_and_gradients(plain(), tensors)
-        is_half = any(tensor.dtype == torch.bfloat16 for tensor in [*tensors, *expected["outputs"]])
+        is_bf16 = any(tensor.dtype == torch.bfloat16 for tensor in [*tensors, *expected["outputs"]])
         for name in expected:
-            gap = _relative_gap(found[name], expected[name])
-            if not gap <= TOLERANCES[torch.bfloat16 if is_half else torch.float32]:
-                return f"its kernel's {name} differ from plain torch's by {gap:.1%}"
+            error_size = _relative_error(actual[name], expected[name])
+            if not error_size <= TOLERANCES[torch.bfloat16 if is_bf16 else torch.float32]:
+                return f"its kernel's {name} differ from plain torch's by {error_size:.1%}"
         return None
 
 
@@ -91,9 +91,9 @@ def _outputs_and_gradients(result: Tensor | tuple[Tensor, ...], inputs: Sequence
     return results
 
 
-def _relative_gap(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest of any tensor. One that is next to nothing beside the others is judged on their scale."""
+def _relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest |actual - expected| / |expected| of any tensor. A divisor is at least 1% of the largest one."""
     norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
     sizes = torch.stack([norm(tensor) for tensor in expected])
-    gaps = torch.stack([norm(ours - theirs) for ours, theirs in zip(found, expected, strict=True)])
-    return float((gaps / sizes.clamp(min=sizes.max() / 100 + 1e-12)).max())
+    errors = torch.stack([norm(value - reference) for value, reference in zip(actual, expected, strict=True)])
+    return float((errors / sizes.clamp(min=sizes.max() / 100 + 1e-12)).max())

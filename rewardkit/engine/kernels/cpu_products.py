@@ -44,12 +44,12 @@ class _Product(torch.autograd.Function):
         return onednn_linear(states, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         states, weight = ctx.saved_tensors
-        wants_states, wants_weight, wants_bias = ctx.needs_input_grad
-        rows = incoming.flatten(0, -2)
+        needs_states, needs_weight, needs_bias = ctx.needs_input_grad
+        rows = grad_output.flatten(0, -2)
         return (
-            onednn_linear(incoming, weight.T) if wants_states else None,
-            onednn_linear(rows.T, states.flatten(0, -2).contiguous().T) if wants_weight else None,
-            rows.sum(0) if wants_bias else None,
+            onednn_linear(grad_output, weight.T) if needs_states else None,
+            onednn_linear(rows.T, states.flatten(0, -2).contiguous().T) if needs_weight else None,
+            rows.sum(0) if needs_bias else None,
         )

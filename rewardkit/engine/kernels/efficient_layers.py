@@ -1,7 +1,7 @@
 """Layers of the Llama family that make and keep fewer tensors, and compute the last layer only where it is read.
 
-Every weight is still used by calling its module, which is what sharding and adapters rely on. A layer is lean only in
-a pass that brings a `EfficientLayers`, and only after the start-up check has compared the result with the model's own.
+Every weight is still used by calling its module, which is what sharding and adapters rely on. This code runs only in a
+pass that is given an `EfficientLayers`, and only once the start-up check has matched it with the stock model.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 class EfficientLayers:
     layout: Layout
     last_block: nn.Module
-    #: The places that are read after the last block. None for all of them.
+    #: The positions that are read after the last block. None for all of them.
     wanted: Tensor | None
 
 
@@ -56,32 +56,36 @@ def _project(layers: Sequence[Any], states: Tensor) -> Sequence[Tensor]:
     return joined(states) if joined else [layer(states) for layer in layers]
 
 
-def _block(block: Any, states: Tensor, *arguments: Any, lean: EfficientLayers | None = None, **options: Any) -> Tensor:
-    if lean is None:
+def _block(
+    block: Any, states: Tensor, *arguments: Any, efficient: EfficientLayers | None = None, **options: Any
+) -> Tensor:
+    if efficient is None:
         return type(block).forward(block, states, *arguments, **options)
     attention = block.self_attn
     attention_inputs, mlp_inputs = sibling_projections(block)
-    projections = _project(attention_inputs, block.input_layernorm(states, is_lean=True))
+    projections = _project(attention_inputs, block.input_layernorm(states, is_efficient=True))
     query, key, value = (heads.unflatten(-1, (-1, attention.head_dim)) for heads in projections)
     if _head_norms(attention):
-        query = attention.q_norm(query, is_lean=True)
-        key = attention.k_norm(key, is_lean=True)
+        query = attention.q_norm(query, is_efficient=True)
+        key = attention.k_norm(key, is_efficient=True)
     query = Rotary.apply(query, *options["position_embeddings"])
     key = Rotary.apply(key, *options["position_embeddings"])
     # Qwen sets a window for each layer, and Mistral one for all.
     window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
     scores = Scores(attention.scaling, window)
-    mixed = lean.layout.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scores).flatten(2)
-    if block is lean.last_block and lean.wanted is not None:
-        states = states.index_select(1, lean.wanted)
-        mixed = mixed.index_select(1, lean.wanted)
-    states = states + attention.o_proj(mixed)
-    gate, up = _project(mlp_inputs, block.post_attention_layernorm(states, is_lean=True))
+    attended = efficient.layout.attend(
+        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), scores
+    ).flatten(2)
+    if block is efficient.last_block and efficient.wanted is not None:
+        states = states.index_select(1, efficient.wanted)
+        attended = attended.index_select(1, efficient.wanted)
+    states = states + attention.o_proj(attended)
+    gate, up = _project(mlp_inputs, block.post_attention_layernorm(states, is_efficient=True))
     return states + block.mlp.down_proj(SwiGlu.apply(gate, up))
 
 
-def _norm(norm: Any, states: Tensor, is_lean: bool = False) -> Tensor:
-    if not is_lean:
+def _norm(norm: Any, states: Tensor, is_efficient: bool = False) -> Tensor:
+    if not is_efficient:
         return type(norm).forward(norm, states)
     device = states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else states.dtype

@@ -1,4 +1,4 @@
-"""A layer's work between its products. Each way through each part is one compiled kernel on a GPU."""
+"""RMSNorm, rotary embeddings and SwiGLU. On a GPU, each forward and each backward is one compiled kernel."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from rewardkit.engine.kernels.compiling import Kernel
 
 
 class RmsNorm(torch.autograd.Function):
-    """In the type that the next products need, so that they share one copy."""
+    """RMSNorm, with its output in the dtype of the projections that follow, so that they share one cast."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
@@ -19,9 +19,9 @@ class RmsNorm(torch.autograd.Function):
         return normed
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        to_states, to_weight = _rms_norm_backward(incoming, *map(Tensor.detach, ctx.saved_tensors))
-        return to_states, to_weight if ctx.needs_input_grad[1] else None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        grad_states, grad_weight = _rms_norm_backward(grad_output, *map(Tensor.detach, ctx.saved_tensors))
+        return grad_states, grad_weight if ctx.needs_input_grad[1] else None, None, None
 
 
 @Kernel
@@ -32,17 +32,17 @@ def _rms_norm(states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype
 
 
 @Kernel
-def _rms_norm_backward(incoming: Tensor, states: Tensor, weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
-    unit = states * factor
-    product = incoming * unit
-    to_weight = product.flatten(0, -2).sum(0)
-    along = product.mul_(weight).mean(-1, keepdim=True)
-    to_states = (incoming * weight.float()).addcmul_(unit, along, value=-1).mul_(factor)
-    return to_states.to(states.dtype), to_weight
+def _rms_norm_backward(grad_output: Tensor, states: Tensor, weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    normalised = states * factor
+    product = grad_output * normalised
+    grad_weight = product.flatten(0, -2).sum(0)
+    projection = product.mul_(weight).mean(-1, keepdim=True)
+    grad_states = (grad_output * weight.float()).addcmul_(normalised, projection, value=-1).mul_(factor)
+    return grad_states.to(states.dtype), grad_weight
 
 
 class Rotary(torch.autograd.Function):
-    """Rotary positions for (1, tokens, heads, width). The way back is the opposite turn, so no states are kept."""
+    """Rotary embeddings for (1, tokens, heads, width). Backward is the inverse rotation, so no states are saved."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -50,23 +50,23 @@ class Rotary(torch.autograd.Function):
         return _rotation(heads.detach(), cos, sin, False)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
-        return _rotation(incoming, *ctx.saved_tensors, True), None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        return _rotation(grad_output, *ctx.saved_tensors, True), None, None
 
 
 @Kernel
 def _rotation(heads: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
     sign = -1 if is_backward else 1
     half = heads.shape[-1] // 2
-    wide = heads.float()
-    turned = wide * cos[:, :, None]
-    turned[..., :half].addcmul_(wide[..., half:], sin[:, :, None, :half], value=-sign)
-    turned[..., half:].addcmul_(wide[..., :half], sin[:, :, None, :half], value=sign)
-    return turned.to(heads.dtype)
+    heads_fp32 = heads.float()
+    rotated = heads_fp32 * cos[:, :, None]
+    rotated[..., :half].addcmul_(heads_fp32[..., half:], sin[:, :, None, :half], value=-sign)
+    rotated[..., half:].addcmul_(heads_fp32[..., :half], sin[:, :, None, :half], value=sign)
+    return rotated.to(heads.dtype)
 
 
 class SwiGlu(torch.autograd.Function):
-    """Finds its activation again instead of keeping it."""
+    """silu(gate) * up. Backward recomputes the activation, so that it is not saved."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -74,8 +74,8 @@ class SwiGlu(torch.autograd.Function):
         return _swiglu(gate.detach(), up.detach())
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
-        return _swiglu_backward(incoming, *map(Tensor.detach, ctx.saved_tensors))
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+        return _swiglu_backward(grad_output, *map(Tensor.detach, ctx.saved_tensors))
 
 
 @Kernel
@@ -84,5 +84,5 @@ def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @Kernel
-def _swiglu_backward(incoming: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.silu_backward(incoming * up, gate), silu(gate).mul_(incoming)
+def _swiglu_backward(grad_output: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(grad_output * up, gate), silu(gate).mul_(grad_output)

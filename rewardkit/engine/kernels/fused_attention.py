@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from rewardkit.engine.kernels.attention import Branches, Scores, share_beside_sinks
+from rewardkit.engine.kernels.attention import Branches, Scores, fraction_beside_sinks
 from rewardkit.engine.kernels.compiling import Kernel
 from rewardkit.engine.tokens.packing import Tree
 
@@ -16,7 +16,7 @@ FEWEST_BLOCKS = 2
 
 
 class Fused:
-    """The row is padded to whole blocks, by one more branch."""
+    """The layout of a tree as a block mask. One more branch pads the row to a multiple of `BLOCK`."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         size = len(tree.ids)
@@ -58,8 +58,8 @@ class Fused:
         # Each table has a row for a block of queries, and a column for a block of keys.
         starts = torch.arange(0, len(last_readers), BLOCK, device=self.device)
         soonest_end, latest_end = last_readers.view(-1, BLOCK).aminmax(dim=1)
-        some_seen = (starts <= starts[:, None]) & (starts[:, None] <= latest_end)
-        all_seen = (starts < starts[:, None]) & (starts[:, None] + BLOCK - 1 <= soonest_end)
+        any_visible = (starts <= starts[:, None]) & (starts[:, None] <= latest_end)
+        all_visible = (starts < starts[:, None]) & (starts[:, None] + BLOCK - 1 <= soonest_end)
         may_see = in_branch
         if window:
             positions = torch.tensor(self.tree.positions, device=self.device)
@@ -69,11 +69,11 @@ class Fused:
                 return in_branch(batch, head, query, key) & (positions[query] < expiries[key])
 
             lowest, highest = positions.view(-1, BLOCK).aminmax(dim=1)
-            some_seen &= lowest[:, None] < highest + window
-            all_seen &= highest[:, None] < lowest + window
+            any_visible &= lowest[:, None] < highest + window
+            all_visible &= highest[:, None] < lowest + window
             may_see = in_window
-        partial_blocks = _listed(some_seen & ~all_seen)
-        return BlockMask.from_kv_blocks(*partial_blocks, *_listed(all_seen), BLOCK_SIZE=BLOCK, mask_mod=may_see)
+        partial_blocks = _listed(any_visible & ~all_visible)
+        return BlockMask.from_kv_blocks(*partial_blocks, *_listed(all_visible), BLOCK_SIZE=BLOCK, mask_mod=may_see)
 
 
 def _listed(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +101,7 @@ def _flex(
     else:
         output, extras = flex_attention(*arguments, enable_gqa=True, return_aux=AuxRequest(lse=True))
         assert extras.lse is not None
-        output = (output * share_beside_sinks(extras.lse, sinks)).to(value.dtype)
+        output = (output * fraction_beside_sinks(extras.lse, sinks)).to(value.dtype)
     return output.transpose(1, 2).contiguous()
 
 

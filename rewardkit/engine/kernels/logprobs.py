@@ -21,8 +21,8 @@ def logits_at_once(device: str) -> int:
     return CPU_LOGITS_AT_ONCE if device == "cpu" else GPU_LOGITS_AT_ONCE
 
 
-class _Picked(torch.autograd.Function):
-    """Cross-entropy that keeps only the logits as they came, where torch's would make and keep fp32 copies."""
+class _TargetLogprobs(torch.autograd.Function):
+    """log softmax(logits / temperature)[target]. It saves only the logits, where torch would save fp32 copies."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
@@ -31,14 +31,14 @@ class _Picked(torch.autograd.Function):
         return _by_rows(_log_softmax, [logits.detach(), targets[:, None]], temperature)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
         logits, targets = ctx.saved_tensors
-        inputs = [logits.detach(), targets[:, None], incoming[:, None] / ctx.temperature]
+        inputs = [logits.detach(), targets[:, None], grad_output[:, None] / ctx.temperature]
         return _by_rows(_log_softmax_backward, inputs, ctx.temperature), None, None
 
 
 def _by_rows(kernel: Kernel, tensors: list[Tensor], temperature: float) -> Tensor:
-    """Compiled, it takes all rows at once. Plain torch makes fp32 copies, and so takes a few rows at a time."""
+    """Call `kernel` on all rows if it is compiled, and otherwise on a few at a time, as it then makes fp32 copies."""
     logits = tensors[0]
     rows = max(1, WIDENED_AT_ONCE * (1 if logits.is_cpu else 16) // logits.shape[1])
 
@@ -81,12 +81,12 @@ class _Cast(torch.autograd.Function):
         return copy.view_as(copy)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
-        return incoming, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output, None
 
 
 def cast_once(head: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """The head in bf16. Autocast would cast it anew for each chunk, and again on the way back."""
+    """The head in bf16. Autocast would cast it anew for each chunk, and again in the backward pass."""
     copy = head.weight.detach().bfloat16()
     return lambda states: nn.functional.linear(states, _Cast.apply(head.weight, copy), head.bias)
 
@@ -99,10 +99,10 @@ def token_logprobs(
     def chunk(states: Tensor, targets: Tensor) -> Tensor:
         if states.is_cpu and len(earlier) > 3:
             trim_heap()  # each chunk's gradient for the head may leave a hole in it
-        return _Picked.apply(head(states), targets, temperature)
+        return _TargetLogprobs.apply(head(states), targets, temperature)
 
     *earlier, last = zip(states.split(rows_at_once), targets.split(rows_at_once), strict=True)
-    # Earlier chunks are computed again on the way back. The last is needed first, so it may as well be kept.
+    # The backward pass recomputes earlier chunks. It needs the last one first, so that one is saved.
     recomputed = [checkpoint(chunk, *part, use_reentrant=False, preserve_rng_state=False) for part in earlier]
     return torch.cat([*recomputed, chunk(*last)])
 

@@ -17,7 +17,7 @@ def short_context(config: Any) -> int | None:
 
 
 def fix_frequencies(model: nn.Module, max_length: int) -> None:
-    """This also spares each pass a wait for the device, which dynamic scaling makes too."""
+    """Fix the frequencies for `max_length`. That also spares each pass a host sync, under dynamic scaling too."""
     layers: list[Any] = [layer for layer in model.modules() if vars(layer).get("rope_type") in ("longrope", "dynamic")]
     for layer in layers:
         layer(layer.inv_freq, torch.tensor([[max_length - 1]], device=layer.inv_freq.device))

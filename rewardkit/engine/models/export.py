@@ -1,4 +1,4 @@
-"""A network's weights as the stock model has them: whole, and with any adapters folded in.
+"""A network's weights as the stock model has them: unsharded, and with any adapters merged.
 
 The network itself is never changed. Every process must make these calls, as sharded weights are gathered.
 """
@@ -99,7 +99,7 @@ def stock_copy(network: Network, weights: dict[str, Tensor]) -> Any:
 
 
 def teach_stops(model: Any, stop_ids: list[int], bos_id: int | None) -> None:
-    """Before training a model that writes: once saved, it should stop where it was taught to."""
+    """Set a policy's end-of-sequence tokens before training, so that the saved model stops where it learnt to."""
     try:
         model.generation_config.validate(strict=True)
     except ValueError:

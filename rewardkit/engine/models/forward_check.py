@@ -1,4 +1,4 @@
-"""The start-up check: a quicker route is taken only if it gives the model's own outputs and gradients."""
+"""The start-up check: a quicker forward mode is used only if it gives the stock model's outputs and gradients."""
 
 import copy
 from collections.abc import Iterator
@@ -24,14 +24,15 @@ PROBE_WINDOW = 3
 
 
 def choose_forward_mode(
-    network: Network, max_length: int, *, is_decoder: bool = True, share: bool = True, train: bool = True
+    network: Network, max_length: int, *, is_decoder: bool = True, share_prefixes: bool = True, train: bool = True
 ) -> str:
-    """Set `network.route`, and say which was taken and why."""
+    """Set `network.forward_mode`, and return a description of it, with the reason."""
     if not is_decoder:
         network.forward_mode = ForwardMode.STOCK
         return "plain path, because an encoder cannot share a prefix"
-    objection = _config_objection(network.text_config, max_length) if share else "it was asked for"
-    network.efficient_layers = network.fused = False
+    objection = _config_objection(network.text_config, max_length) if share_prefixes else "it was asked for"
+    network.efficient_layers = False
+    network.fused = False
     expected = _probe(network, ForwardMode.STOCK, train)
     if not objection:
         with _probe_window(network, max_length) as is_shrunk:
@@ -49,18 +50,19 @@ def choose_forward_mode(
 def stand_in(network: Network, device: torch.device) -> Network:
     """An fp32 copy with only the first layers: at least two, and one of each kind."""
     kinds = list(getattr(network.text_config, "layer_types", None) or ())
-    kept = max(2, *(kinds.index(kind) + 1 for kind in kinds), 0)
+    layer_count = max(2, *(kinds.index(kind) + 1 for kind in kinds), 0)
     stack = max(stacks(network.model), key=len, default=torch.nn.ModuleList())
-    weights = set(network.parameters()) - set(stack[kept:].parameters())
+    weights = set(network.parameters()) - set(stack[layer_count:].parameters())
     copies = {
-        id(it): torch.nn.Parameter(it.data.to(device, torch.float32, copy=True), it.requires_grad) for it in weights
+        id(weight): torch.nn.Parameter(weight.data.to(device, torch.float32, copy=True), weight.requires_grad)
+        for weight in weights
     }
-    small = copy.deepcopy(network, {**copies, **{id(block): torch.nn.Identity() for block in stack[kept:]}})
-    if len(stack) > kept:
-        del max(stacks(small.model), key=len)[kept:]
-        small.text_config.num_hidden_layers = kept
-    small.device = device
-    return small.to(device)
+    small_copy = copy.deepcopy(network, {**copies, **{id(block): torch.nn.Identity() for block in stack[layer_count:]}})
+    if len(stack) > layer_count:
+        del max(stacks(small_copy.model), key=len)[layer_count:]
+        small_copy.text_config.num_hidden_layers = layer_count
+    small_copy.device = device
+    return small_copy.to(device)
 
 
 def _speed_up(network: Network, expected: list[Tensor], train: bool) -> str:
@@ -71,7 +73,7 @@ def _speed_up(network: Network, expected: list[Tensor], train: bool) -> str:
 
 
 def _fuse(network: Network, train: bool) -> str:
-    """Each graph that training adds later is checked on its own first inputs: see `Kernel`."""
+    """Use fused attention if it matches unfused. `Kernel` checks each graph that training adds later."""
     unfused = _probe(network, ForwardMode.SHARED, train, network.precision)
     network.fused = True
     objection = _difference(network, ForwardMode.SHARED, unfused, train, network.precision)
@@ -86,7 +88,7 @@ def _fuse(network: Network, train: bool) -> str:
 
 
 def _config_objection(config: Any, max_length: int) -> str | None:
-    """What a short batch cannot reveal."""
+    """A reason not to share prefixes that a short probe could not reveal."""
     kinds = _layer_kinds(config)
     if unusual := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
         return f"the model has {', '.join(sorted(unusual))} layers"
@@ -109,7 +111,7 @@ def _is_shorter(config: Any, name: str, max_length: int) -> bool:
 
 @contextmanager
 def _probe_window(network: Network, max_length: int) -> Iterator[bool]:
-    """The stock masks follow the config's window, and ours the one that each layer hands to its attention."""
+    """Shrink any sliding window, both in the config (for the stock masks) and in each layer (for ours)."""
     config = network.text_config
     if not _is_shorter(config, "sliding_window", max_length):
         yield False
@@ -122,17 +124,19 @@ def _probe_window(network: Network, max_length: int) -> Iterator[bool]:
         yield True
 
 
-def _window_objection(network: Network, shrunk: list[Tensor], usual: list[Tensor]) -> str | None:
+def _window_objection(network: Network, shrunk: list[Tensor], original: list[Tensor]) -> str | None:
     """A model that keeps its window somewhere else would pass the check whatever we did."""
     is_windowed = _layer_kinds(network.text_config) != {"full_attention"}
-    return "the model's sliding_window could not be tried" if is_windowed and torch.equal(shrunk[0], usual[0]) else None
+    return (
+        "the model's sliding_window could not be tried" if is_windowed and torch.equal(shrunk[0], original[0]) else None
+    )
 
 
 def _difference(
     network: Network, forward_mode: ForwardMode, expected: list[Tensor], train: bool, precision: str = "fp32"
 ) -> str | None:
     try:
-        found = _probe(network, forward_mode, train, precision)
+        actual = _probe(network, forward_mode, train, precision)
     except NotImplementedError as error:
         return str(error)
     except Exception as error:
@@ -140,11 +144,11 @@ def _difference(
             raise
         return f"the {forward_mode.value} path failed ({first_line(error)})"
     tolerance = compiling.TOLERANCES[torch.float32 if precision == "fp32" else torch.bfloat16]
-    for name, ours, stock in zip(("outputs", "gradients"), found, expected, strict=False):
+    for name, value, stock in zip(("outputs", "gradients"), actual, expected, strict=False):
         # Outputs are judged on a scale of at least one: a reward may well be near zero.
-        gap = float((ours - stock).norm() / stock.norm().clamp(min=1.0 if name == "outputs" else 1e-12))
-        if not gap <= tolerance:
-            return f"the {forward_mode.value} path's {name} differ from the model's own by {gap:.1%}"
+        relative_error = float((value - stock).norm() / stock.norm().clamp(min=1.0 if name == "outputs" else 1e-12))
+        if not relative_error <= tolerance:
+            return f"the {forward_mode.value} path's {name} differ from the model's own by {relative_error:.1%}"
     return None
 
 

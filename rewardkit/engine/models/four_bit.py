@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 class FourBitLinear(nn.Module):
-    """The packed matrix is no parameter, so every strategy leaves it whole on each device."""
+    """The packed matrix is not a parameter, so no strategy shards it."""
 
     def __init__(self, layer: nn.Linear | Conv1D, device: torch.device) -> None:
         super().__init__()
@@ -22,8 +22,8 @@ class FourBitLinear(nn.Module):
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        kind = inputs.device.type
-        inputs = inputs.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else inputs
+        device_type = inputs.device.type
+        inputs = inputs.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else inputs
         outputs = _Product.apply(inputs, self)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
@@ -36,16 +36,16 @@ class FourBitLinear(nn.Module):
 
 
 class _Product(torch.autograd.Function):
-    """Unpacks the matrix again on the way back, instead of keeping it."""
+    """Dequantises the matrix again in the backward pass, so that it is not saved."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, layer: FourBitLinear) -> Tensor:
-        context.layer = layer
+    def forward(ctx: Any, inputs: Tensor, layer: FourBitLinear) -> Tensor:
+        ctx.layer = layer
         return inputs @ layer.matrix().to(inputs.dtype).T
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.layer.matrix().to(gradient.dtype), None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output @ ctx.layer.matrix().to(grad_output.dtype), None
 
 
 def quantize_adapted_layers(block: nn.Module, device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Opening a model that writes text."""
+"""Opening a causal language model."""
 
 from typing import Any
 
@@ -15,9 +15,9 @@ def renderer_for(source: ModelSource, max_length: int, chat_template: bool) -> P
 
 
 def usual_new_tokens(renderer: PolicyRenderer) -> int:
-    """The default limit of a response. Without a chat template it continues a text, which has no natural end."""
-    usual = NEW_TOKENS_WITH_REASONING if renderer.reasons else NEW_TOKENS_IN_A_CHAT if renderer.chat else NEW_TOKENS
-    return min(usual, renderer.max_length // 2)
+    """The default `max_new_tokens`. It is low without a chat template, as a continuation has no natural end."""
+    limit = NEW_TOKENS_WITH_REASONING if renderer.reasons else NEW_TOKENS_IN_A_CHAT if renderer.chat else NEW_TOKENS
+    return min(limit, renderer.max_length // 2)
 
 
 def check_room(new_tokens: int, max_length: int) -> None:

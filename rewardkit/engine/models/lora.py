@@ -13,19 +13,19 @@ from rewardkit.core.errors import InputError
 from rewardkit.engine.models.multimodal import text_trunk
 
 
-def add_adapters(model: Any, rank: int, alpha: float, whole: list[str]) -> Any:
-    """Adapt every linear layer of the trunk, in place. The modules named in `whole` are trained in full."""
+def add_adapters(model: Any, rank: int, alpha: float, fully_trained: list[str]) -> Any:
+    """Adapt every linear layer of the trunk, in place. The modules named in `fully_trained` get no adapter."""
     trunk = set(text_trunk(model).modules())
     targets = {
         name: module
         for name, module in model.named_modules()
-        if module in trunk and isinstance(module, torch.nn.Linear | Conv1D) and name not in whole
+        if module in trunk and isinstance(module, torch.nn.Linear | Conv1D) and name not in fully_trained
     }
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha,
         target_modules=list(targets),
-        modules_to_save=whole or None,
+        modules_to_save=fully_trained or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
     )
     return peft.get_peft_model(model, config).eval()
@@ -55,7 +55,7 @@ def outputs_of_stored_head(folder: str) -> int | None:
 
 
 def is_of_text_model(folder: str) -> bool:
-    """Whether it was trained on a multimodal checkpoint's language model, opened alone."""
+    """Whether the adapter was trained on a multimodal checkpoint's language model, opened alone."""
     return not any(".language_model." in name for name in _stored_shapes(folder))
 
 
@@ -67,8 +67,8 @@ def merge_stored_adapter(model: Any, folder: str, fresh: list[str]) -> tuple[Any
 
 
 def unused_in_adapter(merged: Any, folder: str) -> list[str]:
-    """Whole weights in an adapter that its model has no place for. peft drops them silently."""
-    places = merged.state_dict()
+    """Full weights in an adapter that its model has no place for. peft drops them silently."""
+    known = merged.state_dict()
     return [
-        name for name in _stored_shapes(folder) if "lora_" not in name and name.replace(".base_layer", "") not in places
+        name for name in _stored_shapes(folder) if "lora_" not in name and name.replace(".base_layer", "") not in known
     ]

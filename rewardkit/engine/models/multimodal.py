@@ -18,7 +18,7 @@ def is_multimodal(config: Any) -> bool:
 def class_and_config(config: Any, task: str, has_text_adapter: bool) -> tuple[Any, Any]:
     """The auto class that opens any model for `task`, and its config. With no `task`, those of its trunk."""
     auto = getattr(transformers, f"AutoModelFor{task}".removesuffix("For"))
-    if task == "CausalLM" and _needs_whole_class(config):
+    if task == "CausalLM" and _needs_multimodal_class(config):
         if has_text_adapter:
             return auto, config.get_text_config()
         return transformers.AutoModelForImageTextToText, config
@@ -26,13 +26,13 @@ def class_and_config(config: Any, task: str, has_text_adapter: bool) -> tuple[An
 
 
 def needs_text_class(config: Any, task: str) -> bool:
-    """Where a multimodal family has no classifier, its language model takes the head alone."""
+    """Whether a multimodal family has no classifier class, so that the head goes on its language model alone."""
     if not task.endswith("Classification") or not is_multimodal(config):
         return False
     return type(config) not in getattr(transformers, f"AutoModelFor{task}")._model_mapping
 
 
-def _needs_whole_class(config: Any) -> bool:
+def _needs_multimodal_class(config: Any) -> bool:
     """Whether `AutoModelForCausalLM` would refuse the checkpoint, or drop its towers."""
     kind = config.model_type
     is_refused = kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -44,7 +44,7 @@ def text_trunk(model: Any) -> Any:
 
 
 def take_towers(model: Any) -> dict[str, nn.Module]:
-    """Remove all that stands beside the language model, and return it by its full names."""
+    """Remove the modules beside the language model, such as a vision tower, and return them by their full names."""
     owner = model.base_model
     trunk = text_trunk(model)
     if trunk is owner:

@@ -1,4 +1,4 @@
-"""A stock transformers model, read by the quickest path that gives its own numbers."""
+"""A stock transformers model, run in the quickest forward mode that gives its stock results."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -24,9 +24,9 @@ from rewardkit.engine.tokens.packing import Example, HasExample, Ids, Tree, grow
 from rewardkit.engine.tokens.splitting import active_splitter, splitting
 
 R = TypeVar("R")
-U = TypeVar("U", bound=HasExample)
+Sample = TypeVar("Sample", bound=HasExample)
 Output = Literal["log-probs", "states", "both", "entropy"]
-#: These hold where no plan for a run says otherwise.
+#: The defaults, where no memory plan sets them.
 CPU_TOKEN_BUDGET = 1024
 GPU_TOKEN_BUDGET = 4096
 TOKEN_LIMIT = 32768
@@ -53,13 +53,13 @@ class Network(ShardedModule):
         self.towers: dict[str, nn.Module] = {}
         self.device: torch.device = model.device
         self.weight_count: int = model.num_parameters()
-        #: Whether the shared route's attention is one fused call.
+        #: Whether shared-prefix attention is one fused call.
         self.fused = False
-        #: Whether that route runs our lean form of the model's layers.
+        #: Whether the shared-prefix mode runs our memory-efficient layers.
         self.efficient_layers = False
         #: Rises whenever the weights change.
         self.version = 0
-        #: Gives all of a weight, however it is sharded.
+        #: Gathers a weight, however it is sharded.
         self.full_tensor: Callable[[Tensor], Tensor] = Tensor.detach
         #: peft's view of the model, if it has adapters. In a list, so that torch does not register it too.
         self.adapted: list[Any] = []
@@ -89,53 +89,53 @@ class Network(ShardedModule):
 
     @property
     def token_budget(self) -> int:
-        """Micro-batches are filled up to this."""
+        """The tokens that a micro-batch is filled up to."""
         return self.budget_override or (CPU_TOKEN_BUDGET if self.device.type == "cpu" else GPU_TOKEN_BUDGET)
 
     @property
     def token_limit(self) -> int:
-        """A pair or group with more is split."""
+        """A pair or group with more tokens than this is split."""
         return self.limit_override or self.budget_override or TOKEN_LIMIT
 
-    def micro_batches(self, units: Sequence[HasExample]) -> list[list[int]]:
+    def micro_batches(self, samples: Sequence[HasExample]) -> list[list[int]]:
         budget = 1 if self.is_sharded and not self.can_pad else self.token_budget
-        return packing.micro_batches([unit.example for unit in units], budget, self.shares_prefixes)
+        return packing.micro_batches([sample.example for sample in samples], budget, self.shares_prefixes)
 
     def split(self, example: Example) -> list[Example]:
         return packing.split_example(example, self.token_limit, self.shares_prefixes)
 
     @torch.no_grad()
-    def infer(self, work: Callable[[list[U]], Sequence[R]], units: Sequence[U]) -> list[R]:
-        """`work`'s result for each unit, in order, computed in micro-batches."""
+    def infer(self, work: Callable[[list[Sample]], Sequence[R]], samples: Sequence[Sample]) -> list[R]:
+        """`work`'s result for each sample, in order, computed in micro-batches."""
 
         def in_micro_batches() -> list[R]:
             results: dict[int, R] = {}
             with splitting(self.token_limit, self.shares_prefixes):
-                for batch in self.micro_batches(units):
-                    results.update(zip(batch, work([units[n] for n in batch]), strict=True))
-            return [results[n] for n in range(len(units))]
+                for batch in self.micro_batches(samples):
+                    results.update(zip(batch, work([samples[index] for index in batch]), strict=True))
+            return [results[index] for index in range(len(samples))]
 
-        return self.within_memory(in_micro_batches, units, can_split=True)
+        return self.within_memory(in_micro_batches, samples, can_split=True)
 
-    def within_memory(self, work: Callable[[], R], units: Sequence[HasExample], can_split: bool) -> R:
-        """`work()`, which reads `units`. Whenever it runs out of memory, it starts again with smaller passes."""
+    def within_memory(self, work: Callable[[], R], samples: Sequence[HasExample], can_split: bool) -> R:
+        """`work()`, which reads `samples`. If it runs out of memory, it starts again with smaller micro-batches."""
         while True:
             try:
                 return work()
             except Exception as error:
-                if not (is_out_of_memory(error) and self.can_retry and self._halve_passes(units, can_split)):
+                if not (is_out_of_memory(error) and self.can_retry and self._halve_passes(samples, can_split)):
                     raise
             # Only out here have the failed pass's tensors been let go.
             free_device()
 
-    def _halve_passes(self, units: Sequence[HasExample], can_split: bool) -> bool:
-        """Returns whether the largest has become any smaller."""
+    def _halve_passes(self, samples: Sequence[HasExample], can_split: bool) -> bool:
+        """Halve the largest micro-batch. Returns False if it cannot be made any smaller."""
 
         def largest(budget: int, limit: int) -> int:
             passes = packing.passes(examples, budget, limit if can_split else None, self.shares_prefixes)
-            return max((packing.pass_tokens(own, self.shares_prefixes) for own in passes), default=0)
+            return max((packing.pass_tokens(batch, self.shares_prefixes) for batch in passes), default=0)
 
-        examples = [unit.example for unit in units]
+        examples = [sample.example for sample in samples]
         failed = largest(self.token_budget, self.token_limit)
         half = max(1, failed // 2)
         if largest(min(self.token_budget, half), half) >= failed:
@@ -146,12 +146,12 @@ class Network(ShardedModule):
         return True
 
     def autocast(self, keep_casts: bool = False) -> Any:
-        """Kept casts pay when the same weights are used again, but add up to a whole copy of the model."""
-        is_half = self.precision == "bf16"
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=keep_casts) if is_half else nullcontext()
+        """`keep_casts` caches the bf16 weights. That pays when they are used again, but is a full copy of the model."""
+        is_bf16 = self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=keep_casts) if is_bf16 else nullcontext()
 
     def follow(self, other: "Network") -> None:
-        """Take the route that was checked on a like model."""
+        """Take the forward mode that was checked on a model of the same architecture."""
         self.forward_mode = other.forward_mode
         self.fused = other.fused
         self.efficient_layers = other.efficient_layers and install_efficient_layers(self.trunk)
@@ -165,14 +165,14 @@ class Network(ShardedModule):
     def set_towers_aside(self) -> None:
         self.towers |= take_towers(self.model)
 
-    def add_lora(self, rank: int, alpha: float, whole: Sequence[str] = ()) -> None:
+    def add_lora(self, rank: int, alpha: float, fully_trained: Sequence[str] = ()) -> None:
         from rewardkit.engine.models.lora import add_adapters
 
-        self.adapted = [add_adapters(self.model, rank, alpha, list(whole))]
+        self.adapted = [add_adapters(self.model, rank, alpha, list(fully_trained))]
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
-        """They are scaled to zero. Turning them off would change `requires_grad`, which sharding relies on."""
+        """Scale the adapters to zero. Disabling them would change `requires_grad`, which sharding relies on."""
         layers = [module for module in self.model.modules() if hasattr(module, "lora_A")] if self.adapted else []
         try:
             for layer in layers:
@@ -183,42 +183,44 @@ class Network(ShardedModule):
                 layer.set_scale("default", 1)
 
     def probe(self, examples: Sequence[Example]) -> Tensor:
-        """What the start-up check compares between routes."""
+        """What the start-up check compares between forward modes."""
         return self(examples)
 
     def idle_pass(self) -> Tensor:
         return self([Example([0], [[0]])])
 
     def states(self, sequences: list[Ids], wanted: list[slice]) -> Tensor:
-        """The trunk's last states at the `wanted` places of each sequence, joined: (places, width)."""
+        """The last hidden states at the `wanted` positions of each sequence, concatenated: (positions, width)."""
         trunk = self.trunk
         if self.forward_mode is not ForwardMode.SHARED:
             return self.padded(sequences, wanted, lambda rows, **inputs: trunk(**inputs, use_cache=False)[0])
         tree = grow_tree(sequences)
-        places = [place for own, part in zip(tree.places, wanted, strict=True) for place in own[part]]
+        places = [
+            place for sequence_places, span in zip(tree.places, wanted, strict=True) for place in sequence_places[span]
+        ]
         return self.through(*self.laid_out(tree), torch.tensor(places, device=self.device))
 
     def laid_out(self, tree: Tree) -> tuple[Tensor, Tensor, attention.Layout]:
-        """Its ids and positions as one row each, and its attention."""
+        """The tree's token ids and position ids, each as one row, and its attention layout."""
         layout = (Fused if self.fused else attention.Branches)(tree, self.device)
         rows = [[row + [0] * layout.padding] for row in (tree.ids, tree.positions)]
         ids, positions = torch.tensor(rows, device=self.device)
         return ids, positions, layout
 
     def through(self, ids: Tensor, positions: Tensor, layout: attention.Layout, wanted: Tensor | None) -> Tensor:
-        """The trunk's last states at the `wanted` places of one row, or at all of them."""
+        """The last hidden states at the `wanted` indices of one row, or at all of them."""
         trunk = self.trunk
-        way = (
-            {"lean": EfficientLayers(layout, trunk.layers[-1], wanted)}
+        layout_option = (
+            {"efficient": EfficientLayers(layout, trunk.layers[-1], wanted)}
             if self.efficient_layers
             else {"tree_layout": layout}
         )
         with overriding(self.text_config, "_attn_implementation", attention.NAME):
-            states = trunk(input_ids=ids, position_ids=positions, use_cache=False, **way)[0][0]
+            states = trunk(input_ids=ids, position_ids=positions, use_cache=False, **layout_option)[0][0]
         return states if self.efficient_layers or wanted is None else states.index_select(0, wanted)
 
     def padded(self, sequences: list[Ids], wanted: list[slice], run: Callable[..., Tensor]) -> Tensor:
-        """`run(indices, input_ids=, attention_mask=)` on right-padded rows of like length, at the `wanted` places."""
+        """`run(indices, input_ids=, attention_mask=)` on right-padded rows of similar length, at `wanted`."""
         pad_id = getattr(self.text_config, "pad_token_id", None) or 0
         # Sharded layers must be called equally often on every process, so there all rows go in one call.
         most_padding = 1 << 30 if self.is_sharded else 48 if self.device.type == "cpu" else 1024
@@ -229,15 +231,15 @@ class Network(ShardedModule):
             )
         results: dict[int, Tensor] = {}
         for rows in buckets:
-            lengths = torch.tensor([len(sequences[n]) for n in rows], device=self.device)
+            lengths = torch.tensor([len(sequences[row]) for row in rows], device=self.device)
             width = len(sequences[rows[0]])
             ids = torch.tensor(
-                [sequences[n] + [pad_id] * (width - len(sequences[n])) for n in rows], device=self.device
+                [sequences[row] + [pad_id] * (width - len(sequences[row])) for row in rows], device=self.device
             )
             mask = (torch.arange(width, device=self.device) < lengths[:, None]).long()
             outputs = run(rows, input_ids=ids, attention_mask=mask)
-            results.update({n: output[wanted[n]] for n, output in zip(rows, outputs.unbind(), strict=True)})
-        return torch.cat([results[n] for n in range(len(sequences))])
+            results.update({row: output[wanted[row]] for row, output in zip(rows, outputs.unbind(), strict=True)})
+        return torch.cat([results[row] for row in range(len(sequences))])
 
 
 def sequences_of(examples: Sequence[Example]) -> list[Ids]:
@@ -245,7 +247,7 @@ def sequences_of(examples: Sequence[Example]) -> list[Ids]:
 
 
 def before_each_token(examples: Sequence[Example]) -> tuple[list[Ids], list[slice]]:
-    """The sequences and places that predict each response token. A response's last token predicts nothing."""
+    """The sequences and positions that predict each response token. A response's last token predicts nothing."""
     sequences = [sequence[:-1] for sequence in sequences_of(examples)]
     starts = [len(example.prompt) - 1 for example in examples for _ in example.responses]
     return sequences, [slice(start, len(sequence)) for start, sequence in zip(starts, sequences, strict=True)]
@@ -271,7 +273,7 @@ class Policy(Network):
     def _read(
         self, examples: Sequence[Example], temperature: float, measure: Callable[..., Tensor] = token_logprobs
     ) -> tuple[Tensor, Tensor]:
-        """Log-probs, and the states that they came from (logits, on the stock route)."""
+        """Log-probs, and the states that they came from (logits, in the stock mode)."""
         targets = torch.tensor(
             [id for example in examples for response in example.responses for id in response], device=self.device
         )
@@ -290,16 +292,16 @@ class Policy(Network):
 
     def logits(self, states: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
-        return self._shaped(head.forward(states) if self.is_sharded else head(states))
+        return self._scaled_and_capped(head.forward(states) if self.is_sharded else head(states))
 
     def _head_for_chunks(self) -> Callable[[Tensor], Tensor]:
         head = self.model.get_output_embeddings()
         if self.precision == "fp32" or type(head) is not nn.Linear or head.weight.dtype != torch.float32:
             return self.logits
         product = cast_once(head)
-        return lambda states: self._shaped(product(states))
+        return lambda states: self._scaled_and_capped(product(states))
 
-    def _shaped(self, logits: Tensor) -> Tensor:
+    def _scaled_and_capped(self, logits: Tensor) -> Tensor:
         config = self.text_config
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         logits = logits if scale == 1 else logits * scale
@@ -326,24 +328,28 @@ class Classifier(Network):
         sequences = sequences_of(examples)
         with self.autocast():
             if self.forward_mode is not ForwardMode.STOCK:
-                return self.model.score(self.states(sequences, [slice(len(s) - 1, len(s)) for s in sequences])).float()
-            seams = torch.tensor([len(e.prompt) for e in examples for _ in e.responses], device=self.device)
+                return self.model.score(
+                    self.states(sequences, [slice(len(sequence) - 1, len(sequence)) for sequence in sequences])
+                ).float()
+            prompt_lengths = torch.tensor(
+                [len(example.prompt) for example in examples for _ in example.responses], device=self.device
+            )
 
             def run(rows: list[int], **inputs: Tensor) -> Tensor:
                 if self.marks_response:
                     places = torch.arange(inputs["input_ids"].shape[1], device=self.device)
-                    inputs["token_type_ids"] = (places >= seams[rows, None]).long()
+                    inputs["token_type_ids"] = (places >= prompt_lengths[rows, None]).long()
                 return self.own_logits(**inputs)[:, None]
 
             return self.padded(sequences, [slice(1)] * len(sequences), run).float()
 
     def own_logits(self, **inputs: Tensor) -> Tensor:
-        """From the model's own forward: (rows, labels)."""
+        """The logits of the stock forward: (rows, labels)."""
         return self.model(**inputs).logits
 
 
 def _in_float32(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """In bf16, rewards of 20.01 and 20.05 would be a tie."""
+    """A hook that computes the head again in fp32. In bf16, rewards of 20.01 and 20.05 would tie."""
     if output.dtype == torch.float32:
         return output
     with torch.autocast(output.device.type, enabled=False):

@@ -33,7 +33,7 @@ def reporting_failure(name: str) -> Iterator[None]:
 
 
 def import_class(reference: str, name: str, revision: str | None, config: Any) -> Any:
-    """This runs the model's code."""
+    """Import the model's class, which runs its code."""
     _restore_docstrings(config)
     return get_class_from_dynamic_module(reference, name, revision=revision)
 
@@ -45,7 +45,7 @@ def build(cls: Any, config: Any) -> Any:
 
 
 def fill(model: Any, weights: Mapping[str, Tensor]) -> tuple[list[str], list[str]]:
-    """Returns the names of the weights that were missing, and of those that were not used."""
+    """Load `weights`. Returns the names of those that were missing, and of those that were not used."""
     shapes = {name: weight.shape for name, weight in model.state_dict().items()}
     fitting = {name: weight for name, weight in weights.items() if shapes.get(name, weight.shape) == weight.shape}
     outcome = model.load_state_dict(fitting, assign=True, strict=False)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rewardkit.engine.models.source import ModelSource
 
 TWO_LAYER_HEAD = ("score.0.weight", "score.0.bias", "score.2.weight", "score.2.bias")
-#: `type: process` builds this one's head.
+#: An architecture whose head `type: process` builds.
 QWEN_PROCESS = "Qwen2ForProcessRewardModel"
 _TWO_LAYER_ARCHITECTURES = ("Qwen2ForRewardModel", "INFORMForSequenceClassification")
 
@@ -23,14 +23,14 @@ class Published(Enum):
     OWN_CODE = "a class in the model's own code"
 
 
-#: No stock class can hold their heads.
+#: These can score but not be trained, as no stock class can hold their heads.
 ONLY_SCORE = (Published.TWO_LAYERS, Published.OWN_CODE)
 
 
 def recognise(
     name: str, config: Any, architectures: list[str], stored_names: Callable[[], Collection[str]]
 ) -> Published | None:
-    """`stored_names` may have to download weights, so it is called last."""
+    """The model's kind, or None for a stock one. `stored_names` may download weights, so it is called last."""
     # INF-ORM comes with no code: its authors' class is on its model card, and they choose it by the model's name.
     is_named = set(architectures) & set(_TWO_LAYER_ARCHITECTURES) or "inf-orm" in PurePath(name).name.lower()
     if is_named and config.model_type in CONFIG_MAPPING and set(TWO_LAYER_HEAD) <= set(stored_names()):

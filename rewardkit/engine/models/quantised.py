@@ -19,6 +19,6 @@ def take_scheme(config: Any, name: str, is_stored: bool) -> bool:
 
 
 def forget_scheme(model: Any) -> None:
-    """Otherwise it would be saved as if it were still packed."""
+    """Remove the traces of quantisation, or the model would be saved as if it were still packed."""
     vars(model.config).pop("quantization_config", None)
     model._weight_conversions = []

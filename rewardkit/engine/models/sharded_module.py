@@ -10,13 +10,13 @@ from rewardkit.engine.kernels.overriding import overriding
 
 
 class ShardedModule(nn.Module, ABC):
-    """Its weights may be used only inside a call to it: that is when sharded ones are gathered."""
+    """A module whose weights may be used only inside a call to it, as sharded ones are gathered only then."""
 
     def __init__(self) -> None:
         super().__init__()
         #: What a call must go through. It ends by calling this module again.
         self.entry: Callable[..., Any] | None = None
-        #: Whether a process holds only some of the weights, so that all must pass through together.
+        #: Whether a process holds only shards of the weights, so that all must pass through together.
         self.is_sharded = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -49,5 +49,5 @@ def trained_weights(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def shape_of(weight: Tensor) -> list[int]:
-    """The shape of the whole weight. ZeRO-3 leaves an empty tensor in its place."""
+    """The shape of the full weight. ZeRO-3 leaves an empty tensor in its place."""
     return list(getattr(weight, "ds_shape", weight.shape))

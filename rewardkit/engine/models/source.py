@@ -68,18 +68,20 @@ class ModelSource:
         self._loaded = model if isinstance(model, torch.nn.Module) else None
         self._adapter: str | None = None
         if self._loaded is not None:
-            self.name = self._weights = getattr(model, "name_or_path", "")
+            self.name = getattr(model, "name_or_path", "")
+            self._weights = self.name
             self.config = copy.deepcopy(model.config)
             self.manifest = {}
             if tokenizer is None and not self.name:
                 raise InputError("this model does not say where its tokenizer is. Pass tokenizer= beside it.")
         elif isinstance(model, str | os.PathLike):
-            self.name = self._weights = local_folder(os.path.expanduser(model), revision)
+            self.name = local_folder(os.path.expanduser(model), revision)
+            self._weights = self.name
             self.manifest = read_manifest(Path(self.name))
             self._follow_adapter()
             self.config = self._open(transformers.AutoConfig, self._weights)
             self._files = WeightFiles(self._weights, revision, self.config, trust_remote_code)
-            self._vet()
+            self._check_safe_to_load()
         else:
             raise InputError(f"a model is a folder, a hub id or a loaded transformers model, not {model!r:.60}")
         #: Whether the weights that a run starts from can be opened again by name.
@@ -101,7 +103,7 @@ class ModelSource:
             raise InputError(f"{tokenizer} holds no tokenizer. Save one there, or name one with `tokenizer`.")
         if self._adapter:
             self._adopt_adapters_head(self._adapter)
-        #: As the model was trained here, unless `use_template` changes them.
+        #: The options that the model was trained with here, unless `use_template` changes them.
         self.template_options = TemplateOptions.stored_in(self.manifest)
 
     @property
@@ -141,20 +143,18 @@ class ModelSource:
         return None if self._loaded is not None or os.path.isdir(self._weights) else self._folder().name
 
     def fingerprint(self) -> list[str]:
-        """Changes with the weights. Those of a loaded model can change unseen, so it never has the same one twice."""
+        """An id of the weights. A loaded model's can change unseen, so it gets a new id each time."""
         if self._loaded is not None:
             return [uuid.uuid4().hex]
         adapter = [model_fingerprint(Path(self._adapter))] if self._adapter else []
         return [self.revision or model_fingerprint(self._folder()), *adapter]
 
-    def max_length(self, wanted: int | None, default: int | None = None) -> int:
+    def max_length(self, given: int | None, default: int | None = None) -> int:
         """By default the model's context, up to a limit that is higher where its chat template has reasoning."""
-        if wanted is not None and wanted > self.context:
-            raise InputError(
-                f"`max_length` is {wanted}, but {self.name} reads at most {self.context} tokens. Lower it."
-            )
-        usual = LONGEST_WITH_REASONING if self.declares_reasoning else DEFAULT_MAX_LENGTH
-        return wanted or min(short_context(self.config) or self.context, default or usual)
+        if given is not None and given > self.context:
+            raise InputError(f"`max_length` is {given}, but {self.name} reads at most {self.context} tokens. Lower it.")
+        limit = LONGEST_WITH_REASONING if self.declares_reasoning else DEFAULT_MAX_LENGTH
+        return given or min(short_context(self.config) or self.context, default or limit)
 
     @property
     def declares_reasoning(self) -> bool:
@@ -170,8 +170,8 @@ class ModelSource:
             raise InputError(f"{self.name} is an encoder, and reads no chat template. Remove the settings for one.")
         tokenizer = self.tokenizer
         if settings.chat_template_file is not None:
-            own = tokenizer.get_chat_template() if tokenizer.chat_template else None
-            tokenizer.chat_template = chosen_template(settings.chat_template_file, own)
+            stock_template = tokenizer.get_chat_template() if tokenizer.chat_template else None
+            tokenizer.chat_template = chosen_template(settings.chat_template_file, stock_template)
         kwargs = settings.chat_template_kwargs or {}
         if unread := [
             name for name in kwargs if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template))
@@ -180,10 +180,10 @@ class ModelSource:
         self.template_options = replace(self.template_options, kwargs={**self.template_options.kwargs, **kwargs})
 
     def uses_chat_template(self, settings: Settings) -> bool:
-        """As the settings say, or else as the model was trained here."""
+        """Whether to use the chat template: as the settings say, or else as the model was trained here."""
         given = settings.model_dump(include={"chat_template"}, exclude_unset=True)
-        has_own_file = getattr(settings, "chat_template_file", None) is not None
-        return given.get("chat_template", has_own_file or self.manifest.get("chat_template", True))
+        has_template_file = isinstance(settings, TemplateSettings) and settings.chat_template_file is not None
+        return given.get("chat_template", has_template_file or self.manifest.get("chat_template", True))
 
     def stop_ids(self) -> list[int]:
         """Every token that the tokenizer, the config or the generation config says ends a response."""
@@ -199,7 +199,7 @@ class ModelSource:
         return list(dict.fromkeys(id for id in ids if id is not None and id < len(self.tokenizer)))
 
     def load(self, task: str, **changes: Any) -> tuple[Any, list[str]]:
-        """A model of our own for `task`, and the names of the weights that had to be made up.
+        """A new model for `task`, and the names of the weights that were newly initialised.
 
         Weights keep their stored type, so they are only mapped from their files until a `Placement` takes them.
         The model is in eval mode and stays there, even to train: dropout would make log-probs random.
@@ -228,11 +228,11 @@ class ModelSource:
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # SDPA would leave the cap out
         if self._loaded is None and multimodal.needs_text_class(self.config, task):
-            whole, made_up, _ = self.load_unchecked("CausalLM")
-            refuse_made_up_weights(self, made_up, "Check the model's files.")
+            multimodal_model, missing, _ = self.load_unchecked("CausalLM")
+            refuse_made_up_weights(self, missing, "Check the model's files.")
             with quiet_transformers():
                 cls = type(self.skeleton(task))
-                trunk = multimodal.text_trunk(whole).state_dict()
+                trunk = multimodal.text_trunk(multimodal_model).state_dict()
                 model, info = cls.from_pretrained(None, config=config, state_dict=trunk, **options)
         elif self._loaded is None:
             options |= {"use_safetensors": not self._files.are_pickles(), "weights_only": True}
@@ -278,16 +278,16 @@ class ModelSource:
         return model
 
     def stored_names(self) -> set[str]:
-        return self._files.names() if self._loaded is None else set(self._loaded.state_dict())
+        return self._files.tensor_names() if self._loaded is None else set(self._loaded.state_dict())
 
     def stored_tensors(self) -> dict[str, torch.Tensor]:
         return self._files.tensors() if self._loaded is None else self._loaded.state_dict()
 
     def stored_weights(self, names: list[str]) -> list[torch.Tensor]:
         """Weights that the stock class has no place for."""
-        found = self.stored_tensors()
-        refuse_made_up_weights(self, [name for name in names if name not in found], "Check the model's files.")
-        return [found[name].clone() for name in names]
+        tensors = self.stored_tensors()
+        refuse_made_up_weights(self, [name for name in names if name not in tensors], "Check the model's files.")
+        return [tensors[name].clone() for name in names]
 
     def copy_processor(self, folder: Path) -> None:
         for name in multimodal.PROCESSOR_FILES if self._loaded is None else ():
@@ -317,7 +317,7 @@ class ModelSource:
             vars(self.config).pop("auto_map", None)
         self.config.num_labels = 1
 
-    def _vet(self) -> None:
+    def _check_safe_to_load(self) -> None:
         if not self.trust_remote_code:
             safe_loading.forget_kernels(self.config)
         # transformers loads an adapter that lies beside a model's own files.
@@ -355,7 +355,7 @@ class ModelSource:
             if self.tokenizer.pad_token_id is not None:
                 self.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
 
-    def _open(self, auto: Any, name: Any, **options: Any) -> Any:
+    def _open(self, auto_class: Any, name: Any, **options: Any) -> Any:
         name = os.fspath(name)
         if not os.path.exists(name) and (
             os.path.isabs(name) or name.startswith(".") or os.path.isdir(os.path.dirname(name))
@@ -363,7 +363,7 @@ class ModelSource:
             raise InputError(f"the model folder {name} does not exist. Check the path.")
         try:
             with quiet_transformers():
-                return auto.from_pretrained(name, **self._options, **options)
+                return auto_class.from_pretrained(name, **self._options, **options)
         except Exception as error:
             if not self.trust_remote_code and "trust_remote_code" in str(error):
                 raise InputError(f"{name} needs Python code that comes with it. {safe_loading.TRUST_IT}") from error

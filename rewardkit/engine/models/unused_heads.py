@@ -15,7 +15,7 @@ _FROM_PRETRAINING = re.compile(r"lm_head|embed_out|output|cls|\w+_predictions|po
 
 
 def refuse_unused_head(source: "ModelSource", trunk: str, fresh: list[str], unused: Iterable[str]) -> None:
-    """`trunk` is the prefix of the trunk's weights, and `fresh` names the weights that had to be made up."""
+    """`trunk` is the prefix of the trunk's weights, and `fresh` names the weights that were newly initialised."""
     dropped = sorted(name for name in unused if _is_of_a_head(name, trunk, source.is_classifier))
     if not dropped:
         return
@@ -35,7 +35,7 @@ def refuse_unused_head(source: "ModelSource", trunk: str, fresh: list[str], unus
 
 
 def refuse_scoring_head(source: "ModelSource") -> None:
-    """Before a checkpoint is taken for a bare language model. Only the names of its weights are read."""
+    """Refuse to take a checkpoint with a scoring head for a bare language model. Only its weights' names are read."""
     refuse_unused_head(source, "model", [], source.stored_names())
 
 

@@ -50,52 +50,51 @@ def write_shards(layers: Iterable[dict[str, torch.Tensor]], folder: Path, parame
 
 
 class WeightFiles:
-    """Nothing but an index is downloaded until weights are asked for."""
+    """A model's weight files. Nothing but an index is downloaded until weights are asked for."""
 
     def __init__(self, model: str, revision: str | None, config: Any, trusted: bool) -> None:
         self.model = model
         self.revision = revision
         self.trusted = trusted
         self._named = str(getattr(config, "transformers_weights", None) or "")
-        self._vetted(self._named or _SAFETENSORS)
+        self._safe_files(self._named or _SAFETENSORS)
 
     def find(self, name: str) -> str | None:
         quietly = {f"_raise_exceptions_for_{fault}": False for fault in ("missing_entries", "connection_errors")}
         return transformers.utils.cached_file(self.model, name, revision=self.revision, **quietly)
 
     def are_pickles(self) -> bool:
-        return self._choice() == _PICKLE
+        return self._file_name() == _PICKLE
 
-    def names(self) -> set[str]:
-        """Of the tensors."""
-        return set(self._index(self._choice()) or self.tensors("meta"))
+    def tensor_names(self) -> set[str]:
+        return set(self._index(self._file_name()) or self.tensors("meta"))
 
     def tensors(self, device: str = "cpu") -> dict[str, torch.Tensor]:
-        """Mapped from their files, not copied."""
-        found: dict[str, torch.Tensor] = {}
-        for file in filter(None, map(self.find, self._vetted(self._choice()))):
+        """The tensors, memory-mapped from their files."""
+        tensors: dict[str, torch.Tensor] = {}
+        for file in filter(None, map(self.find, self._safe_files(self._file_name()))):
             try:
-                found |= load_state_dict(file, device, weights_only=True)
+                tensors |= load_state_dict(file, device, weights_only=True)
             except Exception as error:
                 raise InputError(
                     f"{file} is damaged, or holds more than tensors ({first_line(error)[:80]}). Get the model again."
                 ) from error
-        return found
+        return tensors
 
     def dtype(self) -> torch.dtype:
         """fp32 unless every weight has one narrower type. A config's word for it can be wrong."""
-        kinds = {tensor.dtype for tensor in self.tensors("meta").values() if tensor.is_floating_point()}
-        return kinds.pop() if kinds in ({torch.bfloat16}, {torch.float16}) else torch.float32
+        dtypes = {tensor.dtype for tensor in self.tensors("meta").values() if tensor.is_floating_point()}
+        return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
-    def _choice(self) -> str:
-        """Pickles are read only where there are no safetensors."""
+    def _file_name(self) -> str:
+        """The name of the weights' file. Pickles are read only where there are no safetensors."""
         present = (name for name in (_SAFETENSORS, _PICKLE) if self._index(name) or self.find(name))
         choice = self._named or next(present, _SAFETENSORS)
-        self._vetted(choice)
+        self._safe_files(choice)
         return choice
 
-    def _vetted(self, name: str) -> set[str]:
-        """The file of that name, or its shards."""
+    def _safe_files(self, name: str) -> set[str]:
+        """The file of that name, or its shards. Untrusted pickles are refused."""
         files = set(self._index(name).values()) or {name}
         safe_loading.refuse_pickles(self.model, files, self.trusted)
         return files

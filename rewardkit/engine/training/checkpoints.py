@@ -1,6 +1,6 @@
 """Saving and restoring a run in progress, with no pickle.
 
-A checkpoint holds whole tensors by name, so a run may resume with another strategy or number of processes.
+A checkpoint holds full tensors by name, so a run may resume with another strategy or number of processes.
 """
 
 import hashlib
@@ -52,12 +52,12 @@ def _files(module: nn.Module) -> list[dict[str, nn.Parameter]]:
 
 
 def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, Any]) -> None:
-    """The processes take turns at the files. Older checkpoints go only once the new one is whole."""
+    """The processes take turns at the files. Older checkpoints go only once the new one is complete."""
     distributed = strategy.distributed
-    place = folder / f"step-{state['step']}"
+    checkpoint = folder / f"step-{state['step']}"
     files = _files(module)
-    names = [f"part-{n}.safetensors" for n in range(len(files))]
-    with staged(place) if distributed.is_main else nullcontext(beside(place)) as partial:
+    names = [f"part-{number}.safetensors" for number in range(len(files))]
+    with staged(checkpoint) if distributed.is_main else nullcontext(beside(checkpoint)) as partial:
         distributed.wait()
         checksums: dict[str, str] = {}
         for first in range(0, len(files), distributed.size):
@@ -69,8 +69,9 @@ def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, A
                     if rank == distributed.rank:
                         tensors |= {key: _to_store(value) for key, value in gathered.items()}
             if tensors:
-                with explaining_disk_faults(place):
-                    save_file(tensors, file := partial / names[first + distributed.rank])
+                with explaining_disk_faults(checkpoint):
+                    file = partial / names[first + distributed.rank]
+                    save_file(tensors, file)
                     sync(file)
                     checksums[file.name] = _checksum(file)
         checksums = dict(distributed.concatenate(checksums.items()))
@@ -107,14 +108,14 @@ def _verified_state(checkpoint: Path, distributed: DistributedContext) -> dict[s
                 faults.append(f"{name} does not match its checksum")
         except OSError as error:
             faults.append(f"{name}: {error.strerror}")
-    if faults := [fault for own in distributed.gather(faults) for fault in own]:
+    if faults := [fault for process_faults in distributed.gather(faults) for fault in process_faults]:
         raise _damaged(checkpoint, "; ".join(faults))
     return state
 
 
 def _damaged(checkpoint: Path, fault: str) -> InputError:
-    before = next((older.name for older in reversed(checkpoints_in(checkpoint.parent)[:-1])), "the start")
-    return InputError(f"{checkpoint} is damaged ({fault}). Copy it again, or remove it to go on from {before}.")
+    fallback = next((older.name for older in reversed(checkpoints_in(checkpoint.parent)[:-1])), "the start")
+    return InputError(f"{checkpoint} is damaged ({fault}). Copy it again, or remove it to go on from {fallback}.")
 
 
 def _to_store(tensor: Tensor) -> Tensor:
@@ -125,7 +126,7 @@ def _to_store(tensor: Tensor) -> Tensor:
 def _as_in_first_release(
     names: dict[nn.Parameter, str], shapes: dict[str, list[int]]
 ) -> tuple[dict[nn.Parameter, str], dict[str, list[int]]]:
-    """Of a multimodal model, 0.1.0 stored either the language model alone, or the untouched towers as well."""
+    """Names and shapes for a multimodal model: 0.1.0 stored its language model alone, or its towers as well."""
     stored = {weight: name if name in shapes else name.replace(_TEXT_MODEL, ".") for weight, name in names.items()}
     wanted = set(stored.values())
     return stored, {name: shape for name, shape in shapes.items() if name in wanted or _TEXT_MODEL in name}
@@ -142,16 +143,16 @@ def restore(folder: Path, module: nn.Module, strategy: Strategy) -> dict[str, An
             files = [stack.enter_context(safe_open(newest / name, "pt")) for name in state["files"]]
         except (OSError, SafetensorError, json.JSONDecodeError, UnicodeError) as error:
             raise _damaged(newest, first_line(error)) from error
-        homes = {key: file for file in files for key in file.keys()}  # noqa: SIM118 - not a dict
-        shapes = {key: file.get_slice(key).get_shape() for key, file in homes.items() if "/" not in key}
+        file_of = {key: file for file in files for key in file.keys()}  # noqa: SIM118 - not a dict
+        shapes = {key: file.get_slice(key).get_shape() for key, file in file_of.items() if "/" not in key}
         if any(_TEXT_MODEL in name for name in names.values()):
             names, shapes = _as_in_first_release(names, shapes)
         if shapes != {name: shape_of(weight) for weight, name in names.items()}:
             raise InputError(f"{newest} holds another model's weights. Start again with --overwrite.")
 
-        def stored(weight: nn.Parameter, part: str) -> Tensor | None:
-            key = f"{names[weight]}/{part}".removesuffix("/")
-            return homes[key].get_tensor(key) if key in homes else None
+        def stored(weight: nn.Parameter, field: str) -> Tensor | None:
+            key = f"{names[weight]}/{field}".removesuffix("/")
+            return file_of[key].get_tensor(key) if key in file_of else None
 
         strategy.restore(stored)
     return state

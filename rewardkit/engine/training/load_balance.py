@@ -23,8 +23,8 @@ def is_balanced_by_a_loss(config: Any) -> bool:
     return all(hasattr(config.get_text_config(), name) for name in ("router_aux_loss_coef", "num_experts_per_tok"))
 
 
-def open_balance(method: Algorithm[Any], settings: TrainSettings) -> "LoadBalance | None":
-    network = method.network
+def open_balance(algorithm: Algorithm[Any], settings: TrainSettings) -> "LoadBalance | None":
+    network = algorithm.network
     given = settings.router_aux_loss_coef
     coefficient = settings.usual_router_aux_loss_coef if given is None else given
     if not coefficient or not is_balanced_by_a_loss(network.model.config):
@@ -33,7 +33,7 @@ def open_balance(method: Algorithm[Any], settings: TrainSettings) -> "LoadBalanc
     hides_padding = network.forward_mode is ForwardMode.STOCK and bool(network.towers)
     if (
         is_trained
-        and method.reads_examples
+        and algorithm.reads_examples
         and "router_logits" in network.trunk.can_record_outputs
         and not hides_padding
     ):
@@ -64,21 +64,21 @@ class LoadBalance:
         network.trunk.register_forward_hook(self._keep_logits, with_kwargs=True)
 
     def measure(self, examples: Sequence[Example], distributed: DistributedContext) -> float:
-        """Find the loads, and return the loss. It is the number of experts for a token when all loads are equal."""
+        """Find the loads, and return the loss. With equal loads, it is `num_experts_per_tok`."""
         with distributed.apart():
-            own = self.network.within_memory(partial(self._sums, examples), examples, can_split=True)
-        picks, chances = np.sum([sums for sums in distributed.gather(own) if sums is not None], axis=0)
+            local_sums = self.network.within_memory(partial(self._sums, examples), examples, can_split=True)
+        picks, probabilities = np.sum([sums for sums in distributed.gather(local_sums) if sums is not None], axis=0)
         layers, experts = picks.shape
         tokens = picks[0].sum() / self.experts_per_token
         slopes = experts * picks / (layers * tokens**2)
         self._slopes = torch.tensor(slopes, dtype=torch.float32, device=self.network.device)
-        return float((slopes * chances).sum())
+        return float((slopes * probabilities).sum())
 
     def take_loss(self) -> Tensor | float:
-        """The weighted share of the passes since the last call."""
-        shares = [(_weighted_sum(logits.softmax(-1), counts) * self._slopes).sum() for logits, counts in self._routed]
+        """The part of the weighted loss that comes from the passes since the last call."""
+        terms = [(_weighted_sum(logits.softmax(-1), counts) * self._slopes).sum() for logits, counts in self._routed]
         self.forget()
-        return self.coefficient * sum(shares)
+        return self.coefficient * sum(terms)
 
     def forget(self) -> None:
         self._routed.clear()
@@ -91,7 +91,7 @@ class LoadBalance:
         for batch in self.network.micro_batches(parts):
             self.forget()
             with overriding(self, "_is_measuring", True):
-                self.network([parts[n] for n in batch])
+                self.network([parts[index] for index in batch])
             # A sharded model's one pass may have come after idle ones, made for other processes.
             for logits, counts in self._routed[-1:] if self.network.is_sharded else self._routed:
                 picked = torch.zeros_like(logits).scatter_(-1, logits.topk(self.experts_per_token).indices, 1.0)
@@ -117,5 +117,5 @@ class LoadBalance:
 
 
 def _weighted_sum(values: Tensor, counts: Tensor) -> Tensor:
-    """Over tokens."""
+    """The sum over tokens: (layers, tokens, experts) to (layers, experts)."""
     return (values * counts[:, None]).sum(1)

@@ -24,7 +24,7 @@ GPU_RUNTIME = 1.5 * GIB
 SLACK = 1.1
 FOUR_BIT_BYTES = 0.516  # with its scales
 STEPS_SEARCHED = 200
-UNITS_SEARCHED = 4096
+SAMPLES_SEARCHED = 4096
 #: Local sampling holds this many times a micro-batch's tokens: a cached one costs far less than one that is trained.
 CACHED_PER_TRAINED_TOKEN = 32
 MOST_RESPONSES_AT_ONCE = 256
@@ -58,15 +58,15 @@ class Rollouts:
     team: int = 1  # the processes that share one engine
     group_size: int = 1
 
-    def share_at_once(self, budget: int) -> float:
-        """Local sampling takes them in batches of whole groups."""
+    def fraction_at_once(self, budget: int) -> float:
+        """The fraction of the responses that are decoded together. One process never splits its part of a group."""
         most = sampling_batch_size(budget, self.tokens // max(1, self.responses))
         return min(1.0, max(most, self.group_size) / max(1, self.responses)) if self.engine == "local" else 1.0
 
 
 @dataclass(frozen=True)
 class MemoryRequirements:
-    """What a run will hold. The first model is the one that it is for."""
+    """What a run will hold. The first model is the one that it saves."""
 
     models: list[ModelFootprint]
     data: DiskDataset[Any]
@@ -86,10 +86,10 @@ class Shape:
     kept_by_a_layer: float  # for the backward pass, for each token
     cached_by_a_layer: int
     vocabulary: int
-    adapter_sides: int
+    adapter_sides: int  # LoRA's weights for each unit of rank
     #: The weights of routed experts, which LoRA neither adapts nor quantises.
     experts: int
-    #: Of any block, or of any one weight outside the blocks.
+    #: The largest block, or weight outside the blocks.
     largest_layer: int
 
     @property
@@ -102,8 +102,8 @@ class Shape:
         return min(4 * self.total, SHARD_BYTES + 4 * (self.largest_layer + self.experts // self.layers))
 
     @classmethod
-    def of(cls, held: ModelFootprint) -> "Shape":
-        model = held.source.skeleton(held.task)
+    def of(cls, footprint: ModelFootprint) -> "Shape":
+        model = footprint.source.skeleton(footprint.task)
         take_towers(model)
         config = model.config.get_text_config()
         config = config.per_layer_config[-1] if config.is_heterogeneous else config
@@ -120,16 +120,16 @@ class Shape:
             # Each token's state is copied to each of its experts, and back.
             one_expert = getattr(config, "moe_intermediate_size", None) or inner
             inner = (getattr(config, "num_experts_per_tok", None) or 1) * (one_expert + width)
-        is_lean = has_efficient_layers(config)
+        is_efficient = has_efficient_layers(config)
         return cls(
             total=model.num_parameters(),
             block_matrices=sum(weight.numel() for weight in matrices),
             layers=max(1, len(blocks)),
             width=width,
-            kept_by_a_layer=(4 if is_lean else 6) * width
+            kept_by_a_layer=(4 if is_efficient else 6) * width
             + 3 * heads * head_width
             + 2 * cached
-            + (3 if is_lean else 4) * inner,
+            + (3 if is_efficient else 4) * inner,
             cached_by_a_layer=cached,
             vocabulary=config.vocab_size,
             adapter_sides=sum(sum(weight.shape) for weight in matrices if weight.ndim == 2),
@@ -148,44 +148,44 @@ class RunFootprint:
         self.needs = needs
         self.device = device
         self.value_bytes = 2 if precision == "bf16" else 4
-        self.shapes = [Shape.of(held) for held in needs.models]
-        self.shared = settings.shared_prefix and needs.models[0].source.is_decoder
+        self.shapes = [Shape.of(model) for model in needs.models]
+        self.shares_prefixes = settings.shared_prefix and needs.models[0].source.is_decoder
         self._schedule = Schedule(settings, len(needs.data))
         self._largest: dict[tuple[int, int, int], tuple[int, int, bool]] = {}
 
     @cached_property
     def largest_unit(self) -> int:
         """The tokens of the largest pair or group."""
-        return max(pass_tokens([example], self.shared) for update in self._updates for example in update)
+        return max(pass_tokens([example], self.shares_prefixes) for update in self._updates for example in update)
 
     def largest_pass(self, budget: int, limit: int, processes: int) -> tuple[int, int, bool]:
-        """Its tokens, its response tokens, and whether any update takes several passes on one process."""
+        """The largest micro-batch's tokens and response tokens, and whether any update accumulates several."""
         if (budget, limit, processes) not in self._largest:
             largest = (0, 0)
             accumulates = False
             for examples in self._updates:
-                for share in balanced_partition([example.tokens for example in examples], processes):
-                    batches = passes([examples[n] for n in share], budget, limit, self.shared)
+                for indices in balanced_partition([example.tokens for example in examples], processes):
+                    batches = passes([examples[index] for index in indices], budget, limit, self.shares_prefixes)
                     accumulates |= len(batches) > 1
-                    sizes = ((pass_tokens(batch, self.shared), response_tokens(batch)) for batch in batches)
+                    sizes = ((pass_tokens(batch, self.shares_prefixes), response_tokens(batch)) for batch in batches)
                     largest = max(largest, max(sizes, default=largest))
             self._largest[budget, limit, processes] = (*largest, accumulates)
         return self._largest[budget, limit, processes]
 
     @cached_property
     def _updates(self) -> list[list[Example]]:
-        """Those of the first steps; and the longest row, where later steps may come to it."""
+        """The first steps' updates, and the longest row if later steps may come to it."""
         data = self.needs.data
         updates: list[list[Example]] = []
         for step in range(1, self._schedule.steps + 1):
-            if len(updates) == STEPS_SEARCHED or sum(map(len, updates)) >= UNITS_SEARCHED:
+            if len(updates) == STEPS_SEARCHED or sum(map(len, updates)) >= SAMPLES_SEARCHED:
                 return [*updates, self.needs.examples([max(data, key=lambda row: row.example.tokens)])]
             updates.append(self.needs.examples([data[row] for row in self._schedule.batch(step)]))
         return updates
 
 
 class Estimate:
-    """`settings` must leave nothing open. A pair or group above `token_limit` is split."""
+    """The memory of one plan: `settings` must leave nothing open. A pair or group above `token_limit` is split."""
 
     def __init__(self, footprint: RunFootprint, settings: TrainSettings, processes: int, token_limit: int) -> None:
         self.needs = footprint.needs
@@ -199,16 +199,16 @@ class Estimate:
         self.largest_pass = footprint.largest_pass(self.budget, token_limit, processes)
         self.held: dict[str, float] = {"runtime": CPU_RUNTIME if self.device == "cpu" else GPU_RUNTIME}
         self.on_host = 0.0
-        for held, shape in zip(self.needs.models, self.shapes, strict=True):
-            (self._trained if held.trained else self._frozen)(held.role, shape)
+        for model, shape in zip(self.needs.models, self.shapes, strict=True):
+            (self._add_trained if model.trained else self._add_frozen)(model.role, shape)
 
     def summary(self) -> dict[str, Any]:
         """Updating, sampling and saving take turns, so only the largest counts."""
         tokens, response_tokens, accumulates = self.largest_pass
         updating = self._updating(tokens, response_tokens)
         if not accumulates:
-            # In a lone micro-batch, gradients come as activations go.
-            updating["less gradients"] = -min(self._passing_gradients(), updating["activations"])
+            # With a single micro-batch, gradients are allocated as activations are freed.
+            updating["less gradients"] = -min(self._transient_gradients(), updating["activations"])
         sampling = self._sampling(self._rollouts) if self._rollouts else {}
         phases = {"updating": updating, "sampling": sampling, "saving": self._saving()}
         peak = sum(self.held.values()) + max(sum(parts.values()) for parts in phases.values())
@@ -225,7 +225,7 @@ class Estimate:
 
     @property
     def _rollouts(self) -> Rollouts | None:
-        """As these settings have them, which may not be those that the run was prepared with."""
+        """With these settings' generator, which may not be the one that the run was prepared with."""
         rollouts = self.needs.rollouts
         engine = self.settings.sampling_engine
         return replace(rollouts, engine=engine) if rollouts and engine else None
@@ -236,26 +236,26 @@ class Estimate:
         else:
             self.held[part] = self.held.get(part, 0) + size
 
-    def _passing_gradients(self) -> float:
-        """They exist only from a backward pass to its update, except in DeepSpeed's buffers."""
+    def _transient_gradients(self) -> float:
+        """The bytes of gradients that exist only from a backward pass to its update. DeepSpeed's are never freed."""
         sizes = [size for part, size in self.held.items() if part.endswith("gradients")]
         return 0 if self.strategy.startswith("zero") else sum(sizes)
 
-    def _share(self, *strategies: str) -> float:
+    def _shard_fraction(self, *strategies: str) -> float:
         return 1 / self.shard_count if self.strategy in strategies else 1.0
 
-    def _compact(self, shape: Shape) -> float:
+    def _frozen_bytes(self, shape: Shape) -> float:
         return self.value_bytes * shape.block_matrices + 4 * shape.outside_blocks
 
-    def _frozen(self, role: str, shape: Shape) -> None:
+    def _add_frozen(self, role: str, shape: Shape) -> None:
         if role == "reference" and not self.settings.holds_reference:
             return
-        share = self._share("fsdp", "zero2", "zero3")
+        fraction = self._shard_fraction("fsdp", "zero2", "zero3")
         offloaded = self.settings.offloads_frozen
-        self._add(f"{role} weights", self.value_bytes * shape.block_matrices * share, offloaded)
-        self._add(f"{role} weights", 4 * shape.outside_blocks * share, offloaded and self.strategy != "ddp")
+        self._add(f"{role} weights", self.value_bytes * shape.block_matrices * fraction, offloaded)
+        self._add(f"{role} weights", 4 * shape.outside_blocks * fraction, offloaded and self.strategy != "ddp")
 
-    def _trained(self, role: str, shape: Shape) -> None:
+    def _add_trained(self, role: str, shape: Shape) -> None:
         settings = self.settings
         is_zero = self.strategy.startswith("zero")
         trained = settings.lora_rank * shape.adapter_sides if settings.lora_rank else shape.total
@@ -264,20 +264,20 @@ class Estimate:
             self._add(f"{role} weights", FOUR_BIT_BYTES * (shape.block_matrices - shape.experts))
             weights += 4 * shape.outside_blocks + self.value_bytes * shape.experts
         elif settings.lora_rank:
-            weights += self._compact(shape)
-        self._add(f"{role} weights", weights * self._share("fsdp", "zero3"))
-        own = trained * self._share("fsdp", "zero2", "zero3")
-        self._add(f"{role} gradients", 4 * own, settings.offload_optimizer and is_zero)
+            weights += self._frozen_bytes(shape)
+        self._add(f"{role} weights", weights * self._shard_fraction("fsdp", "zero3"))
+        local = trained * self._shard_fraction("fsdp", "zero2", "zero3")
+        self._add(f"{role} gradients", 4 * local, settings.offload_optimizer and is_zero)
         if is_zero:
             self._add("communication buffers", 4 * min(trained, 3 * BUCKET_WEIGHTS))
         has_master = is_zero or settings.offload_optimizer
-        self._add(f"{role} optimiser", (12 if has_master else 8) * own, settings.offload_optimizer)
+        self._add(f"{role} optimiser", (12 if has_master else 8) * local, settings.offload_optimizer)
 
     def _updating(self, tokens: int, response_tokens: int) -> dict[str, float]:
         settings = self.settings
         parts = dict.fromkeys(("activations", "logits", "gathered weights"), 0.0)
-        for held, shape in zip(self.needs.models, self.shapes, strict=True):
-            if not held.trained:
+        for model, shape in zip(self.needs.models, self.shapes, strict=True):
+            if not model.trained:
                 continue
             block = shape.block_matrices / shape.layers
             if self.strategy in ("fsdp", "zero3"):
@@ -289,8 +289,9 @@ class Estimate:
             layer = self.value_bytes * shape.kept_by_a_layer + (self.value_bytes == 2) * 10 * shape.width
             if self.value_bytes == 2 and self.strategy == "ddp" and not settings.lora_rank:
                 layer += 2 * block / tokens
-            layers = 2 * layer + 4 * shape.width * shape.layers if settings.activation_checkpointing else None
-            parts["activations"] += SLACK * tokens * (layers or layer * shape.layers)
+            checkpointed = 2 * layer + 4 * shape.width * shape.layers
+            per_token = checkpointed if settings.activation_checkpointing else layer * shape.layers
+            parts["activations"] += SLACK * tokens * per_token
         if self.needs.models[0].task == "CausalLM":
             shape = self.shapes[0]
             parts["logits"] = (
@@ -304,10 +305,12 @@ class Estimate:
         shape = self.shapes[0]
         if rollouts.engine == "vllm-server":
             return {}
-        share = rollouts.share_at_once(self.budget)
-        parts = {"rollout cache": share * self.value_bytes * rollouts.tokens * shape.layers * shape.cached_by_a_layer}
-        parts["sampling work"] = share * self.value_bytes * rollouts.prompt_tokens * shape.kept_by_a_layer / 2
-        parts["sampling work"] += share * BYTES_PER_LOGIT * rollouts.responses * shape.vocabulary
+        fraction = rollouts.fraction_at_once(self.budget)
+        parts = {
+            "rollout cache": fraction * self.value_bytes * rollouts.tokens * shape.layers * shape.cached_by_a_layer
+        }
+        parts["sampling work"] = fraction * self.value_bytes * rollouts.prompt_tokens * shape.kept_by_a_layer / 2
+        parts["sampling work"] += fraction * BYTES_PER_LOGIT * rollouts.responses * shape.vocabulary
         if rollouts.engine == "vllm":
             parts["vLLM's weights"] = self.value_bytes * shape.total / rollouts.team
         elif self.strategy in ("fsdp", "zero3"):
@@ -317,7 +320,7 @@ class Estimate:
             parts["bf16 copy to sample from"] = 2 * copied
         if rollouts.engine == "local" and shape.total <= MOST_WEIGHTS_COPIED:
             parts["rearranged matrices"] = self.value_bytes * shape.total - parts.get("bf16 copy to sample from", 0)
-        return parts | {"less gradients": -self._passing_gradients()}
+        return parts | {"less gradients": -self._transient_gradients()}
 
     def _saving(self) -> dict[str, float]:
         """Gathered or merged weights go to the host, which on a CPU is the device."""
@@ -326,4 +329,4 @@ class Estimate:
         if self.device != "cpu" or not (is_sharded or self.settings.lora_rank):
             return {}
         copied = shape.total if is_sharded else shape.block_matrices
-        return {"copy to save": min(4 * copied, shape.saving_bytes), "less gradients": -self._passing_gradients()}
+        return {"copy to save": min(4 * copied, shape.saving_bytes), "less gradients": -self._transient_gradients()}

@@ -1,4 +1,4 @@
-"""Choosing sharding, activation checkpointing and the size of a pass, so that a run fits its devices."""
+"""Choosing sharding, activation checkpointing and the size of a micro-batch, so that a run fits its devices."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -63,20 +63,20 @@ def node_size(settings: RunSettings, distributed: DistributedContext, device: to
 
 def choose(footprint: RunFootprint, settings: TrainSettings, processes: int, memory: float) -> MemoryPlan:
     """The quickest plan that fits. If none does, the smallest."""
-    tried = []
+    plans = []
     for choices, splits in _candidates(footprint, settings, processes):
-        chosen = settings.model_copy(update=choices)
+        candidate = settings.model_copy(update=choices)
         budget = choices["micro_batch_tokens"]
         limit = budget if splits else max(budget, footprint.largest_unit)
-        tried.append(MemoryPlan(choices, limit, Estimate(footprint, chosen, processes, limit).summary()))
-        if tried[-1].peak <= (1 - HEADROOM) * memory:
-            return tried[-1]
+        plans.append(MemoryPlan(choices, limit, Estimate(footprint, candidate, processes, limit).summary()))
+        if plans[-1].peak <= (1 - HEADROOM) * memory:
+            return plans[-1]
     saving = settings.optional_sampling()
     if saving and settings.model_fields_set.isdisjoint(saving.changes):
-        # Under sharding, sampling needs a whole copy of the model on each device.
+        # Under sharding, sampling needs a full copy of the model on each device.
         plan = choose(footprint, settings.model_copy(update=saving.changes), processes, memory)
-        tried.append(replace(plan, choices=plan.choices | saving.changes))
-    return min(tried, key=lambda plan: plan.peak)
+        plans.append(replace(plan, choices=plan.choices | saving.changes))
+    return min(plans, key=lambda plan: plan.peak)
 
 
 def _shardings(settings: TrainSettings, processes: int, node_size: int) -> list[dict[str, Any]]:
@@ -97,17 +97,21 @@ def _candidates(
     """Choices, quickest first, each with whether a pair or group that exceeds a micro-batch is split."""
     shardings = _shardings(settings, processes, footprint.node_size)
     is_decided = settings.activation_checkpointing or "activation_checkpointing" in settings.model_fields_set
-    recomputing = [settings.activation_checkpointing] if is_decided else [False, True]
+    checkpointing = [settings.activation_checkpointing] if is_decided else [False, True]
     full, small = CPU_BUDGETS if footprint.device == "cpu" else GPU_BUDGETS
     tiers: list[tuple[list[bool], tuple[int, ...], bool]]
     if settings.micro_batch_tokens:
-        tiers = [(recomputing, (settings.micro_batch_tokens,), True)]
+        tiers = [(checkpointing, (settings.micro_batch_tokens,), True)]
     else:
         # Recomputing and splitting each cost one more forward pass, but recomputing saves far more.
-        tiers = [(recomputing, full, False), (recomputing[-1:], small, False), (recomputing[-1:], full + small, True)]
-    for ways, budgets, splits in tiers:
-        for recomputes, sharding, budget in product(ways, shardings, budgets):
-            yield sharding | {"activation_checkpointing": recomputes, "micro_batch_tokens": budget}, splits
+        tiers = [
+            (checkpointing, full, False),
+            (checkpointing[-1:], small, False),
+            (checkpointing[-1:], full + small, True),
+        ]
+    for checkpointing_options, budgets, splits in tiers:
+        for is_checkpointed, sharding, budget in product(checkpointing_options, shardings, budgets):
+            yield sharding | {"activation_checkpointing": is_checkpointed, "micro_batch_tokens": budget}, splits
 
 
 def cures(footprint: RunFootprint, settings: TrainSettings, processes: int, memory: float) -> list[str]:
@@ -117,50 +121,50 @@ def cures(footprint: RunFootprint, settings: TrainSettings, processes: int, memo
         changed = settings.model_copy(update=changes)
         return choose(footprint, changed, processes, memory).peak <= (1 - HEADROOM) * memory
 
-    exact = _exact_savings(footprint, settings, processes)
-    found = [flag for flag, changes in exact.items() if fits(changes)]
-    together: dict[str, Any] = {}
-    for count, changes in enumerate([] if found else exact.values(), 1):
-        together |= changes
-        if fits(together):
-            found = [" ".join(list(exact)[:count])]
+    savings = _exact_savings(footprint, settings, processes)
+    flags = [flag for flag, changes in savings.items() if fits(changes)]
+    combined: dict[str, Any] = {}
+    for count, changes in enumerate([] if flags else savings.values(), 1):
+        combined |= changes
+        if fits(combined):
+            flags = [" ".join(list(savings)[:count])]
             break
-    found += [flag for flag, changes in _adapter_savings(settings).items() if fits(changes)][:1]
+    flags += [flag for flag, changes in _adapter_savings(settings).items() if fits(changes)][:1]
     counts = (processes << doublings for doublings in range(1, 10) if processes << doublings <= MOST_PROCESSES)
     fully_sharded = {"strategy": "fsdp", "shard_group_size": None}
-    if footprint.device != "cpu" and (enough := next((n for n in counts if fits(fully_sharded, n)), None)):
+    if footprint.device != "cpu" and (enough := next((count for count in counts if fits(fully_sharded, count)), None)):
         flag = f"--shard-group-size {enough}" if settings.shard_group_size else "--strategy fsdp"
-        found.append(f"{flag} on {enough} devices")
-    return found
+        flags.append(f"{flag} on {enough} devices")
+    return flags
 
 
 def _exact_savings(footprint: RunFootprint, settings: TrainSettings, processes: int) -> dict[str, dict[str, Any]]:
-    """Those that leave the result as it is."""
-    ways: dict[str, dict[str, Any]] = {}
+    """The flags that save memory and leave the result as it is, each with the settings that it changes."""
+    savings: dict[str, dict[str, Any]] = {}
     if processes > 1 and settings.strategy in ("ddp", "zero2"):
-        ways["--strategy fsdp"] = {"strategy": "fsdp"}
+        savings["--strategy fsdp"] = {"strategy": "fsdp"}
     if settings.shard_group_size not in (None, processes):
-        ways[f"--shard-group-size {processes}"] = {"shard_group_size": processes}
+        savings[f"--shard-group-size {processes}"] = {"shard_group_size": processes}
     if not settings.activation_checkpointing and "activation_checkpointing" in settings.model_fields_set:
-        ways["--activation-checkpointing"] = {"activation_checkpointing": True}
+        savings["--activation-checkpointing"] = {"activation_checkpointing": True}
     smallest = (CPU_BUDGETS if footprint.device == "cpu" else GPU_BUDGETS)[-1][-1]
     if (settings.micro_batch_tokens or 0) > smallest:
-        ways[f"--micro-batch-tokens {smallest}"] = {"micro_batch_tokens": smallest}
+        savings[f"--micro-batch-tokens {smallest}"] = {"micro_batch_tokens": smallest}
     has_gpu = footprint.device != "cpu"
     has_frozen = not all(model.trained for model in footprint.needs.models)
     for saving in settings.memory_savings():
         if (has_gpu or not saving.needs_gpu) and (has_frozen or not saving.needs_frozen_model):
-            ways[saving.flag] = saving.changes
+            savings[saving.flag] = saving.changes
     if has_gpu and not settings.offload_optimizer:
-        ways["--offload-optimizer"] = {"offload_optimizer": True}
-    return ways
+        savings["--offload-optimizer"] = {"offload_optimizer": True}
+    return savings
 
 
 def _adapter_savings(settings: TrainSettings) -> dict[str, dict[str, Any]]:
-    """Four bits come only with LoRA."""
+    """LoRA, and then 4 bits, which need LoRA. Both change the result."""
     lora = {} if settings.lora_rank else {"lora_rank": SUGGESTED_RANK}
     flag = f"--lora-rank {SUGGESTED_RANK}" if lora else ""
-    ways: dict[str, dict[str, Any]] = {flag: lora} if lora else {}
+    savings: dict[str, dict[str, Any]] = {flag: lora} if lora else {}
     if not settings.load_in_4bit:
-        ways[f"{flag} --load-in-4bit".strip()] = lora | {"load_in_4bit": True}
-    return ways
+        savings[f"{flag} --load-in-4bit".strip()] = lora | {"load_in_4bit": True}
+    return savings

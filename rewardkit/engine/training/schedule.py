@@ -23,17 +23,16 @@ class Schedule:
 
     def batch(self, step: int) -> list[int]:
         """An epoch's last batch may be short; no row is left out."""
-        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
         order = _permutation(self.settings.seed, epoch, self.rows) if self.settings.shuffle else range(self.rows)
-        return [int(row) for row in order[place * self.size : (place + 1) * self.size]]
+        return [int(row) for row in order[index * self.size : (index + 1) * self.size]]
 
     def rate_factor(self, step: int) -> float:
         if step <= self.warmup_steps:
             return step / (self.warmup_steps + 1)
-        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
-        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
-            self.settings.schedule
-        ]
+        progress = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return factors[self.settings.schedule]
 
     def evaluates(self, step: int) -> bool:
         return step % self.eval_every == 0 or step == self.steps

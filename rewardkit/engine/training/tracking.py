@@ -14,7 +14,7 @@ from rewardkit.core.types import as_text
 from rewardkit.engine.artifacts.run_folder import RunFolder
 
 Lines = Sequence[Mapping[str, Any]]
-#: Of a step's responses, those of the lowest and highest reward are shown.
+#: How many of a step's responses are shown: those of the lowest and highest reward.
 SAMPLES = 16
 _COLUMNS = ("step", "prompt", "response", "reward", "monitor", "std", "parts", "critique", "reason")
 
@@ -62,7 +62,7 @@ class TensorBoard:
         self.tracker.log({name: "".join(f"    {line}\n" for line in to_json(rows, indent=1).splitlines())}, step)
 
     def alarm(self, title: str, text: str, step: int) -> None:
-        """Its table says all."""
+        """TensorBoard has no alerts, and the alarm's table is already logged."""
 
     def finish(self, failed: bool) -> None:
         self.tracker.finish()
@@ -86,22 +86,23 @@ class Tracking:
                 _warn(name, error)
 
     def hear(self, log_name: str, lines: Lines) -> None:
-        """What the run has just added to one of its logs."""
-        self.step = step = lines[0]["step"]
+        """Copy the lines that the run has just added to one of its logs."""
+        step = lines[0]["step"]
+        self.step = step
         if log_name == "rollouts.jsonl":
             if self.shows_samples(step) or lines[0]["split"] != "train":
                 self._each("table", f"samples/{lines[0]['split']}", _extremes(lines), step)
         elif log_name == "alarms.jsonl":
             for alarm in lines:
-                said = {name: alarm[name] for name in ("kind", "signal", "evidence")}
-                self._each("table", f"alarms/{alarm['signal']}", [said | _row(it) for it in alarm["samples"]], step)
+                fields = {name: alarm[name] for name in ("kind", "signal", "evidence")}
+                self._each(
+                    "table", f"alarms/{alarm['signal']}", [fields | _row(line) for line in alarm["samples"]], step
+                )
                 self._each("alarm", f"{alarm['kind']}: {alarm['signal']}", alarm["evidence"], step)
         else:
             prefix = "train" if log_name == "metrics.jsonl" else "held-out"
-            numbers = {
-                f"{prefix}/{name}": it for name, it in lines[0].items() if isinstance(it, Real) and name != "step"
-            }
-            self._each("numbers", numbers, step)
+            numbers = {name: value for name, value in lines[0].items() if isinstance(value, Real) and name != "step"}
+            self._each("numbers", {f"{prefix}/{name}": value for name, value in numbers.items()}, step)
 
     def show(self, tables: Mapping[str, Lines]) -> None:
         for heading, rows in tables.items():
@@ -134,6 +135,6 @@ def _extremes(lines: Lines) -> list[dict[str, Any]]:
 
 
 def _row(line: Mapping[str, Any]) -> dict[str, Any]:
-    """A column of a table has one type."""
+    """Prompts and parts become text, as a table's column has one type."""
     row = {name: line.get(name) for name in _COLUMNS}
     return row | {"prompt": as_text(line["prompt"], "user"), "parts": to_json(line.get("parts") or {})}

@@ -33,7 +33,7 @@ def order(models, name):
         "reward-critic": {"job": "ppo", "reward": models.classifier(), "critic": "reward", "max_steps": 2},
         "relabelled": {"job": "dpo", "reward": models.classifier()},
         # Some pairs are split, and some are not.
-        "split-experts": {"job": "dpo", "model": models.get("gpt_oss"), "router_aux_loss_coef": 1, "cut": 22},
+        "split-experts": {"job": "dpo", "model": models.get("gpt_oss"), "router_aux_loss_coef": 1, "token_budget": 22},
         "critic-first": {"job": "ppo", "minibatches": 1, "update_epochs": 1},
         "multimodal": {"job": "p3o", "model": models.multimodal("gemma3"), "max_steps": 2},
         "bf16": {"job": "ppo-lora", "precision": "bf16", "activation_checkpointing": True, "max_steps": 1},
@@ -45,11 +45,11 @@ def order(models, name):
 
 def placed(order, folder):
     cache = {"reference_cache": f"{folder}-cache"} if "reference_cache" in order else {}
-    return {name: value for name, value in order.items() if name != "cut"} | cache | {"output": folder}
+    return {name: value for name, value in order.items() if name != "token_budget"} | cache | {"output": folder}
 
 
 def in_micro_batches(order, folder):
-    return placed(order, folder) | {"micro_batch_tokens": order.get("cut", 40)}
+    return placed(order, folder) | {"micro_batch_tokens": order.get("token_budget", 40)}
 
 
 @pytest.fixture(scope="module")
@@ -66,17 +66,17 @@ def two(request, models, tmp_path_factory):
     """torchrun does every job, and stops some half way. Accelerate's launcher then finishes those."""
     strategy = request.param
     folder = tmp_path_factory.mktemp(request.param)
-    whole = [in_micro_batches(order(models, name), folder / name) for name in (*jobs.JOBS, *VARIANTS)]
+    unbroken = [in_micro_batches(order(models, name), folder / name) for name in (*jobs.JOBS, *VARIANTS)]
     halves = [in_micro_batches(order(models, name), folder / f"{name}-resumed") for name in RESUMED]
     stopped = [half | {"stop_after": step} for half, step in zip(halves, RESUMED.values(), strict=True)]
     lone_row = placed(order(models, "reward"), folder / "one-row") | {"eval_data": tiny.pairs(1), "max_steps": 1}
-    orders = [own | {"strategy": strategy} for own in (*whole, *stopped, lone_row)]
+    orders = [job_order | {"strategy": strategy} for job_order in (*unbroken, *stopped, lone_row)]
     launchers.carry_out(launchers.torchrun(), folder, orders)
     shutil.copytree(folder / "reward-resumed", folder / "unfinished")
     # Without a GPU, Accelerate's launcher starts several processes only for a sharded config.
     launcher = launchers.torchrun() if strategy == "ddp" else launchers.accelerate(strategy)
-    _, said = launchers.carry_out(launcher, folder, halves)
-    assert said.count("resuming after step") == len(RESUMED)
+    _, stderr = launchers.carry_out(launcher, folder, halves)
+    assert stderr.count("resuming after step") == len(RESUMED)
     return folder, f"{NAMES[strategy]} over 2 processes"
 
 
@@ -93,13 +93,13 @@ def test_two_processes_end_with_the_weights_of_one(alone, two, name):
 def test_the_comparison_has_clipping_movement_and_the_shared_path(alone, models):
     for name in ("reward", "dpo", "ppo", "p3o"):
         assert max(line["grad_norm"] for line in tiny.read_jsonl(alone(name) / "metrics.jsonl")) > 0.5
-        start, end = (tiny.weights(it)["model.layers.0.mlp.up_proj.weight"] for it in (models.get(), alone(name)))
+        start, end = (tiny.weights(run)["model.layers.0.mlp.up_proj.weight"] for run in (models.get(), alone(name)))
         assert (start - end).abs().max() > 1e-4
         assert "shared-prefix path" in (alone(name) / "run.yaml").read_text()
 
 
 def test_bf16_stays_near_one_process(alone, two, models):
-    first, other = (tiny.read_jsonl(it / "metrics.jsonl")[0] for it in (alone("bf16"), two[0] / "bf16"))
+    first, other = (tiny.read_jsonl(run / "metrics.jsonl")[0] for run in (alone("bf16"), two[0] / "bf16"))
     assert (other["kl"], other["ratio"]) == (0, pytest.approx(1, abs=0.02))
     assert other["grad_norm"] == pytest.approx(first["grad_norm"], rel=0.5)
     assert tiny.largest_difference(two[0] / "bf16", models.get()) > 1e-4
@@ -160,7 +160,7 @@ def test_score_eval_and_generate_share_rows_and_keep_their_order(models, tmp_pat
             {"call": "evaluate", "reward": "length", "data": rows, "output": folder / "eval"},
             {"call": "score", "reward": "tiny:rank", "data": rows, "output": folder / "ranks.jsonl"},
             {"call": "score", "reward": models.classifier(), "data": rows[:1], "output": folder / "lone.jsonl"},
-            {"call": "generate", "data": rows, "output": folder / "replies.jsonl", **generating},
+            {"call": "generate", "data": rows, "output": folder / "responses.jsonl", **generating},
         ]
 
     one = tmp_path / "one"
@@ -168,7 +168,7 @@ def test_score_eval_and_generate_share_rows_and_keep_their_order(models, tmp_pat
     launchers.carry_out(launchers.torchrun(), tmp_path, orders(two))
     results = [getattr(rk, order.pop("call"))(**order) for order in orders(one)]
     assert results[0].score == 0.2
-    for name in ("eval/summary.json", "eval/items.jsonl", "lone.jsonl", "replies.jsonl"):
+    for name in ("eval/summary.json", "eval/items.jsonl", "lone.jsonl", "responses.jsonl"):
         assert (one / name).read_text() == (two / name).read_text()
     scored = [(row["prompt"], row["chosen_score"]) for row in tiny.read_jsonl(two / "ranks.jsonl")]
     assert scored == [("0", 0), ("1", 0), ("2", 1), ("3", 1), ("4", 1)]

@@ -26,7 +26,7 @@ PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(16)]
 
 
 @pytest.mark.parametrize("family", efficient_layers.FAMILIES)
-def test_lean_layers_equal_the_stock_ones_in_pieces(models, monkeypatch, family):
+def test_efficient_layers_equal_the_stock_ones_in_pieces(models, monkeypatch, family):
     monkeypatch.setattr(attention, "CPU_QUERIES", 4)
     monkeypatch.setattr(logprobs, "WIDENED_AT_ONCE", 1000)
     config = {"sliding_window": None} if family == "mistral" else {}
@@ -35,7 +35,7 @@ def test_lean_layers_equal_the_stock_ones_in_pieces(models, monkeypatch, family)
     assert_equals_stock(policy, True)
 
 
-def test_lean_layers_step_aside_for_a_model_that_differs(models):
+def test_efficient_layers_step_aside_for_a_model_that_differs(models):
     policy = tiny.policy(models.get())
     policy.model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output * 2)
     assert not checked(policy).efficient_layers
@@ -64,21 +64,23 @@ def test_bf16_attention_is_as_near_the_truth_as_torchs_own(monkeypatch, offset):
         return torch.nn.functional.scaled_dot_product_attention(*given, is_causal=True, enable_gqa=True).transpose(1, 2)
 
     def results(attend, dtype):
-        given = [it.to(dtype, copy=True).requires_grad_() for it in tensors]
+        given = [tensor.to(dtype, copy=True).requires_grad_() for tensor in tensors]
         return [output := attend(*given), *torch.autograd.grad((output * pull).sum(), given)]
 
     ours = results(
         lambda *given: attention.Branches(grow_tree([list(range(50))]), cpu).attend(*given, attention.Scores()),
         torch.bfloat16,
     )
-    for own, torchs, truth in zip(ours, results(stock, torch.bfloat16), results(stock, torch.float64), strict=True):
-        assert (own - truth).norm() < 3 * (torchs - truth).norm()
+    for actual, torchs, truth in zip(ours, results(stock, torch.bfloat16), results(stock, torch.float64), strict=True):
+        assert (actual - truth).norm() < 3 * (torchs - truth).norm()
 
 
 def test_bf16_gradients_point_where_fp32_ones_do(models):
     def gradient(precision):
         policy = checked(tiny.policy(models.get(), precision))
-        return torch.cat([it.flatten() for it in torch.autograd.grad(policy(examples()).sum(), policy.parameters())])
+        return torch.cat(
+            [grad.flatten() for grad in torch.autograd.grad(policy(examples()).sum(), policy.parameters())]
+        )
 
     assert 0 < (gradient("bf16") - gradient("fp32")).norm() / gradient("fp32").norm() < 0.03
 
@@ -89,7 +91,9 @@ def test_products_through_onednn_equal_the_stock_ones(models, monkeypatch):
     monkeypatch.setattr(cpu_products, "FEWEST_WEIGHTS", 1)
     stock, ours = (checked(with_uneven_norms(tiny.policy(models.get("qwen2")))) for _ in range(2))
     cpu_products.install_products(ours)
-    results = [(found := own(examples()), torch.autograd.grad(found.sum(), own.parameters())) for own in (ours, stock)]
+    results = [
+        (output := model(examples()), torch.autograd.grad(output.sum(), model.parameters())) for model in (ours, stock)
+    ]
     assert "forward" in vars(ours.model.lm_head)
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -100,8 +104,8 @@ def test_second_tokens_follow_the_models_distribution(models, monkeypatch, preci
     policy = checked(tiny.policy(models.get(), precision))
     [group] = LocalGenerator(policy, []).generate([Request([7, 8], 20_000, (0,))], Sampling(2, temperature=0.5))
     every = torch.tensor([[7, 8, first] for first in range(policy.model.config.vocab_size)])
-    chances = (policy.model(every).logits.detach().double() / 0.5).softmax(-1)
-    expected = chances[0, 1] @ chances[:, 2] * len(group)
+    probabilities = (policy.model(every).logits.detach().double() / 0.5).softmax(-1)
+    expected = probabilities[0, 1] @ probabilities[:, 2] * len(group)
     counts = torch.bincount(torch.tensor([one.ids[1] for one in group]), minlength=len(expected))
     assert chisquare(counts.numpy(), expected.numpy()).pvalue > 0.01
     assert chisquare(counts.numpy()).pvalue < 1e-9
@@ -125,14 +129,14 @@ def passes(monkeypatch):
 
     def counted(policy, examples, *arguments, **options):
         if arguments or "temperature" in options:
-            seen.append((torch.is_grad_enabled(), sum(len(it.responses) for it in examples)))
+            seen.append((torch.is_grad_enabled(), sum(len(example.responses) for example in examples)))
         return forward(policy, examples, *arguments, **options)
 
     monkeypatch.setattr(Policy, "forward", counted)
     return seen
 
 
-def test_a_lone_update_in_bf16_needs_no_pass_for_old_log_probs(align, passes):
+def test_a_single_update_in_bf16_needs_no_pass_for_old_log_probs(align, passes):
     run = align("ppo", precision="bf16", critic="policy")
     # Before each update comes one pass: the untrained policy's, and then the reference's.
     assert passes == [(False, 16), (True, 16)] * 3
@@ -141,10 +145,10 @@ def test_a_lone_update_in_bf16_needs_no_pass_for_old_log_probs(align, passes):
 
 
 @pytest.mark.parametrize("warmup", [0, 1])
-def test_in_a_lone_update_the_critic_reads_each_response_once(align, monkeypatch, warmup):
+def test_in_a_single_update_the_critic_reads_each_response_once(align, monkeypatch, warmup):
     read = []
     forward = Critic.forward
-    monkeypatch.setattr(Critic, "forward", lambda critic, own: read.append(len(own)) or forward(critic, own))
+    monkeypatch.setattr(Critic, "forward", lambda critic, batch: read.append(len(batch)) or forward(critic, batch))
     settings = {"critic": "policy", "critic_warmup": warmup, "adam_epsilon": 1e-3, "micro_batch_tokens": 40}
     once = align("ppo", **settings)
     assert sum(read) == 3 * 16
@@ -154,14 +158,16 @@ def test_in_a_lone_update_the_critic_reads_each_response_once(align, monkeypatch
     launchers.assert_same_logs(once.output, twice.output, 1e-5)
 
 
-def test_with_no_kl_cost_the_reference_reads_one_response_of_each_group(align, monkeypatch):
+def test_with_no_kl_penalty_the_reference_reads_one_response_of_each_group(align, monkeypatch):
     read = []
     call = Reference.__call__
-    monkeypatch.setattr(Reference, "__call__", lambda it, own, **rest: read.extend(own) or call(it, own, **rest))
+    monkeypatch.setattr(
+        Reference, "__call__", lambda self, batch, **rest: read.extend(batch) or call(self, batch, **rest)
+    )
     run = align("grpo", beta=0)
-    assert [len(it.responses) for it in read] == [1] * 8
+    assert [len(example.responses) for example in read] == [1] * 8
     last = [line["kl"] for line in tiny.read_jsonl(run.output / "rollouts.jsonl") if line["step"] == 3]
-    assert [it is not None for it in last] == [True, False, False, False] * 4
+    assert [value is not None for value in last] == [True, False, False, False] * 4
     assert run.metrics[-1]["kl"] == pytest.approx(sum(last[::4]) / 4)
     assert run.metrics[-1]["kl"] != 0
 
@@ -174,9 +180,11 @@ def test_responses_with_no_advantage_are_counted_but_not_computed(align, passes,
     quick = align("grpo", **settings)
     assert 0 < sum(responses for has_gradient, responses in passes if has_gradient) < 40
     monkeypatch.setattr(Grpo, "is_idle", lambda *_: False)
-    whole = align("grpo", "whole", **settings)
-    assert tiny.largest_difference(quick.output, whole.output) < 1e-6
-    assert [it["grad_norm"] for it in quick.metrics] == pytest.approx([it["grad_norm"] for it in whole.metrics], 1e-4)
+    unskipped = align("grpo", "whole", **settings)
+    assert tiny.largest_difference(quick.output, unskipped.output) < 1e-6
+    assert [line["grad_norm"] for line in quick.metrics] == pytest.approx(
+        [line["grad_norm"] for line in unskipped.metrics], 1e-4
+    )
 
 
 FREEING = """

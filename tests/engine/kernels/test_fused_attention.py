@@ -20,7 +20,7 @@ from rewardkit.engine.models.forward_check import choose_forward_mode
 from rewardkit.engine.tokens.packing import grow_tree
 
 CPU = torch.device("cpu")
-KERNELS = [own for module in (elementwise, logprobs) for own in vars(module).values() if isinstance(own, Kernel)]
+KERNELS = [value for module in (elementwise, logprobs) for value in vars(module).values() if isinstance(value, Kernel)]
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def dense(mask):
 
 def by_its_definition(query, key, value, score_mod, mask, scale, enable_gqa, return_aux=None):
     assert query.dtype == key.dtype == value.dtype
-    key, value = (own.repeat_interleave(query.shape[1] // key.shape[1], 1) for own in (key, value))
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = (query @ key.mT).float() * (scale or query.shape[-1] ** -0.5)
     scores = score_mod(scores, None, None, None, None) if score_mod else scores
     places = torch.arange(query.shape[2])
@@ -96,7 +96,9 @@ def test_no_tensor_of_the_mask_grows_with_the_square_of_the_tokens():
 
         def __torch_dispatch__(self, operation, types, arguments=(), options=None):
             result = operation(*arguments, **options or {})
-            self.size = max(self.size, *(own.numel() for own in tree_leaves(result) if torch.is_tensor(own)), 0)
+            self.size = max(
+                self.size, *(tensor.numel() for tensor in tree_leaves(result) if torch.is_tensor(tensor)), 0
+            )
             return result
 
     tree = grow_tree([[0] * 100 + [response] * 4096 for response in range(1, 17)])
@@ -151,7 +153,9 @@ def test_a_trial_that_runs_out_of_memory_is_made_again(monkeypatch):
     def out_of_memory():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(compiling, "BACKEND", lambda graph, _: lambda *given: [own + 100 for own in graph(*given)])
+    monkeypatch.setattr(
+        compiling, "BACKEND", lambda graph, _: lambda *given: [tensor + 100 for tensor in graph(*given)]
+    )
     kernel = Kernel(lambda values: values + 1, "the successor")
     with pytest.raises(torch.OutOfMemoryError):
         kernel(torch.ones(2), plain=out_of_memory)
@@ -167,7 +171,9 @@ def test_a_graph_that_is_compiled_later_is_checked_too(monkeypatch, capsys, faul
         graphs.append(graph)
         if len(graphs) == 1:
             return graph
-        return lambda *given: [2 * own - (own.detach() if fault == "gradients" else 0) for own in graph(*given)]
+        return lambda *given: [
+            2 * tensor - (tensor.detach() if fault == "gradients" else 0) for tensor in graph(*given)
+        ]
 
     monkeypatch.setattr(compiling, "BACKEND", wrong_the_second_time)
     kernel = Kernel(lambda values: values.sin(), "the sine")

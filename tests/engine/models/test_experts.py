@@ -22,11 +22,11 @@ from rewardkit.engine.training.load_balance import LoadBalance
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("share", [True, False], ids=["packed", "padded"])
+@pytest.mark.parametrize("share_prefixes", [True, False], ids=["packed", "padded"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_the_loss_is_transformers_own_over_the_whole_step(models, family, share):
+def test_the_loss_is_transformers_own_over_the_whole_step(models, family, share_prefixes):
     policy = tiny.policy(models.get(family))
-    Placement(CPU, recompute=True).checked(policy, 64, share=share)
+    Placement(CPU, recompute=True).checked(policy, 64, share_prefixes=share_prefixes)
     weights = [weight for name, weight in policy.named_parameters() if "layers.0" in name]
     sequences, _ = before_each_token(examples())
     routed = [
@@ -47,11 +47,11 @@ def test_the_loss_is_transformers_own_over_the_whole_step(models, family, share)
 
 def test_balancing_evens_the_loads_however_a_step_is_packed(models, tmp_path):
     settings = {"router_aux_loss_coef": 10, "max_steps": 8, "data": tiny.pairs(5), "report_samples": 0}
-    whole = jobs.run("dpo", models.get("qwen3_moe"), tmp_path / "whole", **settings)
+    unsplit = jobs.run("dpo", models.get("qwen3_moe"), tmp_path / "whole", **settings)
     split = jobs.run("dpo", models.get("qwen3_moe"), tmp_path / "split", micro_batch_tokens=1, **settings)
-    first, *_, last = (line["load_balance"] - 2 for line in whole.metrics)
+    first, *_, last = (line["load_balance"] - 2 for line in unsplit.metrics)
     assert last < first / 2
-    assert tiny.largest_difference(whole.output, split.output) < 1e-5
+    assert tiny.largest_difference(unsplit.output, split.output) < 1e-5
 
 
 @pytest.mark.parametrize(("job", "is_balanced"), [("reward", True), ("sft", True), ("dpo", False), ("grpo", False)])

@@ -1,4 +1,4 @@
-"""Every route gives the stock model's own numbers, or steps aside and says why."""
+"""Every forward mode gives the stock model's own numbers, or steps aside and says why."""
 
 import random
 
@@ -20,16 +20,16 @@ from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tr
 
 @pytest.mark.parametrize("is_policy", [True, False], ids=["policy", "classifier"])
 @pytest.mark.parametrize(
-    ("family", "said"),
+    ("family", "description"),
     [
         *((family, "shared-prefix path") for family in ("llama", "qwen2", "qwen3", "gpt2", "gemma", "gemma3_text")),
         *((family, "shared-prefix path") for family in ("gemma2", "mistral", "gpt_oss")),
         ("bloom", "plain path, because the shared-prefix path's outputs differ"),
     ],
 )
-def test_the_chosen_route_equals_the_stock_model(models, family, said, is_policy):
+def test_the_chosen_forward_mode_equals_the_stock_model(models, family, description, is_policy):
     network = tiny.policy(models.get(family)) if is_policy else tiny.classifier(models.classifier(family))
-    assert choose_forward_mode(network, 64).startswith(said)
+    assert choose_forward_mode(network, 64).startswith(description)
     assert_equals_stock(network, is_policy)
 
 
@@ -73,12 +73,12 @@ def test_long_rope_does_not_depend_on_the_batch(models):
     torch.testing.assert_close(policy([short, long])[: len(alone)], alone, atol=1e-4, rtol=1e-4)
 
 
-def test_the_plain_path_keeps_a_soft_cap(models):
+def test_the_padded_mode_keeps_a_soft_cap(models):
     path = models.get("gemma2", **WINDOWED["gemma2"])
     plain = tiny.policy(path)
     packed = tiny.policy(path)
     choose_forward_mode(packed, 64)
-    choose_forward_mode(plain, 64, share=False)
+    choose_forward_mode(plain, 64, share_prefixes=False)
     torch.testing.assert_close(plain(examples()), packed(examples()), atol=2e-5, rtol=1e-5)
 
 
@@ -93,16 +93,16 @@ def test_a_head_is_cast_once_and_its_gradients_add_up_as_in_one_chunk(models, mo
     cast_once = networks.cast_once
     choose_forward_mode(policy, 64)
     head = policy.model.lm_head.weight
-    [whole] = torch.autograd.grad(policy(examples()).sum(), head)
+    [unchunked] = torch.autograd.grad(policy(examples()).sum(), head)
     monkeypatch.setattr(logprobs, "CPU_LOGITS_AT_ONCE", 1000)
     monkeypatch.setattr(networks, "cast_once", lambda layer: casts.append(layer) or cast_once(layer))
     [chunked] = torch.autograd.grad(policy(examples()).sum(), head)
     assert len(casts) == 1
-    assert (chunked - whole).norm() < 0.01 * whole.norm()
+    assert (chunked - unchunked).norm() < 0.01 * unchunked.norm()
     assert not torch.equal(chunked, chunked.bfloat16().float())
 
 
-def test_scaled_logits_stay_on_the_fast_route(models):
+def test_scaled_logits_stay_in_the_shared_prefix_mode(models):
     policy = tiny.policy(models.get("cohere", logit_scale=0.3))
     assert choose_forward_mode(policy, 64) == "shared-prefix path"
     assert_equals_stock(policy, True)
@@ -136,24 +136,26 @@ def test_a_prompt_is_computed_once_and_logits_only_for_responses(models):
     assert seen == {"trunk": (1, 7), "head": 5}
 
 
-def test_chunked_log_probs_equal_whole_ones_and_keep_one_chunk():
+def test_chunked_log_probs_equal_unchunked_ones_and_keep_one_chunk():
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 150_000)
     states = torch.randn(45, 8, requires_grad=True)
     targets = torch.randint(150_000, (45,))
-    kept = set()
+    saved = set()
 
     def note(tensor):
         if tensor.shape[-1:] == (150_000,) and tensor.numel() != head.weight.numel():
-            kept.add((tensor.data_ptr(), len(tensor)))
+            saved.add((tensor.data_ptr(), len(tensor)))
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         chunked = token_logprobs(head, states, targets, 0.7, rows_at_once=10)
-    whole = (head(states) / 0.7).log_softmax(-1)[range(45), targets]
-    assert [rows for _, rows in kept] == [5]
-    torch.testing.assert_close(chunked, whole)
-    torch.testing.assert_close(*(torch.autograd.grad(it.sum(), [states, head.weight]) for it in (chunked, whole)))
+    unchunked = (head(states) / 0.7).log_softmax(-1)[range(45), targets]
+    assert [rows for _, rows in saved] == [5]
+    torch.testing.assert_close(chunked, unchunked)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(values.sum(), [states, head.weight]) for values in (chunked, unchunked))
+    )
 
 
 def test_a_policy_in_small_chunks_equals_the_stock_model(models, monkeypatch):
@@ -176,7 +178,7 @@ def test_half_precision_invents_no_ties(models):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_packing_properties(seed):
+def test_trees_buckets_and_batches_hold_every_sequence(seed):
     rng = random.Random(seed)
     sequences = [[rng.randrange(3) for _ in range(rng.randint(1, 6))] for _ in range(rng.randint(1, 12))]
     tree = grow_tree(sequences)
@@ -185,13 +187,13 @@ def test_packing_properties(seed):
         assert [(tree.positions[p], tree.ids[p]) for p in places] == list(enumerate(sequence))
 
     lengths = list(map(len, sequences))
-    units = [Example(s[:2], [s[2:], [1]]) for s in sequences]
+    samples = [Example(s[:2], [s[2:], [1]]) for s in sequences]
     buckets = list(length_buckets(lengths, 4))
-    batches = micro_batches(units, 10, shared=True)
-    for groups in (buckets, batches, micro_batches(units, 10, shared=False), balanced_partition(lengths, 3)):
+    batches = micro_batches(samples, 10, shared=True)
+    for groups in (buckets, batches, micro_batches(samples, 10, shared=False), balanced_partition(lengths, 3)):
         assert sorted(n for group in groups for n in group) == list(range(len(sequences)))
     assert all(sum(lengths[bucket[0]] - lengths[n] for n in bucket) <= 4 for bucket in buckets)
-    assert all(len(grow_tree(networks.sequences_of([units[n] for n in batch])).ids) <= 10 for batch in batches)
+    assert all(len(grow_tree(networks.sequences_of([samples[n] for n in batch])).ids) <= 10 for batch in batches)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "lfm2", "llama4_text"])

@@ -14,7 +14,7 @@ from stock_outputs import examples, one_at_a_time
 import rewardkit as rk
 from rewardkit.engine.distributed.placement import Placement
 
-WHOLE = transformers.AutoModelForImageTextToText
+MULTIMODAL_CLASS = transformers.AutoModelForImageTextToText
 
 
 @pytest.fixture(params=tiny.MULTIMODAL)
@@ -24,14 +24,14 @@ def checkpoint(request, models):
 
 def test_the_language_model_is_packed_where_it_has_no_recurrent_layers(checkpoint):
     policy = tiny.policy(str(checkpoint))
-    said = Placement(torch.device("cpu")).checked(policy, 64)
-    assert said == (
+    description = Placement(torch.device("cpu")).checked(policy, 64)
+    assert description == (
         "plain path, because the model has linear_attention layers"
         if "qwen" in checkpoint.name
         else "shared-prefix path"
     )
     assert len(policy.blocks()) == 2
-    stock = WHOLE.from_pretrained(checkpoint)
+    stock = MULTIMODAL_CLASS.from_pretrained(checkpoint)
     ours = policy(examples())
     expected = one_at_a_time(stock, True)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
@@ -43,7 +43,7 @@ def test_the_language_model_is_packed_where_it_has_no_recurrent_layers(checkpoin
 @pytest.mark.parametrize("job", ["dpo-lora", "p3o"])
 def test_a_policy_is_saved_with_its_towers_as_they_were(checkpoint, tmp_path, job):
     run = jobs.run(job, checkpoint, tmp_path, max_steps=2)
-    before, after = (WHOLE.from_pretrained(folder).state_dict() for folder in (checkpoint, run.output))
+    before, after = (MULTIMODAL_CLASS.from_pretrained(folder).state_dict() for folder in (checkpoint, run.output))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed
     assert all("language_model" in name or "lm_head" in name for name in changed)
@@ -56,7 +56,7 @@ def test_a_policy_is_saved_with_its_towers_as_they_were(checkpoint, tmp_path, jo
 def test_a_reward_model_starts_from_the_language_model_and_opens_in_transformers(checkpoint, tmp_path):
     run = jobs.run("reward", checkpoint, tmp_path, max_steps=1, learning_rate=0)
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(run.output)
-    embeddings = WHOLE.from_pretrained(checkpoint).get_input_embeddings().weight
+    embeddings = MULTIMODAL_CLASS.from_pretrained(checkpoint).get_input_embeddings().weight
     assert torch.equal(stock.get_input_embeddings().weight, embeddings)
     messages = [{"role": "user", "content": "red"}, {"role": "assistant", "content": "cat"}]
     ids = transformers.AutoTokenizer.from_pretrained(run.output).apply_chat_template(messages, return_tensors="pt")
@@ -73,7 +73,7 @@ def test_a_checkpoint_of_the_first_release_resumes(checkpoint, tmp_path):
     save_file({name.replace(".language_model.", renamed): tensor for name, tensor in tensors.items()}, part)
     state = json.loads(part.with_name("state.json").read_text())
     tiny.write_jsonl(
-        part.with_name("state.json"), [{name: own for name, own in state.items() if "checksum" not in name}]
+        part.with_name("state.json"), [{name: value for name, value in state.items() if "checksum" not in name}]
     )
-    resumed, whole = (jobs.run("sft", checkpoint, tmp_path / name, max_steps=2) for name in ("old", "whole"))
-    assert tiny.largest_difference(resumed.output, whole.output) == 0
+    resumed, unbroken = (jobs.run("sft", checkpoint, tmp_path / name, max_steps=2) for name in ("old", "whole"))
+    assert tiny.largest_difference(resumed.output, unbroken.output) == 0

@@ -16,7 +16,7 @@ from rewardkit.engine.training.setup import Setup
 
 
 @pytest.fixture(scope="module")
-def whole(models, tmp_path_factory):
+def unbroken(models, tmp_path_factory):
     """Each job in one process and one micro-batch."""
     folder = tmp_path_factory.mktemp("whole")
     runs = {}
@@ -30,12 +30,12 @@ def whole(models, tmp_path_factory):
 
 
 @pytest.mark.parametrize("job", ["reward", "sft", "dpo", "ppo", "p3o"])
-def test_micro_batches_and_the_plain_path_change_nothing(models, whole, tmp_path, job):
-    cut = jobs.run(job, models.get(), tmp_path, micro_batch_tokens=1, shared_prefix=False)
-    assert all("plain path" in path for path in cut.paths.values())
-    assert tiny.largest_difference(cut.output, whole(job).output) < 1e-6
+def test_micro_batches_and_padding_change_nothing(models, unbroken, tmp_path, job):
+    split = jobs.run(job, models.get(), tmp_path, micro_batch_tokens=1, shared_prefix=False)
+    assert all("plain path" in path for path in split.paths.values())
+    assert tiny.largest_difference(split.output, unbroken(job).output) < 1e-6
     start = tiny.weights(models.get())["model.norm.weight"]
-    assert (tiny.weights(cut.output)["model.norm.weight"] - start).abs().max() > 1e-4
+    assert (tiny.weights(split.output)["model.norm.weight"] - start).abs().max() > 1e-4
 
 
 def interrupt(job, model, output, after=5, **changes):
@@ -48,25 +48,25 @@ def interrupt(job, model, output, after=5, **changes):
 
 
 @pytest.mark.parametrize("job", jobs.JOBS)
-def test_the_same_command_resumes_exactly(models, whole, tmp_path, job):
+def test_the_same_command_resumes_exactly(models, unbroken, tmp_path, job):
     interrupt(job, models.get(), tmp_path)
     taken = []
     jobs.run(job, models.get(), tmp_path, callbacks=[lambda metrics: taken.append(metrics["step"])])
     assert taken == [4, 5, 6]
-    assert tiny.largest_difference(tmp_path, whole(job).output) == 0
-    launchers.assert_same_logs(tmp_path, whole(job).output, 0)
+    assert tiny.largest_difference(tmp_path, unbroken(job).output) == 0
+    launchers.assert_same_logs(tmp_path, unbroken(job).output, 0)
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_a_new_process_resumes_bit_for_bit(models, whole, tmp_path):
+def test_a_new_process_resumes_bit_for_bit(models, unbroken, tmp_path):
     orders = [{"job": job, "model": models.get(), "output": tmp_path / job} for job in jobs.JOBS]
     for order in orders:
         interrupt(**order, after=3)
-    _, said = launchers.carry_out([sys.executable], tmp_path, orders)
-    assert said.count("resuming after step 3") == len(orders)
+    _, stderr = launchers.carry_out([sys.executable], tmp_path, orders)
+    assert stderr.count("resuming after step 3") == len(orders)
     for job in jobs.JOBS:
-        assert tiny.largest_difference(tmp_path / job, whole(job).output) == 0
-        launchers.assert_same_logs(tmp_path / job, whole(job).output, 0)
+        assert tiny.largest_difference(tmp_path / job, unbroken(job).output) == 0
+        launchers.assert_same_logs(tmp_path / job, unbroken(job).output, 0)
 
 
 def test_an_unfinished_run_is_neither_loaded_nor_continued_with_changes(models, tmp_path):
@@ -88,18 +88,18 @@ def test_changed_data_is_not_resumed(models, tmp_path):
         jobs.run("reward", models.get(), tmp_path / "run", data=data)
 
 
-def test_a_changed_model_is_not_resumed(models, whole, tmp_path):
+def test_a_changed_model_is_not_resumed(models, unbroken, tmp_path):
     model = shutil.copytree(models.get(), tmp_path / "model")
     interrupt("dpo", model, tmp_path / "run")
-    shutil.copy(whole("dpo").output / "model.safetensors", model)
+    shutil.copy(unbroken("dpo").output / "model.safetensors", model)
     with pytest.raises(rk.InputError, match="model has changed since"):
         jobs.run("dpo", model, tmp_path / "run")
 
 
-def test_a_run_that_stopped_after_its_last_step_ends_the_same(models, whole, tmp_path):
+def test_a_run_that_stopped_after_its_last_step_ends_the_same(models, unbroken, tmp_path):
     interrupt("reward", models.get(), tmp_path, after=6)
     jobs.run("reward", models.get(), tmp_path)
-    assert (tmp_path / "rewardkit.json").read_text() == (whole("reward").output / "rewardkit.json").read_text()
+    assert (tmp_path / "rewardkit.json").read_text() == (unbroken("reward").output / "rewardkit.json").read_text()
 
 
 def test_nothing_is_overwritten_unasked(models, tmp_path):
@@ -128,7 +128,7 @@ def test_nothing_is_overwritten_unasked(models, tmp_path):
         ({"schedule": "cosine", "warmup_steps": 1}, [0.5, 1, 0.75, 0.25]),
     ],
 )
-def test_schedules(models, tmp_path, settings, factors):
+def test_the_learning_rate_follows_its_schedule(models, tmp_path, settings, factors):
     run = rk.train_rm(
         model=models.get(), data=tiny.pairs(3), output=tmp_path, batch_size=2, epochs=2, learning_rate=0.01, **settings
     )
@@ -173,7 +173,7 @@ def test_a_newer_format_is_refused(models, tmp_path):
         rk.load(tmp_path)
 
 
-def test_an_old_checkpoint_goes_only_once_the_new_one_is_whole(models, whole, tmp_path, monkeypatch):
+def test_an_old_checkpoint_goes_only_once_the_new_one_is_complete(models, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "BYTES_IN_A_FILE", 50_000)
     save_file = checkpoints.save_file
 
@@ -186,7 +186,7 @@ def test_an_old_checkpoint_goes_only_once_the_new_one_is_whole(models, whole, tm
         patch.setattr(checkpoints, "save_file", fills_up)
         jobs.run("reward", models.get(), tmp_path, save_every=1)
     assert [path.name for path in tmp_path.glob("checkpoints/step-*")] == ["step-3"]
-    assert tiny.largest_difference(jobs.run("reward", models.get(), tmp_path).output, whole("reward").output) == 0
+    assert tiny.largest_difference(jobs.run("reward", models.get(), tmp_path).output, unbroken("reward").output) == 0
 
 
 def test_sigterm_while_the_model_is_saved_lets_the_run_finish(models, tmp_path, monkeypatch):

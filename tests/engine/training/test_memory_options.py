@@ -25,20 +25,22 @@ EXAMPLES = [Example(list(range(5, 40)), [list(range(50, 70)), [7, 8]])]
 def test_recomputing_and_offloading_change_nothing(models, tmp_path, job):
     usual = jobs.run(job, models.get(), tmp_path / "usual", max_steps=3)
     frozen = {} if job == "reward-lora" else {"offload_frozen": True}
-    lean = jobs.run(job, models.get(), tmp_path / "lean", max_steps=3, **jobs.LEAN, **frozen)
-    assert tiny.largest_difference(usual.output, lean.output) < 1e-7
+    saving = jobs.run(job, models.get(), tmp_path / "lean", max_steps=3, **jobs.LEAN, **frozen)
+    assert tiny.largest_difference(usual.output, saving.output) < 1e-7
 
 
 def test_recomputing_keeps_few_activations(models):
-    def kept(recompute):
+    def saved_values(recompute):
         policy = tiny.policy(models.get(num_hidden_layers=6))
         sizes = []
         Placement(CPU, recompute=recompute).checked(policy, 64)
-        with torch.autograd.graph.saved_tensors_hooks(lambda it: sizes.append(it.numel()) or it, lambda it: it):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda saved: sizes.append(saved.numel()) or saved, lambda saved: saved
+        ):
             policy(EXAMPLES, give="states")
         return sum(sizes)
 
-    assert kept(True) < kept(False) / 10
+    assert saved_values(True) < saved_values(False) / 10
 
 
 def test_a_frozen_base_in_bf16_gives_the_same_numbers_as_autocast(models):
@@ -60,7 +62,7 @@ def test_a_four_bit_base_learns_and_saves_the_model_that_was_trained(models, tmp
     held = []
     accumulate = Loop.accumulate
     test = tiny.pairs(32, seed=1)
-    monkeypatch.setattr(Loop, "accumulate", lambda loop, units: held.append(loop.models) or accumulate(loop, units))
+    monkeypatch.setattr(Loop, "accumulate", lambda loop, update: held.append(loop.models) or accumulate(loop, update))
     run = rk.train_rm(
         model=models.get(family), data=tiny.pairs(96), eval_data=test, output=tmp_path,
         epochs=4, learning_rate=5e-3, lora_rank=4, load_in_4bit=True,
@@ -119,7 +121,7 @@ def test_a_reference_cache_is_reused_realigned_or_recomputed(models, tmp_path, c
         cached = jobs.run("dpo", model, tmp_path / f"{next(runs)}", reference_cache=tmp_path / "cache", **settings)
         plain = jobs.run("dpo", model, tmp_path / f"{next(runs)}", **settings)
         assert [line["loss"] for line in cached.metrics] == pytest.approx(
-            [it["loss"] for it in plain.metrics], abs=1e-5
+            [line["loss"] for line in plain.metrics], abs=1e-5
         )
         return int(capsys.readouterr().err.partition("reference: ")[2].split()[0])
 
@@ -176,8 +178,8 @@ def test_a_dry_run_counts_every_model_and_its_share(plan, models):
 
 
 def test_a_dry_run_counts_the_saved_copy_where_the_host_is_the_device(plan):
-    whole = plan("dpo", plan_processes=2, strategy="fsdp")
-    assert whole["saving"]["copy to save"] == whole["saving_bytes"] > plan("dpo-lora")["saving"]["copy to save"]
+    sharded = plan("dpo", plan_processes=2, strategy="fsdp")
+    assert sharded["saving"]["copy to save"] == sharded["saving_bytes"] > plan("dpo-lora")["saving"]["copy to save"]
     assert plan("dpo")["saving"] == plan("dpo-lora", plan_device="cuda")["saving"] == {}
 
 

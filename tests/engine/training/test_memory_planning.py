@@ -56,12 +56,12 @@ def test_a_group_is_split_in_order_but_not_for_a_few_tokens():
 )
 def test_a_group_that_is_split_has_the_same_gradient(models, tmp_path, sequences_in_a_pass, job, settings):
     settings = {"max_steps": 3, **settings, **({} if job in ("reward", "critique") else {"report_samples": 0})}
-    whole = jobs.run(job, models.get(), tmp_path / "whole", **settings)
+    unsplit = jobs.run(job, models.get(), tmp_path / "whole", **settings)
     sequences_in_a_pass.clear()
     split = jobs.run(job, models.get(), tmp_path / "split", micro_batch_tokens=1, **settings)
     assert sequences_in_a_pass.count(1) > len(sequences_in_a_pass) / 2
-    assert tiny.largest_difference(whole.output, split.output) < 1e-6
-    launchers.assert_same_logs(whole.output, split.output, 1e-4)
+    assert tiny.largest_difference(unsplit.output, split.output) < 1e-6
+    launchers.assert_same_logs(unsplit.output, split.output, 1e-4)
 
 
 def with_little_memory(monkeypatch, most_tokens):
@@ -72,10 +72,10 @@ def with_little_memory(monkeypatch, most_tokens):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     def limited(network, sequences, wanted):
-        found = states(network, sequences, wanted)
-        if found.requires_grad and sum(map(len, sequences)) > most_tokens:
-            found.register_hook(fail)
-        return found
+        hidden = states(network, sequences, wanted)
+        if hidden.requires_grad and sum(map(len, sequences)) > most_tokens:
+            hidden.register_hook(fail)
+        return hidden
 
     monkeypatch.setattr(Network, "states", limited)
 

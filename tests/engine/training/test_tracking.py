@@ -32,7 +32,7 @@ def records(file):
 
 
 def items(listed):
-    return {it.key or ".".join(it.nested_key): json.loads(it.value_json) for it in listed}
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in listed}
 
 
 def criticised(sample):

@@ -27,29 +27,29 @@ class Fsdp(Strategy):
         super().__init__(distributed, precision)
         self.shard_group_size = shard_group_size or distributed.size
 
-    def shard(self, piece: nn.Module) -> None:
-        self.shard_frozen(piece, offload=False)
+    def shard(self, module: nn.Module) -> None:
+        self.shard_frozen(module, offload=False)
 
-    def shard_frozen(self, piece: nn.Module, offload: bool) -> None:
+    def shard_frozen(self, module: nn.Module, offload: bool) -> None:
         # Blocks are gathered in bf16. Embeddings, the last norm and the heads stay in fp32.
-        is_half = self.precision == "bf16" and not isinstance(piece, ShardedModule)
+        is_bf16 = self.precision == "bf16" and not isinstance(module, ShardedModule)
         fully_shard(
-            piece,
+            module,
             mesh=self._mesh,
             reshard_after_forward=True,
-            mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_half else MixedPrecisionPolicy(),
+            mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_bf16 else MixedPrecisionPolicy(),
             offload_policy=CPUOffloadPolicy(self.distributed.device.type == "cuda") if offload else OffloadPolicy(),
         )
-        if not isinstance(piece, ShardedModule):
+        if not isinstance(module, ShardedModule):
             return
 
         def entry(*args: Any, **kwargs: Any) -> Any:
-            self.distributed.await_turn(piece)
-            return piece(*args, **kwargs)
+            self.distributed.await_turn(module)
+            return module(*args, **kwargs)
 
-        piece.entry = entry
-        piece.is_sharded = True
-        self.distributed.register_sharded(piece)
+        module.entry = entry
+        module.is_sharded = True
+        self.distributed.register_sharded(module)
 
     @cached_property
     def _mesh(self) -> DeviceMesh:
@@ -64,20 +64,20 @@ class Fsdp(Strategy):
     def _replicas(self) -> dist.ProcessGroup | None:
         return self._mesh.get_group("replicate") if self._mesh.ndim == 2 else None
 
-    def _local(self, tensor: Any) -> Tensor:
+    def _to_local(self, tensor: Any) -> Tensor:
         return tensor.detach().to_local()
 
-    def _joined(self, local: Tensor, weight: Any) -> Tensor:
+    def _all_gather(self, local: Tensor, weight: Any) -> Tensor:
         shard = local.to(self.distributed.device)  # NCCL cannot gather a shard that is offloaded
         layout = {"shape": weight.shape, "stride": weight.stride()}
         return DTensor.from_local(shard, weight.device_mesh, weight.placements, **layout).full_tensor()
 
-    def _share(self, whole: Any) -> Tensor:
-        rows = math.ceil(len(whole) / self.shard_group_size)
+    def _local_shard(self, full: Any) -> Tensor:
+        rows = math.ceil(len(full) / self.shard_group_size)
         start = rows * (self.distributed.rank % self.shard_group_size)
-        return whole[start : start + rows]
+        return full[start : start + rows]
 
-    def _whole_norms(self, norms: list[float]) -> list[float]:
+    def _global_norms(self, norms: list[float]) -> list[float]:
         """Every shard group has the same gradient, so only the first is counted."""
         shard_norms = self.distributed.gather(norms)[: self.shard_group_size]
         return [math.hypot(*model_norms) for model_norms in zip(*shard_norms, strict=True)]

@@ -1,4 +1,4 @@
-"""Whole models on every process: one process, or DDP. The other strategies change only what they must."""
+"""Full models on every process: one process, or DDP. The other strategies change only what they must."""
 
 import math
 import os
@@ -40,23 +40,23 @@ class Strategy:
         self.distributed = distributed
         self.precision = precision
 
-    def shard(self, piece: nn.Module) -> None:
-        """Called with each block of a trained model as it reaches the device, and then with the whole
-        `ShardedModule`.
-        """
+    def shard(self, module: nn.Module) -> None:
+        """Shard a trained model: called with each block as it reaches the device, then with the `ShardedModule`."""
 
-    def shard_frozen(self, piece: nn.Module, offload: bool) -> None:
-        """The same for a model that is not trained."""
-        if offload and not isinstance(piece, ShardedModule):
-            _visit_device(piece, self.distributed.device)
+    def shard_frozen(self, module: nn.Module, offload: bool) -> None:
+        """`shard`, for a model that is not trained."""
+        if offload and not isinstance(module, ShardedModule):
+            _offload_block(module, self.distributed.device)
 
     def start(self, models: Sequence[tuple[ShardedModule, float]], settings: TrainSettings) -> None:
         """Make the optimiser for `models`, each with its peak learning rate."""
         self.settings = settings
         self._models = [list(trained_weights(model).values()) for model, _ in models]
-        # The optimiser sees plain tensors: this process's part of each weight, or a copy of that on the host.
+        # The optimiser sees plain tensors: this process's shard of each weight, or a copy of that on the host.
         self._masters = {
-            weight: self._local(weight).to("cpu", copy=True) if settings.offload_optimizer else self._local(weight)
+            weight: self._to_local(weight).to("cpu", copy=True)
+            if settings.offload_optimizer
+            else self._to_local(weight)
             for weights in self._models
             for weight in weights
         }
@@ -65,8 +65,8 @@ class Strategy:
         if (replicas := self._replicas()) is not None:
             # A model that was made in Python may have other random weights on each process.
             for weight, master in self._masters.items():
-                dist.broadcast(self._local(weight), group=replicas, group_src=0)
-                master.copy_(self._local(weight))
+                dist.broadcast(self._to_local(weight), group=replicas, group_src=0)
+                master.copy_(self._to_local(weight))
 
     @property
     def loss_scale(self) -> int:
@@ -76,17 +76,17 @@ class Strategy:
     @torch.no_grad()
     def step(self, rate_factor: float) -> list[float]:
         """Clip each model's gradient and apply it, unless one is not finite. Returns their norms."""
-        if self._is_replicated:
-            self._add_up_gradients()
+        if self._is_ddp:
+            self._sum_gradients()
         updated = [[weight for weight in weights if weight.grad is not None] for weights in self._models]
-        gradients = [[self._local(weight.grad) for weight in weights] for weights in updated]
-        norms = self._whole_norms([float(nn.utils.get_total_norm(own)) for own in gradients])
+        gradients = [[self._to_local(weight.grad) for weight in weights] for weights in updated]
+        norms = self._global_norms([float(nn.utils.get_total_norm(model_gradients)) for model_gradients in gradients])
         if not all(map(math.isfinite, norms)):
             return norms
-        for weights, own, norm in zip(updated, gradients, norms, strict=True):
-            if own and (scale := (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
-                torch._foreach_mul_(own, scale)
-            for weight, gradient in zip(weights, own, strict=True):
+        for weights, model_gradients, norm in zip(updated, gradients, norms, strict=True):
+            if model_gradients and (scale := (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) < 1:
+                torch._foreach_mul_(model_gradients, scale)
+            for weight, gradient in zip(weights, model_gradients, strict=True):
                 self._masters[weight].grad = gradient.to(self._masters[weight].device)
                 weight.grad = None
         for group in self._optimizer.param_groups:
@@ -94,45 +94,49 @@ class Strategy:
         with threads_for_update(self.settings.offload_optimizer and self.distributed.device.type != "cpu"):
             self._optimizer.step()
         self._optimizer.zero_grad()
-        self._publish()
+        self._copy_masters_to_model()
         return norms
 
     def full_tensor(self, weight: Tensor) -> Tensor:
-        """All of a weight. Every process must ask."""
-        return self._joined(self._local(weight), weight)
+        """A weight, gathered from its shards. Every process must call it."""
+        return self._all_gather(self._to_local(weight), weight)
 
     def full_frozen_tensor(self, weight: Tensor) -> Tensor:
-        """The same for a model that is not trained."""
+        """`full_tensor`, for a model that is not trained."""
         return self.full_tensor(weight)
 
     def moments(self, weight: nn.Parameter) -> dict[str, Tensor]:
-        """All of a weight's optimiser state. Every process must ask."""
+        """A weight's optimiser state, gathered from its shards. Every process must call it."""
         state = self._optimizer.state.get(self._masters[weight])
-        return {"step": state["step"], **{key: self._joined(state[key], weight) for key in MOMENTS}} if state else {}
+        return (
+            {"step": state["step"], **{key: self._all_gather(state[key], weight) for key in MOMENTS}} if state else {}
+        )
 
     @torch.no_grad()
     def restore(self, stored: Stored) -> None:
         for weight, master in self._masters.items():
-            master.copy_(self._share(stored(weight, "")))
+            master.copy_(self._local_shard(stored(weight, "")))
             if (step := stored(weight, "step")) is not None:
-                state = {"step": step, **{key: self._share(stored(weight, key)) for key in MOMENTS}}
-                self._optimizer.state[master] = {key: it.to(master.device, copy=True) for key, it in state.items()}
-        self._publish()
+                state = {"step": step, **{key: self._local_shard(stored(weight, key)) for key in MOMENTS}}
+                self._optimizer.state[master] = {
+                    key: value.to(master.device, copy=True) for key, value in state.items()
+                }
+        self._copy_masters_to_model()
 
     def close(self) -> None:
         """Free what only training needs."""
         self.__dict__.update(_optimizer=None, _masters={})
 
     @property
-    def _is_replicated(self) -> bool:
+    def _is_ddp(self) -> bool:
         return self.distributed.size > 1 and not self.in_lockstep
 
     def _replicas(self) -> dist.ProcessGroup | None:
         """The processes that hold the same values as this one, if there are any others."""
-        return dist.group.WORLD if self._is_replicated else None
+        return dist.group.WORLD if self._is_ddp else None
 
-    def _add_up_gradients(self) -> None:
-        """Only after the last pass, so that a process can make its passes again without the others."""
+    def _sum_gradients(self) -> None:
+        """All-reduce only after the last micro-batch, so that a process that runs out of memory can retry alone."""
         weights = list(self._masters)
         reached = self.distributed.gather([weight.grad is not None for weight in weights])
         transfers = []
@@ -143,50 +147,50 @@ class Strategy:
         for transfer in transfers:
             transfer.wait()
 
-    def _publish(self) -> None:
+    def _copy_masters_to_model(self) -> None:
         for weight, master in self._masters.items():
-            if (local := self._local(weight)).data_ptr() != master.data_ptr():
+            if (local := self._to_local(weight)).data_ptr() != master.data_ptr():
                 local.copy_(master)
 
-    def _local(self, tensor: Any) -> Tensor:
+    def _to_local(self, tensor: Any) -> Tensor:
         return tensor.detach()
 
-    def _joined(self, local: Tensor, weight: Any) -> Tensor:
+    def _all_gather(self, local: Tensor, weight: Any) -> Tensor:
         return local
 
-    def _share(self, whole: Any) -> Tensor:
-        return whole
+    def _local_shard(self, full: Any) -> Tensor:
+        return full
 
-    def _whole_norms(self, norms: list[float]) -> list[float]:
+    def _global_norms(self, norms: list[float]) -> list[float]:
         return norms
 
 
 @contextmanager
 def threads_for_update(is_on_host: bool) -> Iterator[None]:
     """torchrun gives each process one thread, which is too few for an offloaded update."""
-    usual = torch.get_num_threads()
+    thread_count = torch.get_num_threads()
     if is_on_host:
-        torch.set_num_threads(max(usual, (os.cpu_count() or 1) // processes_on_this_node()))
+        torch.set_num_threads(max(thread_count, (os.cpu_count() or 1) // processes_on_this_node()))
     try:
         yield
     finally:
         if is_on_host:
-            torch.set_num_threads(usual)
+            torch.set_num_threads(thread_count)
 
 
-def _visit_device(block: nn.Module, device: torch.device) -> None:
+def _offload_block(block: nn.Module, device: torch.device) -> None:
     """Keep a frozen block's weights on the host, and bring a copy to the device for each pass."""
-    homes = {weight: weight.data.cpu() for weight in block.parameters()}
+    host_copies = {weight: weight.data.cpu() for weight in block.parameters()}
     if device.type == "cuda":
-        homes = {weight: home.pin_memory() for weight, home in homes.items()}
+        host_copies = {weight: host_copy.pin_memory() for weight, host_copy in host_copies.items()}
 
     def arrive(*_: Any) -> None:
-        for weight, home in homes.items():
-            weight.data = home.to(device, non_blocking=True)
+        for weight, host_copy in host_copies.items():
+            weight.data = host_copy.to(device, non_blocking=True)
 
     def leave(*_: Any) -> None:
-        for weight, home in homes.items():
-            weight.data = home
+        for weight, host_copy in host_copies.items():
+            weight.data = host_copy
 
     block.register_forward_pre_hook(arrive)
     block.register_forward_hook(leave, always_call=True)

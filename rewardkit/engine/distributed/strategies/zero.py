@@ -33,21 +33,21 @@ class Zero(Strategy):
         ds.logger.setLevel(logging.ERROR)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
 
-    def shard(self, piece: nn.Module) -> None:
+    def shard(self, module: nn.Module) -> None:
         if self.stage == 2:
             return
-        deepspeed.zero.Init(module=piece, dtype=self.dtype)
-        if isinstance(piece, ShardedModule):
-            for weight in piece.loose_weights():
-                deepspeed.zero.register_external_parameter(piece, weight)
-            piece.is_sharded = True
-            self.distributed.register_sharded(piece)
+        deepspeed.zero.Init(module=module, dtype=self.dtype)
+        if isinstance(module, ShardedModule):
+            for weight in module.loose_weights():
+                deepspeed.zero.register_external_parameter(module, weight)
+            module.is_sharded = True
+            self.distributed.register_sharded(module)
         else:
-            ds.set_z3_leaf_module(piece, True)
-            piece.register_forward_pre_hook(_wanting_gradient)
+            ds.set_z3_leaf_module(module, True)
+            module.register_forward_pre_hook(_require_input_gradient)
 
-    def shard_frozen(self, piece: nn.Module, offload: bool) -> None:
-        self._frozen.shard_frozen(piece, offload)
+    def shard_frozen(self, module: nn.Module, offload: bool) -> None:
+        self._frozen.shard_frozen(module, offload)
 
     def start(self, models: Sequence[tuple[ShardedModule, float]], settings: TrainSettings) -> None:
         self._updates_on_host = settings.offload_optimizer and self.distributed.device.type != "cpu"
@@ -111,21 +111,21 @@ class Zero(Strategy):
         self._engines = {}
         self._adam = {}
 
-    def _set(self, weight: nn.Parameter, whole: Any, moment: str | None) -> None:
+    def _set(self, weight: nn.Parameter, full: Any, moment: str | None) -> None:
         if self.stage == 2:
             if moment:
-                ds.safe_set_full_optimizer_state(weight, whole, moment)
+                ds.safe_set_full_optimizer_state(weight, full, moment)
             else:
-                ds.safe_set_full_fp32_param(weight, whole)
+                ds.safe_set_full_fp32_param(weight, full)
             return
-        # ZeRO-3's own setter for whole tensors fails on a size that the processes do not divide.
-        size = math.ceil(whole.numel() / self.distributed.size)
-        own = whole.flatten()[size * self.distributed.rank :][:size]
-        own = nn.functional.pad(own, (0, size - len(own)))
+        # ZeRO-3's setter for full tensors fails on a size that the processes do not divide.
+        size = math.ceil(full.numel() / self.distributed.size)
+        shard = full.flatten()[size * self.distributed.rank :][:size]
+        shard = nn.functional.pad(shard, (0, size - len(shard)))
         if moment:
-            ds.safe_set_local_optimizer_state(weight, own, moment)
+            ds.safe_set_local_optimizer_state(weight, shard, moment)
         else:
-            ds.safe_set_local_fp32_param(weight, own)
+            ds.safe_set_local_fp32_param(weight, shard)
 
     def _entry(self, model: ShardedModule) -> Callable[..., Any]:
         def entry(*args: Any, **kwargs: Any) -> Any:
@@ -155,7 +155,7 @@ class Zero(Strategy):
         }
 
 
-def _wanting_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _require_input_gradient(block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """DeepSpeed frees a block when its input's gradient is done. Under LoRA the first block's input has none."""
     states, *rest = inputs
     return inputs if states.requires_grad or not torch.is_grad_enabled() else (states.detach().requires_grad_(), *rest)
