@@ -10,6 +10,7 @@ from pathlib import Path
 import tiny
 
 import rewardkit as rk
+from rewardkit.engine.models import weight_files
 
 ONLINE = {"reward": "tiny:vowels", "max_new_tokens": 3, "kl_target": 0.1, "kl_horizon": 50}
 LEAN = {"activation_checkpointing": True, "offload_optimizer": True}
@@ -67,6 +68,7 @@ def sigterm_after(step):
 if __name__ == "__main__":
     tiny.without_curves()
     for order in json.loads(Path(sys.argv[1]).read_text()):
+        weight_files.SHARD_BYTES = order.pop("shard_bytes", weight_files.SHARD_BYTES)
         if stop := order.pop("stop_after", None):
             with suppress(rk.StoppedError):
                 run(**order, callbacks=[sigterm_after(stop)])
