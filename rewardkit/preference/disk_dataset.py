@@ -30,8 +30,8 @@ class DiskDataset(Generic[T]):
             self._places.seek(self._count * _PLACE.size)
         size = self._items.write(pickle.dumps(item))
         self._places.write(_PLACE.pack(self._end, size))
-        self._count = self._count + 1
-        self._end = self._end + size
+        self._count += 1
+        self._end += size
         self._is_at_end = True
 
     def __len__(self) -> int:
@@ -46,6 +46,10 @@ class DiskDataset(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
+
+    def evenly_spaced(self, count: int) -> list[T]:
+        """Every nth item, with n chosen to give at least `count` of them, or all if there are fewer."""
+        return [self[index] for index in range(0, len(self), max(1, len(self) // count))]
 
 
 def _close(*files: IO[bytes]) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBa
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
-from rewardkit.engine.training.trainer import Outcome, Trainer
+from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.curation.agreement import Agreement, row_credit
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
@@ -28,6 +28,7 @@ from rewardkit.reward_models.length_head import PenalisedRow, WithLengthHead, pe
 from rewardkit.reward_models.losses import class_weights, correlation, plackett_luce, refuse_one_way_thumbs, row_loss
 from rewardkit.reward_models.peer_review import PeerReview
 from rewardkit.reward_models.settings import BradleyTerrySettings
+from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
 
 ROWS_FOR_SCALE = 128
 
@@ -143,7 +144,7 @@ def _check_settings(
         raise InputError("`noise_rate` would leave out no pair of so small a step. Raise it, or --batch-size.")
 
 
-class BradleyTerryTrainer(Trainer[BradleyTerry | PeerReview]):
+class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
     settings: BradleyTerrySettings
 
     def __init__(self, setup: Setup, settings: BradleyTerrySettings) -> None:
@@ -196,15 +197,13 @@ class BradleyTerryTrainer(Trainer[BradleyTerry | PeerReview]):
         if isinstance(algorithm, PeerReview):
             facts.append(algorithm.fact())
             algorithm = algorithm.learners[0]
-        stride = max(1, len(self.samples) // ROWS_FOR_SCALE)
-        measured = self.held_out or [self.samples[index] for index in range(0, len(self.samples), stride)]
+        measured = self.held_out or self.samples.evenly_spaced(ROWS_FOR_SCALE)
         rewards = algorithm.held_out_rewards or [reward for _, row in algorithm.scored(measured) for reward in row]
-        scale = {"mean": fmean(rewards), "scale": pstdev(rewards) or 1.0}
         if self.settings.length_head:
             left = correlation(torch.tensor(rewards), response_lengths(measured))
             rows = "held-out" if self.held_out else "training"
             facts.append(("Length head", f"left out; on {rows} rows the reward correlates {left:.2f} with length"))
-        return Outcome({**self.setup.manifest(self.settings.kind), "input": self.renderer.input, **scale}, facts=facts)
+        return Outcome(self.manifest(input=self.renderer.input, **mean_and_scale(rewards)), facts=facts)
 
 
 def _review_warmup(setup: Setup, settings: BradleyTerrySettings, units: int) -> int:

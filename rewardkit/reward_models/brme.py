@@ -13,11 +13,12 @@ from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, require_sa
 from rewardkit.engine.training.algorithm import Algorithm, Loss
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
-from rewardkit.engine.training.trainer import Outcome, Trainer
+from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.curation.agreement import row_credit
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import load_with_head
 from rewardkit.reward_models.settings import BrmeSettings
+from rewardkit.reward_models.trainer import RewardModelTrainer
 
 #: With this, a small gap between two means is the first stage's log-odds.
 TARGET_SCALE = 2.0
@@ -55,7 +56,7 @@ class Brme(Algorithm[EncodedRow]):
         return Loss(sum(losses[1:], losses[0]), {"accuracy": right})
 
 
-class BrmeTrainer(Trainer[Brme]):
+class BrmeTrainer(RewardModelTrainer[Brme]):
     settings: BrmeSettings
 
     def __init__(self, setup: Setup, settings: BrmeSettings) -> None:
@@ -75,4 +76,4 @@ class BrmeTrainer(Trainer[Brme]):
         return Brme(network, setup.distributed, self.settings.heads)
 
     def finish(self, algorithm: Brme) -> Outcome:
-        return Outcome({**self.setup.manifest("heads"), "input": self.renderer.input})
+        return Outcome(self.manifest(input=self.renderer.input))

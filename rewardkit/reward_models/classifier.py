@@ -17,7 +17,6 @@ from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderInput, EncoderRenderer, Renderer, ScorerRenderer
 from rewardkit.reward_models.base import ModelReward, short_name
-from rewardkit.reward_models.published.rendering import published_renderer
 
 if TYPE_CHECKING:
     from rewardkit.reward_models.spec import ModelSpec
@@ -115,13 +114,14 @@ def _refuse_other_models(source: ModelSource) -> None:
         refuse_made_up_weights(source, [head], cure)
 
 
-def renderer_as_trained(source: ModelSource, spec: "ModelSpec", default: EncoderInput = "pair") -> Renderer:
-    """Unless the spec says otherwise."""
+def format_as_trained(source: ModelSource, spec: "ModelSpec") -> tuple[int, bool]:
+    """`max_length`, and whether to use the chat template: as in training, unless the spec says otherwise."""
     max_length = source.max_length(spec.max_length or source.manifest.get("max_length"), LONGEST_FOR_REWARDS)
-    chat_template = source.manifest.get("chat_template", True) if spec.chat_template is None else spec.chat_template
-    if source.published and source.is_decoder and not spec.input:
-        return published_renderer(source, max_length, chat_template)
-    return classifier_renderer(source, max_length, chat_template, spec.input, default)
+    return max_length, source.manifest.get("chat_template", True) if spec.chat_template is None else spec.chat_template
+
+
+def renderer_as_trained(source: ModelSource, spec: "ModelSpec", default: EncoderInput = "pair") -> Renderer:
+    return classifier_renderer(source, *format_as_trained(source, spec), spec.input, default)
 
 
 def place_for_scoring(network: Network, source: ModelSource, max_length: int, micro_batch_tokens: int | None) -> None:

@@ -10,6 +10,9 @@ from rewardkit.preference.rows import Row
 
 
 class RewardModelSettings(EpochSettings, RunSettings):
+    #: The `kind` in the manifest, which tells `load` how to open the model. The default is a stock classifier.
+    saved_as: ClassVar[str] = "bradley-terry"
+
     kind: str = Field("bradley-terry", description="The kind of reward model.")
     members: int = Field(1, ge=1, description="Train an ensemble of this many.")
     ensemble: Literal["models", "adapters", "heads", "averaged"] = Field(
@@ -25,7 +28,7 @@ class RewardModelSettings(EpochSettings, RunSettings):
     def _members_can_differ(self) -> Self:
         if self.members == 1:
             self.refuse_unused(["ensemble", "combine"], "without `members`")
-        if self.ensemble != "models" and self.kind != "bradley-terry":
+        if self.ensemble != "models" and self.saved_as != "bradley-terry":
             raise ValueError(f"`ensemble` {self.ensemble} is for Bradley-Terry models. Choose models.")
         if self.ensemble == "averaged":
             self.refuse_unused(["combine"], "on averaged weights")
@@ -92,4 +95,5 @@ class BrmeSettings(OutcomeSettings):
     """The second stage of `--ensemble heads`."""
 
     trainer: ClassVar[str] = "rewardkit.reward_models.brme:BrmeTrainer"
+    saved_as: ClassVar[str] = "heads"
     heads: int

@@ -203,8 +203,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         )
         responses = math.ceil(in_a_step * team / self.setup.processes)
         # A batch is as wide as its longest prompt.
-        stride = max(1, len(prompts) // PROMPTS_MEASURED)
-        lengths = [prompts[index].example.tokens for index in range(0, len(prompts), stride)]
+        lengths = [prompt.example.tokens for prompt in prompts.evenly_spaced(PROMPTS_MEASURED)]
         width = math.ceil(np.quantile(lengths, 1 - 1 / (1 + responses)))
         prompt_tokens = math.ceil(responses / settings.group_size) * width
         tokens = responses * (width + settings.max_new_tokens)

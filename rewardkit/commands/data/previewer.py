@@ -73,9 +73,8 @@ class Previewer:
         """For a reward model, the tokens whose states its head reads."""
         response = example.responses[place]
         if self.view == "policy":
-            return [False] * len(example.prompt) + (
-                example.loss_mask[place] if example.loss_mask else [True] * len(response)
-            )
+            response_mask = example.loss_mask[place] if example.loss_mask else [True] * len(response)
+            return [False] * len(example.prompt) + response_mask
         length = len(example.prompt) + len(response)
         config = self.source.config
         if getattr(config, "classifier_pooling", None) == "mean":

@@ -5,11 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.core.settings import PythonOnly
-from rewardkit.engine.settings import (
-    EpochSettings,
-    RunSettings,
-    TrainSettings,
-)
+from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings
 
 
 class JudgeTrainSettings(EpochSettings, RunSettings):

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import fmean, pstdev
 from typing import Any
 
 from rewardkit.commands.outputs import write_rows
@@ -98,13 +97,15 @@ def _heard(ensemble: Ensemble, rows: Sequence[Row]) -> list[list[Sequence[Score]
 
 
 def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:
+    from rewardkit.reward_models.trainer import mean_and_scale
+
     folder = stages.path / "model"
     values = [
         [it.value for it in own]
         for own in processes.scores_of(load(folder, **stages.options), rows, len(rows), stages.team)
     ]
     known = [value for own in values for value in own if value is not None]
-    manifest = read_manifest(folder) | {"mean": fmean(known), "scale": pstdev(known) or 1.0}
+    manifest = read_manifest(folder) | mean_and_scale(known)
     members = (name for name in stages.summaries if name.startswith("members/"))
     return manifest, _agreement(rows, values), {it.replace("s/", "_"): stages.summaries[it]["after"] for it in members}
 

@@ -1,5 +1,6 @@
 """`train-rm`."""
 
+from functools import partial
 from typing import Any
 
 from rewardkit.commands.results import Run
@@ -12,6 +13,5 @@ from rewardkit.reward_models.kinds import KINDS
 def train_rm(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
     """Train a reward model of any `kind`. `settings` are the flags of `train-rm`, with underscores."""
     chosen = KINDS.parse({"model": model, "data": data, "output": output, **settings}, "train-rm")
-    if chosen.members > 1:
-        return published(chosen, lambda: train_ensemble(chosen))
-    return published(chosen, lambda: run_training("train-rm", chosen))
+    train = train_ensemble if chosen.members > 1 else partial(run_training, "train-rm")
+    return published(chosen, lambda: train(chosen))

@@ -229,9 +229,9 @@ def _train(
         if outcome.heads:
             save_heads(outcome.heads, folder.path / FINAL_MODEL)
         move_up(folder.path / FINAL_MODEL)
-    evaluations = distributed.gather(read_json_lines(folder.path / "evaluations.jsonl") if distributed.is_main else [])[
-        0
-    ]
+    evaluations = distributed.broadcast(
+        read_json_lines(folder.path / "evaluations.jsonl") if distributed.is_main else []
+    )
     summary |= {
         "paths": setup.paths,
         "before": next((line for line in evaluations if line["step"] == 0), {}),

@@ -63,10 +63,8 @@ def sampled_turn(template: ChatTemplate, history: Sequence[Message], message: Me
             "the response has reasoning, and the chat template's prompt rules that out. "
             f"Turn it on with --chat-template-kwargs{_switch(template)}, or remove the reasoning."
         )
-    plain = {name: value for name, value in message.items() if name != "reasoning_content"} | {
-        "content": parts.answer,
-        IS_ANSWER: True,
-    }
+    plain = {name: value for name, value in message.items() if name != "reasoning_content"}
+    plain |= {"content": parts.answer, IS_ANSWER: True}
 
     def after_header(turn: Message) -> str:
         return _after_header(template, history, turn, context, prompt.removesuffix(prefill.text), prefill)

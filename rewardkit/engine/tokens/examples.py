@@ -1,6 +1,6 @@
 """Encoding rows for training, with a count of all that is cut or dropped."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Example)
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,10 @@ class _SharedRendering:
         return self._singles[id(response)][1]
 
 
-def rendered(row: Row, renderer: Renderer | _SharedRendering, drop_counts: DropCounts) -> Example | None:
-    """All of a row's tokens. A row that the chat template refuses is a bad row."""
+def rendered(row: Row, render: Callable[[Content, Sequence[Content], Meta], E], drop_counts: DropCounts) -> E | None:
+    """`render` of a row's prompt, responses and columns. A row that the chat template refuses is a bad row."""
     try:
-        return renderer.whole(row.prompt, row.responses, row.meta)
+        return render(row.prompt, row.responses, row.meta)
     except TemplateError as error:
         raise TemplateError(f"{row.where}: {error}") from None
     except InputError as error:
@@ -100,7 +101,7 @@ def encode_rows(
     shared = _SharedRendering(renderer)
     last_place = None
     for row in rows:
-        if (whole := rendered(row, shared, drop_counts)) is None:
+        if (whole := rendered(row, shared.whole, drop_counts)) is None:
             continue
         if truncated := [place for place, response in enumerate(row.responses) if response in row.unfinished]:
             whole = renderer.left_open(whole, truncated)

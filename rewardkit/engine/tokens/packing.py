@@ -152,7 +152,7 @@ def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> lis
             size = 0
             added = alone
         batches[-1].append(n)
-        size = size + added
+        size += added
         previous = example
     return batches
 

@@ -14,11 +14,10 @@ from rewardkit.core.types import Content, Message, Sample, as_messages, as_text
 from rewardkit.engine.templates.chat_template import IS_ANSWER, ChatTemplate, Context
 from rewardkit.engine.templates.coverage import check_reasoning_is_shown, check_tools_are_shown
 from rewardkit.engine.templates.options import DEFAULT_OPTIONS, TemplateOptions
-from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.preference import limits
 from rewardkit.preference.layouts.columns import tools_of
 
-Ids = list[int]
 Meta = Mapping[str, Any]
 EncoderInput = Literal["pair", "joined", "response"]
 #: Tokens kept beyond `max_length` at each end of an abridged text, as those beside a cut may come out otherwise.
@@ -73,11 +72,8 @@ class Renderer(ABC):
     def response_of(self, sample: Sample) -> Content:
         """A sampled response's reasoning is marked in its policy's way, which this model may not know."""
         if self.options.show_reasoning is False and sample.parsed:
-            return (
-                [{"role": "assistant", "content": sample.parsed.answer, IS_ANSWER: True}]
-                if self.chat
-                else sample.answer
-            )
+            turn = {"role": "assistant", "content": sample.parsed.answer, IS_ANSWER: True}
+            return [turn] if self.chat else sample.answer
         return sample.response
 
     def visible(self, content: Content, role: str) -> Content:
@@ -122,14 +118,15 @@ class Renderer(ABC):
         return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
 
 
-def _shared_length(sequences: list[Ids]) -> int:
-    return len(os.path.commonprefix(sequences))
+def plain_ids(tokenizer: Any, text: str) -> Ids:
+    """The ids of a text alone. A special token that it spells out stays text."""
+    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
 
 
 def _at_seam(prompt: Ids, texts: Iterable[Ids]) -> Example:
     """A token that spans the end of the prompt and the start of a response belongs to the responses."""
     # Only what follows the prompt is kept of each text, as a long prompt may have a thousand responses.
-    parts = [(shared := _shared_length([prompt, text]), text[shared:]) for text in texts]
+    parts = [(shared := len(os.path.commonprefix([prompt, text])), text[shared:]) for text in texts]
     seam = min((shared for shared, _ in parts), default=len(prompt))
     return Example(prompt[:seam], [prompt[seam:shared] + rest for shared, rest in parts])
 

@@ -59,7 +59,7 @@ class Setup:
         self.held_out_drop_counts = DropCounts("held-out ", settings.skip_bad_rows)
         self.source = self.open(settings.model, settings.tokenizer)
         self.distributed = DistributedContext()
-        self.max_length = read_as_in_run(self.source, settings, folder, self.distributed.gather(date.today())[0])
+        self.max_length = read_as_in_run(self.source, settings, folder, self.distributed.broadcast(date.today()))
         self.template_date = self.source.template_options.today.isoformat()
         self.processes = settings.plan_processes or self.distributed.size
         self.device = torch.device(settings.plan_device or self.distributed.device)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from rewardkit.engine.tokens.examples import encode_rows
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.rendering import plain_ids
 from rewardkit.engine.training.setup import Setup
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.critique import columns
-from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer, critique_ids
+from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer
 
 ROOM_WITHOUT_REFERENCES = 128
 
@@ -58,6 +59,6 @@ def lessons(
 def usual_room(setup: Setup) -> int:
     """Tokens for a critique: a quarter more than the longest reference, as the model's own may run longer."""
     texts = (text for row in setup.rows for text in columns.critiques_of(row) if text)
-    longest = max((len(critique_ids(setup.source.tokenizer, text)) for text in texts), default=0)
+    longest = max((len(plain_ids(setup.source.tokenizer, text)) for text in texts), default=0)
     room = max(math.ceil(1.25 * longest), setup.source.manifest.get("max_critique_tokens", 0))
     return min(room or ROOM_WITHOUT_REFERENCES, setup.max_length // 3)

@@ -5,14 +5,13 @@ The score is read at the last.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
 from rewardkit.engine.models.language_model import renderer_for
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, Ids
-from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
+from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta, plain_ids
 from rewardkit.generation.generator import Completion
 
 # Saved models have learnt these words.
@@ -33,10 +32,6 @@ class Critique:
 NO_CRITIQUE = Critique()
 
 
-def critique_ids(tokenizer: Any, text: str) -> Ids:
-    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-
-
 class CritiqueRenderer(DecoderRenderer):
     """Its responses end with the cue, even when cut, and leave `room` tokens for a critique."""
 
@@ -44,7 +39,8 @@ class CritiqueRenderer(DecoderRenderer):
         self.stop_ids = renderer_for(source, max_length, chat_template).stop_ids
         self.room = room
         super().__init__(source.tokenizer, max_length - room - 1, chat_template, source.template_options)
-        self._end_of_response, self.closing = self.closing, self._cue()
+        self._end_of_response = self.closing
+        self.closing = self._cue()
         if self.max_length // 2 <= len(self.closing):
             raise InputError(
                 f"a critique of {room} tokens leaves no room for a prompt and a reply in max_length ({max_length}). "
@@ -62,7 +58,7 @@ class CritiqueRenderer(DecoderRenderer):
         return replace(example, responses=[response + self.closing for response in bare])
 
     def critique(self, text: str) -> Critique:
-        ids = critique_ids(self.tokenizer, text)
+        ids = plain_ids(self.tokenizer, text)
         return Critique(ids[: self.room], finished=len(ids) <= self.room)
 
     def text(self, critique: Critique) -> str:

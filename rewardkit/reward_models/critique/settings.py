@@ -11,6 +11,7 @@ from rewardkit.reward_models.settings import OutcomeSettings
 
 class CritiqueSettings(OutcomeSettings):
     trainer: ClassVar[str] = "rewardkit.reward_models.critique.training:CritiqueTrainer"
+    saved_as: ClassVar[str] = "critique"
     critique_weight: float = Field(1.0, ge=0, description="The weight of the loss that teaches it to write critiques.")
     own_critiques: float = Field(
         0.0, ge=0, le=1, description="A second stage: for this last share of the steps, it scores its own critiques."

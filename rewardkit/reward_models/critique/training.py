@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean, pstdev
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
@@ -17,7 +16,7 @@ from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
-from rewardkit.engine.training.trainer import Outcome, Trainer
+from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.critique.algorithm import WITH_REFERENCE, WITHOUT, CritiqueThenScore, LossConfig
@@ -26,6 +25,7 @@ from rewardkit.reward_models.critique.network import HEAD, CritiqueNetwork, stor
 from rewardkit.reward_models.critique.rendering import Critique, CritiqueRenderer
 from rewardkit.reward_models.critique.settings import CritiqueSettings
 from rewardkit.reward_models.losses import class_weights, refuse_one_way_thumbs
+from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
 
 LESSONS_FOR_SCALE = 64
 # Beyond these, a run warns.
@@ -33,7 +33,7 @@ MOST_CUT_OFF = 0.25
 WIDEST_GAP = 0.2
 
 
-class CritiqueTrainer(Trainer[CritiqueThenScore]):
+class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
     settings: CritiqueSettings
 
     def __init__(self, setup: Setup, settings: CritiqueSettings) -> None:
@@ -45,10 +45,10 @@ class CritiqueTrainer(Trainer[CritiqueThenScore]):
         self.held_out = DiskDataset(
             lessons(setup.held_out, self.renderer, setup.held_out_drop_counts, for_testing=True)
         )
-        self.head = stored_head(source) if source.manifest.get("kind") == settings.kind else None
-        self.loss_config = _course(setup, settings, samples)
+        self.head = stored_head(source) if source.manifest.get("kind") == settings.saved_as else None
         self.steps = Schedule(settings, len(samples)).steps
-        self.spread = [samples[index] for index in range(0, len(samples), max(1, len(samples) // LESSONS_FOR_SCALE))]
+        self.loss_config = _course(setup, settings, samples, self.steps)
+        self.spread = samples.evenly_spaced(LESSONS_FOR_SCALE)
         written_at_once = max(settings.batch_size * bool(settings.own_critiques), len(self.held_out or self.spread))
         rollouts = _rollouts(setup, self.spread, written_at_once, self.room) if self.loss_config.writes else None
         model = ModelFootprint("reward model", source, "CausalLM", trained=True)
@@ -74,9 +74,8 @@ class CritiqueTrainer(Trainer[CritiqueThenScore]):
     def finish(self, algorithm: CritiqueThenScore) -> Outcome:
         settings = self.settings
         measured = algorithm.latest if algorithm.latest.rewards else algorithm.measure(self.held_out or self.spread)
-        manifest = self.setup.manifest(settings.kind)
-        manifest |= {"max_critique_tokens": self.room, "samples": int(self.loss_config.writes)}
-        manifest |= {"mean": fmean(measured.rewards), "scale": pstdev(measured.rewards) or 1.0}
+        manifest = self.manifest(max_critique_tokens=self.room, samples=int(self.loss_config.writes))
+        manifest |= mean_and_scale(measured.rewards)
         facts = _other_ways(measured.metrics, settings) if self.held_out else []
         if settings.own_critiques:
             facts.append(("Second stage", f"steps {self.loss_config.last_step_on_references + 1:,} to {self.steps:,}"))
@@ -86,7 +85,7 @@ class CritiqueTrainer(Trainer[CritiqueThenScore]):
         return Outcome(manifest, facts=facts + _writing(measured.metrics, self.room), tables=tables, heads=heads)
 
 
-def _course(setup: Setup, settings: CritiqueSettings, units: DiskDataset[TrainingExample]) -> LossConfig:
+def _course(setup: Setup, settings: CritiqueSettings, units: DiskDataset[TrainingExample], steps: int) -> LossConfig:
     kinds = Counter((unit.row.desirable, unit.is_critiqued, any(unit.references)) for unit in units)
     thumbs = Counter(desirable for desirable, *_ in kinds.elements())
     critiqued = Counter(desirable for desirable, whole, _ in kinds.elements() if whole)
@@ -107,7 +106,6 @@ def _course(setup: Setup, settings: CritiqueSettings, units: DiskDataset[Trainin
             "no row has both `chosen_critique` and `rejected_critique`, so this model will score with no critique, "
             "like Bradley-Terry. `rewardkit data critique` writes the missing ones"
         )
-    steps = Schedule(settings, len(units)).steps
     own_steps = max(1, round(settings.own_critiques * steps)) if settings.own_critiques else 0
     return LossConfig(settings.critique_weight, class_weights(thumbs[True], thumbs[False]), steps - own_steps, writes)
 

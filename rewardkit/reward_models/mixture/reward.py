@@ -10,20 +10,15 @@ from scipy.special import expit
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
-from rewardkit.core.loading.specs import Builder
 from rewardkit.core.reward import Pairs, Reward, failed_verdict
-from rewardkit.core.settings import suggestion
 from rewardkit.core.types import Sample, Score, Verdict
-from rewardkit.engine.distributed.context import default_device, resolve_precision
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import protocol, short_name, unrendered
-from rewardkit.reward_models.classifier import chosen_outputs, place_for_scoring, renderer_as_trained
 from rewardkit.reward_models.mixture.backbone import Backbone, RouterRenderer, Text, response_texts
 from rewardkit.reward_models.mixture.columns import text_in
-from rewardkit.reward_models.mixture.heads import Heads, Reading, stored_tensors
+from rewardkit.reward_models.mixture.heads import Heads, Reading
 from rewardkit.reward_models.mixture.items import Layout
-from rewardkit.reward_models.mixture.spec import MixtureSpec
 
 _UNREAD = Text((0,))
 
@@ -34,14 +29,16 @@ class MixtureReward(Reward):
     def __init__(
         self,
         source: ModelSource,
-        spec: MixtureSpec,
         renderer: Renderer,
         backbone: Backbone,
         heads: Heads,
         fixed: list[float] | None,
+        context: str | None,
+        user: str | int | None,
     ) -> None:
         self.source = source
-        self.spec = spec
+        self.context = context
+        self.user = user
         self.renderer = renderer
         self.backbone = backbone
         self.heads = heads
@@ -73,7 +70,7 @@ class MixtureReward(Reward):
         return {
             **{"name": self.name, **protocol(self.source, self.backbone, self.renderer)},
             **{"heads": self.layout.heads, "head_weights": self.fixed},
-            **{"context": self.spec.context, "user": self.spec.user},
+            **{"context": self.context, "user": self.user},
         }
 
     def _win_probability(self, gap: float) -> float:
@@ -88,18 +85,17 @@ class MixtureReward(Reward):
             prompt, context, is_cut = self.router_renderer.encode(sample.prompt, self._context(sample), sample.meta)
         except InputError as error:
             return unrendered(self, error)
-        return Reading(
-            response_texts(example), prompt, context, self._user(sample)
-        ), is_cut or example.is_truncated or example.lost
+        reading = Reading(response_texts(example), prompt, context, self._user(sample))
+        return reading, is_cut or example.is_truncated or example.lost
 
     def _context(self, sample: Sample) -> str | None:
-        context = self.spec.context or text_in(sample.meta, self.layout.context_column)
+        context = self.context or text_in(sample.meta, self.layout.context_column)
         if self.layout.context_column and not context:
             self._warn_once(f"some samples have no `{self.layout.context_column}`, and are routed without one")
         return context
 
     def _user(self, sample: Sample) -> int:
-        user = text_in(sample.meta, self.layout.user_column) if self.spec.user is None else str(self.spec.user)
+        user = text_in(sample.meta, self.layout.user_column) if self.user is None else str(self.user)
         if self.layout.user_column and not self._users.get(user):
             self._warn_once(f"some samples have no `{self.layout.user_column}` that it knows, and get no leaning")
         return self._users.get(user, 0)
@@ -133,28 +129,3 @@ class MixtureReward(Reward):
         chance = float(np.clip(0.5 + weights @ (chances - 0.5), 0, 1))
         parts = dict(zip(self.layout.heads, chances.tolist(), strict=True))
         return Verdict(chance, parts=parts, truncated=first.truncated or second.truncated)
-
-
-def plan_mixture(source: ModelSource, spec: MixtureSpec) -> Builder:
-    """All the checks that need no backbone. What it returns loads that."""
-    tensors = stored_tensors(source)
-    layout = Layout.stored(source.manifest)
-    fixed = None
-    if not spec.is_routed:
-        chosen = chosen_outputs(source, dict(enumerate(layout.heads)), spec)
-        fixed = [chosen.get(n, 0.0) for n in range(len(layout.heads))]
-    if spec.user is not None and str(spec.user) not in layout.users:
-        cure = suggestion(str(spec.user), layout.users) or " Add them with train-rm --stage 2 --user-column NAME."
-        raise InputError(f"{source.name} does not know the user {spec.user!r}.{cure}")
-    if spec.context and not layout.context_column:
-        raise InputError(
-            f"{source.name} was never trained to read a context. Teach it with train-rm --stage 2 --context-column."
-        )
-    renderer = renderer_as_trained(source, spec)
-
-    def build() -> Reward:
-        backbone = Backbone(source, resolve_precision(spec.precision, default_device()), renderer.marks_response)
-        place_for_scoring(backbone, source, renderer.max_length, spec.micro_batch_tokens)
-        return MixtureReward(source, spec, renderer, backbone, Heads(tensors), fixed)
-
-    return build

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.core.settings import Names, PathText
+from rewardkit.core.settings import Names, PathText, with_default
 from rewardkit.preference.reader import needs_preferences
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.mixture.columns import ratings_of
@@ -16,6 +16,7 @@ HEAD_LEARNING_RATE = 2e-3
 
 class MixtureSettings(OutcomeSettings):
     trainer: ClassVar[str] = "rewardkit.reward_models.mixture.training:MixtureTrainer"
+    saved_as: ClassVar[str] = "mixture"
     free_on_resume: ClassVar[set[str]] = OutcomeSettings.free_on_resume | {"feature_cache"}
 
     stage: int = Field(
@@ -41,9 +42,7 @@ class MixtureSettings(OutcomeSettings):
     router_temperature: float = Field(
         1.0, gt=0, description="In stage 2, a pair weighs the heads by Bayes' rule at 1; near 0, it picks its best."
     )
-    input: Literal["pair", "joined", "response"] | None = Field(
-        None, description=BradleyTerrySettings.model_fields["input"].description
-    )
+    input: Literal["pair", "joined", "response"] | None = with_default(BradleyTerrySettings, "input", None)
 
     @property
     def is_frozen(self) -> bool:

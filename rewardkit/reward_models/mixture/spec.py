@@ -4,7 +4,16 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin
+from rewardkit.core.reward import Reward
+from rewardkit.core.settings import suggestion
+from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.reward_models.classifier import chosen_outputs, place_for_scoring, renderer_as_trained
+from rewardkit.reward_models.mixture.backbone import Backbone
+from rewardkit.reward_models.mixture.heads import Heads, stored_tensors
+from rewardkit.reward_models.mixture.items import Layout
+from rewardkit.reward_models.mixture.reward import MixtureReward
 from rewardkit.reward_models.spec import ModelSpec
 
 
@@ -26,6 +35,25 @@ class MixtureSpec(ModelSpec):
         return self
 
     def builder(self, origin: Origin) -> Builder:
-        from rewardkit.reward_models.mixture.reward import plan_mixture
+        source = self.open(origin)
+        tensors = stored_tensors(source)
+        layout = Layout.stored(source.manifest)
+        fixed = None
+        if not self.is_routed:
+            chosen = chosen_outputs(source, dict(enumerate(layout.heads)), self)
+            fixed = [chosen.get(n, 0.0) for n in range(len(layout.heads))]
+        if self.user is not None and str(self.user) not in layout.users:
+            cure = suggestion(str(self.user), layout.users) or " Add them with train-rm --stage 2 --user-column NAME."
+            raise InputError(f"{source.name} does not know the user {self.user!r}.{cure}")
+        if self.context and not layout.context_column:
+            raise InputError(
+                f"{source.name} was never trained to read a context. Teach it with train-rm --stage 2 --context-column."
+            )
+        renderer = renderer_as_trained(source, self)
 
-        return plan_mixture(self.open(origin), self)
+        def build() -> Reward:
+            backbone = Backbone(source, resolve_precision(self.precision, default_device()), renderer.marks_response)
+            place_for_scoring(backbone, source, renderer.max_length, self.micro_batch_tokens)
+            return MixtureReward(source, renderer, backbone, Heads(tensors), fixed, self.context, self.user)
+
+        return build

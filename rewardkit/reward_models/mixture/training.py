@@ -14,7 +14,7 @@ from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.tokens.examples import require_samples
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
-from rewardkit.engine.training.trainer import Outcome, Trainer
+from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.losses import refuse_one_way_thumbs
@@ -25,12 +25,13 @@ from rewardkit.reward_models.mixture.items import Item, Layout, encode_items, la
 from rewardkit.reward_models.mixture.profile import Profile
 from rewardkit.reward_models.mixture.settings import MixtureSettings
 from rewardkit.reward_models.mixture.stages import MOST_SEEN, Data, Stage1, Stage2, some_of
+from rewardkit.reward_models.trainer import RewardModelTrainer
 
 #: How many items are read to measure a model whose features are not cached.
 SAMPLED_ITEMS = 128
 
 
-class MixtureTrainer(Trainer[Stage1]):
+class MixtureTrainer(RewardModelTrainer[Stage1]):
     settings: MixtureSettings
 
     def __init__(self, setup: Setup, settings: MixtureSettings) -> None:
@@ -89,7 +90,7 @@ class MixtureTrainer(Trainer[Stage1]):
         if warning := profile.collapse([] if self.adapts or data.layout.attributes else trained_on):
             log.warning(warning)
         return Outcome(
-            {**self.setup.manifest(self.settings.kind), "input": self.renderer.input, **scale, **asdict(data.layout)},
+            self.manifest(input=self.renderer.input, **scale, **asdict(data.layout)),
             {"heads": profile.heads},
             profile.facts(),
             profile.tables(),

@@ -11,7 +11,7 @@ from rewardkit.core.types import Content
 from rewardkit.engine.models.language_model import renderer_for
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, Ids
-from rewardkit.engine.tokens.rendering import DecoderRenderer, EncoderRenderer, Meta, Renderer
+from rewardkit.engine.tokens.rendering import DecoderRenderer, EncoderRenderer, Meta, Renderer, plain_ids
 
 # Saved models were trained on these words, so a change needs a new format version.
 STEP_QUESTION = "\nRight?"
@@ -50,8 +50,7 @@ class Layout(ABC):
         """All the tokens, however many there are."""
 
     def ids(self, text: str) -> Ids:
-        """A special token that the text spells out stays text."""
-        return self.tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+        return plain_ids(self.tokenizer, text)
 
 
 class OwnLayout(Layout):
@@ -61,14 +60,16 @@ class OwnLayout(Layout):
 
     def __init__(self, source: ModelSource, chat_template: bool, is_generative: bool) -> None:
         super().__init__(source)
-        self.question, self.final_question = self.ids(STEP_QUESTION), self.ids(FINAL_QUESTION)
+        self.question = self.ids(STEP_QUESTION)
+        self.final_question = self.ids(FINAL_QUESTION)
         self.renderer: Renderer
         if is_generative:
             self.renderer = writer = renderer_for(source, source.context, chat_template)
-            self.stop_ids, self.lead = writer.stop_ids, self.ids(RATIONALE_LEAD)
+            self.stop_ids = writer.stop_ids
+            self.lead = self.ids(RATIONALE_LEAD)
             opening, self.outputs = self._verdict_tokens()
-            self.question = self.question + opening
-            self.final_question = self.final_question + opening
+            self.question += opening
+            self.final_question += opening
         elif source.is_decoder:
             self.renderer = DecoderRenderer(source.tokenizer, source.context, chat_template, source.template_options)
         else:

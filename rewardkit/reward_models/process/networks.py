@@ -5,6 +5,7 @@ of the rationale before it (0 where there is none).
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -31,9 +32,7 @@ def _responses(network: Network, solutions: Sequence[Marked]) -> tuple[Tensor, l
     """
     sequences = sequences_of(solutions)
     wanted = [slice(len(it.prompt), it.tokens) for it in solutions]
-    starts = [0]
-    for solution in solutions[:-1]:
-        starts.append(starts[-1] + len(solution.responses[0]))
+    starts = list(accumulate((len(solution.responses[0]) for solution in solutions[:-1]), initial=0))
     with network.autocast():
         if network.forward_mode is ForwardMode.STOCK:
             return network.padded(sequences, wanted, lambda rows, **inputs: network.model(**inputs).logits), starts

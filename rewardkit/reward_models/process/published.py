@@ -11,7 +11,6 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
 from rewardkit.reward_models.process.layout import Layout, Marked, read_at_ends
 
-QWEN_ARCHITECTURE = "Qwen2ForProcessRewardModel"
 _QWEN_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
 
 
@@ -59,7 +58,8 @@ class MathShepherd(Layout):
 
     def __init__(self, source: ModelSource, step_tag: str = "ки", good: str = "+", bad: str = "-") -> None:
         super().__init__(source)
-        self.tag, self.outputs = step_tag, _outputs(self.ids(f"{good} {bad}"), source)
+        self.tag = step_tag
+        self.outputs = _outputs(self.ids(f"{good} {bad}"), source)
 
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
         text = as_text(prompt, "user")
@@ -80,7 +80,8 @@ class Rlhflow(_Chat):
 
     def __init__(self, source: ModelSource, good: str = "+", bad: str = "-") -> None:
         super().__init__(source)
-        self.good, self.outputs = good, _outputs(self.ids(good) + self.ids(bad), source)
+        self.good = good
+        self.outputs = _outputs(self.ids(good) + self.ids(bad), source)
 
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
         turns = []

@@ -14,6 +14,7 @@ Separator = Annotated[str, AfterValidator(checked_separator)]
 
 class ProcessSettings(RewardModelSettings):
     trainer: ClassVar[str] = "rewardkit.reward_models.process.training:ProcessTrainer"
+    saved_as: ClassVar[str] = "process"
     head: Literal["generative", "classifier"] = Field(
         "generative", description="Whether a verdict is a word that the model writes, or the output of a new head."
     )

@@ -13,6 +13,7 @@ from rewardkit.engine.distributed.context import default_device, resolve_precisi
 from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.published import QWEN_PROCESS
 from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.judges.steps.values import Aggregate
@@ -72,7 +73,7 @@ class ProcessSpec(RunsAModel):
         return OwnLayout(source, source.manifest["chat_template"], is_generative), is_generative
 
     def _published_layout(self, source: ModelSource) -> tuple[Layout, bool]:
-        is_qwen = published.QWEN_ARCHITECTURE in source.architectures
+        is_qwen = QWEN_PROCESS in source.architectures
         is_classifier = is_qwen or any(name.endswith("ForTokenClassification") for name in source.architectures)
         name = self.layout or ("qwen" if is_qwen else "trl" if is_classifier else None)
         if name is None or source.is_classifier or is_classifier != (name in published.CLASSIFIER_LAYOUTS):
@@ -100,7 +101,7 @@ def _network(source: ModelSource, layout: Layout, is_generative: bool, precision
     if is_generative:
         return VerdictWriter(load_language_model(source), precision, layout.outputs)
     model, fresh = source.load("TokenClassification")
-    if published.QWEN_ARCHITECTURE in source.architectures:
+    if QWEN_PROCESS in source.architectures:
         model = published.with_qwen_head(model, source)
         fresh = [it for it in fresh if not it.startswith("score.")]
     refuse_made_up_weights(source, fresh, "Train a process model from it with train-rm --kind process.")

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rewardkit.core.console import log
-from rewardkit.core.errors import InputError, TemplateError
+from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights, seeded
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
-from rewardkit.engine.tokens.examples import count_losses, require_samples
+from rewardkit.engine.tokens.examples import count_losses, rendered, require_samples
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
-from rewardkit.engine.training.trainer import Outcome, Trainer
+from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
@@ -25,6 +25,7 @@ from rewardkit.reward_models.process.measures import StepAgreement
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
 from rewardkit.reward_models.process.settings import ProcessSettings
 from rewardkit.reward_models.process.verifying import Verified, Verifying, verifying
+from rewardkit.reward_models.trainer import RewardModelTrainer
 
 LABELS = ("wrong", "right")
 
@@ -77,13 +78,8 @@ def _encoded(row: Row, layout: OwnLayout, drop_counts: DropCounts) -> Marked | N
     if all(label is None for label in row.step_labels or ()) and row.desirable is None:
         drop_counts.add("dropped, as nothing in them has a label", row.where)
         return None
-    try:
-        return layout.encode(row.prompt, [step.strip() for step in row.meta["steps"]], row.meta)
-    except TemplateError as error:
-        raise TemplateError(f"{row.where}: {error}") from None
-    except InputError as error:
-        drop_counts.bad_row(f"{row.where}: {error}")
-        return None
+    steps = [step.strip() for step in row.meta["steps"]]
+    return rendered(row, lambda prompt, _, meta: layout.encode(prompt, steps, meta), drop_counts)
 
 
 def _lessons(setup: Setup, layout: OwnLayout, writes: bool) -> Iterator[TrainingExample]:
@@ -139,7 +135,7 @@ def _with_new_head(source: ModelSource, seed: int) -> tuple[Any, list[str]]:
     return model, heads
 
 
-class ProcessTrainer(Trainer[Process]):
+class ProcessTrainer(RewardModelTrainer[Process]):
     settings: ProcessSettings
 
     def __init__(self, setup: Setup, settings: ProcessSettings) -> None:
@@ -191,8 +187,7 @@ class ProcessTrainer(Trainer[Process]):
 
     def finish(self, algorithm: Process) -> Outcome:
         counts = self.counts
-        manifest = self.setup.manifest(self.settings.kind)
-        manifest |= self.settings.model_dump(include={"head", "aggregate", "separator"})
+        manifest = self.manifest(**self.settings.model_dump(include={"head", "aggregate", "separator"}))
         manifest |= {"rationale_tokens": counts["longest"] or None, "has_final": bool(counts["final"])}
         learnt = (
             f"{counts['steps']:,} steps ({1 - counts['right'] / counts['steps']:.1%} wrong), "

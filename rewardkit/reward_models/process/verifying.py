@@ -1,9 +1,10 @@
 """From a solution's tokens to the chance that each step is right. Training's held-out figures come from here too."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
@@ -44,10 +45,9 @@ class Verifying:
     def __call__(self, solutions: Sequence[Marked]) -> list[Verified]:
         return self.network.infer(self._read, solutions)
 
-    @contextmanager
-    def awake(self) -> Iterator[None]:
+    def awake(self) -> AbstractContextManager[Any]:
         """While a model is trained, every process enters this around its calls."""
-        yield
+        return nullcontext()
 
     def _read(self, solutions: list[Marked]) -> list[Verified]:
         logprobs = self.network([replace(it, rationales={}) for it in solutions])
@@ -81,10 +81,8 @@ class VerifyingAloud(Verifying):
             step += 1
         return [found[n] for n in range(len(solutions))]
 
-    @contextmanager
-    def awake(self) -> Iterator[None]:
-        with self.generator.awake():
-            yield
+    def awake(self) -> AbstractContextManager[Any]:
+        return self.generator.awake()
 
     def _with_rationales(self, solutions: dict[int, Marked], step: int) -> dict[int, Marked]:
         by_room: dict[int, list[int]] = defaultdict(list)

@@ -17,9 +17,16 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import ModelReward
-from rewardkit.reward_models.classifier import chosen_outputs, place_for_scoring, renderer_as_trained, score_of
+from rewardkit.reward_models.classifier import (
+    chosen_outputs,
+    format_as_trained,
+    place_for_scoring,
+    renderer_as_trained,
+    score_of,
+)
 from rewardkit.reward_models.published.loading import load_published
 from rewardkit.reward_models.published.network import OwnCodeClassifier
+from rewardkit.reward_models.published.rendering import published_renderer
 
 if TYPE_CHECKING:
     from rewardkit.reward_models.spec import ModelSpec
@@ -72,7 +79,10 @@ class PublishedPlan:
             self.units = _openrlhf_units(source, spec.normalize_reward)
             # Its pad token is often EOS, where it is read, and a stock classifier would skip that.
             source.config.get_text_config().pad_token_id = None
-        self.renderer = renderer_as_trained(source, spec)
+        if source.is_decoder and not spec.input:
+            self.renderer = published_renderer(source, *format_as_trained(source, spec))
+        else:
+            self.renderer = renderer_as_trained(source, spec)
 
     def __call__(self) -> Reward:
         source = self.source
