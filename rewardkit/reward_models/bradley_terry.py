@@ -11,7 +11,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Classifier
-from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, require_samples
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
@@ -157,11 +157,8 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
                 choose_pad_token(source, setup.chat_template)
         self.renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, settings.input)
         setup.automatic["input"] = self.renderer.input
-        rows = _judgements(setup.rows, setup.drop_counts, settings.whole_rankings)
-        encoded = _with_distinct_responses(encode_rows(rows, self.renderer, setup.drop_counts), setup.drop_counts)
-        self.samples = require_samples(encoded, setup.drop_counts)
-        held_out = _judgements(setup.held_out, setup.held_out_drop_counts)
-        self.held_out = DiskDataset(encode_rows(held_out, self.renderer, setup.held_out_drop_counts, for_testing=True))
+        self.samples = setup.encode(self._encode)
+        self.held_out = setup.encode_held_out(self._encode_held_out)
         self.label_counts = Counter(sample.row.desirable for sample in self.samples)
         _check_settings(settings, self.samples, self.label_counts)
         self.review_warmup = _review_warmup(setup, settings, len(self.samples)) if settings.noise_rate else 0
@@ -170,6 +167,13 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
             for role, source in self.sources.items()
         ]
         self.requirements = MemoryRequirements(models, self.samples)
+
+    def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
+        judgements = _judgements(rows, drop_counts, self.settings.whole_rankings)
+        return _with_distinct_responses(encode_rows(judgements, self.renderer, drop_counts), drop_counts)
+
+    def _encode_held_out(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
+        return encode_rows(_judgements(rows, drop_counts), self.renderer, drop_counts, for_testing=True)
 
     def load(self) -> BradleyTerry | PeerReview:
         first, *peers = (self._learner(role, self.settings.seed + index) for index, role in enumerate(self.sources))

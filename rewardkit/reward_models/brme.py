@@ -1,6 +1,6 @@
 """BRME's second stage (arXiv 2409.15360): heads on one trunk, each with a mean and a deviation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from torch import Tensor
@@ -9,12 +9,14 @@ from torch.nn.functional import softplus
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Classifier
-from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, require_samples
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.training.algorithm import Algorithm, Loss
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.curation.agreement import row_credit
+from rewardkit.preference.drop_counts import DropCounts
+from rewardkit.preference.rows import Row
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import load_with_head
 from rewardkit.reward_models.settings import BrmeSettings
@@ -62,10 +64,11 @@ class BrmeTrainer(RewardModelTrainer[Brme]):
     def __init__(self, setup: Setup, settings: BrmeSettings) -> None:
         super().__init__(setup, settings)
         self.renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, None)
-        pairs = (pair for row in setup.rows for pair in row.pairs())
-        samples = require_samples(encode_rows(pairs, self.renderer, setup.drop_counts), setup.drop_counts)
         model = ModelFootprint("reward model", setup.source, "SequenceClassification", trained=True)
-        self.requirements = MemoryRequirements([model], samples)
+        self.requirements = MemoryRequirements([model], setup.encode(self._encode))
+
+    def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
+        return encode_rows((pair for row in rows for pair in row.pairs()), self.renderer, drop_counts)
 
     def load(self) -> Brme:
         setup = self.setup

@@ -1,6 +1,6 @@
 """An offline run: tokenise the data's responses, load the policy and its reference, and show what changed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,14 +14,15 @@ from rewardkit.alignment.offline.settings import OfflineSettings
 from rewardkit.alignment.policy import PolicyTrainer
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.engine.models.networks import Policy
-from rewardkit.engine.tokens.examples import encode_rows, require_samples
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.memory import MemoryRequirements, Rollouts
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.local.generator import LocalGenerator
-from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
+from rewardkit.preference.rows import Row
 from rewardkit.reward_models.frozen_policy import response_logprobs
 from rewardkit.rollouts.prompts import prompts_to_show
 from rewardkit.rollouts.reference import Reference, open_reference
@@ -43,11 +44,8 @@ class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
         else:
             rows, held_out_rows = ordered_by(reward_builder(settings.reward), setup, self.calls)
         self.rows_to_show = held_out_rows or rows
-        select = partial(self.algorithm_class.select, settings)
-        drops = setup.drop_counts
-        self.samples = require_samples(encode_rows(select(rows, drops), self.renderer, drops), drops)
-        drops = setup.held_out_drop_counts
-        self.held_out = DiskDataset(encode_rows(select(held_out_rows, drops), self.renderer, drops, for_testing=True))
+        self.samples = setup.encode(self._encode, rows)
+        self.held_out = setup.encode_held_out(partial(self._encode, for_testing=True), held_out_rows)
         self.sampling = Sampling(min(SHOWN_TOKENS, setup.max_length // 2))
         shown = Rollouts(1, setup.max_length, setup.max_length)
         self.requirements = MemoryRequirements([policy, *reference], self.samples, rollouts=shown)
@@ -72,6 +70,10 @@ class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
         return Outcome(
             self.setup.manifest("policy"), tables=self.before_and_after(self.first_responses, last_responses)
         )
+
+    def _encode(self, rows: Iterable[Row], drop_counts: DropCounts, for_testing: bool = False) -> Iterator[EncodedRow]:
+        selected = self.algorithm_class.select(self.settings, rows, drop_counts)
+        return encode_rows(selected, self.renderer, drop_counts, for_testing)
 
     def _reference(self, policy: Policy) -> ReferenceLogps | None:
         if folder := self.settings.reference_cache_folder:

@@ -1,6 +1,7 @@
 """An online run: check the prompts and the reward, wire up a rollout source, and review the run at its end."""
 
 import math
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
@@ -17,7 +18,7 @@ from rewardkit.core.reward import Reward
 from rewardkit.engine.distributed.processes import described
 from rewardkit.engine.models.language_model import check_room, usual_new_tokens
 from rewardkit.engine.models.networks import Policy
-from rewardkit.engine.tokens.examples import EncodedRow, require_samples
+from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.schedule import Schedule
@@ -27,6 +28,8 @@ from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.vllm.sizing import TrainingLoad
 from rewardkit.judges.noise import Corrected
+from rewardkit.preference.drop_counts import DropCounts
+from rewardkit.preference.rows import Row
 from rewardkit.reports import monitor_summaries
 from rewardkit.reports.summaries import SummaryRows
 from rewardkit.rollouts.best_policy import policy_manifest
@@ -52,8 +55,8 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         room = settings.max_new_tokens or usual_new_tokens(renderer)
         settings.max_new_tokens = setup.automatic["max_new_tokens"] = room
         check_room(room, setup.max_length)
-        self.prompts = require_samples(encode_prompts(setup.rows, renderer, room, setup.drop_counts), setup.drop_counts)
-        self.held_out = list(encode_prompts(setup.held_out, renderer, room, setup.held_out_drop_counts))
+        self.prompts = setup.encode(self._encode)
+        self.held_out = list(setup.encode_held_out(self._encode))
         self.reward = self.reward_builder()
         self.monitor = None if settings.monitor is None else reward_builder(settings.monitor)
         self.averaged = open_averaged(setup, settings.average_with)
@@ -96,6 +99,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         rows = setup.held_out or setup.rows
         self.shown_prompts = prompts_to_show(rows, settings.report_samples, self.renderer, settings.max_new_tokens)
         return algorithm
+
+    def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
+        return encode_prompts(rows, self.renderer, self.settings.max_new_tokens, drop_counts)
 
     def _sampler(self, policy: Policy) -> Sampler:
         setup = self.setup

@@ -210,6 +210,7 @@ def _train(
     )
     if distributed.is_main and len(held_out) and settings.eval_data is None:
         write_rows(folder.path / "held_out.jsonl", records(held_out))
+    setup.save_tokens()
     distributed.wait()
     trainer.before_first_step(algorithm)
     done = loop.resume(folder)

@@ -25,9 +25,9 @@ FINAL_MODEL = ".model"
 # These match paths inside a run. Those of folders end in a slash.
 _STAGE = r"(members/\d+|backbone|stages/(sft|dpo|first|probe|proxy-\d+-seed-\d+))/"
 _MODEL = r"((best|\.?model)/)?(adapter/)?(additional_chat_templates/)?"
-_CHECKPOINTS = r"checkpoints/(step-\d+/|adapter/|features/([0-9a-f]+/)?)?"
+_CHECKPOINTS = r"checkpoints/(step-\d+/|adapter/|(features|tokens)/([0-9a-f]+/)?)?"
 _FOLDER = re.compile(rf"members/|stages/|({_STAGE})?({_MODEL}|{_CHECKPOINTS}|tensorboard/)")
-_FEATURES = r"checkpoints/features/[0-9a-f]+/[0-9a-f]{32}\.safetensors"
+_FEATURES = r"checkpoints/(features|tokens)/[0-9a-f]+/[0-9a-f]{32}\.(safetensors|tokens)"
 _LOG = "|".join(map(re.escape, STEP_LOGS))
 _OF_A_RUN = (
     rf"{_MODEL}({LOADED.pattern}|README\.md)|{_MODEL}(?<=templates/).+\.jinja|{_LOG}|report\.html|summary\.json"

@@ -9,11 +9,9 @@ from rewardkit.core.messages import REASONING_KEYS
 from rewardkit.core.types import Content, as_messages
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Meta, Renderer
-from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 
-T = TypeVar("T")
 E = TypeVar("E", bound=Example)
 
 
@@ -133,13 +131,3 @@ def why_dropped(unit: EncodedRow, renderer: Renderer) -> str | None:
 
 def _is_equal_pair(example: Example) -> bool:
     return len(example.response_ranges) == 2 and example.sequences_of(0) == example.sequences_of(1)
-
-
-def require_samples(units: Iterable[T], drop_counts: DropCounts) -> DiskDataset[T]:
-    """The training units, of which there must be some."""
-    kept = DiskDataset(units)
-    if not len(kept):
-        raise InputError(
-            f"nothing is left to train on: {'; '.join(drop_counts.lines())}. Mend the rows, or raise --max-length."
-        )
-    return kept

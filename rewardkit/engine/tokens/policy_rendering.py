@@ -14,7 +14,7 @@ from rewardkit.engine.templates.options import DEFAULT_OPTIONS, TemplateOptions
 from rewardkit.engine.templates.stops import Stops, find_stops
 from rewardkit.engine.templates.turns import Turn, prefill_of, sampled_turn
 from rewardkit.engine.tokens.packing import Example, Ids
-from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
+from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta, through_cache
 from rewardkit.preference.layouts.columns import tools_of
 
 #: Enough to hold the reasoning tags at the end of a prompt, even at a byte a token.
@@ -61,6 +61,7 @@ class PolicyRenderer(DecoderRenderer):
         prompt = self.template.probe([USER], prompts=True)
         return not prefill_of(prompt, self.template.reasoning_format).rules_out_reasoning
 
+    @through_cache
     def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         if not self.chat:
             _refuse_what_needs_a_template(prompt, responses, meta)

@@ -2,10 +2,11 @@
 
 import os.path
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any, Literal
+from functools import wraps
+from typing import Any, Literal, TypeVar
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.messages import without_reasoning
@@ -13,11 +14,13 @@ from rewardkit.core.reasoning import opens_reasoning
 from rewardkit.core.types import Content, Message, Sample, as_messages, as_text
 from rewardkit.engine.templates.chat_template import IS_ANSWER, ChatTemplate, Context
 from rewardkit.engine.templates.coverage import check_reasoning_is_shown, check_tools_are_shown
-from rewardkit.engine.templates.options import DEFAULT_OPTIONS, TemplateOptions
+from rewardkit.engine.templates.options import DEFAULT_OPTIONS, FIXED_DATE, TemplateOptions
+from rewardkit.engine.tokens.cache import cached
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.preference import limits
 from rewardkit.preference.layouts.columns import tools_of
 
+R = TypeVar("R", bound="Renderer")
 Meta = Mapping[str, Any]
 EncoderInput = Literal["pair", "joined", "response"]
 #: Tokens kept beyond `max_length` at each end of an abridged text, as those beside a cut may come out otherwise.
@@ -84,6 +87,13 @@ class Renderer(ABC):
             return content
         return [self._answer_of(message) for message in as_messages(content, role)]
 
+    def cache_key(self) -> list[Any]:
+        """All that its tokens depend on, besides its tokenizer and the text. `template` is made from the rest."""
+        state = {name: value for name, value in vars(self).items() if name not in ("tokenizer", "template")}
+        if "strftime_now" not in str(self.tokenizer.chat_template):  # or no entry would outlast the day
+            state["options"] = replace(self.options, today=FIXED_DATE)
+        return [type(self).__name__, state]
+
     def _answer_of(self, message: Message) -> Message:
         return without_reasoning(message)
 
@@ -120,7 +130,25 @@ class Renderer(ABC):
 
 def plain_ids(tokenizer: Any, text: str) -> Ids:
     """The ids of a text alone. A special token that it spells out stays text."""
-    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+    options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+    return cached(tokenizer, lambda: text, lambda: tokenizer(text, **options)["input_ids"])
+
+
+def through_cache(render: Callable[[R, Content, Sequence[Content], Meta], Example]) -> Callable[..., Example]:
+    """For a renderer's `whole`. A subclass from outside this package is not cached, as its code may change unseen."""
+
+    @wraps(render)
+    def cached_render(renderer: R, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        if not type(renderer).__module__.startswith("rewardkit."):
+            return render(renderer, prompt, responses, meta)
+        fields = cached(
+            renderer.tokenizer,
+            lambda: [render.__qualname__, renderer.cache_key(), prompt, list(responses), meta],
+            lambda: vars(render(renderer, prompt, responses, meta)),
+        )
+        return Example(**fields)
+
+    return cached_render
 
 
 def _at_seam(prompt: Ids, texts: Iterable[Ids]) -> Example:
@@ -147,6 +175,7 @@ class EncoderRenderer(Renderer):
         self.separator = [ids[place] for place in range(words[0], words[-1]) if place not in words]
         self.marks_response = 1 in probe.get("token_type_ids", ())
 
+    @through_cache
     def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         context = "" if self.input == "response" else self._ends_of(as_text(self.visible(prompt, "user"), "user"))
         texts = [self._ends_of(as_text(self.visible(response, "assistant"), "assistant")) for response in responses]
@@ -190,6 +219,7 @@ class DecoderRenderer(Renderer):
         self.opening = bos if self._text_ids(probe)[:1] == bos else []
         self.closing = self._ids(probe.rpartition("zzz")[2])
 
+    @through_cache
     def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         prompt = self.visible(prompt, "user")
         responses = [self.visible(response, "assistant") for response in responses]

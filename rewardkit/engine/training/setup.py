@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, nullcontext
 from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -26,9 +26,12 @@ from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, RunSettings, TrainSet
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.training import planning
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, RunFootprint
+from rewardkit.engine.training.shared_tokens import Encoder, SharedTokens
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
+
+T = TypeVar("T")
 
 
 def read_as_in_run(source: ModelSource, settings: TrainSettings, folder: RunFolder, today: date) -> int:
@@ -89,6 +92,29 @@ class Setup:
         settings = self.settings
         offload = settings.offloads_frozen
         return Placement(self.device, self.strategy, offload, settings.load_in_4bit, settings.activation_checkpointing)
+
+    @cached_property
+    def tokens(self) -> SharedTokens:
+        return SharedTokens(self.settings, self.folder, self.distributed)
+
+    def encode(self, encoder: Encoder[T], rows: DiskDataset[Row] | None = None) -> DiskDataset[T]:
+        """The training samples that `encoder(rows, drop_counts)` yields, of which there must be some.
+
+        Every process calls this. They share the tokenising, and it is cached. `encoder` may be called twice.
+        """
+        samples = self.tokens.encode(encoder, self.rows if rows is None else rows, self.drop_counts)
+        if not len(samples):
+            reasons = "; ".join(self.drop_counts.lines())
+            raise InputError(f"nothing is left to train on: {reasons}. Mend the rows, or raise --max-length.")
+        return samples
+
+    def encode_held_out(self, encoder: Encoder[T], rows: DiskDataset[Row] | None = None) -> DiskDataset[T]:
+        return self.tokens.encode(encoder, self.held_out if rows is None else rows, self.held_out_drop_counts)
+
+    def save_tokens(self) -> None:
+        """Every process calls this once the run has begun. It frees the cache's memory."""
+        self.tokens.save()
+        del self.tokens
 
     def plan_memory(self, needs: MemoryRequirements) -> None:
         """Settle the settings for memory that were left open."""

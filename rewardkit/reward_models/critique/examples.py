@@ -41,7 +41,7 @@ class TrainingExample:
 
 
 def lessons(
-    rows: Iterable[Row], renderer: CritiqueRenderer, drop_counts: DropCounts, for_testing: bool = False
+    renderer: CritiqueRenderer, rows: Iterable[Row], drop_counts: DropCounts, for_testing: bool = False
 ) -> Iterator[TrainingExample]:
     judged = (one for row in rows for one in columns.judgements(row))
     for unit in encode_rows(judged, renderer, drop_counts, for_testing):
@@ -58,7 +58,11 @@ def lessons(
 
 def usual_room(setup: Setup) -> int:
     """Tokens for a critique: a quarter more than the longest reference, as the model's own may run longer."""
-    texts = (text for row in setup.rows for text in columns.critiques_of(row) if text)
-    longest = max((len(plain_ids(setup.source.tokenizer, text)) for text in texts), default=0)
+
+    def lengths(rows: Iterable[Row], _: DropCounts) -> Iterator[int]:
+        texts = (text for row in rows for text in columns.critiques_of(row) if text)
+        return (len(plain_ids(setup.source.tokenizer, text)) for text in texts)
+
+    longest = max(setup.tokens.encode(lengths, setup.rows, setup.drop_counts), default=0)
     room = max(math.ceil(1.25 * longest), setup.source.manifest.get("max_critique_tokens", 0))
     return min(room or ROOM_WITHOUT_REFERENCES, setup.max_length // 3)

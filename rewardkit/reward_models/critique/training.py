@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
@@ -10,7 +11,6 @@ from rewardkit.engine.models.export import teach_stops
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.source import seeded
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
-from rewardkit.engine.tokens.examples import require_samples
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
@@ -41,10 +41,8 @@ class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
         source = setup.source
         self.room = setup.automatic["max_critique_tokens"] = settings.max_critique_tokens or usual_room(setup)
         self.renderer = CritiqueRenderer(source, setup.max_length, setup.chat_template, self.room)
-        samples = require_samples(lessons(setup.rows, self.renderer, setup.drop_counts), setup.drop_counts)
-        self.held_out = DiskDataset(
-            lessons(setup.held_out, self.renderer, setup.held_out_drop_counts, for_testing=True)
-        )
+        samples = setup.encode(partial(lessons, self.renderer))
+        self.held_out = setup.encode_held_out(partial(lessons, self.renderer, for_testing=True))
         self.head = stored_head(source) if source.manifest.get("kind") == settings.saved_as else None
         self.steps = Schedule(settings, len(samples)).steps
         self.loss_config = _course(setup, settings, samples, self.steps)

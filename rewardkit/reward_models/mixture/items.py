@@ -79,10 +79,10 @@ def _units(rows: DiskDataset[Row], attribute: str) -> list[float]:
 
 
 def encode_items(
-    rows: Iterable[Row],
     layout: Layout,
     rated: list[str],
     renderer: Renderer,
+    rows: Iterable[Row],
     drop_counts: DropCounts,
     for_testing: bool = False,
 ) -> Iterator[Item]:

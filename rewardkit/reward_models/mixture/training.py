@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from torch.nn.functional import pad
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.templates.options import TemplateOptions
-from rewardkit.engine.tokens.examples import require_samples
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
@@ -48,9 +48,8 @@ class MixtureTrainer(RewardModelTrainer[Stage1]):
         self.renderer = renderer = classifier_renderer(source, setup.max_length, setup.chat_template, settings.input)
         setup.automatic["input"] = renderer.input
         layout = lay_out(setup.rows, settings, Layout.stored(source.manifest) if self.adapts else None)
-        train = encode_items(setup.rows, layout, settings.attributes, renderer, setup.drop_counts)
-        held_out = encode_items(setup.held_out, layout, settings.attributes, renderer, setup.held_out_drop_counts, True)
-        self.data = Data(layout, require_samples(train, setup.drop_counts), DiskDataset(held_out))
+        encoder = partial(encode_items, layout, settings.attributes, renderer)
+        self.data = Data(layout, setup.encode(encoder), setup.encode_held_out(partial(encoder, for_testing=True)))
         _refuse_idle_parts(self.data, settings)
         self.most_measured = MOST_SEEN if settings.is_frozen else SAMPLED_ITEMS
         backbone = ModelFootprint("backbone", source, "", trained=not settings.is_frozen)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from rewardkit.core.console import log
@@ -12,7 +13,7 @@ from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights, seeded
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
-from rewardkit.engine.tokens.examples import count_losses, rendered, require_samples
+from rewardkit.engine.tokens.examples import count_losses, rendered
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
@@ -82,10 +83,12 @@ def _encoded(row: Row, layout: OwnLayout, drop_counts: DropCounts) -> Marked | N
     return rendered(row, lambda prompt, _, meta: layout.encode(prompt, steps, meta), drop_counts)
 
 
-def _lessons(setup: Setup, layout: OwnLayout, writes: bool) -> Iterator[TrainingExample]:
+def _lessons(
+    layout: OwnLayout, max_length: int, writes: bool, rows: Iterable[Row], drop_counts: DropCounts
+) -> Iterator[TrainingExample]:
     """Too long a solution loses its last steps, and its final verdict."""
-    for row in setup.rows:
-        if (marked := _encoded(row, layout, setup.drop_counts)) is None:
+    for row in rows:
+        if (marked := _encoded(row, layout, drop_counts)) is None:
             continue
         labels = [*(row.step_labels or ()), None if row.desirable is None else float(row.desirable)]
         for step, rationale in enumerate(row.rationales or () if writes else ()):
@@ -93,23 +96,25 @@ def _lessons(setup: Setup, layout: OwnLayout, writes: bool) -> Iterator[Training
                 marked = layout.with_rationale(marked, step, layout.ids(f" {rationale.strip()}"))
             if step == row.first_error:
                 break
-        kept = [place for place in marked.verdicts if len(marked.prompt) + place < setup.max_length]
+        kept = [place for place in marked.verdicts if len(marked.prompt) + place < max_length]
         if all(label is None for label in labels[: len(kept)]):
-            setup.drop_counts.add("dropped, as no labelled step fits in max_length", row.where)
+            drop_counts.add("dropped, as no labelled step fits in max_length", row.where)
             continue
         if len(kept) < len(labels):
             rationales = {step: it for step, it in marked.rationales.items() if step < len(kept)}
             response = marked.responses[0][: kept[-1] + 1]
             marked = replace(marked, responses=[response], verdicts=kept, rationales=rationales, is_truncated=True)
-        count_losses(marked, row, setup.drop_counts)
+        count_losses(marked, row, drop_counts)
         yield TrainingExample(marked, labels[: len(kept)], len(labels) - 1)
 
 
-def _held_out(setup: Setup, layout: OwnLayout) -> Iterator[tuple[Row, Marked | None]]:
-    for row in setup.held_out:
-        if marked := _encoded(row, layout, setup.held_out_drop_counts):
-            if is_long := marked.tokens > setup.max_length:
-                setup.held_out_drop_counts.add("longer than max_length, and so counted as missed", row.where)
+def _held_out(
+    layout: OwnLayout, max_length: int, rows: Iterable[Row], drop_counts: DropCounts
+) -> Iterator[tuple[Row, Marked | None]]:
+    for row in rows:
+        if marked := _encoded(row, layout, drop_counts):
+            if is_long := marked.tokens > max_length:
+                drop_counts.add("longer than max_length, and so counted as missed", row.where)
             yield row, None if is_long else marked
 
 
@@ -145,10 +150,9 @@ class ProcessTrainer(RewardModelTrainer[Process]):
         if is_generative and not source.is_decoder:
             raise InputError(f"{source.name} is an encoder, and cannot write verdicts. Add --head classifier.")
         self.layout = layout = OwnLayout(source, setup.chat_template, is_generative)
-        lessons = require_samples(
-            _lessons(setup, layout, is_generative and settings.rationales is not False), setup.drop_counts
-        )
-        self.held_out = DiskDataset(_held_out(setup, layout))
+        writes = is_generative and settings.rationales is not False
+        lessons = setup.encode(partial(_lessons, layout, setup.max_length, writes))
+        self.held_out = setup.encode_held_out(partial(_held_out, layout, setup.max_length))
         self.counts = counts = _census(lessons)
         name = setup.rows[0].source
         if counts["right"] in (0, counts["steps"]):
