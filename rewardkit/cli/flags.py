@@ -31,7 +31,7 @@ def _note(field: FieldInfo) -> str:
 def _option(name: str, field: FieldInfo) -> click.Option:
     """Values stay text: the settings class reads them, so flags, YAML and Python get the same checks."""
     flag = name.replace("_", "-")
-    help = f"{field.description}{_note(field)}"
+    help = f"{field.description or ''}{_note(field)}"
     if field.annotation is bool:
         return click.Option([f"--{flag}/--no-{flag}"], default=None, help=help)
     kinds = (field.annotation, *get_args(field.annotation))
@@ -68,6 +68,25 @@ def _config(path: str | None) -> dict[str, Any]:
     return named
 
 
+class _VariantsCommand(GroupedCommand):
+    """It has the flags of every built-in variant, and gains those of a plug-in when one is chosen."""
+
+    def __init__(self, variants: Variants[Any], *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.variants = variants
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        key = self.variants.key
+        chooser = click.Command(None, params=[click.Option([f"--{key}"]), click.Option(["--config"])])
+        flags = chooser.make_context(None, list(args), ignore_unknown_options=True, resilient_parsing=True).params
+        if choice := flags[key] or _config(flags["config"]).get(key):
+            known = {parameter.name for parameter in self.params}
+            for name, field in self.variants.resolve(choice).model_fields.items():
+                if name not in known and PythonOnly not in field.metadata:
+                    self.params.append(_option(name, field))
+        return super().parse_args(ctx, args)
+
+
 def settings_command(
     words: str,
     summary: str,
@@ -99,7 +118,9 @@ def settings_command(
     parameters = [*arguments, *options, config]
     if "learning_rate" not in fields:  # only commands that train have enough flags to need groups
         return click.Command(words.split()[-1], params=parameters, callback=callback, help=summary)
-    main_flags = _main_flags(settings) if is_brief and not isinstance(settings, Variants) else None
+    if isinstance(settings, Variants):
+        return _VariantsCommand(settings, words.split()[-1], params=parameters, callback=callback, help=summary)
+    main_flags = _main_flags(settings) if is_brief else None
     return GroupedCommand(words.split()[-1], params=parameters, callback=callback, help=summary, main_flags=main_flags)
 
 

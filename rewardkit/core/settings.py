@@ -1,7 +1,7 @@
 """The base of every typed group of settings: one definition serves flags, YAML and Python."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from datetime import date
 from difflib import get_close_matches
@@ -124,18 +124,21 @@ class Variants(Generic[S]):
 
     key: str
     classes: Mapping[str, type[S]]
+    #: From any choice to its class: a built-in one, or a plug-in.
+    resolve: Callable[[Any], type[S]]
 
     def parse(self, values: Mapping[str, Any], owner: str) -> S:
-        choice = str(values.get(self.key, next(iter(self.classes))))
-        if choice not in self.classes:
-            hint = suggestion(choice, self.classes)
-            raise InputError(f"`{self.key}` cannot be {choice!r:.60}: it is one of {', '.join(self.classes)}.{hint}")
-        for name in values.keys() - self.classes[choice].model_fields.keys():
+        choice = values.get(self.key, next(iter(self.classes)))
+        settings_class = self.resolve(choice)
+        if not isinstance(choice, str):
+            built_in = (name for name in self.classes if self.classes[name] is settings_class)
+            choice = next(built_in, settings_class.__name__)
+        for name in values.keys() - settings_class.model_fields.keys():
             if takers := self.taking(name):
                 raise InputError(
                     f"`{name}` has no effect with {self.key} {choice}. Remove it, or choose {' or '.join(takers)}."
                 )
-        return self.classes[choice].parse({**values, self.key: choice}, owner)
+        return settings_class.parse({**values, self.key: choice}, owner)
 
     def taking(self, name: str) -> list[str]:
         return [choice for choice, settings in self.classes.items() if name in settings.model_fields]

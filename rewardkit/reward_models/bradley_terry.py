@@ -25,7 +25,15 @@ from rewardkit.preference.rows import Row
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head
 from rewardkit.reward_models.length_head import PenalisedRow, WithLengthHead, penalised, response_lengths
-from rewardkit.reward_models.losses import class_weights, correlation, plackett_luce, refuse_one_way_thumbs, row_loss
+from rewardkit.reward_models.losses import (
+    PairLoss,
+    class_weights,
+    correlation,
+    labelled_pair_loss,
+    plackett_luce,
+    refuse_one_way_thumbs,
+    row_loss,
+)
 from rewardkit.reward_models.peer_review import PeerReview
 from rewardkit.reward_models.settings import BradleyTerrySettings
 from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
@@ -41,13 +49,15 @@ class BradleyTerry(Algorithm[EncodedRow]):
         distributed: DistributedContext,
         center: float,
         thumb_weights: dict[bool, float],
-        length_weight: float = 0.0,
+        length_weight: float,
+        pair_loss: PairLoss,
     ) -> None:
         super().__init__(network, distributed)
         self.held_out = held_out
         self.center = center
         self.thumb_weights = thumb_weights
         self.length_weight = length_weight
+        self.pair_loss = pair_loss
         self.held_out_rewards: list[float] = []
 
     def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
@@ -104,7 +114,7 @@ class BradleyTerry(Algorithm[EncodedRow]):
             losses = Counter(worse for _, worse, chance in unit.row.comparisons() if chance > 0.5)
             ranking = plackett_luce(rewards, [losses[n] for n in range(len(rewards))]) / (len(rewards) - 1)
             return ranking + self.center * (2 * rewards.mean()) ** 2
-        return row_loss(unit.row, rewards, self.thumb_weights, self.center)
+        return row_loss(unit.row, rewards, self.thumb_weights, self.center, self.pair_loss)
 
 
 def _judgements(rows: Iterable[Row], drop_counts: DropCounts, whole_rankings: bool = False) -> Iterator[Row]:
@@ -168,6 +178,10 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
         ]
         self.requirements = MemoryRequirements(models, self.samples)
 
+    def pair_loss(self, chosen: Tensor, rejected: Tensor, row: Row) -> Tensor:
+        """The loss of one pair, from its two rewards. A subclass may replace it. `row.p_first` is 0.5 for a tie."""
+        return labelled_pair_loss(chosen, rejected, row)
+
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
         judgements = _judgements(rows, drop_counts, self.settings.whole_rankings)
         return _with_distinct_responses(encode_rows(judgements, self.renderer, drop_counts), drop_counts)
@@ -193,7 +207,13 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
         weights = class_weights(self.label_counts[True], self.label_counts[False])
         length_weight = settings.length_head * settings.length_weight
         return BradleyTerry(
-            network, self.held_out, self.setup.distributed, settings.center_rewards, weights, length_weight
+            network,
+            self.held_out,
+            self.setup.distributed,
+            settings.center_rewards,
+            weights,
+            length_weight,
+            self.pair_loss,
         )
 
     def finish(self, algorithm: BradleyTerry | PeerReview) -> Outcome:

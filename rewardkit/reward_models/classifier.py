@@ -17,6 +17,7 @@ from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderInput, EncoderRenderer, Renderer, ScorerRenderer
 from rewardkit.reward_models.base import ModelReward, short_name
+from rewardkit.reward_models.settings import BUILT_IN_MANIFESTS
 
 if TYPE_CHECKING:
     from rewardkit.reward_models.spec import ModelSpec
@@ -90,7 +91,18 @@ class ClassifierPlan:
         return ClassifierReward(source, network, self.renderer, self.weights)
 
 
+def plugin_kind(source: ModelSource) -> str | None:
+    """The reward type that a model's manifest names, if that is not built in."""
+    kind = str(source.manifest.get("kind", "bradley-terry"))
+    return None if kind in BUILT_IN_MANIFESTS else kind
+
+
 def _refuse_other_models(source: ModelSource) -> None:
+    if kind := plugin_kind(source):
+        raise InputError(
+            f"{source.name} is of the kind {kind!r:.80}, which is not built in: only a plug-in's code can open it. "
+            f"If you trust that code, give '{{type: model, path: {source.name}, trust_remote_code: true}}'."
+        )
     if source.published:
         raise InputError(
             f"{source.name} is a {source.architectures[0]}, which only `type: model` scores as its authors do. "

@@ -1,12 +1,15 @@
 """The losses on pairs, rankings and thumbs. Every tensor has one entry for each pair or response."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from rewardkit.core.errors import InputError
 from rewardkit.preference.rows import Row
+
+#: From the rewards of the chosen and the rejected response, and their row.
+PairLoss = Callable[[Tensor, Tensor, Row], Tensor]
 
 
 def logistic(logit: Tensor, chance: Tensor) -> Tensor:
@@ -19,12 +22,22 @@ def bradley_terry(chosen: Tensor, rejected: Tensor, *, chance: Tensor, margin: T
     return logistic(chosen - rejected - margin, chance) + center * (chosen + rejected) ** 2
 
 
-def row_loss(row: Row, rewards: Tensor, thumb_weights: Mapping[bool, float], center: float = 0.0) -> Tensor:
-    """Of a thumb, or of a pair with its better response first."""
-    number = rewards.new_tensor
+def labelled_pair_loss(chosen: Tensor, rejected: Tensor, row: Row) -> Tensor:
+    return bradley_terry(chosen, rejected, chance=chosen.new_tensor(row.p_first), margin=chosen.new_tensor(row.margin))
+
+
+def row_loss(
+    row: Row,
+    rewards: Tensor,
+    thumb_weights: Mapping[bool, float],
+    center: float = 0.0,
+    pair_loss: PairLoss = labelled_pair_loss,
+) -> Tensor:
+    """Of a response with binary feedback, or of a pair with its better response first."""
     if row.desirable is not None:
-        return thumb_weights[row.desirable] * logistic(rewards[0], number(float(row.desirable)))
-    return bradley_terry(rewards[0], rewards[1], chance=number(row.p_first), margin=number(row.margin), center=center)
+        return thumb_weights[row.desirable] * logistic(rewards[0], rewards.new_tensor(float(row.desirable)))
+    chosen, rejected = rewards[:2]
+    return pair_loss(chosen, rejected, row) + center * (chosen + rejected) ** 2
 
 
 def refuse_one_way_thumbs(desirable: Collection[bool | None], source: str) -> None:

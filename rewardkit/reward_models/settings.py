@@ -8,12 +8,21 @@ from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings
 from rewardkit.preference.reader import needs_preferences
 from rewardkit.preference.rows import Row
 
+#: The kinds of manifest that rewardkit itself writes. Any other names a plug-in's reward type, and so is code.
+BUILT_IN_MANIFESTS = {
+    *("bradley-terry", "mixture", "critique", "process", "heads"),
+    *("ensemble", "backbone", "policy", "judge", "study"),
+}
+
 
 class RewardModelSettings(EpochSettings, RunSettings):
     #: The `kind` in the manifest, which tells `load` how to open the model. The default is a stock classifier.
+    #: A plug-in may name a reward type of its own, such as "package.module:Class", which is given the folder as `path`.
     saved_as: ClassVar[str] = "bradley-terry"
 
-    kind: str = Field("bradley-terry", description="The kind of reward model.")
+    kind: str = Field(
+        "bradley-terry", description="The kind of reward model. It may also be a plug-in's name, or file.py:Class."
+    )
     members: int = Field(1, ge=1, description="Train an ensemble of this many.")
     ensemble: Literal["models", "adapters", "heads", "averaged"] = Field(
         "models",
@@ -28,6 +37,8 @@ class RewardModelSettings(EpochSettings, RunSettings):
     def _members_can_differ(self) -> Self:
         if self.members == 1:
             self.refuse_unused(["ensemble", "combine"], "without `members`")
+        elif self.saved_as not in BUILT_IN_MANIFESTS and not self.trust_remote_code:
+            raise ValueError(f"an ensemble opens its members with {self.saved_as}, so it needs `trust_remote_code`.")
         if self.ensemble != "models" and self.saved_as != "bradley-terry":
             raise ValueError(f"`ensemble` {self.ensemble} is for Bradley-Terry models. Choose models.")
         if self.ensemble == "averaged":
@@ -57,7 +68,7 @@ class OutcomeSettings(RewardModelSettings):
 
 
 class BradleyTerrySettings(OutcomeSettings):
-    trainer: ClassVar[str] = "rewardkit.reward_models.bradley_terry:BradleyTerryTrainer"
+    trainer: ClassVar[Any] = "rewardkit.reward_models.bradley_terry:BradleyTerryTrainer"
     center_rewards: float = Field(
         0.0, ge=0, description="The weight of a loss that keeps each pair's rewards near zero."
     )
@@ -94,6 +105,6 @@ class BradleyTerrySettings(OutcomeSettings):
 class BrmeSettings(OutcomeSettings):
     """The second stage of `--ensemble heads`."""
 
-    trainer: ClassVar[str] = "rewardkit.reward_models.brme:BrmeTrainer"
+    trainer: ClassVar[Any] = "rewardkit.reward_models.brme:BrmeTrainer"
     saved_as: ClassVar[str] = "heads"
     heads: int

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.specs import Builder, Origin, Spec
+from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
 from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.settings import BUNDLED, TemplateSettings
 
@@ -47,11 +47,14 @@ class ModelSpec(RunsAModel):
         return self
 
     def builder(self, origin: Origin) -> Builder:
-        from rewardkit.reward_models.classifier import ClassifierPlan
+        from rewardkit.reward_models.classifier import ClassifierPlan, plugin_kind
         from rewardkit.reward_models.published.reward import PublishedPlan
 
         source = self.open(origin)
-        return PublishedPlan(source, self) if source.published else ClassifierPlan(source, self)
+        if (kind := plugin_kind(source)) and self.trust_remote_code:
+            options = {name: getattr(self, name) for name in self.model_fields_set - {"name", "trust_remote_code"}}
+            return reward_builder({**options, "type": kind, "path": source.name}, origin)
+        return PublishedPlan(source, self) if source.published and not kind else ClassifierPlan(source, self)
 
     def open(self, origin: Origin) -> "ModelSource":
         from rewardkit.engine.models.published import Published

@@ -66,7 +66,8 @@ def run_training(command: str, settings: RunSettings) -> Run:
                 explaining_out_of_memory(TrainingError, partial(_memory_advice, settings, distributed.size)),
                 setup.resources,
             ):
-                trainer = import_ours(settings.trainer)(setup, settings)
+                trainer_class = import_ours(settings.trainer) if isinstance(settings.trainer, str) else settings.trainer
+                trainer = trainer_class(setup, settings)
                 setup.plan_memory(trainer.requirements)
                 memory = setup.memory
                 summary = _overview(setup, trainer, len(held_out))

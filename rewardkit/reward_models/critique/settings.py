@@ -1,6 +1,6 @@
 """The settings of `train-rm --kind critique`."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -10,7 +10,7 @@ from rewardkit.reward_models.settings import OutcomeSettings
 
 
 class CritiqueSettings(OutcomeSettings):
-    trainer: ClassVar[str] = "rewardkit.reward_models.critique.training:CritiqueTrainer"
+    trainer: ClassVar[Any] = "rewardkit.reward_models.critique.training:CritiqueTrainer"
     saved_as: ClassVar[str] = "critique"
     critique_weight: float = Field(1.0, ge=0, description="The weight of the loss that teaches it to write critiques.")
     own_critiques: float = Field(

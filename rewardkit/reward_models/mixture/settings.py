@@ -1,6 +1,6 @@
 """The settings of `train-rm --kind mixture`."""
 
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,7 +15,7 @@ HEAD_LEARNING_RATE = 2e-3
 
 
 class MixtureSettings(OutcomeSettings):
-    trainer: ClassVar[str] = "rewardkit.reward_models.mixture.training:MixtureTrainer"
+    trainer: ClassVar[Any] = "rewardkit.reward_models.mixture.training:MixtureTrainer"
     saved_as: ClassVar[str] = "mixture"
     free_on_resume: ClassVar[set[str]] = OutcomeSettings.free_on_resume | {"feature_cache"}
 

@@ -1,6 +1,6 @@
 """The settings of `train-rm --kind process`."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -13,7 +13,7 @@ Separator = Annotated[str, AfterValidator(checked_separator)]
 
 
 class ProcessSettings(RewardModelSettings):
-    trainer: ClassVar[str] = "rewardkit.reward_models.process.training:ProcessTrainer"
+    trainer: ClassVar[Any] = "rewardkit.reward_models.process.training:ProcessTrainer"
     saved_as: ClassVar[str] = "process"
     head: Literal["generative", "classifier"] = Field(
         "generative", description="Whether a verdict is a word that the model writes, or the output of a new head."
