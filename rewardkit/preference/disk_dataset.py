@@ -9,15 +9,15 @@ from contextlib import suppress
 from typing import IO, Generic, TypeVar
 
 T = TypeVar("T")
-_PLACE = struct.Struct("qq")
+_OFFSET_AND_SIZE = struct.Struct("qq")
 
 
 class DiskDataset(Generic[T]):
     """The files have no name and never leave this process, so pickle is safe."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._items, self._places = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, _close, self._items, self._places)
+        self._items, self._index = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, _close, self._items, self._index)
         self._count = 0
         self._end = 0
         self._is_at_end = True
@@ -27,9 +27,9 @@ class DiskDataset(Generic[T]):
     def append(self, item: T) -> None:
         if not self._is_at_end:
             self._items.seek(self._end)
-            self._places.seek(self._count * _PLACE.size)
+            self._index.seek(self._count * _OFFSET_AND_SIZE.size)
         size = self._items.write(pickle.dumps(item))
-        self._places.write(_PLACE.pack(self._end, size))
+        self._index.write(_OFFSET_AND_SIZE.pack(self._end, size))
         self._count += 1
         self._end += size
         self._is_at_end = True
@@ -39,8 +39,8 @@ class DiskDataset(Generic[T]):
 
     def __getitem__(self, index: int) -> T:
         self._is_at_end = False
-        self._places.seek(range(self._count)[index] * _PLACE.size)
-        start, size = _PLACE.unpack(self._places.read(_PLACE.size))
+        self._index.seek(range(self._count)[index] * _OFFSET_AND_SIZE.size)
+        start, size = _OFFSET_AND_SIZE.unpack(self._index.read(_OFFSET_AND_SIZE.size))
         self._items.seek(start)
         return pickle.loads(self._items.read(size))
 

@@ -1,4 +1,4 @@
-"""Counting the rows that were dropped or cut, so that none goes unnoticed."""
+"""Counting the rows that were dropped or truncated, so that none goes unnoticed."""
 
 from collections import Counter, defaultdict
 from typing import Any
@@ -9,7 +9,7 @@ EXAMPLES = 3
 
 
 class DropCounts:
-    """Counts by reason, with the first few places for each."""
+    """Counts by reason, with the first few rows of each."""
 
     def __init__(self, prefix: str = "", skips_bad_rows: bool = False) -> None:
         self.prefix = prefix

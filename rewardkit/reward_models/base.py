@@ -28,7 +28,7 @@ def short_name(source: ModelSource) -> str:
 
 
 def protocol(source: ModelSource, network: Network | None, renderer: Renderer) -> dict[str, Any]:
-    """How a model reads, for `describe`."""
+    """How a model's input is rendered and run, for `describe`."""
     return {
         **{"model": source.name, "revision": source.revision},
         "input": renderer.input or ("chat template" if renderer.chat else "text"),
@@ -43,13 +43,13 @@ def _key(example: Example) -> Hashable:
     return (len(example.prompt), *example.prompt, *chain(*example.responses))
 
 
-def once_each(
-    work: Callable[[list[E]], Sequence[R]], examples: Sequence[E], key: Callable[[E], Hashable] = _key
+def deduplicated(
+    compute: Callable[[list[E]], Sequence[R]], examples: Sequence[E], key: Callable[[E], Hashable] = _key
 ) -> Iterator[R]:
-    """`work`'s result for each example. Equal ones are read once, so that rounding cannot break their tie."""
-    distinct = {key(it): it for it in examples}
-    results = dict(zip(distinct, work(list(distinct.values())), strict=True))
-    return (results[key(it)] for it in examples)
+    """`compute`'s result for each example. Equal ones are computed once, so that rounding cannot break their tie."""
+    distinct = {key(example): example for example in examples}
+    results = dict(zip(distinct, compute(list(distinct.values())), strict=True))
+    return (results[key(example)] for example in examples)
 
 
 def unrendered(reward: Reward, error: InputError) -> Score:
@@ -60,7 +60,7 @@ def unrendered(reward: Reward, error: InputError) -> Score:
 
 
 class RenderedReward(Reward):
-    """It reads tokens, here or on a server. A gap between two values is in log-odds."""
+    """A reward that scores tokens, here or on a server. The margin between two values is in log-odds."""
 
     reads = ("tools", KWARGS)
 
@@ -69,7 +69,7 @@ class RenderedReward(Reward):
         self.renderer = renderer
         self.name = short_name(source)
         self._lock = threading.Lock()
-        #: Those of the values in training, where they are known.
+        #: The mean and standard deviation of its rewards in training, where they are known.
         self.mean: float | None = source.manifest.get("mean")
         self.scale: float | None = source.manifest.get("scale")
 
@@ -80,14 +80,14 @@ class RenderedReward(Reward):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock:
             encoded = list(map(self._encode, samples))
-            scores = once_each(self._scores, [it for it in encoded if isinstance(it, Example)])
-        return [_marked(next(scores), it) if isinstance(it, Example) else it for it in encoded]
+            scores = deduplicated(self._scores, [item for item in encoded if isinstance(item, Example)])
+        return [_with_truncation(next(scores), item) if isinstance(item, Example) else item for item in encoded]
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, **protocol(self.source, None, self.renderer)}
 
-    def _win_probability(self, gap: float) -> float:
-        return sigmoid(gap)
+    def _win_probability(self, margin: float) -> float:
+        return sigmoid(margin)
 
     def _encode(self, sample: Sample) -> Example | Score:
         try:
@@ -105,5 +105,5 @@ class ModelReward(RenderedReward):
         return {"name": self.name, **protocol(self.source, self.network, self.renderer)}
 
 
-def _marked(score: Score, example: Example) -> Score:
-    return replace(score, truncated=score.truncated or example.is_truncated or example.lost)
+def _with_truncation(score: Score, example: Example) -> Score:
+    return replace(score, truncated=score.truncated or example.is_truncated or example.omits_text)

@@ -1,4 +1,4 @@
-"""Training a Bradley-Terry reward model on pairs, rankings and thumbs."""
+"""Training a Bradley-Terry reward model on pairs, rankings and binary feedback."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,7 +31,7 @@ from rewardkit.reward_models.losses import (
     correlation,
     labelled_pair_loss,
     plackett_luce,
-    refuse_one_way_thumbs,
+    refuse_one_sided_feedback,
     row_loss,
 )
 from rewardkit.reward_models.peer_review import PeerReview
@@ -48,14 +48,14 @@ class BradleyTerry(Algorithm[EncodedRow]):
         held_out: DiskDataset[EncodedRow],
         distributed: DistributedContext,
         center: float,
-        thumb_weights: dict[bool, float],
+        label_weights: dict[bool, float],
         length_weight: float,
         pair_loss: PairLoss,
     ) -> None:
         super().__init__(network, distributed)
         self.held_out = held_out
         self.center = center
-        self.thumb_weights = thumb_weights
+        self.label_weights = label_weights
         self.length_weight = length_weight
         self.pair_loss = pair_loss
         self.held_out_rewards: list[float] = []
@@ -63,26 +63,26 @@ class BradleyTerry(Algorithm[EncodedRow]):
     def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
         if not self.length_weight:
             return super().prepare_step(batch, step)
-        rows, metrics = penalised(batch, [outputs for _, outputs in self.read(batch)], self.length_weight)
+        rows, metrics = penalised(batch, [outputs for _, outputs in self.infer(batch)], self.length_weight)
         return StepBatch([self.update_on(rows)], metrics)
 
-    def compute_loss(self, units: Sequence[EncodedRow]) -> Loss:
+    def compute_loss(self, samples: Sequence[EncodedRow]) -> Loss:
         losses = []
-        right = 0.0
-        for unit, outputs in zip(units, self._outputs([unit.example for unit in units]), strict=True):
+        correct = 0.0
+        for sample, outputs in zip(samples, self._outputs([sample.example for sample in samples]), strict=True):
             rewards = outputs.sum(1)
-            penalty = unit.penalty_at(outputs) if isinstance(unit, PenalisedRow) else 0.0
-            losses.append(self._loss(unit, rewards) + penalty)
-            right += row_credit(unit.row, rewards.tolist())
-        return Loss(torch.stack(losses).sum(), {"accuracy": right})
+            penalty = sample.penalty_at(outputs) if isinstance(sample, PenalisedRow) else 0.0
+            losses.append(self._loss(sample, rewards) + penalty)
+            correct += row_credit(sample.row, rewards.tolist())
+        return Loss(torch.stack(losses).sum(), {"accuracy": correct})
 
     def evaluate(self, step: int) -> Metrics:
         agreement = Agreement()
         losses = []
         self.held_out_rewards = []
-        for unit, rewards in self.scored(self.held_out):
-            agreement.add(unit.row, rewards)
-            losses.append(self._loss(unit, torch.tensor(rewards)).item())
+        for sample, rewards in self.scored(self.held_out):
+            agreement.add(sample.row, rewards)
+            losses.append(self._loss(sample, torch.tensor(rewards)).item())
             self.held_out_rewards += rewards
         metrics = {"loss": fmean(losses), **agreement.metrics()} if losses else {}
         if losses and self.length_weight:
@@ -90,31 +90,31 @@ class BradleyTerry(Algorithm[EncodedRow]):
             metrics["length_correlation"] = correlation(torch.tensor(self.held_out_rewards), lengths).item()
         return metrics
 
-    def scored(self, units: Iterable[EncodedRow]) -> Iterator[tuple[EncodedRow, list[float]]]:
-        """As the saved model will score them: without any length head."""
-        return ((unit, outputs[:, 0].tolist()) for unit, outputs in self.read(units))
+    def scored(self, samples: Iterable[EncodedRow]) -> Iterator[tuple[EncodedRow, list[float]]]:
+        """The rewards that the saved model will give, which has no length head."""
+        return ((sample, outputs[:, 0].tolist()) for sample, outputs in self.infer(samples))
 
-    def read(self, units: Iterable[EncodedRow]) -> Iterator[tuple[EncodedRow, Tensor]]:
-        """Each unit's (responses, heads), with no gradient. All processes call it, and get all of them."""
+    def infer(self, samples: Iterable[EncodedRow]) -> Iterator[tuple[EncodedRow, Tensor]]:
+        """Each sample's outputs, (responses, heads), with no gradient. Every process calls it, and gets them all."""
 
         def work(examples: Sequence[Example]) -> list[list[list[float]]]:
-            return self.network.infer(lambda batch: [own.tolist() for own in self._outputs(batch)], examples)
+            return self.network.infer(lambda batch: [output.tolist() for output in self._outputs(batch)], examples)
 
-        for chunk in chunks(units):
-            outputs = self.distributed.map(work, [unit.example for unit in chunk])
+        for chunk in chunks(samples):
+            outputs = self.distributed.map(work, [sample.example for sample in chunk])
             yield from zip(chunk, map(torch.tensor, outputs), strict=True)
 
     def _outputs(self, examples: Sequence[Example]) -> Sequence[Tensor]:
         """On the host: a row's loss is a few numbers, and would otherwise make it wait for the device several times."""
         return self.network(examples).cpu().split([len(example.responses) for example in examples])
 
-    def _loss(self, unit: EncodedRow, rewards: Tensor) -> Tensor:
+    def _loss(self, sample: EncodedRow, rewards: Tensor) -> Tensor:
         if len(rewards) > 2:
             # Both terms are scaled so that a ranking weighs what a pair does.
-            losses = Counter(worse for _, worse, chance in unit.row.comparisons() if chance > 0.5)
-            ranking = plackett_luce(rewards, [losses[n] for n in range(len(rewards))]) / (len(rewards) - 1)
+            defeats = Counter(worse for _, worse, probability in sample.row.comparisons() if probability > 0.5)
+            ranking = plackett_luce(rewards, [defeats[n] for n in range(len(rewards))]) / (len(rewards) - 1)
             return ranking + self.center * (2 * rewards.mean()) ** 2
-        return row_loss(unit.row, rewards, self.thumb_weights, self.center, self.pair_loss)
+        return row_loss(sample.row, rewards, self.label_weights, self.center, self.pair_loss)
 
 
 def _judgements(rows: Iterable[Row], drop_counts: DropCounts, whole_rankings: bool = False) -> Iterator[Row]:
@@ -127,30 +127,29 @@ def _judgements(rows: Iterable[Row], drop_counts: DropCounts, whole_rankings: bo
             yield row
 
 
-def _with_distinct_responses(units: Iterable[EncodedRow], drop_counts: DropCounts) -> Iterator[EncodedRow]:
-    """What `encode_rows` does for pairs, for rankings."""
-    for unit in units:
-        responses = len(unit.example.responses)
-        distinct = len(set(map(tuple, unit.example.responses)))
+def _with_distinct_responses(samples: Iterable[EncodedRow], drop_counts: DropCounts) -> Iterator[EncodedRow]:
+    """Drops a ranking whose responses all have the same tokens, as `encode_rows` drops such a pair."""
+    for sample in samples:
+        responses = len(sample.example.responses)
+        distinct = len(set(map(tuple, sample.example.responses)))
         if distinct == 1 < responses:
-            drop_counts.add("dropped, as all their replies are the same once encoded", unit.row.where)
+            drop_counts.add("dropped, as all their replies are the same once encoded", sample.row.where)
             continue
         if distinct < responses:
-            drop_counts.add("with some replies that are the same once encoded", unit.row.where)
-        yield unit
+            drop_counts.add("with some replies that are the same once encoded", sample.row.where)
+        yield sample
 
 
-def _check_settings(
-    settings: BradleyTerrySettings, units: DiskDataset[EncodedRow], thumbs: Counter[bool | None]
+def _refuse_unused_settings(
+    settings: BradleyTerrySettings, samples: DiskDataset[EncodedRow], label_counts: Counter[bool | None]
 ) -> None:
-    """Refuse what this data gives no effect."""
-    refuse_one_way_thumbs(thumbs, units[0].row.source)
+    refuse_one_sided_feedback(label_counts, samples[0].row.source)
     for name in ("center_rewards", "noise_rate"):
-        if None not in thumbs and getattr(settings, name):
+        if None not in label_counts and getattr(settings, name):
             raise InputError(f"`{name}` has no effect without pairs. Remove it.")
-    if settings.whole_rankings and not any(len(unit.row.responses) > 2 for unit in units):
+    if settings.whole_rankings and not any(len(sample.row.responses) > 2 for sample in samples):
         raise InputError("`whole_rankings` has no effect, as no row ranks three responses or more. Remove it.")
-    if settings.noise_rate and not round(settings.noise_rate * min(settings.batch_size, thumbs[None])):
+    if settings.noise_rate and not round(settings.noise_rate * min(settings.batch_size, label_counts[None])):
         raise InputError("`noise_rate` would leave out no pair of so small a step. Raise it, or --batch-size.")
 
 
@@ -170,7 +169,7 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
         self.samples = setup.encode(self._encode)
         self.held_out = setup.encode_held_out(self._encode_held_out)
         self.label_counts = Counter(sample.row.desirable for sample in self.samples)
-        _check_settings(settings, self.samples, self.label_counts)
+        _refuse_unused_settings(settings, self.samples, self.label_counts)
         self.review_warmup = _review_warmup(setup, settings, len(self.samples)) if settings.noise_rate else 0
         models = [
             ModelFootprint(role, source, "SequenceClassification", trained=True)
@@ -219,21 +218,21 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
     def finish(self, algorithm: BradleyTerry | PeerReview) -> Outcome:
         facts = []
         if isinstance(algorithm, PeerReview):
-            facts.append(algorithm.fact())
+            facts.append(algorithm.summary_row())
             algorithm = algorithm.learners[0]
         measured = self.held_out or self.samples.evenly_spaced(ROWS_FOR_SCALE)
         rewards = algorithm.held_out_rewards or [reward for _, row in algorithm.scored(measured) for reward in row]
         if self.settings.length_head:
-            left = correlation(torch.tensor(rewards), response_lengths(measured))
+            remaining = correlation(torch.tensor(rewards), response_lengths(measured))
             rows = "held-out" if self.held_out else "training"
-            facts.append(("Length head", f"left out; on {rows} rows the reward correlates {left:.2f} with length"))
+            facts.append(("Length head", f"left out; on {rows} rows the reward correlates {remaining:.2f} with length"))
         return Outcome(self.manifest(input=self.renderer.input, **mean_and_scale(rewards)), facts=facts)
 
 
-def _review_warmup(setup: Setup, settings: BradleyTerrySettings, units: int) -> int:
+def _review_warmup(setup: Setup, settings: BradleyTerrySettings, sample_count: int) -> int:
     if setup.source.is_classifier and setup.source.config.num_labels == 1:
-        log.warning("both models start with the same trained head, so each doubts just what the other does")
-    steps = Schedule(settings, units).steps
+        log.warning("both models start with the same trained head, so they will suspect the same labels")
+    steps = Schedule(settings, sample_count).steps
     warmup = setup.automatic["review_warmup"] = steps // 4 if settings.review_warmup is None else settings.review_warmup
     if warmup >= steps:
         raise InputError(f"`review_warmup` takes all {steps} steps, so `noise_rate` would never be reached. Lower it.")

@@ -1,4 +1,4 @@
-"""BRME's second stage (arXiv 2409.15360): heads on one trunk, each with a mean and a deviation."""
+"""BRME's second stage (arXiv 2409.15360): heads on one trunk, each with a mean and a standard deviation."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
@@ -22,7 +22,7 @@ from rewardkit.reward_models.heads import load_with_head
 from rewardkit.reward_models.settings import BrmeSettings
 from rewardkit.reward_models.trainer import RewardModelTrainer
 
-#: With this, a small gap between two means is the first stage's log-odds.
+#: With this scale, a small margin between two means equals the first stage's log-odds.
 TARGET_SCALE = 2.0
 
 
@@ -34,28 +34,28 @@ def deviation(output: Tensor) -> Tensor:
     return softplus(output)
 
 
-def head_loss(means: Tensor, deviations: Tensor, chance: float) -> Tensor:
+def head_loss(means: Tensor, stds: Tensor, probability: float) -> Tensor:
     """For one head and pair, chosen response first. It is the mean of the paper's loss over its Gaussian noise."""
-    targets = TARGET_SCALE * (chance - 0.5) * means.new_tensor([1, -1])
-    return ((means - targets) ** 2 + deviations**2).sum()
+    targets = TARGET_SCALE * (probability - 0.5) * means.new_tensor([1, -1])
+    return ((means - targets) ** 2 + stds**2).sum()
 
 
 class Brme(Algorithm[EncodedRow]):
-    """A pair's label is the first stage's chance. Each pair trains one head, which its text decides."""
+    """A pair's label is the first stage's probability. Each pair trains one head, chosen by a hash of its text."""
 
     def __init__(self, network: Classifier, distributed: DistributedContext, heads: int) -> None:
         super().__init__(network, distributed)
         self.heads = heads
 
-    def compute_loss(self, units: Sequence[EncodedRow]) -> Loss:
-        outputs = self.network([unit.example for unit in units]).view(len(units), 2, self.heads, 2)
+    def compute_loss(self, samples: Sequence[EncodedRow]) -> Loss:
+        outputs = self.network([sample.example for sample in samples]).view(len(samples), 2, self.heads, 2)
         losses = []
-        right = 0.0
-        for unit, both in zip(units, outputs, strict=True):
-            means, spreads = both[:, digest([unit.row.prompt, unit.row.responses]) % self.heads].T
-            losses.append(head_loss(means, deviation(spreads), unit.row.p_first or 0.5))
-            right += row_credit(unit.row, list(map(fmean, both[..., 0].tolist())))
-        return Loss(sum(losses[1:], losses[0]), {"accuracy": right})
+        correct = 0.0
+        for sample, pair_outputs in zip(samples, outputs, strict=True):
+            means, raw_stds = pair_outputs[:, digest([sample.row.prompt, sample.row.responses]) % self.heads].T
+            losses.append(head_loss(means, deviation(raw_stds), sample.row.p_first or 0.5))
+            correct += row_credit(sample.row, list(map(fmean, pair_outputs[..., 0].tolist())))
+        return Loss(sum(losses[1:], losses[0]), {"accuracy": correct})
 
 
 class BrmeTrainer(RewardModelTrainer[Brme]):

@@ -34,8 +34,8 @@ def classifier_renderer(
     default: EncoderInput = "pair",
 ) -> Renderer:
     if not source.is_decoder:
-        reads = input or source.manifest.get("input") or default
-        return EncoderRenderer(source.tokenizer, max_length, reads, source.template_options)
+        encoder_input = input or source.manifest.get("input") or default
+        return EncoderRenderer(source.tokenizer, max_length, encoder_input, source.template_options)
     if input:
         raise InputError(f"`input` is for encoders, and {source.name} is a decoder. Remove it.")
     pad_id = source.config.get_text_config().pad_token_id
@@ -51,8 +51,8 @@ class ClassifierReward(ModelReward):
 
     def describe(self) -> dict[str, Any]:
         labels = self.source.config.id2label
-        chosen = {labels[index]: weight for index, weight in self.weights.items()} if len(labels) > 1 else None
-        return super().describe() | {"labels": chosen}
+        label_weights = {labels[index]: weight for index, weight in self.weights.items()} if len(labels) > 1 else None
+        return super().describe() | {"labels": label_weights}
 
     def _scores(self, examples: list[Example]) -> list[Score]:
         outputs = self.network.infer(lambda batch: self.network(batch).tolist(), examples)
@@ -75,9 +75,10 @@ class ClassifierPlan:
         self.source = source
         self.spec = spec
         _refuse_other_models(source)
-        is_plain = source.config.num_labels == 1 or not source.is_classifier
-        is_chosen = spec.weights or spec.label is not None
-        self.weights = {0: 1.0} if is_plain and not is_chosen else chosen_outputs(source, source.config.id2label, spec)
+        has_one_output = source.config.num_labels == 1 or not source.is_classifier
+        names_outputs = spec.weights or spec.label is not None
+        labels = source.config.id2label
+        self.weights = {0: 1.0} if has_one_output and not names_outputs else output_weights(source, labels, spec)
         # A one-output encoder is a cross-encoder; one with classes, such as sentiments, reads a single text.
         self.renderer = renderer_as_trained(source, spec, "pair" if source.config.num_labels == 1 else "joined")
 
@@ -138,18 +139,19 @@ def renderer_as_trained(source: ModelSource, spec: "ModelSpec", default: Encoder
 
 def place_for_scoring(network: Network, source: ModelSource, max_length: int, micro_batch_tokens: int | None) -> None:
     network.requires_grad_(False).budget_override = micro_batch_tokens
-    path = (placement_for_rewards() or Placement(default_device())).checked(network, max_length, source.is_decoder)
+    placement = placement_for_rewards() or Placement(default_device())
+    forward_mode = placement.checked(network, max_length, source.is_decoder)
     if source.is_decoder:
-        log.info(f"{source.name or 'reward model'}: {path}")
+        log.info(f"{source.name or 'reward model'}: {forward_mode}")
 
 
-def chosen_outputs(source: ModelSource, labels: dict[int, str], spec: "ModelSpec") -> dict[int, float]:
+def output_weights(source: ModelSource, labels: dict[int, str], spec: "ModelSpec") -> dict[int, float]:
     """The weight of each output that the spec names or numbers."""
     wanted = spec.weights or ({} if spec.label is None else {spec.label: 1.0})
-    places = {str(index): index for index in labels} | {name: index for index, name in labels.items()}
-    if not wanted or any(str(label) not in places for label in wanted):
+    indices = {str(index): index for index in labels} | {name: index for index, name in labels.items()}
+    if not wanted or any(str(label) not in indices for label in wanted):
         raise InputError(
             f"{source.name} has the outputs {', '.join(labels.values())}. Choose with `label` or `weights`, "
             f"as in '{{type: model, path: {source.name}, label: {labels[len(labels) - 1]}}}'."
         )
-    return {places[str(label)]: weight for label, weight in wanted.items()}
+    return {indices[str(label)]: weight for label, weight in wanted.items()}

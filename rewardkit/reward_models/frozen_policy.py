@@ -17,13 +17,13 @@ from rewardkit.reward_models.spec import RunsAModel
 
 
 def response_logprobs(token_logprobs: Tensor, examples: Sequence[Example]) -> Tensor:
-    """Summed over the tokens that are learnt: (responses,)."""
+    """Each response's log-prob, summed over the tokens under its loss mask: (responses,)."""
     masks = [example.loss_mask and example.loss_mask[n] for example in examples for n in range(len(example.responses))]
     responses = zip(by_response(token_logprobs, examples), masks, strict=True)
     sums = [(response if mask is None else response[mask]).sum() for response, mask in responses]
     if any(example.sequence_counts for example in examples):
         sequences = regroup(sums, [places for example in examples for places in example.response_ranges])
-        sums = [torch.stack(own).sum() for own in sequences]
+        sums = [torch.stack(sequence_sums).sum() for sequence_sums in sequences]
     return torch.stack(sums)
 
 

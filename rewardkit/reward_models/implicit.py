@@ -62,24 +62,24 @@ class ImplicitSpec(FrozenPolicySpec):
     def builder(self, origin: Origin) -> Builder:
         policy = self.source(self.path, origin, self.tokenizer)
         record = _record_of(policy)
-        trained = record.get("settings", {})
+        run_settings = record.get("settings", {})
         start = _start_of(policy, record) if self.reference is None else self.reference
         # A start that was given another tokenizer, or was never saved, may have none of its own.
-        borrows = self.tokenizer or trained.get("tokenizer") or not isinstance(start, str | os.PathLike)
-        reference = self.source(start, origin, policy.tokenizer if borrows else None)
+        borrows_tokenizer = self.tokenizer or run_settings.get("tokenizer") or not isinstance(start, str | os.PathLike)
+        reference = self.source(start, origin, policy.tokenizer if borrows_tokenizer else None)
         if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
             raise InputError(f"{policy.name} and {reference.name} have different vocabularies. {_NAME_IT}")
         if reference.fingerprint() == policy.fingerprint():
             raise InputError(f"{policy.name} is the same as its reference, so every reward would be 0. {_NAME_IT}")
-        if trained.get("load_in_4bit"):
-            log.warning(f"{policy.name} was trained in 4 bits and its reference is read whole, so rounding adds noise")
+        if run_settings.get("load_in_4bit"):
+            log.warning(f"{policy.name} was trained in 4 bits and its reference is not, so rounding adds noise")
         wanted = self.max_length or policy.manifest.get("max_length")
-        max_length = min(it.max_length(wanted, LONGEST_FOR_REWARDS) for it in (policy, reference))
+        max_length = min(source.max_length(wanted, LONGEST_FOR_REWARDS) for source in (policy, reference))
         chat = policy.manifest.get("chat_template", True) if self.chat_template is None else self.chat_template
-        renderer, _ = (renderer_for(it, max_length, chat) for it in (policy, reference))
+        renderer, _ = (renderer_for(source, max_length, chat) for source in (policy, reference))
         sources = (policy, reference)
-        beta = self.beta or trained.get("beta") or USUAL_BETA
-        return lambda: Implicit(sources, [self.open(it, max_length) for it in sources], renderer, beta)
+        beta = self.beta or run_settings.get("beta") or USUAL_BETA
+        return lambda: Implicit(sources, [self.open(source, max_length) for source in sources], renderer, beta)
 
 
 def _record_of(policy: ModelSource) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def _start_of(policy: ModelSource, record: dict[str, Any]) -> str:
         return name
     # A relative path was written in the working folder of the run, which most often holds the run too.
     places = [place for place in (path, *(above / path for above in record["folder"].parents)) if place.is_dir()]
-    if found := next((place for place in places if model_fingerprint(place) == fingerprint), None):
-        return str(found.absolute())
+    if match := next((place for place in places if model_fingerprint(place) == fingerprint), None):
+        return str(match.absolute())
     fault = "has changed since then" if places else "is not there any more"
     raise InputError(f"{policy.name} was trained from {name}, which {fault}. {_NAME_IT}")

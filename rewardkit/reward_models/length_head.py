@@ -1,4 +1,4 @@
-"""A second head that takes up a taste for length in training, and is not saved (ODIN, arXiv 2402.07319)."""
+"""A second head that absorbs length bias in training, and is not saved (ODIN, arXiv 2402.07319)."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -30,10 +30,10 @@ class WithLengthHead(Classifier):
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         # Models pool in many ways, but each hands on whatever its last layer gives.
-        def beside(_: nn.Module, inputs: tuple[Tensor, ...], quality: Tensor) -> Tensor:
+        def add_length_output(_: nn.Module, inputs: tuple[Tensor, ...], quality: Tensor) -> Tensor:
             return torch.cat([quality, self.length_head(inputs[0])], -1)
 
-        with self._quality_head().register_forward_hook(beside):
+        with self._quality_head().register_forward_hook(add_length_output):
             return super().forward(examples)
 
     def _quality_head(self) -> nn.Linear:
@@ -44,29 +44,30 @@ class WithLengthHead(Classifier):
 
 @dataclass(frozen=True)
 class PenalisedRow(EncodedRow):
-    """A correlation is of a whole step. Its gradient is found first, so that micro-batches can carry it in parts."""
+    """The penalty is a correlation over a whole step. Its gradient is computed first, and each row carries a part."""
 
     penalty: float
-    slopes: Tensor  # of the step's summed penalty, at this row's outputs
+    gradient: Tensor  # of the step's summed penalty, at this row's outputs
 
     def penalty_at(self, outputs: Tensor) -> Tensor:
-        return self.penalty + (self.slopes.to(outputs.device) * (outputs - outputs.detach())).sum()
+        return self.penalty + (self.gradient.to(outputs.device) * (outputs - outputs.detach())).sum()
 
 
 def penalised(
-    units: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: float
+    samples: Sequence[EncodedRow], outputs: Sequence[Tensor], weight: float
 ) -> tuple[list[EncodedRow], dict[str, float]]:
     """The rows with their part of the step's penalty, and each head's correlation with length."""
-    both = torch.cat(list(outputs)).requires_grad_()
-    lengths = response_lengths(units)
-    penalty = weight * length_entanglement(both[:, 0], both[:, 1], lengths)
-    slopes = torch.autograd.grad(len(units) * penalty, both)[0].split(list(map(len, outputs)))
-    update: list[EncodedRow] = [
-        PenalisedRow(unit.example, unit.row, penalty.item(), own) for unit, own in zip(units, slopes, strict=True)
+    joined = torch.cat(list(outputs)).requires_grad_()
+    lengths = response_lengths(samples)
+    penalty = weight * length_entanglement(joined[:, 0], joined[:, 1], lengths)
+    gradients = torch.autograd.grad(len(samples) * penalty, joined)[0].split(list(map(len, outputs)))
+    rows: list[EncodedRow] = [
+        PenalisedRow(sample.example, sample.row, penalty.item(), gradient)
+        for sample, gradient in zip(samples, gradients, strict=True)
     ]
-    quality, length_head = (correlation(head, lengths).item() for head in both.T)
-    return update, {"length_correlation": quality, "length_head_correlation": length_head}
+    quality, length_head = (correlation(head, lengths).item() for head in joined.T)
+    return rows, {"length_correlation": quality, "length_head_correlation": length_head}
 
 
-def response_lengths(units: Iterable[EncodedRow]) -> Tensor:
-    return torch.tensor([float(len(response)) for unit in units for response in unit.example.responses])
+def response_lengths(samples: Iterable[EncodedRow]) -> Tensor:
+    return torch.tensor([float(len(response)) for sample in samples for response in sample.example.responses])

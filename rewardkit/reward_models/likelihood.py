@@ -4,6 +4,7 @@ import os.path
 import re
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -17,7 +18,7 @@ from rewardkit.engine.models.networks import Policy, by_response
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
-from rewardkit.reward_models.base import once_each, unrendered
+from rewardkit.reward_models.base import deduplicated, unrendered
 from rewardkit.reward_models.frozen_policy import FrozenPolicySpec
 from rewardkit.verifiers.references import NO_REFERENCE, reference_of, short_answer
 
@@ -32,8 +33,8 @@ _ANSWER_MARKS = (
 def reasoning_of(text: str) -> str:
     """A response up to its own answer, whose place the reference takes."""
     for mark in _ANSWER_MARKS:
-        if found := re.search(mark, text, re.IGNORECASE | re.MULTILINE):
-            text = text[: found.start()]
+        if match := re.search(mark, text, re.IGNORECASE | re.MULTILINE):
+            text = text[: match.start()]
             break
     return re.sub(r"</?think>", "", text).strip()
 
@@ -58,10 +59,13 @@ class Likelihood(Reward):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock:
             encoded = list(map(self._encode, samples))
-            examples = [it for both in encoded if isinstance(both, list) for it in both]
+            examples = [example for pair in encoded if isinstance(pair, list) for example in pair]
             # The text with no reasoning is the same for a whole group.
-            chances = once_each(lambda distinct: self.network.infer(self._mean_chances, distinct), examples)
-        return [_gain(next(chances), next(chances), it[0].lost) if isinstance(it, list) else it for it in encoded]
+            probabilities = deduplicated(partial(self.network.infer, self._mean_probabilities), examples)
+        return [
+            _gain(next(probabilities), next(probabilities), item[0].omits_text) if isinstance(item, list) else item
+            for item in encoded
+        ]
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -75,13 +79,13 @@ class Likelihood(Reward):
         if isinstance(reference, list | tuple | dict):
             return Score(None, "the reference is a list or an object. Give one answer, as text")
         try:
-            both = [self._example(sample, it, short_answer(reference)) for it in (_reasoning(sample), "")]
+            examples = [self._example(sample, text, short_answer(reference)) for text in (_reasoning(sample), "")]
         except InputError as error:
             return unrendered(self, error)
-        if both[0].tokens > self.renderer.max_length:
-            reason = f"with its reference, the response has {both[0].tokens} tokens, more than max_length"
+        if examples[0].tokens > self.renderer.max_length:
+            reason = f"with its reference, the response has {examples[0].tokens} tokens, more than max_length"
             return Score(None, reason, response_fault=True)
-        return both
+        return examples
 
     def _example(self, sample: Sample, reasoning: str, reference: str) -> Example:
         """Only the reference's own tokens are read, without a stop token."""
@@ -89,17 +93,17 @@ class Likelihood(Reward):
         lead = lead.lstrip() if self.renderer.chat else f"\n{lead.lstrip()}"
         example = self.renderer.whole(sample.prompt, [lead, f"{lead} {reference}"], sample.meta)
         seam = len(os.path.commonprefix(example.responses))
-        whole = example.responses[1]
-        return Example(example.prompt + whole[:seam], [whole[seam:-1]], lost=example.lost)
+        ids = example.responses[1]
+        return Example(example.prompt + ids[:seam], [ids[seam:-1]], omits_text=example.omits_text)
 
-    def _mean_chances(self, examples: list[Example]) -> list[float]:
+    def _mean_probabilities(self, examples: list[Example]) -> list[float]:
         return [float(logprobs.exp().mean()) for logprobs in by_response(self.network(examples), examples)]
 
 
-def _gain(reasoned: float, direct: float, lost: bool) -> Score:
+def _gain(reasoned: float, direct: float, omits_text: bool) -> Score:
     parts = {"with_reasoning": reasoned, "without_reasoning": direct}
     # In this order, max passes a NaN on.
-    return Score(max(reasoned - direct, 0.0), parts=parts, truncated=lost)
+    return Score(max(reasoned - direct, 0.0), parts=parts, truncated=omits_text)
 
 
 class LikelihoodSpec(FrozenPolicySpec):

@@ -1,4 +1,4 @@
-"""The losses on pairs, rankings and thumbs. Every tensor has one entry for each pair or response."""
+"""The losses on pairs, rankings and binary feedback. Every tensor has one entry for each pair or response."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -12,9 +12,9 @@ from rewardkit.preference.rows import Row
 PairLoss = Callable[[Tensor, Tensor, Row], Tensor]
 
 
-def logistic(logit: Tensor, chance: Tensor) -> Tensor:
-    """Cross-entropy against a label that may be soft. Its minimum lies at sigmoid(logit) = chance."""
-    return -chance * logsigmoid(logit) - (1 - chance) * logsigmoid(-logit)
+def logistic(logit: Tensor, probability: Tensor) -> Tensor:
+    """Cross-entropy against a label that may be soft. Its minimum lies at sigmoid(logit) = probability."""
+    return -probability * logsigmoid(logit) - (1 - probability) * logsigmoid(-logit)
 
 
 def bradley_terry(chosen: Tensor, rejected: Tensor, *, chance: Tensor, margin: Tensor, center: float = 0.0) -> Tensor:
@@ -29,32 +29,35 @@ def labelled_pair_loss(chosen: Tensor, rejected: Tensor, row: Row) -> Tensor:
 def row_loss(
     row: Row,
     rewards: Tensor,
-    thumb_weights: Mapping[bool, float],
+    label_weights: Mapping[bool, float],
     center: float = 0.0,
     pair_loss: PairLoss = labelled_pair_loss,
 ) -> Tensor:
-    """Of a response with binary feedback, or of a pair with its better response first."""
+    """The loss of a response with binary feedback, or of a pair with its better response first."""
     if row.desirable is not None:
-        return thumb_weights[row.desirable] * logistic(rewards[0], rewards.new_tensor(float(row.desirable)))
+        return label_weights[row.desirable] * logistic(rewards[0], rewards.new_tensor(float(row.desirable)))
     chosen, rejected = rewards[:2]
     return pair_loss(chosen, rejected, row) + center * (chosen + rejected) ** 2
 
 
-def refuse_one_way_thumbs(desirable: Collection[bool | None], source: str) -> None:
-    """`desirable` holds each row's thumb, or None for a pair."""
+def refuse_one_sided_feedback(desirable: Collection[bool | None], source: str) -> None:
+    """`desirable` holds each row's binary label, or None for a pair."""
     if set(desirable) in ({True}, {False}):
         raise InputError(f"{source}: every thumb points the same way, which teaches nothing. Add the other kind.")
 
 
-def class_weights(up: int, down: int) -> dict[bool, float]:
-    """Thumbs up and thumbs down get the same total weight, and the mean weight is one."""
-    return {True: (up + down) / (2 * up), False: (up + down) / (2 * down)} if up and down else {True: 1.0, False: 1.0}
+def class_weights(desirable: int, undesirable: int) -> dict[bool, float]:
+    """Desirable and undesirable responses get the same total weight, and the mean weight is one."""
+    if not desirable or not undesirable:
+        return {True: 1.0, False: 1.0}
+    total = desirable + undesirable
+    return {True: total / (2 * desirable), False: total / (2 * undesirable)}
 
 
 def plackett_luce(rewards: Tensor, places: Sequence[int]) -> Tensor:
     """The negative log-likelihood of one ranking, in which the lowest place is best.
 
-    The best of the remaining responses is picked again and again. Tied responses leave together, an equal share of each
+    The best of the remaining responses is picked again and again. Tied responses leave together, an equal part of each
     at every pick (Efron's rule), so their order in the row does not matter.
     """
     place = rewards.new_tensor(places)
@@ -68,8 +71,8 @@ def correlation(first: Tensor, second: Tensor) -> Tensor:
     """Pearson's. It is 0, with no gradient, where either side is constant."""
     first = first - first.mean()
     second = second - second.mean()
-    spread = first.norm() * second.norm()
-    return first @ second / spread if spread > 1e-9 else 0 * (first @ second)
+    norms = first.norm() * second.norm()
+    return first @ second / norms if norms > 1e-9 else 0 * (first @ second)
 
 
 def length_entanglement(quality: Tensor, length_head: Tensor, lengths: Tensor) -> Tensor:

@@ -12,16 +12,16 @@ if TYPE_CHECKING:
     from rewardkit.reward_models.bradley_terry import BradleyTerry
 
 
-def lead(row: Row, rewards: Sequence[float]) -> float | None:
-    """How far the rewards agree with a row's order. None for a tie or a thumb, which has no order to doubt."""
-    gaps = [rewards[better] - rewards[worse] for better, worse, chance in row.comparisons() if chance > 0.5]
-    return fmean(gaps) if gaps else None
+def mean_margin(row: Row, rewards: Sequence[float]) -> float | None:
+    """The mean of better - worse over a row's ordered pairs. None for a tie or binary feedback."""
+    margins = [rewards[better] - rewards[worse] for better, worse, label in row.comparisons() if label > 0.5]
+    return fmean(margins) if margins else None
 
 
-def doubted(leads: Sequence[float | None], share: float) -> set[int]:
-    """The places of that share of the ordered rows which has the lowest leads."""
-    ordered = sorted((own, n) for n, own in enumerate(leads) if own is not None)
-    return {n for _, n in ordered[: round(share * len(ordered))]}
+def suspect_indices(margins: Sequence[float | None], fraction: float) -> set[int]:
+    """The indices of the rows with the lowest margins: that fraction of those that have one."""
+    ordered = sorted((margin, n) for n, margin in enumerate(margins) if margin is not None)
+    return {n for _, n in ordered[: round(fraction * len(ordered))]}
 
 
 class PeerReview(Algorithm[EncodedRow]):
@@ -40,20 +40,21 @@ class PeerReview(Algorithm[EncodedRow]):
         return super().trained_models(learning_rate) | {"peer": TrainedModel(self.learners[1].network, learning_rate)}
 
     def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
-        # An untrained model's doubts are random, and acting on them would teach its peer to share them.
-        share = self.noise_rate * min(1.0, step / (self.warmup + 1))
-        own, peers = (self._doubts(learner, batch, share) for learner in self.learners)
-        plans = [
-            learner.prepare_step([unit for n, unit in enumerate(batch) if n not in doubts], step)
-            for learner, doubts in zip(self.learners, (peers, own), strict=True)
+        # The fraction warms up: an untrained model's suspects are random, and its peer would learn the same errors.
+        fraction = self.noise_rate * min(1.0, step / (self.warmup + 1))
+        first_suspects, peer_suspects = (self._suspects(learner, batch, fraction) for learner in self.learners)
+        step_batches = [
+            learner.prepare_step([sample for n, sample in enumerate(batch) if n not in suspects], step)
+            for learner, suspects in zip(self.learners, (peer_suspects, first_suspects), strict=True)
         ]
-        counts = {"seen": len(batch), "left_out": len(peers), "doubted_by_both": len(own & peers)}
+        by_both = first_suspects & peer_suspects
+        counts = {"seen": len(batch), "left_out": len(peer_suspects), "doubted_by_both": len(by_both)}
         self.counts = {name: self.counts[name] + count for name, count in counts.items()}
-        updates = [update for plan in plans for update in plan.updates]
-        return StepBatch(updates, plans[0].metrics | {"left_out": len(peers)})
+        updates = [update for step_batch in step_batches for update in step_batch.updates]
+        return StepBatch(updates, step_batches[0].metrics | {"left_out": len(peer_suspects)})
 
-    def compute_loss(self, units: Sequence[EncodedRow]) -> Loss:
-        return self.learners[0].compute_loss(units)
+    def compute_loss(self, samples: Sequence[EncodedRow]) -> Loss:
+        return self.learners[0].compute_loss(samples)
 
     def evaluate(self, step: int) -> Metrics:
         return self.learners[0].evaluate(step)
@@ -64,11 +65,12 @@ class PeerReview(Algorithm[EncodedRow]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counts = state
 
-    def fact(self) -> tuple[str, str]:
-        said = "{left_out:,} of {seen:,} examples were left out as doubtful; both models doubted {doubted_by_both:,}"
-        return "Peer review", said.format(**self.counts)
+    def summary_row(self) -> tuple[str, str]:
+        text = "{left_out:,} of {seen:,} examples were left out as doubtful; both models doubted {doubted_by_both:,}"
+        return "Peer review", text.format(**self.counts)
 
-    def _doubts(self, learner: "BradleyTerry", batch: list[EncodedRow], share: float) -> set[int]:
-        if not round(share * len(batch)):
+    def _suspects(self, learner: "BradleyTerry", batch: list[EncodedRow], fraction: float) -> set[int]:
+        if not round(fraction * len(batch)):
             return set()
-        return doubted([lead(unit.row, outputs.sum(1).tolist()) for unit, outputs in learner.read(batch)], share)
+        margins = [mean_margin(sample.row, outputs.sum(1).tolist()) for sample, outputs in learner.infer(batch)]
+        return suspect_indices(margins, fraction)

@@ -23,14 +23,14 @@ class RewardModelSettings(EpochSettings, RunSettings):
     kind: str = Field(
         "bradley-terry", description="The kind of reward model. It may also be a plug-in's name, or file.py:Class."
     )
-    members: int = Field(1, ge=1, description="Train an ensemble of this many.")
+    members: int = Field(1, ge=1, description="Train an ensemble with this many members.")
     ensemble: Literal["models", "adapters", "heads", "averaged"] = Field(
         "models",
-        description="Its members are whole models, adapters on one backbone, heads on one trunk (BRME), "
+        description="An ensemble's members: whole models, adapters on one backbone, heads on one trunk (BRME), "
         "or models whose weights are averaged into one (WARM).",
     )
     combine: Literal["mean", "worst", "uwo", "brme"] | None = Field(
-        None, description="How it joins its members, unless a spec says otherwise. By default uwo; for heads, brme."
+        None, description="How an ensemble combines its members' rewards. By default uwo; for heads, brme."
     )
 
     @model_validator(mode="after")
@@ -55,7 +55,7 @@ class RewardModelSettings(EpochSettings, RunSettings):
 
 
 class OutcomeSettings(RewardModelSettings):
-    """Of a model that scores a whole response."""
+    """The settings of an outcome reward model, which scores a whole response."""
 
     format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {"show_reasoning": None}
     show_reasoning: bool = Field(
@@ -79,14 +79,16 @@ class BradleyTerrySettings(OutcomeSettings):
     freeze_backbone: bool = Field(False, description="Train the head alone: a linear probe.")
     whole_rankings: bool = Field(False, description="Learn from a list as one ranking (Plackett-Luce), not its pairs.")
     length_head: bool = Field(
-        False, description="Train a second head to take up any taste for length, and leave it out (ODIN)."
+        False, description="Train a second head to absorb length bias, and do not save it (ODIN)."
     )
-    length_weight: float = Field(1.0, gt=0, description="The weight of the loss that moves length into that head.")
+    length_weight: float = Field(
+        1.0, gt=0, description="The weight of the loss that moves length bias into --length-head."
+    )
     noise_rate: float = Field(
-        0.0, ge=0, lt=0.5, description="The share of labels thought wrong. Two models pick each other's pairs (CRM)."
+        0.0, ge=0, lt=0.5, description="The fraction of wrong labels. Two models then filter each other's pairs (CRM)."
     )
     review_warmup: int | None = Field(
-        None, ge=0, description="Steps over which the share left out rises to that rate. By default a quarter."
+        None, ge=0, description="Steps until --noise-rate is reached. By default a quarter of the run."
     )
 
     @model_validator(mode="after")

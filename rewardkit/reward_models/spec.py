@@ -22,7 +22,7 @@ class RunsAModel(TemplateSettings, Spec):
     def source(self, model: Any, origin: Origin, tokenizer: Any = None, revision: str | None = None) -> "ModelSource":
         from rewardkit.engine.models.source import ModelSource
 
-        model, tokenizer = (origin.locate(it) if isinstance(it, str) else it for it in (model, tokenizer))
+        model, tokenizer = (origin.locate(name) if isinstance(name, str) else name for name in (model, tokenizer))
         origin.models.append(source := ModelSource(model, tokenizer, self.trust_remote_code, revision))
         file = self.chat_template_file
         located = file if file is None or file in BUNDLED else origin.locate(file)
@@ -48,13 +48,13 @@ class ModelSpec(RunsAModel):
 
     def builder(self, origin: Origin) -> Builder:
         from rewardkit.reward_models.classifier import ClassifierPlan, plugin_kind
-        from rewardkit.reward_models.published.reward import PublishedPlan
+        from rewardkit.reward_models.published.reward import PublishedBuilder
 
         source = self.open(origin)
         if (kind := plugin_kind(source)) and self.trust_remote_code:
             options = {name: getattr(self, name) for name in self.model_fields_set - {"name", "trust_remote_code"}}
             return reward_builder({**options, "type": kind, "path": source.name}, origin)
-        return PublishedPlan(source, self) if source.published and not kind else ClassifierPlan(source, self)
+        return PublishedBuilder(source, self) if source.published and not kind else ClassifierPlan(source, self)
 
     def open(self, origin: Origin) -> "ModelSource":
         from rewardkit.engine.models.published import Published

@@ -17,5 +17,5 @@ class RewardModelTrainer(Trainer[A]):
 
 
 def mean_and_scale(rewards: Sequence[float]) -> dict[str, float]:
-    """For a manifest: the mean and standard deviation by which ensembles and trainers normalise the model's rewards."""
+    """For a manifest: the mean and standard deviation by which the model's rewards are normalised."""
     return {"mean": fmean(rewards), "scale": pstdev(rewards) or 1.0}

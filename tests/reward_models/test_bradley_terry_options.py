@@ -164,8 +164,8 @@ def test_what_is_saved_is_the_stock_classifier_that_was_measured(train, models, 
     assert "on held-out rows the reward correlates" in repr(run)
 
 
-def test_the_lowest_leads_are_doubted_and_never_a_tie():
-    assert peer_review.doubted([2.0, None, -1.0, 0.5, None, 3.0], 0.49) == {2, 3}
+def test_the_lowest_margins_are_suspects_and_never_a_tie():
+    assert peer_review.suspect_indices([2.0, None, -1.0, 0.5, None, 3.0], 0.49) == {2, 3}
 
 
 def test_each_model_learns_from_the_others_picks(train, monkeypatch):

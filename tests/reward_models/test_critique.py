@@ -141,7 +141,7 @@ def test_critiques_follow_their_responses(record):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_every_route_gives_the_same_rewards_and_losses(models, family):
+def test_every_forward_mode_gives_the_same_rewards_and_losses(models, family):
     network = CritiqueNetwork(ModelSource(models.get(family)).load("CausalLM")[0], "fp32").requires_grad_(False)
     examples = [Example([5, 6], [[7, 8, 9], [7, 3]], [[False, True, False], [False, False]])]
     examples.append(Example([], [[4, 5]], [[False, True]]))
@@ -209,7 +209,7 @@ def test_the_value_and_std_are_those_of_the_sampled_critiques(learnt, monkeypatc
     assert score.std > 0
 
 
-def test_what_is_cut_is_counted(models, learnt, tmp_path):
+def test_what_is_truncated_is_counted(models, learnt, tmp_path):
     [score] = rk.load(learnt, max_critique_tokens=1).score(samples_of(tiny.pairs(1))[1:])
     assert score.truncated
     assert score.parts == {"critiques_cut_off": 1}
@@ -260,7 +260,7 @@ def test_lora_micro_batches_and_resuming_change_nothing(models, tmp_path):
         assert fmean(values) == pytest.approx(reward.mean, abs=1e-4)
 
 
-def test_thumbs_whose_critiques_give_the_label_away_are_refused(models, tmp_path):
+def test_binary_feedback_whose_critiques_give_the_label_away_is_refused(models, tmp_path):
     up, down = ({"prompt": "Q", "response": response, "label": response == "good"} for response in ("good", "bad"))
     with pytest.raises(rk.InputError, match="0% of thumbs up and 100% of thumbs down"):
         train(models.get(), tmp_path, [up, down | {"critique": "no"}], learning_rate=0)

@@ -123,7 +123,7 @@ def by_user(first, folder):
     return train(first, FEW, folder / "user", stage=2, user_column="who.id")
 
 
-def test_stage_1_finds_both_tastes_and_routes_by_the_prompt(first):
+def test_stage_1_finds_both_preferences_and_routes_by_the_prompt(first):
     assert first.after["accuracy"] > 0.9
     assert all(0.35 < head["accuracy"] < 0.65 for head in first.heads)
     assert {(head["words_for"][0], head["words_against"][0]) for head in first.heads} == {
@@ -157,7 +157,7 @@ def test_adapting_to_users_changes_no_one_else_s_scores(first, by_user, capsys):
     assert capsys.readouterr().err.count("no `who.id` that it knows") == 1
 
 
-def test_stage_2_adapts_to_one_person_s_thumbs(first, tmp_path):
+def test_stage_2_adapts_to_one_persons_binary_feedback(first, tmp_path):
     thumbs = [
         {"prompt": "yes yes", "response": row[side], "label": side == "rejected", "user": "me"}
         for row in tiny.pairs(25)
@@ -238,7 +238,7 @@ def test_the_saved_model_has_the_scores_of_training_and_of_the_stock_trunk(model
     assert together[0].parts["head_0"] == pytest.approx(expected.item(), abs=1e-4)
 
 
-def test_the_router_never_reads_the_response_even_through_a_cut(by_context):
+def test_the_router_never_reads_the_response_even_when_truncated(by_context):
     reward = rk.load(by_context, input="pair", max_length=16)
     prompt = " the cat sits" * 9
     short, long = reward.score([rk.Sample(prompt, it, meta={"taste": "red"}) for it in (" a", " good dog" * 20)])

@@ -13,7 +13,7 @@ import rewardkit as rk
 from rewardkit.judges.steps.values import format_fault, step_value
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.reward_models.process.measures import StepAgreement
-from rewardkit.reward_models.process.verifying import Verified
+from rewardkit.reward_models.process.verifying import Verdicts
 
 STEPS = ["the cat sits", "a dog <end> runs", "very red"]
 SAMPLE = rk.Sample("a tree", "the cat sits\n\n\n a dog <end> runs\n\nvery red\n")
@@ -76,7 +76,7 @@ def writer(models, tmp_path_factory):
     return train(base, output, **data, batch_size=8, max_steps=70, eval_every=70, learning_rate=1e-2)
 
 
-def test_a_steps_score_is_the_chance_of_its_verdict_on_the_stock_model(untrained):
+def test_a_steps_score_is_the_probability_of_its_verdict_on_the_stock_model(untrained):
     hand = ByHand(untrained)
     expected = []
     ids = hand.ids("a tree")
@@ -130,7 +130,7 @@ def test_it_learns_and_is_saved_with_its_scores(models, tmp_path, base, settings
     rows = [parse(record, {}, {}, "", "") for record in test]
     agreement = StepAgreement()
     for row, score in zip(rows, rk.load(run).score([row.samples()[0] for row in rows]), strict=True):
-        agreement.add(row, Verified(chances(score), score.parts["final"]))
+        agreement.add(row, Verdicts(chances(score), score.parts["final"]))
     assert agreement.metrics()["loss"] == pytest.approx(run.after["loss"], abs=1e-4)
 
 
@@ -178,7 +178,7 @@ def test_a_solution_that_cannot_be_read_whole_has_no_score(untrained):
     assert "no steps" in empty.reason and "max_length" in long.reason
 
 
-def test_lost_text_is_flagged_on_its_own_sample_alone(models, tmp_path):
+def test_omitted_text_is_flagged_on_its_own_sample_alone(models, tmp_path):
     no_system = tiny.CHAT.replace("in messages", "in messages if m.role != 'system'")
     reward = rk.load(train(models.get(template=no_system), tmp_path))
     told = rk.Sample([{"role": "system", "content": "be brief"}, {"role": "user", "content": "Q"}], "cat")
@@ -186,7 +186,7 @@ def test_lost_text_is_flagged_on_its_own_sample_alone(models, tmp_path):
     assert [(it.value, it.truncated) for it in scores] == [(last.value, True), (last.value, False), (last.value, True)]
 
 
-def test_rows_that_are_cut_dropped_or_missed_are_counted(models, tmp_path):
+def test_rows_that_are_truncated_dropped_or_missed_are_counted(models, tmp_path):
     long = {"prompt": "Q", "completions": ["cat"] * 30, "labels": [True] * 30}
     rows = [*solutions(8), long, {**long, "labels": []}, {**long, "labels": [None] * 29 + [False]}]
     run = train(models.get(), tmp_path, data=rows, eval_data=[long | {"prompt": "R"}, *solutions(8, 1)], max_length=100)
@@ -204,7 +204,7 @@ def test_first_error_f1_by_hand():
     cases = [(1, [0.9, 0.1]), (1, [0.1, 0.1]), (0, [0.4, 0.9]), (0, None), (-1, [0.9, 0.6])]
     for n, (label, found) in enumerate(cases):
         row = parse({"problem": str(n), "steps": ["a", "b"], "label": label}, {}, {}, "", "")
-        agreement.add(row, found and Verified(found, None))
+        agreement.add(row, found and Verdicts(found, None))
     assert agreement.metrics()["first_error_f1"] == pytest.approx(2 * 0.5 * 1 / 1.5)
 
 

@@ -49,7 +49,7 @@ def qwen(tmp_path_factory):
 
 @pytest.mark.parametrize("system", [None, "the blue cat"])
 @torch.no_grad()
-def test_qwen(qwen, system):
+def test_qwen_is_read_at_each_step_tag(qwen, system):
     folder, trunk, head = qwen
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     chat = [
@@ -67,7 +67,7 @@ def test_qwen(qwen, system):
 
 @pytest.mark.parametrize(("family", "tag"), [("qwen2", None), ("gpt2", "\n\n")])
 @torch.no_grad()
-def test_trl(models, family, tag):
+def test_trl_is_read_at_each_separator(models, family, tag):
     path = models.get(family, "TokenClassification", num_labels=2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     ids = [tokenizer.bos_token_id, *tokenizer.encode(QUESTION, add_special_tokens=False)]
@@ -93,7 +93,7 @@ def shepherd(tmp_path_factory):
 
 
 @torch.no_grad()
-def test_math_shepherd(shepherd):
+def test_math_shepherd_is_read_at_each_tag(shepherd):
     folder, model, tokenizer = shepherd
     ids = torch.tensor(tokenizer.encode(f"{QUESTION} " + "\n".join(f"{step} ки" for step in STEPS)))
     chances = model(ids[None]).logits[0][:, tokenizer.encode("+ -")[1:]].softmax(-1)[:, 0]
@@ -104,7 +104,7 @@ def test_math_shepherd(shepherd):
 
 
 @torch.no_grad()
-def test_rlhflow(models):
+def test_rlhflow_is_read_after_each_turn(models):
     """Its publisher runs the model once for each step."""
     path = models.get(template=tiny.ENDS_IN_EOS)
     chat = []

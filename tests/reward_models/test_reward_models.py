@@ -184,7 +184,7 @@ def test_soft_labels_ties_and_margins_reach_their_optimum(models, tmp_path, colu
     assert chosen - rejected == pytest.approx(gap, abs=0.03)
 
 
-def test_thumbs_are_class_weighted(models, tmp_path):
+def test_binary_labels_are_class_weighted(models, tmp_path):
     # "good" has half of the ups and a quarter of the downs: log 2 with class weights, log 4 without.
     votes = [(" good", True)] * 4 + [(" bad", True)] * 4 + [(" good", False)] + [(" bad", False)] * 3
     rows = [{"prompt": "Q", "response": response, "label": desirable} for response, desirable in votes]
@@ -192,7 +192,7 @@ def test_thumbs_are_class_weighted(models, tmp_path):
     assert rk.load(run)(["Q", "Q"], [" good", " bad"]) == pytest.approx([math.log(2), math.log(2 / 3)], abs=0.03)
 
 
-def test_thumbs_train_beside_pairs(models, tmp_path):
+def test_binary_feedback_trains_beside_pairs(models, tmp_path):
     thumbs = [
         {"prompt": row["prompt"], "response": [" no", " yes"][n % 2], "label": n % 2}
         for n, row in enumerate(tiny.pairs(64, seed=2))
@@ -204,7 +204,7 @@ def test_thumbs_train_beside_pairs(models, tmp_path):
     assert min(run.after["accuracy"], run.after["auc"]) > 0.9
 
 
-def test_cut_and_dropped_rows_are_counted_by_reason(models, tmp_path):
+def test_truncated_and_dropped_rows_are_counted_by_reason(models, tmp_path):
     long = " cat" * 40
     rows = [*tiny.pairs(3), *[{"prompt": "Q", "chosen": "a"}] * 2, {"prompt": "Q", "chosen": "a", "rejected": "a"}]
     erased = [{"prompt": "Q", "chosen": long + " good", "rejected": long + " bad"}] * 2

@@ -78,12 +78,12 @@ class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
     def _reference(self, policy: Policy) -> ReferenceLogps | None:
         if folder := self.settings.reference_cache_folder:
             return ReferenceCache(Path(folder), self.setup)
-        return partial(_summed, open_reference(self.setup, policy)) if self.settings.uses_reference else None
+        return partial(_summed_logprobs, open_reference(self.setup, policy)) if self.settings.uses_reference else None
 
     def _sampler(self, policy: Policy) -> Sampler:
         generator = LocalGenerator(policy, self.renderer.stop_ids)
         return Sampler(policy, generator, self.renderer, self.sampling, self.setup.distributed, self.settings.seed)
 
 
-def _summed(reference: Reference, examples: Sequence[Example]) -> Tensor:
+def _summed_logprobs(reference: Reference, examples: Sequence[Example]) -> Tensor:
     return response_logprobs(reference(examples, 1.0), examples)

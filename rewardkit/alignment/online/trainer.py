@@ -52,9 +52,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def __init__(self, setup: Setup, settings: OnlineSettings) -> None:
         super().__init__(setup, settings)
         renderer = self.renderer
-        room = settings.max_new_tokens or usual_new_tokens(renderer)
-        settings.max_new_tokens = setup.automatic["max_new_tokens"] = room
-        check_room(room, setup.max_length)
+        new_tokens = settings.max_new_tokens or usual_new_tokens(renderer)
+        settings.max_new_tokens = setup.automatic["max_new_tokens"] = new_tokens
+        check_room(new_tokens, setup.max_length)
         self.prompts = setup.encode(self._encode)
         self.held_out = list(setup.encode_held_out(self._encode))
         self.reward = self.reward_builder()
@@ -203,17 +203,18 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def _largest_rollouts(self) -> Rollouts:
         settings = self.settings
         prompts = self.prompts
-        team = settings.vllm_tensor_parallel
-        in_a_step = max(
+        tensor_parallel = settings.vllm_tensor_parallel
+        step_responses = max(
             settings.rows_in_a_step(len(prompts)) * settings.group_size, len(self.held_out) * self.eval_samples
         )
-        responses = math.ceil(in_a_step * team / self.setup.processes)
+        responses = math.ceil(step_responses * tensor_parallel / self.setup.processes)
         # A batch is as wide as its longest prompt.
         lengths = [prompt.example.tokens for prompt in prompts.evenly_spaced(PROMPTS_MEASURED)]
         width = math.ceil(np.quantile(lengths, 1 - 1 / (1 + responses)))
         prompt_tokens = math.ceil(responses / settings.group_size) * width
         tokens = responses * (width + settings.max_new_tokens)
-        return Rollouts(responses, tokens, prompt_tokens, settings.generator, team, min(settings.group_size, responses))
+        group_size = min(settings.group_size, responses)
+        return Rollouts(responses, tokens, prompt_tokens, settings.generator, tensor_parallel, group_size)
 
 
 def _held_while_sampling(estimate: dict[str, Any]) -> float:

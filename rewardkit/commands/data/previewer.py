@@ -41,9 +41,9 @@ class Previewer:
         }
 
     def items(self, rows: Iterable[Row], drop_counts: DropCounts) -> list[Item]:
-        return [item for row in rows for unit in self._units(row, drop_counts) for item in self._items(unit, row)]
+        return [item for row in rows for sample in self._samples(row, drop_counts) for item in self._items(sample, row)]
 
-    def _units(self, row: Row, drop_counts: DropCounts) -> Iterable[EncodedRow]:
+    def _samples(self, row: Row, drop_counts: DropCounts) -> Iterable[EncodedRow]:
         if row.responses:
             selected = whole_dialogues([row], drop_counts) if self.settings.all_turns else [row]
             return encode_rows(selected, self.renderer, drop_counts, for_testing=True)
@@ -55,25 +55,25 @@ class Previewer:
         room = self.settings.max_new_tokens or usual_new_tokens(self.renderer)
         return encode_prompts([row], self.renderer, room, drop_counts)
 
-    def _items(self, unit: EncodedRow, row: Row) -> Iterator[Item]:
+    def _items(self, sample: EncodedRow, row: Row) -> Iterator[Item]:
         """`row` is as it was read: `all_turns` keeps one response of it."""
-        example = unit.example
-        dropped = why_dropped(unit, self.renderer)
+        example = sample.example
+        dropped = why_dropped(sample, self.renderer)
         common = {"row": row.where, "truncated": example.is_truncated, "dropped": dropped}
         if not example.responses:
             prompt = self._decoded(example.prompt, [False] * len(example.prompt))
             yield prompt | common | {"response": None, "label": None, "sequence": 0}
-        for response, places in enumerate(example.response_ranges):
+        for response, indices in enumerate(example.response_ranges):
             index = row.responses.index(row.best_response) if self.settings.all_turns else response
-            for sequence, place in enumerate(places):
-                decoded = self._decoded(example.prompt + example.responses[place], self._loss_mask(example, place))
+            for sequence, entry in enumerate(indices):
+                decoded = self._decoded(example.prompt + example.responses[entry], self._loss_mask(example, entry))
                 yield decoded | common | {"response": index, "label": _label(row, index), "sequence": sequence}
 
-    def _loss_mask(self, example: Example, place: int) -> list[bool]:
+    def _loss_mask(self, example: Example, entry: int) -> list[bool]:
         """For a reward model, the tokens whose states its head reads."""
-        response = example.responses[place]
+        response = example.responses[entry]
         if self.view == "policy":
-            response_mask = example.loss_mask[place] if example.loss_mask else [True] * len(response)
+            response_mask = example.loss_mask[entry] if example.loss_mask else [True] * len(response)
             return [False] * len(example.prompt) + response_mask
         length = len(example.prompt) + len(response)
         config = self.source.config
@@ -81,8 +81,8 @@ class Previewer:
             return [True] * length
         is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
         reads_last = self.source.is_decoder or is_encoder_decoder or config.model_type == "xlnet"
-        read = length - 1 if reads_last else 0
-        return [position == read for position in range(length)]
+        scored_position = length - 1 if reads_last else 0
+        return [position == scored_position for position in range(length)]
 
     def _decoded(self, ids: Ids, loss_mask: list[bool]) -> Item:
         """A piece decoded alone could lose its leading space or half a character, so each is located in the text."""

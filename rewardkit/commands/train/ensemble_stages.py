@@ -24,8 +24,8 @@ from rewardkit.reward_models.settings import BrmeSettings, RewardModelSettings
 
 ADAPTER_RANK = 16
 PROBE = {"freeze_backbone": True, "learning_rate": 1e-3, "lora_rank": None, "lora_alpha": None, "load_in_4bit": False}
-_OF_THE_WHOLE = {"members", "ensemble", "combine", "output", "overwrite", "push_to_hub"}
-_OF_THE_DATA = {*DataSettings.model_fields, "eval_data", "eval_fraction", "eval_every", "max_eval_rows"}
+_ENSEMBLE_SETTINGS = {"members", "ensemble", "combine", "output", "overwrite", "push_to_hub"}
+_DATA_SETTINGS = {*DataSettings.model_fields, "eval_data", "eval_fraction", "eval_every", "max_eval_rows"}
 
 
 class Stages:
@@ -35,8 +35,8 @@ class Stages:
         self.settings = settings
         self.rows = rows
         self.path = Path(settings.output)
-        self.team = processes.join()
-        self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _OF_THE_WHOLE}
+        self.group = processes.join()
+        self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _ENSEMBLE_SETTINGS}
         if settings.ensemble == "adapters":
             self.given["lora_rank"] = settings.lora_rank or ADAPTER_RANK
         #: For loading what was trained.
@@ -56,9 +56,9 @@ class Stages:
         backbone = (self.path / "backbone").absolute()
         self._once(backbone, partial(save_backbone, self.settings))
         members = self.models(model=backbone, tokenizer=None)
-        for member in members if self.team.is_main else ():
+        for member in members if self.group.is_main else ():
             _keep_only_the_adapter(member)
-        self.team.wait()
+        self.group.wait()
 
     def averaged(self) -> None:
         from rewardkit.robustness.ensembles.member_weights import save_average
@@ -69,19 +69,17 @@ class Stages:
     def heads(self) -> None:
         first = self.train("stages/first").output
         targets = self.path / "stages" / "targets.jsonl"
-        if not self.team.gather(targets.exists())[0]:
+        if not self.group.gather(targets.exists())[0]:
             labelled = DiskDataset(self._labelled_by(load(first, **self.options)))
             self._once(targets, partial(write_rows, records=labelled))
-        shared = {
-            name: self.given[name] for name in self.given.keys() & BrmeSettings.model_fields.keys() - _OF_THE_DATA
-        }
-        own = {"model": first, "tokenizer": None, "data": targets, "eval_fraction": 0, "heads": self.settings.members}
-        self._run("backbone", BrmeSettings, shared | own)
+        names = self.given.keys() & BrmeSettings.model_fields.keys() - _DATA_SETTINGS
+        shared = {name: self.given[name] for name in names}
+        changes = {"model": first, "tokenizer": None, "data": targets, "eval_fraction": 0}
+        self._run("backbone", BrmeSettings, shared | changes | {"heads": self.settings.members})
 
     def _labelled_by(self, teacher: Reward) -> Iterator[dict[str, Any]]:
-        for row, scores in zip(
-            self.rows, processes.scores_of(teacher, self.rows, len(self.rows), self.team), strict=True
-        ):
+        all_scores = processes.scores_of(teacher, self.rows, len(self.rows), self.group)
+        for row, scores in zip(self.rows, all_scores, strict=True):
             for better, worse, _ in row.comparisons():
                 first = scores[better].value
                 second = scores[worse].value
@@ -91,15 +89,15 @@ class Stages:
                 yield own_layout.record(row, sides | {"p_chosen": win_probability(teacher, first - second)})
 
     def _once(self, path: Path, write: Callable[[Path], Any]) -> None:
-        if self.team.is_main and not (path / MANIFEST if path.is_dir() else path).exists():
+        if self.group.is_main and not (path / MANIFEST if path.is_dir() else path).exists():
             write(path)
-        self.team.wait()
+        self.group.wait()
 
-    def _run(self, name: str, kind: type[RewardModelSettings], settings: dict[str, Any]) -> Run:
-        chosen = kind.parse(settings | {"output": (output := self.path / name)}, "train-rm")
-        if chosen.dry_run or not (output / MANIFEST).exists():
+    def _run(self, name: str, settings_class: type[RewardModelSettings], settings: dict[str, Any]) -> Run:
+        parsed = settings_class.parse(settings | {"output": (output := self.path / name)}, "train-rm")
+        if parsed.dry_run or not (output / MANIFEST).exists():
             log.info(f"\n{name}")
-            run = run_training("train-rm", chosen)
+            run = run_training("train-rm", parsed)
         else:
             run = Run(read_yaml(output / "summary.json"), [], output)
         self.summaries[name] = {key: run.summary.get(key) for key in ("model", "steps", "data", "after", "warnings")}

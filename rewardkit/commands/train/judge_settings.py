@@ -11,19 +11,21 @@ from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings
 class JudgeTrainSettings(EpochSettings, RunSettings):
     format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {"show_reasoning": True}
 
-    mode: Literal["pairwise", "reference"] | None = Field(None, description="By default what the data can teach.")
+    mode: Literal["pairwise", "reference"] | None = Field(
+        None, description="The judge's mode; by default from the data."
+    )
     rubric: str | None = Field(None, description="What the judge is told to look for.")
     show_reasoning: bool = Field(False, description="Let the judge read a response's reasoning, as well as its answer.")
     openers: float = Field(
-        0.0, ge=0, le=1, description="Add a bare opener, as a bad response, for this share of the rows. 0.125 is usual."
+        0.0, ge=0, le=1, description="Add a bare opener, as a bad response, to this fraction of rows. Try 0.125."
     )
     max_eval_rows: int | None = Field(200, ge=1, description="Check each stage on at most this many held-out rows.")
-    learning_rate: float | None = Field(None, ge=0, description="For SFT. By default chosen from the model's size.")
+    learning_rate: float | None = Field(None, ge=0, description="SFT's learning rate; by default from model size.")
     dpo: bool = Field(True, description="After SFT, run DPO against the wrong verdicts that the model gives.")
     dpo_examples: int | None = Field(
         None, ge=1, description="Examples on which verdicts are sampled. By default all that --max-steps could cover."
     )
-    dpo_learning_rate: float | None = Field(None, ge=0, description="By default chosen from the model's size.")
+    dpo_learning_rate: float | None = Field(None, ge=0, description="DPO's learning rate; by default automatic.")
     group_size: int = Field(4, ge=1, description="Verdicts sampled for each example.")
     beta: float = Field(0.1, gt=0, description="DPO's KL weight.")
     eval_every: Annotated[None, PythonOnly] = Field(None, description="A judge is checked after each stage.")

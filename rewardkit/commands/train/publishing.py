@@ -12,7 +12,7 @@ from rewardkit.engine.artifacts import trained_prompts
 
 R = TypeVar("R", bound=Result)
 #: These quote the user's data, or are of no use to a reader.
-KEPT_HOME = [
+PRIVATE = [
     *("*.jsonl", "*report.html", "*summary.json", "*.partial", "*.partial/*"),
     *(f"*{LEDGER_SUFFIX}", f"*{SET_ASIDE}/*"),
     *("*.csv", "*.tsv", "*.parquet", "*.xlsx", "*.gz"),
@@ -44,7 +44,7 @@ def published(settings: Any, make: Callable[[], R], folder: Path | None = None) 
     folder = folder or result.output
     assert folder is not None
     try:
-        hub.upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=KEPT_HOME, delete_patterns=REPLACED)
+        hub.upload_folder(repo_id=repository, folder_path=folder, ignore_patterns=PRIVATE, delete_patterns=REPLACED)
     except Exception as error:
         raise RewardkitError(
             f"{folder} is complete, but its upload failed ({first_line(error)}). "

@@ -1,4 +1,4 @@
-"""The files that tell of a finished run."""
+"""A finished run's report, model card and summary."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from rewardkit.reports.summaries import SummaryRows
 def write_report(
     folder: RunFolder,
     summary: dict[str, Any],
-    facts: SummaryRows,
+    summary_rows: SummaryRows,
     kind: str,
     stages: Mapping[str, str] | None = None,
     tables: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
@@ -24,22 +24,22 @@ def write_report(
 
     summary["format_version"] = SUMMARY_VERSION
     logs = {
-        name: [read_json_lines(folder.path / place / log) for log in ("metrics.jsonl", "evaluations.jsonl")]
-        for name, place in (stages or {"Curves": ""}).items()
+        name: [read_json_lines(folder.path / subfolder / log) for log in ("metrics.jsonl", "evaluations.jsonl")]
+        for name, subfolder in (stages or {"Curves": ""}).items()
     }
     if stages:
         lines = ({**line, "stage": name} for name, (metrics, _) in logs.items() for line in metrics)
         write_rows(folder.path / "metrics.jsonl", (line | {"step": step} for step, line in enumerate(lines, 1)))
-    drawn = {name: plots.training_curves(*own) for name, own in logs.items()}
+    curves = {name: plots.training_curves(*stage_logs) for name, stage_logs in logs.items()}
     title = f"{folder.command}: {folder.path.resolve().name}"
     report = page(
         title,
-        facts,
+        summary_rows,
         warnings=summary["warnings"],
-        plots=drawn | (monitor_plots.plots(summary) if "readings" in summary else {}),
+        plots=curves | (monitor_plots.plots(summary) if "readings" in summary else {}),
         tables=tables,
         settings=folder.record["settings"] | folder.record["versions"],
     )
     write_text(folder.path / "report.html", report)
-    write_text(folder.path / "README.md", model_card(title, summary["model"], kind, facts))
+    write_text(folder.path / "README.md", model_card(title, summary["model"], kind, summary_rows))
     write_json(folder.path / "summary.json", summary)

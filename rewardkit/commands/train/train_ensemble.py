@@ -33,7 +33,7 @@ Plain = dict[str, Any]
 
 
 def train_ensemble(settings: RewardModelSettings) -> Run:
-    began = time.perf_counter()
+    start_time = time.perf_counter()
     path = Path(settings.output)
     for name in ("data", "eval_data"):
         if isinstance(read_once := getattr(settings, name), Iterator):
@@ -45,54 +45,54 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
         folder.check_data(fingerprint(rows, held_out))
         stages = Stages(settings, rows)
         # It finds what is wrong with the model or the rows before an earlier run is replaced.
-        planned = stages.train("stages/plan", dry_run=True)
+        dry_run = stages.train("stages/plan", dry_run=True)
         if settings.dry_run:
-            return planned
+            return dry_run
         stages.summaries.clear()
-        stages.team.wait()
+        stages.group.wait()
         folder.begin({}, {})
-        stages.team.wait()
+        stages.group.wait()
         getattr(stages, settings.ensemble)()
         measured = spread(held_out, settings.max_eval_rows) if held_out else spread(rows, ROWS_FOR_SCALES)
         manifest, after, by_member = (_average if settings.ensemble == "averaged" else _ensemble)(stages, measured)
     summary = {
-        **{"command": "train-rm", "model": planned.model, "data": planned.data},
+        **{"command": "train-rm", "model": dry_run.model, "data": dry_run.data},
         **{"ensemble": settings.ensemble, "members": settings.members, "combine": manifest.get("combine")},
         **{"stages": stages.summaries, "after": after if held_out else {}, "by_member": by_member if held_out else {}},
-        **{"seconds": time.perf_counter() - began, "warnings": list(dict.fromkeys(warnings))},
+        **{"seconds": time.perf_counter() - start_time, "warnings": list(dict.fromkeys(warnings))},
     }
-    if stages.team.is_main:
+    if stages.group.is_main:
         if held_out and settings.eval_data is None:
             write_rows(path / "held_out.jsonl", own_layout.records(held_out))
-        write_report(
-            folder, summary, summaries.ensemble(summary), manifest["kind"], {it: it for it in stages.summaries}
-        )
+        stage_folders = {name: name for name in stages.summaries}
+        write_report(folder, summary, summaries.ensemble(summary), manifest["kind"], stage_folders)
         if settings.ensemble == "averaged":
             move_up(path / "model")
         write_manifest(path, manifest)
-    stages.team.wait()
+    stages.group.wait()
     return Run(summary, summaries.ensemble(summary), path)
 
 
 def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:
-    """The manifest; how well the whole agrees with the rows; and how well each member does."""
+    """The manifest; how well the ensemble agrees with the rows; and how well each member does."""
     settings = stages.settings
     combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
     manifest = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members, "combine": combine}
     ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule(combine))
-    heard = list(processes.map_with_progress("scoring", partial(_heard, ensemble), rows, len(rows), stages.team))
-    ensemble.measure(heard)
-    if all(len({score.value for score in scores}) == 1 for own in heard for scores in own):
+    score_rows = partial(_member_scores, ensemble)
+    member_scores = list(processes.map_with_progress("scoring", score_rows, rows, len(rows), stages.group))
+    ensemble.measure(member_scores)
+    if all(len({score.value for score in scores}) == 1 for row_scores in member_scores for scores in row_scores):
         log.warning("the members came out the same, as neither a new head nor the order of the data set them apart")
-    joined = [[ensemble.combine(scores).value for scores in own] for own in heard]
+    combined = [[ensemble.combine(scores).value for scores in row_scores] for row_scores in member_scores]
     by_member = {
-        name: _agreement(rows, [[scores[n].value for scores in own] for own in heard])
+        name: _agreement(rows, [[scores[n].value for scores in row_scores] for row_scores in member_scores])
         for n, name in enumerate(ensemble.labels)
     }
-    return manifest | {"scales": ensemble.scales}, _agreement(rows, joined), by_member
+    return manifest | {"scales": ensemble.scales}, _agreement(rows, combined), by_member
 
 
-def _heard(ensemble: Ensemble, rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
+def _member_scores(ensemble: Ensemble, rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
     return ensemble.member_scores([row.samples() for row in rows])
 
 
@@ -100,18 +100,17 @@ def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plai
     from rewardkit.reward_models.trainer import mean_and_scale
 
     folder = stages.path / "model"
-    values = [
-        [it.value for it in own]
-        for own in processes.scores_of(load(folder, **stages.options), rows, len(rows), stages.team)
-    ]
-    known = [value for own in values for value in own if value is not None]
+    scores = processes.scores_of(load(folder, **stages.options), rows, len(rows), stages.group)
+    values = [[score.value for score in row_scores] for row_scores in scores]
+    known = [value for row_values in values for value in row_values if value is not None]
     manifest = read_manifest(folder) | mean_and_scale(known)
     members = (name for name in stages.summaries if name.startswith("members/"))
-    return manifest, _agreement(rows, values), {it.replace("s/", "_"): stages.summaries[it]["after"] for it in members}
+    by_member = {name.replace("s/", "_"): stages.summaries[name]["after"] for name in members}
+    return manifest, _agreement(rows, values), by_member
 
 
 def _agreement(rows: DiskDataset[Row], values: list[list[float | None]]) -> Plain:
     agreement = Agreement()
-    for row, own in zip(rows, values, strict=True):
-        agreement.add_all(row, own)
+    for row, row_values in zip(rows, values, strict=True):
+        agreement.add_all(row, row_values)
     return agreement.metrics()

@@ -53,7 +53,7 @@ _NOT_FOR_STAGES = {
     *DataSettings.model_fields,
     *("output", "overwrite", "push_to_hub", "eval_data", "eval_fraction", "max_eval_rows"),
 }
-_OF_A_STAGE = {*LOGS, MANIFEST, RECORD, "report.html", "README.md", "summary.json"}
+_STAGE_FILES = {*LOGS, MANIFEST, RECORD, "report.html", "README.md", "summary.json"}
 
 
 def train_judge(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
@@ -61,66 +61,64 @@ def train_judge(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
 
     `load` opens the result.
     """
-    chosen = JudgeTrainSettings.parse({"model": model, "data": data, "output": output, **settings}, "judge train")
-    return published(chosen, lambda: _train(chosen))
+    parsed = JudgeTrainSettings.parse({"model": model, "data": data, "output": output, **settings}, "judge train")
+    return published(parsed, lambda: _train(parsed))
 
 
-def _train(chosen: JudgeTrainSettings) -> Run:
-    began = time.perf_counter()
-    path = Path(chosen.output)
+def _train(settings: JudgeTrainSettings) -> Run:
+    start_time = time.perf_counter()
+    path = Path(settings.output)
     with collected_warnings() as warnings:
-        keep_own_defaults(chosen)
-        folder = RunFolder(path, "judge train", chosen.plain(), chosen.free_on_resume, chosen.overwrite)
-        mode, rows, held_out, drop_counts = _read(chosen)
+        keep_own_defaults(settings)
+        folder = RunFolder(path, "judge train", settings.plain(), settings.free_on_resume, settings.overwrite)
+        mode, rows, held_out, drop_counts = _read(settings)
         folder.check_data(fingerprint(rows, held_out))
-        spec = training_examples.trained_spec(mode, chosen.rubric) | (
-            {"show_reasoning": True} if chosen.show_reasoning else {}
-        )
-        taught = training_examples.sft_examples(
-            rows, JudgeSettings.parse(spec, "judge train"), chosen.openers, chosen.seed
-        )
-        examples = _that_fit(taught, _renderer(chosen, folder), drop_counts)
-        if chosen.dry_run:
-            return align("sft", data=list(examples), output=path / "stages" / "sft", **_for_stages(chosen))
-        team = processes.join()
-        team.wait()
+        spec = training_examples.trained_spec(mode, settings.rubric)
+        spec |= {"show_reasoning": True} if settings.show_reasoning else {}
+        judge = JudgeSettings.parse(spec, "judge train")
+        all_examples = training_examples.sft_examples(rows, judge, settings.openers, settings.seed)
+        examples = _fitting_examples(all_examples, _renderer(settings, folder), drop_counts)
+        if settings.dry_run:
+            return align("sft", data=list(examples), output=path / "stages" / "sft", **_for_stages(settings))
+        group = processes.join()
+        group.wait()
         folder.begin({"mode": mode}, {})
-        course = LossConfig(
-            chosen, spec | {"max_new_tokens": VERDICT_TOKENS}, limit_eval_rows(held_out, chosen.max_eval_rows), team
-        )
-        last = course.stage("sft", examples)
-        if chosen.dpo and len(mistakes := course.mistakes(last, examples)):
-            own = {"model": last, "tokenizer": None, "beta": chosen.beta, "learning_rate": chosen.dpo_learning_rate}
-            last = course.stage("dpo", mistakes, epochs=chosen.epochs or 1, **own)
-        elif chosen.dpo:
+        checked_rows = limit_eval_rows(held_out, settings.max_eval_rows)
+        stages = JudgeStages(settings, spec | {"max_new_tokens": VERDICT_TOKENS}, checked_rows, group)
+        last = stages.train("sft", examples)
+        if settings.dpo and len(mistakes := stages.mistakes(last, examples)):
+            changes = {"beta": settings.beta, "learning_rate": settings.dpo_learning_rate}
+            last = stages.train("dpo", mistakes, model=last, tokenizer=None, epochs=settings.epochs or 1, **changes)
+        elif settings.dpo:
             log.info("the judge's own verdicts were all right, so there is nothing for DPO to mend")
-    counts = {"rows": len(rows), "lessons": len(examples), "openers": sum(it["opener"] for it in examples)}
+    counts = {"rows": len(rows), "lessons": len(examples), "openers": sum(example["opener"] for example in examples)}
     summary = {
         **{"command": "judge train", "mode": mode},
-        **{"model": course.stages["sft"]["model"], "stages": course.stages, "own_verdicts": course.own_verdicts},
-        "data": counts | {"held_out": len(held_out), "notes": drop_counts.plain() | course.drop_counts.plain()},
-        **{"seconds": time.perf_counter() - began, "warnings": warnings},
+        **{"model": stages.summaries["sft"]["model"], "stages": stages.summaries, "own_verdicts": stages.own_verdicts},
+        "data": counts | {"held_out": len(held_out), "notes": drop_counts.plain() | stages.drop_counts.plain()},
+        **{"seconds": time.perf_counter() - start_time, "warnings": warnings},
     }
-    if team.is_main:
+    if group.is_main:
         _finish(folder, last, summary)
-    team.wait()
+    group.wait()
     return Run(summary, judge_summaries.training(summary), path)
 
 
 def _read(settings: JudgeTrainSettings) -> tuple[str, DiskDataset[Row], DiskDataset[Row], DropCounts]:
     mode: str | None = settings.mode
 
-    def objection(row: Row) -> str | None:
+    def validate_row(row: Row) -> str | None:
         nonlocal mode
         mode = mode or training_examples.mode_of(row)
         fits = row.has_preference if mode == "pairwise" else mode and training_examples.mode_of(row) == mode
         return None if fits else _NEEDS[mode] if mode else ", and ".join(_NEEDS.values())
 
-    reader = Reader(settings, objection)
+    reader = Reader(settings, validate_row)
     parts = read_data(reader, settings)
     assert mode
     rows, held_out = (
-        DiskDataset(it for row in part for it in training_examples.judgements(row, mode)) for part in parts
+        DiskDataset(judgement for row in part for judgement in training_examples.judgements(row, mode))
+        for part in parts
     )
     return mode, rows, held_out, reader.drop_counts
 
@@ -135,22 +133,22 @@ def _renderer(settings: JudgeTrainSettings, folder: RunFolder) -> "PolicyRendere
     return renderer_for(source, max_length, source.uses_chat_template(settings))
 
 
-def _that_fit(
+def _fitting_examples(
     examples: Iterator[TrainingExample], renderer: "PolicyRenderer", drop_counts: DropCounts
 ) -> DiskDataset[TrainingExample]:
-    """A prompt that was cut would teach a verdict on what the judge cannot see."""
-    kept = DiskDataset[TrainingExample]()
+    """A truncated prompt would teach a verdict on what the judge cannot see."""
+    fitting = DiskDataset[TrainingExample]()
     for example in examples:
         if renderer.encode_prompt(example["prompt"], example, VERDICT_TOKENS).is_truncated:
             drop_counts.add("examples dropped, as they are longer than max_length", example["row"])
         else:
-            kept.append(example)
-    if not len(kept):
+            fitting.append(example)
+    if not len(fitting):
         raise InputError(f"nothing is left to train on: {'; '.join(drop_counts.lines())}. Raise --max-length.")
-    return kept
+    return fitting
 
 
-def _asking(example: TrainingExample) -> TrainingExample:
+def _prompt_of(example: TrainingExample) -> TrainingExample:
     return {name: example[name] for name in ("prompt", KWARGS) if name in example}
 
 
@@ -159,7 +157,7 @@ def _for_stages(settings: JudgeTrainSettings) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in shared} | {"eval_fraction": 0, "report_samples": 0}
 
 
-class LossConfig:
+class JudgeStages:
     """A stage that is finished is not done again, and one that was stopped goes on."""
 
     def __init__(
@@ -167,38 +165,38 @@ class LossConfig:
         settings: JudgeTrainSettings,
         spec: dict[str, Any],
         held_out: DiskDataset[Row],
-        team: processes.ProcessGroup,
+        group: processes.ProcessGroup,
     ) -> None:
         self.settings = settings
         self.spec = spec
         self.held_out = held_out
-        self.team = team
+        self.group = group
         self.folder = Path(settings.output) / "stages"
         self.drop_counts = DropCounts("held-out ")
-        self.stages: dict[str, dict[str, Any]] = {}
+        self.summaries: dict[str, dict[str, Any]] = {}
         self.own_verdicts: dict[str, int] | None = None
 
-    def stage(self, algorithm: str, examples: DiskDataset[TrainingExample], **changes: Any) -> Path:
+    def train(self, algorithm: str, examples: DiskDataset[TrainingExample], **changes: Any) -> Path:
         run = self.folder / algorithm
         data = self._written(f"{algorithm}.jsonl", examples)
         if not (run / MANIFEST).exists():
             align(algorithm, data=data, output=run, **_for_stages(self.settings) | changes)
-        if self.team.is_main:
+        if self.group.is_main:
             manifest = read_manifest(run) | {"kind": "judge", "judge": self.spec}
-            for place in filter(Path.exists, (run, run / "adapter")):
-                write_manifest(place, manifest)
-        self.team.wait()
+            for destination in filter(Path.exists, (run, run / "adapter")):
+                write_manifest(destination, manifest)
+        self.group.wait()
         done = read_yaml(run / "summary.json")
-        self.stages[algorithm] = {"model": done["model"], "steps": done["steps"], "check": self._check(run)}
+        self.summaries[algorithm] = {"model": done["model"], "steps": done["steps"], "check": self._check(run)}
         return run
 
     def mistakes(self, run: Path, examples: DiskDataset[TrainingExample]) -> DiskDataset[TrainingExample]:
         """The right verdict against a wrong one that the model gave."""
         settings = self.settings
         output = self.folder / "verdicts.jsonl"
-        most = min(len(examples), settings.dpo_examples or (settings.max_steps or len(examples)) * settings.batch_size)
-        asked = [n * len(examples) // most for n in range(most)]
-        prompts = self._written("asked.jsonl", DiskDataset(_asking(examples[n]) | {"example": n} for n in asked))
+        count = min(len(examples), settings.dpo_examples or (settings.max_steps or len(examples)) * settings.batch_size)
+        indices = [n * len(examples) // count for n in range(count)]
+        prompts = self._written("asked.jsonl", DiskDataset(_prompt_of(examples[n]) | {"example": n} for n in indices))
         if not output.exists():
             generate(
                 **{"model": run, "data": prompts, "output": output, "max_new_tokens": VERDICT_TOKENS},
@@ -207,16 +205,18 @@ class LossConfig:
         pairs = DiskDataset[TrainingExample]()
         for _, record in read_file(output):
             example = examples[record["example"]]
-            if wrong := [own for own in record["responses"] if Sample("", own).answer.strip() != example["response"]]:
-                pairs.append(_asking(example) | {"chosen": example["response"], "rejected": wrong[0]})
-        self.own_verdicts = {"examples": most, "mistaken": len(pairs)}
+            if wrong := [
+                text for text in record["responses"] if Sample("", text).answer.strip() != example["response"]
+            ]:
+                pairs.append(_prompt_of(example) | {"chosen": example["response"], "rejected": wrong[0]})
+        self.own_verdicts = {"examples": count, "mistaken": len(pairs)}
         return pairs
 
     def _written(self, name: str, records: DiskDataset[TrainingExample]) -> Path:
-        self.team.wait()
-        if self.team.is_main:
+        self.group.wait()
+        if self.group.is_main:
             write_rows(self.folder / name, records)
-        self.team.wait()
+        self.group.wait()
         return self.folder / name
 
     def _check(self, run: Path) -> dict[str, Any] | None:
@@ -226,7 +226,7 @@ class LossConfig:
             return None
         options = self.settings.model_dump(include={"precision", "trust_remote_code"})
         try:
-            return measure(load(run, **options), self.held_out, KEY_PROMPTS, self.team, self.drop_counts)[0]
+            return measure(load(run, **options), self.held_out, KEY_PROMPTS, self.group, self.drop_counts)[0]
         except ScoringError as error:
             log.warning(f"on the held-out rows after {run.name.upper()}, {error}")
             return None
@@ -238,7 +238,7 @@ def _finish(folder: RunFolder, last: Path, summary: dict[str, Any]) -> None:
     ledger = Ledger(last, RUN)
     for file in last.iterdir():
         # A stage that has no ledger is known by its files' names.
-        if file.name in _OF_A_STAGE or not (ledger.owns(file) or LOADED.fullmatch(file.name)):
+        if file.name in _STAGE_FILES or not (ledger.owns(file) or LOADED.fullmatch(file.name)):
             continue
         with replacing(folder.path / file.name) as partial:
             partial.unlink(missing_ok=True)
@@ -246,7 +246,6 @@ def _finish(folder: RunFolder, last: Path, summary: dict[str, Any]) -> None:
                 os.link(file, partial)
             except OSError:
                 shutil.copyfile(file, partial)
-    write_report(
-        folder, summary, judge_summaries.training(summary), "judge", {it: f"stages/{it}" for it in summary["stages"]}
-    )
+    stage_folders = {name: f"stages/{name}" for name in summary["stages"]}
+    write_report(folder, summary, judge_summaries.training(summary), "judge", stage_folders)
     write_manifest(folder.path, read_manifest(last))

@@ -12,6 +12,6 @@ from rewardkit.reward_models.kinds import KINDS
 
 def train_rm(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
     """Train a reward model of any `kind`. `settings` are the flags of `train-rm`, with underscores."""
-    chosen = KINDS.parse({"model": model, "data": data, "output": output, **settings}, "train-rm")
-    train = train_ensemble if chosen.members > 1 else partial(run_training, "train-rm")
-    return published(chosen, lambda: train(chosen))
+    parsed = KINDS.parse({"model": model, "data": data, "output": output, **settings}, "train-rm")
+    train = train_ensemble if parsed.members > 1 else partial(run_training, "train-rm")
+    return published(parsed, lambda: train(parsed))

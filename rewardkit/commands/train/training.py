@@ -1,4 +1,4 @@
-"""The course of every training command: check, prepare, train, save, report."""
+"""The steps of every training command: check, prepare, train, save, report."""
 
 import time
 from contextlib import ExitStack
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 
 def run_training(command: str, settings: RunSettings) -> Run:
-    began = time.perf_counter()
+    start_time = time.perf_counter()
     with collected_warnings() as warnings, ExitStack() as until_finished:
         keep_own_defaults(settings)
         settings = launch.with_launchers_choices(settings)
@@ -82,7 +82,7 @@ def run_training(command: str, settings: RunSettings) -> Run:
         finally:
             distributed.release_sharded()
             free_device()
-        summary |= {"seconds": time.perf_counter() - began, "warnings": warnings}
+        summary |= {"seconds": time.perf_counter() - start_time, "warnings": warnings}
         if distributed.is_main:
             write_report(folder, summary, summaries.training(summary), outcome.manifest["kind"], tables=outcome.tables)
             write_manifest(folder.path, outcome.manifest)
@@ -138,7 +138,7 @@ def _without_training_prompts(
 
 def _memory_advice(settings: TrainSettings, processes: int) -> str:
     """The settings that would help and are not yet in use."""
-    ways = {
+    remedies = {
         "a lower --micro-batch-tokens": True,
         "--activation-checkpointing": not settings.activation_checkpointing,
         "--strategy fsdp": processes > 1 and settings.strategy in ("ddp", "zero2"),
@@ -147,7 +147,8 @@ def _memory_advice(settings: TrainSettings, processes: int) -> str:
         "--load-in-4bit" if settings.lora_rank else "--lora-rank": not settings.load_in_4bit,
         "a lower --max-length": True,
     }
-    return f"Try {', '.join(way for way, helps in ways.items() if helps)}. --dry-run estimates what each saves."
+    helpful = ", ".join(remedy for remedy, helps in remedies.items() if helps)
+    return f"Try {helpful}. --dry-run estimates what each saves."
 
 
 def _overview(setup: "Setup", trainer: "Trainer[Any]", held_out: int) -> dict[str, Any]:
@@ -155,7 +156,7 @@ def _overview(setup: "Setup", trainer: "Trainer[Any]", held_out: int) -> dict[st
     from rewardkit.engine.training.schedule import Schedule
 
     settings = setup.settings
-    needs = trainer.requirements
+    requirements = trainer.requirements
     if settings.router_aux_loss_coef and not is_balanced_by_a_loss(setup.source.config):
         raise InputError("`router_aux_loss_coef` has no effect, as the model declares no such loss. Remove it.")
     if setup.device.type == "cpu" and (settings.offload_optimizer or settings.offloads_frozen):
@@ -167,9 +168,9 @@ def _overview(setup: "Setup", trainer: "Trainer[Any]", held_out: int) -> dict[st
         "format_version": SUMMARY_VERSION,
         "command": setup.folder.command,
         "model": setup.source.name or "a loaded model",
-        "steps": Schedule(settings, len(needs.data)).steps,
+        "steps": Schedule(settings, len(requirements.data)).steps,
         "strategy": launch.describe(settings.strategy, setup.processes),
-        "data": {"rows": len(setup.rows), "kept": len(needs.data), "held_out": held_out, "notes": notes},
+        "data": {"rows": len(setup.rows), "kept": len(requirements.data), "held_out": held_out, "notes": notes},
     }
 
 

@@ -133,31 +133,31 @@ class ChatTemplate:
         content = message.get("content") or ""
         if reasoning := (message.get("reasoning_content") or "").strip():
             return ParsedResponse(reasoning, content, is_closed=bool(content or message.get("tool_calls")))
-        own_format = self.reasoning_format
-        if own_format is None or message.get(IS_ANSWER):
+        reasoning_format = self.reasoning_format
+        if reasoning_format is None or message.get(IS_ANSWER):
             return ParsedResponse(None, content)
         # A closing tag alone ends reasoning only where the prompt opens it. Elsewhere the answer just mentions the tag.
-        is_marked = own_format.opens(content) or opens_reasoning(content) or self._opens_reasoning
-        return split_reasoning(content, own_format) if is_marked else ParsedResponse(None, content)
+        is_marked = reasoning_format.opens(content) or opens_reasoning(content) or self._opens_reasoning
+        return split_reasoning(content, reasoning_format) if is_marked else ParsedResponse(None, content)
 
     def adapted(self, message: Message) -> Message:
         """Quoted, with reasoning where this template looks for it."""
         quoted = self._quoting_messages
         content = message.get("content") or ""
-        written = {name: value for name, value in message.items() if name != IS_ANSWER} | {"content": content}
+        fields = {name: value for name, value in message.items() if name != IS_ANSWER} | {"content": content}
         if self.as_given:
-            return quoted(written)
+            return quoted(fields)
         if message["role"] == "developer" and "developer" not in self.source:
-            written["role"] = "system"  # OpenAI's newer name for it
+            fields["role"] = "system"  # OpenAI's newer name for it
         if message["role"] != "assistant" or self.reasoning_format is None:
-            return quoted(written)
+            return quoted(fields)
         parts = self.parts(message)
         is_inline = parts.answer != content
         if is_inline and self.reasoning_format == THINK and THINK.closing_tag in content:
-            return quoted(written) | {"content": self.quoting.quoted(content, but=self._tags)}
+            return quoted(fields) | {"content": self.quoting.quoted(content, but=self._tags)}
         # Templates split a turn at a reasoning tag wherever it stands, so one inside the answer is quoted too.
         reasoning = {"reasoning_content": (parts.reasoning or "").strip()} if is_inline else {}
-        return quoted(written | reasoning) | {"content": self.quoting.quoted(parts.answer)}
+        return quoted(fields | reasoning) | {"content": self.quoting.quoted(parts.answer)}
 
     @cached_property
     def quoting(self) -> Quoting:
@@ -165,8 +165,8 @@ class ChatTemplate:
 
     @cached_property
     def _tags(self) -> list[str]:
-        own_format = None if self.as_given else self.reasoning_format
-        return [own_format.opening_tag, own_format.closing_tag] if own_format and not own_format.answer_headers else []
+        tags = None if self.as_given else self.reasoning_format
+        return [tags.opening_tag, tags.closing_tag] if tags and not tags.answer_headers else []
 
     @cached_property
     def _opens_reasoning(self) -> bool:
@@ -208,21 +208,21 @@ def _dated(template: str, today: date) -> str:
 
 
 def _in_dialect(message: Message, dialect: Dialect) -> Message:
-    written = {name: value for name, value in message.items() if value is not None and value != []}
-    if reasoning := written.pop("reasoning_content", None):
-        written |= {"reasoning_content": reasoning, "thinking": reasoning}  # gpt-oss reads the second
-    if "tool_calls" in written:
-        written["tool_calls"] = [_call_in_dialect(call, dialect) for call in written["tool_calls"]]
+    fields = {name: value for name, value in message.items() if value is not None and value != []}
+    if reasoning := fields.pop("reasoning_content", None):
+        fields |= {"reasoning_content": reasoning, "thinking": reasoning}  # gpt-oss reads the second
+    if "tool_calls" in fields:
+        fields["tool_calls"] = [_call_in_dialect(call, dialect) for call in fields["tool_calls"]]
     if dialect.content_as_parts:
-        written["content"] = [{"type": "text", "text": written.get("content", "")}]
-    elif not written.get("content"):
-        written["content"] = None if dialect.null_content and "tool_calls" in written else ""
-    return written
+        fields["content"] = [{"type": "text", "text": fields.get("content", "")}]
+    elif not fields.get("content"):
+        fields["content"] = None if dialect.null_content and "tool_calls" in fields else ""
+    return fields
 
 
 def _call_in_dialect(call: Mapping[str, Any], dialect: Dialect) -> dict[str, Any]:
     function = call.get("function", call)
     arguments = call_arguments(function)
-    written = json.dumps(arguments, ensure_ascii=False) if dialect.arguments_as_text else arguments
+    encoded = json.dumps(arguments, ensure_ascii=False) if dialect.arguments_as_text else arguments
     envelope = call if "function" in call else {name: call[name] for name in call.keys() & {"id"}}
-    return {"type": "function", **envelope, "function": {"name": function.get("name"), "arguments": written}}
+    return {"type": "function", **envelope, "function": {"name": function.get("name"), "arguments": encoded}}

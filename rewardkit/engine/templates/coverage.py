@@ -48,17 +48,17 @@ def _left_out(template: ChatTemplate, shapes: tuple[Shape, ...], has_tools: bool
     expected = {"zzzTool": "the tools' definitions"} if has_tools else {}
     messages: list[Message] = []
     unanswered: list[str] = []
-    for place, (role, has_text, count) in enumerate(shapes):
-        message: Message = {"role": role, "content": f"zzzText{place}z" if has_text else ""}
+    for index, (role, has_text, count) in enumerate(shapes):
+        message: Message = {"role": role, "content": f"zzzText{index}z" if has_text else ""}
         if count:
-            ids = [f"{place:05}{number:04}" for number in range(count)]  # Mistral wants nine characters
+            ids = [f"{index:05}{number:04}" for number in range(count)]  # Mistral wants nine characters
             message["tool_calls"] = [_marked_call(call_id) for call_id in ids]
             expected[f"zzzCall{ids[0]}"] = "tool calls"
             expected |= {f"zzzCall{call_id}": "all but the first tool call of a turn" for call_id in ids[1:]}
             unanswered = ids
         if role == "tool":
             call_id = unanswered.pop(0) if unanswered else "000000000"
-            message |= {"tool_call_id": call_id, "name": "zzzFunction", "content": f"zzzText{place}z"}
+            message |= {"tool_call_id": call_id, "name": "zzzFunction", "content": f"zzzText{index}z"}
             expected[message["content"]] = "tool results"
         messages.append(message)
     context = Context([_MARKED_TOOL] if has_tools else None)

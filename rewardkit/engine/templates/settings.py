@@ -29,8 +29,8 @@ class TemplateSettings(Settings):
     @field_validator("chat_template_kwargs", mode="before")
     @classmethod
     def _as_a_mapping(cls, value: Any) -> Any:
-        written = parse_yaml(value, "`chat_template_kwargs`") if isinstance(value, str) else value
-        return None if written is None else template_kwargs(written)
+        parsed = parse_yaml(value, "`chat_template_kwargs`") if isinstance(value, str) else value
+        return None if parsed is None else template_kwargs(parsed)
 
     @model_validator(mode="after")
     def _a_template_is_in_use(self) -> Self:
@@ -39,15 +39,15 @@ class TemplateSettings(Settings):
         return self
 
 
-def chosen_template(name: str, own: str | None) -> str:
-    """The template that `chat_template_file` names. `own` is the model's."""
+def chosen_template(name: str, model_template: str | None) -> str:
+    """The template that `chat_template_file` names."""
     if name not in BUNDLED:
         try:
             return Path(name).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             cure = f"Give a Jinja file in UTF-8, or one of: {', '.join(BUNDLED)}."
             raise InputError(f"cannot read the chat template {name} ({error}). {cure}") from error
-    if own is None:
+    if model_template is None:
         raise InputError(f"`{name}` extends a model's own chat template, and this one has none. Give a Jinja file.")
     preludes = (files(__package__).joinpath(f"{part}.jinja").read_text(encoding="utf-8") for part in BUNDLED[name])
-    return "".join(prelude for prelude in preludes if prelude not in own) + own
+    return "".join(prelude for prelude in preludes if prelude not in model_template) + model_template

@@ -46,7 +46,7 @@ def find_stops(template: ChatTemplate, declared: Sequence[int]) -> Stops:
     # What closes the turn wherever it stands. An end-of-text token may follow that, or replace it in a last turn.
     shared = closing[: len(os.path.commonprefix([closing, controls(followed)]))]
     closing = shared or closing
-    end = next((place for place, token in enumerate(closing) if token in declared), len(closing) - 1)
+    end = next((index for index, token in enumerate(closing) if token in declared), len(closing) - 1)
     if end < 0:
         return Stops()
     # What also closes reasoning, as gpt-oss's <|end|> does, cannot stop a sampler.

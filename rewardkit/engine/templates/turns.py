@@ -110,8 +110,8 @@ def _spliced(template: ChatTemplate, prefill: Prefill, parts: ParsedResponse, bo
     opening = prefill.text or reasoning_format.opening_tag
     reasoning = parts.reasoning or ""
     gap = parts.gap if reasoning_format is THINK else ""
-    has_own_blanks = bool(gap) or reasoning != reasoning.strip()
-    if not has_own_blanks and (opening.endswith("\n") or not prefill.is_open):
+    has_blanks = bool(gap) or reasoning != reasoning.strip()
+    if not has_blanks and (opening.endswith("\n") or not prefill.is_open):
         # As DeepSeek-R1 and Gemma 4 lay it out.
         reasoning = f"\n{reasoning}\n" if parts.is_closed else f"\n{reasoning}"
         gap = "\n\n" if reasoning_format is THINK else ""

@@ -1,4 +1,4 @@
-"""Encoding rows for training, with a count of all that is cut or dropped."""
+"""Encoding rows for training, with a count of all that is truncated or dropped."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ E = TypeVar("E", bound=Example)
 
 @dataclass(frozen=True)
 class EncodedRow:
-    """The unit of offline training: a pair with its better response first, or a single response."""
+    """A sample for offline training: a pair with its better response first, or a single response."""
 
     example: Example
     row: Row
@@ -38,7 +38,8 @@ class _SharedRendering:
         if len(responses) == 2 and self._row[0] is prompt and self._row[1] is meta:
             first, second = (self._single(prompt, response, meta) for response in responses)
             if first.prompt == second.prompt and first.loss_mask is None and second.loss_mask is None:
-                return Example(first.prompt, first.responses + second.responses, lost=first.lost or second.lost)
+                omits_text = first.omits_text or second.omits_text
+                return Example(first.prompt, first.responses + second.responses, omits_text=omits_text)
         else:
             self._row = (prompt, meta)
             self._singles.clear()
@@ -68,7 +69,7 @@ def count_losses(example: Example, row: Row, drop_counts: DropCounts) -> None:
 
 
 def count_lost_text(example: Example, row: Row, drop_counts: DropCounts) -> None:
-    if example.lost:
+    if example.omits_text:
         drop_counts.add("with text that the chat template leaves out", row.where)
 
 
@@ -97,32 +98,32 @@ def encode_rows(
 ) -> Iterator[EncodedRow]:
     """Training drops a pair whose responses the model could not tell apart. An evaluation keeps it, as a tie."""
     shared = _SharedRendering(renderer)
-    last_place = None
+    last_where = None
     for row in rows:
-        if (whole := rendered(row, shared.whole, drop_counts)) is None:
+        if (example := rendered(row, shared.whole, drop_counts)) is None:
             continue
-        if truncated := [place for place, response in enumerate(row.responses) if response in row.unfinished]:
-            whole = renderer.left_open(whole, truncated)
-        unit = EncodedRow(renderer.fit(whole), row)
-        if not for_testing and (reason := why_dropped(unit, renderer)):
+        if truncated := [index for index, response in enumerate(row.responses) if response in row.unfinished]:
+            example = renderer.left_open(example, truncated)
+        sample = EncodedRow(renderer.fit(example), row)
+        if not for_testing and (reason := why_dropped(sample, renderer)):
             drop_counts.add(reason, row.where)
             continue
-        count_losses(unit.example, row, drop_counts)
+        count_losses(sample.example, row, drop_counts)
         # The pairs of one list come together, and count as the one row that they were.
-        if row.where != last_place and count_hidden_reasoning(row, renderer, drop_counts):
-            last_place = row.where
-        yield unit
+        if row.where != last_where and count_hidden_reasoning(row, renderer, drop_counts):
+            last_where = row.where
+        yield sample
 
 
-def why_dropped(unit: EncodedRow, renderer: Renderer) -> str | None:
+def why_dropped(sample: EncodedRow, renderer: Renderer) -> str | None:
     """Why training drops this pair, if the model could not tell its responses apart."""
-    if not _is_equal_pair(unit.example):
+    if not _is_equal_pair(sample.example):
         return None
-    row = unit.row
+    row = sample.row
     first, second = row.responses
     if first == second:
         return "dropped, as both replies are the same"
-    if unit.example.is_truncated and not _is_equal_pair(renderer.abridged(row.prompt, row.responses, row.meta)):
+    if sample.example.is_truncated and not _is_equal_pair(renderer.abridged(row.prompt, row.responses, row.meta)):
         return "dropped, as the replies differ only beyond max_length"
     if _hidden_reasoning(first, renderer) != _hidden_reasoning(second, renderer):
         return "dropped, as the responses differ only in reasoning, which only --show-reasoning shows"

@@ -17,13 +17,13 @@ class Example:
     responses: list[Ids]
     loss_mask: list[list[bool]] | None = None  # which response tokens a policy learns; None for all of them
     is_truncated: bool = False
-    lost: bool = False  # the chat template left out part of a message
-    #: How many of `replies` each response takes, where a template that rewrites history makes several of one dialogue.
+    omits_text: bool = False  # the chat template left out part of a message
+    #: How many entries of `responses` each response has: a template that rewrites history splits a dialogue up.
     sequence_counts: list[int] | None = None
 
     @property
     def response_ranges(self) -> list[range]:
-        """For each response, the places of its sequences in `replies`."""
+        """For each response, the indices of its sequences in `responses`."""
         ends = accumulate(self.sequence_counts or [1] * len(self.responses), initial=0)
         return [range(start, end) for start, end in pairwise(ends)]
 
@@ -102,10 +102,10 @@ def split_example(example: Example, limit: int, shared: bool) -> list[Example]:
     room = max(limit - prompt, prompt // 4) if shared else limit
     starts: list[int] = []
     size = 0
-    for place, response in enumerate(example.responses):
+    for index, response in enumerate(example.responses):
         added = len(response) + (0 if shared else prompt)
         if not starts or size + added > room:
-            starts.append(place)
+            starts.append(index)
             size = 0
         size += added
     if len(starts) == 1:
@@ -132,9 +132,9 @@ def pass_tokens(examples: Sequence[Example], shared: bool) -> int:
 def passes(examples: Sequence[Example], budget: int, limit: int | None, shared: bool) -> list[list[Example]]:
     """What each forward pass reads. With no `limit`, nothing is split."""
     parts = [split_example(example, limit, shared) if limit else [example] for example in examples]
-    whole = [own[0] for own in parts if len(own) == 1]
-    pieces = [[piece] for own in parts if len(own) > 1 for piece in own]
-    return [[whole[n] for n in batch] for batch in micro_batches(whole, budget, shared)] + pieces
+    unsplit = [example_parts[0] for example_parts in parts if len(example_parts) == 1]
+    pieces = [[piece] for example_parts in parts if len(example_parts) > 1 for piece in example_parts]
+    return [[unsplit[n] for n in batch] for batch in micro_batches(unsplit, budget, shared)] + pieces
 
 
 def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> list[list[int]]:
@@ -158,11 +158,11 @@ def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> lis
 
 
 def balanced_partition(sizes: Sequence[int], count: int) -> list[list[int]]:
-    """Indices in `count` shares of about equal total size."""
-    shares: list[list[int]] = [[] for _ in range(count)]
+    """Indices in `count` parts of about equal total size."""
+    parts: list[list[int]] = [[] for _ in range(count)]
     totals = [0] * count
     for n in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
         lightest = totals.index(min(totals))
-        shares[lightest].append(n)
+        parts[lightest].append(n)
         totals[lightest] += sizes[n]
-    return [sorted(share) for share in shares]
+    return [sorted(part) for part in parts]

@@ -41,9 +41,9 @@ class PolicyRenderer(DecoderRenderer):
         self._stops = Stops()
         if chat_template and tokenizer.chat_template:
             self._stops = find_stops(ChatTemplate(tokenizer, options), stop_ids)
-        found = (self._stops.after_answer, self._stops.after_calls, self._stops.after_inner_turn)
-        own = [token for token in found if token is not None]
-        self.stop_ids = list(dict.fromkeys([*own[:1], *stop_ids, *own]))
+        stops = (self._stops.after_answer, self._stops.after_calls, self._stops.after_inner_turn)
+        template_stops = [token for token in stops if token is not None]
+        self.stop_ids = list(dict.fromkeys([*template_stops[:1], *stop_ids, *template_stops]))
         if not self.stop_ids:
             raise InputError("the tokenizer has no end-of-text token. Set its eos_token, and save it again.")
         super().__init__(tokenizer, max_length, chat_template, replace(options, show_reasoning=None), self.stop_ids)
@@ -69,22 +69,23 @@ class PolicyRenderer(DecoderRenderer):
             example = super().whole(prompt, responses, meta)
             stopped = [self._stopped(response) for response in example.responses]
             return replace(example, prompt=example.prompt or self._start(), responses=stopped)
-        asked = self.whole(prompt, [], meta)
+        prompt_alone = self.whole(prompt, [], meta)
         history = as_messages(prompt, "user")
         context = Context.of_row(meta)
         # Only what follows the prompt is kept of each sequence, as a long prompt may have a thousand responses.
         sequences = [
-            [_after(asked.prompt, sequence) for sequence in self._sequences(history, response, context)]
+            [_after(prompt_alone.prompt, sequence) for sequence in self._sequences(history, response, context)]
             for response in responses
         ]
-        tails = [tail for own in sequences for tail in own]
+        tails = [tail for response_sequences in sequences for tail in response_sequences]
         seam = max(1, min(shared for shared, _ in tails))
-        ids = [(asked.prompt[:shared] + tail.ids)[seam:] for shared, tail in tails]
+        ids = [(prompt_alone.prompt[:shared] + tail.ids)[seam:] for shared, tail in tails]
         masks = [([False] * shared + tail.loss_mask)[seam:] for shared, tail in tails]
         return replace(
-            asked,
-            lost=asked.lost or any(self._leaves_out_inner_turns(history, response, meta) for response in responses),
-            prompt=asked.prompt[:seam],
+            prompt_alone,
+            omits_text=prompt_alone.omits_text
+            or any(self._leaves_out_inner_turns(history, response, meta) for response in responses),
+            prompt=prompt_alone.prompt[:seam],
             responses=ids,
             loss_mask=None if all(map(all, masks)) else masks,
             sequence_counts=list(map(len, sequences)) if len(tails) > len(sequences) else None,
@@ -98,27 +99,27 @@ class PolicyRenderer(DecoderRenderer):
     def left_open(self, example: Example, truncated: Sequence[int]) -> Example:
         """With a stop token, a policy would learn to stop in the middle of a sentence."""
         responses = list(example.responses)
-        trained = example.loss_mask and list(example.loss_mask)
-        for place in (example.response_ranges[index][-1] for index in truncated):
-            if len(responses[place]) > 1 and responses[place][-1] in self.stop_ids:
-                responses[place] = responses[place][:-1]
-                if trained:
-                    trained[place] = trained[place][:-1]
-        return replace(example, responses=responses, loss_mask=trained)
+        loss_mask = example.loss_mask and list(example.loss_mask)
+        for index in (example.response_ranges[response][-1] for response in truncated):
+            if len(responses[index]) > 1 and responses[index][-1] in self.stop_ids:
+                responses[index] = responses[index][:-1]
+                if loss_mask:
+                    loss_mask[index] = loss_mask[index][:-1]
+        return replace(example, responses=responses, loss_mask=loss_mask)
 
     def encode_prompt(self, prompt: Content, meta: Meta, room_for: int) -> Example:
         return self.fit_prompt(self.abridged(prompt, [], meta), room_for)
 
     def response_after(self, prompt: Content, response: Content, meta: Meta) -> Ids:
         """A response of one turn, as it would follow the prompt's own tokens: none may span the seam."""
-        whole = self.whole(prompt, [response], meta)
-        if whole.prompt == self.whole(prompt, [], meta).prompt:
-            return whole.responses[0]
+        example = self.whole(prompt, [response], meta)
+        if example.prompt == self.whole(prompt, [], meta).prompt:
+            return example.responses[0]
         return [*self._ids(as_text(response, "assistant"), split_special_tokens=True), self.stop_ids[0]]
 
     def fit_prompt(self, example: Example, room_for: int) -> Example:
-        kept = self._cut_prompt(example.prompt, self.max_length - room_for)
-        return replace(example, prompt=kept, is_truncated=kept != example.prompt)
+        prompt = self._cut_prompt(example.prompt, self.max_length - room_for)
+        return replace(example, prompt=prompt, is_truncated=prompt != example.prompt)
 
     def decode(self, prompt: Content, prompt_ids: Ids, response: Ids) -> str:
         """A sampled response's text, without its stop token."""
@@ -149,15 +150,15 @@ class PolicyRenderer(DecoderRenderer):
         """A turn joins the sequence before it if its prompt begins with that, and otherwise starts a new one."""
         messages = [*history, *as_messages(response, "assistant")]
         sequences: list[_Sequence] = []
-        for place in range(len(history), len(messages)):
-            if messages[place]["role"] != "assistant":
+        for index in range(len(history), len(messages)):
+            if messages[index]["role"] != "assistant":
                 continue
-            check_tools_are_shown(self.template, messages[: place + 1], context)
-            turn = sampled_turn(self.template, messages[:place], messages[place], context)
+            check_tools_are_shown(self.template, messages[: index + 1], context)
+            turn = sampled_turn(self.template, messages[:index], messages[index], context)
             turn = replace(turn, prompt=self._ends_of(turn.prompt), completion=self._ends_of(turn.completion))
             prompt = self._text_ids(turn.prompt) or self._start()
-            completion = self._completion(prompt, turn, bool(messages[place].get("tool_calls")))
-            if self._stops.after_inner_turn is not None and turn.is_finished and place + 1 < len(messages):
+            completion = self._completion(prompt, turn, bool(messages[index].get("tool_calls")))
+            if self._stops.after_inner_turn is not None and turn.is_finished and index + 1 < len(messages):
                 completion[-1] = self._stops.after_inner_turn
             is_continued = sequences and prompt[: len(sequences[-1].ids)] == sequences[-1].ids
             earlier = sequences.pop().loss_mask if is_continued else []
@@ -170,7 +171,7 @@ class PolicyRenderer(DecoderRenderer):
     def _leaves_out_inner_turns(self, history: list[Message], response: Content, meta: Meta) -> bool:
         """Such as a system message in the middle of a response's dialogue."""
         roles = [message["role"] for message in as_messages(response, "assistant")]
-        last = max(place for place, role in enumerate(roles) if role == "assistant")
+        last = max(index for index, role in enumerate(roles) if role == "assistant")
         messages = history + as_messages(response, "assistant")[:last]
         return last > 0 and self._leaves_out(messages, [], self._text(messages, None, meta))
 
@@ -180,7 +181,7 @@ class PolicyRenderer(DecoderRenderer):
         ids = joined[len(prompt) :] if joined[: len(prompt)] == prompt else self._continuing(turn.completion)
         if not turn.is_finished:
             return ids
-        if (end := next((place for place, token in enumerate(ids) if token in self.stop_ids), None)) is not None:
+        if (end := next((index for index, token in enumerate(ids) if token in self.stop_ids), None)) is not None:
             return ids[: end + 1]
         after_calls = self._stops.after_calls if calls_tools else None
         return [*ids, self.stop_ids[0] if after_calls is None else after_calls]
@@ -193,9 +194,9 @@ class PolicyRenderer(DecoderRenderer):
 
 
 def _refuse_what_needs_a_template(prompt: Content, responses: Sequence[Content], meta: Meta) -> None:
-    written = [message for response in responses for message in as_messages(response, "assistant")]
-    has_calls = any(message.get("tool_calls") for message in as_messages(prompt, "user") + written)
-    if tools_of(meta) or has_calls or any(message.get("reasoning_content") for message in written):
+    turns = [message for response in responses for message in as_messages(response, "assistant")]
+    has_calls = any(message.get("tool_calls") for message in as_messages(prompt, "user") + turns)
+    if tools_of(meta) or has_calls or any(message.get("reasoning_content") for message in turns):
         raise TemplateError(
             "tools and reasoning need a chat template, and none is in use. Give one as --chat-template-file."
         )

@@ -28,8 +28,8 @@ _SPARE_TOKENS = 64
 
 
 class Renderer(ABC):
-    opening: Ids  # what every text starts with, and keeps when its prompt is cut
-    closing: Ids  # what a cut response must still end with
+    opening: Ids  # what every text starts with, and keeps when its prompt is truncated
+    closing: Ids  # what a truncated response must still end with
     chat = False  # whether a chat template is in use
     input: EncoderInput | None = None
     marks_response = False  # whether the model takes token types
@@ -60,16 +60,16 @@ class Renderer(ABC):
             return example
         prompt = self._cut_prompt(example.prompt, max(self.max_length // 2, self.max_length - longest))
         room = self.max_length - len(prompt)
-        kept = max(0, room - len(self.closing))
+        body_length = max(0, room - len(self.closing))
         responses = [
-            response if len(response) <= room else (response[:kept] + self.closing)[-room:]
+            response if len(response) <= room else (response[:body_length] + self.closing)[-room:]
             for response in example.responses
         ]
-        trained = example.loss_mask and [mask[:room] for mask in example.loss_mask]
-        return replace(example, prompt=prompt, responses=responses, loss_mask=trained, is_truncated=True)
+        loss_mask = example.loss_mask and [mask[:room] for mask in example.loss_mask]
+        return replace(example, prompt=prompt, responses=responses, loss_mask=loss_mask, is_truncated=True)
 
     def left_open(self, example: Example, responses: Sequence[int]) -> Example:
-        """The same example, where the `responses` at these places were truncated when they were sampled."""
+        """The same example, where the `responses` at these indices were truncated when they were sampled."""
         return example
 
     def response_of(self, sample: Sample) -> Content:
@@ -101,8 +101,8 @@ class Renderer(ABC):
         """With no chat template, calls are read as text, but the tools' definitions have no place."""
         return self.options.show_reasoning is not None and tools_of(meta) is not None
 
-    def _cut_prompt(self, prompt: Ids, most: int) -> Ids:
-        return prompt if len(prompt) <= most else prompt[: len(self.opening)] + prompt[len(self.opening) - most :]
+    def _cut_prompt(self, prompt: Ids, limit: int) -> Ids:
+        return prompt if len(prompt) <= limit else prompt[: len(self.opening)] + prompt[len(self.opening) - limit :]
 
     def _ends_of(self, text: str) -> str:
         """When abridging, a long text's start and end, each with more tokens than `max_length`."""
@@ -160,7 +160,7 @@ def _at_seam(prompt: Ids, texts: Iterable[Ids]) -> Example:
 
 
 class EncoderRenderer(Renderer):
-    """As a tokenizer would encode `(prompt, response)`, `prompt + reply`, or the response alone."""
+    """As a tokenizer would encode `(prompt, response)`, `prompt + response`, or the response alone."""
 
     def __init__(
         self, tokenizer: Any, max_length: int, input: EncoderInput, options: TemplateOptions = DEFAULT_OPTIONS
@@ -169,10 +169,10 @@ class EncoderRenderer(Renderer):
         self.input = input
         probe = tokenizer("a", "b" if input == "pair" else None, return_special_tokens_mask=True)
         ids = probe["input_ids"]
-        words = [place for place, special in enumerate(probe["special_tokens_mask"]) if not special]
+        words = [index for index, special in enumerate(probe["special_tokens_mask"]) if not special]
         self.opening = ids[: words[0]]
         self.closing = ids[words[-1] + 1 :]
-        self.separator = [ids[place] for place in range(words[0], words[-1]) if place not in words]
+        self.separator = [ids[index] for index in range(words[0], words[-1]) if index not in words]
         self.marks_response = 1 in probe.get("token_type_ids", ())
 
     @through_cache
@@ -187,7 +187,7 @@ class EncoderRenderer(Renderer):
         return Example(
             self.opening + parts.prompt,
             [response + self.closing for response in parts.responses],
-            lost=self._leaves_out_tools(meta),
+            omits_text=self._leaves_out_tools(meta),
         )
 
     def _ids(self, text: str, **options: Any) -> Ids:
@@ -226,11 +226,12 @@ class DecoderRenderer(Renderer):
         texts = [self._text(prompt, response, meta) for response in [None, *responses]]
         ids = map(self._text_ids, self._shortened(texts))
         prompt_ids = next(ids)
-        lost = any(
+        omits_text = any(
             self._leaves_out(prompt, response, text)
             for response, text in zip(responses or [[]], texts[bool(responses) :], strict=True)
         )
-        return replace(_at_seam(prompt_ids, ids), lost=lost or (not self.chat and self._leaves_out_tools(meta)))
+        omits_tools = not self.chat and self._leaves_out_tools(meta)
+        return replace(_at_seam(prompt_ids, ids), omits_text=omits_text or omits_tools)
 
     @property
     def _reads_as_given(self) -> bool:
@@ -241,8 +242,8 @@ class DecoderRenderer(Renderer):
         content = message.get("content") or ""
         if not self.chat or message["role"] != "assistant":
             return without_reasoning(message)
-        own_format = self.template.reasoning_format
-        if own_format and (own_format.opens(content) or opens_reasoning(content)):
+        reasoning_format = self.template.reasoning_format
+        if reasoning_format and (reasoning_format.opens(content) or opens_reasoning(content)):
             content = self.template.parts(message).answer
         return without_reasoning(message) | {"content": content, IS_ANSWER: True}
 
@@ -260,17 +261,17 @@ class DecoderRenderer(Renderer):
 
     def _text(self, prompt: Content, response: Content | None, meta: Meta) -> str:
         if not self.chat:
-            said = "" if response is None else as_text(response, "assistant")
+            continuation = "" if response is None else as_text(response, "assistant")
             if isinstance(prompt, str):
-                return prompt + said
-            return f"{as_text(prompt, implied_role='')}\n\nAssistant:{said and ' ' + said}"
-        written = [] if response is None else as_messages(response, "assistant")
-        messages = as_messages(prompt, "user") + written
+                return prompt + continuation
+            return f"{as_text(prompt, implied_role='')}\n\nAssistant:{continuation and ' ' + continuation}"
+        response_turns = [] if response is None else as_messages(response, "assistant")
+        messages = as_messages(prompt, "user") + response_turns
         context = Context.of_row(meta)
         check_tools_are_shown(self.template, messages, context)
         text = self.template.render(messages, context, prompts=response is None)
         if self.options.show_reasoning:
-            check_reasoning_is_shown(self.template, written, text)
+            check_reasoning_is_shown(self.template, response_turns, text)
         return text
 
     def _text_ids(self, text: str) -> Ids:

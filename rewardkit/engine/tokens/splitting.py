@@ -34,7 +34,7 @@ class Piece:
 class Splitter:
     limit: int
     shared: bool
-    #: Those that were read where a gradient was wanted.
+    #: The pieces that were read where a gradient was wanted.
     pieces: list[Piece] = field(default_factory=list)
 
     def read(self, read: Reader, examples: Sequence[Any]) -> Tensor:
@@ -45,7 +45,7 @@ class Splitter:
         with torch.no_grad():
             outputs = [read([part]) for part in parts]
         if torch.is_grad_enabled():
-            self.pieces += [Piece(read, part, own.requires_grad_()) for part, own in zip(parts, outputs, strict=True)]
+            self.pieces += [Piece(read, part, leaf.requires_grad_()) for part, leaf in zip(parts, outputs, strict=True)]
         return torch.cat(outputs)
 
 

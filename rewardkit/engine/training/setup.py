@@ -37,8 +37,8 @@ T = TypeVar("T")
 def read_as_in_run(source: ModelSource, settings: TrainSettings, folder: RunFolder, today: date) -> int:
     """Give a model the run's template, and return its `max_length`. A resumed run keeps what it began with."""
     source.use_template(settings)
-    began = date.fromisoformat(str(settings.template_date or folder.chosen_earlier("template_date") or today))
-    source.template_options = TemplateOptions(source.template_options.kwargs, began, settings.reads_reasoning)
+    template_date = date.fromisoformat(str(settings.template_date or folder.chosen_earlier("template_date") or today))
+    source.template_options = TemplateOptions(source.template_options.kwargs, template_date, settings.reads_reasoning)
     default = FORMAT_1_MAX_LENGTH if folder.began_in_format == 1 else None
     return source.max_length(settings.max_length or folder.chosen_earlier("max_length"), default)
 
@@ -116,11 +116,11 @@ class Setup:
         self.tokens.save()
         del self.tokens
 
-    def plan_memory(self, needs: MemoryRequirements) -> None:
-        """Settle the settings for memory that were left open."""
+    def plan_memory(self, requirements: MemoryRequirements) -> None:
+        """Choose values for the memory settings that were left open."""
         settings = self.settings
         try:
-            footprint = RunFootprint(needs, settings, self.precision, self.device.type)
+            footprint = RunFootprint(requirements, settings, self.precision, self.device.type)
         except (AttributeError, ValueError) as error:
             if settings.dry_run:
                 raise InputError(
@@ -145,11 +145,11 @@ class Setup:
     def open(self, model: Any, tokenizer: Any = None) -> ModelSource:
         return ModelSource(model, tokenizer, self.settings.trust_remote_code)
 
-    def ready(self, role: str, network: Network, is_decoder: bool = True, whole: Sequence[str] = ()) -> None:
-        """Give a network its adapters, its place and its route."""
+    def ready(self, role: str, network: Network, is_decoder: bool = True, fully_trained: Sequence[str] = ()) -> None:
+        """Give a network its LoRA adapters, its device and its forward mode."""
         if self.settings.lora_rank and self.lora_alpha:
             with seeded(self.settings.seed):
-                network.add_lora(self.settings.lora_rank, self.lora_alpha, whole)
+                network.add_lora(self.settings.lora_rank, self.lora_alpha, fully_trained)
             warn_of_unadapted_experts(network)
         network.budget_override = self.settings.micro_batch_tokens
         network.limit_override = self.token_limit
@@ -167,9 +167,9 @@ class Setup:
                 save_adapter(network, partial and partial / "adapter")
             save_model(network, partial)
             if partial:
-                for place in filter(Path.exists, (partial, partial / "adapter")):
-                    self.source.tokenizer.save_pretrained(place)
-                    self.folder.prompts.write(place)
+                for destination in filter(Path.exists, (partial, partial / "adapter")):
+                    self.source.tokenizer.save_pretrained(destination)
+                    self.folder.prompts.write(destination)
                 if network.towers:
                     self.source.copy_processor(partial)
                 if manifest:

@@ -25,7 +25,7 @@ def _names(row: Row) -> Sequence[str]:
 
 
 def critiques_of(row: Row) -> list[str | None]:
-    """One for each response, in the order of `row.replies`. None where it has none."""
+    """One for each response, in the order of `row.responses`. None where it has none."""
     if names := _names(row):
         return [_text(row.meta.get(name), name) for name in names]
     listed = decoded(row.meta.get(LISTED))
@@ -52,18 +52,18 @@ def objection_to_critiques(row: Row) -> str | None:
     return None
 
 
-def new_columns(row: Row, written: Texts) -> dict[str, Any]:
-    """The columns that add `written` to a row. Where one is None, the row keeps what it has."""
+def new_columns(row: Row, critiques: Texts) -> dict[str, Any]:
+    """The columns that add `critiques` to a row. Where one is None, the row keeps what it has."""
     if names := _names(row):
-        return {name: text for name, text in zip(names, written, strict=True) if text}
-    had = decoded(row.meta.get(LISTED))
-    had = had if isinstance(had, list) else [None] * len(written)
-    return {LISTED: [text or old for text, old in zip(written, had, strict=True)]} if any(written) else {}
+        return {name: text for name, text in zip(names, critiques, strict=True) if text}
+    existing = decoded(row.meta.get(LISTED))
+    existing = existing if isinstance(existing, list) else [None] * len(critiques)
+    return {LISTED: [text or old for text, old in zip(critiques, existing, strict=True)]} if any(critiques) else {}
 
 
 def judgements(row: Row) -> Iterator[Row]:
     """`row.judgements()`, each with its own responses' critiques, in their new order, as `meta[LISTED]`."""
     texts = critiques_of(row)
     places = [[0]] if row.kind == "thumb" else [[better, worse] for better, worse, _ in row.comparisons()]
-    for judged, own in zip(row.judgements(), places, strict=True):
-        yield replace(judged, meta={**judged.meta, LISTED: [texts[n] for n in own]})
+    for judgement, indices in zip(row.judgements(), places, strict=True):
+        yield replace(judgement, meta={**judgement.meta, LISTED: [texts[n] for n in indices]})

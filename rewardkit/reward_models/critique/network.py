@@ -56,13 +56,16 @@ class CritiqueNetwork(Policy):
                 states = self.states(*before_each_token(ends))
         last = torch.tensor(list(map(len, masks)), device=self.device).cumsum(0) - 1
         counts = [max(1, sum(mask)) for mask in masks]
-        shares = [learnt / count for mask, count in zip(masks, counts, strict=True) for learnt in mask]
-        losses = [own.sum() for own in by_response(-logprobs * logprobs.new_tensor(shares), ends)]
+        token_weights = [is_trained / count for mask, count in zip(masks, counts, strict=True) for is_trained in mask]
+        token_losses = -logprobs * logprobs.new_tensor(token_weights)
+        losses = [response.sum() for response in by_response(token_losses, ends)]
         return torch.stack([self.head(states[last]), torch.stack(losses)], dim=1)
 
     def read(self, examples: Sequence[Example]) -> list[list[list[float]]]:
         """`forward`, with no gradient, for each example."""
-        return self.infer(lambda batch: regroup(self(batch).tolist(), [it.responses for it in batch]), examples)
+        return self.infer(
+            lambda batch: regroup(self(batch).tolist(), [example.responses for example in batch]), examples
+        )
 
 
 def stored_head(source: ModelSource) -> Tensor:
@@ -74,11 +77,11 @@ def stored_head(source: ModelSource) -> Tensor:
         raise InputError(f"cannot read the score head in {file} ({first_line(error)}). Copy the whole run.") from error
 
 
-def write_critiques(
+def generate_critiques(
     generator: Generator, examples: Sequence[Example], sampling: Sampling, count: int = 1, seed: int = 0
 ) -> list[list[Critique]]:
-    """`count` for each response of each example, response after response. A text decides its own samples."""
+    """`count` for each response of each example, response after response. Each text's hash is in its seed."""
     texts = [example.prompt + response for example in examples for response in example.responses]
-    written = generator.generate([Request(ids, count, (seed, digest(ids))) for ids in texts], sampling)
-    groups = regroup(written, [example.responses for example in examples])
-    return [[Critique.sampled(one) for samples in group for one in samples] for group in groups]
+    completions = generator.generate([Request(ids, count, (seed, digest(ids))) for ids in texts], sampling)
+    groups = regroup(completions, [example.responses for example in examples])
+    return [[Critique.sampled(completion) for samples in group for completion in samples] for group in groups]

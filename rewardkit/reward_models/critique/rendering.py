@@ -1,7 +1,4 @@
-"""What a critique model reads: a prompt, a response, a cue, a critique and a stop token.
-
-The score is read at the last.
-"""
+"""What a critique model reads: a prompt, a response, a cue, a critique, and a stop token, where it scores."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,15 +22,15 @@ class Critique:
     finished: bool = True
 
     @classmethod
-    def sampled(cls, written: Completion) -> "Critique":
-        return cls(written.ids[:-1] if written.finished else written.ids, written.finished)
+    def sampled(cls, completion: Completion) -> "Critique":
+        return cls(completion.ids[:-1] if completion.finished else completion.ids, completion.finished)
 
 
 NO_CRITIQUE = Critique()
 
 
 class CritiqueRenderer(DecoderRenderer):
-    """Its responses end with the cue, even when cut, and leave `room` tokens for a critique."""
+    """Its responses end with the cue, even when truncated, and leave `room` tokens for a critique."""
 
     def __init__(self, source: ModelSource, max_length: int, chat_template: bool, room: int) -> None:
         self.stop_ids = renderer_for(source, max_length, chat_template).stop_ids
@@ -43,7 +40,7 @@ class CritiqueRenderer(DecoderRenderer):
         self.closing = self._cue()
         if self.max_length // 2 <= len(self.closing):
             raise InputError(
-                f"a critique of {room} tokens leaves no room for a prompt and a reply in max_length ({max_length}). "
+                f"a critique of {room} tokens leaves no room for a prompt and a response in max_length ({max_length}). "
                 "Raise that, or lower `max_critique_tokens`."
             )
 
@@ -64,22 +61,22 @@ class CritiqueRenderer(DecoderRenderer):
     def text(self, critique: Critique) -> str:
         return self.tokenizer.decode(critique.ids, clean_up_tokenization_spaces=False).strip()
 
-    def followed(self, prompt: Ids, parts: Iterable[tuple[Ids, Critique, bool]]) -> Example:
-        """From (response, critique, whether to learn to write it). The stop after a cut critique is never learnt."""
+    def with_critiques(self, prompt: Ids, parts: Iterable[tuple[Ids, Critique, bool]]) -> Example:
+        """From (response, critique, whether to learn to write it). The stop of a truncated one is not learnt."""
         responses = []
-        trained = []
+        loss_mask = []
         for response, critique, is_taught in parts:
             responses.append([*response, *critique.ids, self.stop_ids[0]])
-            trained.append(
+            loss_mask.append(
                 [False] * len(response) + [is_taught] * len(critique.ids) + [is_taught and critique.finished]
             )
-        return Example(prompt, responses, trained)
+        return Example(prompt, responses, loss_mask)
 
     def _cue(self) -> Ids:
         if not self.chat:
             return self._ids(TEXT_CUE)
         turns = [("user", "a"), ("assistant", "zzz"), ("user", CHAT_CUE)]
-        text = self._text([{"role": role, "content": said} for role, said in turns], None, {})
+        text = self._text([{"role": role, "content": content} for role, content in turns], None, {})
         if "zzz" not in text:
             raise InputError("the chat template cannot hold a second turn, for the critique. Use --no-chat-template.")
         return self._ids(text.rpartition("zzz")[2])

@@ -12,12 +12,12 @@ from rewardkit.reward_models.settings import OutcomeSettings
 class CritiqueSettings(OutcomeSettings):
     trainer: ClassVar[Any] = "rewardkit.reward_models.critique.training:CritiqueTrainer"
     saved_as: ClassVar[str] = "critique"
-    critique_weight: float = Field(1.0, ge=0, description="The weight of the loss that teaches it to write critiques.")
+    critique_weight: float = Field(1.0, ge=0, description="The weight of the SFT loss on the data's critiques.")
     own_critiques: float = Field(
-        0.0, ge=0, le=1, description="A second stage: for this last share of the steps, it scores its own critiques."
+        0.0, ge=0, le=1, description="The last fraction of the steps, in which the model scores its own critiques."
     )
     max_critique_tokens: int | None = Field(
-        None, ge=1, description="The longest critique. By default a little over the data's, to a third of max_length."
+        None, ge=1, description="The longest critique. By default 1.25 times the data's, up to a third of max_length."
     )
 
     def validate_row(self, row: Row) -> str | None:

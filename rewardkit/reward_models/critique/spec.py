@@ -20,7 +20,7 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.reward_models.base import ModelReward
-from rewardkit.reward_models.critique.network import CritiqueNetwork, stored_head, write_critiques
+from rewardkit.reward_models.critique.network import CritiqueNetwork, generate_critiques, stored_head
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer
 from rewardkit.reward_models.spec import RunsAModel
 
@@ -49,30 +49,30 @@ class CritiqueReward(ModelReward):
             **{"max_length": self.renderer.max_length + room + 1, "max_critique_tokens": room},
         }
 
-    def _scores(self, asked: list[Example]) -> list[Score]:
-        written = [[NO_CRITIQUE]] * len(asked)
+    def _scores(self, cued: list[Example]) -> list[Score]:
+        generated = [[NO_CRITIQUE]] * len(cued)
         if self.samples:
             try:
-                written = write_critiques(self.generator, asked, self.sampling, self.samples, self.seed)
+                generated = generate_critiques(self.generator, cued, self.sampling, self.samples, self.seed)
             except TrainingError:
                 raise self._damaged() from None
-        followed = [
-            self.renderer.followed(it.prompt, [(it.responses[0], critique, False) for critique in own])
-            for it, own in zip(asked, written, strict=True)
-        ]
-        return list(map(self._summed_up, written, self.network.read(followed)))
+        examples = []
+        for example, critiques in zip(cued, generated, strict=True):
+            parts = [(example.responses[0], critique, False) for critique in critiques]
+            examples.append(self.renderer.with_critiques(example.prompt, parts))
+        return list(map(self._mean_score, generated, self.network.read(examples)))
 
-    def _summed_up(self, critiques: list[Critique], outputs: list[list[float]]) -> Score:
+    def _mean_score(self, critiques: list[Critique], outputs: list[list[float]]) -> Score:
         rewards = [reward for reward, _ in outputs]
-        cut = sum(not critique.finished for critique in critiques)
+        truncated = sum(not critique.finished for critique in critiques)
         if not all(map(math.isfinite, rewards)):
             raise self._damaged()
         return Score(
             fmean(rewards),
             std=stdev(rewards) if len(rewards) > 1 else None,
-            parts={"critiques_cut_off": cut} if cut else {},
+            parts={"critiques_cut_off": truncated} if truncated else {},
             critique=joined_critiques(map(self.renderer.text, critiques)),
-            truncated=bool(cut),
+            truncated=bool(truncated),
         )
 
     def _damaged(self) -> ScoringError:

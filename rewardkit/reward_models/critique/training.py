@@ -19,18 +19,17 @@ from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reports.summaries import SummaryRows
-from rewardkit.reward_models.critique.algorithm import WITH_REFERENCE, WITHOUT, CritiqueThenScore, LossConfig
-from rewardkit.reward_models.critique.examples import TrainingExample, lessons, usual_room
+from rewardkit.reward_models.critique.algorithm import WITH_NONE, WITH_REFERENCE, CritiqueThenScore, LossConfig
+from rewardkit.reward_models.critique.examples import TrainingSample, default_critique_tokens, training_samples
 from rewardkit.reward_models.critique.network import HEAD, CritiqueNetwork, stored_head
 from rewardkit.reward_models.critique.rendering import Critique, CritiqueRenderer
 from rewardkit.reward_models.critique.settings import CritiqueSettings
-from rewardkit.reward_models.losses import class_weights, refuse_one_way_thumbs
+from rewardkit.reward_models.losses import class_weights, refuse_one_sided_feedback
 from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
 
-LESSONS_FOR_SCALE = 64
-# Beyond these, a run warns.
-MOST_CUT_OFF = 0.25
-WIDEST_GAP = 0.2
+SAMPLES_FOR_SCALE = 64
+MAX_TRUNCATED_FRACTION = 0.25
+MAX_COVERAGE_DIFFERENCE = 0.2
 
 
 class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
@@ -39,24 +38,26 @@ class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
     def __init__(self, setup: Setup, settings: CritiqueSettings) -> None:
         super().__init__(setup, settings)
         source = setup.source
-        self.room = setup.automatic["max_critique_tokens"] = settings.max_critique_tokens or usual_room(setup)
+        self.room = settings.max_critique_tokens or default_critique_tokens(setup)
+        setup.automatic["max_critique_tokens"] = self.room
         self.renderer = CritiqueRenderer(source, setup.max_length, setup.chat_template, self.room)
-        samples = setup.encode(partial(lessons, self.renderer))
-        self.held_out = setup.encode_held_out(partial(lessons, self.renderer, for_testing=True))
+        samples = setup.encode(partial(training_samples, self.renderer))
+        self.held_out = setup.encode_held_out(partial(training_samples, self.renderer, for_testing=True))
         self.head = stored_head(source) if source.manifest.get("kind") == settings.saved_as else None
         self.steps = Schedule(settings, len(samples)).steps
-        self.loss_config = _course(setup, settings, samples, self.steps)
-        self.spread = samples.evenly_spaced(LESSONS_FOR_SCALE)
-        written_at_once = max(settings.batch_size * bool(settings.own_critiques), len(self.held_out or self.spread))
-        rollouts = _rollouts(setup, self.spread, written_at_once, self.room) if self.loss_config.writes else None
+        self.loss_config = _loss_config(setup, settings, samples, self.steps)
+        spaced = samples.evenly_spaced(SAMPLES_FOR_SCALE)
+        self.measured = self.held_out or spaced
+        generated_at_once = max(settings.batch_size * bool(settings.own_critiques), len(self.measured))
+        rollouts = _rollouts(setup, spaced, generated_at_once, self.room) if self.loss_config.generates else None
         model = ModelFootprint("reward model", source, "CausalLM", trained=True)
         self.requirements = MemoryRequirements([model], samples, self._largest_update, rollouts)
 
-    def _largest_update(self, batch: list[TrainingExample]) -> list[Example]:
+    def _largest_update(self, batch: list[TrainingSample]) -> list[Example]:
         """As if each of the model's own critiques ran to the limit."""
         if self.settings.own_critiques:
             longest = Critique([0] * self.room)
-            batch = [sample.reading([longest] * len(sample.references), self.renderer) for sample in batch]
+            batch = [sample.scored_with([longest] * len(sample.references), self.renderer) for sample in batch]
         return [sample.example for sample in batch]
 
     def load(self) -> CritiqueThenScore:
@@ -71,59 +72,63 @@ class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
 
     def finish(self, algorithm: CritiqueThenScore) -> Outcome:
         settings = self.settings
-        measured = algorithm.latest if algorithm.latest.rewards else algorithm.measure(self.held_out or self.spread)
-        manifest = self.manifest(max_critique_tokens=self.room, samples=int(self.loss_config.writes))
+        measured = algorithm.latest if algorithm.latest.rewards else algorithm.measure(self.measured)
+        manifest = self.manifest(max_critique_tokens=self.room, samples=int(self.loss_config.generates))
         manifest |= mean_and_scale(measured.rewards)
-        facts = _other_ways(measured.metrics, settings) if self.held_out else []
+        facts = _ablation_rows(measured.metrics, settings) if self.held_out else []
         if settings.own_critiques:
             facts.append(("Second stage", f"steps {self.loss_config.last_step_on_references + 1:,} to {self.steps:,}"))
         heading = f"Critiques of {'held-out' if self.held_out else 'training'} responses"
         tables = {heading: measured.shown} if measured.shown else {}
         heads = {HEAD: algorithm.network.full_tensor(algorithm.network.head.weight)}
-        return Outcome(manifest, facts=facts + _writing(measured.metrics, self.room), tables=tables, heads=heads)
+        return Outcome(manifest, facts=facts + _critique_rows(measured.metrics, self.room), tables=tables, heads=heads)
 
 
-def _course(setup: Setup, settings: CritiqueSettings, units: DiskDataset[TrainingExample], steps: int) -> LossConfig:
-    kinds = Counter((unit.row.desirable, unit.is_critiqued, any(unit.references)) for unit in units)
-    thumbs = Counter(desirable for desirable, *_ in kinds.elements())
-    critiqued = Counter(desirable for desirable, whole, _ in kinds.elements() if whole)
-    refuse_one_way_thumbs(thumbs, units[0].row.source)
-    if settings.critique_weight and "critique_weight" in settings.model_fields_set and not any(it[2] for it in kinds):
+def _loss_config(
+    setup: Setup, settings: CritiqueSettings, samples: DiskDataset[TrainingSample], steps: int
+) -> LossConfig:
+    kinds = Counter((sample.row.desirable, sample.is_critiqued, any(sample.references)) for sample in samples)
+    label_counts = Counter(desirable for desirable, *_ in kinds.elements())
+    critiqued = Counter(desirable for desirable, is_critiqued, _ in kinds.elements() if is_critiqued)
+    refuse_one_sided_feedback(label_counts, samples[0].row.source)
+    has_critiques = any(has_any for *_, has_any in kinds)
+    if settings.critique_weight and "critique_weight" in settings.model_fields_set and not has_critiques:
         raise InputError("`critique_weight` has no effect, as no row has a critique. Remove it.")
-    if thumbs[True] and thumbs[False]:
-        up, down = (critiqued[desirable] / thumbs[desirable] for desirable in (True, False))
-        if abs(up - down) > WIDEST_GAP and settings.own_critiques < 1 and setup.folder.began_in_format > 1:
+    if label_counts[True] and label_counts[False]:
+        up, down = (critiqued[desirable] / label_counts[desirable] for desirable in (True, False))
+        if abs(up - down) > MAX_COVERAGE_DIFFERENCE and settings.own_critiques < 1 and setup.folder.began_in_format > 1:
             raise InputError(
                 f"{up:.0%} of thumbs up and {down:.0%} of thumbs down have a critique, so having one gives the label "
                 "away. Write the rest with `rewardkit data critique`, or add --own-critiques 1."
             )
-    # A head that has never been taught on a critique would make nothing of one.
-    writes = bool(critiqued or settings.own_critiques)
-    if not writes:
+    # A head that was never trained on critiques could not use one.
+    generates = bool(critiqued or settings.own_critiques)
+    if not generates:
         log.warning(
             "no row has both `chosen_critique` and `rejected_critique`, so this model will score with no critique, "
             "like Bradley-Terry. `rewardkit data critique` writes the missing ones"
         )
     own_steps = max(1, round(settings.own_critiques * steps)) if settings.own_critiques else 0
-    return LossConfig(settings.critique_weight, class_weights(thumbs[True], thumbs[False]), steps - own_steps, writes)
+    label_weights = class_weights(label_counts[True], label_counts[False])
+    return LossConfig(settings.critique_weight, label_weights, steps - own_steps, generates)
 
 
-def _rollouts(setup: Setup, sample: Sequence[TrainingExample], count: int, room: int) -> Rollouts:
-    width = max(len(it.asked.prompt) + max(map(len, it.asked.responses)) for it in sample)
+def _rollouts(setup: Setup, samples: Sequence[TrainingSample], count: int, room: int) -> Rollouts:
+    width = max(len(sample.cued.prompt) + max(map(len, sample.cued.responses)) for sample in samples)
     responses = math.ceil(2 * count / setup.processes)
     return Rollouts(responses, responses * (width + room), responses * width)
 
 
-def _other_ways(metrics: Metrics, settings: CritiqueSettings) -> SummaryRows:
+def _ablation_rows(metrics: Metrics, settings: CritiqueSettings) -> SummaryRows:
     facts = []
-    for way, label in ((WITHOUT, "With no critique"), (WITH_REFERENCE, "With reference critiques")):
-        for name, form, counted in (("accuracy", ".1%", "pairs"), ("auc", ".3f", "replies")):
-            if (value := metrics.get(way + name)) is not None:
-                low, high = metrics[f"{way}{name}_interval"]
+    for prefix, label in ((WITH_NONE, "With no critique"), (WITH_REFERENCE, "With reference critiques")):
+        for name, form, counted in (("accuracy", ".1%", "pairs"), ("auc", ".3f", "responses")):
+            if (value := metrics.get(prefix + name)) is not None:
+                low, high = metrics[f"{prefix}{name}_interval"]
                 interval = f"95% interval {low:{form}} to {high:{form}}"
-                rows = metrics[f"{way}{name}_rows"]
+                rows = metrics[f"{prefix}{name}_rows"]
                 facts.append((label, f"{name} {value:{form}} ({interval}) on {rows:,} held-out {counted}"))
-                if way == WITH_REFERENCE and low > metrics[f"{name}_interval"][1] and not settings.own_critiques:
+                if prefix == WITH_REFERENCE and low > metrics[f"{name}_interval"][1] and not settings.own_critiques:
                     log.warning(
                         f"the held-out {name} is {value:{form}} with reference critiques, but {metrics[name]:{form}} "
                         "with the model's own, which are what scoring uses. Try --own-critiques 0.5"
@@ -131,11 +136,10 @@ def _other_ways(metrics: Metrics, settings: CritiqueSettings) -> SummaryRows:
     return facts
 
 
-def _writing(metrics: Metrics, room: int) -> SummaryRows:
+def _critique_rows(metrics: Metrics, room: int) -> SummaryRows:
     if "critique_tokens" not in metrics:
         return [("Critiques", "none: it scores each response directly")]
-    if (cut := metrics["critiques_cut_off"]) > MOST_CUT_OFF:
-        log.warning(f"{cut:.0%} of the model's critiques never end. Train it longer, or raise --max-critique-tokens")
-    return [
-        ("Its own critiques", f"{metrics['critique_tokens']:.0f} tokens on average; {cut:.0%} truncated at {room:,}")
-    ]
+    if (truncated := metrics["critiques_cut_off"]) > MAX_TRUNCATED_FRACTION:
+        log.warning(f"{truncated:.0%} of the model's critiques never end. Train longer, or raise --max-critique-tokens")
+    lengths = f"{metrics['critique_tokens']:.0f} tokens on average; {truncated:.0%} truncated at {room:,}"
+    return [("Its own critiques", lengths)]

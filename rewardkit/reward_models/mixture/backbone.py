@@ -32,7 +32,7 @@ def response_texts(example: Example) -> tuple[Text, ...]:
 
 
 class RouterRenderer:
-    """The prompt is read alone: beside a response, its seam and its cut would depend on that response.
+    """The prompt is read alone: beside a response, its last token and its truncation would depend on that response.
 
     So is the context. Before a prompt, it leaves too faint a trace in the features to be learnt from a few pairs.
     """
@@ -46,24 +46,22 @@ class RouterRenderer:
         )
 
     def encode(self, prompt: Content, context: str | None, meta: Meta) -> tuple[Text, Text | None, bool]:
-        """Both texts, and whether either was cut."""
-        asked, is_cut = self._alone(prompt, meta)
-        told, is_also_cut = self._alone(context, {}) if context else (None, False)
-        return asked, told, is_cut or is_also_cut
+        """Both texts, and whether either was truncated."""
+        prompt_text, is_truncated = self._alone(prompt, meta)
+        context_text, is_context_truncated = self._alone(context, {}) if context else (None, False)
+        return prompt_text, context_text, is_truncated or is_context_truncated
 
     def _alone(self, content: Content, meta: Meta) -> tuple[Text, bool]:
         """Too long a text loses its middle, and keeps any system message and its last turn."""
-        whole = self.renderer.whole(content, [as_text(content, "user")] if self.is_encoder else [], meta)
-        ids = sum(whole.responses, whole.prompt) or [self.renderer.tokenizer.eos_token_id or 0]
+        example = self.renderer.whole(content, [as_text(content, "user")] if self.is_encoder else [], meta)
+        ids = sum(example.responses, example.prompt) or [self.renderer.tokenizer.eos_token_id or 0]
         half = self.renderer.max_length // 2
         excess = max(0, len(ids) - self.renderer.max_length)
         return Text((*ids[:half], *ids[half + excess :])), excess > 0
 
 
 class Backbone(Network):
-    """`forward` gives (texts, width): the mean state of a prompt, or of a response; of a decoder's response, the
-    last.
-    """
+    """`forward` gives (texts, width): the mean state of a prompt or response, or a decoder's last of a response."""
 
     def __init__(self, source: ModelSource, precision: str, marks_response: bool) -> None:
         trunk, width = _load_trunk(source)
@@ -84,7 +82,8 @@ class Backbone(Network):
 
         with self.autocast():
             states = self.states(sequences, wanted) if self.is_decoder else self.padded(sequences, wanted, encode)
-        return torch.stack([own.mean(0) for own in states.float().split([it.stop - it.start for it in wanted])])
+        by_text = states.float().split([span.stop - span.start for span in wanted])
+        return torch.stack([text_states.mean(0) for text_states in by_text])
 
     def features(self, texts: Sequence[Text]) -> list[Tensor]:
         """On the host, and with no gradient."""

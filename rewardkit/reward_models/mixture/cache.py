@@ -26,24 +26,25 @@ class FeatureCache:
     """
 
     def __init__(self, root: Path, setup: Setup, backbone: Backbone) -> None:
-        """Made before the backbone is placed, while its weights are whole."""
+        """Made before the backbone is placed, while its weights are not sharded."""
         self.distributed = setup.distributed
         self.backbone = backbone
         self.folder = root / _fingerprint(setup, backbone)
         self._vectors = DiskDataset[bytes]()
-        self._places = dict[int, int]()
+        self._indices = dict[int, int]()
 
     def fill(self, texts: Iterable[Text]) -> None:
         wanted = DiskDataset[Text]()
-        places = dict[int, int]()
+        indices = dict[int, int]()
         for text in texts:
-            if places.setdefault(_key(text), len(wanted)) == len(wanted):
+            if indices.setdefault(_key(text), len(wanted)) == len(wanted):
                 wanted.append(text)
-        self._keep(entry for entry in array_cache.stored_in(self.folder) if entry[0] in places)
-        missing = sorted(set().union(*self.distributed.gather({places[key] for key in places.keys() - self._places})))
+        self._keep(entry for entry in array_cache.stored_in(self.folder) if entry[0] in indices)
+        local_missing = [indices[key] for key in indices.keys() - self._indices]
+        missing = sorted(set(self.distributed.concatenate(local_missing)))
         done = 0
         with progress("features", len(missing)) as advance:
-            for chunk in chunks((wanted[place] for place in missing), TEXTS_IN_A_FILE * self.distributed.size):
+            for chunk in chunks((wanted[index] for index in missing), TEXTS_IN_A_FILE * self.distributed.size):
                 keys = list(map(_key, chunk))
                 features = torch.stack(self.distributed.map(self.backbone.features, chunk))
                 self._keep(zip(keys, features.numpy(), strict=True))
@@ -53,12 +54,12 @@ class FeatureCache:
         log.info(f"features: {done:,} texts computed, and {len(wanted) - done:,} found in the cache")
 
     def __call__(self, texts: Sequence[Text]) -> Tensor:
-        joined = bytearray().join(self._vectors[self._places[_key(text)]] for text in texts)
+        joined = bytearray().join(self._vectors[self._indices[_key(text)]] for text in texts)
         return torch.frombuffer(joined, dtype=torch.float32).view(len(texts), -1)
 
     def _keep(self, entries: Iterable[tuple[int, np.ndarray]]) -> None:
         for key, vector in entries:
-            self._places[key] = len(self._vectors)
+            self._indices[key] = len(self._vectors)
             self._vectors.append(vector.tobytes())
 
 
@@ -69,7 +70,7 @@ def _key(text: Text) -> int:
 def _fingerprint(setup: Setup, backbone: Backbone) -> str:
     """In fp32, as a run saves them: stage 2 then finds what stage 1 computed."""
     weights = setup.distributed.map(
-        lambda share: [hashlib.sha256(weight.float().contiguous().numpy().data).hexdigest() for weight in share],
+        lambda part: [hashlib.sha256(weight.float().contiguous().numpy().data).hexdigest() for weight in part],
         list(backbone.model.state_dict().values()),
     )
     config = backbone.model.config.to_dict()

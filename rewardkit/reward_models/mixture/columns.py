@@ -32,6 +32,6 @@ def ratings_of(row: Row, attributes: Sequence[str]) -> list[Ratings]:
         )
     is_named = row.kind == "pair" and row.layout in NAMED_SIDES
     return [
-        {name: number(it, side + name) for name in attributes if (it := _cell(row.meta, side + name)) is not None}
+        {name: number(cell, side + name) for name in attributes if (cell := _cell(row.meta, side + name)) is not None}
         for side in (("chosen_", "rejected_") if is_named else [""] * len(row.responses))
     ]

@@ -21,16 +21,16 @@ T = TypeVar("T")
 HIDDEN_UNITS = 128
 #: Features are standardised and brought to about this length, so that one learning rate suits every backbone.
 FEATURE_LENGTH = 8.0
-#: A user's or context's leaning is added to the router's logits. At Adam's pace it could not outweigh them in time.
-LEANING_GAIN = 50.0
+#: Scales the bias that a user or context adds to the router's logits, which Adam would otherwise move too slowly.
+BIAS_GAIN = 50.0
 ROUTER = ("hidden", "hidden_bias", "gates", "gate_bias", "context_leanings")
-LEARNT = ("rewards", "reward_bias", *ROUTER, "leanings")
+WEIGHTS = ("rewards", "reward_bias", *ROUTER, "leanings")
 Features = Callable[[list[Text]], Tensor]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the model reads of one response or pair."""
+class Inputs:
+    """The texts of one response or pair, and those that the router reads."""
 
     responses: tuple[Text, ...]
     prompt: Text
@@ -49,58 +49,61 @@ class Heads(ShardedModule):
         super().__init__()
         #: While they are trained, the heads' weights are `blend @ rewards`.
         self.blend = torch.eye(len(tensors["rewards"])) if blend is None else blend
-        #: As they were at the start. Beside the weights, each kind of text has its `units`: a mean and a deviation.
+        #: As they were at the start. Beside the weights, each kind of text has its `units`: a mean and a std.
         self.tensors = dict(tensors)
-        for name in LEARNT:
+        for name in WEIGHTS:
             self.register_parameter(name, nn.Parameter(tensors[name].clone()))
 
     def forward(
         self, responses: Tensor, prompts: Tensor, contexts: Tensor, has_context: Tensor, users: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Rewards, (responses, heads); and the logs of the router's weights, (prompts, heads)."""
-        own = {name: getattr(self, name).float() for name in LEARNT}
+        weights = {name: getattr(self, name).float() for name in WEIGHTS}
         width = responses.shape[1]
         length = FEATURE_LENGTH / width**0.5
-        matrix = self.blend.to(responses.device) @ own["rewards"]
-        rewards = linear(length * self._standard(responses, "reply"), matrix, own["reward_bias"])
-        hidden = linear(length * self._standard(prompts, "prompt"), own["hidden"], own["hidden_bias"]).relu()
-        by_context = linear(self._standard(contexts, "context") / width, own["context_leanings"])
-        leanings = by_context * has_context[:, None] + own["leanings"][users] * (users > 0)[:, None]
-        return rewards, (linear(hidden, own["gates"], own["gate_bias"]) + LEANING_GAIN * leanings).log_softmax(-1)
+        matrix = self.blend.to(responses.device) @ weights["rewards"]
+        rewards = linear(length * self._z_scores(responses, "reply"), matrix, weights["reward_bias"])
+        hidden = linear(length * self._z_scores(prompts, "prompt"), weights["hidden"], weights["hidden_bias"]).relu()
+        by_context = linear(self._z_scores(contexts, "context") / width, weights["context_leanings"])
+        biases = by_context * has_context[:, None] + weights["leanings"][users] * (users > 0)[:, None]
+        return rewards, (linear(hidden, weights["gates"], weights["gate_bias"]) + BIAS_GAIN * biases).log_softmax(-1)
 
-    def read(self, features: Features, readings: Sequence[Reading]) -> tuple[Tensor, Tensor]:
+    def read(self, features: Features, inputs: Sequence[Inputs]) -> tuple[Tensor, Tensor]:
         """Rewards, (readings, 2, heads), with zeros for a second response that is not there; and log-weights.
 
         Equal texts are read once, so that rounding cannot break their tie.
         """
-        responses = _places(text for it in readings for text in it.responses)
-        clients = _places(replace(it, responses=()) for it in readings)
-        texts = _places([*responses, *(text for it in clients for text in it.texts)])
-        found = features(list(texts)).to(self.device)
-        routing = [(texts[it.prompt], texts[it.context or it.prompt], bool(it.context), it.user) for it in clients]
+        responses = _indices(text for item in inputs for text in item.responses)
+        requests = _indices(replace(item, responses=()) for item in inputs)
+        texts = _indices([*responses, *(text for item in requests for text in item.texts)])
+        vectors = features(list(texts)).to(self.device)
+        routing = [
+            (texts[item.prompt], texts[item.context or item.prompt], bool(item.context), item.user) for item in requests
+        ]
         prompts, contexts, has_context, users = torch.tensor(routing, device=self.device).T
-        rewards, log_weights = self(found[: len(responses)], found[prompts], found[contexts], has_context, users)
-        sides = torch.tensor([[*(responses[text] for text in it.responses), len(responses)][:2] for it in readings])
-        return pad(rewards, (0, 0, 0, 1))[sides], log_weights[[clients[replace(it, responses=())] for it in readings]]
+        rewards, log_weights = self(vectors[: len(responses)], vectors[prompts], vectors[contexts], has_context, users)
+        sides = torch.tensor([[*(responses[text] for text in item.responses), len(responses)][:2] for item in inputs])
+        routes = [requests[replace(item, responses=())] for item in inputs]
+        return pad(rewards, (0, 0, 0, 1))[sides], log_weights[routes]
 
-    def measure(self, features: Features, readings: Sequence[Reading]) -> None:
-        """Find the units not yet known. Floors keep a feature that hardly varies here from swamping the rest."""
+    def measure(self, features: Features, inputs: Sequence[Inputs]) -> None:
+        """Measure each feature's mean and std, where not yet known. A floor keeps a tiny std from swamping the rest."""
         kinds = {
-            "reply": [text for it in readings for text in it.responses],
-            "prompt": [it.prompt for it in readings],
-            "context": [it.context for it in readings if it.context],
+            "reply": [text for item in inputs for text in item.responses],
+            "prompt": [item.prompt for item in inputs],
+            "context": [item.context for item in inputs if item.context],
         }
         for kind, texts in kinds.items():
             if texts and f"{kind}_units" not in self.tensors:
-                found = features(list(_places(texts)))
-                spread = found.std(0, correction=0)
-                spread += 0.1 * spread.mean()
+                vectors = features(list(_indices(texts)))
+                std = vectors.std(0, correction=0)
+                std += 0.1 * std.mean()
                 floor = torch.tensor(1e-6) if kind == "reply" else self.tensors["reply_units"][1] / 4
-                self.tensors[f"{kind}_units"] = torch.stack([found.mean(0), spread.maximum(floor)])
+                self.tensors[f"{kind}_units"] = torch.stack([vectors.mean(0), std.maximum(floor)])
 
-    def to_store(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """Every process must ask."""
-        tensors = self.tensors | {name: whole(weight).cpu() for name, weight in trained_weights(self).items()}
+    def to_store(self, full_tensor: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Every process must call it."""
+        tensors = self.tensors | {name: full_tensor(weight).cpu() for name, weight in trained_weights(self).items()}
         return tensors | {"rewards": self.blend @ tensors["rewards"]}
 
     @property
@@ -112,17 +115,17 @@ class Heads(ShardedModule):
         nobody = torch.zeros(1, dtype=torch.long, device=self.device)
         return torch.cat(self(blank, blank, blank, nobody, nobody))
 
-    def _standard(self, features: Tensor, kind: str) -> Tensor:
-        mean, deviation = self.tensors.get(f"{kind}_units", self.tensors["prompt_units"]).to(features.device)
-        return (features - mean) / deviation
+    def _z_scores(self, features: Tensor, kind: str) -> Tensor:
+        mean, std = self.tensors.get(f"{kind}_units", self.tensors["prompt_units"]).to(features.device)
+        return (features - mean) / std
 
 
-def _places(items: Iterable[T]) -> dict[T, int]:
-    return {item: place for place, item in enumerate(dict.fromkeys(items))}
+def _indices(items: Iterable[T]) -> dict[T, int]:
+    return {item: index for index, item in enumerate(dict.fromkeys(items))}
 
 
 def new_tensors(width: int, heads: int, seed: int) -> dict[str, Tensor]:
-    """The router starts with equal weights. The heads start small, but must differ, or they would never part."""
+    """The router starts with equal weights. The heads start small, but must differ, or they would never diverge."""
     with seeded(seed):
         rewards = torch.randn(heads, width)
         hidden = torch.randn(HIDDEN_UNITS, width)
@@ -135,7 +138,7 @@ def new_tensors(width: int, heads: int, seed: int) -> dict[str, Tensor]:
 def slowing_consensus(named: int, free: int, rate: float) -> Tensor:
     """A `blend` that scales the mean of the free heads by `rate`, and leaves their differences alone.
 
-    The model and its loss are the same, but the heads can part before what they share has fitted the data.
+    The model and its loss are the same, but the heads can diverge before what they share has fitted the data.
     """
     return torch.block_diag(torch.eye(named), torch.eye(free) - ((1 - rate) / free if free > 1 else 0))
 

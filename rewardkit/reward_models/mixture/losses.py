@@ -1,4 +1,4 @@
-"""MiCRo's losses. `gaps` and `log_weights` are (pairs, heads); `chance` is that of the first response being better."""
+"""MiCRo's losses. `margins` and `log_weights` are (pairs, heads); `probability` is that the first response wins."""
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -6,19 +6,19 @@ from torch.nn.functional import logsigmoid
 from rewardkit.reward_models.losses import logistic
 
 
-def mixture_loss(gaps: Tensor, log_weights: Tensor, chance: Tensor) -> Tensor:
+def mixture_loss(margins: Tensor, log_weights: Tensor, probability: Tensor) -> Tensor:
     """It mixes the heads' probabilities. Mixed rewards would be only one more Bradley-Terry model."""
-    first, second = ((log_weights + logsigmoid(lead)).logsumexp(-1) for lead in (gaps, -gaps))
-    return -chance * first - (1 - chance) * second
+    first, second = ((log_weights + logsigmoid(margin)).logsumexp(-1) for margin in (margins, -margins))
+    return -probability * first - (1 - probability) * second
 
 
 def entropy(log_weights: Tensor) -> Tensor:
     return -(log_weights.exp() * log_weights).sum(-1)
 
 
-def router_targets(gaps: Tensor, log_weights: Tensor, chance: Tensor, temperature: float) -> Tensor:
+def router_targets(margins: Tensor, log_weights: Tensor, probability: Tensor, temperature: float) -> Tensor:
     """The router's weights, moved towards the heads that explain each pair. At a temperature of 1, the posterior."""
-    return (log_weights - logistic(gaps, chance[:, None]) / temperature).softmax(-1)
+    return (log_weights - logistic(margins, probability[:, None]) / temperature).softmax(-1)
 
 
 def rating_loss(rewards: Tensor, ratings: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import protocol, short_name, unrendered
 from rewardkit.reward_models.mixture.backbone import Backbone, RouterRenderer, Text, response_texts
 from rewardkit.reward_models.mixture.columns import text_in
-from rewardkit.reward_models.mixture.heads import Heads, Reading
+from rewardkit.reward_models.mixture.heads import Heads, Inputs
 from rewardkit.reward_models.mixture.items import Layout
 
 _UNREAD = Text((0,))
@@ -32,7 +32,7 @@ class MixtureReward(Reward):
         renderer: Renderer,
         backbone: Backbone,
         heads: Heads,
-        fixed: list[float] | None,
+        fixed_weights: list[float] | None,
         context: str | None,
         user: str | int | None,
     ) -> None:
@@ -42,12 +42,12 @@ class MixtureReward(Reward):
         self.renderer = renderer
         self.backbone = backbone
         self.heads = heads
-        self.fixed = fixed
+        self.fixed_weights = fixed_weights
         self.layout = Layout.stored(source.manifest)
-        self.router_renderer = RouterRenderer(renderer)
+        self.router = RouterRenderer(renderer)
         self.name = short_name(source)
-        #: Those of the values in training, which say nothing of other weights.
-        self.mean, self.scale = (None if fixed else source.manifest[name] for name in ("mean", "scale"))
+        #: The mean and standard deviation in training hold only for the router's weights.
+        self.mean, self.scale = (None if fixed_weights else source.manifest[name] for name in ("mean", "scale"))
         self._users = self.layout.user_numbers()
         self._lock = threading.Lock()
         self._warned = set[str]()
@@ -55,13 +55,13 @@ class MixtureReward(Reward):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock, torch.no_grad():
             encoded = list(map(self._encode, samples))
-            readings = [it[0] for it in encoded if not isinstance(it, Score)]
-            outputs = iter(self._outputs(readings) if readings else ())
-        return [it if isinstance(it, Score) else self._score(*next(outputs), it[1]) for it in encoded]
+            inputs = [item[0] for item in encoded if not isinstance(item, Score)]
+            outputs = iter(self._outputs(inputs) if inputs else ())
+        return [item if isinstance(item, Score) else self._score(*next(outputs), item[1]) for item in encoded]
 
     def compare(self, pairs: Pairs) -> list[Verdict]:
-        """The share of the population that prefers the first response: a mix of probabilities, as in training."""
-        if self.fixed:
+        """The fraction of the population that prefers the first response: a mix of probabilities, as in training."""
+        if self.fixed_weights:
             return super().compare(pairs)
         scores = self.score([sample for pair in pairs for sample in pair])
         return [self._verdict(first, second) for first, second in zip(scores[::2], scores[1::2], strict=True)]
@@ -69,24 +69,24 @@ class MixtureReward(Reward):
     def describe(self) -> dict[str, Any]:
         return {
             **{"name": self.name, **protocol(self.source, self.backbone, self.renderer)},
-            **{"heads": self.layout.heads, "head_weights": self.fixed},
+            **{"heads": self.layout.heads, "head_weights": self.fixed_weights},
             **{"context": self.context, "user": self.user},
         }
 
-    def _win_probability(self, gap: float) -> float:
-        return float(expit(gap))
+    def _win_probability(self, margin: float) -> float:
+        return float(expit(margin))
 
-    def _encode(self, sample: Sample) -> tuple[Reading, bool] | Score:
-        """What is read, and whether any of it was cut."""
+    def _encode(self, sample: Sample) -> tuple[Inputs, bool] | Score:
+        """The inputs, and whether any of them was truncated."""
         try:
             example = self.renderer.encode(sample.prompt, [self.renderer.response_of(sample)], sample.meta)
-            if self.fixed:
-                return Reading(response_texts(example), _UNREAD), example.is_truncated or example.lost
-            prompt, context, is_cut = self.router_renderer.encode(sample.prompt, self._context(sample), sample.meta)
+            if self.fixed_weights:
+                return Inputs(response_texts(example), _UNREAD), example.is_truncated or example.omits_text
+            prompt, context, is_truncated = self.router.encode(sample.prompt, self._context(sample), sample.meta)
         except InputError as error:
             return unrendered(self, error)
-        reading = Reading(response_texts(example), prompt, context, self._user(sample))
-        return reading, is_cut or example.is_truncated or example.lost
+        inputs = Inputs(response_texts(example), prompt, context, self._user(sample))
+        return inputs, is_truncated or example.is_truncated or example.omits_text
 
     def _context(self, sample: Sample) -> str | None:
         context = self.context or text_in(sample.meta, self.layout.context_column)
@@ -105,9 +105,10 @@ class MixtureReward(Reward):
             self._warned.add(warning)
             log.warning(f"{self.name}: {warning}")
 
-    def _outputs(self, readings: list[Reading]) -> list[tuple[list[float], list[float]]]:
-        rewards, log_weights = self.heads.read(lambda texts: torch.stack(self.backbone.features(texts)), readings)
-        weights = [self.fixed] * len(readings) if self.fixed else log_weights.double().softmax(-1).tolist()
+    def _outputs(self, inputs: list[Inputs]) -> list[tuple[list[float], list[float]]]:
+        rewards, log_weights = self.heads.read(lambda texts: torch.stack(self.backbone.features(texts)), inputs)
+        router_weights = log_weights.double().softmax(-1).tolist()
+        weights = [self.fixed_weights] * len(inputs) if self.fixed_weights else router_weights
         return list(zip(rewards[:, 0].tolist(), weights, strict=True))
 
     def _score(self, rewards: list[float], weights: list[float], truncated: bool) -> Score:
@@ -123,9 +124,9 @@ class MixtureReward(Reward):
     def _verdict(self, first: Score, second: Score) -> Verdict:
         if first.value is None or second.value is None:
             return failed_verdict(first, second)
-        one, other = (np.array(list(it.parts.values())).reshape(-1, 2).T for it in (first, second))
-        chances = expit(one[0] - other[0])
-        weights = (one[1] + other[1]) / 2
-        chance = float(np.clip(0.5 + weights @ (chances - 0.5), 0, 1))
-        parts = dict(zip(self.layout.heads, chances.tolist(), strict=True))
-        return Verdict(chance, parts=parts, truncated=first.truncated or second.truncated)
+        first_parts, second_parts = (np.array(list(score.parts.values())).reshape(-1, 2).T for score in (first, second))
+        probabilities = expit(first_parts[0] - second_parts[0])
+        weights = (first_parts[1] + second_parts[1]) / 2
+        probability = float(np.clip(0.5 + weights @ (probabilities - 0.5), 0, 1))
+        parts = dict(zip(self.layout.heads, probabilities.tolist(), strict=True))
+        return Verdict(probability, parts=parts, truncated=first.truncated or second.truncated)

@@ -23,24 +23,24 @@ class MixtureSettings(OutcomeSettings):
         1, ge=1, le=2, description="1 trains heads and a router. 2 adapts the router of the mixture in --model."
     )
     heads: int | None = Field(
-        None, ge=0, description="Heads that find their own tastes. By default 5, or none beside --attributes."
+        None, ge=0, description="Reward heads that learn from preferences alone. By default 5, or 0 with --attributes."
     )
     attributes: Names = Field(
         [], description="Columns of ratings, as in helpfulness,humor. Each trains a head of its name."
     )
     context_column: str | None = Field(None, description="A column of text that the router reads too.")
-    user_column: str | None = Field(None, description="A column of ids. Each user gets a leaning among the heads.")
+    user_column: str | None = Field(None, description="A column of user ids. The router learns a bias for each user.")
     train_backbone: bool = Field(False, description="Train the backbone too, as --lora-rank also does.")
     feature_cache: PathText | None = Field(None, description="A folder to keep a frozen backbone's features in.")
     head_learning_rate: float = Field(
-        HEAD_LEARNING_RATE, ge=0, description="That of heads and router, where --learning-rate is the backbone's."
+        HEAD_LEARNING_RATE, ge=0, description="The learning rate of heads and router, if the backbone is trained."
     )
-    router_entropy: float = Field(0.5, ge=0, description="Stage 1's reward for spreading weight over the heads.")
+    router_entropy: float = Field(0.5, ge=0, description="The weight of stage 1's entropy bonus on the router.")
     consensus_rate: float = Field(
-        0.1, gt=0, le=1, description="How fast heads learn what they share, beside what sets them apart."
+        0.1, gt=0, le=1, description="The learning rate of the heads' mean, relative to that of their differences."
     )
     router_temperature: float = Field(
-        1.0, gt=0, description="In stage 2, a pair weighs the heads by Bayes' rule at 1; near 0, it picks its best."
+        1.0, gt=0, description="The temperature of stage 2's targets: 1 is Bayes' rule, and near 0 picks one head."
     )
     input: Literal["pair", "joined", "response"] | None = with_default(BradleyTerrySettings, "input", None)
 

@@ -9,7 +9,7 @@ from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
 from rewardkit.core.settings import suggestion
 from rewardkit.engine.distributed.context import default_device, resolve_precision
-from rewardkit.reward_models.classifier import chosen_outputs, place_for_scoring, renderer_as_trained
+from rewardkit.reward_models.classifier import output_weights, place_for_scoring, renderer_as_trained
 from rewardkit.reward_models.mixture.backbone import Backbone
 from rewardkit.reward_models.mixture.heads import Heads, stored_tensors
 from rewardkit.reward_models.mixture.items import Layout
@@ -20,8 +20,8 @@ from rewardkit.reward_models.spec import ModelSpec
 class MixtureSpec(ModelSpec):
     """`weights`, or `label` for one head alone, take the router's place."""
 
-    context: str | None = Field(None, min_length=1, description="For every sample, in place of its own.")
-    user: str | int | None = Field(None, description="For every sample, in place of its own.")
+    context: str | None = Field(None, min_length=1, description="A context that replaces every sample's own.")
+    user: str | int | None = Field(None, description="A user id that replaces every sample's own.")
 
     @property
     def is_routed(self) -> bool:
@@ -38,10 +38,10 @@ class MixtureSpec(ModelSpec):
         source = self.open(origin)
         tensors = stored_tensors(source)
         layout = Layout.stored(source.manifest)
-        fixed = None
+        fixed_weights = None
         if not self.is_routed:
-            chosen = chosen_outputs(source, dict(enumerate(layout.heads)), self)
-            fixed = [chosen.get(n, 0.0) for n in range(len(layout.heads))]
+            weights = output_weights(source, dict(enumerate(layout.heads)), self)
+            fixed_weights = [weights.get(n, 0.0) for n in range(len(layout.heads))]
         if self.user is not None and str(self.user) not in layout.users:
             cure = suggestion(str(self.user), layout.users) or " Add them with train-rm --stage 2 --user-column NAME."
             raise InputError(f"{source.name} does not know the user {self.user!r}.{cure}")
@@ -54,6 +54,6 @@ class MixtureSpec(ModelSpec):
         def build() -> Reward:
             backbone = Backbone(source, resolve_precision(self.precision, default_device()), renderer.marks_response)
             place_for_scoring(backbone, source, renderer.max_length, self.micro_batch_tokens)
-            return MixtureReward(source, renderer, backbone, Heads(tensors), fixed, self.context, self.user)
+            return MixtureReward(source, renderer, backbone, Heads(tensors), fixed_weights, self.context, self.user)
 
         return build

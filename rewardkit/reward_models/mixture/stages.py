@@ -1,4 +1,4 @@
-"""The two stages of training, as methods of the shared loop."""
+"""The two stages of training, as algorithms for the shared loop."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,12 +26,12 @@ from rewardkit.reward_models.mixture.items import Item, Layout
 from rewardkit.reward_models.mixture.losses import entropy, mixture_loss, rating_loss, router_targets
 from rewardkit.reward_models.mixture.settings import MixtureSettings
 
-MOST_SEEN = 2000
+MAX_PREDICTIONS = 2000
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What the model made of an item."""
+class Prediction:
+    """The heads' rewards and the router's weights for an item."""
 
     row: Row
     ratings: Ratings
@@ -66,8 +66,8 @@ class Stage1(Algorithm[Item]):
         self.cache = cache
         self.data = data
         self.settings = settings
-        #: Some of the last evaluation, for the report.
-        self.seen: list[Seen] = []
+        #: Up to `MAX_PREDICTIONS` of the last evaluation, for the report.
+        self.predictions: list[Prediction] = []
 
     def trained_models(self, learning_rate: float) -> dict[str, TrainedModel]:
         if self.cache:
@@ -80,55 +80,55 @@ class Stage1(Algorithm[Item]):
         items = [replace(item, example=Example([0], [[]])) for item in batch] if self.cache else batch
         return super().prepare_step(items, step)
 
-    def compute_loss(self, units: Sequence[Item]) -> Loss:
-        rewards, log_weights = self.heads.read(self.cache or self.network, [unit.reading for unit in units])
-        total = self._objective(units, rewards, log_weights).sum()
+    def compute_loss(self, items: Sequence[Item]) -> Loss:
+        rewards, log_weights = self.heads.read(self.cache or self.network, [item.inputs for item in items])
+        total = self._objective(items, rewards, log_weights).sum()
         if self.settings.attributes:
             return Loss(total)
-        leads = ((rewards[:, 0] - rewards[:, 1]) * log_weights.exp()).sum(-1).tolist()
-        right = (credit(lead * (unit.chance - 0.5)) for lead, unit in zip(leads, units, strict=True))
-        return Loss(total, {"accuracy": sum(right)})
+        margins = ((rewards[:, 0] - rewards[:, 1]) * log_weights.exp()).sum(-1).tolist()
+        correct = (credit(margin * (item.probability - 0.5)) for margin, item in zip(margins, items, strict=True))
+        return Loss(total, {"accuracy": sum(correct)})
 
     def evaluate(self, step: int) -> Metrics:
         """The loss is that of the predictions alone, so it can be compared across stages and with Bradley-Terry's."""
         agreement = Agreement()
         losses = []
-        self.seen = []
-        kept = set(some_of(len(self.data.held_out), MOST_SEEN))
-        for items, rewards, log_weights in self._read(self.data.held_out):
-            losses += self._misfit(items, rewards, log_weights).tolist()
-            for item, seen in zip(items, _seen(items, rewards, log_weights), strict=True):
+        self.predictions = []
+        reported = set(random_indices(len(self.data.held_out), MAX_PREDICTIONS))
+        for items, rewards, log_weights in self._outputs(self.data.held_out):
+            losses += self._prediction_loss(items, rewards, log_weights).tolist()
+            for item, prediction in zip(items, _predictions(items, rewards, log_weights), strict=True):
                 if not item.ratings:
-                    agreement.add(item.row, (seen.rewards * seen.weights).sum(1).tolist())
-                self.seen += [seen] * (item.number in kept)
+                    agreement.add(item.row, (prediction.rewards * prediction.weights).sum(1).tolist())
+                self.predictions += [prediction] * (item.number in reported)
         return {"loss": fmean(losses), **agreement.metrics()} if losses else {}
 
-    def see(self, items: Iterable[Item]) -> list[Seen]:
-        return [seen for chunk in self._read(items) for seen in _seen(*chunk)]
+    def predict(self, items: Iterable[Item]) -> list[Prediction]:
+        return [prediction for chunk in self._outputs(items) for prediction in _predictions(*chunk)]
 
     def features(self, texts: list[Text]) -> Tensor:
         """With no gradient. Every process asks for the same texts."""
         return self.cache(texts) if self.cache else torch.stack(self.distributed.map(self.network.features, texts))
 
-    def _read(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], Tensor, Tensor]]:
+    def _outputs(self, items: Iterable[Item]) -> Iterator[tuple[list[Item], Tensor, Tensor]]:
         for chunk in chunks(items):
             with torch.no_grad():
-                found = self.heads.read(self.features, [item.reading for item in chunk])
-            yield chunk, *found
+                outputs = self.heads.read(self.features, [item.inputs for item in chunk])
+            yield chunk, *outputs
 
     def _objective(self, items: Sequence[Item], rewards: Tensor, log_weights: Tensor) -> Tensor:
-        spread = entropy(log_weights) * rewards.new_tensor([not item.ratings for item in items])
-        return self._misfit(items, rewards, log_weights) - self.settings.router_entropy * spread
+        entropies = entropy(log_weights) * rewards.new_tensor([not item.ratings for item in items])
+        return self._prediction_loss(items, rewards, log_weights) - self.settings.router_entropy * entropies
 
-    def _misfit(self, items: Sequence[Item], rewards: Tensor, log_weights: Tensor) -> Tensor:
+    def _prediction_loss(self, items: Sequence[Item], rewards: Tensor, log_weights: Tensor) -> Tensor:
         """Both losses are always computed: under sharding, each process must give every weight a gradient."""
         layout = self.data.layout
         ratings = rewards.new_tensor([[item.ratings.get(name, math.nan) for name in layout.heads] for item in items])
-        gaps, chance = _gaps(items, rewards)
+        margins, probability = _margins(items, rewards)
         # Only its ratings move a named head, or it would cease to mean what it is called.
-        is_named = torch.tensor([name in layout.attributes for name in layout.heads], device=gaps.device)
-        judged = mixture_loss(torch.where(is_named, gaps.detach(), gaps), log_weights, chance)
-        return judged * ratings.isnan().all(-1) + rating_loss(rewards[:, 0], ratings)
+        is_named = torch.tensor([name in layout.attributes for name in layout.heads], device=margins.device)
+        preference_loss = mixture_loss(torch.where(is_named, margins.detach(), margins), log_weights, probability)
+        return preference_loss * ratings.isnan().all(-1) + rating_loss(rewards[:, 0], ratings)
 
 
 class Stage2(Stage1):
@@ -140,9 +140,9 @@ class Stage2(Stage1):
     def prepare_step(self, batch: list[Item], step: int) -> StepBatch:
         if (step - 1) % Schedule(self.settings, len(self.data.train)).steps_per_epoch == 0:
             targets = []
-            for items, rewards, log_weights in self._read(self.data.train):
-                gaps, chance = _gaps(items, rewards)
-                targets.append(router_targets(gaps, log_weights, chance, self.settings.router_temperature))
+            for items, rewards, log_weights in self._outputs(self.data.train):
+                margins, probability = _margins(items, rewards)
+                targets.append(router_targets(margins, log_weights, probability, self.settings.router_temperature))
             self.targets = torch.cat(targets)
         return super().prepare_step(batch, step)
 
@@ -156,17 +156,17 @@ class Stage2(Stage1):
         return -(self.targets[[item.number for item in items]] * log_weights).sum(-1)
 
 
-def some_of(count: int, most: int) -> list[int]:
-    """Places drawn at random. Rows often take turns in a fixed order, which every nth row would not show."""
-    return sorted(np.random.default_rng(0).permutation(count)[:most].tolist())
+def random_indices(count: int, limit: int) -> list[int]:
+    """Drawn at random. Rows often take turns in a fixed order, which every nth row would not show."""
+    return sorted(np.random.default_rng(0).permutation(count)[:limit].tolist())
 
 
-def _gaps(items: Sequence[Item], rewards: Tensor) -> tuple[Tensor, Tensor]:
-    """Each head's lead for the first response, less any margin; and the chance that this response really is better."""
-    margins, chance = rewards.new_tensor([(item.row.margin, item.chance) for item in items]).T
-    return rewards[:, 0] - rewards[:, 1] - margins[:, None], chance
+def _margins(items: Sequence[Item], rewards: Tensor) -> tuple[Tensor, Tensor]:
+    """Each head's margin for the first response, less the row's own; and the probability that it is better."""
+    required, probability = rewards.new_tensor([(item.row.margin, item.probability) for item in items]).T
+    return rewards[:, 0] - rewards[:, 1] - required[:, None], probability
 
 
-def _seen(items: list[Item], rewards: Tensor, log_weights: Tensor) -> Iterator[Seen]:
-    for item, own, weights in zip(items, rewards.cpu().numpy(), log_weights.exp().cpu().numpy(), strict=True):
-        yield Seen(item.row, item.ratings, own[: len(item.row.responses)], weights)
+def _predictions(items: list[Item], rewards: Tensor, log_weights: Tensor) -> Iterator[Prediction]:
+    for item, item_rewards, weights in zip(items, rewards.cpu().numpy(), log_weights.exp().cpu().numpy(), strict=True):
+        yield Prediction(item.row, item.ratings, item_rewards[: len(item.row.responses)], weights)

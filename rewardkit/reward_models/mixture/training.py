@@ -17,14 +17,14 @@ from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reward_models.classifier import classifier_renderer
-from rewardkit.reward_models.losses import refuse_one_way_thumbs
+from rewardkit.reward_models.losses import refuse_one_sided_feedback
 from rewardkit.reward_models.mixture.backbone import Backbone
 from rewardkit.reward_models.mixture.cache import FeatureCache
-from rewardkit.reward_models.mixture.heads import LEARNT, ROUTER, Heads, new_tensors, slowing_consensus, stored_tensors
+from rewardkit.reward_models.mixture.heads import ROUTER, WEIGHTS, Heads, new_tensors, slowing_consensus, stored_tensors
 from rewardkit.reward_models.mixture.items import Item, Layout, encode_items, lay_out
-from rewardkit.reward_models.mixture.profile import Profile
+from rewardkit.reward_models.mixture.profile import HeadProfile
 from rewardkit.reward_models.mixture.settings import MixtureSettings
-from rewardkit.reward_models.mixture.stages import MOST_SEEN, Data, Stage1, Stage2, some_of
+from rewardkit.reward_models.mixture.stages import MAX_PREDICTIONS, Data, Stage1, Stage2, random_indices
 from rewardkit.reward_models.trainer import RewardModelTrainer
 
 #: How many items are read to measure a model whose features are not cached.
@@ -50,8 +50,8 @@ class MixtureTrainer(RewardModelTrainer[Stage1]):
         layout = lay_out(setup.rows, settings, Layout.stored(source.manifest) if self.adapts else None)
         encoder = partial(encode_items, layout, settings.attributes, renderer)
         self.data = Data(layout, setup.encode(encoder), setup.encode_held_out(partial(encoder, for_testing=True)))
-        _refuse_idle_parts(self.data, settings)
-        self.most_measured = MOST_SEEN if settings.is_frozen else SAMPLED_ITEMS
+        _refuse_unused_settings(self.data, settings)
+        self.max_measured = MAX_PREDICTIONS if settings.is_frozen else SAMPLED_ITEMS
         backbone = ModelFootprint("backbone", source, "", trained=not settings.is_frozen)
         self.requirements = MemoryRequirements([backbone], self.data.train)
 
@@ -64,27 +64,28 @@ class MixtureTrainer(RewardModelTrainer[Stage1]):
         named = len(layout.attributes)
         blend = None if self.adapts else slowing_consensus(named, len(layout.heads) - named, settings.consensus_rate)
         heads = Heads(tensors | {"leanings": pad(tensors["leanings"], (0, 0, 0, new_users))}, blend)
-        learnt = _adapted(self.data) if self.adapts else LEARNT
+        trained_names = _stage_2_weights(self.data) if self.adapts else WEIGHTS
         for name, weight in heads.named_parameters():
-            weight.requires_grad_(name in learnt)
+            weight.requires_grad_(name in trained_names)
         self.setup.placement.place(heads)
         return (Stage2 if self.adapts else Stage1)(backbone, heads, cache, self.data, settings, self.setup.distributed)
 
     def before_first_step(self, algorithm: Stage1) -> None:
         data = self.data
         if algorithm.cache:
-            algorithm.cache.fill(text for item in chain(data.train, data.held_out) for text in item.reading.texts)
-        readings = [item.reading for item in _some(data.train, self.most_measured)]
-        readings += islice((item.reading for item in data.train if item.reading.context), 1)
-        algorithm.heads.measure(algorithm.features, readings)
+            algorithm.cache.fill(text for item in chain(data.train, data.held_out) for text in item.inputs.texts)
+        inputs = [item.inputs for item in _random_items(data.train, self.max_measured)]
+        inputs += islice((item.inputs for item in data.train if item.inputs.context), 1)
+        algorithm.heads.measure(algorithm.features, inputs)
 
     def finish(self, algorithm: Stage1) -> Outcome:
         data = self.data
-        trained_on = algorithm.see(_some(data.train, self.most_measured))
-        seen = algorithm.seen or algorithm.see(_some(data.held_out, self.most_measured)) or trained_on
-        values = np.concatenate([item.rewards @ item.weights for item in seen])
+        trained_on = algorithm.predict(_random_items(data.train, self.max_measured))
+        predictions = algorithm.predictions or algorithm.predict(_random_items(data.held_out, self.max_measured))
+        predictions = predictions or trained_on
+        values = np.concatenate([item.rewards @ item.weights for item in predictions])
         scale = {"mean": float(values.mean()), "scale": float(values.std()) or 1.0}
-        profile = Profile(data.layout, seen, "held-out" if len(data.held_out) else "training")
+        profile = HeadProfile(data.layout, predictions, "held-out" if len(data.held_out) else "training")
         # A router that is adapted to one user, or that weighs ratings, may rightly favour the same head throughout.
         if warning := profile.collapse([] if self.adapts or data.layout.attributes else trained_on):
             log.warning(warning)
@@ -112,24 +113,24 @@ def _open_backbone(
     return backbone, cache
 
 
-def _adapted(data: Data) -> tuple[str, ...]:
+def _stage_2_weights(data: Data) -> tuple[str, ...]:
     """Where rows only name their users, the shared router is left alone, and so are everyone else's scores."""
-    is_personal = all(item.reading.user and not item.reading.context for item in data.train)
+    is_personal = all(item.inputs.user and not item.inputs.context for item in data.train)
     return ("leanings",) if is_personal else ("leanings", *ROUTER)
 
 
-def _refuse_idle_parts(data: Data, settings: MixtureSettings) -> None:
+def _refuse_unused_settings(data: Data, settings: MixtureSettings) -> None:
     layout = data.layout
     source = data.train[0].row.source
     if settings.stage == 2 and len(layout.heads) == 1:
         raise InputError("this mixture has one head, so stage 2 has nothing to choose from. Train one with more.")
-    judged = {item.row.desirable for item in data.train if not item.ratings}
+    labels = {item.row.desirable for item in data.train if not item.ratings}
     if settings.stage == 1:
-        refuse_one_way_thumbs(judged, source)
-    for name in () if judged else ("heads", "context_column", "user_column", "router_entropy"):
+        refuse_one_sided_feedback(labels, source)
+    for name in () if labels else ("heads", "context_column", "user_column", "router_entropy"):
         if name in settings.model_fields_set and getattr(settings, name):
             raise InputError(f"`{name}` has no effect, as {source} holds only ratings. Remove it, or add pairs.")
 
 
-def _some(items: DiskDataset[Item], most: int) -> Iterator[Item]:
-    return (items[place] for place in some_of(len(items), most))
+def _random_items(items: DiskDataset[Item], limit: int) -> Iterator[Item]:
+    return (items[index] for index in random_indices(len(items), limit))

@@ -1,4 +1,4 @@
-"""A solution as tokens, with the places at which its verdicts are read."""
+"""A solution as tokens, with the positions at which its verdicts are read."""
 
 import os.path
 from abc import ABC, abstractmethod
@@ -22,18 +22,18 @@ RIGHT = " Yes"
 
 
 @dataclass(frozen=True)
-class Marked(Example):
-    """A prompt and one response. Places count from the response's start."""
+class Solution(Example):
+    """A prompt and one response. Positions count from the response's start."""
 
     verdicts: Sequence[int] = ()  # one for each step, and then the final one if the layout has it
-    #: By step: the place from which its rationale is written, and the tokens to write.
+    #: By step: the position from which its rationale is written, and the tokens to write.
     rationales: Mapping[int, tuple[int, Ids]] = field(default_factory=dict)
 
 
-def read_at_ends(prompt: Ids, pieces: Iterable[Ids], lost: bool = False) -> Marked:
+def read_at_ends(prompt: Ids, pieces: Iterable[Ids], omits_text: bool = False) -> Solution:
     pieces = list(pieces)
     ends = [length - 1 for length in accumulate(map(len, pieces))]
-    return Marked(prompt, [[id for piece in pieces for id in piece]], lost=lost, verdicts=ends)
+    return Solution(prompt, [[id for piece in pieces for id in piece]], omits_text=omits_text, verdicts=ends)
 
 
 class Layout(ABC):
@@ -46,14 +46,14 @@ class Layout(ABC):
         self.tokenizer = source.tokenizer
 
     @abstractmethod
-    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
+    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
         """All the tokens, however many there are."""
 
     def ids(self, text: str) -> Ids:
         return plain_ids(self.tokenizer, text)
 
 
-class OwnLayout(Layout):
+class QuestionLayout(Layout):
     """A question follows each step. Its answer is read and never fed back, so all steps can go in one pass."""
 
     has_final = True
@@ -64,8 +64,8 @@ class OwnLayout(Layout):
         self.final_question = self.ids(FINAL_QUESTION)
         self.renderer: Renderer
         if is_generative:
-            self.renderer = writer = renderer_for(source, source.context, chat_template)
-            self.stop_ids = writer.stop_ids
+            self.renderer = policy_renderer = renderer_for(source, source.context, chat_template)
+            self.stop_ids = policy_renderer.stop_ids
             self.lead = self.ids(RATIONALE_LEAD)
             opening, self.outputs = self._verdict_tokens()
             self.question += opening
@@ -76,29 +76,29 @@ class OwnLayout(Layout):
             self.renderer = EncoderRenderer(source.tokenizer, source.context, "pair")
             self.question = self.final_question = self.renderer.closing or self.question
 
-    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
-        asked = self.renderer.whole(prompt, [], meta)
+    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
+        rendered = self.renderer.whole(prompt, [], meta)
         texts = [step if n == 0 and self.renderer.chat else f"\n\n{step}" for n, step in enumerate(steps)]
         pieces = [*(self.ids(text) + self.question for text in texts), self.final_question]
-        return read_at_ends(asked.prompt, pieces, asked.lost)
+        return read_at_ends(rendered.prompt, pieces, rendered.omits_text)
 
-    def before_rationale(self, marked: Marked, step: int) -> Ids:
-        return marked.prompt + marked.responses[0][: self._end_of(marked, step)] + self.lead
+    def before_rationale(self, solution: Solution, step: int) -> Ids:
+        return solution.prompt + solution.responses[0][: self._end_of(solution, step)] + self.lead
 
-    def with_rationale(self, marked: Marked, step: int, rationale: Ids) -> Marked:
+    def with_rationale(self, solution: Solution, step: int, rationale: Ids) -> Solution:
         """Steps take theirs in order. The stop token is learnt but not fed: to some models it starts a new text."""
-        [response] = marked.responses
-        at = self._end_of(marked, step)
+        [response] = solution.responses
+        end = self._end_of(solution, step)
         added = self.lead + rationale
         return replace(
-            marked,
-            responses=[response[:at] + added + response[at:]],
-            verdicts=[place + len(added) * (place >= at) for place in marked.verdicts],
-            rationales={**marked.rationales, step: (at + len(self.lead) - 1, [*rationale, self.stop_ids[0]])},
+            solution,
+            responses=[response[:end] + added + response[end:]],
+            verdicts=[position + len(added) * (position >= end) for position in solution.verdicts],
+            rationales={**solution.rationales, step: (end + len(self.lead) - 1, [*rationale, self.stop_ids[0]])},
         )
 
-    def _end_of(self, marked: Marked, step: int) -> int:
-        return marked.verdicts[step] + 1 - len(self.question)
+    def _end_of(self, solution: Solution, step: int) -> int:
+        return solution.verdicts[step] + 1 - len(self.question)
 
     def _verdict_tokens(self) -> tuple[Ids, tuple[int, int]]:
         """The tokens that both verdicts open with, and those at which they part."""

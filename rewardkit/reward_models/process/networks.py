@@ -1,4 +1,4 @@
-"""Models that are read at the marked places of a solution.
+"""Models that are read at the verdict positions of a solution.
 
 `forward` gives a row for each verdict: the log-probs of "wrong" and of "right", and the mean log-prob of the tokens
 of the rationale before it (0 where there is none).
@@ -14,33 +14,31 @@ from torch import Tensor
 from rewardkit.engine.kernels.logprobs import token_logprobs
 from rewardkit.engine.models.networks import Classifier, ForwardMode, Network, Policy, sequences_of
 from rewardkit.engine.tokens.packing import Example, Ids
-from rewardkit.reward_models.process.layout import Marked
+from rewardkit.reward_models.process.layout import Solution
 
 
-def _marked(examples: Sequence[Example]) -> list[Marked]:
+def _as_solutions(examples: Sequence[Example]) -> list[Solution]:
     """The start-up check and idle passes bring plain examples, which are read at their ends."""
     return [
-        it if isinstance(it, Marked) else Marked(it.prompt, [response], verdicts=[len(response) - 1])
-        for it in examples
-        for response in it.responses
+        example if isinstance(example, Solution) else Solution(example.prompt, [response], verdicts=[len(response) - 1])
+        for example in examples
+        for response in example.responses
     ]
 
 
-def _responses(network: Network, solutions: Sequence[Marked]) -> tuple[Tensor, list[int]]:
-    """The states of all response tokens (their logits, on the stock route), and the row at which each response
-    starts.
-    """
+def _response_states(network: Network, solutions: Sequence[Solution]) -> tuple[Tensor, list[int]]:
+    """All response tokens' states (logits, in the stock forward mode), and the row at which each response starts."""
     sequences = sequences_of(solutions)
-    wanted = [slice(len(it.prompt), it.tokens) for it in solutions]
+    selected = [slice(len(solution.prompt), solution.tokens) for solution in solutions]
     starts = list(accumulate((len(solution.responses[0]) for solution in solutions[:-1]), initial=0))
     with network.autocast():
         if network.forward_mode is ForwardMode.STOCK:
-            return network.padded(sequences, wanted, lambda rows, **inputs: network.model(**inputs).logits), starts
-        return network.states(sequences, wanted), starts
+            return network.padded(sequences, selected, lambda rows, **inputs: network.model(**inputs).logits), starts
+        return network.states(sequences, selected), starts
 
 
-def _at_verdicts(states: Tensor, solutions: Sequence[Marked], starts: list[int]) -> Tensor:
-    return states[[start + place for it, start in zip(solutions, starts, strict=True) for place in it.verdicts]]
+def _at_verdicts(states: Tensor, solutions: Sequence[Solution], starts: list[int]) -> Tensor:
+    return states[[start + at for solution, start in zip(solutions, starts, strict=True) for at in solution.verdicts]]
 
 
 class VerdictWriter(Policy):
@@ -51,8 +49,8 @@ class VerdictWriter(Policy):
         self.outputs = list(outputs)
 
     def forward(self, examples: Sequence[Example]) -> Tensor:  # type: ignore[override]
-        solutions = _marked(examples)
-        states, starts = _responses(self, solutions)
+        solutions = _as_solutions(examples)
+        states, starts = _response_states(self, solutions)
         # Outside autocast: bf16 logits are so coarse that steps would tie.
         verdicts = self._head(_at_verdicts(states, solutions, starts)).float().log_softmax(-1)[:, self.outputs]
         return torch.cat([verdicts, self._rationales(states, solutions, starts)[:, None]], 1)
@@ -62,24 +60,24 @@ class VerdictWriter(Policy):
             return states
         return self.logits(states.to(self.model.get_output_embeddings().weight.dtype))
 
-    def _rationales(self, states: Tensor, solutions: Sequence[Marked], starts: list[int]) -> Tensor:
-        places: Ids = []
+    def _rationales(self, states: Tensor, solutions: Sequence[Solution], starts: list[int]) -> Tensor:
+        positions: Ids = []
         targets: Ids = []
-        owners: Ids = []
+        verdict_indices: Ids = []
         verdicts = 0
         for solution, start in zip(solutions, starts, strict=True):
-            for step, (place, ids) in solution.rationales.items():
-                places += range(start + place, start + place + len(ids))
+            for step, (position, ids) in solution.rationales.items():
+                positions += range(start + position, start + position + len(ids))
                 targets += ids
-                owners += [verdicts + step] * len(ids)
+                verdict_indices += [verdicts + step] * len(ids)
             verdicts += len(solution.verdicts)
         sums = torch.zeros(verdicts, device=self.device)
         if not targets:
             return sums
-        wanted, owner = torch.tensor([targets, owners], device=self.device)
+        selected, verdict_index = torch.tensor([targets, verdict_indices], device=self.device)
         with self.autocast():
-            logprobs = token_logprobs(self._head, states[places], wanted, 1.0, self.logit_rows_at_once)
-        return sums.index_add(0, owner, logprobs) / owner.bincount(minlength=verdicts).clamp(min=1)
+            logprobs = token_logprobs(self._head, states[positions], selected, 1.0, self.logit_rows_at_once)
+        return sums.index_add(0, verdict_index, logprobs) / verdict_index.bincount(minlength=verdicts).clamp(min=1)
 
 
 class VerdictClassifier(Classifier):
@@ -90,8 +88,8 @@ class VerdictClassifier(Classifier):
         return True
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
-        solutions = _marked(examples)
-        states, starts = _responses(self, solutions)
+        solutions = _as_solutions(examples)
+        states, starts = _response_states(self, solutions)
         logits = _at_verdicts(states, solutions, starts)
         if self.forward_mode is not ForwardMode.STOCK:
             with self.autocast():

@@ -9,7 +9,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_messages, as_text
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
-from rewardkit.reward_models.process.layout import Layout, Marked, read_at_ends
+from rewardkit.reward_models.process.layout import Layout, Solution, read_at_ends
 
 _QWEN_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
 
@@ -31,12 +31,12 @@ class Qwen(_Chat):
         if len(self.tag) != 1:
             raise InputError(f"{step_tag!r} is not one token of {source.name}. Name the right one as `step_tag`.")
 
-    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
+    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
         turns = as_messages(prompt, "user")
         if not any(turn["role"] == "system" for turn in turns):
             turns = [{"role": "system", "content": _QWEN_SYSTEM}, *turns]
-        asked = self.renderer.whole(turns, [], meta)
-        return read_at_ends(asked.prompt, (self.ids(step) + self.tag for step in steps), asked.lost)
+        rendered = self.renderer.whole(turns, [], meta)
+        return read_at_ends(rendered.prompt, (self.ids(step) + self.tag for step in steps), rendered.omits_text)
 
 
 class Trl(Layout):
@@ -48,9 +48,9 @@ class Trl(Layout):
         if not self.tag:
             raise InputError(f"the tokenizer of {source.name} drops {step_tag!r}. Name the right `step_tag`.")
 
-    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
+    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
         opening = [] if self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
-        return read_at_ends(opening + self.ids(as_text(prompt, "user")), (self.ids(it) + self.tag for it in steps))
+        return read_at_ends(opening + self.ids(as_text(prompt, "user")), (self.ids(step) + self.tag for step in steps))
 
 
 class MathShepherd(Layout):
@@ -61,18 +61,19 @@ class MathShepherd(Layout):
         self.tag = step_tag
         self.outputs = _outputs(self.ids(f"{good} {bad}"), source)
 
-    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
+    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
         text = as_text(prompt, "user")
         tag_ends = []
         for n, step in enumerate(steps):
             text += ("\n" if n else " ") + f"{step} {self.tag}"
             tag_ends.append(len(text) - 1)
-        # Found by place, as a step may spell out the tag.
+        # Found by offset, as a step may spell out the tag.
         encoded = self.tokenizer(text, split_special_tokens=True, return_offsets_mapping=True, verbose=False)
-        last_token = {at: n for n, (start, end) in enumerate(encoded["offset_mapping"]) for at in range(start, end)}
-        if any(at not in last_token for at in tag_ends):
+        spans = enumerate(encoded["offset_mapping"])
+        last_token = {offset: n for n, (start, end) in spans for offset in range(start, end)}
+        if any(offset not in last_token for offset in tag_ends):
             raise InputError(f"the tokenizer of {self.source.name} drops {self.tag!r}. Name the right `step_tag`.")
-        return Marked([], [encoded["input_ids"]], verdicts=[last_token[at] for at in tag_ends])
+        return Solution([], [encoded["input_ids"]], verdicts=[last_token[offset] for offset in tag_ends])
 
 
 class Rlhflow(_Chat):
@@ -83,17 +84,18 @@ class Rlhflow(_Chat):
         self.good = good
         self.outputs = _outputs(self.ids(good) + self.ids(bad), source)
 
-    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Marked:
+    def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
         turns = []
-        asked = []
+        rendered = []
         for n, step in enumerate(steps):
             turns.append({"role": "user", "content": step if n else f"{as_text(prompt, 'user')} {step}"})
-            asked.append(self.renderer.whole(turns, [], {}))
+            rendered.append(self.renderer.whole(turns, [], {}))
             turns.append({"role": "assistant", "content": self.good})
-        ids = asked[-1].prompt
-        if any(ids[: len(it.prompt)] != it.prompt for it in asked):
+        ids = rendered[-1].prompt
+        if any(ids[: len(example.prompt)] != example.prompt for example in rendered):
             raise InputError("the chat template rewrites earlier turns, so this is not RLHFlow's layout")
-        return Marked([], [ids], lost=asked[-1].lost, verdicts=[len(it.prompt) - 1 for it in asked])
+        verdicts = [len(example.prompt) - 1 for example in rendered]
+        return Solution([], [ids], omits_text=rendered[-1].omits_text, verdicts=verdicts)
 
 
 def _outputs(good_and_bad: list[int], source: ModelSource) -> tuple[int, int]:

@@ -18,14 +18,14 @@ from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.judges.steps.values import Aggregate
 from rewardkit.reward_models.process import published
-from rewardkit.reward_models.process.layout import Layout, OwnLayout
+from rewardkit.reward_models.process.layout import Layout, QuestionLayout
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
 from rewardkit.reward_models.process.reward import ProcessReward
 from rewardkit.reward_models.process.settings import Separator
-from rewardkit.reward_models.process.verifying import verifying
+from rewardkit.reward_models.process.verifying import step_scorer
 from rewardkit.reward_models.spec import RunsAModel
 
-_OF_A_LAYOUT = ("step_tag", "good", "bad")
+_LAYOUT_OPTIONS = ("step_tag", "good", "bad")
 
 
 class ProcessSpec(RunsAModel):
@@ -44,7 +44,7 @@ class ProcessSpec(RunsAModel):
     def builder(self, origin: Origin) -> Builder:
         source = self.source(self.path, origin, self.tokenizer, self.revision)
         trained = source.manifest if source.manifest.get("kind") == "process" else {}
-        layout, is_generative = self._own_layout(source) if trained else self._published_layout(source)
+        layout, is_generative = self._trained_layout(source) if trained else self._published_layout(source)
         aggregate = self.aggregate or trained.get("aggregate", "min")
         has_final = trained.get("has_final", False)
         if aggregate == "final" and not has_final:
@@ -62,15 +62,15 @@ class ProcessSpec(RunsAModel):
             # Processes write different amounts, so a model that writes cannot be sharded.
             placement = None if rationale_tokens else placement_for_rewards()
             (placement or Placement(device)).checked(network, max_length, source.is_decoder)
-            verify = verifying(network, layout, max_length, rationale_tokens)
-            return ProcessReward(verify, aggregate, separator, self.format_gate, has_final)
+            scorer = step_scorer(network, layout, max_length, rationale_tokens)
+            return ProcessReward(scorer, aggregate, separator, self.format_gate, has_final)
 
         return build
 
-    def _own_layout(self, source: ModelSource) -> tuple[Layout, bool]:
-        self._refuse(["layout", *_OF_A_LAYOUT], "on a model that train-rm trained")
+    def _trained_layout(self, source: ModelSource) -> tuple[Layout, bool]:
+        self._refuse(["layout", *_LAYOUT_OPTIONS], "on a model that train-rm trained")
         is_generative = source.manifest["head"] == "generative"
-        return OwnLayout(source, source.manifest["chat_template"], is_generative), is_generative
+        return QuestionLayout(source, source.manifest["chat_template"], is_generative), is_generative
 
     def _published_layout(self, source: ModelSource) -> tuple[Layout, bool]:
         is_qwen = QWEN_PROCESS in source.architectures
@@ -86,9 +86,9 @@ class ProcessSpec(RunsAModel):
             raise InputError(
                 f"{source.name} has {source.config.num_labels} labels. Give a model with two: wrong, right."
             )
-        taken = inspect.signature(layout := published.LAYOUTS[name]).parameters
-        self._refuse([it for it in _OF_A_LAYOUT if it not in taken], f"in the layout {name}")
-        return layout(source, **self.model_dump(include=set(_OF_A_LAYOUT), exclude_none=True)), not is_classifier
+        parameters = inspect.signature(layout := published.LAYOUTS[name]).parameters
+        self._refuse([option for option in _LAYOUT_OPTIONS if option not in parameters], f"in the layout {name}")
+        return layout(source, **self.model_dump(include=set(_LAYOUT_OPTIONS), exclude_none=True)), not is_classifier
 
     def _refuse(self, names: list[str], why: str) -> None:
         try:
@@ -103,6 +103,6 @@ def _network(source: ModelSource, layout: Layout, is_generative: bool, precision
     model, fresh = source.load("TokenClassification")
     if QWEN_PROCESS in source.architectures:
         model = published.with_qwen_head(model, source)
-        fresh = [it for it in fresh if not it.startswith("score.")]
+        fresh = [name for name in fresh if not name.startswith("score.")]
     refuse_made_up_weights(source, fresh, "Train a process model from it with train-rm --kind process.")
     return VerdictClassifier(model, precision)

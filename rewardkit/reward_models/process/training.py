@@ -21,61 +21,62 @@ from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reward_models.process.layout import Marked, OwnLayout
+from rewardkit.reward_models.process.layout import QuestionLayout, Solution
 from rewardkit.reward_models.process.measures import StepAgreement
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
 from rewardkit.reward_models.process.settings import ProcessSettings
-from rewardkit.reward_models.process.verifying import Verified, Verifying, verifying
+from rewardkit.reward_models.process.verifying import StepScorer, Verdicts, step_scorer
 from rewardkit.reward_models.trainer import RewardModelTrainer
 
 LABELS = ("wrong", "right")
 
 
 @dataclass(frozen=True)
-class TrainingExample:
-    example: Marked
+class TrainingSample:
+    example: Solution
     labels: Sequence[float | None]  # one for each of the example's verdicts
     steps: int  # how many of those are on steps: a further one is the final verdict
 
 
-class Process(Algorithm[TrainingExample]):
+class Process(Algorithm[TrainingSample]):
     """Cross-entropy on each labelled verdict, plus the mean of that on the tokens of its rationale."""
 
     def __init__(
-        self, verify: Verifying, held_out: DiskDataset[tuple[Row, Marked | None]], distributed: DistributedContext
+        self, scorer: StepScorer, held_out: DiskDataset[tuple[Row, Solution | None]], distributed: DistributedContext
     ) -> None:
-        super().__init__(verify.network, distributed)
-        self.verify = verify
+        super().__init__(scorer.network, distributed)
+        self.scorer = scorer
         self.held_out = held_out
         self.agreement: StepAgreement | None = None
 
-    def count(self, unit: TrainingExample) -> float:
-        return sum(label is not None for label in unit.labels)
+    def count(self, sample: TrainingSample) -> float:
+        return sum(label is not None for label in sample.labels)
 
-    def compute_loss(self, units: Sequence[TrainingExample]) -> Loss:
-        wrong, right, rationale = self.network([unit.example for unit in units]).unbind(1)
-        labels = [label for unit in units for label in unit.labels]
-        chance, known = right.new_tensor([[label or 0.0 for label in labels], [it is not None for it in labels]])
-        verdict = chance * right + (1 - chance) * wrong
-        agrees = (right > wrong) == (chance >= 0.5)
-        return Loss(-(known * verdict + rationale).sum(), {"accuracy": float(known @ agrees.to(known.dtype))})
+    def compute_loss(self, samples: Sequence[TrainingSample]) -> Loss:
+        wrong, right, rationale = self.network([sample.example for sample in samples]).unbind(1)
+        labels = [label for sample in samples for label in sample.labels]
+        probability = right.new_tensor([label or 0.0 for label in labels])
+        mask = right.new_tensor([label is not None for label in labels])
+        verdict = probability * right + (1 - probability) * wrong
+        agrees = (right > wrong) == (probability >= 0.5)
+        return Loss(-(mask * verdict + rationale).sum(), {"accuracy": float(mask @ agrees.to(mask.dtype))})
 
     def evaluate(self, step: int) -> Metrics:
         if not len(self.held_out):
             return {}
         self.agreement = StepAgreement()
-        with self.verify.awake():
+        with self.scorer.awake():
             for chunk in chunks(self.held_out):
-                for (row, _), found in zip(chunk, self.distributed.map(self._verified, chunk), strict=True):
-                    self.agreement.add(row, found)
+                for (row, _), verdicts in zip(chunk, self.distributed.map(self._verdicts, chunk), strict=True):
+                    self.agreement.add(row, verdicts)
         return self.agreement.metrics()
 
-    def _verified(self, share: Sequence[tuple[Row, Marked | None]]) -> list[Verified | None]:
-        found = iter(self.verify([marked for _, marked in share if marked]))
-        return [next(found) if marked else None for _, marked in share]
+    def _verdicts(self, local_rows: Sequence[tuple[Row, Solution | None]]) -> list[Verdicts | None]:
+        verdicts = iter(self.scorer([solution for _, solution in local_rows if solution]))
+        return [next(verdicts) if solution else None for _, solution in local_rows]
 
 
-def _encoded(row: Row, layout: OwnLayout, drop_counts: DropCounts) -> Marked | None:
+def _encoded(row: Row, layout: QuestionLayout, drop_counts: DropCounts) -> Solution | None:
     if all(label is None for label in row.step_labels or ()) and row.desirable is None:
         drop_counts.add("dropped, as nothing in them has a label", row.where)
         return None
@@ -83,48 +84,50 @@ def _encoded(row: Row, layout: OwnLayout, drop_counts: DropCounts) -> Marked | N
     return rendered(row, lambda prompt, _, meta: layout.encode(prompt, steps, meta), drop_counts)
 
 
-def _lessons(
-    layout: OwnLayout, max_length: int, writes: bool, rows: Iterable[Row], drop_counts: DropCounts
-) -> Iterator[TrainingExample]:
+def _training_samples(
+    layout: QuestionLayout, max_length: int, has_rationales: bool, rows: Iterable[Row], drop_counts: DropCounts
+) -> Iterator[TrainingSample]:
     """Too long a solution loses its last steps, and its final verdict."""
     for row in rows:
-        if (marked := _encoded(row, layout, drop_counts)) is None:
+        if (solution := _encoded(row, layout, drop_counts)) is None:
             continue
         labels = [*(row.step_labels or ()), None if row.desirable is None else float(row.desirable)]
-        for step, rationale in enumerate(row.rationales or () if writes else ()):
+        for step, rationale in enumerate(row.rationales or () if has_rationales else ()):
             if rationale:
-                marked = layout.with_rationale(marked, step, layout.ids(f" {rationale.strip()}"))
+                solution = layout.with_rationale(solution, step, layout.ids(f" {rationale.strip()}"))
             if step == row.first_error:
                 break
-        kept = [place for place in marked.verdicts if len(marked.prompt) + place < max_length]
-        if all(label is None for label in labels[: len(kept)]):
+        fitting = [position for position in solution.verdicts if len(solution.prompt) + position < max_length]
+        if all(label is None for label in labels[: len(fitting)]):
             drop_counts.add("dropped, as no labelled step fits in max_length", row.where)
             continue
-        if len(kept) < len(labels):
-            rationales = {step: it for step, it in marked.rationales.items() if step < len(kept)}
-            response = marked.responses[0][: kept[-1] + 1]
-            marked = replace(marked, responses=[response], verdicts=kept, rationales=rationales, is_truncated=True)
-        count_losses(marked, row, drop_counts)
-        yield TrainingExample(marked, labels[: len(kept)], len(labels) - 1)
+        if len(fitting) < len(labels):
+            rationales = {step: rationale for step, rationale in solution.rationales.items() if step < len(fitting)}
+            response = solution.responses[0][: fitting[-1] + 1]
+            solution = replace(
+                solution, responses=[response], verdicts=fitting, rationales=rationales, is_truncated=True
+            )
+        count_losses(solution, row, drop_counts)
+        yield TrainingSample(solution, labels[: len(fitting)], len(labels) - 1)
 
 
 def _held_out(
-    layout: OwnLayout, max_length: int, rows: Iterable[Row], drop_counts: DropCounts
-) -> Iterator[tuple[Row, Marked | None]]:
+    layout: QuestionLayout, max_length: int, rows: Iterable[Row], drop_counts: DropCounts
+) -> Iterator[tuple[Row, Solution | None]]:
     for row in rows:
-        if marked := _encoded(row, layout, drop_counts):
-            if is_long := marked.tokens > max_length:
+        if solution := _encoded(row, layout, drop_counts):
+            if is_long := solution.tokens > max_length:
                 drop_counts.add("longer than max_length, and so counted as missed", row.where)
-            yield row, None if is_long else marked
+            yield row, None if is_long else solution
 
 
-def _census(lessons: Iterable[TrainingExample]) -> Counter[str]:
+def _label_counts(samples: Iterable[TrainingSample]) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for lesson in lessons:
-        for n, label in enumerate(lesson.labels):
+    for sample in samples:
+        for n, label in enumerate(sample.labels):
             if label is not None:
-                counts.update({"final": 1} if n == lesson.steps else {"steps": 1, "right": label})
-        for _, ids in lesson.example.rationales.values():
+                counts.update({"final": 1} if n == sample.steps else {"steps": 1, "right": label})
+        for _, ids in sample.example.rationales.values():
             counts["rationales"] += 1
             counts["longest"] = max(counts["longest"], len(ids))
     return counts
@@ -135,8 +138,10 @@ def _with_new_head(source: ModelSource, seed: int) -> tuple[Any, list[str]]:
     labels = {"id2label": dict(enumerate(LABELS)), "label2id": {name: n for n, name in enumerate(LABELS)}}
     with seeded(seed):
         model, fresh = source.load("TokenClassification", **labels)
-    heads = [name for name, it in model.named_children() if it is not model.base_model and list(it.parameters())]
-    refuse_made_up_weights(source, [it for it in fresh if it.partition(".")[0] not in heads], "Check its files.")
+    heads = [
+        name for name, child in model.named_children() if child is not model.base_model and list(child.parameters())
+    ]
+    refuse_made_up_weights(source, [name for name in fresh if name.partition(".")[0] not in heads], "Check its files.")
     return model, heads
 
 
@@ -149,11 +154,11 @@ class ProcessTrainer(RewardModelTrainer[Process]):
         is_generative = settings.head == "generative"
         if is_generative and not source.is_decoder:
             raise InputError(f"{source.name} is an encoder, and cannot write verdicts. Add --head classifier.")
-        self.layout = layout = OwnLayout(source, setup.chat_template, is_generative)
-        writes = is_generative and settings.rationales is not False
-        lessons = setup.encode(partial(_lessons, layout, setup.max_length, writes))
+        self.layout = layout = QuestionLayout(source, setup.chat_template, is_generative)
+        has_rationales = is_generative and settings.rationales is not False
+        samples = setup.encode(partial(_training_samples, layout, setup.max_length, has_rationales))
         self.held_out = setup.encode_held_out(partial(_held_out, layout, setup.max_length))
-        self.counts = counts = _census(lessons)
+        self.counts = counts = _label_counts(samples)
         name = setup.rows[0].source
         if counts["right"] in (0, counts["steps"]):
             raise InputError(
@@ -173,7 +178,7 @@ class ProcessTrainer(RewardModelTrainer[Process]):
         if is_generative:
             setup.automatic["rationales"] = bool(counts["rationales"])
         task = "CausalLM" if is_generative else "TokenClassification"
-        self.requirements = MemoryRequirements([ModelFootprint("reward model", source, task, trained=True)], lessons)
+        self.requirements = MemoryRequirements([ModelFootprint("reward model", source, task, trained=True)], samples)
 
     def load(self) -> Process:
         setup = self.setup
@@ -186,8 +191,8 @@ class ProcessTrainer(RewardModelTrainer[Process]):
             model, heads = _with_new_head(setup.source, self.settings.seed)
             network = VerdictClassifier(model, setup.precision)
         setup.ready("reward model", network, setup.source.is_decoder, heads)
-        verify = verifying(network, self.layout, setup.max_length, self.counts["longest"])
-        return Process(verify, self.held_out, setup.distributed)
+        scorer = step_scorer(network, self.layout, setup.max_length, self.counts["longest"])
+        return Process(scorer, self.held_out, setup.distributed)
 
     def finish(self, algorithm: Process) -> Outcome:
         counts = self.counts

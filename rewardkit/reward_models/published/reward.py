@@ -18,8 +18,8 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import ModelReward
 from rewardkit.reward_models.classifier import (
-    chosen_outputs,
     format_as_trained,
+    output_weights,
     place_for_scoring,
     renderer_as_trained,
     score_of,
@@ -32,35 +32,40 @@ if TYPE_CHECKING:
     from rewardkit.reward_models.spec import ModelSpec
 
 #: The mean and standard deviation by which an output is normalised.
-Units = tuple[float, float]
-RAW: Units = (0.0, 1.0)
+Normalisation = tuple[float, float]
+RAW: Normalisation = (0.0, 1.0)
 
 
 class PublishedReward(ModelReward):
     """Not a `ClassifierReward`: a critic or an export that is made from one reads other tokens, through one matrix."""
 
     def __init__(
-        self, source: ModelSource, network: Classifier, renderer: Renderer, weights: dict[int, float], units: Units
+        self,
+        source: ModelSource,
+        network: Classifier,
+        renderer: Renderer,
+        weights: dict[int, float],
+        normalisation: Normalisation,
     ) -> None:
         super().__init__(source, network, renderer)
         self.weights = weights
-        self.units = units
+        self.normalisation = normalisation
 
     def describe(self) -> dict[str, Any]:
-        reading = {"architecture": self.source.architectures[0], "labels": self.weights, "normalised by": self.units}
-        return super().describe() | reading
+        details = {"architecture": self.source.architectures[0], "labels": self.weights}
+        return super().describe() | details | {"normalised by": self.normalisation}
 
     def _scores(self, examples: list[Example]) -> list[Score]:
-        mean, std = self.units
+        mean, std = self.normalisation
         outputs = self.network.infer(lambda batch: ((self.network(batch) - mean) / std).tolist(), examples)
         return [score_of(self.source, self.weights, logits) for logits in outputs]
 
-    def _win_probability(self, gap: float) -> float:
+    def _win_probability(self, margin: float) -> float:
         """The raw margin is the one in log-odds."""
-        return super()._win_probability(gap * self.units[1])
+        return super()._win_probability(margin * self.normalisation[1])
 
 
-class PublishedPlan:
+class PublishedBuilder:
     """All the checks that need no weights. Calling it loads them."""
 
     def __init__(self, source: ModelSource, spec: "ModelSpec") -> None:
@@ -74,9 +79,9 @@ class PublishedPlan:
             )
         if source.published is Published.OWN_CODE and spec.micro_batch_tokens:
             raise InputError(f"{source.name} reads one sequence at a time. Remove `micro_batch_tokens`.")
-        self.units = RAW
+        self.normalisation = RAW
         if source.published is Published.OPENRLHF:
-            self.units = _openrlhf_units(source, spec.normalize_reward)
+            self.normalisation = _openrlhf_normalisation(source, spec.normalize_reward)
             # Its pad token is often EOS, where it is read, and a stock classifier would skip that.
             source.config.get_text_config().pad_token_id = None
         if source.is_decoder and not spec.input:
@@ -93,7 +98,7 @@ class PublishedPlan:
         else:
             network = Classifier(model, precision)
             place_for_scoring(network, source, self.renderer.max_length, self.spec.micro_batch_tokens)
-        return PublishedReward(source, network, self.renderer, self._chosen_outputs(network), self.units)
+        return PublishedReward(source, network, self.renderer, self._output_weights(network), self.normalisation)
 
     def _own_code_network(self, model: Any, precision: str) -> OwnCodeClassifier:
         network = OwnCodeClassifier(model, precision, self.renderer.marks_response, self.source.name, self._example())
@@ -105,7 +110,7 @@ class PublishedPlan:
     def _example(self) -> Example:
         return self.renderer.encode("What is 2+2?", ["It is 4."], {})
 
-    def _chosen_outputs(self, network: Classifier) -> dict[int, float]:
+    def _output_weights(self, network: Classifier) -> dict[int, float]:
         """Only a pass shows how many outputs a model's own code gives."""
         with torch.no_grad():
             count = network.idle_pass().shape[1]
@@ -115,11 +120,11 @@ class PublishedPlan:
                 f"{self.source.name} gives {count} numbers for a response, and its config names {len(labels)} outputs. "
                 "If it scores each token, wrap its authors' code in a `function` reward."
             )
-        is_chosen = self.spec.weights or self.spec.label is not None
-        return chosen_outputs(self.source, labels, self.spec) if is_chosen or count > 1 else {0: 1.0}
+        names_outputs = self.spec.weights or self.spec.label is not None
+        return output_weights(self.source, labels, self.spec) if names_outputs or count > 1 else {0: 1.0}
 
 
-def _openrlhf_units(source: ModelSource, normalize: bool | None) -> Units:
+def _openrlhf_normalisation(source: ModelSource, normalize: bool | None) -> Normalisation:
     """OpenRLHF records the mean and standard deviation on its evaluation set. With no record, it changes nothing."""
     config = source.config
     if not (getattr(config, "normalize_reward", False) if normalize is None else normalize):

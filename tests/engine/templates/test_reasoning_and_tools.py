@@ -252,7 +252,7 @@ def test_a_developer_message_is_a_system_message_and_a_dropped_one_is_counted():
     qwen = renderer("qwen3")
     developer, system = ([{"role": role, "content": "RULE"}, *PROMPT] for role in ("developer", "system"))
     assert qwen.whole(developer, ["A"], {}) == qwen.whole(system, ["A"], {})
-    assert renderer("gptoss").whole(PROMPT, [[assistant("A"), *system, assistant("B")]], {}).lost
+    assert renderer("gptoss").whole(PROMPT, [[assistant("A"), *system, assistant("B")]], {}).omits_text
 
 
 def test_a_policy_with_no_template_refuses_tools():

@@ -21,7 +21,7 @@ from rewardkit.judges import verdicts
 from rewardkit.judges.forms import WINNER, YES_OR_NO, scale
 from rewardkit.judges.steps.checks import JudgedSolution
 from rewardkit.judges.verdicts import Unreadable
-from rewardkit.reward_models.process.layout import OwnLayout
+from rewardkit.reward_models.process.layout import QuestionLayout
 from rewardkit.reward_models.process.published import MathShepherd
 from rewardkit.rollouts.step_rewards import delta, last_tokens
 
@@ -86,7 +86,7 @@ def test_buckets_hold_every_row_within_the_padding(lengths, most):
 
 
 @given(SIZES, st.integers(1, 3))
-def test_shares_are_within_four_thirds_of_the_best(sizes, count):
+def test_balanced_parts_are_within_four_thirds_of_the_best(sizes, count):
     shares = balanced_partition(sizes, count)
     best = min(
         max(sum(size for size, owner in zip(sizes, owners, strict=True) if owner == n) for n in range(count))
@@ -300,6 +300,6 @@ def test_a_process_model_is_read_just_after_each_step(source, steps):
         return [source.tokenizer.decode(marked.responses[0][: place + 1]) for place in marked.verdicts]
 
     own = list(accumulate(f"{step}\nRight?" for step in [steps[0], *(f"\n\n{it}" for it in steps[1:])]))
-    assert read_at(OwnLayout(source, True, False))[:-1] == own
+    assert read_at(QuestionLayout(source, True, False))[:-1] == own
     tagged = ["Q " + "\n".join(f"{it} ки" for it in steps[:end]) for end in range(1, len(steps) + 1)]
     assert read_at(MathShepherd(source, good="a", bad="good")) == tagged

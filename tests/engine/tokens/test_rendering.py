@@ -58,9 +58,9 @@ def test_every_turn_reaches_the_model_or_its_loss_is_flagged():
     example = policy().encode(prompt, ["<think>hm</think>yes"], {})
     text = policy().tokenizer.decode(example.prompt + example.responses[0])
     assert all(said in text for said in ("be brief", "a cat", "runs", "why", "<think>hm</think>yes"))
-    assert not example.lost
+    assert not example.omits_text
     no_system = tiny.CHAT.replace("in messages", "in messages if m.role != 'system'")
-    assert policy(template=no_system).encode(prompt, ["yes"], {}).lost
+    assert policy(template=no_system).encode(prompt, ["yes"], {}).omits_text
 
 
 def test_a_pair_that_renders_alike_is_never_trained_on_silently(models, tmp_path):
@@ -80,7 +80,7 @@ def test_a_template_that_moves_the_system_message_does_not_put_the_user_in_the_l
     example = renderer.encode(CHAT, ["yes", "a cat"], {})
     assert example.prompt == renderer.encode_prompt(CHAT, {}, 8).prompt
     assert renderer.tokenizer.batch_decode(example.responses) == ["yes<end>", "a cat<end>"]
-    assert not example.lost
+    assert not example.omits_text
 
 
 def test_a_templates_date_does_not_change_overnight():
