@@ -76,9 +76,8 @@ class ClassifierPlan:
         self.spec = spec
         _refuse_other_models(source)
         has_one_output = source.config.num_labels == 1 or not source.is_classifier
-        names_outputs = spec.weights or spec.label is not None
         labels = source.config.id2label
-        self.weights = {0: 1.0} if has_one_output and not names_outputs else output_weights(source, labels, spec)
+        self.weights = {0: 1.0} if has_one_output and not spec.names_outputs else output_weights(source, labels, spec)
         # A one-output encoder is a cross-encoder; one with classes, such as sentiments, reads a single text.
         self.renderer = renderer_as_trained(source, spec, "pair" if source.config.num_labels == 1 else "joined")
 

@@ -26,8 +26,7 @@ def load_with_head(source: ModelSource, seed: int, outputs: Sequence[str] = ("re
     if is_new_pad:
         source.config.get_text_config().pad_token_id = None
     with seeded(seed), quiet_transformers():
-        labels = {"id2label": dict(enumerate(outputs)), "label2id": {name: n for n, name in enumerate(outputs)}}
-        model, fresh = source.load("SequenceClassification", **labels, problem_type=None)
+        model, fresh = source.load("SequenceClassification", **label_config(outputs), problem_type=None)
         in_trunk = [name for name in fresh if name.startswith(f"{model.base_model_prefix}.")]
         refuse_made_up_weights(
             source, [name for name in in_trunk if ".pooler." not in name], "Check the model's files."
@@ -39,7 +38,12 @@ def load_with_head(source: ModelSource, seed: int, outputs: Sequence[str] = ("re
             model.resize_token_embeddings(len(source.tokenizer), mean_resizing=False)
             model.config.get_text_config().pad_token_id = pad
             source.is_stored = False
-    heads = [
-        name for name, child in model.named_children() if child is not model.base_model and list(child.parameters())
-    ]
-    return model, sorted({*heads, *(name.rpartition(".")[0] for name in in_trunk)})
+    return model, sorted({*head_names(model), *(name.rpartition(".")[0] for name in in_trunk)})
+
+
+def label_config(labels: Sequence[str]) -> dict[str, Any]:
+    return {"id2label": dict(enumerate(labels)), "label2id": {name: n for n, name in enumerate(labels)}}
+
+
+def head_names(model: Any) -> list[str]:
+    return [name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]]

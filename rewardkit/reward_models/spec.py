@@ -46,6 +46,10 @@ class ModelSpec(RunsAModel):
             self.refuse_unused(["label"], "beside `weights`")
         return self
 
+    @property
+    def names_outputs(self) -> bool:
+        return self.weights is not None or self.label is not None
+
     def builder(self, origin: Origin) -> Builder:
         from rewardkit.reward_models.classifier import ClassifierPlan, plugin_kind
         from rewardkit.reward_models.published.reward import PublishedBuilder

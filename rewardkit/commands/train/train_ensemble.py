@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.reports import summaries
 from rewardkit.reward_models.settings import RewardModelSettings
-from rewardkit.robustness.ensembles.ensemble import Ensemble, Rule
+from rewardkit.robustness.ensembles.ensemble import Rule
 from rewardkit.robustness.ensembles.spec import trained_ensemble_builder
 
 ROWS_FOR_SCALES = 128
@@ -79,7 +78,10 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Pla
     combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
     manifest = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members, "combine": combine}
     ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule(combine))
-    score_rows = partial(_member_scores, ensemble)
+
+    def score_rows(rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
+        return ensemble.member_scores([row.samples() for row in rows])
+
     member_scores = list(processes.map_with_progress("scoring", score_rows, rows, len(rows), stages.group))
     ensemble.measure(member_scores)
     if all(len({score.value for score in scores}) == 1 for row_scores in member_scores for scores in row_scores):
@@ -90,10 +92,6 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Pla
         for n, name in enumerate(ensemble.labels)
     }
     return manifest | {"scales": ensemble.scales}, _agreement(rows, combined), by_member
-
-
-def _member_scores(ensemble: Ensemble, rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
-    return ensemble.member_scores([row.samples() for row in rows])
 
 
 def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rewardkit.core.types import as_text
 from rewardkit.engine.distributed.context import DistributedContext
@@ -62,6 +62,7 @@ class CritiqueThenScore(Algorithm[TrainingSample]):
         self.loss_config = loss_config
         self.held_out = held_out
         self.latest = Measurement()
+        self._score_loss = partial(row_loss, label_weights=loss_config.label_weights)
         self.generator = LocalGenerator(network, renderer.stop_ids)
 
     def prepare_step(self, batch: list[TrainingSample], step: int) -> StepBatch:
@@ -143,9 +144,6 @@ class CritiqueThenScore(Algorithm[TrainingSample]):
 
         with self.generator.awake():
             return self.distributed.map(work, [sample.cued for sample in samples])
-
-    def _score_loss(self, row: Row, rewards: Tensor) -> Tensor:
-        return row_loss(row, rewards, self.loss_config.label_weights)
 
     def _table_rows(self, row: Row, generated: list[Critique], rewards: list[float]) -> Iterator[dict[str, Any]]:
         labels = {True: ["desirable"], False: ["undesirable"], None: ["chosen", "rejected"]}[row.desirable]

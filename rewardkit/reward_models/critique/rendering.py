@@ -48,10 +48,7 @@ class CritiqueRenderer(DecoderRenderer):
         """The cue is added as tokens: as a further turn, it would make some templates drop the response's reasoning."""
         example = super().whole(prompt, responses, meta)
         end = self._end_of_response
-        bare = [
-            response[: -len(end)] if end and response[-len(end) :] == end else response
-            for response in example.responses
-        ]
+        bare = [ids[: -len(end)] if end and ids[-len(end) :] == end else ids for ids in example.responses]
         return replace(example, responses=[response + self.closing for response in bare])
 
     def critique(self, text: str) -> Critique:

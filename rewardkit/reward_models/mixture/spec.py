@@ -23,14 +23,10 @@ class MixtureSpec(ModelSpec):
     context: str | None = Field(None, min_length=1, description="A context that replaces every sample's own.")
     user: str | int | None = Field(None, description="A user id that replaces every sample's own.")
 
-    @property
-    def is_routed(self) -> bool:
-        return self.weights is None and self.label is None
-
     @model_validator(mode="after")
     def _the_router_is_used(self) -> Self:
         self.refuse_unused(["revision"], "on a folder")
-        if not self.is_routed:
+        if self.names_outputs:
             self.refuse_unused(["context", "user"], "beside `weights` or `label`, which replace the router")
         return self
 
@@ -39,7 +35,7 @@ class MixtureSpec(ModelSpec):
         tensors = stored_tensors(source)
         layout = Layout.stored(source.manifest)
         fixed_weights = None
-        if not self.is_routed:
+        if self.names_outputs:
             weights = output_weights(source, dict(enumerate(layout.heads)), self)
             fixed_weights = [weights.get(n, 0.0) for n in range(len(layout.heads))]
         if self.user is not None and str(self.user) not in layout.users:

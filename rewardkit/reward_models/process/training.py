@@ -21,6 +21,7 @@ from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
+from rewardkit.reward_models.heads import head_names, label_config
 from rewardkit.reward_models.process.layout import QuestionLayout, Solution
 from rewardkit.reward_models.process.measures import StepAgreement
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
@@ -135,12 +136,9 @@ def _label_counts(samples: Iterable[TrainingSample]) -> Counter[str]:
 
 def _with_new_head(source: ModelSource, seed: int) -> tuple[Any, list[str]]:
     """The token classifier, and its modules outside the trunk, which LoRA must train in full."""
-    labels = {"id2label": dict(enumerate(LABELS)), "label2id": {name: n for n, name in enumerate(LABELS)}}
     with seeded(seed):
-        model, fresh = source.load("TokenClassification", **labels)
-    heads = [
-        name for name, child in model.named_children() if child is not model.base_model and list(child.parameters())
-    ]
+        model, fresh = source.load("TokenClassification", **label_config(LABELS))
+    heads = head_names(model)
     refuse_made_up_weights(source, [name for name in fresh if name.partition(".")[0] not in heads], "Check its files.")
     return model, heads
 

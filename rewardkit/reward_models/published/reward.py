@@ -120,8 +120,7 @@ class PublishedBuilder:
                 f"{self.source.name} gives {count} numbers for a response, and its config names {len(labels)} outputs. "
                 "If it scores each token, wrap its authors' code in a `function` reward."
             )
-        names_outputs = self.spec.weights or self.spec.label is not None
-        return output_weights(self.source, labels, self.spec) if names_outputs or count > 1 else {0: 1.0}
+        return output_weights(self.source, labels, self.spec) if self.spec.names_outputs or count > 1 else {0: 1.0}
 
 
 def _openrlhf_normalisation(source: ModelSource, normalize: bool | None) -> Normalisation:
