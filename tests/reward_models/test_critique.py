@@ -227,7 +227,7 @@ def test_the_rendering_keeps_reasoning_and_the_cue_and_invents_no_ending(models)
     assert decode(renderer.encode("Q", ["<think>a</think>b"], {}).responses[0]) == f"<think>a</think>b<end>\n{CUE}"
     cut = renderer.encode("Q", [" cat" * 200], {})
     critique = renderer.critique(" dog" * 20)
-    whole = renderer.followed(cut.prompt, [(cut.responses[0], critique, True)])
+    whole = renderer.with_critiques(cut.prompt, [(cut.responses[0], critique, True)])
     assert whole.tokens == 128
     assert decode(whole.responses[0]).endswith(f"{CUE}{' dog' * 8}<end>")
     assert whole.loss_mask[0][-10:] == [False, *[True] * 8, False]

@@ -118,7 +118,7 @@ def test_truncation_keeps_the_comparison(prompt, responses):
         assert ends_as_before == (not isinstance(renderer, PolicyRenderer) or example.responses == whole.responses)
 
 
-@pytest.mark.parametrize("reply", [" red cat", " red cat</s>"])
+@pytest.mark.parametrize("response", [" red cat", " red cat</s>"])
 def test_the_stop_token_is_learnt_once(response):
     renderer = policy(template=None, pad="</s>")
     assert renderer.encode("the", [response], {}).responses == [[*renderer.tokenizer.encode(" red cat"), EOS]]
