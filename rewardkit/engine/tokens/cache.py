@@ -59,7 +59,10 @@ class TokenCache:
     def lookup(self, tokenizer: Any, inputs: Any, compute: Callable[[], T]) -> T:
         if id(tokenizer) not in self._tokenizers:
             self._tokenizers[id(tokenizer)] = (tokenizer, _tokenizer_fingerprint(tokenizer))
-        key = _key([self._tokenizers[id(tokenizer)][1], inputs])
+        try:
+            key = _key([self._tokenizers[id(tokenizer)][1], inputs])
+        except (pickle.PicklingError, AttributeError, TypeError):  # such as a lambda among a template's variables
+            return compute()
         if key in self._indices:
             return json.loads(self._lines[self._indices[key]].partition(b" ")[2])
         with _using(None):  # the calls inside need no entries of their own

@@ -14,7 +14,7 @@ from rewardkit.core.reasoning import opens_reasoning
 from rewardkit.core.types import Content, Message, Sample, as_messages, as_text
 from rewardkit.engine.templates.chat_template import IS_ANSWER, ChatTemplate, Context
 from rewardkit.engine.templates.coverage import check_reasoning_is_shown, check_tools_are_shown
-from rewardkit.engine.templates.options import DEFAULT_OPTIONS, FIXED_DATE, TemplateOptions
+from rewardkit.engine.templates.options import DEFAULT_OPTIONS, TemplateOptions
 from rewardkit.engine.tokens.cache import cached
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.preference import limits
@@ -90,8 +90,9 @@ class Renderer(ABC):
     def cache_key(self) -> list[Any]:
         """All that its tokens depend on, besides its tokenizer and the text. `template` is made from the rest."""
         state = {name: value for name, value in vars(self).items() if name not in ("tokenizer", "template")}
+        state["options"] = self.options.for_manifest()
         if "strftime_now" not in str(self.tokenizer.chat_template):  # or no entry would outlast the day
-            state["options"] = replace(self.options, today=FIXED_DATE)
+            del state["options"]["template_date"]
         return [type(self).__name__, state]
 
     def _answer_of(self, message: Message) -> Message:

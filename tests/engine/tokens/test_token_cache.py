@@ -120,13 +120,14 @@ def test_a_date_that_the_template_does_not_print_costs_nothing(models, encoded):
     assert encoded("dpo", models.get(), template_date="2030-01-02")[1] == 0
 
 
-def test_a_users_own_renderer_is_not_cached():
+def test_a_users_own_code_is_not_cached():
     class Mine(PolicyRenderer):
         pass
 
     tokens = cache.TokenCache("data")
     with tokens.in_use():
         assert isinstance(Mine(tiny.tokenizer(), 50, True, [1]).whole("Q", ["A"], {}), Example)
+        PolicyRenderer(tiny.tokenizer(), 50, True, [1]).whole("Q", ["A"], {"chat_template_kwargs": {"f": lambda: 1}})
     assert not len(tokens)
 
 
