@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.specs import SPEC_TYPES
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
 from rewardkit.engine.distributed.context import default_device, resolve_precision
@@ -92,9 +93,10 @@ class ClassifierPlan:
 
 
 def plugin_kind(source: ModelSource) -> str | None:
-    """The reward type that a model's manifest names, if that is not built in."""
-    kind = str(source.manifest.get("kind", "bradley-terry"))
-    return None if kind in BUILT_IN_MANIFESTS else kind
+    """The plug-in's reward type that a model's manifest names, if any. It can never choose a built-in type so."""
+    kind = source.manifest.get("kind")
+    is_plugin = isinstance(kind, str) and kind not in BUILT_IN_MANIFESTS and kind not in SPEC_TYPES.built_in
+    return kind if is_plugin else None
 
 
 def _refuse_other_models(source: ModelSource) -> None:
