@@ -96,7 +96,7 @@ class RewardFunction:
 def reward_function(reward: Any, *, reference: str | None = None, max_failure_rate: float = 0.5) -> RewardFunction:
     """For `reward_funcs`. `reference` names the column of right answers, if it has no usual name."""
     if not 0 <= max_failure_rate < 1:
-        raise InputError(f"`max_failure_rate` is a share from 0 to under 1, not {max_failure_rate}.")
+        raise InputError(f"`max_failure_rate` is a fraction from 0 to under 1, not {max_failure_rate}.")
     return RewardFunction(load(reward), reference, max_failure_rate)
 
 
@@ -104,12 +104,12 @@ def _scores(reward: Reward, samples: list[Sample], exchange: Exchange) -> list[S
     if not reward.relative:
         return [score for group in score_groups(reward, _groups(samples)) for score in group]
     # A tournament needs its whole group, which TRL may have spread over processes.
-    shares = exchange([samples])
-    rank = _rank(shares)
-    groups = _groups([sample for share in shares for sample in share])
-    own = groups[len(groups) * rank // len(shares) : len(groups) * (rank + 1) // len(shares)]
-    scores = exchange([score for group in score_groups(reward, own) for score in group])
-    start = sum(map(len, shares[:rank]))
+    shards = exchange([samples])
+    rank = _rank(shards)
+    groups = _groups([sample for shard in shards for sample in shard])
+    local_groups = groups[len(groups) * rank // len(shards) : len(groups) * (rank + 1) // len(shards)]
+    scores = exchange([score for group in score_groups(reward, local_groups) for score in group])
+    start = sum(map(len, shards[:rank]))
     return scores[start : start + len(samples)]
 
 
@@ -139,9 +139,9 @@ def _groups(samples: list[Sample]) -> list[list[Sample]]:
 
 def _figures(scores: Sequence[Score], rewards: Sequence[float | None]) -> dict[str, list[float]]:
     figures = {
-        "unscored": [float(it.value is None) for it in scores],
+        "unscored": [float(score.value is None) for score in scores],
         "penalised": [float(score.value != reward) for score, reward in zip(scores, rewards, strict=True)],
-        "truncated": [float(it.truncated) for it in scores],
+        "truncated": [float(score.truncated) for score in scores],
     }
     for score in scores:
         for name, value in {"doubt": score.std, **{f"parts/{k}": v for k, v in score.parts.items()}}.items():
@@ -176,14 +176,14 @@ class HackingMonitor(TrainerCallback):
             raise InputError(f"`on_alarm` is one of {', '.join(STOPPING)}, not {on_alarm!r}.")
         if on_alarm == "stop" and monitor is None:
             raise InputError("only a second reward can show a fall. Give `monitor`, or use stop-on-suspicion.")
-        self._second = None if monitor is None else load(monitor)
-        if self._second:
-            refuse_comparators(self._second, "the monitor in TRL")
+        self._monitor_reward = None if monitor is None else load(monitor)
+        if self._monitor_reward:
+            refuse_comparators(self._monitor_reward, "the monitor in TRL")
         self._on_alarm = on_alarm
         self._monitor = Monitor()
         self._model = None
         self._waiting: list[dict[str, Any]] = []
-        trained.listeners.append(self._hear)
+        trained.listeners.append(self._record)
 
     @property
     def alarms(self) -> list[dict[str, Any]]:
@@ -221,32 +221,32 @@ class HackingMonitor(TrainerCallback):
             return
         lines = gather_object(self._waiting)
         self._waiting = []
-        heard = len(self.alarms)
+        known_alarms = len(self.alarms)
         if state.is_world_process_zero:
             with self._file.open("a", encoding="utf-8", errors="backslashreplace") as stream:
                 stream.writelines(to_json(line) + "\n" for line in lines)
         self._observe(lines)
-        monitor_summaries.announce(self.alarms[heard:])
+        monitor_summaries.announce(self.alarms[known_alarms:])
         if any(alarm["kind"] in STOPPING[self._on_alarm] for alarm in self.alarms):
             control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._model = None
 
-    def _hear(self, samples: list[Sample], scores: list[Score], ids: Any) -> None:
+    def _record(self, samples: list[Sample], scores: list[Score], ids: Any) -> None:
         if self._model is None:
             return
         is_training = self._model.training
         about = {"step": self._state.global_step + is_training, "split": "train" if is_training else "held-out"}
         lines = [
             {**about, "prompt": sample.prompt, "response": sample.response, "reward": score.value, "std": score.std}
-            | {"parts": score.parts, "tokens": len(own), "finished": bool(own) and own[-1] in self._stops}
+            | {"parts": score.parts, "tokens": len(tokens), "finished": bool(tokens) and tokens[-1] in self._stops}
             | ({"answer": sample.parsed.answer} if sample.parsed else {})
-            for sample, score, own in zip(samples, scores, ids, strict=True)
+            for sample, score, tokens in zip(samples, scores, ids, strict=True)
         ]
-        if self._second:
-            second = _scores(self._second, samples, list)
-            lines = [line | {"monitor": score.value} for line, score in zip(lines, second, strict=True)]
+        if self._monitor_reward:
+            monitor_scores = _scores(self._monitor_reward, samples, list)
+            lines = [line | {"monitor": score.value} for line, score in zip(lines, monitor_scores, strict=True)]
         self._waiting += lines
 
     def _observe(self, lines: list[dict[str, Any]]) -> None:

@@ -54,6 +54,6 @@ def _visits(schedule: Schedule, done: int, prompts: DiskDataset[EncodedRow]) -> 
     first_whole = min(done + -done % length, schedule.steps)
     epochs = (schedule.steps - first_whole) // length
     loose_steps = (*range(done, first_whole), *range(first_whole + epochs * length, schedule.steps))
-    visits = Counter(place for step in loose_steps for place in schedule.batch(step + 1))
-    for place in range(len(prompts)) if epochs else visits:
-        yield prompts[place].row, epochs + visits[place]
+    visits = Counter(index for step in loose_steps for index in schedule.batch(step + 1))
+    for index in range(len(prompts)) if epochs else visits:
+        yield prompts[index].row, epochs + visits[index]

@@ -39,9 +39,10 @@ class Kto(OfflineAlgorithm):
 
     def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
         """The KL is measured on each prompt followed by the response before its own, and is held constant."""
+        assert self.network.max_length
         swapped = []
         for sample, other in zip(batch, batch[-1:] + batch[:-1], strict=True):
-            room = (self.network.max_length or 0) - len(sample.example.prompt)
+            room = self.network.max_length - len(sample.example.prompt)
             responses = [response[:room] for response in other.example.responses]
             loss_mask = other.example.loss_mask and [mask[:room] for mask in other.example.loss_mask]
             swapped.append(

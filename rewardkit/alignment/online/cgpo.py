@@ -75,7 +75,10 @@ class Crpg(PolicyGradient):
     def training_samples(self, groups: list[Group]) -> list[PolicySample]:
         trajectories = trajectories_of(groups)
         limit = self.settings.kl_limit
-        rewards = [crpg_reward(win_reward(t), t.kl, is_passed(t.score), kl_limit=limit) for t in trajectories]
+        rewards = [
+            crpg_reward(win_reward(trajectory), trajectory.kl, is_passed(trajectory.score), kl_limit=limit)
+            for trajectory in trajectories
+        ]
         mean = fmean(self.distributed.concatenate(rewards) or [0.0])
         return list(map(self.policy_sample, trajectories, (reward - mean for reward in rewards)))
 
@@ -97,7 +100,9 @@ class Crraft(WeightedSft):
         """Each group's best response that passes; or else the row's own, if the judges pass that."""
         best = list(map(self._best, groups))
         prompts = [
-            group.prompt for group, found in zip(groups, best, strict=True) if not found and _has_fallback(group)
+            group.prompt
+            for group, trajectory in zip(groups, best, strict=True)
+            if not trajectory and _has_fallback(group)
         ]
         fallbacks = self.sampler.from_data(prompts, [prompt.row.best_response or "" for prompt in prompts])
         samples = [SftSample.of(trajectory, win_reward(trajectory)) for trajectory in best if trajectory]
@@ -105,7 +110,9 @@ class Crraft(WeightedSft):
         return one_after_another(self.distributed, samples, fallback_samples)
 
     def _best(self, group: Group) -> Trajectory | None:
-        allowed = group.where(lambda t: is_passed(t.score) and t.kl <= self.settings.kl_limit)
+        allowed = group.where(
+            lambda trajectory: is_passed(trajectory.score) and trajectory.kl <= self.settings.kl_limit
+        )
         return max(allowed.trajectories, key=win_reward, default=None)
 
 

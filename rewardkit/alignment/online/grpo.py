@@ -160,7 +160,8 @@ def _per_token(name: str, advantages: Any, group: Group) -> list[Tensor]:
     except (TypeError, ValueError, RuntimeError):
         tensors = []
     lengths = [trajectory.length for trajectory in group.trajectories]
-    if len(tensors) != len(lengths) or any(t.shape not in ((), (n,)) for t, n in zip(tensors, lengths, strict=True)):
+    fits = [tensor.shape in ((), (length,)) for tensor, length in zip(tensors, lengths, strict=False)]
+    if len(tensors) != len(lengths) or not all(fits):
         raise InputError(
             f"{name} returned {advantages!r:.80}. Return an entry for each of the group's {len(lengths)} "
             "trajectories: a number, or `trajectory.length` numbers."

@@ -74,10 +74,15 @@ class OnlineDpo(OnlineAlgorithm[PairSample]):
         logps = torch.stack([response.sum() for response in responses])
         starts = accumulate((len(sample.trajectories) for sample in samples), initial=0)
         pairs = [
-            (start + a, start + b) for sample, start in zip(samples, starts, strict=False) for a, b in sample.pairs
+            (start + chosen, start + rejected)
+            for sample, start in zip(samples, starts, strict=False)
+            for chosen, rejected in sample.pairs
         ]
         indices = torch.tensor(pairs, device=logps.device)
-        stored = [(self._ref_logp(t), t.length, reward_of(t), t.weight) for t in trajectories]
+        stored = [
+            (self._ref_logp(trajectory), trajectory.length, reward_of(trajectory), trajectory.weight)
+            for trajectory in trajectories
+        ]
         ref_logps, lengths, rewards, weights = logps.new_tensor(stored)[indices].unbind(-1)
         pair = Pair.of(logps[indices], ref_logps, lengths, logps.new_ones(len(pairs)), rewards[:, 0] - rewards[:, 1])
         losses = self.pair_losses(pair, rewards[:, 0]) + self.penalties(responses, trajectories, indices)

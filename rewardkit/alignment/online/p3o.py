@@ -31,7 +31,10 @@ class P3o(OnlineAlgorithm[Group]):
         logprobs = torch.stack([response.sum() for response in self.logprobs([group.example for group in samples])])
         members = regroup(range(len(trajectories)), [group.trajectories for group in samples])
         indices = torch.tensor([pair for group in members for pair in combinations(group, 2)], device=logprobs.device)
-        stored = [[float(t.old_logprobs.sum()), float(t.ref_logprobs.sum()), t.reward] for t in trajectories]
+        stored = [
+            [float(trajectory.old_logprobs.sum()), float(trajectory.ref_logprobs.sum()), trajectory.reward]
+            for trajectory in trajectories
+        ]
         old, reference, rewards = logprobs.new_tensor(stored)[indices].unbind(-1)
         pairs = SampledPairs(logprobs[indices], self.old_logprobs(logprobs[indices], old), reference, rewards)
         beta = self.batch.beta

@@ -108,7 +108,10 @@ class Ppo(OnlineAlgorithm[PpoSample]):
     def compute_loss(self, samples: Sequence[PpoSample]) -> Loss:
         settings = self.settings
         examples = [sample.example for sample in samples]
-        columns = [torch.stack([s.old_logprobs, s.old_values, s.advantages, s.returns]) for s in samples]
+        columns = [
+            torch.stack([sample.old_logprobs, sample.old_values, sample.advantages, sample.returns])
+            for sample in samples
+        ]
         stored, old_values, advantages, returns = torch.cat(columns, 1).to(self.network.device)
         with torch.set_grad_enabled(self._trains_policy):
             outputs, states = self.network(examples, settings.temperature, "both")
