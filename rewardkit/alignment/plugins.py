@@ -2,14 +2,15 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from copy import copy
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rewardkit.core.errors import InputError, RewardkitError, first_line, is_out_of_memory
-from rewardkit.core.loading.registry import Registry
+from rewardkit.core.loading.registry import Registry, plug_in_fields
 from rewardkit.core.settings import Settings, suggestion
 from rewardkit.core.storage.files import digest
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Function = Callable[..., Any]
+#: Settings that are there for a loss to read.
+OF_LOSSES = {"beta", "clip", "clip_high", "ratio", "eta", "flip_rate"}
 
 
 def _built_in(module: str, *names: str) -> dict[str, str]:
@@ -51,19 +54,23 @@ class BoundFunction:
         self.name = f"the {noun} {getattr(self.function, '__name__', type(self.function).__name__)}"
         self.is_built_in = getattr(self.function, "__module__", "").startswith("rewardkit.alignment.")
         signature = inspect.signature(self.function)
-        keywords = [
-            name for name, parameter in signature.parameters.items() if parameter.kind is parameter.KEYWORD_ONLY
-        ]
+        defaults = {name: item.default for name, item in signature.parameters.items() if item.kind is item.KEYWORD_ONLY}
         options = choice.options or {}
         values = dict(settings)
         for name in options:
-            if name not in keywords:
-                cure = suggestion(name, keywords) or " Remove it, or add it to the function after a `*`."
-                raise InputError(f"{self.name} has no keyword-only argument `{name}`.{cure}")
-            if name in type(settings).model_fields:
-                raise InputError(f"`{name}` is a setting of its own. Give it as --{name.replace('_', '-')}.")
+            if name not in defaults:
+                accepted = f"It takes {', '.join(defaults)}" if defaults else "Add it to the function, after a `*`"
+                raise InputError(
+                    f"{self.name} has no keyword-only argument `{name}`. {accepted}.{suggestion(name, defaults)}"
+                )
+            if name in values:
+                raise InputError(
+                    f"`{name}` is the name of a setting. Give it as {_flag(name)}, or rename the argument."
+                )
+        if not self.is_built_in:
+            self._refuse_overridden_defaults(defaults, settings)
         values |= options
-        self.keywords = {name: values[name] for name in keywords if name in values}
+        self.keywords = {name: values[name] for name in defaults if name in values}
         try:
             signature.bind(None, **self.keywords)
         except TypeError as error:
@@ -73,6 +80,22 @@ class BoundFunction:
             ) from None
         # Taken now: by a checkpoint, its file may have been edited.
         self.source_digest = None if self.is_built_in else _digest_of_file(self.function)
+
+    def _refuse_overridden_defaults(self, defaults: Mapping[str, Any], settings: Settings) -> None:
+        """An argument may share its name with one of a hundred settings by accident, as `temperature` does."""
+        meant = plug_in_fields(type(settings)) | (OF_LOSSES & settings.model_fields_set)
+        for name, value in settings:
+            if name not in meant and defaults.get(name, inspect.Parameter.empty) not in (
+                inspect.Parameter.empty,
+                value,
+            ):
+                raise InputError(
+                    f"{self.name} would get {name}={value!r} from the setting {_flag(name)}, and not its default of "
+                    f"{defaults[name]!r}. Rename the argument; or remove its default, to take the setting."
+                )
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.keywords.items())})"
 
     def with_values(self, **values: Any) -> Self:
         """For a setting that changes as the run goes."""
@@ -88,8 +111,11 @@ class BoundFunction:
                 raise
             frames = traceback.extract_tb(error.__traceback__)
             frame = frames[min(1, len(frames) - 1)]
+            owner = error.obj if isinstance(error, AttributeError) and is_dataclass(error.obj) else None
+            known = [name for name in dir(owner) if not name.startswith("_")] if owner else []
             raise InputError(
                 f"{self.name} raised {first_line(error)} ({frame.filename}, line {frame.lineno})."
+                + f" It has: {', '.join(known)}." * bool(known)
             ) from error
 
     def checked(self, losses: Any, logprobs: "Tensor", noun: str) -> "Tensor":
@@ -104,6 +130,20 @@ class BoundFunction:
         if logprobs.requires_grad and not losses.requires_grad:
             raise InputError(f"{self.name} has no gradient. Compute it from the policy's log-probs, with torch.")
         return losses
+
+
+def refuse_unread_fields(settings: Settings, functions: Iterable[BoundFunction]) -> None:
+    """A plug-in's flag that nothing reads would give the same run for every value."""
+    read = {name for function in functions for name in function.keywords}
+    if unread := plug_in_fields(type(settings)) - read:
+        raise InputError(
+            f"nothing reads the setting `{min(unread)}` of {type(settings).__name__}. "
+            f"Give its loss or advantage an argument of that name, as in `*, {min(unread)}`."
+        )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _digest_of_file(function: Function) -> str | None:

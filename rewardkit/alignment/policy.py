@@ -1,13 +1,15 @@
 """What the trainers of a policy share."""
 
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
-from rewardkit.alignment.plugins import BoundFunction
+from rewardkit.alignment.plugins import BoundFunction, refuse_unread_fields
 from rewardkit.alignment.settings import PolicySettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.imports import import_ours
+from rewardkit.core.loading.registry import plug_in_classes
 from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.export import teach_stops
@@ -19,6 +21,7 @@ from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import A, Trainer
 from rewardkit.judges.counting import CallCount
+from rewardkit.reports.summaries import SummaryRows
 
 
 class PolicyTrainer(Trainer[A]):
@@ -28,6 +31,11 @@ class PolicyTrainer(Trainer[A]):
         self.algorithm_class = import_ours(named) if isinstance(named, str) else named
         # Now, so that a mistake in a user's function costs no model load.
         self.functions = settings.bind_functions()
+        for function in self.functions.values():
+            if not function.is_built_in:
+                log.info(f"using {function}")
+        if not _has_code_of_its_own(type(settings), self.algorithm_class):
+            refuse_unread_fields(settings, self.functions.values())
         self.renderer = renderer_for(setup.source, setup.max_length, setup.chat_template)
         self.calls = CallCount(settings.dry_run)
         #: The prompts whose responses the report shows, and the untrained policy's responses to them.
@@ -53,12 +61,23 @@ class PolicyTrainer(Trainer[A]):
         self.setup.ready("policy", policy)
         return policy
 
+    def function_rows(self) -> SummaryRows:
+        """For the report and the model card, whose command does not say which function a run used."""
+        return [(role.title(), str(bound)) for role, bound in self.functions.items() if not bound.is_built_in]
+
     def before_and_after(self, before: Sequence[Content], after: Sequence[Content]) -> dict[str, list[dict[str, Any]]]:
         rows = [
             {"Prompt": as_text(prompt.row.prompt, "user"), "Before": old, "After": new}
             for prompt, old, new in zip(self.shown_prompts, before, after, strict=False)
         ]
         return {"Responses before and after": rows}
+
+
+def _has_code_of_its_own(settings: type[PolicySettings], algorithm: type) -> bool:
+    """Whether a plug-in may read its settings in other ways than as a function's arguments."""
+    members = (member for base in plug_in_classes(settings) for member in vars(base).values())
+    has_methods = any(isinstance(member, FunctionType | property) for member in members)
+    return has_methods or not algorithm.__module__.startswith("rewardkit.")
 
 
 class PolicyAlgorithm(Algorithm[TrainingSample]):

@@ -1,6 +1,5 @@
 """Commands whose flags, and whose `--config` keys, are the fields of a settings class."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from copy import copy
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from rewardkit.cli.help import MAIN_FLAGS, GroupedCommand
 from rewardkit.core.errors import InputError
+from rewardkit.core.loading.registry import plug_in_fields
 from rewardkit.core.settings import PythonOnly, Repeatable, Settings, Variants
 from rewardkit.core.storage.documents import read_document
 
@@ -25,6 +25,7 @@ def _note(field: FieldInfo) -> str:
     if field.is_required():
         return "  [required]"
     default = {True: "on", False: "off"}[field.default] if isinstance(field.default, bool) else field.default
+    default = getattr(default, "__name__", default)  # a plug-in's function
     return "" if default in (None, {}, []) else f"  [default: {default}]"
 
 
@@ -62,6 +63,8 @@ def _config(path: str | None) -> dict[str, Any]:
     values = {} if path is None else read_document(Path(path).expanduser())
     if not isinstance(values, dict):
         raise InputError(f"{path} holds no settings. Write one on each line, as in `batch_size: 8`.")
+    if values.keys() >= {"format_version", "settings"}:
+        raise InputError(f"{path} is the record of a run, and not a config. Copy what you need from its `settings`.")
     named = {str(key).replace("-", "_"): value for key, value in values.items()}
     if len(named) < len(values):
         raise InputError(f"{path} gives a setting twice, with hyphens and with underscores. Keep one.")
@@ -127,8 +130,7 @@ def settings_command(
 def _main_flags(settings: type[Settings]) -> set[str]:
     """With all that is required, and all that a plug-in adds."""
     required = {name for name, field in settings.model_fields.items() if field.is_required()}
-    plug_ins = (base for base in settings.__mro__ if not base.__module__.startswith(("rewardkit.", "pydantic")))
-    return set(MAIN_FLAGS.split()) | required | {name for base in plug_ins for name in inspect.get_annotations(base)}
+    return set(MAIN_FLAGS.split()) | required | plug_in_fields(settings)
 
 
 def _unwrapped(value: Any) -> Any:

@@ -65,7 +65,7 @@ def test_a_users_loss_is_averaged_over_a_soft_label_once():
 
 
 def test_keyword_arguments_come_from_the_settings_and_the_options():
-    def shifted(pair, *, beta, shift, scale=1):
+    def shifted(pair, *, beta=1, shift, scale=1):
         return scale * beta * pair.margin + shift
 
     assert float(dpo_loss(loss=shifted, beta=2, loss_options="{shift: 3}")(pair())) == 7
@@ -84,6 +84,8 @@ def needs_margin(pair, *, margin):
         ({"loss": needs_margin}, "'margin'.*--loss-options"),
         ({"loss": needs_margin, "loss_options": {"margn": 1}}, "Did you mean `margin`"),
         ({"loss_options": {"beta": 1}}, "Give it as --beta"),
+        ({"loss": lambda pair, *, beta=0.5: beta}, "would get beta=0.1 from the setting --beta"),
+        ({"loss": lambda pair, *, seed=7: seed, "seed": 1}, "would get seed=1.*Rename"),
     ],
 )
 def test_a_loss_that_cannot_be_called_is_refused_by_a_dry_run(align, settings, message):
@@ -96,7 +98,7 @@ def test_a_loss_that_cannot_be_called_is_refused_by_a_dry_run(align, settings, m
     [
         (lambda pair: pair.margin.mean(), "one loss for each pair"),
         (lambda pair: pair.margin.detach(), "has no gradient"),
-        (lambda pair: pair.chosen_logprobs, "raised AttributeError.*test_plug_ins.py, line"),
+        (lambda pair: pair.chosen_logprobs, "raised AttributeError.*test_plug_ins.py, line.*It has: .*chosen_logps"),
     ],
 )
 def test_a_loss_that_would_train_wrongly_stops_the_run(align, loss, message):
@@ -137,7 +139,7 @@ def test_an_advantage_sees_the_rewards_unscaled_and_may_differ_by_token(grpo):
     [
         (lambda group: 1.0, "an entry for each of the group's 8"),
         (lambda group: group.rewards[1:], "an entry for each"),
-        (lambda group: [[1.0] * 99] * 8, "`trajectory.length` numbers"),
+        (lambda group: [[1.0] * 99] * 8, "entry 0 .* has 99 numbers, for 4 tokens"),
         (lambda group: [math.nan] * 8, "not finite"),
     ],
 )
@@ -192,3 +194,22 @@ def test_an_algorithm_is_a_settings_class_whose_fields_are_flags(align, models, 
             main(command + flags)
     assert "--margin X" in capsys.readouterr().out
     assert tiny.read_jsonl(tmp_path / "cli/metrics.jsonl")[0]["loss"] == pytest.approx(math.log1p(math.exp(3)))
+
+
+def test_a_flag_that_no_function_reads_is_refused(align):
+    class Misnamed(MarginDpo):
+        shift: float = 1.0
+
+    with pytest.raises(rk.InputError, match="nothing reads the setting `shift`"):
+        align(Misnamed, dry_run=True)
+
+
+def test_the_model_card_names_a_users_loss_and_its_arguments(align):
+    assert "with_margin(beta=0.1, margin=2.0)" in (align(MarginDpo, margin=2).output / "README.md").read_text().replace(
+        "\\", ""
+    )
+
+
+def test_a_reward_function_with_trls_signature_is_refused_at_once():
+    with pytest.raises(rk.InputError, match=r"a Sample, with \.prompt and \.response.*TRL's signature"):
+        rk.load(lambda completions, **kwargs: list(map(len, completions)))

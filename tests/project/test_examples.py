@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -72,7 +73,9 @@ def test_recipes(workspace, stand_in_vllm, recipe):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_documented_examples(workspace, page):
+def test_documented_examples(workspace, page, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
     blocks = re.findall(r"```(\w+)\n(.*?)```", workspace((ROOT / page).read_text()), re.DOTALL)
     names = {}
     if Path(page).stem in AFTER_THE_README:

@@ -26,6 +26,9 @@ from rewardkit.engine.training.algorithm import Loss
 from rewardkit.rollouts.records import k3
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of, with_fields
 
+#: Entropies this many floats apart are a tie. A group's first tokens share one, which processes may round differently.
+ROUNDING_STEPS = 8
+
 
 class Grpo(PolicyGradient):
     settings: GroupSettings
@@ -109,7 +112,7 @@ class Grpo(PolicyGradient):
 
         largest = torch.iinfo(torch.int32).max
         rank = math.ceil((1 - fraction) * (count_up_to(largest) - 1) - 1e-6)
-        threshold = bisect_left(range(largest), rank + 1, key=count_up_to)
+        threshold = bisect_left(range(largest), rank + 1, key=count_up_to) - ROUNDING_STEPS
         return regroup([key >= threshold for key in keys], [group.trajectories for group in groups])
 
     def compute_loss(self, samples: Sequence[PolicySample]) -> Loss:
@@ -160,12 +163,15 @@ def _per_token(name: str, advantages: Any, group: Group) -> list[Tensor]:
     except (TypeError, ValueError, RuntimeError):
         tensors = []
     lengths = [trajectory.length for trajectory in group.trajectories]
-    fits = [tensor.shape in ((), (length,)) for tensor, length in zip(tensors, lengths, strict=False)]
-    if len(tensors) != len(lengths) or not all(fits):
+    cure = "a number, or `trajectory.length` numbers with no padding."
+    if len(tensors) != len(lengths):
         raise InputError(
-            f"{name} returned {advantages!r:.80}. Return an entry for each of the group's {len(lengths)} "
-            "trajectories: a number, or `trajectory.length` numbers."
+            f"{name} returned {advantages!r:.60}. Return an entry for each of the group's {len(lengths)} "
+            f"trajectories: {cure}"
         )
+    for index, (tensor, length) in enumerate(zip(tensors, lengths, strict=True)):
+        if tensor.shape not in ((), (length,)):
+            raise InputError(f"entry {index} of {name} has {tensor.numel()} numbers, for {length} tokens. Give {cure}")
     if not all(tensor.isfinite().all() for tensor in tensors):
         raise InputError(f"{name} is not finite for the rewards {group.rewards}. Guard against a division by zero.")
     return [tensor.expand(length) for tensor, length in zip(tensors, lengths, strict=True)]

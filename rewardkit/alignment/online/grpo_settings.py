@@ -83,6 +83,11 @@ class GrpoSettings(GroupSettings):
     advantage_options: Options = Field(None, description="Keyword arguments for --advantage, as in '{floor: 0.1}'.")
     loss: Any = Field("clipped", description="The loss on each token: clipped, a plug-in's name, or file.py:function.")
     loss_options: Options = Field(None, description=LOSS_OPTIONS_HELP)
+    scale_rewards: bool = Field(
+        True,
+        description="Standardise rewards by their running standard deviation. The default holds for group-mean and "
+        "leave-one-out; with your own --advantage it is off.",
+    )
     averaging: Averaging = Field(
         "sequence", description="Token losses are averaged in each response, over the update, or by --max-new-tokens."
     )

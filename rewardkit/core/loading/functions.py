@@ -42,6 +42,10 @@ def batched(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _takes_any_keyword(function: Callable[..., Any]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(function).parameters.values())
+
+
 def _is_batched(function: Callable[..., Any]) -> bool:
     if isinstance(function, partial) and _is_batched(function.func):
         return True
@@ -61,7 +65,9 @@ class FunctionReward(Reward):
         self._source = _source_digest(function)
         self._is_batched = _is_batched(function)
         try:
-            inspect.signature(function).bind(None, **self.options)
+            arguments = inspect.signature(function).bind(None, **self.options).arguments
+            if not self._is_batched and arguments.keys() & {"completions", "prompts"} and _takes_any_keyword(function):
+                raise TypeError("this looks like TRL's signature, which takes lists")
         except TypeError as error:
             argument = "a list of Samples" if self._is_batched else "a Sample, with .prompt and .response"
             raise InputError(

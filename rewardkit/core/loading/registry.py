@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.imports import import_object, import_ours, is_python_file
-from rewardkit.core.settings import suggestion
+from rewardkit.core.settings import Settings, suggestion
 
 T = TypeVar("T")
 
@@ -89,3 +89,16 @@ class Registry(Mapping[str, T]):
 def subclass_of(base: type) -> Callable[[Any], bool]:
     """For a registry of classes."""
     return lambda entry: isinstance(entry, type) and issubclass(entry, base)
+
+
+def plug_in_classes(settings: type[Settings]) -> list[type[Settings]]:
+    """The class and its bases, as far as they are a user's."""
+    return [
+        base for base in settings.__mro__ if issubclass(base, Settings) and not base.__module__.startswith("rewardkit.")
+    ]
+
+
+def plug_in_fields(settings: type[Settings]) -> set[str]:
+    """The settings that a user's class adds to ours."""
+    ours = (base for base in settings.__mro__ if issubclass(base, Settings) and base not in plug_in_classes(settings))
+    return settings.model_fields.keys() - {name for base in ours for name in base.model_fields}
