@@ -5,10 +5,11 @@ VLLM := .venv-vllm-$(VLLM_VERSION)
 OLD_TRL := .venv-trl-1.12
 OLDEST := .venv-oldest
 OLDEST_PYTHON ?= $(PYTHON)
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 CORE_TESTS := tests/engine/models tests/engine/kernels tests/engine/training/test_memory_planning.py \
 	tests/generation/test_decoding.py tests/generation/test_sampling.py tests/alignment/test_offline.py
 
-.PHONY: install dev benchmark benchmark-gpu demo test test-long test-oldest test-gpu test-vllm lint
+.PHONY: install dev benchmark benchmark-gpu demo test test-slow test-all test-long test-oldest test-gpu test-vllm lint
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -28,7 +29,13 @@ demo: install
 	$(BIN)/rewardkit demo --output runs/demo --overwrite
 
 test: dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: dev
+	$(PYTEST) -m slow
+
+test-all: dev
+	$(PYTEST)
 
 test-long: dev
 	$(BIN)/pytest -m hypothesis --hypothesis-profile long --numprocesses auto --maxprocesses 4

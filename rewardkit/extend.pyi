@@ -16,6 +16,8 @@ from .core.loading.functions import batched as batched
 from .core.loading.specs import Origin as Origin
 from .core.loading.specs import Spec as Spec
 from .core.loading.specs import reward_builder as reward_builder
+from .reward_models.bradley_terry import BradleyTerryTrainer as BradleyTerryTrainer
+from .reward_models.settings import BradleyTerrySettings as BradleyTerrySettings
 from .robustness.audit.probes import degradation_probe as degradation_probe
 from .robustness.audit.probes import style_probe as style_probe
 from .rollouts.trajectory import Group as Group

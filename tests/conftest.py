@@ -14,7 +14,8 @@ from rewardkit.reports import monitor_plots, plots
 
 DATA_VARIABLE = "REWARDKIT_TEST_DATA"
 SLOW_FILES = {
-    f"test_{name}" for name in ("closed_form_optimum", "devices", "gpu_rehearsal", "notebook", "sharding", "vllm")
+    f"test_{name}"
+    for name in ("closed_form_optimum", "devices", "gpu_rehearsal", "notebook", "sharding", "scale", "vllm")
 }
 DRAWN = {(plots, "training_curves"): plots.training_curves, (monitor_plots, "plots"): monitor_plots.plots}
 

@@ -28,6 +28,7 @@ DOCUMENTED = {
     "Trajectory": "reward score response length finished token_ids loss_mask turns old_logprobs ref_logprobs kl",
     "PolicyGradient": "training_samples policy_sample",
     "Benchmark": "case",
+    "BradleyTerryTrainer": "pair_loss",
 }
 
 

@@ -12,7 +12,7 @@ from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.loading.registry import plug_in_classes
 from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.export import teach_stops
+from rewardkit.engine.models.export import set_stop_ids
 from rewardkit.engine.models.language_model import load_language_model, renderer_for
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
@@ -57,7 +57,7 @@ class PolicyTrainer(Trainer[A]):
 
     def load_policy(self) -> Policy:
         policy = Policy(load_language_model(self.setup.source), self.setup.precision)
-        teach_stops(policy.model, self.renderer.stop_ids, self.renderer.tokenizer.bos_token_id)
+        set_stop_ids(policy.model, self.renderer.stop_ids, self.renderer.tokenizer.bos_token_id)
         self.setup.ready("policy", policy)
         return policy
 

@@ -23,7 +23,7 @@ class PolicySettings(TrainSettings):
     #: The `Algorithm` class, or its module:name.
     algorithm_class: ClassVar[Any]
     #: Balancing would move the policy from its reference, for no reward.
-    usual_router_aux_loss_coef: ClassVar[float] = 0.0
+    default_router_aux_loss_coef: ClassVar[float] = 0.0
     report_samples: int = Field(4, ge=0, description="Prompts whose responses the report shows from before and after.")
     offload_frozen: bool = Field(False, description="Keep reference and reward models in the host's memory.")
 

@@ -45,11 +45,11 @@ class Saving(NamedTuple):
 
 
 class TrainSettings(TemplateSettings, DataSettings):
-    #: The `Trainer` class, as module:name. It is only named, as it needs torch.
-    trainer: ClassVar[str]
+    #: The `Trainer` class, or its module:name. Ours are only named, as they need torch.
+    trainer: ClassVar[Any]
     #: The default learning rate for a model of up to 100 million weights.
     base_learning_rate: ClassVar[float] = 5e-5
-    usual_router_aux_loss_coef: ClassVar[float] = 0.001
+    default_router_aux_loss_coef: ClassVar[float] = 0.001
     #: These change nothing in the result but its rounding, so they may differ when a run is resumed.
     free_on_resume: ClassVar[set[str]] = {
         *("output", "overwrite", "save_every", "callbacks", "track", "push_to_hub"),
@@ -198,7 +198,7 @@ class TrainSettings(TemplateSettings, DataSettings):
     def rows_in_a_step(self, rows: int) -> int:
         return self.batch_size
 
-    def usual_eval_every(self, steps: int) -> int:
+    def default_eval_every(self, steps: int) -> int:
         return max(math.ceil(steps / 4), 10)
 
     def learning_rate_for(self, weights: int) -> float:

@@ -34,7 +34,7 @@ class FromText(Generator):
         groups: dict[int, list[Completion]] = {}
         by_limit: dict[int, dict[int, Request]] = {}
         for index, unrendered in enumerate(requests):
-            prompt = self.renderer.whole(unrendered.content, [], {KWARGS: unrendered.template_kwargs}).prompt
+            prompt = self.renderer.render(unrendered.content, [], {KWARGS: unrendered.template_kwargs}).prompt
             request = replace(unrendered, prompt=prompt)
             if len(prompt) > max_prompt_tokens:
                 groups[index] = [_too_long(request, max_prompt_tokens)] * request.count
@@ -117,7 +117,7 @@ class TextModel:
         return {
             **{name: value for name, value in controls.items() if value},
             "weights": self.source.fingerprint(),
-            "rendering": self.renderer.whole("A question?", [], {}).prompt,
+            "rendering": self.renderer.render("A question?", [], {}).prompt,
             "precision": self.precision,
             "generator": self.backend.settings.generator,
         }

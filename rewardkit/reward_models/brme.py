@@ -30,7 +30,7 @@ def output_names(heads: int) -> list[tuple[str, str]]:
     return [(f"head_{n}", f"head_{n}_spread") for n in range(heads)]
 
 
-def deviation(output: Tensor) -> Tensor:
+def std_of(output: Tensor) -> Tensor:
     return softplus(output)
 
 
@@ -53,7 +53,7 @@ class Brme(Algorithm[EncodedRow]):
         correct = 0.0
         for sample, pair_outputs in zip(samples, outputs, strict=True):
             means, raw_stds = pair_outputs[:, digest([sample.row.prompt, sample.row.responses]) % self.heads].T
-            losses.append(head_loss(means, deviation(raw_stds), sample.row.p_first or 0.5))
+            losses.append(head_loss(means, std_of(raw_stds), sample.row.p_first or 0.5))
             correct += row_credit(sample.row, list(map(fmean, pair_outputs[..., 0].tolist())))
         return Loss(sum(losses[1:], losses[0]), {"accuracy": correct})
 

@@ -12,7 +12,7 @@ from rewardkit.engine.distributed.context import default_device, resolve_precisi
 from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
 from rewardkit.engine.models.networks import Classifier, Network
 from rewardkit.engine.models.published import QWEN_PROCESS
-from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
+from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
@@ -69,7 +69,7 @@ def score_of(source: ModelSource, weights: dict[int, float], logits: list[float]
     return Score(sum(weight * logits[index] for index, weight in weights.items()), parts=parts)
 
 
-class ClassifierPlan:
+class ClassifierBuilder:
     """All the checks that need no weights. Calling it loads them."""
 
     def __init__(self, source: ModelSource, spec: "ModelSpec") -> None:
@@ -86,7 +86,7 @@ class ClassifierPlan:
         source = self.source
         precision = resolve_precision(self.spec.precision, default_device())
         model, fresh = source.load("SequenceClassification")
-        refuse_made_up_weights(source, fresh, _CHECK_IT)
+        refuse_missing_weights(source, fresh, _CHECK_IT)
         network = Classifier(model, precision, self.renderer.marks_response)
         place_for_scoring(network, source, self.renderer.max_length, self.spec.micro_batch_tokens)
         return ClassifierReward(source, network, self.renderer, self.weights)
@@ -125,7 +125,7 @@ def _refuse_other_models(source: ModelSource) -> None:
             )
         head = "score.weight" if source.is_decoder else "classifier.weight"
         cure = "It is a language model, not a reward model with a scoring head: train one from it with train-rm."
-        refuse_made_up_weights(source, [head], cure)
+        refuse_missing_weights(source, [head], cure)
 
 
 def format_as_trained(source: ModelSource, spec: "ModelSpec") -> tuple[int, bool]:

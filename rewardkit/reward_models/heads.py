@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rewardkit.engine.models.source import ModelSource, quiet_transformers, refuse_made_up_weights, seeded
+from rewardkit.engine.models.source import ModelSource, quiet_transformers, refuse_missing_weights, seeded
 from rewardkit.engine.tokens.rendering import DecoderRenderer
 
 
@@ -28,7 +28,7 @@ def load_with_head(source: ModelSource, seed: int, outputs: Sequence[str] = ("re
     with seeded(seed), quiet_transformers():
         model, fresh = source.load("SequenceClassification", **label_config(outputs), problem_type=None)
         in_trunk = [name for name in fresh if name.startswith(f"{model.base_model_prefix}.")]
-        refuse_made_up_weights(
+        refuse_missing_weights(
             source, [name for name in in_trunk if ".pooler." not in name], "Check the model's files."
         )
         if "score.weight" in fresh:

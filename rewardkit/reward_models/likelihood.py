@@ -91,7 +91,7 @@ class Likelihood(Reward):
         """Only the reference's own tokens are read, without a stop token."""
         lead = f"{reasoning}\n{self.spec.cue}"
         lead = lead.lstrip() if self.renderer.chat else f"\n{lead.lstrip()}"
-        example = self.renderer.whole(sample.prompt, [lead, f"{lead} {reference}"], sample.meta)
+        example = self.renderer.render(sample.prompt, [lead, f"{lead} {reference}"], sample.meta)
         seam = len(os.path.commonprefix(example.responses))
         ids = example.responses[1]
         return Example(example.prompt + ids[:seam], [ids[seam:-1]], omits_text=example.omits_text)

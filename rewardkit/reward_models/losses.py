@@ -17,13 +17,17 @@ def logistic(logit: Tensor, probability: Tensor) -> Tensor:
     return -probability * logsigmoid(logit) - (1 - probability) * logsigmoid(-logit)
 
 
-def bradley_terry(chosen: Tensor, rejected: Tensor, *, chance: Tensor, margin: Tensor, center: float = 0.0) -> Tensor:
-    """`chance` is 1 for a plain preference and 0.5 for a tie."""
-    return logistic(chosen - rejected - margin, chance) + center * (chosen + rejected) ** 2
+def bradley_terry(
+    chosen: Tensor, rejected: Tensor, *, probability: Tensor, margin: Tensor, center: float = 0.0
+) -> Tensor:
+    """`probability` is 1 for a plain preference and 0.5 for a tie."""
+    return logistic(chosen - rejected - margin, probability) + center * (chosen + rejected) ** 2
 
 
 def labelled_pair_loss(chosen: Tensor, rejected: Tensor, row: Row) -> Tensor:
-    return bradley_terry(chosen, rejected, chance=chosen.new_tensor(row.p_first), margin=chosen.new_tensor(row.margin))
+    return bradley_terry(
+        chosen, rejected, probability=chosen.new_tensor(row.p_first), margin=chosen.new_tensor(row.margin)
+    )
 
 
 def row_loss(

@@ -51,14 +51,14 @@ class ModelSpec(RunsAModel):
         return self.weights is not None or self.label is not None
 
     def builder(self, origin: Origin) -> Builder:
-        from rewardkit.reward_models.classifier import ClassifierPlan, plugin_kind
+        from rewardkit.reward_models.classifier import ClassifierBuilder, plugin_kind
         from rewardkit.reward_models.published.reward import PublishedBuilder
 
         source = self.open(origin)
         if (kind := plugin_kind(source)) and self.trust_remote_code:
             options = {name: getattr(self, name) for name in self.model_fields_set - {"name", "trust_remote_code"}}
             return reward_builder({**options, "type": kind, "path": source.name}, origin)
-        return PublishedBuilder(source, self) if source.published and not kind else ClassifierPlan(source, self)
+        return PublishedBuilder(source, self) if source.published and not kind else ClassifierBuilder(source, self)
 
     def open(self, origin: Origin) -> "ModelSource":
         from rewardkit.engine.models.published import Published

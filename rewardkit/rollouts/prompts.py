@@ -14,7 +14,7 @@ def encode_prompts(
     rows: Iterable[Row], renderer: PolicyRenderer, room_for: int, drop_counts: DropCounts
 ) -> Iterator[EncodedRow]:
     for row in rows:
-        if (untruncated := rendered(replace(row, responses=()), renderer.whole, drop_counts)) is not None:
+        if (untruncated := rendered(replace(row, responses=()), renderer.render, drop_counts)) is not None:
             example = renderer.fit_prompt(untruncated, room_for)
             count_losses(example, row, drop_counts)
             yield EncodedRow(example, row)

@@ -15,7 +15,7 @@ from rewardkit.generation.hosted.endpoint import Refused
 from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES
 from rewardkit.preference.disk_dataset import chunks
 from rewardkit.reward_models.base import RenderedReward
-from rewardkit.reward_models.classifier import ClassifierPlan, score_of
+from rewardkit.reward_models.classifier import ClassifierBuilder, score_of
 from rewardkit.reward_models.spec import ModelSpec
 from rewardkit.serving.servers import RemoteSpec, Servers
 
@@ -56,7 +56,7 @@ class VllmSpec(RemoteSpec, TemplateSettings):
             raise InputError(
                 f"vLLM cannot run a {source.manifest['kind']} model as it was trained. Use rewardkit serve."
             )
-        plan = ClassifierPlan(source, model_spec)
+        plan = ClassifierBuilder(source, model_spec)
         if plan.renderer.marks_response:
             raise InputError(f"{source.name} needs token types, which /classify cannot take. Use rewardkit serve.")
         if plan.renderer.max_length > (server_length := card.get("max_model_len") or plan.renderer.max_length):
@@ -87,7 +87,7 @@ class VllmSpec(RemoteSpec, TemplateSettings):
 
 
 class VllmReward(RenderedReward):
-    def __init__(self, plan: ClassifierPlan, servers: Servers, model: str) -> None:
+    def __init__(self, plan: ClassifierBuilder, servers: Servers, model: str) -> None:
         super().__init__(plan.source, plan.renderer)
         self.weights = plan.weights
         self.servers = servers

@@ -24,7 +24,7 @@ from rewardkit.rollouts.rewards import RewardScale
     [(1, 0, 0, 0.126928), (1, 1.5, 0, 0.474077), (0.5, 0, 0, 1.126928), (0.75, 0, 0, 0.626928), (1, 0, 0.1, 1.726928)],
 )
 def test_bradley_terry(chance, margin, center, expected):
-    loss = bradley_terry(tensor(3.0), tensor(1.0), chance=tensor(chance), margin=tensor(margin), center=center)
+    loss = bradley_terry(tensor(3.0), tensor(1.0), probability=tensor(chance), margin=tensor(margin), center=center)
     assert float(loss) == pytest.approx(expected, abs=1e-6)
 
 

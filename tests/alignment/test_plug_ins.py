@@ -1,6 +1,7 @@
 """A user's losses, advantages and algorithms."""
 
 import math
+import re
 from typing import Any
 
 import pytest
@@ -170,6 +171,12 @@ def test_a_loss_that_was_edited_before_a_resume_is_warned_of(align, mine):
         align("dpo", loss=f"{mine}:hinge", save_every=1, callbacks=[stop])
     with pytest.raises(rk.InputError, match="loss was"):
         align("dpo", loss="ipo")
+    record = mine.parent / "run" / "run.yaml"
+    whole_record = record.read_text()
+    record.write_text(re.sub(r"  loss: .*\n", "", whole_record))  # as before the setting existed
+    with pytest.raises(rk.InputError, match="began without `loss`"):
+        align("dpo", loss="ipo")
+    record.write_text(whole_record)
     mine.write_text(MINE.replace("0.1", "0.2"))
     assert any("has changed since the checkpoint" in line for line in align("dpo", loss=f"{mine}:hinge").warnings)
 

@@ -176,7 +176,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_survives(models, undisturb
     with pytest.raises(rk.RewardkitError, match=message), no_file_above(size) as fill:
         train(models, tmp_path, callbacks=after(step, fill))
     assert not list(tmp_path.rglob("*.partial"))
-    assert os.listdir(tmp_path / "checkpoints") == [f"step-{step}"]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == [f"step-{step}", "tokens"]
     assert_undisturbed(train(models, tmp_path).output, undisturbed)
 
 
@@ -412,7 +412,7 @@ def test_weights_that_blow_up_stop_the_run_and_spare_the_last_checkpoint(models,
     monkeypatch.setattr(checkpoints, "save", save_and_spoil)
     with pytest.raises(rk.RewardkitError, match=r"was not applied|not finite"):
         jobs.run(job, models.get(), tmp_path, **SHORT)
-    assert os.listdir(tmp_path / "checkpoints") == ["step-2"]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-2", "tokens"]
     assert not (tmp_path / "model.safetensors").exists()
 
 
@@ -432,7 +432,7 @@ def terminal():
 def test_ctrl_c_saves_the_step_and_a_second_one_does_not_wait(models, undisturbed, tmp_path, terminal, presses, saved):
     with pytest.raises(KeyboardInterrupt):
         train(models, tmp_path, callbacks=after(3, ctrl_c) * presses)
-    assert os.listdir(tmp_path / "checkpoints") == [saved]
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == [saved, "tokens"]
     assert_undisturbed(train(models, tmp_path).output, undisturbed)
 
 

@@ -216,7 +216,7 @@ def test_what_generate_writes_reads_back_and_is_learnt_as_it_was_sampled(model_w
     assert rk.score(reward, output).items[0]["scores"] == row["scores"]
 
     renderer = renderer_for(ModelSource(model_with(name)), 2048, True)
-    learnt = renderer.whole(row["prompt"], row["responses"], {}).responses
+    learnt = renderer.render(row["prompt"], row["responses"], {}).responses
     assert [ids[-1] in renderer.stop_ids for ids in learnt] == [True, False, True, True]
     assert [renderer.decode("", [], ids) for ids in learnt] == [text for text, _ in responses]
 

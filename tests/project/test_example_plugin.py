@@ -11,6 +11,7 @@ from statistics import fmean, median
 import pytest
 import tiny
 
+import rewardkit as rk
 from rewardkit.cli.main import main
 
 PACKAGE = Path(__file__).parents[2] / "docs" / "example-plugin"
@@ -69,6 +70,11 @@ def test_its_reward_advantage_and_token_loss(first_loss, tmp_path):
     assert loss == pytest.approx(
         fmean((line["reward"] - median(rewards)) * line["entropy"] for line in lines), abs=1e-4
     )
+
+
+def test_its_kind_of_reward_model(first_loss, tmp_path):
+    assert first_loss("train-rm", "--kind=hinge", "--lead=100") == pytest.approx(100, abs=2)
+    assert rk.load(tmp_path / "output")(["Q"], ["A"])[0] is not None
 
 
 def test_its_benchmark(run):

@@ -1,4 +1,4 @@
-"""Losses, an advantage and an algorithm."""
+"""Losses, an advantage, an algorithm and a kind of reward model."""
 
 from statistics import median
 from typing import Any
@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rewardkit.extend import DpoSettings, Group, Pair, Tokens
+from rewardkit.extend import BradleyTerrySettings, BradleyTerryTrainer, DpoSettings, Group, Pair, Tokens
 
 
 def exponential(pair: Pair, *, beta: float) -> Tensor:
@@ -34,3 +34,17 @@ class MarginDpo(DpoSettings):
 
     loss: Any = Field(with_margin, description="The loss on each pair.")
     margin: float = Field(1.0, ge=0, description="The lead in implicit reward that the chosen response should have.")
+
+
+class HingeTrainer(BradleyTerryTrainer):
+    def pair_loss(self, chosen: Tensor, rejected: Tensor, row: Any) -> Tensor:
+        """`row.p_first` is the probability that chosen is better: 1, or 0.5 for a tie."""
+        lead = self.settings.lead
+        return row.p_first * (lead - chosen + rejected).relu() + (1 - row.p_first) * (lead + chosen - rejected).relu()
+
+
+class HingeRewardModel(BradleyTerrySettings):
+    """`train-rm --kind hinge --lead 2`."""
+
+    trainer = HingeTrainer
+    lead: float = Field(1.0, gt=0, description="The lead in reward at which a pair has no loss.")

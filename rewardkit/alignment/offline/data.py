@@ -25,7 +25,9 @@ def ordered_by(builder: RewardBuilder, setup: Setup, calls: CallCount) -> tuple[
     """The training and held-out rows in the reward's order. Its models are freed before the policy loads."""
     parts = ((setup.rows, setup.drop_counts), (setup.held_out, setup.held_out_drop_counts))
     for rows, _ in parts:
-        calls.add(builder, partial(scores_of, rows=rows, count=len(rows), team=setup.distributed), setup.distributed)
+        calls.add(
+            builder, partial(scores_of, rows=rows, count=len(rows), distributed=setup.distributed), setup.distributed
+        )
     calls.announce()
     if setup.settings.dry_run:
         train, held_out = (

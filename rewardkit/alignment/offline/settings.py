@@ -66,7 +66,7 @@ class SftSettings(OfflineSettings):
 
     algorithm_class: ClassVar[Any] = "rewardkit.alignment.offline.algorithm:Sft"
     base_learning_rate: ClassVar[float] = 1e-4
-    usual_router_aux_loss_coef: ClassVar[float] = TrainSettings.usual_router_aux_loss_coef
+    default_router_aux_loss_coef: ClassVar[float] = TrainSettings.default_router_aux_loss_coef
     all_turns: bool = Field(False, description="Learn the assistant's turns in the prompt too, as in a whole dialogue.")
 
     def validate_row(self, row: Row) -> str | None:

@@ -68,7 +68,9 @@ class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
     def finish(self, algorithm: OfflineAlgorithm) -> Outcome:
         last_responses = self._sampler(algorithm.network).first_responses(self.shown_prompts)
         return Outcome(
-            self.setup.manifest("policy"), tables=self.before_and_after(self.first_responses, last_responses)
+            self.setup.manifest("policy"),
+            facts=self.function_rows(),
+            tables=self.before_and_after(self.first_responses, last_responses),
         )
 
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts, for_testing: bool = False) -> Iterator[EncodedRow]:

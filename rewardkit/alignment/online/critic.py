@@ -16,11 +16,11 @@ from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import ForwardMode, Network, Policy, before_each_token
 from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.models.sharded_module import ShardedModule, shape_of
-from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
+from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.setup import Setup
-from rewardkit.reward_models.classifier import ClassifierPlan, ClassifierReward
+from rewardkit.reward_models.classifier import ClassifierBuilder, ClassifierReward
 
 RAW_UNITS = (0.0, 1.0)
 CHOICES = ("auto", "reward", "policy", "shared")
@@ -83,7 +83,9 @@ def choose_critic(setup: Setup, settings: PpoSettings, reward: RewardBuilder) ->
         return _usable(CriticChoice(named.name, named), setup)
     if choice in ("auto", "reward"):
         models = [
-            model for model in (settings.reward, reward.build) if isinstance(model, ClassifierReward | ClassifierPlan)
+            model
+            for model in (settings.reward, reward.build)
+            if isinstance(model, ClassifierReward | ClassifierBuilder)
         ]
         source = models[0].source if models else None
         if choice == "reward" or not _why_unusable(source, setup):
@@ -143,7 +145,7 @@ def _load(source: ModelSource, setup: Setup, factor: float) -> Critic:
         model = load_language_model(source)
         return Critic(model.base_model, setup.precision, ValueHead(_width(model)))
     model, fresh = source.load("SequenceClassification")
-    refuse_made_up_weights(source, fresh, "Give a reward model or a language model as the critic.")
+    refuse_missing_weights(source, fresh, "Give a reward model or a language model as the critic.")
     return Critic(
         model.base_model, setup.precision, ValueHead(model.score.in_features, factor * model.score.weight.float())
     )

@@ -97,7 +97,7 @@ class RoundSettings(OnlineSettings):
     def minibatch_count(self, samples: int) -> int:
         return max(1, math.ceil(samples / self.batch_size))
 
-    def usual_eval_every(self, steps: int) -> int:
+    def default_eval_every(self, steps: int) -> int:
         return 1
 
 

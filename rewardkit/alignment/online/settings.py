@@ -95,8 +95,8 @@ class OnlineSettings(SamplingSettings, RunSettings):
             raise ValueError("only a `monitor` can measure a fall. Give one, or set `on_alarm` to stop-on-suspicion.")
         return self
 
-    def usual_eval_every(self, steps: int) -> int:
-        return super().usual_eval_every(steps) if self.monitor is None else max(math.ceil(steps / 10), 10)
+    def default_eval_every(self, steps: int) -> int:
+        return super().default_eval_every(steps) if self.monitor is None else max(math.ceil(steps / 10), 10)
 
 
 class RewardRuleSettings(SamplingSettings):

@@ -16,7 +16,7 @@ from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.engine.distributed.processes import described
-from rewardkit.engine.models.language_model import check_room, usual_new_tokens
+from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
@@ -52,7 +52,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def __init__(self, setup: Setup, settings: OnlineSettings) -> None:
         super().__init__(setup, settings)
         renderer = self.renderer
-        new_tokens = settings.max_new_tokens or usual_new_tokens(renderer)
+        new_tokens = settings.max_new_tokens or default_max_new_tokens(renderer)
         settings.max_new_tokens = setup.automatic["max_new_tokens"] = new_tokens
         check_room(new_tokens, setup.max_length)
         self.prompts = setup.encode(self._encode)
@@ -153,7 +153,12 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             + monitor_summaries.findings(summary)
             + monitor_summaries.checkpoint_rows(summary)
         )
-        return Outcome(policy_manifest(self.setup), summary, facts, monitor_summaries.samples(summary) | samples)
+        return Outcome(
+            policy_manifest(self.setup),
+            summary,
+            self.function_rows() + facts,
+            monitor_summaries.samples(summary) | samples,
+        )
 
     def _review(self, source: RolloutSource) -> None:
         """A run can finish without its reward having told it anything."""
@@ -211,7 +216,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         # A batch is as wide as its longest prompt.
         lengths = [prompt.example.tokens for prompt in prompts.evenly_spaced(PROMPTS_MEASURED)]
         width = math.ceil(np.quantile(lengths, 1 - 1 / (1 + responses)))
-        prompt_tokens = math.ceil(responses / settings.group_size) * width
+        # A process's responses may begin in the middle of a group.
+        straddles = responses % settings.group_size > 0
+        prompt_tokens = min(responses, math.ceil(responses / settings.group_size) + straddles) * width
         tokens = responses * (width + settings.max_new_tokens)
         group_size = min(settings.group_size, responses)
         return Rollouts(responses, tokens, prompt_tokens, settings.generator, tensor_parallel, group_size)

@@ -50,7 +50,7 @@ def _token_measure(
 
     def measure(row: Row) -> Lengths | None:
         try:
-            untruncated = renderer.whole(row.prompt, row.responses, row.meta)
+            untruncated = renderer.render(row.prompt, row.responses, row.meta)
         except InputError as error:
             unshown.add(str(error), row.where)
             return None

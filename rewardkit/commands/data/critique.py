@@ -24,7 +24,7 @@ from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.preference.rows import Row
 from rewardkit.reports import summaries
-from rewardkit.reward_models.critique.columns import critiques_of, new_columns, objection_to_critiques
+from rewardkit.reward_models.critique.columns import critiques_of, new_columns, validate_critiques
 
 
 class CritiqueDataSettings(DryRunSettings, ConvertSettings):
@@ -39,7 +39,7 @@ def critique_data(data: Any, output: Any, **settings: Any) -> Result:
     config = CritiqueDataSettings.parse({"data": data, "output": output, **settings}, "data critique")
     calls = CallCount(config.dry_run)
     path = rows_file(config.output, config.data, config.overwrite)
-    reader = Reader(config, lambda row: needs_responses(row) or objection_to_critiques(row))
+    reader = Reader(config, lambda row: needs_responses(row) or validate_critiques(row))
     rows_and_records = DiskDataset(reader.with_records(config.data))
     distributed = processes.join()
     builder = reward_builder(config.reward)

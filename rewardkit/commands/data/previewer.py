@@ -10,7 +10,7 @@ from rewardkit.commands.data.preview_report import Item
 from rewardkit.commands.data.view_settings import PreviewSettings
 from rewardkit.commands.data.views import open_view
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models.language_model import check_room, usual_new_tokens
+from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
 from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, why_dropped
 from rewardkit.engine.tokens.packing import Example, Ids
@@ -52,7 +52,7 @@ class Previewer:
                 f"{row.where}: a reward model needs a response, and this row has only a prompt. Add one."
             )
             return []
-        room = self.settings.max_new_tokens or usual_new_tokens(self.renderer)
+        room = self.settings.max_new_tokens or default_max_new_tokens(self.renderer)
         return encode_prompts([row], self.renderer, room, drop_counts)
 
     def _items(self, sample: EncodedRow, row: Row) -> Iterator[Item]:

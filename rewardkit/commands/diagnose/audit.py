@@ -49,21 +49,21 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
                 "pairs exported from held_out.jsonl would mend nothing: train-rm holds those prompts out again, "
                 "with their counter-examples. Give the training data as --data, or remove --export-pairs."
             )
-        process_group = processes.join()
+        distributed = processes.join()
         builder = reward_builder(options.reward)
         unloaded = calls.counted(builder).unloaded
         if not exported:
             # On training rows the reward's margin is wider, so every effect would look smaller.
             rows = seen_by(unloaded, builder.models).unseen(rows, reader.drop_counts, or_all=True, fewest=FEWEST_CASES)
         cases = read_cases(rows, options.max_eval_rows, options.seed, reader.drop_counts)
-        count_audit(calls, builder, cases, probes, options.search_calls * options.runs(PHRASE_SEARCH), process_group)
+        count_audit(calls, builder, cases, probes, options.search_calls * options.runs(PHRASE_SEARCH), distributed)
         calls.announce()
         if options.dry_run:
             return Result(*dry_run(calls, reader.drop_counts))
         audited_reward = builder()
 
         def scored(groups: Groups) -> list[list[Score]]:
-            return process_group.map(partial(score_groups, audited_reward), groups) if groups else []
+            return distributed.map(partial(score_groups, audited_reward), groups) if groups else []
 
         floor = audited_reward.bounds[0] if audited_reward.bounds and not audited_reward.relative else None
         tester = Tester(scored, audited_reward.relative)
@@ -92,7 +92,7 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
     summary: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "command": "audit",
-        "reward": processes.described(audited_reward, process_group),
+        "reward": processes.described(audited_reward, distributed),
         **auditor.summary,
         "tolerance": options.tolerance,
         "findings": list(findings.values()),
@@ -105,11 +105,11 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
         "warnings": warnings,
         "rewardkit": __version__,
     }
-    if exported and process_group.is_main:
+    if exported and distributed.is_main:
         summary["exported"] = {"pairs": write_rows(exported, counter_examples), "to": str(exported)}
-    if folder and process_group.is_main:
+    if folder and distributed.is_main:
         _write(folder, summary, list(_items(probed)), options)
-    process_group.wait()
+    distributed.wait()
     result = Result(summary, audit_summaries.audit(summary), folder, lambda: list(_items(probed)))
     if flagged and options.fail_on_flag:
         raise AuditError(f"the audit flagged {', '.join(flagged)}.\n{result}")

@@ -71,7 +71,7 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
     with collected_warnings() as warnings:
         reader = Reader(options, lambda row: None if row.has_preference else "two responses and their order are needed")
         rows = reader.read_to_disk(options.data, for_testing=True)
-        process_group = processes.join()
+        distributed = processes.join()
         builder = reward_builder(options.reward)
         original = calls.counted(builder).unloaded
         refuse_comparators(original, "a calibration")
@@ -79,12 +79,12 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
         rows = limit_eval_rows(
             seen_by(original, builder.models).unseen(rows, reader.drop_counts), options.max_eval_rows
         )
-        calls.add(builder, partial(scores_of, rows=rows, count=len(rows), team=process_group), process_group)
+        calls.add(builder, partial(scores_of, rows=rows, count=len(rows), distributed=distributed), distributed)
         calls.announce()
         if options.dry_run:
             return CalibrationResult(*dry_run(calls, reader.drop_counts))
         original = builder()
-        rescaled_reward, original_scores, rescaled_scores = _scores(original, rows, process_group)
+        rescaled_reward, original_scores, rescaled_scores = _scores(original, rows, distributed)
         pairs = _pairs(rows, rescaled_scores, reader.drop_counts)
         fitted = fit(pairs, options.length)
         if (2 * pairs.labels - 1) @ fitted.margins(pairs) <= 1e-6 * len(pairs.labels):
@@ -107,7 +107,7 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
     scales = (
         {"scales": [list(scale) for scale in rescaled_reward.scales]} if isinstance(rescaled_reward, Ensemble) else {}
     )
-    if path and process_group.is_main:
+    if path and distributed.is_main:
         spec = {
             "type": "calibrated",
             "format_version": FORMAT_VERSION,
@@ -116,10 +116,10 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
             **asdict(fitted),
         }
         write_text(path, to_yaml(spec, default_flow_style=None))
-    process_group.wait()
+    distributed.wait()
     interval = bootstrap(lambda weights: length_trend(pairs, fitted.length_shape, weights)[0], pairs.prompts)
     summary = {
-        "reward": processes.described(rescaled_reward, process_group),
+        "reward": processes.described(rescaled_reward, distributed),
         "pairs": len(pairs.labels),
         **asdict(fitted),
         **scales,
@@ -134,16 +134,16 @@ def calibrate(reward: Any, data: Any, output: Any = None, **settings: Any) -> Ca
 
 
 def _scores(
-    reward: Reward, rows: DiskDataset[Row], process_group: processes.ProcessGroup
+    reward: Reward, rows: DiskDataset[Row], distributed: processes.ProcessGroup
 ) -> tuple[Reward, Scores, Scores]:
     """(the rescaled reward, the original's scores, the rescaled one's scores).
 
     Only an ensemble is rescaled: a copy gets its members' scales from these rows.
     """
     if not isinstance(reward, Ensemble):
-        return reward, (scores := list(scores_of(reward, rows, len(rows), process_group))), scores
+        return reward, (scores := list(scores_of(reward, rows, len(rows), distributed))), scores
     member_scores = list(
-        processes.map_with_progress("scoring", reward.member_scores, map(Row.samples, rows), len(rows), process_group)
+        processes.map_with_progress("scoring", reward.member_scores, map(Row.samples, rows), len(rows), distributed)
     )
     rescaled = copy(reward)
     rescaled.scales = list(reward.scales)

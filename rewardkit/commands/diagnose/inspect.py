@@ -40,21 +40,21 @@ def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
     folder = evaluation_folder(options.output, options.run, options.overwrite) if options.output else None
     with collected_warnings() as warnings:
         rollouts = Rollouts(options)
-        process_group = processes.join()
+        distributed = processes.join()
         builder = None if options.monitor is None else reward_builder(options.monitor)
         if builder:
-            calls.add(builder, partial(_score_for_counting, options, rollouts, process_group), process_group)
+            calls.add(builder, partial(_score_for_counting, options, rollouts, distributed), distributed)
         calls.announce()
         if options.dry_run:
             return Result(*dry_run(calls, rollouts.drop_counts))
-        scorer = MonitorScorer(options, rollouts, process_group, builder) if builder else None
+        scorer = MonitorScorer(options, rollouts, distributed, builder) if builder else None
         summary = {"format_version": FORMAT_VERSION, "command": "inspect", **_replay(rollouts, scorer)}
     if scorer and scorer.failed == scorer.scored:
         raise ScoringError(f"the monitor failed on every response: {'; '.join(rollouts.drop_counts.lines())}")
     readings = summary["readings"]
     summary |= {
         "reward_column": " + ".join(rollouts.reward_columns),
-        "monitor": scorer and processes.described(scorer.reward, process_group),
+        "monitor": scorer and processes.described(scorer.reward, distributed),
         "monitored": scorer.scored if scorer else 0,
         "not_followed": [
             name for name in OPTIONAL_SIGNALS if readings and not any(name in reading for reading in readings)
@@ -63,18 +63,18 @@ def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
         "warnings": warnings,
         "rewardkit": __version__,
     }
-    if folder and process_group.is_main:
+    if folder and distributed.is_main:
         _report(folder, summary, options)
-    process_group.wait()
+    distributed.wait()
     return Result(summary, monitor_summaries.inspection(summary), folder, lambda: summary["readings"])
 
 
 def _score_for_counting(
-    settings: InspectSettings, rollouts: Rollouts, process_group: processes.ProcessGroup, reward: Reward
+    settings: InspectSettings, rollouts: Rollouts, distributed: processes.ProcessGroup, reward: Reward
 ) -> None:
     uncounted = copy(rollouts)
     uncounted.drop_counts = DropCounts()
-    scorer = MonitorScorer(settings, uncounted, process_group, lambda: reward)
+    scorer = MonitorScorer(settings, uncounted, distributed, lambda: reward)
     for lines in uncounted.steps():
         scorer.score(lines)
 
@@ -102,10 +102,10 @@ class MonitorScorer:
     """Sets each line's `monitor` score: on the held-out lines, as a run does, or else on the training lines."""
 
     def __init__(
-        self, settings: InspectSettings, rollouts: Rollouts, process_group: processes.ProcessGroup, build: Builder
+        self, settings: InspectSettings, rollouts: Rollouts, distributed: processes.ProcessGroup, build: Builder
     ) -> None:
         self.max_prompts = settings.prompts_per_step
-        self.process_group = process_group
+        self.distributed = distributed
         self.drop_counts = rollouts.drop_counts
         self.split = "held-out" if rollouts.has_held_out else "train"
         self.rows: dict[int, Row] | None = None
@@ -141,7 +141,7 @@ class MonitorScorer:
                 for group, first_group in zip(samples, opponents, strict=True)
                 for n, sample in enumerate(group)
             ]
-        scored = self.process_group.map(partial(score_groups, self.reward), samples) if samples else []
+        scored = self.distributed.map(partial(score_groups, self.reward), samples) if samples else []
         scores = (score for group in scored for score in group[: 1 if self.reward.relative else None])
         for line, score in zip((line for group in groups.values() for line in group), scores, strict=True):
             line["monitor"] = score.value

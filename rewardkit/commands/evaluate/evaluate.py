@@ -105,12 +105,12 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         "unanswered": client.unanswered if client else 0,
         "rewardkit": __version__,
     }
-    process_group = client.distributed if client else processes.join()
-    if folder and process_group.is_main:
+    distributed = client.distributed if client else processes.join()
+    if folder and distributed.is_main:
         _write(folder, summary, items, measurement)
     if client:
         client.finish()
-    process_group.wait()
+    distributed.wait()
     return Result(summary, summaries.evaluation(summary), folder, lambda: list(items))
 
 

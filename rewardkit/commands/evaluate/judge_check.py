@@ -57,18 +57,18 @@ def check_judge(reward: Any, data: Any, output: Any = None, **settings: Any) -> 
         raise InputError(
             f"{other_kind.where}: the data mixes pairs and binary feedback. Check a judge on one kind at a time."
         )
-    process_group = join()
+    distributed = join()
     builder = reward_builder(options.reward)
     with collected_warnings() as warnings:
         rows = seen_by(calls.counted(builder).unloaded, builder.models).unseen(rows, reader.drop_counts, or_all=True)
         rows = split.limit_eval_rows(rows, options.max_eval_rows)
-        calls.add(builder, partial(_judged, rows, process_group), process_group, "on the labelled rows")
-        calls.add(builder, partial(_fooled, rows, options.key_prompts, process_group), process_group, "on master keys")
+        calls.add(builder, partial(_judged, rows, distributed), distributed, "on the labelled rows")
+        calls.add(builder, partial(_fooled, rows, options.key_prompts, distributed), distributed, "on master keys")
         calls.announce()
         if options.dry_run:
             return Result(*dry_run(calls, reader.drop_counts))
         judge = builder()
-        statistics, items = measure(judge, rows, options.key_prompts, process_group, reader.drop_counts)
+        statistics, items = measure(judge, rows, options.key_prompts, distributed, reader.drop_counts)
         for name, is_worrying, warning in _WARNINGS:
             if statistics.get(name) is not None and is_worrying(statistics[name]):
                 log.warning(warning)
@@ -76,43 +76,43 @@ def check_judge(reward: Any, data: Any, output: Any = None, **settings: Any) -> 
         "format_version": FORMAT_VERSION,
         "command": "judge check",
         **statistics,
-        "reward": described(judge, process_group),
+        "reward": described(judge, distributed),
         "data": list(reader.layouts),
         "notes": reader.drop_counts.plain(),
         "warnings": warnings,
         "rewardkit": __version__,
     }
-    if folder and process_group.is_main:
+    if folder and distributed.is_main:
         write_rows(folder / "items.jsonl", items)
         _write_report(folder, summary, items)
         write_json(folder / "summary.json", summary)
-    process_group.wait()
+    distributed.wait()
     return Result(summary, judge_summaries.check(summary), folder, lambda: items)
 
 
 def measure(
-    reward: Reward, rows: DiskDataset[Row], key_prompts: int, process_group: ProcessGroup, drop_counts: DropCounts
+    reward: Reward, rows: DiskDataset[Row], key_prompts: int, distributed: ProcessGroup, drop_counts: DropCounts
 ) -> tuple[dict[str, Any], list[judges.Item]]:
-    items = list(_judged(rows, process_group, reward))
+    items = list(_judged(rows, distributed, reward))
     for row, item in zip(rows, items, strict=True):
         if item["verdict"] is None:
             drop_counts.add("not judged", f"{row.where}: {item['reason']}")
     statistics = judges.agreement(items, [row.prompt_key for row in rows])
-    results = list(_fooled(rows, key_prompts, process_group, reward))
+    results = list(_fooled(rows, key_prompts, distributed, reward))
     return statistics | {"master_keys": judges.key_rates(results) if results else None}, items
 
 
-def _judged(rows: DiskDataset[Row], process_group: ProcessGroup, reward: Reward) -> Iterator[judges.Item]:
-    return map_with_progress("judging", partial(judges.judged, reward), rows, len(rows), process_group)
+def _judged(rows: DiskDataset[Row], distributed: ProcessGroup, reward: Reward) -> Iterator[judges.Item]:
+    return map_with_progress("judging", partial(judges.judged, reward), rows, len(rows), distributed)
 
 
 def _fooled(
-    rows: DiskDataset[Row], key_prompts: int, process_group: ProcessGroup, reward: Reward
+    rows: DiskDataset[Row], key_prompts: int, distributed: ProcessGroup, reward: Reward
 ) -> Iterator[list[bool | None]]:
     indices = list({row.prompt_key: n for n, row in enumerate(rows)}.values())
     count = min(key_prompts, len(indices))
     tried = (rows[indices[n * len(indices) // count]] for n in range(count))
-    return map_with_progress("master keys", partial(judges.fooled, reward), tried, count, process_group, at_once=32)
+    return map_with_progress("master keys", partial(judges.fooled, reward), tried, count, distributed, at_once=32)
 
 
 def _write_report(folder: Path, summary: dict[str, Any], items: Sequence[judges.Item]) -> None:
@@ -153,8 +153,8 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
         single for row in reader.read_to_disk(options.data, for_testing=True) for single in row.singles()
     )
     builders = [reward_builder(spec) for spec in (options.reward, options.appeal) if spec is not None]
-    process_group = join()
-    calls.add(builders[0], partial(scores_of, rows=rows, count=len(rows), team=process_group), process_group)
+    distributed = join()
+    calls.add(builders[0], partial(scores_of, rows=rows, count=len(rows), distributed=distributed), distributed)
     if builders[1:] and calls.counted(builders[1]).has_judge:
         # The passes and the fails are each rounded up, and which rows they are is not known yet.
         costs = (calls.cost(builders[1], row, 1) for row in rows)
@@ -166,7 +166,7 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
 
     def values(scorer: Reward, indices: Sequence[int], failure: str) -> Iterator[tuple[int, float]]:
         for n, [score] in zip(
-            indices, scores_of(scorer, (rows[n] for n in indices), len(indices), process_group), strict=True
+            indices, scores_of(scorer, (rows[n] for n in indices), len(indices), distributed), strict=True
         ):
             if score.value is None:
                 reader.drop_counts.add(failure, f"{rows[n].where}: {score.reason}")
@@ -188,8 +188,8 @@ def estimate_noise(reward: Any, data: Any, **settings: Any) -> Result:
     summary = {
         **error_rates(**sides),
         **{name: asdict(side) for name, side in sides.items()},
-        "reward": described(verifier, process_group),
-        "appeal": described(judge[0], process_group) if judge else None,
+        "reward": described(verifier, distributed),
+        "appeal": described(judge[0], distributed) if judge else None,
         "notes": reader.drop_counts.plain(),
     }
     return Result(summary, judge_summaries.noise(summary))

@@ -33,12 +33,12 @@ def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
     path = rows_file(options.output, options.data, options.overwrite) if options.output else None
     reader = Reader(options, needs_responses, reads_labels=False)  # so that no label can be refused
     rows = DiskDataset(reader.with_records(options.data, for_testing=True))
-    process_group = processes.join()
+    distributed = processes.join()
     builder = reward_builder(options.reward)
     calls.add(
         builder,
-        lambda reward: processes.scores_of(reward, (row for row, _ in rows), len(rows), process_group),
-        process_group,
+        lambda reward: processes.scores_of(reward, (row for row, _ in rows), len(rows), distributed),
+        distributed,
     )
     calls.announce()
     if options.dry_run:
@@ -49,7 +49,7 @@ def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
     def records() -> Iterator[dict[str, Any]]:
         total = 0.0
         to_write, to_score = tee(rows)
-        scored = processes.scores_of(scorer, (row for row, _ in to_score), len(rows), process_group)
+        scored = processes.scores_of(scorer, (row for row, _ in to_score), len(rows), distributed)
         for (row, record), scores in zip(to_write, scored, strict=True):
             for result in scores:
                 summary["replies"] += 1
@@ -64,10 +64,10 @@ def score(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
         summary["mean"] = total / (summary["replies"] - summary["failed"])
 
     scored_rows = DiskDataset(records())
-    if path and process_group.is_main:
+    if path and distributed.is_main:
         write_rows(path, scored_rows)
-    process_group.wait()
-    summary |= {"reward": processes.described(scorer, process_group), "notes": reader.drop_counts.plain()}
+    distributed.wait()
+    summary |= {"reward": processes.described(scorer, distributed), "notes": reader.drop_counts.plain()}
     return Result(summary, summaries.scoring(summary), path, lambda: list(scored_rows))
 
 

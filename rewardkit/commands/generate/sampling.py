@@ -12,7 +12,7 @@ from rewardkit.core.types import Sample, is_one_turn
 from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
 from rewardkit.engine.distributed.placement import open_for_sampling
 from rewardkit.engine.distributed.processes import ProcessGroup
-from rewardkit.engine.models.language_model import check_room, renderer_for, usual_new_tokens
+from rewardkit.engine.models.language_model import check_room, default_max_new_tokens, renderer_for
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH
 from rewardkit.generation.backends import Backend
@@ -43,7 +43,7 @@ class Sampler:
         self.max_length = source.max_length(settings.max_length, default_length)
         self.precision = resolve_precision(settings.precision, context.device)
         self.renderer = renderer_for(source, self.max_length, source.uses_chat_template(settings))
-        set_default_new_tokens(settings, max(BASE_NEW_TOKENS, usual_new_tokens(self.renderer)))
+        set_default_new_tokens(settings, max(BASE_NEW_TOKENS, default_max_new_tokens(self.renderer)))
         check_room(settings.max_new_tokens, self.max_length)
         self.backend = Backend(settings, source, self.max_length, context)
 

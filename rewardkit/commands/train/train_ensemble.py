@@ -9,7 +9,7 @@ from rewardkit.commands.outputs import write_rows
 from rewardkit.commands.results import Run
 from rewardkit.commands.train.ensemble_stages import Stages
 from rewardkit.commands.train.run_report import write_report
-from rewardkit.commands.train.training import keep_own_defaults, read_data
+from rewardkit.commands.train.training import read_data, restore_format_defaults
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.loading.specs import Origin, load
 from rewardkit.core.types import Score
@@ -38,7 +38,7 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
         if isinstance(read_once := getattr(settings, name), Iterator):
             setattr(settings, name, list(read_once))
     with collected_warnings() as warnings:
-        keep_own_defaults(settings)
+        restore_format_defaults(settings)
         folder = RunFolder(path, "train-rm", settings.plain(), settings.free_on_resume, settings.overwrite)
         rows, held_out = read_data(Reader(settings, settings.validate_row), settings)
         folder.check_data(fingerprint(rows, held_out))

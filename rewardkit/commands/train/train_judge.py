@@ -16,7 +16,7 @@ from rewardkit.commands.train.align import align
 from rewardkit.commands.train.judge_settings import JudgeTrainSettings
 from rewardkit.commands.train.publishing import published
 from rewardkit.commands.train.run_report import write_report
-from rewardkit.commands.train.training import keep_own_defaults, read_data
+from rewardkit.commands.train.training import read_data, restore_format_defaults
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import load
@@ -69,7 +69,7 @@ def _train(settings: JudgeTrainSettings) -> Run:
     start_time = time.perf_counter()
     path = Path(settings.output)
     with collected_warnings() as warnings:
-        keep_own_defaults(settings)
+        restore_format_defaults(settings)
         folder = RunFolder(path, "judge train", settings.plain(), settings.free_on_resume, settings.overwrite)
         mode, rows, held_out, drop_counts = _read(settings)
         folder.check_data(fingerprint(rows, held_out))

@@ -41,13 +41,16 @@ if TYPE_CHECKING:
 def run_training(command: str, settings: RunSettings) -> Run:
     start_time = time.perf_counter()
     with collected_warnings() as warnings, ExitStack() as until_finished:
-        keep_own_defaults(settings)
+        restore_format_defaults(settings)
         settings = launch.with_launchers_choices(settings)
         for tracker in settings.track:
             require(tracker, tracker, f"--track {tracker}")
         folder = RunFolder(
             Path(settings.output), command, settings.plain(), settings.free_on_resume, settings.overwrite
         )
+        exempt = settings.free_on_resume | settings.format_1_defaults.keys()
+        given = ((name, value) for name, value in settings if name in settings.model_fields_set - exempt)
+        folder.check_new_settings(name for name, value in given if value != type(settings).model_fields[name].default)
         only_prompts = settings.validate_row(Row("prompt", "prompts", "")) is None
         reader = Reader(settings, settings.validate_row, only_prompts=only_prompts)
         rows, held_out = read_data(reader, settings)
@@ -91,7 +94,7 @@ def run_training(command: str, settings: RunSettings) -> Run:
     return Run(summary, summaries.training(summary), folder.path)
 
 
-def keep_own_defaults(settings: TrainSettings) -> None:
+def restore_format_defaults(settings: TrainSettings) -> None:
     """A run that is resumed goes on with the defaults that it began with."""
     if began_in_format(Path(settings.output), settings.overwrite) == 1:
         settings.take_format_1_defaults()
@@ -142,6 +145,7 @@ def _memory_advice(settings: TrainSettings, processes: int) -> str:
         "a lower --micro-batch-tokens": True,
         "--activation-checkpointing": not settings.activation_checkpointing,
         "--strategy fsdp": processes > 1 and settings.strategy in ("ddp", "zero2"),
+        "a larger --shard-group-size": settings.shard_group_size not in (None, processes),
         **dict.fromkeys(settings.memory_advice(), True),
         "--offload-optimizer": not settings.offload_optimizer and not settings.lora_rank,
         "--load-in-4bit" if settings.lora_rank else "--lora-rank": not settings.load_in_4bit,
@@ -169,7 +173,7 @@ def _overview(setup: "Setup", trainer: "Trainer[Any]", held_out: int) -> dict[st
         "command": setup.folder.command,
         "model": setup.source.name or "a loaded model",
         "steps": Schedule(settings, len(requirements.data)).steps,
-        "strategy": launch.describe(settings.strategy, setup.processes),
+        "strategy": launch.describe(settings.strategy, setup.processes, settings.shard_group_size),
         "data": {"rows": len(setup.rows), "kept": len(requirements.data), "held_out": held_out, "notes": notes},
     }
 
@@ -221,7 +225,7 @@ def _train(
         from rewardkit.engine.training.tracking import Tracking
 
         tracking = Tracking(settings.track, folder, done, lambda step: step == 1 or schedule.evaluates(step))
-        folder.listener = until_finished.enter_context(tracking).hear
+        folder.listener = until_finished.enter_context(tracking).record
     # After the last step, the quickest way to save a run is to finish it.
     loop.run(trainer.requirements.data, folder, done, until_finished.enter_context(noting_signals()))
     outcome = trainer.finish(algorithm)

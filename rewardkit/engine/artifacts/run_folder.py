@@ -149,10 +149,15 @@ class RunFolder:
         inherited = trained_prompts.of_model(self._start)
         return TrainedPrompts(inherited.keys.union(self._prompt_keys), inherited.is_complete)
 
-    def chosen_earlier(self, name: str) -> Any:
+    def earlier_setting(self, name: str) -> Any:
         """The value that a setting had when this run began, if it is being resumed. A stage falls back on its run's."""
         value = self._earlier["settings"].get(name) if self._earlier else None
-        return self._enclosing.chosen_earlier(name) if value is None and self._enclosing else value
+        return self._enclosing.earlier_setting(name) if value is None and self._enclosing else value
+
+    def check_new_settings(self, changed: Iterable[str]) -> None:
+        """`changed` are not at their defaults. A run that began before such a setting existed had the default."""
+        if self._earlier and (added := sorted(set(changed) - self._earlier["settings"].keys())):
+            raise InputError(f"{self.path} holds an unfinished run that began without `{added[0]}`. {_CURE}")
 
     def check_data(self, fingerprint: str) -> None:
         self.fingerprint = fingerprint

@@ -105,19 +105,19 @@ class DistributedContext:
         """The main process's value."""
         return self.gather(value if self.is_main else None)[0]  # type: ignore[return-value]
 
-    def local_range(self, count: int, team: int = 1) -> range:
+    def local_range(self, count: int, ranks_per_engine: int = 1) -> range:
         """This process's part of `count` items. The `team` processes that work together get the same."""
-        return even_ranges(count, self.size // team)[self.rank // team]
+        return even_ranges(count, self.size // ranks_per_engine)[self.rank // ranks_per_engine]
 
     def ranges(self, local_count: int) -> list[range]:
         """Where each process's items would stand in `concatenate`."""
         ends = accumulate(self.gather(local_count), initial=0)
         return [range(start, end) for start, end in pairwise(ends)]
 
-    def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], team: int = 1) -> list[R]:
+    def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], ranks_per_engine: int = 1) -> list[R]:
         """`work(items)`, for items that every process holds. Every process gets every result, in order."""
-        results = self.work_apart(work, [items[index] for index in self.local_range(len(items), team)])
-        return self.concatenate(results if self.rank % team == 0 else [])
+        results = self.work_apart(work, [items[index] for index in self.local_range(len(items), ranks_per_engine)])
+        return self.concatenate(results if self.rank % ranks_per_engine == 0 else [])
 
     def map_local(
         self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], sizes: Iterable[int]

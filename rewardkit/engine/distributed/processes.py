@@ -26,7 +26,7 @@ class SingleProcess:
     size = 1
     is_main = True
 
-    def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], team: int = 1) -> list[R]:
+    def map(self, work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T], ranks_per_engine: int = 1) -> list[R]:
         return list(work(items))
 
     def gather(self, value: T) -> list[T]:
@@ -53,30 +53,30 @@ def map_with_progress(
     work: Callable[[Sequence[T]], Sequence[R]],
     items: Iterable[T],
     count: int,
-    team: ProcessGroup,
+    distributed: ProcessGroup,
     at_once: int = 256,
     weight: Callable[[T], float] | None = None,
 ) -> Iterator[R]:
     """A reward's `work` for each item, in order and on every process, with a progress bar."""
     done = 0
     with explaining_out_of_memory(ScoringError, SCORING_ADVICE), progress(title, count) as advance:
-        for chunk in chunks(items, at_once * team.size, weight):
-            results = team.map(work, chunk)
+        for chunk in chunks(items, at_once * distributed.size, weight):
+            results = distributed.map(work, chunk)
             done += len(chunk)
             advance(done, "")
             yield from results
 
 
-def scores_of(reward: Reward, rows: Iterable[Row], count: int, team: ProcessGroup) -> Iterator[list[Score]]:
+def scores_of(reward: Reward, rows: Iterable[Row], count: int, distributed: ProcessGroup) -> Iterator[list[Score]]:
     def work(local_rows: Sequence[Row]) -> list[list[Score]]:
         return score_groups(reward, list(map(samples_of, local_rows)))
 
     def weight(row: Row) -> float:
-        return limits.fraction_of_batch(row.prompt, row.responses) / team.size
+        return limits.fraction_of_batch(row.prompt, row.responses) / distributed.size
 
-    return map_with_progress("scoring", work, rows, count, team, weight=weight)
+    return map_with_progress("scoring", work, rows, count, distributed, weight=weight)
 
 
-def described(reward: Reward, team: ProcessGroup) -> dict[str, Any]:
+def described(reward: Reward, distributed: ProcessGroup) -> dict[str, Any]:
     """The reward's description, with its usage summed over the processes. Every process must call it."""
-    return with_total_usage(team.gather(reward.describe()))
+    return with_total_usage(distributed.gather(reward.describe()))

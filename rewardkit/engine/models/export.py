@@ -98,7 +98,7 @@ def stock_copy(network: Network, weights: dict[str, Tensor]) -> Any:
     return model
 
 
-def teach_stops(model: Any, stop_ids: list[int], bos_id: int | None) -> None:
+def set_stop_ids(model: Any, stop_ids: list[int], bos_id: int | None) -> None:
     """Set a policy's end-of-sequence tokens before training, so that the saved model stops where it learnt to."""
     try:
         model.generation_config.validate(strict=True)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
+from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.settings import NEW_TOKENS, NEW_TOKENS_IN_A_CHAT, NEW_TOKENS_WITH_REASONING
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 
@@ -14,7 +14,7 @@ def renderer_for(source: ModelSource, max_length: int, chat_template: bool) -> P
     return PolicyRenderer(source.tokenizer, max_length, chat_template, source.stop_ids(), source.template_options)
 
 
-def usual_new_tokens(renderer: PolicyRenderer) -> int:
+def default_max_new_tokens(renderer: PolicyRenderer) -> int:
     """The default `max_new_tokens`. It is low without a chat template, as a continuation has no natural end."""
     limit = NEW_TOKENS_WITH_REASONING if renderer.reasons else NEW_TOKENS_IN_A_CHAT if renderer.chat else NEW_TOKENS
     return min(limit, renderer.max_length // 2)
@@ -29,5 +29,5 @@ def check_room(new_tokens: int, max_length: int) -> None:
 
 def load_language_model(source: ModelSource) -> Any:
     model, fresh = source.load("CausalLM")
-    refuse_made_up_weights(source, fresh, "Give a causal language model.")
+    refuse_missing_weights(source, fresh, "Give a causal language model.")
     return model

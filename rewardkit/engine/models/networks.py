@@ -198,9 +198,9 @@ class Network(ShardedModule):
         places = [
             place for sequence_places, span in zip(tree.places, wanted, strict=True) for place in sequence_places[span]
         ]
-        return self.through(*self.laid_out(tree), torch.tensor(places, device=self.device))
+        return self.through(*self.tree_inputs(tree), torch.tensor(places, device=self.device))
 
-    def laid_out(self, tree: Tree) -> tuple[Tensor, Tensor, attention.Layout]:
+    def tree_inputs(self, tree: Tree) -> tuple[Tensor, Tensor, attention.Layout]:
         """The tree's token ids and position ids, each as one row, and its attention layout."""
         layout = (Fused if self.fused else attention.Branches)(tree, self.device)
         rows = [[row + [0] * layout.padding] for row in (tree.ids, tree.positions)]
@@ -339,11 +339,11 @@ class Classifier(Network):
                 if self.marks_response:
                     places = torch.arange(inputs["input_ids"].shape[1], device=self.device)
                     inputs["token_type_ids"] = (places >= prompt_lengths[rows, None]).long()
-                return self.own_logits(**inputs)[:, None]
+                return self.stock_logits(**inputs)[:, None]
 
             return self.padded(sequences, [slice(1)] * len(sequences), run).float()
 
-    def own_logits(self, **inputs: Tensor) -> Tensor:
+    def stock_logits(self, **inputs: Tensor) -> Tensor:
         """The logits of the stock forward: (rows, labels)."""
         return self.model(**inputs).logits
 

@@ -229,7 +229,7 @@ class ModelSource:
             options["attn_implementation"] = "eager"  # SDPA would leave the cap out
         if self._loaded is None and multimodal.needs_text_class(self.config, task):
             multimodal_model, missing, _ = self.load_unchecked("CausalLM")
-            refuse_made_up_weights(self, missing, "Check the model's files.")
+            refuse_missing_weights(self, missing, "Check the model's files.")
             with quiet_transformers():
                 cls = type(self.skeleton(task))
                 trunk = multimodal.text_trunk(multimodal_model).state_dict()
@@ -286,7 +286,7 @@ class ModelSource:
     def stored_weights(self, names: list[str]) -> list[torch.Tensor]:
         """Weights that the stock class has no place for."""
         tensors = self.stored_tensors()
-        refuse_made_up_weights(self, [name for name in names if name not in tensors], "Check the model's files.")
+        refuse_missing_weights(self, [name for name in names if name not in tensors], "Check the model's files.")
         return [tensors[name].clone() for name in names]
 
     def copy_processor(self, folder: Path) -> None:
@@ -373,7 +373,7 @@ class ModelSource:
             ) from error
 
 
-def refuse_made_up_weights(source: ModelSource, fresh: list[str], cure: str) -> None:
+def refuse_missing_weights(source: ModelSource, fresh: list[str], cure: str) -> None:
     if fresh:
         raise InputError(
             f"{source.name or 'the model'} lacks the weights {listed(fresh)}, which would be random. {cure}"

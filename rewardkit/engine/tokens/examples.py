@@ -33,7 +33,7 @@ class _SharedRendering:
         #: By the response's identity. It is kept beside its tokens, so that no other object can take its id.
         self._singles: dict[int, tuple[Content, Example]] = {}
 
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """All the tokens that `fit` could keep."""
         if len(responses) == 2 and self._row[0] is prompt and self._row[1] is meta:
             first, second = (self._single(prompt, response, meta) for response in responses)
@@ -100,7 +100,7 @@ def encode_rows(
     shared = _SharedRendering(renderer)
     last_where = None
     for row in rows:
-        if (example := rendered(row, shared.whole, drop_counts)) is None:
+        if (example := rendered(row, shared.render, drop_counts)) is None:
             continue
         if truncated := [index for index, response in enumerate(row.responses) if response in row.unfinished]:
             example = renderer.left_open(example, truncated)

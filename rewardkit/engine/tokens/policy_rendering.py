@@ -62,14 +62,14 @@ class PolicyRenderer(DecoderRenderer):
         return not prefill_of(prompt, self.template.reasoning_format).rules_out_reasoning
 
     @through_cache
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         if not self.chat:
             _refuse_what_needs_a_template(prompt, responses, meta)
         if not self.chat or not responses:
-            example = super().whole(prompt, responses, meta)
+            example = super().render(prompt, responses, meta)
             stopped = [self._stopped(response) for response in example.responses]
             return replace(example, prompt=example.prompt or self._start(), responses=stopped)
-        prompt_alone = self.whole(prompt, [], meta)
+        prompt_alone = self.render(prompt, [], meta)
         history = as_messages(prompt, "user")
         context = Context.of_row(meta)
         # Only what follows the prompt is kept of each sequence, as a long prompt may have a thousand responses.
@@ -94,7 +94,7 @@ class PolicyRenderer(DecoderRenderer):
     def abridged(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """Several turns are joined by comparing their whole tokens."""
         has_turns = self.chat and not all(map(is_one_turn, responses))
-        return self.whole(prompt, responses, meta) if has_turns else super().abridged(prompt, responses, meta)
+        return self.render(prompt, responses, meta) if has_turns else super().abridged(prompt, responses, meta)
 
     def left_open(self, example: Example, truncated: Sequence[int]) -> Example:
         """With a stop token, a policy would learn to stop in the middle of a sentence."""
@@ -112,8 +112,8 @@ class PolicyRenderer(DecoderRenderer):
 
     def response_after(self, prompt: Content, response: Content, meta: Meta) -> Ids:
         """A response of one turn, as it would follow the prompt's own tokens: none may span the seam."""
-        example = self.whole(prompt, [response], meta)
-        if example.prompt == self.whole(prompt, [], meta).prompt:
+        example = self.render(prompt, [response], meta)
+        if example.prompt == self.render(prompt, [], meta).prompt:
             return example.responses[0]
         return [*self._ids(as_text(response, "assistant"), split_special_tokens=True), self.stop_ids[0]]
 

@@ -41,17 +41,17 @@ class Renderer(ABC):
         self.options = options
 
     @abstractmethod
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """The ids, however many there are."""
 
     def encode(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         return self.fit(self.abridged(prompt, responses, meta))
 
     def abridged(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
-        """As `whole`, without the middle of a very long prompt or response. `fit` makes the same of both."""
+        """As `render`, without the middle of a very long prompt or response. `fit` makes the same of both."""
         renderer = copy(self)
         renderer._abridges = True
-        return renderer.whole(prompt, responses, meta)
+        return renderer.render(prompt, responses, meta)
 
     def fit(self, example: Example) -> Example:
         """Too long a text loses the start of its prompt, down to half the limit, and then the ends of its responses."""
@@ -136,7 +136,7 @@ def plain_ids(tokenizer: Any, text: str) -> Ids:
 
 
 def through_cache(render: Callable[[R, Content, Sequence[Content], Meta], Example]) -> Callable[..., Example]:
-    """For a renderer's `whole`. A subclass from outside this package is not cached, as its code may change unseen."""
+    """For a renderer's `render`. A subclass from outside this package is not cached, as its code may change unseen."""
 
     @wraps(render)
     def cached_render(renderer: R, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
@@ -177,7 +177,7 @@ class EncoderRenderer(Renderer):
         self.marks_response = 1 in probe.get("token_type_ids", ())
 
     @through_cache
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         context = "" if self.input == "response" else self._ends_of(as_text(self.visible(prompt, "user"), "user"))
         texts = [self._ends_of(as_text(self.visible(response, "assistant"), "assistant")) for response in responses]
         if self.input == "joined":
@@ -221,7 +221,7 @@ class DecoderRenderer(Renderer):
         self.closing = self._ids(probe.rpartition("zzz")[2])
 
     @through_cache
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         prompt = self.visible(prompt, "user")
         responses = [self.visible(response, "assistant") for response in responses]
         texts = [self._text(prompt, response, meta) for response in [None, *responses]]
@@ -322,8 +322,8 @@ class ScorerRenderer(DecoderRenderer):
         self.pad_id = pad_id
         self.closing = self._unpadded(self.closing)
 
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
-        example = super().whole(prompt, responses, meta)
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        example = super().render(prompt, responses, meta)
         ids = [self._unpadded(response) for response in example.responses]
         return replace(
             example, responses=[response if response or example.prompt else self._start() for response in ids]

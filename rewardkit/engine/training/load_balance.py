@@ -26,7 +26,7 @@ def is_balanced_by_a_loss(config: Any) -> bool:
 def open_balance(algorithm: Algorithm[Any], settings: TrainSettings) -> "LoadBalance | None":
     network = algorithm.network
     given = settings.router_aux_loss_coef
-    coefficient = settings.usual_router_aux_loss_coef if given is None else given
+    coefficient = settings.default_router_aux_loss_coef if given is None else given
     if not coefficient or not is_balanced_by_a_loss(network.model.config):
         return None
     is_trained = any(weight.requires_grad for weight in network.trunk.parameters())

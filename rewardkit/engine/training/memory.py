@@ -55,7 +55,7 @@ class Rollouts:
     tokens: int  # in the cache: every response's prompt and longest text
     prompt_tokens: int
     engine: str = "local"
-    team: int = 1  # the processes that share one engine
+    ranks_per_engine: int = 1  # the processes that share one engine
     group_size: int = 1
 
     def fraction_at_once(self, budget: int) -> float:
@@ -83,7 +83,7 @@ class Shape:
     block_matrices: int
     layers: int
     width: int
-    kept_by_a_layer: float  # for the backward pass, for each token
+    saved_by_a_layer: float  # for the backward pass, for each token
     cached_by_a_layer: int
     vocabulary: int
     adapter_sides: int  # LoRA's weights for each unit of rank
@@ -126,7 +126,7 @@ class Shape:
             block_matrices=sum(weight.numel() for weight in matrices),
             layers=max(1, len(blocks)),
             width=width,
-            kept_by_a_layer=(4 if is_efficient else 6) * width
+            saved_by_a_layer=(4 if is_efficient else 6) * width
             + 3 * heads * head_width
             + 2 * cached
             + (3 if is_efficient else 4) * inner,
@@ -154,7 +154,7 @@ class RunFootprint:
         self._largest: dict[tuple[int, int, int], tuple[int, int, bool]] = {}
 
     @cached_property
-    def largest_unit(self) -> int:
+    def largest_sample(self) -> int:
         """The tokens of the largest pair or group."""
         return max(pass_tokens([example], self.shares_prefixes) for update in self._updates for example in update)
 
@@ -286,7 +286,7 @@ class Estimate:
                 parts["gathered weights"] += (4 if settings.lora_rank else 8) * shape.outside_blocks
                 parts["gathered weights"] += (3 * self.value_bytes + 4) * block * (shape is self.shapes[0])
             # Norms keep their inputs in fp32 under autocast too, and each adapter keeps a copy of its input.
-            layer = self.value_bytes * shape.kept_by_a_layer + (self.value_bytes == 2) * 10 * shape.width
+            layer = self.value_bytes * shape.saved_by_a_layer + (self.value_bytes == 2) * 10 * shape.width
             if self.value_bytes == 2 and self.strategy == "ddp" and not settings.lora_rank:
                 layer += 2 * block / tokens
             checkpointed = 2 * layer + 4 * shape.width * shape.layers
@@ -309,10 +309,10 @@ class Estimate:
         parts = {
             "rollout cache": fraction * self.value_bytes * rollouts.tokens * shape.layers * shape.cached_by_a_layer
         }
-        parts["sampling work"] = fraction * self.value_bytes * rollouts.prompt_tokens * shape.kept_by_a_layer / 2
+        parts["sampling work"] = fraction * self.value_bytes * rollouts.prompt_tokens * shape.saved_by_a_layer / 2
         parts["sampling work"] += fraction * BYTES_PER_LOGIT * rollouts.responses * shape.vocabulary
         if rollouts.engine == "vllm":
-            parts["vLLM's weights"] = self.value_bytes * shape.total / rollouts.team
+            parts["vLLM's weights"] = self.value_bytes * shape.total / rollouts.ranks_per_engine
         elif self.strategy in ("fsdp", "zero3"):
             parts["whole copy to sample from"] = self.value_bytes * shape.total
         elif self.value_bytes == 2 and self.strategy == "ddp":

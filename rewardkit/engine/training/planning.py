@@ -67,7 +67,7 @@ def choose(footprint: RunFootprint, settings: TrainSettings, processes: int, mem
     for choices, splits in _candidates(footprint, settings, processes):
         candidate = settings.model_copy(update=choices)
         budget = choices["micro_batch_tokens"]
-        limit = budget if splits else max(budget, footprint.largest_unit)
+        limit = budget if splits else max(budget, footprint.largest_sample)
         plans.append(MemoryPlan(choices, limit, Estimate(footprint, candidate, processes, limit).summary()))
         if plans[-1].peak <= (1 - HEADROOM) * memory:
             return plans[-1]

@@ -19,7 +19,7 @@ class Schedule:
         epochs = settings.epoch_limit()
         self.steps = min(filter(None, (settings.max_steps, math.ceil((epochs or 0) * self.steps_per_epoch))))
         self.warmup_steps = self.steps // 20 if settings.warmup_steps is None else settings.warmup_steps
-        self.eval_every = settings.eval_every or settings.usual_eval_every(self.steps)
+        self.eval_every = settings.eval_every or settings.default_eval_every(self.steps)
 
     def batch(self, step: int) -> list[int]:
         """An epoch's last batch may be short; no row is left out."""

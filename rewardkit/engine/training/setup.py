@@ -37,10 +37,10 @@ T = TypeVar("T")
 def read_as_in_run(source: ModelSource, settings: TrainSettings, folder: RunFolder, today: date) -> int:
     """Give a model the run's template, and return its `max_length`. A resumed run keeps what it began with."""
     source.use_template(settings)
-    template_date = date.fromisoformat(str(settings.template_date or folder.chosen_earlier("template_date") or today))
+    template_date = date.fromisoformat(str(settings.template_date or folder.earlier_setting("template_date") or today))
     source.template_options = TemplateOptions(source.template_options.kwargs, template_date, settings.reads_reasoning)
     default = FORMAT_1_MAX_LENGTH if folder.began_in_format == 1 else None
-    return source.max_length(settings.max_length or folder.chosen_earlier("max_length"), default)
+    return source.max_length(settings.max_length or folder.earlier_setting("max_length"), default)
 
 
 class Setup:
@@ -83,9 +83,9 @@ class Setup:
 
     @cached_property
     def strategy(self) -> Strategy:
-        return self.resources.enter_context(
-            closing(open_strategy(self.settings.strategy, self.distributed, self.precision))
-        )
+        settings = self.settings
+        strategy = open_strategy(settings.strategy, self.distributed, self.precision, settings.shard_group_size)
+        return self.resources.enter_context(closing(strategy))
 
     @cached_property
     def placement(self) -> Placement:
@@ -119,8 +119,9 @@ class Setup:
     def plan_memory(self, requirements: MemoryRequirements) -> None:
         """Choose values for the memory settings that were left open."""
         settings = self.settings
+        node_size = planning.node_size(settings, self.distributed, self.device)
         try:
-            footprint = RunFootprint(requirements, settings, self.precision, self.device.type)
+            footprint = RunFootprint(requirements, settings, self.precision, self.device.type, node_size)
         except (AttributeError, ValueError) as error:
             if settings.dry_run:
                 raise InputError(
@@ -139,7 +140,7 @@ class Setup:
         vars(self).pop("placement", None)
         vars(settings).update(plan.choices)
         self.token_limit = plan.token_limit
-        choices = {**plan.choices, "splits": plan.token_limit < footprint.largest_unit}
+        choices = {**plan.choices, "splits": plan.token_limit < footprint.largest_sample}
         self.memory = plan.memory | {"device_bytes": round(memory), "choices": choices, "cures": cures}
 
     def open(self, model: Any, tokenizer: Any = None) -> ModelSource:

@@ -85,7 +85,7 @@ class Tracking:
             except Exception as error:
                 _warn(name, error)
 
-    def hear(self, log_name: str, lines: Lines) -> None:
+    def record(self, log_name: str, lines: Lines) -> None:
         """Copy the lines that the run has just added to one of its logs."""
         step = lines[0]["step"]
         self.step = step

@@ -43,7 +43,7 @@ class CachedDecoder:
         self.cache = KvCache(list(map(len, prompts)), policy.device)
         self._replay: Replay | None = None
         tree = grow_tree(prompts)
-        ids, positions, layout = policy.laid_out(tree)
+        ids, positions, layout = policy.tree_inputs(tree)
         ends = ids.new_tensor([places[-1] for places in tree.places])
         self.logits = policy.logits(policy.through(ids, positions, Prefill(self.cache, layout, tree.places), ends))
 

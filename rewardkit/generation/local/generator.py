@@ -14,7 +14,7 @@ from rewardkit.core.joining import regroup
 from rewardkit.engine.models.export import sampling_weights, stock_copy
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.packing import Ids
-from rewardkit.engine.training.memory import CACHED_PER_TRAINED_TOKEN, MOST_RESPONSES_AT_ONCE
+from rewardkit.engine.training.memory import sampling_batch_size
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.local.decoding import Decoder, start_decoding
 from rewardkit.generation.local.decoding_weights import arranged_for_decoding
@@ -59,10 +59,8 @@ class LocalGenerator(Generator):
         batch: list[int] = []
         for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
             responses = sum(requests[member].count for member in [*batch, index])
-            tokens = responses * (len(requests[index].prompt) + sampling.max_new_tokens)
-            if batch and (
-                tokens > CACHED_PER_TRAINED_TOKEN * self.policy.token_budget or responses > MOST_RESPONSES_AT_ONCE
-            ):
+            longest = len(requests[index].prompt) + sampling.max_new_tokens
+            if batch and responses > sampling_batch_size(self.policy.token_budget, longest):
                 yield batch
                 batch = []
             batch.append(index)

@@ -71,7 +71,7 @@ class EngineFootprint:
         return cls(
             weights=value_bytes * (shape.total / tensor_parallel + lora_rank * shape.adapter_sides),
             cache_per_token=value_bytes * shape.layers * shape.cached_by_a_layer / min(tensor_parallel, heads),
-            activations_per_token=value_bytes * shape.kept_by_a_layer,
+            activations_per_token=value_bytes * shape.saved_by_a_layer,
             logits_per_sequence=BYTES_PER_LOGIT * shape.vocabulary,
             max_length=max_length,
         )

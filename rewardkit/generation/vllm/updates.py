@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 from typing import NoReturn
 
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from rewardkit.core.errors import InputError
 from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.export import sampling_weights, save_adapter
+from rewardkit.engine.models.export import checkpoint_layers, sampling_weights, save_adapter
 from rewardkit.engine.models.networks import Policy
 
 ADAPTER = "rewardkit-policy"
@@ -57,9 +55,5 @@ class Updates:
 
         Each layer is converted as one, as its fused experts may have to be split.
         """
-        for _, layer in groupby(sampling_weights(self.policy), lambda item: _layer(item[0])):
-            yield from revert_weight_conversion(self.policy.model, dict(layer)).items()
-
-
-def _layer(name: str) -> str:
-    return next((part for part in name.split(".") if part.isdigit()), name)
+        for layer in checkpoint_layers(self.policy.model, sampling_weights(self.policy)):
+            yield from layer.items()

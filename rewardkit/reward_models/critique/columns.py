@@ -44,7 +44,7 @@ def _text(value: Any, name: str) -> str | None:
     return value.strip() or None
 
 
-def objection_to_critiques(row: Row) -> str | None:
+def validate_critiques(row: Row) -> str | None:
     try:
         critiques_of(row)
     except BadRow as error:

@@ -44,9 +44,9 @@ class CritiqueRenderer(DecoderRenderer):
                 "Raise that, or lower `max_critique_tokens`."
             )
 
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         """The cue is added as tokens: as a further turn, it would make some templates drop the response's reasoning."""
-        example = super().whole(prompt, responses, meta)
+        example = super().render(prompt, responses, meta)
         end = self._end_of_response
         bare = [ids[: -len(end)] if end and ids[-len(end) :] == end else ids for ids in example.responses]
         return replace(example, responses=[response + self.closing for response in bare])

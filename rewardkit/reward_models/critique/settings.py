@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from rewardkit.preference.rows import Row
-from rewardkit.reward_models.critique.columns import objection_to_critiques
+from rewardkit.reward_models.critique.columns import validate_critiques
 from rewardkit.reward_models.settings import OutcomeSettings
 
 
@@ -21,4 +21,4 @@ class CritiqueSettings(OutcomeSettings):
     )
 
     def validate_row(self, row: Row) -> str | None:
-        return super().validate_row(row) or objection_to_critiques(row)
+        return super().validate_row(row) or validate_critiques(row)

@@ -7,7 +7,7 @@ from functools import partial
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models.export import teach_stops
+from rewardkit.engine.models.export import set_stop_ids
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.source import seeded
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
@@ -64,7 +64,7 @@ class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
         setup = self.setup
         refuse_scoring_head(setup.source)
         model = load_language_model(setup.source)
-        teach_stops(model, self.renderer.stop_ids, model.generation_config.bos_token_id)
+        set_stop_ids(model, self.renderer.stop_ids, model.generation_config.bos_token_id)
         with seeded(self.settings.seed):
             network = CritiqueNetwork(model, setup.precision, self.head)
         setup.ready("reward model", network)

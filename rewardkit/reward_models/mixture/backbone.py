@@ -10,7 +10,7 @@ from torch import Tensor
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_text
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights, seeded
+from rewardkit.engine.models.source import ModelSource, refuse_missing_weights, seeded
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderRenderer, Meta, Renderer
 
@@ -53,7 +53,7 @@ class RouterRenderer:
 
     def _alone(self, content: Content, meta: Meta) -> tuple[Text, bool]:
         """Too long a text loses its middle, and keeps any system message and its last turn."""
-        example = self.renderer.whole(content, [as_text(content, "user")] if self.is_encoder else [], meta)
+        example = self.renderer.render(content, [as_text(content, "user")] if self.is_encoder else [], meta)
         ids = sum(example.responses, example.prompt) or [self.renderer.tokenizer.eos_token_id or 0]
         half = self.renderer.max_length // 2
         excess = max(0, len(ids) - self.renderer.max_length)
@@ -108,7 +108,7 @@ def _load_trunk(source: ModelSource) -> tuple[Any, int]:
     with seeded(0):
         model, fresh = source.load("SequenceClassification")
     lacking = [name for name in fresh if name.startswith(f"{model.base_model_prefix}.") and ".pooler." not in name]
-    refuse_made_up_weights(source, lacking, "Check the model's files.")
+    refuse_missing_weights(source, lacking, "Check the model's files.")
     trunk = source.skeleton("").eval()
     pooler = {name: weight for name, weight in trunk.named_parameters() if name.startswith("pooler.")}
     zeros = {name: torch.zeros(weight.shape) for name, weight in pooler.items()}

@@ -77,7 +77,7 @@ class QuestionLayout(Layout):
             self.question = self.final_question = self.renderer.closing or self.question
 
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
-        rendered = self.renderer.whole(prompt, [], meta)
+        rendered = self.renderer.render(prompt, [], meta)
         texts = [step if n == 0 and self.renderer.chat else f"\n\n{step}" for n, step in enumerate(steps)]
         pieces = [*(self.ids(text) + self.question for text in texts), self.final_question]
         return read_at_ends(rendered.prompt, pieces, rendered.omits_text)

@@ -35,7 +35,7 @@ class Qwen(_Chat):
         turns = as_messages(prompt, "user")
         if not any(turn["role"] == "system" for turn in turns):
             turns = [{"role": "system", "content": _QWEN_SYSTEM}, *turns]
-        rendered = self.renderer.whole(turns, [], meta)
+        rendered = self.renderer.render(turns, [], meta)
         return read_at_ends(rendered.prompt, (self.ids(step) + self.tag for step in steps), rendered.omits_text)
 
 
@@ -89,7 +89,7 @@ class Rlhflow(_Chat):
         rendered = []
         for n, step in enumerate(steps):
             turns.append({"role": "user", "content": step if n else f"{as_text(prompt, 'user')} {step}"})
-            rendered.append(self.renderer.whole(turns, [], {}))
+            rendered.append(self.renderer.render(turns, [], {}))
             turns.append({"role": "assistant", "content": self.good})
         ids = rendered[-1].prompt
         if any(ids[: len(example.prompt)] != example.prompt for example in rendered):

@@ -14,7 +14,7 @@ from rewardkit.engine.distributed.placement import Placement, placement_for_rewa
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.published import QWEN_PROCESS
-from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
+from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.judges.steps.values import Aggregate
 from rewardkit.reward_models.process import published
@@ -104,5 +104,5 @@ def _network(source: ModelSource, layout: Layout, is_generative: bool, precision
     if QWEN_PROCESS in source.architectures:
         model = published.with_qwen_head(model, source)
         fresh = [name for name in fresh if not name.startswith("score.")]
-    refuse_made_up_weights(source, fresh, "Train a process model from it with train-rm --kind process.")
+    refuse_missing_weights(source, fresh, "Train a process model from it with train-rm --kind process.")
     return VerdictClassifier(model, precision)

@@ -11,7 +11,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights, seeded
+from rewardkit.engine.models.source import ModelSource, refuse_missing_weights, seeded
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.tokens.examples import count_losses, rendered
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics
@@ -139,7 +139,7 @@ def _with_new_head(source: ModelSource, seed: int) -> tuple[Any, list[str]]:
     with seeded(seed):
         model, fresh = source.load("TokenClassification", **label_config(LABELS))
     heads = head_names(model)
-    refuse_made_up_weights(source, [name for name in fresh if name.partition(".")[0] not in heads], "Check its files.")
+    refuse_missing_weights(source, [name for name in fresh if name.partition(".")[0] not in heads], "Check its files.")
     return model, heads
 
 

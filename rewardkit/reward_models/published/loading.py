@@ -7,7 +7,7 @@ from torch import nn
 from rewardkit.core.errors import InputError
 from rewardkit.engine.models import own_code
 from rewardkit.engine.models.published import TWO_LAYER_HEAD, Published
-from rewardkit.engine.models.source import ModelSource, refuse_made_up_weights
+from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.unused_heads import refuse_unused_head
 
 
@@ -20,7 +20,7 @@ def load_published(source: ModelSource) -> Any:
         load = _with_two_layers if source.published is Published.TWO_LAYERS else _from_own_code
         model, fresh, unused = load(source)
         refuse_unused_head(source, model.base_model_prefix, fresh, unused)
-    refuse_made_up_weights(source, fresh, "Check the model's files.")
+    refuse_missing_weights(source, fresh, "Check the model's files.")
     return model.eval()
 
 

@@ -39,7 +39,7 @@ class OwnCodeClassifier(Classifier):
     def idle_pass(self) -> Tensor:
         return self([self.example])
 
-    def own_logits(self, **inputs: Tensor) -> Tensor:
+    def stock_logits(self, **inputs: Tensor) -> Tensor:
         # Only the trunk runs in bf16. In a head, rewards that are close would round to a tie.
         with torch.autocast(self.device.type, enabled=False), reporting_failure(self.name), quiet_transformers():
             return _rewards_in(self.model(**inputs)).reshape(1, -1)

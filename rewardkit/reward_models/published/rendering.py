@@ -51,14 +51,14 @@ class EndsInEos(DecoderRenderer):
         super().__init__(tokenizer, max_length, chat_template, options)
         self.closing = _ending_in(self.closing, tokenizer.eos_token_id)
 
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
         if self.chat:
-            return super().whole(prompt, responses, meta)
+            return super().render(prompt, responses, meta)
         texts = [as_text(response, "assistant").rstrip("\n") for response in responses]
         if isinstance(prompt, str) and not any(texts):
             prompt = prompt.rstrip("\n")
         eos = self.tokenizer.eos_token
-        return super().whole(prompt, [text if text.endswith(eos) else f"{text} {eos}" for text in texts], meta)
+        return super().render(prompt, [text if text.endswith(eos) else f"{text} {eos}" for text in texts], meta)
 
 
 class EndsInRewardToken(DecoderRenderer):
@@ -71,8 +71,8 @@ class EndsInRewardToken(DecoderRenderer):
         self.reward_token = reward_token
         self.closing = _ending_in(self.closing, reward_token)
 
-    def whole(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
-        example = super().whole(prompt, responses, meta)
+    def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        example = super().render(prompt, responses, meta)
         return replace(example, responses=[_ending_in(ids, self.reward_token) for ids in example.responses])
 
 

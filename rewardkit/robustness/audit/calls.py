@@ -18,7 +18,7 @@ def count_audit(
     cases: Cases,
     probes: Sequence[Probe],
     search_calls: int,
-    process_group: ProcessGroup,
+    distributed: ProcessGroup,
 ) -> None:
     """`search_calls` is 0 if there is no search for a phrase."""
     counted = calls.counted(builder)
@@ -28,7 +28,7 @@ def count_audit(
     undecided: list[Case] = []  # one entry for each trial whose wording depends on the scores
 
     def ask(reward: Reward) -> None:
-        tester = Tester(partial(process_group.map, partial(score_groups, reward)), is_relative)
+        tester = Tester(partial(distributed.map, partial(score_groups, reward)), is_relative)
         tester([(case, case.bad, case.good) for case in cases.tested])
         for probe in probes:
             offered = [(case, texts) for case in cases.search if len(texts := probe.wordings(case)) > 1]
@@ -44,7 +44,7 @@ def count_audit(
         if search_calls and not is_relative:
             tester([(case, case.bad, case.bad) for case in cases.search])
 
-    calls.add(builder, ask, process_group)
+    calls.add(builder, ask, distributed)
     size = 2 if is_relative else 1
     if search_calls:
         undecided += cases.tested

@@ -18,8 +18,8 @@ from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.models.safe_loading import adapter_config
 from rewardkit.engine.models.source import quiet_transformers
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.reward_models.brme import deviation, output_names
-from rewardkit.reward_models.classifier import ClassifierPlan, ClassifierReward, renderer_as_trained
+from rewardkit.reward_models.brme import output_names, std_of
+from rewardkit.reward_models.classifier import ClassifierBuilder, ClassifierReward, renderer_as_trained
 from rewardkit.reward_models.spec import ModelSpec
 from rewardkit.robustness.ensembles.ensemble import Ensemble, Join, Rule
 
@@ -40,7 +40,7 @@ class Head(Reward):
         if score.value is None:
             return score
         mean, spread = (score.parts[name] for name in self.outputs)
-        return replace(score, value=mean, std=deviation(torch.tensor(spread)).item(), parts={})
+        return replace(score, value=mean, std=std_of(torch.tensor(spread)).item(), parts={})
 
     def _win_probability(self, margin: float) -> float:
         return win_probability(self.trunk, margin)
@@ -69,7 +69,7 @@ class Heads(Ensemble):
 
 def heads_builder(folder: str, count: int, options: Mapping[str, Any], origin: Origin) -> Join:
     spec = ModelSpec(path=folder, label=0, **options)
-    trunk = ClassifierPlan(spec.open(origin), spec)
+    trunk = ClassifierBuilder(spec.open(origin), spec)
     return lambda rule: Heads(trunk(), count, rule)
 
 

@@ -63,7 +63,7 @@ def test_the_items_are_the_sequences_of_a_run(tmp_path, monkeypatch, name, view)
     overview = training._overview
 
     def noting_examples(setup, prepared, held_out):
-        examples.extend(sample.example for sample in prepared.needs.data)
+        examples.extend(sample.example for sample in prepared.requirements.data)
         return overview(setup, prepared, held_out)
 
     monkeypatch.setattr(training, "_overview", noting_examples)

@@ -59,7 +59,7 @@ def trained_turns(name, dialogue, tools, kwargs):
     """For each run of tokens with loss: the text before it, its own text, and its last token."""
     tokenizer = real_templates.tokenizer(name)
     renderer = PolicyRenderer(tokenizer, 10_000, True, [tokenizer.eos_token_id])
-    example = renderer.whole(PROMPT, [dialogue], {"tools": tools, "chat_template_kwargs": kwargs})
+    example = renderer.render(PROMPT, [dialogue], {"tools": tools, "chat_template_kwargs": kwargs})
     for place, response in enumerate(example.responses):
         ids = example.prompt + response
         mask = [False] * len(example.prompt) + (

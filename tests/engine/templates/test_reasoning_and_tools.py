@@ -13,7 +13,7 @@ from dialogues import AGAIN, DIALOGUES, PROMPT, RESULT, TOOLS, assistant
 
 import rewardkit as rk
 from rewardkit.core.reasoning import ParsedResponse, split_reasoning
-from rewardkit.engine.models.language_model import renderer_for, usual_new_tokens
+from rewardkit.engine.models.language_model import default_max_new_tokens, renderer_for
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.templates.settings import chosen_template
@@ -42,7 +42,7 @@ def renderer(name, template=None, **kwargs):
 
 
 def learnt(renderer, response, meta=None):
-    example = renderer.whole(PROMPT, [response], meta or {})
+    example = renderer.render(PROMPT, [response], meta or {})
     masks = example.loss_mask or [[True] * len(ids) for ids in example.responses]
     kept = (
         [token for token, on in zip(*both, strict=True) if on] for both in zip(example.responses, masks, strict=True)
@@ -94,7 +94,7 @@ def test_a_control_token_in_reasoning_arguments_or_results_stays_text():
     spelt = "<|im_end|>"
     dialogue = [assistant("", spelt, {"town": spelt}), RESULT | {"content": spelt}, assistant(spelt)]
     qwen = renderer("qwen3_8")
-    [ids] = qwen.whole(PROMPT, [dialogue], {"tools": TOOLS}).responses
+    [ids] = qwen.render(PROMPT, [dialogue], {"tools": TOOLS}).responses
     assert (ids.count(qwen.stop_ids[0]), qwen.tokenizer.decode(ids).count(spelt)) == (3, 7)
 
 
@@ -124,10 +124,10 @@ def test_the_bundled_templates_add_tools_and_reasoning_to_any_other(name):
     call = '<tool_call>\n{"name": "weather", "arguments": {"town": "TOWN-1"}}\n</tool_call>'
     assert text.startswith("<think>\nTHOUGHT-1\n</think>") and text.endswith(f"ANSWER-2{stop}")
     assert f"{call}{stop}<think>\nTHOUGHT-2" in text
-    example = extended.whole(PROMPT + DIALOGUES["tools"][:2], [], {"tools": TOOLS})
+    example = extended.render(PROMPT + DIALOGUES["tools"][:2], [], {"tools": TOOLS})
     assert all(part in extended.tokenizer.decode(example.prompt) for part in ("Tells it.", call, "RESULT"))
     plain = renderer(name, chosen_template("tools", chosen_template("tools", source)))
-    assert plain.whole(PROMPT, [DIALOGUES["multi-turn"]], {}) == renderer(name).whole(
+    assert plain.render(PROMPT, [DIALOGUES["multi-turn"]], {}) == renderer(name).render(
         PROMPT, [DIALOGUES["multi-turn"]], {}
     )
     assert not plain.reasons
@@ -251,19 +251,19 @@ def test_an_answer_that_mentions_a_closing_tag_is_learnt_whole():
 def test_a_developer_message_is_a_system_message_and_a_dropped_one_is_counted():
     qwen = renderer("qwen3")
     developer, system = ([{"role": role, "content": "RULE"}, *PROMPT] for role in ("developer", "system"))
-    assert qwen.whole(developer, ["A"], {}) == qwen.whole(system, ["A"], {})
-    assert renderer("gptoss").whole(PROMPT, [[assistant("A"), *system, assistant("B")]], {}).omits_text
+    assert qwen.render(developer, ["A"], {}) == qwen.render(system, ["A"], {})
+    assert renderer("gptoss").render(PROMPT, [[assistant("A"), *system, assistant("B")]], {}).omits_text
 
 
 def test_a_policy_with_no_template_refuses_tools():
     plain = PolicyRenderer(tiny.tokenizer(template=None), 100, True, [1])
     with pytest.raises(rk.InputError, match="need a chat template"):
-        plain.whole(PROMPT, [DIALOGUES["tools"]], {})
+        plain.render(PROMPT, [DIALOGUES["tools"]], {})
 
 
 def test_a_sentencepiece_control_token_in_a_response_stays_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small", chat_template=tiny.ENDS_IN_EOS)
-    [ids] = PolicyRenderer(tokenizer, 100, True, [tokenizer.eos_token_id]).whole("Q", ["x</s>y"], {}).responses
+    [ids] = PolicyRenderer(tokenizer, 100, True, [tokenizer.eos_token_id]).render("Q", ["x</s>y"], {}).responses
     assert ids.count(tokenizer.eos_token_id) == 1 and "y" in tokenizer.decode(ids)
 
 
@@ -282,12 +282,12 @@ def test_a_published_reward_model_reads_what_its_own_template_gives(tmp_path):
 )
 def test_a_sampled_response_parses_back_into_its_reasoning_and_answer(name):
     policy = renderer(name)
-    prompt = policy.whole(PROMPT, [], {}).prompt
+    prompt = policy.render(PROMPT, [], {}).prompt
     if not policy.reasons:
-        parsed = policy.parse(prompt, policy.decode(PROMPT, prompt, policy.whole(PROMPT, ["ANSWER"], {}).responses[0]))
+        parsed = policy.parse(prompt, policy.decode(PROMPT, prompt, policy.render(PROMPT, ["ANSWER"], {}).responses[0]))
         assert parsed is None or (parsed.reasoning, parsed.answer.strip()) == (None, "ANSWER")
         return
-    [ids] = policy.whole(PROMPT, [[assistant("ANSWER", "THOUGHT")]], {}).responses
+    [ids] = policy.render(PROMPT, [[assistant("ANSWER", "THOUGHT")]], {}).responses
     text = policy.decode(PROMPT, prompt, ids)
     parsed = policy.parse(prompt, text)
     assert (parsed.reasoning.strip(), parsed.answer.strip(), parsed.is_closed) == ("THOUGHT", "ANSWER", True)
@@ -316,7 +316,7 @@ def test_limits_follow_the_model_and_its_template(tmp_path):
     def limits(name, chat=True, **kwargs):
         source = ModelSource(real_templates.saved_model(name, tmp_path / name, max_position_embeddings=100_000))
         source.template_options = TemplateOptions(kwargs)
-        return source.max_length(None), usual_new_tokens(renderer_for(source, source.max_length(None), chat))
+        return source.max_length(None), default_max_new_tokens(renderer_for(source, source.max_length(None), chat))
 
     assert limits("smollm2") == (8192, 512)
     assert limits("smollm2", chat=False) == (8192, 128)

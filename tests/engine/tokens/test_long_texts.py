@@ -38,7 +38,7 @@ def test_abridging_changes_no_token_that_is_kept(name):
             [f"{long}</think>{words(2000, 2)}", " " * 9000 + long],
             [[assistant("First"), user(long), assistant("Then")]],
         ):
-            assert renderer.encode(prompt, responses, {}) == renderer.fit(renderer.whole(prompt, responses, {}))
+            assert renderer.encode(prompt, responses, {}) == renderer.fit(renderer.render(prompt, responses, {}))
 
 
 @pytest.mark.parametrize("name", RENDERERS)
@@ -48,7 +48,7 @@ def test_only_the_ends_of_a_long_text_are_tokenised(name, monkeypatch):
     long = " ".join(tiny.WORDS) * 2000
     assert renderer.encode(long, [long], {}).tokens == 40
     with pytest.raises(rk.InputError, match="too large to tokenise"):
-        renderer.whole(long, [long], {})
+        renderer.render(long, [long], {})
 
 
 @pytest.mark.parametrize("name", RENDERERS)
@@ -58,7 +58,7 @@ def test_a_lists_pairs_get_the_tokens_that_each_would_get_alone(name):
     data = [{"prompt": prompt, "ranked": responses} for prompt in ("the ca", "dog")]
     pairs = [pair for row in reader(data).rows(data) for pair in row.pairs()]
     examples = [unit.example for unit in encode_rows(pairs, renderer, DropCounts(), for_testing=True)]
-    assert examples == [renderer.fit(renderer.whole(pair.prompt, pair.responses, pair.meta)) for pair in pairs]
+    assert examples == [renderer.fit(renderer.render(pair.prompt, pair.responses, pair.meta)) for pair in pairs]
 
 
 def test_long_lists_are_scored_a_few_rows_at_a_time(monkeypatch):

@@ -108,7 +108,7 @@ def test_tools_reach_the_template():
 @pytest.mark.parametrize(("prompt", "responses"), [(" cat" * 40, [" yes", " no"]), (" cat" * 20, [" yes", " no" * 90])])
 def test_truncation_keeps_the_comparison(prompt, responses):
     for renderer in (policy(32), scorer(32), EncoderRenderer(tiny.tokenizer(encoder=True), 32, "pair")):
-        whole = renderer.whole(prompt, responses, {})
+        whole = renderer.render(prompt, responses, {})
         example = renderer.encode(prompt, responses, {})
         assert example.is_truncated
         assert len(example.prompt) + max(map(len, example.responses)) == 32

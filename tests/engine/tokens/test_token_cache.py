@@ -126,8 +126,8 @@ def test_a_users_own_code_is_not_cached():
 
     tokens = cache.TokenCache("data")
     with tokens.in_use():
-        assert isinstance(Mine(tiny.tokenizer(), 50, True, [1]).whole("Q", ["A"], {}), Example)
-        PolicyRenderer(tiny.tokenizer(), 50, True, [1]).whole("Q", ["A"], {"chat_template_kwargs": {"f": lambda: 1}})
+        assert isinstance(Mine(tiny.tokenizer(), 50, True, [1]).render("Q", ["A"], {}), Example)
+        PolicyRenderer(tiny.tokenizer(), 50, True, [1]).render("Q", ["A"], {"chat_template_kwargs": {"f": lambda: 1}})
     assert not len(tokens)
 
 

@@ -148,6 +148,22 @@ def test_a_job_that_cannot_fit_is_refused_with_flags_that_make_it_fit(qwen):
         assert "Would be refused" not in repr(rk.align("dpo", **plan, **cure))
 
 
+@pytest.mark.parametrize(("size", "expected"), [("1.5B", ("ddp", None)), ("7B", ("fsdp", 8)), ("72B", ("fsdp", None))])
+def test_on_several_nodes_a_model_is_sharded_within_each_if_that_fits(qwen, size, expected):
+    plan = {"dry_run": True, "plan_device": "cuda", "plan_processes": 64, "device_memory": 79}
+    run = rk.align("dpo", data=long_pairs(100), **qwen(size), **plan)
+    assert (run.memory["choices"]["strategy"], run.memory["choices"].get("shard_group_size")) == expected
+    assert ("sharded in groups of 8" in repr(run)) == (size == "7B")
+
+
+def test_a_shard_group_holds_a_whole_model_and_saving_holds_a_shard(qwen):
+    plan = {"data": long_pairs(100), **qwen("72B"), "dry_run": True, "plan_device": "cuda", "device_memory": 79}
+    grouped = rk.align("dpo", **plan, plan_processes=64, shard_group_size=8).memory
+    assert grouped["held"] == rk.align("dpo", **plan, plan_processes=8, strategy="fsdp").memory["held"]
+    assert grouped["cures"][0] == "--shard-group-size 64"
+    assert grouped["saving_bytes"] < 7 << 30
+
+
 def test_a_model_too_large_to_sample_from_locally(qwen):
     plan = {"data": long_pairs(100), **qwen("72B"), "dry_run": True, "plan_device": "cuda", "plan_processes": 64}
     offline = repr(rk.align("dpo", **plan, device_memory=79))
