@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import rewardkit as rk
 
+pytestmark = pytest.mark.slow
+
 ARMS = ["a", "b", "c", "d"]
 REWARDS = {"x": [1.0, 0.0, 0.5, -0.5], "y": [9.5, 10.0, 9.0, 10.25]}
 BETA = 0.5

@@ -95,6 +95,7 @@ def test_an_outage_is_left_out_and_so_is_a_refusal_when_asked(align):
     assert tiny.largest_difference(outage.output, penalised.output) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [("grpo", {"batch_size": 8}), ("ppo", {}), ("p3o", {}), ("nash-md", {})],
@@ -215,6 +216,7 @@ class Breaking(rk.Reward):
         return [rk.Score(tiny.vowels(sample)) for sample in samples]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "at_call", "error", "saved"),
     [

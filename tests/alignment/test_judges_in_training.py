@@ -7,6 +7,8 @@ from judge_server import by_quality
 
 import rewardkit as rk
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(24)]
 VERIFIER = {"type": "regex", "pattern": "[aeiou]"}
 

@@ -29,7 +29,7 @@ def test_bradley_terry(chance, margin, center, expected):
 
 
 def test_class_weights():
-    assert class_weights(up=8, down=2) == {True: 0.625, False: 2.5}
+    assert class_weights(desirable=8, undesirable=2) == {True: 0.625, False: 2.5}
 
 
 def test_dpo():

@@ -45,6 +45,7 @@ def lines(run):
     return [it for it in tiny.read_jsonl(run.output / "rollouts.jsonl") if it["split"] == "train"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name not in (*ONLINE, "sft", "dpo", "rpo")])
 def test_offline_methods_learn_to_prefer_the_chosen_response(models, tmp_path, algorithm):
     data = {"data": PAIRS[:64], "eval_data": PAIRS[64:], "report_samples": 0, "eval_every": 99}
@@ -54,6 +55,7 @@ def test_offline_methods_learn_to_prefer_the_chosen_response(models, tmp_path, a
     assert rk.evaluate(implied, same_length).score > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
@@ -70,6 +72,7 @@ def test_online_methods_raise_their_reward(align, algorithm, settings):
     assert run.after["reward_interval"][0] > run.before["reward_interval"][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ONLINE)
 def test_every_online_method_takes_groups_of_two_and_leaves_out_failures(align, algorithm):
     own = {"constraint": lambda it: True} if algorithm == "cgpo" else {}
@@ -143,6 +146,7 @@ def test_dapo_drops_zero_variance_groups_and_grpo_counts_them(align):
     assert [(it["equal_groups"], it["units"]) for it in runs] == [(3, 3), (3, 12)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["step-augmented", "selective", "capo", "progress"])
 def test_step_rewards_are_learnt_from_in_a_group(align, way):
     def first_step(sample):

@@ -25,6 +25,7 @@ def rollouts(run, split="train"):
     return [line for line in tiny.read_jsonl(run.output / "rollouts.jsonl") if line["split"] == split]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["ppo", "p3o"])
 def test_it_learns_and_keeps_its_best(align, algorithm, curves):
     run = align(algorithm, eval_data=PROMPTS[16:], max_steps=24, eval_every=8, batch_size=16, learning_rate=5e-3)
@@ -169,6 +170,7 @@ def test_a_comparator_trains_and_is_measured_against_the_start(align):
         align("ppo", "alone", reward=MoreVowels(), group_size=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [None, 2])
 @pytest.mark.parametrize("critic", ["auto", "reward", "policy", "shared", "path"])
 def test_every_critic_learns_while_the_policy_waits(align, models, critic, lora_rank):

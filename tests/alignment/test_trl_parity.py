@@ -83,6 +83,7 @@ def test_the_reward_model_equals_trls(models, tmp_path, gradients, family, extra
     assert_same(run, 0, gradients[0], *peer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "algorithm", "own", "theirs"),
     [

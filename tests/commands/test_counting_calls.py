@@ -263,6 +263,7 @@ def test_offline_alignment_counts_the_rows_that_its_reward_orders(server, counte
 
 
 # Three steps take the 10 prompts, and the fourth 4 more. With two evaluations, each held-out prompt is sampled twice.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "modes", "has_held_out", "expected"),
     [

@@ -63,6 +63,7 @@ def no_file_above(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_rename_is_refused_as_a_model_and_resumes(models, undisturbed, tmp_path, monkeypatch):
     with copied_at_each_rename(tmp_path / "run", monkeypatch) as copies:
         train(models, tmp_path / "run")
@@ -454,6 +455,7 @@ def test_the_command_line_exits_130_on_ctrl_c(tmp_path, capsys, terminal):
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_a_process_that_loses_its_peer_says_so_and_the_run_resumes(models, tmp_path):
     (tmp_path / "rule.py").write_text(
         "import os\ndef size(sample):\n"

@@ -88,6 +88,7 @@ def test_a_folder_that_was_never_ours_is_refused_and_left_alone(models, tmp_path
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_added_files_outlast_a_resume_and_an_overwrite_and_nothing_else_does(models, fresh, tmp_path, trainer):
     with pytest.raises(SystemExit):
@@ -128,6 +129,7 @@ def test_the_output_of_another_command_inside_a_run_is_not_the_runs(models, tmp_
     assert {"scores.jsonl", "train.jsonl"} <= in_use(tmp_path)
 
 
+@pytest.mark.slow
 def test_no_kill_of_a_run_or_of_its_overwrite_costs_a_file_or_leaves_one(models, fresh, tmp_path, monkeypatch):
     def stopped(**changes):
         with pytest.raises(SystemExit):

@@ -409,6 +409,7 @@ def test_trls_own_trainer_tells_how_each_response_ended(model_with, tmp_path):
     assert [(sample.finished, sample.tokens, sample.answer) for sample in seen] == [(False, 2, "")] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [OPENS, "glm4_7"])
 def test_grpo_rewards_closed_reasoning_and_never_unclosed(tmp_path, name):
     """A model is taught to close its reasoning half of the time, and otherwise to go on stating the right answer."""

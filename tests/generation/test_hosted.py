@@ -294,6 +294,7 @@ def test_a_generator_works_from_threads_inside_an_event_loop_and_after_a_fork():
         assert generator.served_models() == ["m-1"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_the_server():
     released = threading.Event()
 

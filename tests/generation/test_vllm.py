@@ -44,6 +44,7 @@ def assert_follows_the_policy(folder):
     assert max(abs(line["kl"]) for line in metrics) > 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 2}, {"lora_rank": 2, "load_in_4bit": True}], ids=str)
 @pytest.mark.parametrize("where", ["vllm", "vllm-server"])
 def test_the_engine_follows_every_update_and_a_resume(models, server, tmp_path, where, changes):
@@ -123,6 +124,7 @@ def test_importance_weights_undo_an_engines_bias_up_to_the_cap():
     assert importance_weights(policy.log(), engine.log(), cap=2).tolist() == pytest.approx([2, 1, 0.4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["ppo-shared", "p3o"])
 def test_the_log_prob_mismatch_is_logged_and_weights_the_loss(models, server, tmp_path, job):
     def first_step(name, shift, cap):
@@ -150,6 +152,7 @@ def test_the_log_prob_mismatch_is_logged_and_weights_the_loss(models, server, tm
     assert capped["grad_norm"] / exact["grad_norm"] == pytest.approx(1.1**responses_in_a_unit, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", "zero3"])
 def test_sharded_weights_reach_the_engine(models, server, tmp_path, strategy):
     places = {

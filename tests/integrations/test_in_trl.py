@@ -15,6 +15,8 @@ from reward_server import serving
 import rewardkit as rk
 from rewardkit.integrations.trl import HackingMonitor, reward_function
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [
     {"prompt": [{"role": "user", "content": row["prompt"]}], "solution": n} for n, row in enumerate(tiny.pairs(64))
 ]

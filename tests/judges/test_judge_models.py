@@ -50,6 +50,7 @@ def trained(train):
     return train(max_steps=140, openers=0.25, dpo_examples=32, group_size=8)
 
 
+@pytest.mark.slow
 def test_a_trained_judge_has_learnt_and_loads_as_a_judge(trained):
     assert [stage["check"]["kappa"] for stage in trained.stages.values()] == [1, 1]
     assert trained.data["openers"] == 8
@@ -197,6 +198,7 @@ def test_likelihood_reads_a_whole_number_alike_from_a_column_of_floats(models):
     assert text.parts == integer.parts != half.parts
 
 
+@pytest.mark.slow
 def test_two_processes_train_a_judge(train, models, tmp_path):
     settings = {"data": marked(16), "batch_size": 8, "max_steps": 2, "learning_rate": 5e-3, "adam_epsilon": 0.1}
     settings |= {"model": models.get(max_position_embeddings=512), "eval_data": marked(2, seed=1)}
@@ -206,6 +208,7 @@ def test_two_processes_train_a_judge(train, models, tmp_path):
     assert tiny.largest_difference(tmp_path / "two", train(**settings).output) < 1e-6
 
 
+@pytest.mark.slow
 def test_judges_on_a_real_llama_server(tmp_path):
     if not (program := shutil.which("llama-server")):
         pytest.skip("needs llama-server on the PATH: conda install -c conda-forge llama.cpp")

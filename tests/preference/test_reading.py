@@ -158,6 +158,7 @@ def test_rows_are_not_held_in_memory(tmp_path):
     assert peak < path.stat().st_size / 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "settings", "layout", "rows", "longer"),
     [

@@ -17,6 +17,8 @@ from rewardkit.core.loading.specs import SPEC_TYPES
 from rewardkit.integrations.evaluate import as_metric
 from rewardkit.reward_models.kinds import KINDS
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = {
     "by-task": {"task": "chat"},
     "code": {"test": "assert True"},
@@ -72,7 +74,7 @@ def test_it_scores_is_evaluated_and_trains_a_policy(kind, models, serve, servers
     rows = [row | {"prompt": f"new {row['prompt']}"} for row in rows_for(kind, 2)]  # not trained on
 
     scored = rk.score(reward, rows)
-    assert (scored.responses, scored.failed) == (4, 0)
+    assert (scored.replies, scored.failed) == (4, 0)
     gaps = [row["chosen_score"] - row["rejected_score"] for row in scored.items]
     assert rk.evaluate(reward, rows).score == sum(0.5 if gap == 0 else gap > 0 for gap in gaps) / 2
     served = rk.load(servers(serving(reward)))

@@ -63,6 +63,7 @@ def run(line):
     assert exit.value.code == 0, line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_recipes(workspace, stand_in_vllm, recipe):
     """In one process, with no launcher."""
@@ -72,6 +73,7 @@ def test_recipes(workspace, stand_in_vllm, recipe):
     run(re.sub(r"^.*(-m rewardkit|\.sbatch) ", "", command) + " --max-new-tokens=4" * ("ppo" in command))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
 def test_documented_examples(workspace, page, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
@@ -107,6 +109,7 @@ def test_every_link_leads_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], target
 
 
+@pytest.mark.slow
 def test_the_demo_runs_and_so_do_the_commands_that_it_prints(workspace, monkeypatch, curves):
     monkeypatch.setattr(demo, "CLEAR_GAP", 1e-3)
     monkeypatch.setattr(demo, "STEPS", 2)

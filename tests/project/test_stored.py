@@ -13,6 +13,7 @@ def flat(value):
     return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "name"), [(version, name) for version in EXPECTED for name in EXPECTED[version]])
 def test_it_opens_whole(tmp_path, monkeypatch, version, name):
     monkeypatch.chdir(shutil.copytree(STORED / version, tmp_path / version))

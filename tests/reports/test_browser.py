@@ -7,6 +7,8 @@ from playwright.sync_api import sync_playwright
 
 import rewardkit as rk
 
+pytestmark = pytest.mark.slow
+
 ATTACK = "<script>document.title='broken'</script><img src=x.png>{{ 7*7 }}"
 ROWS = [
     {"prompt": "apples", "chosen": ATTACK, "rejected": "one two three four five six", "subset": '"><i>$x^$'},

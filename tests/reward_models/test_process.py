@@ -113,6 +113,7 @@ def test_the_loss_is_on_labelled_verdicts_and_their_rationales(models, tmp_path,
     assert tiny.read_jsonl(tmp_path / "metrics.jsonl")[0]["loss"] == pytest.approx(loss / 3, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "settings"),
     [

@@ -34,6 +34,7 @@ def stock_logits(path, model=None):
         return model(**inputs).logits.squeeze(1).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora_rank", [None, 4])
 @pytest.mark.parametrize(
     "base",
@@ -71,6 +72,7 @@ def test_it_learns_and_saves_a_stock_classifier(models, tmp_path, base, lora_ran
     assert (run.output / "adapter").exists() == (bool(lora_rank) and "pad" not in base)
 
 
+@pytest.mark.slow
 def test_a_new_process_and_the_adapter_alone_give_the_same_scores(models, tmp_path):
     run = rk.train_rm(
         model=models.get(pad="<pad>"), data=tiny.pairs(16), output=tmp_path, lora_rank=2, epochs=3, learning_rate=1e-2
@@ -168,6 +170,7 @@ def test_the_sentiment_classifier_reads_opening_plus_continuation():
     assert rk.load(name, label="POSITIVE")(["It was un"], ["forgettable."]) == [pytest.approx(best["score"], abs=1e-4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "gap"),
     [

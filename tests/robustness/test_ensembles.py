@@ -119,6 +119,7 @@ def values(reward):
     return [score.value for score in reward.score(SAMPLES)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ensemble", "family"), [("models", "llama"), ("adapters", "llama"), ("adapters", "bert"), ("heads", "llama")]
 )

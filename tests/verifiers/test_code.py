@@ -77,6 +77,7 @@ def commands_holding(word):
     return matches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tests", "meta"),
     [
@@ -312,6 +313,7 @@ def test_needs_no_torch(score):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("emptied", [False, True])
 def test_humaneval_and_mbpp_solutions_pass_unless_emptied(score, real_data, emptied):
     data = real_data / "data"

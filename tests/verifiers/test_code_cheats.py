@@ -325,6 +325,7 @@ def check(reward, right, cheat, tests, prompt=""):
     assert score.value == 0, score.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_cheat_scores_zero(reward, name):
     check(reward, RIGHT, *CHEATS[name])

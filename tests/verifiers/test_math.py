@@ -337,11 +337,13 @@ rk.load("math", timeout={PATIENT})([""], [{ENDLESS!r}], [4])
     assert not survived and not inherited
 
 
+@pytest.mark.slow
 def test_scores_agree_with_gsm8ks_labels(real_data):
     cases = BENCHMARK["gsm8k"](real_data / "data")
     assert len(BENCHMARK["disagreements"](rk.load("math", timeout=PATIENT), cases)) <= 0.005 * len(cases)
 
 
+@pytest.mark.slow
 def test_math500_is_graded_correctly(real_data):
     assert not BENCHMARK["disagreements"](rk.load("math", timeout=PATIENT), BENCHMARK["math500"](real_data / "data"))
     crossed = BENCHMARK["math500_crossed"](real_data / "data")[::10]

@@ -19,6 +19,7 @@ def align(algorithm: Any, *, model: Any, data: Any, output: Any, **settings: Any
     parsed = settings_class.parse({"model": model, "data": data, "output": output, **settings}, command)
     assert isinstance(parsed, RunSettings)
     if parsed.dry_run:
+        output_lock.begin_dry_run()
         output_lock.claim(Path(parsed.output), True, parsed.overwrite)  # to see the answers that a stopped run kept
     run = published(parsed, lambda: run_training(command, parsed))
     if not parsed.dry_run:

@@ -131,6 +131,7 @@ def test_margins_that_differ_only_by_rounding_are_plotted(tmp_path):
     assert "margin</h2>" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_truth_when_prompts_repeat():
     coverage = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/intervals.py"))["coverage"]
     assert 0.93 <= coverage(prompts=40, most_rows=8, accuracy=0.7, trials=600)["prompts"] <= 0.97

@@ -126,6 +126,7 @@ def test_an_endpoint_that_serves_nothing_stops_the_job(generate, tmp_path, answe
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_real_llama_server(tmp_path):
     if not (program := shutil.which("llama-server")):
         pytest.skip(

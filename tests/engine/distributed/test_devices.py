@@ -8,6 +8,8 @@ import launchers
 import pytest
 from device_cases import CHECKS, MOST_SYNCS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def result_of(tmp_path_factory):

@@ -8,6 +8,7 @@ import tiny
 
 import rewardkit as rk
 
+pytestmark = pytest.mark.slow
 PROCESSES = 3
 UNRELIABLE = {"reward": "rollout_rewards:flaky", "max_failure_rate": 0.9, "doubt_weight": 1, "cut_off_penalty": 0.5}
 MIXED_ROWS = [row if n % 2 else {"prompt": row["prompt"]} for n, row in enumerate(tiny.pairs(6))]

@@ -13,6 +13,8 @@ import rewardkit as rk
 from rewardkit.engine.distributed.launch import with_launchers_choices
 from rewardkit.engine.settings import RunSettings
 
+pytestmark = pytest.mark.slow
+
 IN_PAIRS = {"shard_group_size": 2}
 #: The sharding of each resumed copy of one checkpoint.
 RESUMED = {

@@ -2,9 +2,12 @@
 
 import jobs
 import launchers
+import pytest
 import tiny
 import torch
 from safetensors.torch import load_file
+
+pytestmark = pytest.mark.slow
 
 STRATEGIES = ("ddp", "fsdp", "zero2", "zero3")
 

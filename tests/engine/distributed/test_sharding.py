@@ -11,6 +11,8 @@ import transformers
 
 import rewardkit as rk
 
+pytestmark = pytest.mark.slow
+
 NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 # The step after which each is stopped. PPO's first is its critic's warm-up, so its policy has no optimiser state yet.
 RESUMED = {"reward": 3, "dpo-lora": 3, "rpo-lean": 3, "ppo": 1, "p3o": 3}

@@ -132,6 +132,7 @@ def assert_truly_lacks(name, cause):
         assert text is None or not all(part in text for part in ("Tells it", "TOWN-1", "RESULT"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", real_templates.ORIGINALS)
 def test_each_dialogue_is_right_or_refused_with_its_cause(name):
     outcomes = {kind: outcome(name, kind)[0] for kind in DIALOGUES}

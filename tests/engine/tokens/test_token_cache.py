@@ -169,6 +169,7 @@ def runs_to_share(model, folder):
     return calls, str(refusal.value)
 
 
+@pytest.mark.slow
 def test_two_processes_each_tokenise_half_and_get_what_one_does(models, monkeypatch, tmp_path):
     model = models.get(template=REFUSES)
     monkeypatch.setattr(SharedTokens, "encode", SharedTokens.encode)  # so that it is put back

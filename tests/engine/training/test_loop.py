@@ -29,6 +29,7 @@ def unbroken(models, tmp_path_factory):
     return get
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["reward", "sft", "dpo", "ppo", "p3o"])
 def test_micro_batches_and_padding_change_nothing(models, unbroken, tmp_path, job):
     split = jobs.run(job, models.get(), tmp_path, micro_batch_tokens=1, shared_prefix=False)
@@ -47,6 +48,7 @@ def interrupt(job, model, output, after=5, **changes):
         jobs.run(job, model, output, save_every=3, callbacks=[stop], **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", jobs.JOBS)
 def test_the_same_command_resumes_exactly(models, unbroken, tmp_path, job):
     interrupt(job, models.get(), tmp_path)
@@ -58,6 +60,7 @@ def test_the_same_command_resumes_exactly(models, unbroken, tmp_path, job):
     assert not (tmp_path / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_bit_for_bit(models, unbroken, tmp_path):
     orders = [{"job": job, "model": models.get(), "output": tmp_path / job} for job in jobs.JOBS]
     for order in orders:

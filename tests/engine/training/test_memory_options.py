@@ -111,6 +111,7 @@ def test_processes_get_equal_tokens_not_equal_rows():
     assert balanced_partition([900, 100, 200, 300, 300], 2) == [[0], [1, 2, 3, 4]]
 
 
+@pytest.mark.slow
 def test_a_reference_cache_is_reused_realigned_or_recomputed(models, tmp_path, capsys):
     model = shutil.copytree(models.get(), tmp_path / "model")
     rows = tiny.pairs(11)
