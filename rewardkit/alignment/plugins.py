@@ -3,16 +3,14 @@
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from copy import copy
 from dataclasses import is_dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rewardkit.core.errors import InputError, RewardkitError, first_line, is_out_of_memory
+from rewardkit.core.loading.imports import source_digest
 from rewardkit.core.loading.registry import Registry, plug_in_fields
 from rewardkit.core.settings import Settings, suggestion
-from rewardkit.core.storage.files import digest
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -79,19 +77,17 @@ class BoundFunction:
                 f"are filled from the settings or from --{noun}-options."
             ) from None
         # Taken now: by a checkpoint, its file may have been edited.
-        self.source_digest = None if self.is_built_in else _digest_of_file(self.function)
+        self.source_digest = None if self.is_built_in else source_digest(self.function)
 
     def _refuse_overridden_defaults(self, defaults: Mapping[str, Any], settings: Settings) -> None:
         """An argument may share its name with one of a hundred settings by accident, as `temperature` does."""
         meant = plug_in_fields(type(settings)) | (OF_LOSSES & settings.model_fields_set)
         for name, value in settings:
-            if name not in meant and defaults.get(name, inspect.Parameter.empty) not in (
-                inspect.Parameter.empty,
-                value,
-            ):
+            default = defaults.get(name, inspect.Parameter.empty)
+            if name not in meant and default not in (inspect.Parameter.empty, value):
                 raise InputError(
                     f"{self.name} would get {name}={value!r} from the setting {_flag(name)}, and not its default of "
-                    f"{defaults[name]!r}. Rename the argument; or remove its default, to take the setting."
+                    f"{default!r}. Rename the argument; or remove its default, to take the setting."
                 )
 
     def __str__(self) -> str:
@@ -144,9 +140,3 @@ def refuse_unread_fields(settings: Settings, functions: Iterable[BoundFunction])
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def _digest_of_file(function: Function) -> str | None:
-    with suppress(TypeError, OSError):
-        return f"{digest(Path(inspect.getfile(function)).read_text(errors='replace')):016x}"
-    return None

@@ -8,7 +8,7 @@ from rewardkit.alignment.plugins import BoundFunction, refuse_unread_fields
 from rewardkit.alignment.settings import PolicySettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.core.loading.imports import import_ours
+from rewardkit.core.loading.imports import imported
 from rewardkit.core.loading.registry import plug_in_classes
 from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext
@@ -27,8 +27,7 @@ from rewardkit.reports.summaries import SummaryRows
 class PolicyTrainer(Trainer[A]):
     def __init__(self, setup: Setup, settings: PolicySettings) -> None:
         super().__init__(setup, settings)
-        named = settings.algorithm_class
-        self.algorithm_class = import_ours(named) if isinstance(named, str) else named
+        self.algorithm_class = imported(settings.algorithm_class)
         # Now, so that a mistake in a user's function costs no model load.
         self.functions = settings.bind_functions()
         for function in self.functions.values():

@@ -75,7 +75,7 @@ class SavedWork:
 
     def shared(self, keys: Iterable[Key]) -> list[Fields]:
         """`get` for each key, broadcast from the main process. All processes call it."""
-        return self.distributed.gather(list(map(self.get, keys)))[0]
+        return self.distributed.broadcast(list(map(self.get, keys)))
 
     def put(self, updates: Mapping[Any, Fields]) -> None:
         if self.distributed.is_main and updates and not self._is_read_only:
@@ -85,7 +85,7 @@ class SavedWork:
 
     def use_reward(self, reward: Reward | None, builder: RewardBuilder | None) -> None:
         """Set the current reward. All processes call it, before any scoring."""
-        self.reward_id = self.distributed.gather(_reward_id(reward, builder) if reward and builder else None)[0]
+        self.reward_id = self.distributed.broadcast(_reward_id(reward, builder) if reward and builder else None)
         if self.get(0).get("reward") == _VERSION_1_REWARD and not self.get(_VERSION_1_REWARD):
             is_same = self._matches_version_1_reward(reward)
             self.put({_VERSION_1_REWARD: {"id": self.reward_id if is_same else "another"}})
@@ -102,7 +102,7 @@ class SavedWork:
             view.reward_id = _reward_id(counted.unloaded, builder)
             # Saved scores that may not be this reward's are counted again, so the count is an upper bound.
             is_unsure = not counted.is_identical or self.get(0).get("reward") == _VERSION_1_REWARD
-            calls.is_bound |= self.distributed.gather(is_unsure and bool(self._positions))[0]
+            calls.is_bound |= self.distributed.broadcast(is_unsure and bool(self._positions))
         return view
 
     def has_current_reward(self, fields: Fields) -> bool:

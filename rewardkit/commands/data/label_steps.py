@@ -157,7 +157,7 @@ def label_steps(data: Any, output: Any, **settings: Any) -> Result:
         }
         if records:
             saved.finish(sum(saved.get(n).get("outage", False) for n in range(len(solutions))), "solutions")
-    summary = distributed.gather(summary)[0]
+    summary = distributed.broadcast(summary)
     if not summary["written"]:
         raise ScoringError(f"no solution got a label: {'; '.join(drop_counts.lines())}")
     if not summary["steps"]["right"] or not summary["steps"]["wrong"]:

@@ -50,7 +50,7 @@ class Sides:
             side: reader.read_to_disk(self.sources[side], for_testing=True) for side in SIDES if models[side] is None
         }
         self.distributed = processes.join()
-        self.scratch = Path(self.distributed.gather(scratch)[0])
+        self.scratch = Path(self.distributed.broadcast(scratch))
         self.folder = folder or self.scratch
         self.stage = self._stage()
         if settings.data is None:
@@ -69,7 +69,7 @@ class Sides:
         """False if both sides are given, or an earlier run has sampled them. All processes call it."""
         paths = [self.folder / f"{side}.jsonl" for side in self.policies]
         is_needed = any(self.settings.overwrite or not path.exists() for path in paths)
-        return self.distributed.gather(is_needed)[0]
+        return self.distributed.broadcast(is_needed)
 
     def cases(self, prompts: DiskDataset[Row], folder: Path, drop_counts: DropCounts) -> Iterator[Case]:
         """Sample what is not given, and pair the two sides' responses."""
@@ -106,7 +106,7 @@ class Sides:
         files = [] if self.settings.overwrite else [_source_file(self.folder, side) for side in SIDES]
         is_legacy = any(file.exists() and read_yaml(file)["format_version"] == 1 for file in files)
         # Sides that were sampled without a count of their tokens go on without one.
-        return self.distributed.gather(Stage(has_legacy_limits=is_legacy, counts_tokens=not is_legacy))[0]
+        return self.distributed.broadcast(Stage(has_legacy_limits=is_legacy, counts_tokens=not is_legacy))
 
     def _default_limit(self, model: Any) -> int:
         from rewardkit.commands.generate.sampling import Sampler

@@ -23,7 +23,7 @@ class _CountingJob(Job):
     def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
         saved = [(len(self._missing(fields)), self._group(fields)) for fields in map(self.saved.get, rows)]
         complete = []
-        for number, (missing, group) in zip(rows, self.distributed.gather(saved)[0], strict=True):
+        for number, (missing, group) in zip(rows, self.distributed.broadcast(saved), strict=True):
             if missing:
                 self.incomplete.append((self.prompts[number][0], missing))
             else:

@@ -88,7 +88,7 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         responses = (response for _, group in job.groups() for response in group)
         retryable = sum(bool(response.get("outage") or response.get("rescore")) for response in responses)
         saved.finish(retryable, "responses or scores")
-    summary = distributed.gather(summary)[0]
+    summary = distributed.broadcast(summary)
     return Result(summary, summaries.generation(summary), path, lambda: read_rows(path))
 
 

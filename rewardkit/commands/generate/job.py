@@ -75,7 +75,7 @@ class Job:
         self._has_checked_room = False
 
     def run(self, generator: Generator) -> None:
-        pending, has_result = self.distributed.gather(self._pending())[0]
+        pending, has_result = self.distributed.broadcast(self._pending())
         if not has_result:
             pending = list(range(len(self.prompts)))  # so that the trial reports the failure
         done = len(self.prompts) - len(pending)
@@ -123,7 +123,7 @@ class Job:
         first = pending[: min(size, self.settings.batch_size * self.distributed.size)]
         rest = pending[len(first) :]
         # Data may be sorted so that its first rows are all alike. Rows that were tried before tell nothing new.
-        untried = self.distributed.gather([row for row in rest if not self.saved.get(row)])[0] or rest
+        untried = self.distributed.broadcast([row for row in rest if not self.saved.get(row)]) or rest
         stride = max(1, math.ceil(len(untried) / size))
         return [rows for rows in (first, sorted(untried[::-stride])) if rows]
 
@@ -182,7 +182,7 @@ class Job:
 
     def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
         """Sample and score what these rows lack, and return their responses."""
-        missing = self.distributed.gather({row: self._missing(self.saved.get(row)) for row in rows})[0]
+        missing = self.distributed.broadcast({row: self._missing(self.saved.get(row)) for row in rows})
         missing = {row: numbers for row, numbers in missing.items() if numbers}
         if self.settings.search and missing:
             self._search(list(missing))
@@ -190,7 +190,7 @@ class Job:
             self._sample_locally(list(missing), generator)
         elif self.distributed.is_main:
             self._sample_on_server(missing, generator)
-        groups = self.distributed.gather(list(map(self._parsed_group, rows)))[0]
+        groups = self.distributed.broadcast(list(map(self._parsed_group, rows)))
         self._check_room_to_answer(groups)
         if self.reward:
             groups = self._score([(self.prompts[row][0], group) for row, group in zip(rows, groups, strict=True)])

@@ -69,7 +69,7 @@ class Stages:
     def heads(self) -> None:
         first = self.train("stages/first").output
         targets = self.path / "stages" / "targets.jsonl"
-        if not self.group.gather(targets.exists())[0]:
+        if not self.group.broadcast(targets.exists()):
             labelled = DiskDataset(self._labelled_by(load(first, **self.options)))
             self._once(targets, partial(write_rows, records=labelled))
         names = self.given.keys() & BrmeSettings.model_fields.keys() - _DATA_SETTINGS

@@ -12,7 +12,7 @@ from rewardkit.commands.train.run_report import write_report
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, TrainingError, explaining_out_of_memory
 from rewardkit.core.loading.extras import require
-from rewardkit.core.loading.imports import import_ours
+from rewardkit.core.loading.imports import imported
 from rewardkit.core.storage.files import read_json_lines
 from rewardkit.engine.artifacts.run_files import FINAL_MODEL, remove_checkpoints
 from rewardkit.engine.artifacts.run_folder import (
@@ -69,7 +69,7 @@ def run_training(command: str, settings: RunSettings) -> Run:
                 explaining_out_of_memory(TrainingError, partial(_memory_advice, settings, distributed.size)),
                 setup.resources,
             ):
-                trainer_class = import_ours(settings.trainer) if isinstance(settings.trainer, str) else settings.trainer
+                trainer_class = imported(settings.trainer)
                 trainer = trainer_class(setup, settings)
                 setup.plan_memory(trainer.requirements)
                 memory = setup.memory

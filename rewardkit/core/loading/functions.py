@@ -4,12 +4,11 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, update_wrapper
-from pathlib import Path
 from typing import Any
 
 from rewardkit.core.errors import BudgetError, InputError, ScoringError, first_line
+from rewardkit.core.loading.imports import source_digest
 from rewardkit.core.reward import Reward
-from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score
 
 #: The most calls of an async function that one batch has under way.
@@ -62,7 +61,7 @@ class FunctionReward(Reward):
         self.function = function
         self.options = options or {}
         self.name = getattr(function, "__name__", type(function).__name__)
-        self._source = _source_digest(function)
+        self._source = source_digest(function)
         self._is_batched = _is_batched(function)
         try:
             arguments = inspect.signature(function).bind(None, **self.options).arguments
@@ -166,9 +165,3 @@ async def _await_all(results: Sequence[Awaitable[Any] | Any]) -> list[Any]:
                 result.close()  # or one that was cancelled while it waited for a slot would warn
 
     return await gather(map(awaited, results))
-
-
-def _source_digest(function: Callable[..., Any]) -> str | None:
-    with suppress(TypeError, OSError):
-        return f"{digest(Path(inspect.getfile(function)).read_text(errors='replace')):016x}"
-    return None

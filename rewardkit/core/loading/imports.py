@@ -2,8 +2,11 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,11 @@ def import_ours(entry: str) -> Any:
     """Import `module:name`. The working folder is not searched: it may be a stranger's model folder."""
     module, _, name = entry.partition(":")
     return getattr(importlib.import_module(module), name)
+
+
+def imported(entry: Any) -> Any:
+    """An entry of ours, which is the object itself, or `module:name` to put off its import."""
+    return import_ours(entry) if isinstance(entry, str) else entry
 
 
 def is_python_file(name: str) -> bool:
@@ -32,6 +40,13 @@ def import_object(source: str, name: str) -> Any:
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise InputError(f"{source} has no {name!r}. It has: {', '.join(defined) or 'no functions'}.")
     return getattr(module, name)
+
+
+def source_digest(function: Callable[..., Any]) -> str | None:
+    """Of the whole file that defines the function. None if it has no file."""
+    with suppress(TypeError, OSError):
+        return f"{digest(Path(inspect.getfile(function)).read_text(errors='replace')):016x}"
+    return None
 
 
 def _import_module(name: str) -> Any:

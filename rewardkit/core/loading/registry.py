@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
 
 from rewardkit.core.errors import InputError, first_line
-from rewardkit.core.loading.imports import import_object, import_ours, is_python_file
+from rewardkit.core.loading.imports import import_object, imported, is_python_file
 from rewardkit.core.settings import Settings, suggestion
 
 T = TypeVar("T")
@@ -52,8 +52,7 @@ class Registry(Mapping[str, T]):
     def __getitem__(self, name: str) -> T:
         """A package cannot replace a built-in entry."""
         if name in self.built_in:
-            entry = self.built_in[name]
-            return import_ours(entry) if isinstance(entry, str) else entry
+            return imported(self.built_in[name])
         points = {point.value: point for point in entry_points(group=self.group, name=name)}
         if not points:
             raise KeyError(name)
@@ -100,5 +99,6 @@ def plug_in_classes(settings: type[Settings]) -> list[type[Settings]]:
 
 def plug_in_fields(settings: type[Settings]) -> set[str]:
     """The settings that a user's class adds to ours."""
-    ours = (base for base in settings.__mro__ if issubclass(base, Settings) and base not in plug_in_classes(settings))
+    theirs = plug_in_classes(settings)
+    ours = (base for base in settings.__mro__ if issubclass(base, Settings) and base not in theirs)
     return settings.model_fields.keys() - {name for base in ours for name in base.model_fields}

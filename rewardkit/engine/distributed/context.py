@@ -106,7 +106,7 @@ class DistributedContext:
         return self.gather(value if self.is_main else None)[0]  # type: ignore[return-value]
 
     def local_range(self, count: int, ranks_per_engine: int = 1) -> range:
-        """This process's part of `count` items. The `team` processes that work together get the same."""
+        """This process's part of `count` items. Processes that share an engine get the same part."""
         return even_ranges(count, self.size // ranks_per_engine)[self.rank // ranks_per_engine]
 
     def ranges(self, local_count: int) -> list[range]:
@@ -220,7 +220,7 @@ class DistributedContext:
         """Every process writes part of a checkpoint, and reads all of it."""
         if self.size == 1:
             return
-        token = folder / self.gather(f".{uuid.uuid4().hex}.partial")[0]
+        token = folder / self.broadcast(f".{uuid.uuid4().hex}.partial")
         if self.is_main:
             folder.mkdir(parents=True, exist_ok=True)
             token.touch()

@@ -32,6 +32,9 @@ class SingleProcess:
     def gather(self, value: T) -> list[T]:
         return [value]
 
+    def broadcast(self, value: T) -> T:
+        return value
+
     def wait(self) -> None:
         """There is nobody to wait for."""
 

@@ -35,7 +35,7 @@ def label_all(label: Labeller, solutions: DiskDataset[Solution], saved: SavedWor
             return False
         return not any(note in _INCOMPLETE for note, _ in fields["result"]["notes"])
 
-    pending = saved.distributed.gather([n for n in range(len(solutions)) if not is_done(saved.get(n))])[0]
+    pending = saved.distributed.broadcast([n for n in range(len(solutions)) if not is_done(saved.get(n))])
     done = len(solutions) - len(pending)
     if done:
         log.info(f"resuming after {done:,} rows")
