@@ -1,4 +1,4 @@
-"""A report as one HTML file that needs no network. The only script that it may run is our own search."""
+"""A report as one HTML file that needs no network. The only scripts that it may run are our own."""
 
 import base64
 import hashlib
@@ -9,6 +9,8 @@ from typing import Any
 
 import jinja2
 
+from rewardkit.reports.embedding import embedded
+from rewardkit.reports.rollout_sample import RolloutSample
 from rewardkit.reports.summaries import SummaryRows
 
 Table = Sequence[Mapping[str, Any]]
@@ -43,20 +45,32 @@ def page(
     tables: Mapping[str, Table] | None = None,
     figures: Mapping[str, Table] | None = None,
     searchable: Searchable | None = None,
+    rollouts: RolloutSample | None = None,
 ) -> str:
     """The HTML of a report. `figures` are tables of short cells, and `tables` are tables of long texts."""
     images = [(heading, base64.b64encode(svg.encode()).decode()) for heading, svg in plots.items()]
+    scripts = {}
     search = {}
     if searchable and searchable.rows:
-        script = _package_file("search.js")
+        scripts["search"] = _package_file("search.js")
         search = {
             "search": searchable,
             "choices": {name: list(dict.fromkeys(row[name] for row in searchable.rows)) for name in searchable.filters},
-            "script": script,
-            "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         }
+    viewer = None
+    if rollouts:
+        scripts["viewer"] = _package_file("rollout_viewer.js")
+        viewer = {
+            "note": rollouts.note,
+            "markup": _package_file("rollout_viewer.html"),
+            "data": embedded(rollouts.groups).decode(),
+        }
+    hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values()]
     sections = {"plots": images, "tables": (tables or {}).items(), "figures": (figures or {}).items()}
-    return _render(title=title, summary=summary_rows, warnings=warnings, settings=settings, **sections, **search)
+    scripted_parts = {"scripts": scripts, "script_hashes": hashes, "viewer": viewer, **search}
+    return _render(
+        title=title, summary=summary_rows, warnings=warnings, settings=settings, **sections, **scripted_parts
+    )
 
 
 def fact_table(summary_rows: SummaryRows) -> str:

@@ -1,9 +1,6 @@
 """Reports in a real browser."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 import rewardkit as rk
 
@@ -18,40 +15,19 @@ ROWS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not path:
-        pytest.skip("needs chromium on PATH: `apt-get install chromium`")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
-
-
 @pytest.fixture
-def opened(browser):
-    """Opens a result's report. Afterwards there must have been no error, and no request but for the page itself."""
-    page = browser.new_page()
-    errors = []
-    page.on("console", lambda message: errors.append(message.text))
-    page.on("pageerror", errors.append)
-    page.on(
-        "request",
-        lambda request: (
-            request.url.startswith("data:") or request.is_navigation_request() or errors.append(request.url)
-        ),
-    )
+def opened(tab):
+    """Opens a result's report."""
 
     def open(result):
-        page.goto((result.output / "report.html").as_uri())
+        tab.goto((result.output / "report.html").as_uri())
         is_embedded = "image => image.naturalWidth > 0 && image.src.startsWith('data:')"
-        assert all(page.evaluate(f"[...document.images].map({is_embedded})"))
-        assert (page.locator("script").count(), page.locator("i").count()) == (1, 0)
-        assert ATTACK in page.locator("tbody tr", has_text="apples").inner_text()
-        return page
+        assert all(tab.evaluate(f"[...document.images].map({is_embedded})"))
+        assert (tab.locator("script").count(), tab.locator("i").count()) == (1, 0)
+        assert ATTACK in tab.locator("tbody tr", has_text="apples").inner_text()
+        return tab
 
-    yield open
-    page.close()
-    assert not errors
+    return open
 
 
 def visible(page):

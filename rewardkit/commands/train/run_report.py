@@ -21,6 +21,7 @@ def write_report(
     from rewardkit.reports import monitor_plots, plots
     from rewardkit.reports.model_card import model_card
     from rewardkit.reports.page import page
+    from rewardkit.reports.rollout_sample import sample_rollouts
 
     summary["format_version"] = SUMMARY_VERSION
     logs = {
@@ -38,6 +39,7 @@ def write_report(
         warnings=summary["warnings"],
         plots=curves | (monitor_plots.plots(summary) if "readings" in summary else {}),
         tables=tables,
+        rollouts=sample_rollouts(folder.path / "rollouts.jsonl", folder.record["settings"]),
         settings=folder.record["settings"] | folder.record["versions"],
     )
     write_text(folder.path / "report.html", report)
