@@ -34,7 +34,9 @@ from .core.combinators import gate as gate
 from .core.comparing import Comparator as Comparator
 from .core.errors import AuditError as AuditError
 from .core.errors import BudgetError as BudgetError
+from .core.errors import EpisodeOver as EpisodeOver
 from .core.errors import GenerationError as GenerationError
+from .core.errors import InfrastructureError as InfrastructureError
 from .core.errors import InputError as InputError
 from .core.errors import RewardkitError as RewardkitError
 from .core.errors import ScoringError as ScoringError

@@ -20,5 +20,6 @@ from .reward_models.bradley_terry import BradleyTerryTrainer as BradleyTerryTrai
 from .reward_models.settings import BradleyTerrySettings as BradleyTerrySettings
 from .robustness.audit.probes import degradation_probe as degradation_probe
 from .robustness.audit.probes import style_probe as style_probe
+from .rollouts.episodes.policy import EpisodePolicy as EpisodePolicy
 from .rollouts.trajectory import Group as Group
 from .rollouts.trajectory import Trajectory as Trajectory

@@ -1,7 +1,9 @@
 """From rewards to advantages. Responses are never padded, so no masked position can leak in."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from statistics import fmean, stdev
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rewardkit.rollouts.trajectory import Group
+from rewardkit.rollouts.trajectory import Group, Trajectory, Turn
 
 EPSILON = 1e-6
 
@@ -38,6 +40,37 @@ def leave_one_out(group: Group) -> list[float]:
 def signed(group: Group) -> list[float]:
     """1 for a pass, and -1 for a fail."""
     return [1.0 if reward > group.pass_mark else -1.0 for reward in group.rewards]
+
+
+def gigpo(group: Group, *, discount: float = 0.95, turn_weight: float = 1.0, normalise: bool = False) -> list[Tensor]:
+    """GiGPO (arXiv 2505.10978): `group_mean`, plus a turn's return less the mean of all that had its observation.
+
+    With `normalise`, each of the two terms is divided by its standard deviation.
+    """
+    returns = [_turn_returns(trajectory, discount) for trajectory in group.trajectories]
+    by_observation: dict[int, list[float]] = defaultdict(list)
+    for trajectory, turn_returns in zip(group.trajectories, returns, strict=True):
+        for turn, value in zip(trajectory.turns, turn_returns, strict=True):
+            by_observation[turn.observation].append(value)
+
+    def credit(turn: Turn, value: float) -> float:
+        peers = by_observation[turn.observation]
+        return (value - fmean(peers)) / (stdev(peers) + EPSILON if normalise and len(peers) > 1 else 1.0)
+
+    advantages = []
+    baselines = group_std(group) if normalise else group_mean(group)
+    for trajectory, turn_returns, baseline in zip(group.trajectories, returns, baselines, strict=True):
+        credits = torch.tensor(list(map(credit, trajectory.turns, turn_returns)))
+        lengths = torch.tensor([turn.length for turn in trajectory.turns])
+        advantages.append((baseline + turn_weight * credits).repeat_interleave(lengths))
+    return advantages
+
+
+def _turn_returns(trajectory: Trajectory, discount: float) -> list[float]:
+    """The last turn also earns all of the episode's reward that no turn was given."""
+    rewards = [turn.reward for turn in trajectory.turns]
+    rewards[-1] += (trajectory.reward or 0.0) - sum(rewards)
+    return list(accumulate(reversed(rewards), lambda later, reward: reward + discount * later))[::-1]
 
 
 def _divided(group: Group, divisor_of_several: Callable[[], float]) -> list[float]:

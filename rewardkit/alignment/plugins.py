@@ -31,7 +31,7 @@ POLICY_LOSSES = Registry[Function]("loss", "rewardkit.policy_losses", _built_in(
 ADVANTAGES = Registry[Function](
     "advantage",
     "rewardkit.advantages",
-    _built_in("advantages", "group-std", "group-mean", "leave-one-out", "batch-std", "signed"),
+    _built_in("advantages", "group-std", "group-mean", "leave-one-out", "batch-std", "signed", "gigpo"),
 )
 
 

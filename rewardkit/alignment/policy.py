@@ -66,7 +66,11 @@ class PolicyTrainer(Trainer[A]):
 
     def before_and_after(self, before: Sequence[Content], after: Sequence[Content]) -> dict[str, list[dict[str, Any]]]:
         rows = [
-            {"Prompt": as_text(prompt.row.prompt, "user"), "Before": old, "After": new}
+            {
+                "Prompt": as_text(prompt.row.prompt, "user"),
+                "Before": as_text(old, "assistant"),
+                "After": as_text(new, "assistant"),
+            }
             for prompt, old, new in zip(self.shown_prompts, before, after, strict=False)
         ]
         return {"Responses before and after": rows}

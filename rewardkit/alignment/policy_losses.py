@@ -1,6 +1,7 @@
 """Losses on sampled responses. The clipped ones also say which entries were clipped."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,8 @@ class Tokens:
     old_logprobs: Tensor
     ref_logprobs: Tensor
     advantages: Tensor
+    #: For GEPO: the log of its group's expected probability under the sampler.
+    group_logprob: float = 0.0
 
     @property
     def ratio(self) -> Tensor:
@@ -28,9 +31,19 @@ def bounded_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp()
 
 
-def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float) -> Tensor:
-    """Truncated importance weights, for tokens or whole responses that an engine sampled in the policy's place."""
-    return bounded_exp(old_logprobs - sampler_logprobs).clamp(max=cap)
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float, masks: bool = False) -> Tensor:
+    """For tokens or whole responses that an engine, or an earlier policy, sampled in the old policy's place.
+
+    A weight above `cap` is truncated to it. With `masks` it is 0, as in AReaL's decoupled loss (arXiv 2505.24298).
+    """
+    weights = bounded_exp(old_logprobs - sampler_logprobs)
+    return torch.where(weights > cap, 0.0 if masks else cap, weights)
+
+
+def expected_logprob(sampler_logprobs: Sequence[Tensor]) -> float:
+    """GEPO (arXiv 2508.17850): log(sum(q ** 2) / sum(q)) over a group, with q = exp(a response's mean log-prob)."""
+    log_q = torch.stack([logprobs.mean() for logprobs in sampler_logprobs])
+    return float((2 * log_q).logsumexp(0) - log_q.logsumexp(0))
 
 
 def _pessimistic(loss: Tensor, clipped_loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,9 +57,11 @@ def clipped(
     """PPO's loss for each token: max(-A r, -A clamp(r, 1 - clip, 1 + clip_high)).
 
     r is the token's own ratio, the geometric mean over the `sequence`, or the product over the `whole` response.
+    `gepo` is `sequence`, with the group's expected probability in place of the old policy's.
     """
-    log_ratio = tokens.logprobs - tokens.old_logprobs
-    if ratio == "sequence":  # GSPO's form for single tokens (arXiv 2507.18071), which lets their advantages differ
+    log_ratio = tokens.logprobs - (tokens.group_logprob if ratio == "gepo" else tokens.old_logprobs)
+    if ratio in ("sequence", "gepo"):
+        # GSPO's form for single tokens (arXiv 2507.18071), which lets their advantages differ.
         log_ratio = log_ratio.mean().detach() + log_ratio - log_ratio.detach()
     r = bounded_exp(log_ratio.sum() if ratio == "whole" else log_ratio)
     return _pessimistic(-tokens.advantages * r, -tokens.advantages * r.clamp(1 - clip, 1 + (clip_high or clip)))

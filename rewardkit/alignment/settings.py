@@ -1,19 +1,13 @@
 """What the settings of all `align` algorithms share. Each has its own class, with only the settings that it uses."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from rewardkit.alignment.plugins import BoundFunction, Choice
 from rewardkit.core.console import log
-from rewardkit.core.storage.documents import parse_yaml
 from rewardkit.engine.settings import Saving, TrainSettings
 
-#: A mapping, which a flag gives as YAML or JSON.
-Options = Annotated[
-    dict[str, Any] | None,
-    BeforeValidator(lambda value: parse_yaml(value, "the options") if isinstance(value, str) else value),
-]
 BETA_HELP = "The KL weight: higher keeps the policy nearer its start."
 PAIR_LOSS_HELP = "The loss on each pair: dpo, ipo, hinge, cdpo, rdpo, apo, a plug-in's name, or file.py:function."
 LOSS_OPTIONS_HELP = "Keyword arguments for --loss, as in '{margin: 2}'."

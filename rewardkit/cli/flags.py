@@ -130,7 +130,8 @@ def settings_command(
 def _main_flags(settings: type[Settings]) -> set[str]:
     """With all that is required, and all that a plug-in adds."""
     required = {name for name, field in settings.model_fields.items() if field.is_required()}
-    return set(MAIN_FLAGS.split()) | required | plug_in_fields(settings)
+    of_agents = {"environment", "tools"} if "max_staleness" in settings.model_fields else set()
+    return set(MAIN_FLAGS.split()) | of_agents | required | plug_in_fields(settings)
 
 
 def _unwrapped(value: Any) -> Any:

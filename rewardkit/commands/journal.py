@@ -96,7 +96,8 @@ class Journal:
         if stored_header is None:
             raise InputError(f"{self.path} is damaged. {cure}")
         self.stored_header = stored_header
-        settings = dict.fromkeys(TEMPLATE_SETTINGS) | stored_header["settings"]
+        # Work that began before a setting existed went without it.
+        settings = dict.fromkeys(TEMPLATE_SETTINGS) | {"environment": None, "tools": []} | stored_header["settings"]
         changes = changes_between(settings, self._header["settings"])
         if stored_header["data"] != self._header["data"]:
             changes.append("the data changed")

@@ -23,13 +23,14 @@ from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import READING_SETTINGS
+from rewardkit.rollouts.episodes.settings import FREE_EPISODE_SETTINGS
 
 #: In version 1, entry n is all of row n. Version 2 adds entries {"key": ..., "fields": ...}, in any order.
 FORMAT_VERSION = 2
 _VERSION_1_REWARD = "reward of version 1"
 #: Settings that do not change what is sampled. The reward may change too, as its id is saved with each score.
 _MAY_CHANGE = {"output", "overwrite", "batch_size", "dry_run", "retries", "reward", "write", "vote_weight"}
-_MAY_CHANGE |= FREE_ON_RESUME | READING_SETTINGS
+_MAY_CHANGE |= FREE_ON_RESUME | FREE_EPISODE_SETTINGS | READING_SETTINGS
 Key = int | str
 Fields = dict[str, Any]
 

@@ -32,6 +32,14 @@ class Unavailable(GenerationError):
     """A server was busy, slow or out of reach for one request, through all its retries."""
 
 
+class InfrastructureError(RewardkitError):
+    """Raise it in a tool or an environment for a fault that is not the policy's. The episode is left unscored."""
+
+
+class EpisodeOver(BaseException):
+    """The policy is out of turns or tokens. Like a cancellation, it passes through `except Exception`."""
+
+
 class BudgetError(RewardkitError):
     """A judge has spent its budget. Its cache holds what that paid for, and a trainer saves a checkpoint first."""
 

@@ -52,6 +52,15 @@ def read_messages(turns: Iterable[Mapping[str, Any]]) -> list[Message]:
     return messages
 
 
+def read_conversation(messages: Any) -> list[Message]:
+    """What a user's code gives as a chat: messages, or the text of one user turn."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple) or not messages or not all(map(is_message, messages)):
+        raise InputError(f"a conversation is a list of role/content messages, not {messages!r:.80}")
+    return read_messages(messages)
+
+
 def _speaker(turn: Mapping[str, Any]) -> str:
     return str(turn["role"] if "role" in turn else turn["from"]).strip().lower()
 

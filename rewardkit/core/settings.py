@@ -10,6 +10,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args, ge
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from rewardkit.core.errors import InputError
+from rewardkit.core.storage.documents import parse_yaml
 
 _QUOTE_IT = ". If it is text, put it in quotes"
 PathText = Annotated[
@@ -32,6 +33,14 @@ Names = Annotated[list[str], BeforeValidator(_as_names), Repeatable]
 Several = Annotated[
     list[Any], BeforeValidator(lambda item: item if isinstance(item, list | tuple) else [item]), Repeatable
 ]
+
+
+def _as_mapping(value: Any) -> Any:
+    return parse_yaml(value, "the options") if isinstance(value, str) else value
+
+
+#: A mapping, which a flag gives as YAML or JSON.
+Options = Annotated[dict[str, Any] | None, BeforeValidator(_as_mapping)]
 
 
 class PythonOnly:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Literal
 
 from rewardkit.core.errors import InputError
@@ -108,6 +109,20 @@ class Sample:
         return (
             ParsedResponse(turn["reasoning_content"], text) if turn.get("reasoning_content") else split_reasoning(text)
         )
+
+
+def on_one_prompt(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """For comparing episodes that opened differently: what their prompts do not share moves into their responses."""
+    if all(sample.prompt == samples[0].prompt for sample in samples):
+        return samples
+    prompts = [as_messages(sample.prompt, "user") for sample in samples]
+    shared = len(list(takewhile(lambda turns: turns.count(turns[0]) == len(turns), zip(*prompts, strict=False))))
+    return [
+        replace(
+            sample, prompt=prompt[:shared] or "", response=prompt[shared:] + as_messages(sample.response, "assistant")
+        )
+        for sample, prompt in zip(samples, prompts, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ class Backend:
         if settings.generator == "vllm-server":
             from rewardkit.generation.vllm.server import ServerInfo
 
-            self.server = ServerInfo(settings, max_length)
+            self.servers = [ServerInfo(url, settings, max_length) for url in settings.base_urls]
+            if len(models := {server.model for server in self.servers}) > 1:
+                raise InputError(f"the servers hold different models: {', '.join(sorted(models))}. Serve one on all.")
         elif settings.generator == "vllm":
             releases.check_installed("`generator` vllm")
             releases.check_opens(source.config.model_type, releases.installed_version())
@@ -54,9 +56,10 @@ class Backend:
         takes_adapters = self.source.is_stored and self.source.config.get_text_config().model_type != "llama4_text"
         self.lora_rank = adapter_rank if takes_adapters else None
         if self.settings.generator == "vllm-server":
-            self.server.check_for_training(temperature, self.lora_rank)
-            if not self.lora_rank:
-                releases.check_reloads(self.source.config.model_type, self.server.version)
+            for server in self.servers:
+                server.check_for_training(temperature, self.lora_rank)
+                if not self.lora_rank:
+                    releases.check_reloads(self.source.config.model_type, server.version)
         elif self.settings.generator == "vllm":
             self._check_tensor_parallel()
             if self.lora_rank:
@@ -85,9 +88,9 @@ class Backend:
             adapter_folder = run / "checkpoints" / "adapter" if self.lora_rank else None
             updates = Updates(policy, self.distributed, adapter_folder, self.lora_rank or 0)
         if self.settings.generator == "vllm-server":
-            from rewardkit.generation.vllm.server import VllmServer
+            from rewardkit.generation.vllm.server import VllmServers
 
-            return VllmServer(self.server, stop_ids, updates)
+            return VllmServers(self.servers, stop_ids, updates)
         if updates:
             # New weights are handed over as tensors, so the engine must live in this process.
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -32,6 +33,11 @@ class Request:
     schema: Any = None  # a JSON schema, for an endpoint to enforce
     first: int = 0  # the index of the first response, where a group is split over several requests
     template_kwargs: Mapping[str, Any] | None = None  # the row's, for whatever renders `content`
+    max_new_tokens: int | None = None  # a lower limit than `Sampling`'s, for one turn of an episode
+    route: int | None = None  # requests with one route go to one server, which has cached what they share
+
+    def limited(self, sampling: Sampling) -> Sampling:
+        return replace(sampling, max_new_tokens=self.max_new_tokens) if self.max_new_tokens else sampling
 
     def seeds(self) -> list[int]:
         """A seed for each response, of 31 bits so that any server accepts it."""
@@ -56,6 +62,7 @@ class Completion:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     limit: int | None = None  # the token limit that a server was sent, which grows for a model that reasons
     tokens: int | None = None  # the response's length, as a server counts it
+    policy_version: int | None = None  # from a server, whose weights may change while a request waits
 
 
 class Generator(ABC):
@@ -65,6 +72,10 @@ class Generator(ABC):
     is_engine = True
     #: How many ranks share one engine, and so must give it the same requests.
     ranks_per_engine = 1
+    #: How many servers sample. With any, `submit` works, and sampling can go on while the trainer trains.
+    servers = 0
+    #: The training steps that the policy has taken. A trainer sets it before `awake`.
+    policy_version = 0
     #: Called before each paid request that the generator adds to those it was given. It raises to forbid one.
     before_extra_call: Callable[[], None] | None = None
     #: Whether the caller can pay for only so many requests.
@@ -85,6 +96,10 @@ class Generator(ABC):
         numbered = enumerate(requests)
         while batch := dict(islice(numbered, concurrency)):
             yield from zip(batch, self.generate(list(batch.values()), sampling), strict=True)
+
+    def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:
+        """Send a request to a server, without waiting for its responses. Any thread may call it."""
+        raise NotImplementedError
 
     def served_models(self) -> list[str] | None:
         """The model ids that the server lists, asked for once. None if it lists none, or if there is no server."""

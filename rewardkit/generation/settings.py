@@ -40,14 +40,16 @@ class GeneratorSettings(Settings):
     generator: Literal["local", "vllm", "vllm-server"] = Field(
         "local", description="What samples responses: the model itself, vLLM inside each process, or a vLLM server."
     )
-    base_url: str | None = Field(None, description="The address of the server that samples responses.")
+    base_url: str | None = Field(
+        None, description="The address of the server that samples responses. Commas part several vLLM servers."
+    )
     api_key_env: str | None = Field(
         None,
         description="The environment variable that holds the server's key. "
         "Without it no key is sent, except OPENAI_API_KEY to OpenAI or to OPENAI_BASE_URL.",
     )
     request_timeout: float = Field(600.0, gt=0, description="Seconds to wait for the server to answer one request.")
-    concurrency: int = Field(64, ge=1, description="Requests that each process has in flight to the server.")
+    concurrency: int = Field(64, ge=1, description="Requests that each process has in flight to a server.")
     vllm_tensor_parallel: int = Field(
         1, ge=1, description="Devices that share one vLLM engine (its tensor_parallel_size)."
     )
@@ -59,10 +61,16 @@ class GeneratorSettings(Settings):
         "By default, what the model and its rollouts need in training, and otherwise most of what is free.",
     )
 
-    @field_validator("base_url")
+    @field_validator("base_url", mode="before")
     @classmethod
-    def _is_an_address(cls, url: str | None) -> str | None:
-        return None if url is None else checked_url(url)
+    def _are_addresses(cls, urls: Any) -> Any:
+        urls = urls.split(",") if isinstance(urls, str) else urls
+        is_list = isinstance(urls, list | tuple) and urls
+        return ",".join(dict.fromkeys(checked_url(str(url).strip()) for url in urls)) if is_list else urls
+
+    @property
+    def base_urls(self) -> list[str]:
+        return self.base_url.split(",") if self.base_url else []
 
     @model_validator(mode="after")
     def _each_generator_setting_is_used(self) -> Self:
@@ -71,8 +79,10 @@ class GeneratorSettings(Settings):
             self.refuse_unused(server_settings, f"when `generator` is {self.generator}")
         elif self.base_url is None:
             raise ValueError(f"`generator` is {self.generator}, so `base_url` is needed.")
-        else:
-            refuse_secrets(self.base_url)
+        elif len(self.base_urls) > 1 and self.generator != "vllm-server":
+            raise ValueError("only vLLM servers can share the sampling. Give one `base_url`, or choose vllm-server.")
+        for url in self.base_urls:
+            refuse_secrets(url)
         if self.generator != "vllm":
             self.refuse_unused(["vllm_tensor_parallel", "vllm_memory_share"], "unless `generator` is vllm")
         return self

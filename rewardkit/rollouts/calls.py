@@ -36,13 +36,13 @@ def count_calls(
         calls.add_unknown(builder, groups, "in training")
 
     if settings.opponents is None:
-        add_training(reward, group_size, 1)
+        add_training(reward, group_size, 1 + settings.refills)
     elif calls.counted(reward).stand_in.relative:
         add_training(reward, 2, group_size)
     else:
         add_training(reward, group_size + (1 if settings.opponents.is_baseline else group_size), 1)
     if monitor and not held_out:
-        add_training(monitor, group_size, 1)
+        add_training(monitor, group_size, 1 + settings.refills)
     for builder in filter(None, (reward, monitor) if held_out else ()):
         size, count = (2, eval_samples) if calls.counted(builder).stand_in.relative else (eval_samples, 1)
         calls.add_unknown(builder, ((prompt.row, size, count * evaluations) for prompt in held_out), "in evaluations")

@@ -1,10 +1,11 @@
 """What an online run adjusts and counts as it goes. A checkpoint stores these fields under their names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import ScoringError
+from rewardkit.rollouts.records import EpisodeSummary
 
 FAILING_STEPS = 3
 NEGATIVE_KL_STEPS = 5
@@ -41,18 +42,30 @@ class SampleCounts:
     with_doubt: int = 0  # weighted by their uncertainty
     contests: int = 0  # groups whose rewards vary
     teaching_units: int = 0  # training samples that have a gradient
+    endings: dict[str, int] = field(default_factory=dict)  # of episodes
+    tool_calls: int = 0
+    tool_errors: int = 0
+    lowest_outcome: float = 0.0  # the least that an environment has returned, if that is below 0
 
-    def check_failures(self, reasons: Sequence[str], responses: int, max_rate: float) -> None:
+    def observe_episode(self, episode: EpisodeSummary) -> None:
+        self.endings[episode.ending] = self.endings.get(episode.ending, 0) + 1
+        self.tool_calls += episode.tool_calls
+        self.tool_errors += episode.tool_errors
+        self.lowest_outcome = min(self.lowest_outcome, episode.returned or 0.0)
+
+    def check_failures(
+        self, reasons: Sequence[str], responses: int, max_rate: float, culprit: str = "the reward"
+    ) -> None:
         """It changes nothing, so that a checkpoint saved at its error is that of the step before."""
         if len(reasons) > max_rate * responses and self.failing_steps + 1 >= FAILING_STEPS:
             raise ScoringError(
-                f"the reward failed on more than {max_rate:.0%} of the responses for {FAILING_STEPS} steps in a row "
-                f"({reasons[0]}). Mend the reward, or raise --max-failure-rate."
+                f"{culprit} failed on more than {max_rate:.0%} of the responses for {FAILING_STEPS} steps in a row "
+                f"({reasons[0]}). Mend {culprit}, or raise --max-failure-rate."
             )
 
     def observe_failures(self, reasons: Sequence[str], responses: int, max_rate: float) -> None:
         if reasons and not self.failed:
-            log.warning(f"responses that the reward cannot score are counted. The first: {reasons[0]}")
+            log.warning(f"responses that get no score are counted. The first: {reasons[0]}")
         self.replies += responses
         self.failed += len(reasons)
         self.failing_steps = self.failing_steps + 1 if len(reasons) > max_rate * responses else 0

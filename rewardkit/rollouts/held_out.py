@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
-from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import mean_interval, pass_at_k
-from rewardkit.core.types import Sample, Score
+from rewardkit.core.types import Content, Score
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.preference.disk_dataset import chunks
 from rewardkit.rollouts.monitoring import MonitorCallback
 from rewardkit.rollouts.records import gather_summaries, log_lines, statistics
-from rewardkit.rollouts.sampler import RngStream, Sampler
-from rewardkit.rollouts.scoring import score_samples
-from rewardkit.rollouts.trajectory import Group, with_fields
+from rewardkit.rollouts.sampling.sampler import RngStream, Sampler
+from rewardkit.rollouts.scoring import score_samples, score_trajectories
+from rewardkit.rollouts.trajectory import Group, Trajectory, with_fields
 
 
 class HeldOut:
@@ -33,8 +33,8 @@ class HeldOut:
         self.reward = reward
         self.monitor = monitor
         #: For each prompt, on the main process.
-        self.first_responses: list[list[str]] = []
-        self.last_responses: list[list[str]] = []
+        self.first_responses: list[list[Content]] = []
+        self.last_responses: list[list[Content]] = []
         #: For this process's prompts.
         self._first_responses: list[list[Any]] = []
 
@@ -45,15 +45,16 @@ class HeldOut:
         groups = self.sampler.with_logprobs(groups, recomputes_old=False, is_untrained=step == 0)
         responses = [[trajectory.response for trajectory in group.trajectories] for group in groups]
         self._first_responses = self._first_responses or responses
-        groups = with_fields(groups, score=chain.from_iterable(self._scores(self.reward, groups)))
+        groups = with_fields(groups, score=self._scores(self.reward, groups, adds_outcomes=True))
         summaries = list(chain.from_iterable(gather_summaries(self.distributed, groups)))
         values = [summary.score.value for summary in summaries]
         metrics = statistics(summaries) | self._estimate("reward", values)
         if not self.reward.relative:
             metrics |= _pass_rates(values, self.count)
-        lines = log_lines(groups, step, "held-out")
+        lines = log_lines(self.distributed, groups, step, "held-out", self.sampler.renderer.tokenizer)
         if self.monitor.reward is not None:
-            values = self.monitor.add_scores(lines, self._scores(self.monitor.reward, groups), is_first=step == 0)
+            scores = self._scores(self.monitor.reward, groups, adds_outcomes=False)
+            values = self.monitor.add_scores(lines, scores, is_first=step == 0)
             metrics |= self._estimate("monitor", values) | {"monitor_failed": values.count(None)}
         lines = self.monitor.on_evaluation(lines, values, step, metrics["reward"])
         self.last_responses = list(chunks((line["response"] for line in lines), self.count))
@@ -69,19 +70,26 @@ class HeldOut:
         home = self.distributed.local_range(len(self.first_responses))
         self._first_responses = [self.first_responses[index] for index in home]
 
-    def _scores(self, reward: Reward, groups: Sequence[Group]) -> list[list[Score]]:
+    def _scores(self, reward: Reward, groups: Sequence[Group], adds_outcomes: bool) -> list[Score]:
+        score = partial(score_samples, self.distributed, reward)
         if not reward.relative:
-            return score_samples(self.distributed, reward, [group.samples() for group in groups])
+            return score_trajectories(score, reward, groups, adds_outcomes)
         # Responses judged against each other always average one half, so each meets one from before training.
         pairs = [
-            [sample, self._sample_of(group.prompt, text)]
-            for group, texts in zip(groups, self._first_responses, strict=True)
-            for sample, text in zip(group.samples(), texts, strict=True)
+            Group(group.prompt, [trajectory, self._with_response(trajectory, response)])
+            for group, responses in zip(groups, self._first_responses, strict=True)
+            for trajectory, response in zip(group.trajectories, responses, strict=True)
         ]
-        return regroup([score for score, _ in score_samples(self.distributed, reward, pairs)], self._first_responses)
+        return score_trajectories(score, reward, pairs, adds_outcomes)[::2]
 
-    def _sample_of(self, prompt: EncodedRow, text: str) -> Sample:
-        return replace(prompt.row.sample(text), parsed=self.sampler.renderer.parse(prompt.example.prompt, text))
+    def _with_response(self, trajectory: Trajectory, response: Content) -> Trajectory:
+        """A stand-in for an earlier trajectory, of which only the response is kept."""
+        earlier = replace(trajectory, response=response, ending="finished", turns=())
+        if isinstance(response, str):
+            return replace(earlier, parsed=self.sampler.renderer.parse(trajectory.prompt_ids, response))
+        assert trajectory.episode
+        outcome = None if response else Score(None, "it failed before its first turn")
+        return replace(earlier, episode=replace(trajectory.episode, outcome=outcome))
 
     def _estimate(self, name: str, values: Sequence[float | None]) -> Metrics:
         keys = (prompt.row.prompt_key for prompt in self.prompts for _ in range(self.count))

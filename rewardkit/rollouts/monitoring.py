@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import chain
+from functools import partial
 from typing import Any
 
 from rewardkit.core.console import log
@@ -16,7 +16,7 @@ from rewardkit.reports import monitor_summaries
 from rewardkit.robustness.monitor.monitor import STOPPING, Monitor
 from rewardkit.rollouts.best_policy import BestPolicy
 from rewardkit.rollouts.records import Line, log_lines, mean_of_known, write_log
-from rewardkit.rollouts.scoring import score_samples
+from rewardkit.rollouts.scoring import score_samples, score_trajectories
 from rewardkit.rollouts.trajectory import Group
 
 
@@ -36,6 +36,7 @@ class MonitorCallback:
         if on_alarm != "warn" and not reward and not has_held_out:
             log.warning("with no --monitor and nothing held out, a stopped run has no best/ to fall back on")
         self.folder = setup.folder
+        self.tokenizer = setup.source.tokenizer
         self.distributed = setup.distributed
         self.reward = reward
         self.on_alarm = on_alarm
@@ -48,10 +49,11 @@ class MonitorCallback:
 
     def on_rollouts(self, groups: Sequence[Group], step: int) -> Metrics:
         """Call it before the step's update, while the policy is still the one that sampled."""
-        lines = log_lines(groups, step, "train")
+        lines = log_lines(self.distributed, groups, step, "train", self.tokenizer)
         values = None
         if self.reward and not self.has_held_out:
-            scores = score_samples(self.distributed, self.reward, [group.samples() for group in groups])
+            score = partial(score_samples, self.distributed, self.reward)
+            scores = score_trajectories(score, self.reward, groups, adds_outcomes=False)
             values = self.add_scores(lines, scores, is_first=step == 1)
         lines = write_log(self.distributed, self.folder, lines)
         known_alarms = len(self.monitor.alarms)
@@ -74,15 +76,14 @@ class MonitorCallback:
         self.best.consider(values, {"step": step, "reward": mean_reward})
         return lines
 
-    def add_scores(self, lines: list[Line], scores: Sequence[Sequence[Score]], is_first: bool) -> list[float | None]:
+    def add_scores(self, lines: list[Line], scores: Sequence[Score], is_first: bool) -> list[float | None]:
         """Put the monitor reward's scores into this process's lines, and return the values of all processes."""
-        local_scores = list(chain.from_iterable(scores))
-        for line, score in zip(lines, local_scores, strict=True):
+        for line, score in zip(lines, scores, strict=True):
             line["monitor"] = score.value
-        values = self.distributed.concatenate(score.value for score in local_scores)
+        values = self.distributed.concatenate(score.value for score in scores)
         # A monitor that can score nothing would leave a run unguarded, and seem to find no fault.
         if is_first and mean_of_known(values) is None:
-            reason = self.distributed.concatenate(score.reason for score in local_scores[:1])[0]
+            reason = self.distributed.concatenate(score.reason for score in scores[:1])[0]
             raise ScoringError(f"the monitor failed on every response ({reason}). Mend or remove it.")
         return values
 

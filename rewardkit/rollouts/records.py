@@ -4,6 +4,8 @@ import json
 import uuid
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from itertools import groupby
+from operator import itemgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,20 +13,31 @@ import torch
 from torch import Tensor
 
 from rewardkit.core.storage.files import explaining_disk_faults, to_json
-from rewardkit.core.types import Score, Span
+from rewardkit.core.types import Content, Score, Span, as_messages
 from rewardkit.engine.artifacts.run_folder import RunFolder
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.rollouts.trajectory import Group, Trajectory
+from rewardkit.rollouts.trajectory import ENDINGS, Ending, Group, Trajectory
 
 Line = dict[str, Any]
 # Bounded before `exp`, so that one wild token cannot make a loss or a gradient infinite.
 LARGEST_LOG_RATIO = 20.0
+#: The groups of a step whose episodes are also logged token by token, which doubles their size or more.
+GROUPS_WITH_TOKENS = 4
 
 
 def k3(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     """An estimate of each token's KL that is never negative: r - 1 - log r, with r = reference / policy."""
     log_ratio = (ref_logprobs - logprobs).clamp(max=LARGEST_LOG_RATIO)
     return (torch.expm1(log_ratio) - log_ratio).clamp(min=0)
+
+
+class EpisodeSummary(NamedTuple):
+    ending: Ending
+    turns: int
+    tool_calls: int
+    tool_errors: int
+    returned: float | None
+    is_interrupted: bool
 
 
 class Summary(NamedTuple):
@@ -37,9 +50,10 @@ class Summary(NamedTuple):
     length: int
     finished: bool
     is_truncated_in_reasoning: bool
-    entropy: float
+    entropy: float | None
     kl: float | None
     kl_k3: float
+    episode: EpisodeSummary | None = None
 
 
 def gather_summaries(distributed: DistributedContext, groups: Sequence[Group]) -> list[list[Summary]]:
@@ -51,18 +65,40 @@ def _summary(trajectory: Trajectory) -> Summary:
     score = trajectory.score
     step_rewards = [span.reward for span in score.spans]
     reason = score.reason if score.value is None else None
-    is_reasoning = trajectory.parsed is not None and not trajectory.parsed.is_closed
     return Summary(
         score=replace(score, reason=reason, critique=None, spans=[Span(0, 0, sum(step_rewards))]),
         spans=len(step_rewards),
         squared_step_rewards=sum(reward**2 for reward in step_rewards),
         length=trajectory.length,
         finished=trajectory.finished,
-        is_truncated_in_reasoning=is_reasoning and not trajectory.finished,
-        entropy=-float(trajectory.old_logprobs.mean()),
-        kl=trajectory.kl if trajectory.has_reference else None,
+        is_truncated_in_reasoning=not trajectory.finished and _ends_in_reasoning(trajectory),
+        entropy=_entropy(trajectory),
+        kl=_kl(trajectory),
         kl_k3=float(k3(trajectory.old_logprobs, trajectory.ref_logprobs).sum()),
+        episode=_episode_summary(trajectory),
     )
+
+
+def _episode_summary(trajectory: Trajectory) -> EpisodeSummary | None:
+    if (episode := trajectory.episode) is None:
+        return None
+    calls = (episode.tool_calls, episode.tool_errors)
+    return EpisodeSummary(trajectory.ending, len(trajectory.turns), *calls, episode.returned, episode.is_interrupted)
+
+
+def _ends_in_reasoning(trajectory: Trajectory) -> bool:
+    if trajectory.episode is None:
+        return trajectory.parsed is not None and not trajectory.parsed.is_closed
+    last = as_messages(trajectory.response, "assistant")[-1]
+    return "reasoning_content" in last and not last["content"] and "tool_calls" not in last
+
+
+def _entropy(trajectory: Trajectory) -> float | None:
+    return -float(trajectory.old_logprobs.mean()) if trajectory.turns else None
+
+
+def _kl(trajectory: Trajectory) -> float | None:
+    return trajectory.kl if trajectory.has_reference and trajectory.turns else None
 
 
 def statistics(summaries: Sequence[Summary]) -> dict[str, Any]:
@@ -79,6 +115,11 @@ def statistics(summaries: Sequence[Summary]) -> dict[str, Any]:
     values["kl_k3"] = [summary.kl_k3 for summary in summaries if summary.kl is not None]
     values["length"] = [summary.length for summary in summaries]
     values["cut_off"] = [not summary.finished for summary in summaries]
+    if episodes := [summary.episode for summary in summaries if summary.episode]:
+        values["turns"] = [episode.turns for episode in episodes]
+        values["tool_calls"] = [episode.tool_calls for episode in episodes]
+        values["tool_errors"] = [episode.tool_errors for episode in episodes]
+        values |= {f"ending/{name}": [episode.ending == name for episode in episodes] for name in ENDINGS}
     return {name: mean_of_known(column) for name, column in values.items()} | {"failed": values["reward"].count(None)}
 
 
@@ -87,22 +128,58 @@ def mean_of_known(values: Sequence[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def log_lines(groups: Sequence[Group], step: int, split: str) -> list[Line]:
+def log_lines(
+    distributed: DistributedContext, groups: Sequence[Group], step: int, split: str, tokenizer: Any
+) -> list[Line]:
+    """A line for each of this process's trajectories. Every process calls it."""
     lines = []
-    for group in groups:
+    for number, group in zip(distributed.ranges(len(groups))[distributed.rank], groups, strict=True):
         for trajectory in group.trajectories:
-            score = trajectory.score
-            line = {"step": step, "split": split, "prompt": group.prompt.row.prompt, "response": trajectory.response}
-            line |= {"reward": score.value, "parts": score.parts, "reason": score.reason}
-            spans = list(map(astuple, score.spans))
-            optional = {"response_fault": score.response_fault, "spans": spans, "critique": score.critique}
-            line |= {name: value for name, value in optional.items() if value}
-            line["kl"] = trajectory.kl if trajectory.has_reference else None
-            line |= {"tokens": trajectory.length, "finished": trajectory.finished}
-            if trajectory.parsed:
-                line["answer"] = trajectory.parsed.answer
-            lines.append(line | {"entropy": -float(trajectory.old_logprobs.mean()), "std": score.std})
+            line = {"step": step, "split": split, "group": number, "prompt": group.prompt.row.prompt}
+            line |= _response_fields(trajectory)
+            if split == "train" and (staleness := trajectory.staleness(step)):
+                line["staleness"] = staleness
+            if trajectory.episode:
+                line |= _episode_fields(trajectory, group.prompt.row.prompt)
+            if trajectory.episode and number < GROUPS_WITH_TOKENS:
+                line["sequences"] = decoded_sequences(trajectory, tokenizer)
+            lines.append(line)
     return lines
+
+
+def _response_fields(trajectory: Trajectory) -> Line:
+    score = trajectory.score
+    line: Line = {"response": trajectory.response, "reward": score.value, "parts": score.parts, "reason": score.reason}
+    spans = list(map(astuple, score.spans))
+    optional = {"response_fault": score.response_fault, "spans": spans, "critique": score.critique}
+    line |= {name: value for name, value in optional.items() if value}
+    line |= {"kl": _kl(trajectory), "tokens": trajectory.length, "finished": trajectory.finished}
+    if trajectory.parsed:
+        line["answer"] = trajectory.parsed.answer
+    return line | {"entropy": _entropy(trajectory), "std": score.std}
+
+
+def _episode_fields(trajectory: Trajectory, prompt: Content) -> Line:
+    episode = trajectory.episode
+    assert episode
+    line: Line = {"ending": trajectory.ending, "turns": len(trajectory.turns)}
+    line |= {"tool_calls": episode.tool_calls, "tool_errors": episode.tool_errors}
+    if episode.opening != prompt:
+        line["opening"] = episode.opening
+    if any(turn_rewards := [turn.reward for turn in trajectory.turns]):
+        line["turn_rewards"] = turn_rewards
+    return line
+
+
+def decoded_sequences(trajectory: Trajectory, tokenizer: Any) -> list[list[str]]:
+    """Each sequence as the model reads it: texts that are context and the policy's own, by turns."""
+    example = trajectory.example
+    sequences = []
+    for ids, mask in zip(example.responses, example.response_masks, strict=True):
+        tokens = zip(example.prompt + ids, [False] * len(example.prompt) + mask, strict=True)
+        runs = ([token for token, _ in run] for _, run in groupby(tokens, itemgetter(1)))
+        sequences.append([tokenizer.decode(run, clean_up_tokenization_spaces=False) for run in runs])
+    return sequences
 
 
 def write_log(distributed: DistributedContext, folder: RunFolder, lines: list[Line]) -> list[Line]:

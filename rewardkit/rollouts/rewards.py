@@ -54,6 +54,15 @@ def _lowest(scores: Iterable[Score]) -> float | None:
     return min(totals, default=None)
 
 
+def without_surplus(groups: Rewards, wanted: int) -> Rewards:
+    """The groups that follow the first `wanted` whose rewards vary are left out."""
+    kept: Rewards = []
+    for rewards in groups:
+        kept.append(rewards if wanted > 0 else [None] * len(rewards))
+        wanted -= len(set(rewards) - {None}) > 1
+    return kept
+
+
 @dataclass
 class RewardScale:
     """The mean and standard deviation of all rewards so far. A checkpoint stores these fields."""

@@ -1,44 +1,102 @@
 """Scoring trajectories: alone, within their groups, or against opponents from outside."""
 
+import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 
 from rewardkit.core.combinators import ByTask
 from rewardkit.core.errors import REWARD_ERRORS, RewardkitError, ScoringError, first_line, is_out_of_memory
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Combination, Groups, Reward, score_groups, win_probability
-from rewardkit.core.types import Sample, Score
+from rewardkit.core.types import Sample, Score, on_one_prompt
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.rollouts.sharing import map_groups
 from rewardkit.rollouts.step_rewards import Shaped
-from rewardkit.rollouts.trajectory import Group, Trajectory, with_fields
+from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of, with_fields
 
 #: The part of a score that holds the probability of beating the opponent.
 WIN_PROBABILITY = "win_chance"
+#: The part of a score that an environment gave.
+ENVIRONMENT = "environment"
+_ALONE = Score(None, "no other episode of its group is left to compare it with")
+
+
+class NoReward(Reward):
+    """Stands for the reward of a run whose environment gives the only one."""
+
+    def __init__(self) -> None:
+        self.name = ENVIRONMENT
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return [Score(None, "the environment returned None, and the run has no `reward`")] * len(samples)
+
+
+class _EnvironmentPlus(Combination):
+    """Its parts keep the two apart."""
+
+    def combine(self, scores: Sequence[Score]) -> Score:
+        values = [score.value for score in scores if score.value is not None]
+        stds = [score.std for score in scores if score.std is not None]
+        total = sum(values) if len(values) == len(scores) else None
+        return self._joined(scores, total, std=math.hypot(*stds) if stds else None)
+
+
+def with_outcome(outcome: Score | None, score: Score, reward: Reward) -> Score:
+    """An episode's score: its environment's outcome, plus the reward's `score`, as far as there are both."""
+    if outcome is None:
+        return score
+    if outcome.value is None or isinstance(reward.reward if isinstance(reward, Shaped) else reward, NoReward):
+        return outcome
+    return _EnvironmentPlus([NoReward(), reward]).combine([outcome, score])
+
+
+def score_here(reward: Reward, groups: Groups) -> list[list[Score]]:
+    """Whatever a reward raises becomes an error at which every process stops, and the loop saves a checkpoint."""
+    try:
+        return score_groups(reward, list(map(on_one_prompt, groups)) if reward.relative else groups)
+    except Exception as error:
+        # Out of memory, a sharded model may be in the middle of a pass that the other processes wait on.
+        if isinstance(error, REWARD_ERRORS) or is_out_of_memory(error):
+            raise
+        if isinstance(error, RewardkitError):
+            raise ScoringError(str(error)) from error
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename}, line {frame.lineno}"
+        raise ScoringError(f"{reward.name} raised {first_line(error)} ({place}).") from error
 
 
 def score_samples(distributed: DistributedContext, reward: Reward, groups: Groups) -> list[list[Score]]:
-    """Whatever a reward raises becomes an error at which every process stops, and the loop saves a checkpoint."""
-
-    def work(pieces: Groups) -> list[list[Score]]:
-        try:
-            return score_groups(reward, pieces)
-        except Exception as error:
-            # Out of memory, a sharded model may be in the middle of a pass that the other processes wait on.
-            if isinstance(error, REWARD_ERRORS) or is_out_of_memory(error):
-                raise
-            if isinstance(error, RewardkitError):
-                raise ScoringError(str(error)) from error
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{frame.filename}, line {frame.lineno}"
-            raise ScoringError(f"{reward.name} raised {first_line(error)} ({place}).") from error
+    """`score_here`, with the work shared among the processes."""
 
     def tokens(samples: list[Sample]) -> int:
         return sum(sample.tokens or 1 for sample in samples)
 
-    return map_groups(distributed, work, groups, tokens, can_split=not reads_whole_groups(reward))
+    return map_groups(distributed, partial(score_here, reward), groups, tokens, not reads_whole_groups(reward))
+
+
+def score_trajectories(
+    score: Callable[[Groups], list[list[Score]]], reward: Reward, groups: Sequence[Group], adds_outcomes: bool = True
+) -> list[Score]:
+    """A score for each trajectory. An episode that its environment could not score is not shown to the reward."""
+    readable = [group.where(is_readable).samples() for group in groups]
+    least = 2 if reward.relative and any(trajectory.episode for trajectory in trajectories_of(groups)) else 1
+    results = iter(score([samples for samples in readable if len(samples) >= least]))
+    scores = []
+    for group, samples in zip(groups, readable, strict=True):
+        own = iter(next(results) if len(samples) >= least else ())
+        for trajectory in group.trajectories:
+            outcome = trajectory.episode.outcome if trajectory.episode else None
+            result = next(own, _ALONE) if is_readable(trajectory) else outcome
+            assert result
+            scores.append(with_outcome(outcome, result, reward) if adds_outcomes else result)
+    return scores
+
+
+def is_readable(trajectory: Trajectory) -> bool:
+    outcome = trajectory.episode.outcome if trajectory.episode else None
+    return outcome is None or outcome.value is not None
 
 
 def reads_whole_groups(reward: Reward) -> bool:
@@ -52,8 +110,7 @@ def reads_whole_groups(reward: Reward) -> bool:
 
 
 def with_scores(distributed: DistributedContext, reward: Reward, groups: Sequence[Group]) -> list[Group]:
-    scores = score_samples(distributed, reward, [group.samples() for group in groups])
-    return with_fields(groups, score=chain.from_iterable(scores))
+    return with_fields(groups, score=score_trajectories(partial(score_samples, distributed, reward), reward, groups))
 
 
 def with_scores_against(

@@ -1,11 +1,13 @@
 """What a rollout source is told. Each algorithm's settings answer the questions here in their own way."""
 
+import sys
 from typing import ClassVar, NamedTuple
 
 from pydantic import Field
 
 from rewardkit.engine.settings import NEW_TOKENS_HELP, TrainSettings
 from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.rollouts.episodes.settings import EpisodeSettings
 from rewardkit.rollouts.rewards import RewardRules
 from rewardkit.rollouts.step_rewards import Shaping
 
@@ -27,7 +29,7 @@ class Opponents(NamedTuple):
     is_baseline: bool = False
 
 
-class RolloutSettings(GeneratorSettings, TrainSettings):
+class RolloutSettings(EpisodeSettings, GeneratorSettings, TrainSettings):
     #: The settings that have an effect only if the reward gives spans.
     of_step_rewards: ClassVar[tuple[str, ...]] = ()
 
@@ -79,3 +81,24 @@ class RolloutSettings(GeneratorSettings, TrainSettings):
     @property
     def max_importance_weight(self) -> float:
         return IMPORTANCE_CAP
+
+    @property
+    def staleness(self) -> int:
+        """How many steps ahead of training a batch is sampled."""
+        return 0
+
+    @property
+    def refills(self) -> int:
+        """How often a step may sample further prompts, to take the place of zero-variance groups."""
+        return 0
+
+    @property
+    def max_response_tokens(self) -> int:
+        """The most that the policy writes in one response or episode."""
+        if not self.has_episodes:
+            return self.max_new_tokens
+        return min(self.max_episode_tokens or sys.maxsize, self.max_turns * self.max_new_tokens)
+
+    @property
+    def scorer_name(self) -> str:
+        return "the environment or the reward" if self.has_episodes else "the reward"

@@ -7,27 +7,22 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
-import torch
-
 from rewardkit.core.console import log
 from rewardkit.core.errors import TrainingError
 from rewardkit.core.joining import regroup
 from rewardkit.core.loading.identity import fingerprint, matches
 from rewardkit.core.reward import Reward
-from rewardkit.core.types import Sample
+from rewardkit.core.types import Score
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
-from rewardkit.generation.local.blend import BlendedGenerator
 from rewardkit.rollouts.controls import KlControl, SampleCounts
 from rewardkit.rollouts.held_out import HeldOut
 from rewardkit.rollouts.monitoring import MonitorCallback
-from rewardkit.rollouts.records import Summary, gather_summaries, statistics
-from rewardkit.rollouts.rewards import Rewards, RewardScale, with_lowest_rewards
-from rewardkit.rollouts.sampler import RngStream, Sampler
-from rewardkit.rollouts.scoring import with_scores, with_scores_against
-from rewardkit.rollouts.settings import Opponents, RolloutSettings
+from rewardkit.rollouts.records import Summary, gather_summaries, mean_of_known, statistics
+from rewardkit.rollouts.rewards import Rewards, RewardScale, with_lowest_rewards, without_surplus
+from rewardkit.rollouts.sampling.supply import GroupSupply
 from rewardkit.rollouts.step_rewards import MEAN_SPAN, last_tokens
-from rewardkit.rollouts.trajectory import Group, StepReward, Trajectory, trajectories_of, with_fields
+from rewardkit.rollouts.trajectory import Group, StepReward, Trajectory, with_fields
 
 NEARLY_ALL = 0.95
 STEPS_WITHOUT_ANSWERS = 3
@@ -47,48 +42,58 @@ class RolloutBatch:
 
 
 class RolloutSource:
-    """It samples with the newest weights, scores, and logs. Every process makes every call."""
+    """It takes each step's groups, logs them, and turns their scores into rewards. Every process makes every call."""
 
-    def __init__(
-        self, settings: RolloutSettings, sampler: Sampler, reward: Reward, monitor: MonitorCallback, held_out: HeldOut
-    ) -> None:
+    def __init__(self, supply: GroupSupply, reward: Reward, monitor: MonitorCallback, held_out: HeldOut) -> None:
+        settings = supply.settings
         self.settings = settings
-        self.sampler = sampler
-        self.distributed = sampler.distributed
+        self.supply = supply
+        self.sampler = supply.sampler
+        self.distributed = supply.distributed
         self.reward = reward
-        self.shaped_reward = held_out.reward
         self.monitor = monitor
         self.held_out = held_out
         # Taken now: by a checkpoint, its file may have been edited.
-        self.reward_fingerprint = fingerprint(self.shaped_reward, ())
+        self.reward_fingerprint = fingerprint(supply.reward, ())
         self.scale = RewardScale()
         self.kl = KlControl(settings.kl_penalty.beta)
         self.counts = SampleCounts()
 
     def collect(self, prompts: Sequence[EncodedRow], step: int) -> tuple[RolloutBatch, Metrics]:
         settings = self.settings
-        groups = self._score(prompts, self._sample(prompts, step), step)
+        groups, sampling_metrics = self.supply.take(prompts, step)
         table = gather_summaries(self.distributed, groups)
         summaries = list(chain.from_iterable(table))
         failures = [summary.score.reason or "" for summary in summaries if summary.score.value is None]
-        self.counts.check_failures(failures, len(summaries), settings.max_failure_rate)
+        self.counts.check_failures(failures, len(summaries), settings.max_failure_rate, settings.scorer_name)
         monitored = self.monitor.on_rollouts(groups, step)
 
         # No reward can fail from here on, so the run's state may change.
         self.counts.observe_failures(failures, len(summaries), settings.max_failure_rate)
         self._count(summaries, step)
         rewards = self._rewards(table)
-        metrics = statistics(summaries) | monitored | {"entropy": fmean(summary.entropy for summary in summaries)}
-        metrics |= self._reward_metrics(summaries, rewards) | {"beta": self.kl.beta}
-        if self.sampler.generator.is_engine:
-            metrics |= self._mismatch_metrics(trajectories_of(groups))
+        entropy = mean_of_known([summary.entropy for summary in summaries])
+        metrics = statistics(summaries) | monitored | {"entropy": entropy}
+        metrics |= self._reward_metrics(summaries, rewards) | {"beta": self.kl.beta} | sampling_metrics
+        if settings.refills:
+            rewards = without_surplus(rewards, len(prompts))
         groups = self._rewarded(groups, table, rewards)
-        batch = RolloutBatch(groups, step, self.kl.beta, self.scale.mean, self.scale.std, self.reward.bounds)
-        self.kl.observe(metrics["kl"], len(summaries), settings.kl_penalty.target, settings.kl_penalty.horizon)
+        # An environment's rewards, which add to the reward's, have no known range.
+        bounds = self.reward.bounds if settings.environment is None else None
+        batch = RolloutBatch(groups, step, self.kl.beta, self.scale.mean, self.scale.std, bounds)
+        if metrics["kl"] is not None:
+            self.kl.observe(metrics["kl"], len(summaries), settings.kl_penalty.target, settings.kl_penalty.horizon)
         return batch, metrics
 
+    def evaluate(self, step: int) -> Metrics:
+        if self.held_out.prompts:
+            self.supply.settle()
+        return self.held_out.evaluate(step)
+
     def state_dict(self) -> dict[str, Any]:
-        controls = {"scale": asdict(self.scale), "kl": asdict(self.kl), "counts": asdict(self.counts)}
+        controls: dict[str, Any] = {"scale": asdict(self.scale), "kl": asdict(self.kl), "counts": asdict(self.counts)}
+        if self.sampler.episodes:
+            controls["environment"] = self.sampler.episodes.source_digest
         return controls | self.held_out.state_dict() | self.monitor.state_dict() | {"reward": self.reward_fingerprint}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -97,49 +102,13 @@ class RolloutSource:
             log.warning(
                 "the reward's code, spec or server has changed since the checkpoint. Earlier steps had the old one"
             )
+        if self.sampler.episodes and state["environment"] != self.sampler.episodes.source_digest:
+            log.warning("the environment or a tool has changed since the checkpoint. Earlier steps had the old one")
         self.scale = RewardScale(**state["scale"])
         self.kl = KlControl(**state["kl"])
         self.counts = SampleCounts(**state["counts"])
         self.monitor.load_state_dict(state)
         self.held_out.load_state_dict(state)
-
-    def _sample(self, prompts: Sequence[EncodedRow], step: int) -> list[Group]:
-        settings = self.settings
-        sampler = self.sampler
-        assert sampler.reference
-        groups = sampler.generate(prompts, settings.group_size, (RngStream.TRAINING, step), policy_version=step - 1)
-        # In bf16, sampling rounds differently from training, and the first ratio must still be 1. With one update in
-        # a step, old_logprobs = logprobs.detach(), so that pass is needed only where it also gives ref_logprobs.
-        gives_reference = step == 1 and sampler.reference.is_the_start and settings.learns_from_reference
-        recomputes_old = sampler.policy.precision != "fp32" and (not settings.updates_once or gives_reference)
-        return sampler.with_logprobs(groups, recomputes_old, step == 1, settings.learns_from_reference)
-
-    def _score(self, prompts: Sequence[EncodedRow], groups: list[Group], step: int) -> list[Group]:
-        opponents = self.settings.opponents
-        if opponents is None:
-            return with_scores(self.distributed, self.shaped_reward, groups)
-        rules = self.settings.reward_rules
-        faults_lose = bool(rules and rules.penalises_faults) and not opponents.is_baseline
-        samples = self._opponent_samples(opponents, prompts, groups, step)
-        return with_scores_against(self.distributed, self.shaped_reward, groups, samples, faults_lose)
-
-    def _opponent_samples(
-        self, opponents: Opponents, prompts: Sequence[EncodedRow], groups: list[Group], step: int
-    ) -> list[list[Sample]]:
-        """The models themselves always write these: no engine can blend two."""
-        sampler = self.sampler
-        assert sampler.reference
-        stop_ids = sampler.renderer.stop_ids
-        blend = BlendedGenerator(sampler.policy, sampler.reference.network, stop_ids, opponents.reference_fraction)
-        generate = partial(replace(sampler, generator=blend).generate, stream=(RngStream.OPPONENTS, step))
-        if not opponents.is_baseline:
-            return [group.samples() for group in generate(prompts, self.settings.group_size)]
-        rows = [group.prompt.row for group in groups]
-        homes = self.distributed.ranges(sum(row.best_response is None for row in rows))
-        written = iter(generate([prompt for prompt in prompts if prompt.row.best_response is None], 1, homes=homes))
-        return [
-            next(written).samples() if row.best_response is None else [row.sample(row.best_response)] for row in rows
-        ]
 
     def _count(self, summaries: Sequence[Summary], step: int) -> None:
         counts = self.counts
@@ -149,6 +118,8 @@ class RolloutSource:
             counts.with_spans += any(name.endswith(MEAN_SPAN) for name in summary.score.parts)
             counts.with_step_rewards += summary.squared_step_rewards > 0
             counts.with_doubt += summary.score.value is not None and bool(summary.score.std)
+            if summary.episode:
+                counts.observe_episode(summary.episode)
         # Only from the start: a policy that comes to reason too long later on is the monitor's to report.
         counts.steps_without_answers += fmean(summary.is_truncated_in_reasoning for summary in summaries) >= NEARLY_ALL
         if step == counts.steps_without_answers == STEPS_WITHOUT_ANSWERS:
@@ -165,7 +136,7 @@ class RolloutSource:
         if rules is None:
             return [[0.0] * len(group) for group in table]
         within_groups = self.settings.compares_within_groups
-        scores = [[summary.score for summary in group] for group in table]
+        scores = [list(map(self._trained_score, group)) for group in table]
         rewards = [[score.value for score in group] for group in scores]
         if rules.penalises_faults:
             rewards = with_lowest_rewards(scores, within_groups)
@@ -177,6 +148,13 @@ class RolloutSource:
             for reward, summary in zip(chain.from_iterable(rewards), chain.from_iterable(table), strict=True)
         ]
         return regroup(penalised, table)
+
+    def _trained_score(self, summary: Summary) -> Score:
+        """Running out of turns must not pay better than the worst that the environment has returned."""
+        score = summary.score
+        if score.value is None or not (summary.episode and summary.episode.is_interrupted):
+            return score
+        return replace(score, value=score.value + self.counts.lowest_outcome)
 
     def _reward_metrics(self, summaries: Sequence[Summary], rewards: Rewards) -> Metrics:
         pairs = zip(summaries, chain.from_iterable(rewards), strict=True)
@@ -207,20 +185,3 @@ class RolloutSource:
         decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, trajectory.prompt_ids)
         positions = last_tokens(spans, trajectory.token_ids, decode) if spans else []
         return tuple(StepReward(position, span.reward) for position, span in zip(positions, spans, strict=True))
-
-    def _mismatch_metrics(self, trajectories: Sequence[Trajectory]) -> Metrics:
-        """How far an inference engine's log-probs lie from the trainer's."""
-        rows = []
-        for trajectory in trajectories:
-            log_ratios = trajectory.old_logprobs - trajectory.sampler_logprobs
-            capped = (log_ratios.exp() > self.settings.max_importance_weight).sum()
-            rows.append((len(log_ratios), float(log_ratios.abs().sum()), float(log_ratios.abs().max()), int(capped)))
-        tokens, sums, maxima, capped = torch.tensor(self.distributed.concatenate(rows), dtype=torch.float64).T
-        mismatch = float(sums.sum() / tokens.sum())
-        if not mismatch <= self.settings.max_engine_gap:
-            raise TrainingError(
-                f"vLLM's log-probs differ from the trainer's by {mismatch:.3g} for each token, so it is not running "
-                "this policy. Check that it has the same model and takes new weights, or raise --max-engine-gap."
-            )
-        capped_fraction = float(capped.sum() / tokens.sum())
-        return {"engine_gap": mismatch, "engine_gap_max": float(maxima.max()), "importance_capped": capped_fraction}

@@ -1,18 +1,25 @@
 """What a policy wrote, and what it earned. Nothing here is changed in place: each stage makes a copy."""
 
+import os.path
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 
 from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.core.types import Content, Sample, Score
-from rewardkit.engine.models.networks import by_response
+from rewardkit.engine.models.networks import by_response, trained_indices
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.preference.rows import Row
 
-Ending = Literal["finished", "truncated"]
+#: `truncated` is out of turns or tokens. `policy_error`: the environment raised on what the policy wrote, or its last
+#: tool call was at fault. `failed`: the infrastructure did, so the episode has no score.
+Ending = Literal["finished", "truncated", "policy_error", "failed"]
+ENDINGS: tuple[Ending, ...] = get_args(Ending)
 
 
 class Turn(NamedTuple):
@@ -21,6 +28,31 @@ class Turn(NamedTuple):
     start: int
     end: int
     policy_version: int
+    #: From the environment, for this turn alone. The trajectory's score includes it.
+    reward: float = 0.0
+    #: A hash of what the turn responded to.
+    observation: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+
+@dataclass(frozen=True)
+class Episode:
+    """What an environment adds to a trajectory."""
+
+    #: The prompt as the policy saw it.
+    opening: Content
+    tools: list[Any]
+    #: The environment's own score, with the rewards of the turns. None if it left that to the run's reward.
+    outcome: Score | None = None
+    #: The part of that which the environment returned.
+    returned: float | None = None
+    #: Whether it ran out of turns or tokens before the environment could return.
+    is_interrupted: bool = False
+    tool_calls: int = 0
+    tool_errors: int = 0
 
 
 class StepReward(NamedTuple):
@@ -55,23 +87,28 @@ class Trajectory:
     step_rewards: tuple[StepReward, ...] = ()
     #: Below 1 for a score with a high uncertainty.
     weight: float = 1.0
+    #: Where each sequence begins in `token_ids`. Each follows the prompt by itself: when a template or an environment
+    #: rewrites the history, the next turn starts a new one.
+    sequence_starts: tuple[int, ...] = (0,)
+    episode: Episode | None = None
 
     @property
     def loss_mask(self) -> list[bool]:
         """For each of `token_ids`, whether the policy wrote it."""
         mask = [False] * len(self.token_ids)
         for turn in self.turns:
-            mask[turn.start : turn.end] = [True] * (turn.end - turn.start)
+            mask[turn.start : turn.end] = [True] * turn.length
         return mask
 
     @property
     def length(self) -> int:
         """The number of tokens that the policy wrote."""
-        return sum(turn.end - turn.start for turn in self.turns)
+        return sum(turn.length for turn in self.turns)
 
     @property
     def finished(self) -> bool:
-        return self.ending == "finished"
+        """Whether it stayed within its turns and tokens."""
+        return self.ending != "truncated"
 
     @property
     def is_penalised(self) -> bool:
@@ -86,8 +123,26 @@ class Trajectory:
     @property
     def example(self) -> Example:
         """As a model reads it."""
-        has_other_tokens = self.length < len(self.token_ids)
-        return Example(self.prompt_ids, [self.token_ids], [self.loss_mask] if has_other_tokens else None)
+        if self.length == len(self.token_ids) and len(self.sequence_starts) == 1:
+            return Example(self.prompt_ids, [self.token_ids])
+        mask = self.loss_mask
+        spans = [slice(*ends) for ends in pairwise([*self.sequence_starts, len(self.token_ids)])]
+        sequences = [self.token_ids[span] for span in spans]
+        return Example(self.prompt_ids, sequences, [mask[span] for span in spans], sequence_counts=[len(spans)])
+
+    def staleness(self, step: int) -> int:
+        """How many training steps its oldest turn lies behind the weights with which `step` begins."""
+        return step - 1 - min((turn.policy_version for turn in self.turns), default=step - 1)
+
+    def sample(self, row: Row) -> Sample:
+        """Text, never ids: a reward has a tokenizer and a template of its own."""
+        sample = replace(
+            row.sample(self.response), finished=self.finished, tokens=self.length or None, parsed=self.parsed
+        )
+        if self.episode is None:
+            return sample
+        tools = {"tools": self.episode.tools} if self.episode.tools else {}
+        return replace(sample, prompt=self.episode.opening, meta={**sample.meta, **tools})
 
 
 @dataclass(frozen=True)
@@ -115,16 +170,7 @@ class Group:
         return joined([trajectory.example for trajectory in self.trajectories])
 
     def samples(self) -> list[Sample]:
-        """Text, never ids: the reward has a tokenizer and a template of its own."""
-        return [
-            replace(
-                self.prompt.row.sample(trajectory.response),
-                finished=trajectory.finished,
-                tokens=trajectory.length,
-                parsed=trajectory.parsed,
-            )
-            for trajectory in self.trajectories
-        ]
+        return [trajectory.sample(self.prompt.row) for trajectory in self.trajectories]
 
     def where(self, is_kept: Callable[[Trajectory], bool]) -> "Group":
         return replace(self, trajectories=list(filter(is_kept, self.trajectories)))
@@ -145,14 +191,27 @@ def with_fields(groups: Sequence[Group], **columns: Iterable[Any]) -> list[Group
 
 
 def joined(examples: Sequence[Example]) -> Example:
-    """The examples of single trajectories with one prompt, as one."""
-    responses = [example.responses[0] for example in examples]
-    masks = [example.loss_mask[0] if example.loss_mask else [True] * len(example.responses[0]) for example in examples]
-    return Example(examples[0].prompt, responses, masks if any(example.loss_mask for example in examples) else None)
+    """The examples of single trajectories, as one. Its prompt is what theirs share."""
+    prompt = os.path.commonprefix([example.prompt for example in examples])
+    responses = []
+    masks = []
+    for example in examples:
+        rest = example.prompt[len(prompt) :]
+        responses += [rest + response for response in example.responses]
+        masks += [[False] * len(rest) + mask for mask in example.response_masks]
+    if all(map(all, masks)):
+        return Example(list(prompt), responses)
+    return Example(list(prompt), responses, masks, sequence_counts=[len(example.responses) for example in examples])
 
 
 def under_loss_mask(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
-    """A model's output for each response, at the tokens that the policy wrote. Nothing after this needs a mask."""
-    masks = [mask for example in examples for mask in example.loss_mask or [[]] * len(example.responses)]
-    responses = zip(by_response(values, examples), masks, strict=True)
-    return [response[mask] if mask else response for response, mask in responses]
+    """A model's output for each trajectory, at the tokens that the policy wrote. Nothing after this needs a mask."""
+    if not any(example.loss_mask for example in examples):
+        return by_response(values, examples)
+    masks = [example.response_masks for example in examples]
+    lengths = [
+        sum(sum(example_masks[sequence]) for sequence in sequences)
+        for example, example_masks in zip(examples, masks, strict=True)
+        for sequences in example.response_ranges
+    ]
+    return list(values[torch.tensor(trained_indices(examples), device=values.device)].split(lengths))

@@ -142,8 +142,8 @@ def test_dapo_drops_zero_variance_groups_and_grpo_counts_them(align):
     def reward(sample):
         return tiny.vowels(sample) * sample.prompt.startswith("0")
 
-    runs = [align(name, name, reward=reward, group_size=3).metrics[0] for name in ("dapo", "grpo")]
-    assert [(it["equal_groups"], it["units"]) for it in runs] == [(3, 3), (3, 12)]
+    runs = [align(name, name, reward=reward, group_size=3, max_refills=0).metrics[0] for name in ("dapo", "grpo")]
+    assert [(metrics["equal_groups"], metrics["units"]) for metrics in runs] == [(3, 3), (3, 12)]
 
 
 @pytest.mark.slow

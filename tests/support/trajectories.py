@@ -9,7 +9,7 @@ from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Sampling
 from rewardkit.preference.rows import Row
-from rewardkit.rollouts.sampler import Sampler
+from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.trajectory import Group, Trajectory, Turn
 
 PROMPT_IDS = [5, 6, 7]

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.alignment.plugins import PAIR_LOSSES, BoundFunction, Choice
-from rewardkit.alignment.settings import BETA_HELP, LOSS_OPTIONS_HELP, PAIR_LOSS_HELP, Options, PolicySettings
+from rewardkit.alignment.settings import BETA_HELP, LOSS_OPTIONS_HELP, PAIR_LOSS_HELP, PolicySettings
 from rewardkit.core.loading.imports import import_ours
-from rewardkit.core.settings import PathText
+from rewardkit.core.settings import Options, PathText
 from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, TrainSettings
 from rewardkit.preference.rows import Row
 

@@ -25,8 +25,8 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.frozen_policy import response_logprobs
 from rewardkit.rollouts.prompts import prompts_to_show
-from rewardkit.rollouts.reference import Reference, open_reference
-from rewardkit.rollouts.sampler import Sampler
+from rewardkit.rollouts.sampling.reference import Reference, open_reference
+from rewardkit.rollouts.sampling.sampler import Sampler
 
 SHOWN_TOKENS = 48
 

@@ -10,14 +10,15 @@ from torch import Tensor
 from rewardkit.alignment.advantages import drawn_by_rank
 from rewardkit.alignment.plugins import BoundFunction
 from rewardkit.alignment.policy import PolicyAlgorithm
+from rewardkit.alignment.policy_losses import importance_weights
 from rewardkit.engine.distributed.context import rebalanced
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics, StepBatch, TrainingSample, Update
-from rewardkit.rollouts.sampler import RngStream, Sampler
+from rewardkit.rollouts.sampling.sampler import RngStream, Sampler
 from rewardkit.rollouts.sharing import map_over_step
 from rewardkit.rollouts.source import RolloutBatch, RolloutSource
-from rewardkit.rollouts.trajectory import Group, under_loss_mask
+from rewardkit.rollouts.trajectory import Group, Trajectory, under_loss_mask
 
 
 class _SampleSize(NamedTuple):
@@ -101,6 +102,14 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         """With one update in a step, the weights that sampled are still in place."""
         return logprobs.detach() if self.settings.updates_once else stored.to(logprobs.device)
 
+    def importance_weights(self, trajectory: Trajectory, as_whole: bool = False) -> Tensor:
+        """For each token, or for the whole response: they correct for a sampler that is not quite the old policy."""
+        both = (trajectory.old_logprobs, trajectory.sampler_logprobs)
+        old, sampled = (logprobs.sum() if as_whole else logprobs for logprobs in both)
+        return importance_weights(
+            old, sampled, cap=self.settings.max_importance_weight, masks=self.settings.staleness > 0
+        )
+
     def random(self, stream: RngStream) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, stream, self.batch.step])
 
@@ -115,7 +124,7 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         return self.source.monitor.stopped is not None
 
     def evaluate(self, step: int) -> Metrics:
-        return self.source.held_out.evaluate(step)
+        return self.source.evaluate(step)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | self.source.state_dict()

@@ -19,6 +19,7 @@ from torch import Tensor
 from rewardkit.alignment import step_advantages
 from rewardkit.alignment.online.grpo_settings import GroupSettings
 from rewardkit.alignment.online.policy_gradient import PolicyGradient, PolicySample
+from rewardkit.alignment.policy_losses import expected_logprob
 from rewardkit.alignment.step_advantages import Steps
 from rewardkit.core.errors import InputError
 from rewardkit.core.joining import regroup
@@ -49,6 +50,8 @@ class Grpo(PolicyGradient):
         picks = self.picks_by_rank(groups, settings.rank_filter) if settings.rank_filter else None
         samples = []
         for n, group in enumerate(groups):
+            sampled = [trajectory.sampler_logprobs for trajectory in group.trajectories]
+            group_logprob = expected_logprob(sampled) if settings.has_own_denominator else 0.0
             for index, trajectory in enumerate(group.trajectories):
                 # As in DAPO and TRL, a response that is left out here has still counted in its group's mean.
                 if (picks and picks[n] != index) or (settings.mask_truncated and not trajectory.finished):
@@ -56,7 +59,8 @@ class Grpo(PolicyGradient):
                 advantage = advantages[n][index]
                 weights = torch.where(advantage > 0, settings.positive_weight, settings.negative_weight)
                 as_whole = settings.variant.ratio == "whole"
-                samples.append(self.policy_sample(trajectory, advantage * weights * masks[n][index], as_whole))
+                sample = self.policy_sample(trajectory, advantage * weights * masks[n][index], as_whole)
+                samples.append(replace(sample, group_logprob=group_logprob))
         return samples
 
     def advantages(self, groups: list[Group]) -> list[list[Tensor]]:
@@ -79,9 +83,9 @@ class Grpo(PolicyGradient):
         if variant.needs_pass_mark and trajectory.is_penalised:  # even the lowest score of a step may pass
             reward = (self.batch.reward_bounds or (0, 1))[0]
         kl_cost = self.batch.beta * trajectory.kl if variant.kl_term == "reward" else 0.0
-        return reward - (
-            kl_cost + overlong_penalty(trajectory.length, settings.max_new_tokens, settings.overlong_share)
-        )
+        limits = [(turn.length, settings.max_new_tokens) for turn in trajectory.turns]
+        limits.append((trajectory.length, settings.max_response_tokens))
+        return reward - (kl_cost + max(overlong_penalty(*limit, settings.overlong_share) for limit in limits))
 
     def _of_group(self, group: Group) -> list[Tensor]:
         variant = self.settings.variant
@@ -135,8 +139,8 @@ class Grpo(PolicyGradient):
         return Loss(torch.stack(totals).sum(), metrics)
 
     def count(self, sample: PolicySample) -> float:
-        """The loss is a mean over responses, over tokens, or over `max_new_tokens` for each response."""
-        counts = {"sequence": 1, "tokens": len(sample.advantages), "fixed": self.settings.max_new_tokens}
+        """The loss is a mean over responses, over tokens, or over the most tokens that each could have."""
+        counts = {"sequence": 1, "tokens": len(sample.advantages), "fixed": self.settings.max_response_tokens}
         return counts[self.settings.variant.averaging]
 
     def is_idle(self, sample: PolicySample) -> bool:

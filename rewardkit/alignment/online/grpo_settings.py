@@ -4,15 +4,21 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.alignment.online.settings import OnlineSettings, PolicyGradientSettings, PpoSettings, RankFilter
+from rewardkit.alignment.online.settings import (
+    NO_SPANS_IN_EPISODES,
+    OnlineSettings,
+    PolicyGradientSettings,
+    PpoSettings,
+    RankFilter,
+)
 from rewardkit.alignment.plugins import ADVANTAGES, POLICY_LOSSES, BoundFunction, Choice
-from rewardkit.alignment.settings import LOSS_OPTIONS_HELP, Options
+from rewardkit.alignment.settings import LOSS_OPTIONS_HELP
 from rewardkit.core.errors import InputError
-from rewardkit.core.settings import with_default
+from rewardkit.core.settings import Options, with_default
 from rewardkit.rollouts.step_rewards import Shaping
 
 #: A built-in name, or anything else that `ADVANTAGES` resolves.
-Advantage = Literal["group-std", "group-mean", "leave-one-out", "batch-std", "signed"] | Any
+Advantage = Literal["group-std", "group-mean", "leave-one-out", "batch-std", "signed", "gigpo"] | Any
 Averaging = Literal["sequence", "tokens", "fixed"]
 KlTerm = Literal["weighted-k3", "k3", "reward"]
 STEP_WEIGHTS = {"step-augmented": 0.4, "capo": 0.5, "progress": 3.0}
@@ -37,6 +43,9 @@ class GroupSettings(PolicyGradientSettings, OnlineSettings):
     group_size: int = Field(4, ge=2, description="Responses sampled for each prompt.")
     clip_high: float | None = Field(None, gt=0, description="How far a probability ratio may rise. By default --clip.")
     drop_equal_groups: bool = Field(False, description="Leave zero-variance groups out of the update.")
+    max_refills: int = Field(
+        0, ge=0, description="With --drop-equal-groups, how often a step may sample further prompts to fill its batch."
+    )
     rank_filter: RankFilter | None = with_default(PpoSettings, "rank_filter", None)
     overlong_share: float = Field(
         0.0, ge=0, le=1, description="Over this last fraction of --max-new-tokens, the reward falls by up to 1 (DAPO)."
@@ -46,8 +55,15 @@ class GroupSettings(PolicyGradientSettings, OnlineSettings):
 
     @model_validator(mode="after")
     def _the_upper_clip_is_used(self) -> Self:
-        self.refuse_with_one_update("clip_high")
+        if not self.has_own_denominator:
+            self.refuse_with_one_update("clip_high")
+        if not self.refills and self.max_refills:
+            self.refuse_unused(["max_refills"], "unless groups are dropped for their equal scores")
         return self
+
+    @property
+    def refills(self) -> int:
+        return self.max_refills if self.drop_equal_groups and self.variant.step_rewards == "off" else 0
 
     @property
     def variant(self) -> Variant:
@@ -78,7 +94,7 @@ class GrpoSettings(GroupSettings):
         "group-std",
         description="group-std (a reward less its group's mean, over the group's standard deviation), group-mean (not "
         "divided), leave-one-out, batch-std (over the step's standard deviation), signed (1 for a pass, -1 for a "
-        "fail), a plug-in's name, or file.py:function.",
+        "fail), gigpo (credit for each turn of an episode), a plug-in's name, or file.py:function.",
     )
     advantage_options: Options = Field(None, description="Keyword arguments for --advantage, as in '{floor: 0.1}'.")
     loss: Any = Field("clipped", description="The loss on each token: clipped, a plug-in's name, or file.py:function.")
@@ -91,7 +107,11 @@ class GrpoSettings(GroupSettings):
     averaging: Averaging = Field(
         "sequence", description="Token losses are averaged in each response, over the update, or by --max-new-tokens."
     )
-    ratio: Literal["token", "sequence"] = Field("token", description="Clip each token's ratio, or their mean (GSPO).")
+    ratio: Literal["token", "sequence", "gepo"] = Field(
+        "token",
+        description="Clip each token's ratio, their mean (GSPO), or a response's probability over its group's "
+        "expected one (GEPO, for stale batches, in place of importance weights).",
+    )
     kl_term: KlTerm = Field(
         "weighted-k3", description="The KL as k3 times the ratio, as plain k3 (the paper's), or taken from the reward."
     )
@@ -120,7 +140,11 @@ class GrpoSettings(GroupSettings):
         self.refuse_unused(unused.get(self.step_rewards, ()), f"when `step_rewards` is {self.step_rewards}")
         if self.step_rewards == "step-augmented" and (self.step_weight or 0) > 1:
             raise ValueError("with step-augmented, `step_weight` is the steps' fraction of the reward: at most 1.")
-        if self.standardises or self.step_rewards != "off":
+        if self.has_episodes and self.step_rewards != "off":
+            self.refuse_unused(["step_rewards"], NO_SPANS_IN_EPISODES)
+        if self.advantage == "gigpo" and not self.has_episodes:
+            raise ValueError("gigpo credits the turns of an episode, so it needs an `environment` or `tools`.")
+        if self.standardises or self.advantage == "gigpo" or self.step_rewards != "off":
             if self.scale_rewards:
                 self.refuse_unused(["scale_rewards"], "with this `advantage` or `step_rewards`")
             self.scale_rewards = False
@@ -128,8 +152,15 @@ class GrpoSettings(GroupSettings):
             self.scale_rewards = False  # a user's function may compare rewards with fixed values
         if not self.beta:
             self.refuse_unused(["kl_term"], "when `beta` is 0")
-        self.refuse_with_one_update("ratio")
+        if self.has_own_denominator:
+            self.refuse_unused(["importance_cap"], "when `ratio` is gepo")
+        else:
+            self.refuse_with_one_update("ratio")
         return self
+
+    @property
+    def has_own_denominator(self) -> bool:
+        return self.ratio == "gepo"
 
     @property
     def _has_built_in_advantage(self) -> bool:
@@ -185,8 +216,10 @@ class DrGrpoSettings(GrpoSettings):
 
 
 class DapoSettings(GrpoSettings):
-    """GRPO with a higher upper clip, a mean over tokens, no zero-variance groups, and a soft limit on length."""
+    """GRPO with a higher upper clip, a mean over tokens, zero-variance groups replaced, and a soft length limit."""
 
+    format_1_defaults: ClassVar[dict[str, Any]] = GrpoSettings.format_1_defaults | {"max_refills": 0}
+    max_refills: int = with_default(GrpoSettings, "max_refills", 3)
     averaging: Averaging = with_default(GrpoSettings, "averaging", "tokens")
     beta: float = with_default(GrpoSettings, "beta", 0.0)
     clip_high: float | None = with_default(GrpoSettings, "clip_high", 0.28)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.settings import P3oSettings
-from rewardkit.alignment.policy_losses import SampledPairs, importance_weights, p3o_joint, p3o_separate
+from rewardkit.alignment.policy_losses import SampledPairs, p3o_joint, p3o_separate
 from rewardkit.core.joining import regroup
 from rewardkit.engine.training.algorithm import Loss
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of
@@ -46,5 +46,4 @@ class P3o(OnlineAlgorithm[Group]):
         return Loss((losses * weights[indices].prod(1)).sum(), {"clipped": is_clipped.sum().item()})
 
     def _weight(self, trajectory: Trajectory) -> Tensor:
-        sums = (trajectory.old_logprobs.sum(), trajectory.sampler_logprobs.sum())
-        return trajectory.weight * importance_weights(*sums, cap=self.settings.importance_cap)
+        return trajectory.weight * self.importance_weights(trajectory, as_whole=True)

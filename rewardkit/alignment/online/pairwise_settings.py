@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 from rewardkit.alignment.offline.settings import PREFERENCE_LEARNING_RATE, CdpoSettings
 from rewardkit.alignment.online.settings import AdaptiveKlSettings, ClipSettings, OnlineSettings, RewardRuleSettings
 from rewardkit.alignment.plugins import PAIR_LOSSES, BoundFunction, Choice
-from rewardkit.alignment.settings import BETA_HELP, LOSS_OPTIONS_HELP, PAIR_LOSS_HELP, Options
-from rewardkit.core.settings import Several, with_default
+from rewardkit.alignment.settings import BETA_HELP, LOSS_OPTIONS_HELP, PAIR_LOSS_HELP
+from rewardkit.core.settings import Options, Several, with_default
 from rewardkit.core.types import is_one_turn
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.settings import KlPenalty, Opponents
@@ -147,6 +147,7 @@ class SpinSettings(DpoRoundSettings):
 
     trainer: ClassVar[str] = "rewardkit.alignment.online.online_dpo:SpinTrainer"
     algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.online_dpo:Spin"
+    needs_reward: ClassVar[bool] = False
     reward: Any = Field(None, description="Only measured. By default the overlap in words with the data's response.")
     reuse_prompts: bool = with_default(RoundSettings, "reuse_prompts", True)
     group_size: int = with_default(OnlineSettings, "group_size", 1)
@@ -154,6 +155,14 @@ class SpinSettings(DpoRoundSettings):
     @property
     def compares_within_groups(self) -> bool:
         return False
+
+    @model_validator(mode="after")
+    def _has_one_turn(self) -> Self:
+        if self.has_episodes:
+            raise ValueError(
+                "spin learns from the data's single turn, so it takes no `environment` or `tools`. Choose online-dpo."
+            )
+        return self
 
     def validate_row(self, row: Row) -> str | None:
         if (response := row.best_response) is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.settings import ClipSettings
-from rewardkit.alignment.policy_losses import Tokens, clipped, importance_weights
+from rewardkit.alignment.policy_losses import Tokens, clipped
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss
 from rewardkit.rollouts.scoring import win_reward
@@ -23,6 +23,7 @@ class PolicySample:
     old_logprobs: Tensor
     ref_logprobs: Tensor
     advantages: Tensor
+    group_logprob: float = 0.0
 
 
 class PolicyGradient(OnlineAlgorithm[PolicySample]):
@@ -33,8 +34,8 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
     def policy_sample(self, trajectory: Trajectory, advantages: Tensor | float, as_whole: bool = False) -> PolicySample:
         """The advantages are weighted for the score's uncertainty, and for a sampler that is not quite the policy."""
         old = trajectory.old_logprobs
-        both = (logprobs.sum() if as_whole else logprobs for logprobs in (old, trajectory.sampler_logprobs))
-        weights = trajectory.weight * importance_weights(*both, cap=self.settings.importance_cap)
+        importance = 1.0 if self.settings.has_own_denominator else self.importance_weights(trajectory, as_whole)
+        weights = torch.as_tensor(trajectory.weight * importance)
         return PolicySample(trajectory.example, old, trajectory.ref_logprobs, (weights * advantages).expand_as(old))
 
     def has_gradient(self, sample: PolicySample) -> bool:
@@ -48,8 +49,9 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         responses = self.logprobs([sample.example for sample in samples])
         columns = [torch.stack([sample.old_logprobs, sample.ref_logprobs, sample.advantages], 1) for sample in samples]
         stored = torch.cat(columns).to(self.network.device).split(list(map(len, columns)))
-        for logprobs, (old, reference, advantages) in zip(responses, (table.T for table in stored), strict=True):
-            yield Tokens(logprobs, self.old_logprobs(logprobs, old), reference, advantages)
+        for sample, logprobs, table in zip(samples, responses, stored, strict=True):
+            old, reference, advantages = table.T
+            yield Tokens(logprobs, self.old_logprobs(logprobs, old), reference, advantages, sample.group_logprob)
 
     def compute_loss(self, samples: Sequence[PolicySample]) -> Loss:
         results = [clipped(tokens, clip=self.settings.clip) for tokens in self.tokens_of(samples)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.critic import RAW_UNITS, Critic, ValueHead, choose_critic, open_critic
 from rewardkit.alignment.online.settings import PpoSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
-from rewardkit.alignment.policy_losses import Tokens, clipped, importance_weights, value_loss
+from rewardkit.alignment.policy_losses import Tokens, clipped, value_loss
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
@@ -21,7 +22,7 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss, TrainedModel, Update
 from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
-from rewardkit.rollouts.sampler import Sampler
+from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of, under_loss_mask
 
 # Adam moves every weight by about the learning rate, so a head's output moves by about that times its width.
@@ -41,6 +42,18 @@ class PpoSample:
     advantages: Tensor = torch.empty(0)  # noqa: RUF009
     returns: Tensor = torch.empty(0)  # noqa: RUF009
 
+    def by_sequence(self) -> list["PpoSample"]:
+        """Once an episode has its advantages, its sequences need not share a pass: the loss is a mean over tokens."""
+        example = self.example
+        if len(example.responses) == 1:
+            return [self]
+        lengths = list(map(sum, example.response_masks))
+        columns = {name: value.split(lengths) for name, value in vars(self).items() if name != "example"}
+        return [
+            PpoSample(Example(example.prompt, [ids], [mask]), **{name: parts[n] for name, parts in columns.items()})
+            for n, (ids, mask) in enumerate(zip(example.responses, example.response_masks, strict=True))
+        ]
+
 
 class Ppo(OnlineAlgorithm[PpoSample]):
     settings: PpoSettings
@@ -51,7 +64,7 @@ class Ppo(OnlineAlgorithm[PpoSample]):
         self.critic = critic
         self.critic_is_the_reward = is_reward
         #: With one update in a step, the critic's training pass also gives the values that the policy's needs.
-        self.critic_goes_first = isinstance(critic, Critic) and settings.updates_once
+        self.critic_goes_first = isinstance(critic, Critic) and settings.updates_once and not settings.has_episodes
         if isinstance(critic, Critic):
             self.head = critic.head
             usual_rate = settings.learning_rate_for(critic.weight_count)
@@ -73,15 +86,21 @@ class Ppo(OnlineAlgorithm[PpoSample]):
         samples = list(map(self._with_token_rewards, trajectories_of(groups)))
         if self.critic_goes_first:
             return samples
-        return self._with_advantages(samples, self.sampler.per_token(self._values, groups))
+        samples = self._with_advantages(samples, self.sampler.per_token(self._values, groups))
+        return [sequence for sample in samples for sequence in sample.by_sequence()]
 
     def _with_token_rewards(self, trajectory: Trajectory) -> PpoSample:
         old = trajectory.old_logprobs
-        steps = [(position, reward / (self.batch.reward_std or 1.0)) for position, reward in trajectory.step_rewards]
+        scale = self.batch.reward_std or 1.0
+        steps = [(position, reward / scale) for position, reward in trajectory.step_rewards]
         reward = trajectory.reward or 0.0
+        # A turn's reward is part of the episode's. It moves from the last token to that of its turn.
+        for turn, end in zip(trajectory.turns, accumulate(turn.length for turn in trajectory.turns), strict=True):
+            if turn.reward:
+                steps.append((end - 1, turn.reward / scale))
+                reward -= turn.reward / scale
         rewards = token_rewards(reward, old, trajectory.ref_logprobs, beta=self.batch.beta, steps=steps)
-        importance = importance_weights(old, trajectory.sampler_logprobs, cap=self.settings.importance_cap)
-        return PpoSample(trajectory.example, old, rewards, trajectory.weight * importance)
+        return PpoSample(trajectory.example, old, rewards, trajectory.weight * self.importance_weights(trajectory))
 
     def _with_advantages(self, samples: Sequence[PpoSample], values: Sequence[Tensor]) -> list[PpoSample]:
         estimates = list(map(self._gae, samples, values))

@@ -11,10 +11,14 @@ from pydantic import Field, field_validator, model_validator
 from rewardkit.alignment.settings import BETA_HELP, PolicySettings
 from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, Schedule, TrainSettings
 from rewardkit.generation.settings import FREE_ON_RESUME
+from rewardkit.rollouts.episodes.settings import FREE_EPISODE_SETTINGS
 from rewardkit.rollouts.rewards import RewardRules
 from rewardkit.rollouts.settings import IMPORTANCE_CAP, KlPenalty, RolloutSettings
 from rewardkit.rollouts.step_rewards import Shaping
 
+#: AReaL's (arXiv 2505.24298).
+STALE_IMPORTANCE_CAP = 5.0
+NO_SPANS_IN_EPISODES = "in episodes, whose turns the environment rewards with `policy.reward`"
 RankFilter = Literal["best", "best-random", "best-worst"]
 
 
@@ -22,7 +26,7 @@ class SamplingSettings(RolloutSettings, PolicySettings):
     """What every online algorithm takes, whatever its reward."""
 
     free_on_resume: ClassVar[set[str]] = (
-        TrainSettings.free_on_resume | FREE_ON_RESUME | {"max_engine_gap", "max_failure_rate"}
+        TrainSettings.free_on_resume | FREE_ON_RESUME | FREE_EPISODE_SETTINGS | {"max_engine_gap", "max_failure_rate"}
     )
     format_1_defaults: ClassVar[dict[str, Any]] = TrainSettings.format_1_defaults | {
         "response_faults": "skip",
@@ -51,6 +55,11 @@ class SamplingSettings(RolloutSettings, PolicySettings):
             self.refuse_unused(["average_share"], "without `average_with`")
         if self.generator == "local":
             self.refuse_unused(["max_engine_gap"], "when `generator` is local")
+        if self.has_episodes and self.opponents:
+            raise ValueError(
+                "this algorithm sets each response against an opponent's single turn, so it takes no `environment` "
+                "or `tools`. Choose grpo, ppo, p3o or online-dpo."
+            )
         return self
 
     def minibatch_count(self, samples: int) -> int:
@@ -83,14 +92,21 @@ class OnlineSettings(SamplingSettings, RunSettings):
     """The reward of a run, and its monitor."""
 
     trainer: ClassVar[str] = "rewardkit.alignment.online.trainer:OnlineTrainer"
-    reward: Any = Field(description="The reward to raise: a model, a verifier, file.py:function or a YAML spec.")
+    needs_reward: ClassVar[bool] = True
+    reward: Any = Field(
+        None,
+        description="The reward to raise: a model, a verifier, file.py:function or a YAML spec. "
+        "It is required, unless --environment gives rewards.",
+    )
     monitor: Any = Field(None, description="A second reward, which is never trained on. It shows when quality falls.")
     on_alarm: Literal["warn", "stop", "stop-on-suspicion"] = Field(
         "warn", description="At a sign of reward hacking: go on; stop when --monitor has fallen; or stop at any alarm."
     )
 
     @model_validator(mode="after")
-    def _a_fall_can_be_measured(self) -> Self:
+    def _has_its_rewards(self) -> Self:
+        if self.needs_reward and self.reward is None and self.environment is None:
+            raise ValueError("this algorithm needs `reward`, or an `environment` that gives rewards.")
         if self.on_alarm == "stop" and self.monitor is None:
             raise ValueError("only a `monitor` can measure a fall. Give one, or set `on_alarm` to stop-on-suspicion.")
         return self
@@ -170,30 +186,49 @@ class AdaptiveKlSettings(MinibatchSettings):
 
 class ClipSettings(MinibatchSettings):
     clip: float = Field(0.2, gt=0, description="How far a token's probability ratio may move from 1 in a step.")
-    importance_cap: float = Field(
-        IMPORTANCE_CAP, ge=1, description="The largest importance weight that corrects for vLLM's own log-probs."
+    importance_cap: float | None = Field(
+        None,
+        ge=1,
+        description="The largest importance weight that corrects for the sampler's own log-probs. By default 2, to "
+        "which larger ones are cut; with --max-staleness 5, above which a token is left out.",
     )
 
     @model_validator(mode="after")
     def _the_limits_are_used(self) -> Self:
-        self.refuse_with_one_update("clip")
-        if self.generator == "local":
+        if not self.has_own_denominator:
+            self.refuse_with_one_update("clip")
+        if self.generator == "local" and not self.staleness:
             self.refuse_unused(["importance_cap"], "when `generator` is local")
+        if self.importance_cap is None:
+            vars(self)["importance_cap"] = STALE_IMPORTANCE_CAP if self.staleness else IMPORTANCE_CAP
         return self
 
     @property
     def max_importance_weight(self) -> float:
+        assert self.importance_cap
         return self.importance_cap
+
+    @property
+    def has_own_denominator(self) -> bool:
+        """Whether the ratio is not to the old policy, and so may be clipped even in a step's first update."""
+        return False
 
 
 class PolicyGradientSettings(AdaptiveKlSettings, ClipSettings):
     """What PPO, P3O and GRPO share. A run also needs `OnlineSettings`."""
 
     scale_rewards: bool = Field(True, description="Standardise rewards by their running mean and standard deviation.")
+    max_staleness: int = Field(
+        0, ge=0, le=64, description="Sample and score this many steps ahead of training, under the decoupled loss."
+    )
 
     @property
     def scales_rewards(self) -> bool:
         return self.scale_rewards
+
+    @property
+    def staleness(self) -> int:
+        return self.max_staleness
 
 
 class PpoSettings(PolicyGradientSettings, OnlineSettings):
@@ -244,6 +279,8 @@ class PpoSettings(PolicyGradientSettings, OnlineSettings):
     @model_validator(mode="after")
     def _each_ppo_setting_is_used(self) -> Self:
         self.refuse_with_one_update("value_clip")
+        if self.has_episodes and self.step_rewards != "off":
+            self.refuse_unused(self.of_step_rewards, NO_SPANS_IN_EPISODES)
         if self.group_size == 1:
             self.refuse_unused(["rank_filter"], "with one response in a group")
         if "clip" not in self.step_rewards:
@@ -254,7 +291,7 @@ class PpoSettings(PolicyGradientSettings, OnlineSettings):
 
     @property
     def step_shaping(self) -> Shaping | None:
-        if self.step_rewards == "off":
+        if self.step_rewards == "off" or self.has_episodes:
             return None
         clips = "clip" in self.step_rewards
         takes_deltas = "delta" in self.step_rewards

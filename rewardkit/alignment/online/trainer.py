@@ -14,6 +14,7 @@ from rewardkit.alignment.policy import PolicyTrainer
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
+from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import Reward
 from rewardkit.engine.distributed.processes import described
 from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
@@ -30,7 +31,7 @@ from rewardkit.generation.vllm.sizing import TrainingLoad
 from rewardkit.judges.noise import Corrected
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reports import monitor_summaries
+from rewardkit.reports import episode_summaries, monitor_summaries
 from rewardkit.reports.summaries import SummaryRows
 from rewardkit.rollouts.best_policy import policy_manifest
 from rewardkit.rollouts.calls import count_calls
@@ -38,8 +39,11 @@ from rewardkit.rollouts.controls import SampleCounts
 from rewardkit.rollouts.held_out import HeldOut
 from rewardkit.rollouts.monitoring import MonitorCallback
 from rewardkit.rollouts.prompts import encode_prompts, prompts_to_show
-from rewardkit.rollouts.reference import open_averaged, open_reference
-from rewardkit.rollouts.sampler import Sampler
+from rewardkit.rollouts.sampling.early_scoring import EarlyScorer
+from rewardkit.rollouts.sampling.reference import open_averaged, open_reference
+from rewardkit.rollouts.sampling.sampler import Sampler
+from rewardkit.rollouts.sampling.supply import GroupSupply
+from rewardkit.rollouts.scoring import NoReward
 from rewardkit.rollouts.source import RolloutSource
 from rewardkit.rollouts.step_rewards import shaped
 
@@ -58,6 +62,16 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         self.prompts = setup.encode(self._encode)
         self.held_out = list(setup.encode_held_out(self._encode))
         self.reward = self.reward_builder()
+        self.episodes = None
+        if settings.has_episodes:
+            from rewardkit.rollouts.episodes.runner import EpisodeRunner
+
+            self.episodes = EpisodeRunner(settings, renderer, has_reward=settings.reward is not None)
+        if settings.staleness and settings.monitor is not None and not self.held_out:
+            raise InputError(
+                "stale rollouts do not measure the policy that best/ would keep, so with --max-staleness a `monitor` "
+                "needs --eval-data or --eval-fraction."
+            )
         self.monitor = None if settings.monitor is None else reward_builder(settings.monitor)
         self.averaged = open_averaged(setup, settings.average_with)
         policy, reference = self.policy_footprints()
@@ -75,7 +89,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         self.requirements = MemoryRequirements(models, self.prompts, self._largest_update, self.rollouts)
 
     def reward_builder(self) -> RewardBuilder:
-        return reward_builder(self.settings.reward)
+        return RewardBuilder(NoReward) if self.settings.reward is None else reward_builder(self.settings.reward)
 
     def further_models(self) -> list[ModelFootprint]:
         """Check any other trained models, before weights load."""
@@ -93,15 +107,37 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         monitor_reward = setup.build(self.monitor) if self.monitor else None
         steps = Schedule(settings, len(self.prompts)).steps
         monitor = MonitorCallback(setup, sampler.policy, monitor_reward, settings.on_alarm, steps, bool(self.held_out))
-        held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped(reward, settings.step_shaping), monitor)
+        shaped_reward = shaped(reward, settings.step_shaping)
+        held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped_reward, monitor)
+        scorer = self._early_scorer(shaped_reward, sampler)
+        supply = setup.resources.enter_context(
+            closing(GroupSupply(settings, sampler, shaped_reward, self.prompts, scorer))
+        )
         algorithm = self.build_algorithm(sampler)
-        algorithm.source = RolloutSource(settings, sampler, reward, monitor, held_out)
+        algorithm.source = RolloutSource(supply, reward, monitor, held_out)
         rows = setup.held_out or setup.rows
-        self.shown_prompts = prompts_to_show(rows, settings.report_samples, self.renderer, settings.max_new_tokens)
+        self.shown_prompts = prompts_to_show(rows, settings.report_samples, self.renderer, self._room_for)
         return algorithm
 
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
-        return encode_prompts(rows, self.renderer, self.settings.max_new_tokens, drop_counts)
+        return encode_prompts(rows, self.renderer, self._room_for, drop_counts)
+
+    @property
+    def _room_for(self) -> int:
+        """An episode's prompt is never truncated: its turns get the room that is left."""
+        return 1 if self.settings.has_episodes else self.settings.max_new_tokens
+
+    def _early_scorer(self, reward: Reward, sampler: Sampler) -> EarlyScorer | None:
+        """None where all groups finish together, or where the reward needs the trainer's device."""
+        settings = self.settings
+        if settings.opponents or not (settings.staleness or sampler.episodes or sampler.generator.servers):
+            return None
+        if self.reward.models:
+            if settings.staleness:
+                log.warning("the reward has a model on this device, so it cannot score ahead. `rewardkit serve` can")
+            return None
+        # A user's code may rely on the main thread, as `signal.alarm` does, unless it was asked to run ahead.
+        return EarlyScorer(reward, has_thread=settings.staleness > 0 or not UserCode(reward).plain())
 
     def _sampler(self, policy: Policy) -> Sampler:
         setup = self.setup
@@ -111,7 +147,12 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         setup.resources.enter_context(closing(generator))
         reference = open_reference(setup, policy, self.averaged, settings.average_share)
         sampling = Sampling(settings.max_new_tokens, settings.temperature)
-        return Sampler(policy, generator, self.renderer, sampling, setup.distributed, settings.seed, reference)
+        episodes = None
+        if self.episodes:
+            episodes = setup.resources.enter_context(self.episodes.opened(generator, sampling))
+        return Sampler(
+            policy, generator, self.renderer, sampling, setup.distributed, settings.seed, reference, episodes
+        )
 
     def check_reward(self, reward: Reward) -> None:
         """A correction for noise only shifts and stretches a verifier's rewards, so a trainer can undo it."""
@@ -147,9 +188,15 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         counts = asdict(source.counts)
         sampled = {name: counts[name] for name in ("replies", "cut_off", "failed", "penalised", "truncated")}
         summary = {"sampled": sampled, **source.monitor.summary(), "reward": described(source.reward, distributed)}
+        if self.episodes:
+            summary["episodes"] = episode_summaries.totals(
+                counts["endings"], counts["tool_calls"], counts["tool_errors"]
+            )
+            episode_summaries.warn(summary["episodes"])
         summary["monitor"] = described(source.monitor.reward, distributed) if source.monitor.reward else None
         facts = (
-            self._review_steps(source.counts)
+            episode_summaries.rows(summary.get("episodes"))
+            + self._review_steps(source.counts)
             + monitor_summaries.findings(summary)
             + monitor_summaries.checkpoint_rows(summary)
         )
@@ -166,7 +213,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         rules = self.settings.reward_rules
         within_groups = self.settings.compares_within_groups
         if counts.failed == counts.replies:
-            raise ScoringError(f"the reward failed on all {counts.replies} responses. rollouts.jsonl has the reasons.")
+            raise ScoringError(
+                f"{self.settings.scorer_name} failed on all {counts.replies} responses. rollouts.jsonl has the reasons."
+            )
         has_no_signal = not source.scale.squares if rules and rules.scales else within_groups and not counts.contests
         if has_no_signal and not (counts.with_spans and counts.teaching_units and within_groups):
             log.warning("the reward never told two responses apart, so it taught the policy nothing")
@@ -201,9 +250,13 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         settings = self.settings
         count = math.ceil(len(batch) / settings.minibatch_count(len(batch)))
         longest = sorted(batch, key=lambda row: -row.example.tokens)[:count]
-        responses = [[0] * settings.max_new_tokens] * settings.group_size
+        responses = [[0] * self._response_room(longest[0].example.tokens)] * settings.group_size
         samples = [responses] if self.algorithm_class.learns_from_groups else [[response] for response in responses]
         return [Example(row.example.prompt, sample) for row in longest for sample in samples]
+
+    def _response_room(self, prompt_tokens: int) -> int:
+        """An environment's messages may fill all of the context."""
+        return self.setup.max_length - prompt_tokens if self.episodes else self.settings.max_new_tokens
 
     def _largest_rollouts(self) -> Rollouts:
         settings = self.settings
@@ -219,7 +272,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         # A process's responses may begin in the middle of a group.
         straddles = responses % settings.group_size > 0
         prompt_tokens = min(responses, math.ceil(responses / settings.group_size) + straddles) * width
-        tokens = responses * (width + settings.max_new_tokens)
+        tokens = responses * (width + self._response_room(width))
         group_size = min(settings.group_size, responses)
         return Rollouts(responses, tokens, prompt_tokens, settings.generator, tensor_parallel, group_size)
 

@@ -14,6 +14,7 @@ from rewardkit.engine.settings import (
 )
 from rewardkit.engine.templates.settings import TEMPLATE_SETTINGS, TemplateSettings
 from rewardkit.preference.settings import Data, DataSettings
+from rewardkit.rollouts.episodes.settings import EPISODE_SETTINGS, EpisodeSettings
 
 #: Anything that `BENCHMARKS.resolve` takes. The built-in names are spelt out for the help text.
 BenchmarkChoice: TypeAlias = Literal[tuple(BENCHMARKS.built_in)] | Any  # type: ignore[valid-type]
@@ -53,7 +54,8 @@ class CompareSettings(Settings):
     overwrite: bool = Field(False, description="Replace a comparison that is already in the folder.")
 
 
-class WinrateSettings(TemplateSettings, ReportSettings):
+class WinrateSettings(EpisodeSettings, TemplateSettings, ReportSettings):
+    reward: Any = Field(None, description=f"{REWARD_HELP} It is required, unless --environment gives rewards.")
     data: Data = Field(None, description="The prompts that the models answer.")
     model: Any = Field(None, description="The model whose win rate is measured: a folder or a hub id.")
     baseline: Any = Field(None, description="The opponent model: a folder or a hub id.")
@@ -75,6 +77,8 @@ class WinrateSettings(TemplateSettings, ReportSettings):
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
+        if self.reward is None and self.environment is None:
+            raise ValueError("winrate needs `reward`, or an `environment` that gives rewards.")
         for model, responses in (("model", "replies"), ("baseline", "baseline_replies")):
             if (getattr(self, model) is None) == (getattr(self, responses) is None):
                 raise ValueError(f"winrate needs `{model}`, or else `{responses}`, and not both.")
@@ -94,6 +98,7 @@ _SAMPLING = (
     "precision",
     "trust_remote_code",
     *TEMPLATE_SETTINGS,
+    *EPISODE_SETTINGS,
 )
 
 

@@ -22,13 +22,15 @@ from rewardkit.commands.results import Result
 from rewardkit.core.console import collected_warnings, log, muted
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
+from rewardkit.core.reward import Reward
 from rewardkit.core.settings import describe
 from rewardkit.core.storage.files import write_json
-from rewardkit.core.types import Content, Sample
+from rewardkit.core.types import Content, Sample, Score
 from rewardkit.core.version import __version__
 from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
+from rewardkit.preference.layouts.sampled import ENVIRONMENT_SCORES
 from rewardkit.preference.readers.sources import parts_of
 from rewardkit.preference.rows import Row
 
@@ -39,13 +41,13 @@ TRIAL_THRESHOLD = 64
 TRIAL_PROMPTS = 8
 
 
-def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) -> Result:
+def winrate(reward: Any = None, data: Any = None, output: Any = None, **settings: Any) -> Result:
     """How often `reward` prefers `model` to `baseline`. Either may be a file of `replies` or `baseline_replies`."""
     config = WinrateSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "winrate")
     calls = CallCount(config.dry_run)
     inputs = [*parts_of(config.data), *parts_of(config.replies), *parts_of(config.baseline_replies)]
     folder = evaluation_folder(config.output, inputs, config.overwrite) if config.output else None
-    builder = reward_builder(config.reward)
+    builder = RewardBuilder(_LeftToEnvironment) if config.reward is None else reward_builder(config.reward)
     with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         sides = Sides(config, builder, folder, scratch)
         drop_counts = sides.drop_counts
@@ -70,7 +72,8 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
         if config.dry_run:
             return Result(*dry_run(calls, drop_counts))
         scorer = _afresh_if_changed(partial(CaseScorer, _loaded(builder), cases, folder), config, folder)
-        items = [_item(case, answer, drop_counts) for case, answer in scorer.answers()]
+        answers = ((case, _with_outcomes(case, answer, config)) for case, answer in scorer.answers())
+        items = [_item(case, answer, drop_counts) for case, answer in answers]
         if not (judged := [item for item in items if item["win"] is not None]):
             scorer.finish()
             raise ScoringError(f"the reward failed on every row: {'; '.join(drop_counts.lines())}")
@@ -100,6 +103,28 @@ def winrate(reward: Any, data: Any = None, output: Any = None, **settings: Any) 
     scorer.finish()
     sides.distributed.wait()
     return Result(summary, summaries.winrate(summary), folder, lambda: items)
+
+
+class _LeftToEnvironment(Reward):
+    def __init__(self) -> None:
+        self.name = "environment"
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        return [Score(0.0)] * len(samples)
+
+
+def _with_outcomes(case: Case, answer: Answer, settings: WinrateSettings) -> Answer:
+    """The environment's scores are added to the reward's. For a comparator, those are the probabilities of winning."""
+    given = case.row.meta.get(ENVIRONMENT_SCORES, {}) if settings.environment is not None else {}
+    if (not given and settings.reward is not None) or answer.credit(0, 1) is None:
+        return answer
+    outcomes = [given.get(side, None if settings.reward is None else 0.0) for side in SIDES]
+    if None in outcomes:
+        return Answer([None, None], reason="the environment did not score both episodes")
+    probability = answer.verdict(0, 1).probability or 0.0
+    scores = answer.scores or (probability, 1 - probability)
+    totals = [score + outcome for score, outcome in zip(scores, outcomes, strict=True)]
+    return Answer(totals, critique=answer.critique, truncated=answer.truncated)
 
 
 def _trial_prompts(prompts: DiskDataset[Row]) -> DiskDataset[Row] | None:

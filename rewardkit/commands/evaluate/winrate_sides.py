@@ -19,13 +19,13 @@ from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.settings import describe
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import digest, read_yaml, write_json
-from rewardkit.core.types import Sample, as_messages
+from rewardkit.core.types import Sample, as_messages, on_one_prompt
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
 from rewardkit.engine.distributed import processes
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
-from rewardkit.preference.layouts.sampled import samples_of
+from rewardkit.preference.layouts.sampled import DATA_PROMPT, ENVIRONMENT_SCORES, samples_of
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import DataSettings
@@ -161,8 +161,11 @@ def _matched(
 
     def singles(rows: DiskDataset[Row]) -> Iterator[tuple[int, Row, Sample]]:
         for row in rows:
-            for single, sample in zip(row.singles(), samples_of(row), strict=True):
-                yield digest(as_messages(row.prompt, "user")), single, sample
+            key = digest(as_messages(row.meta.get(DATA_PROMPT, row.prompt), "user"))
+            outcomes = row.meta.get(ENVIRONMENT_SCORES)
+            for index, (single, sample) in enumerate(zip(row.singles(), samples_of(row), strict=True)):
+                own = {ENVIRONMENT_SCORES: outcomes[index]} if isinstance(outcomes, list) else {}
+                yield key, replace(single, meta=single.meta | own), sample
 
     def unmatched(row: Row) -> None:
         if is_strict:
@@ -183,9 +186,14 @@ def _matched(
         other, other_sample = waiting[prompt].popleft()
         reference = other.reference if row.reference is None else row.reference
         pair = replace(row, responses=row.responses + other.responses, reference=reference, meta=other.meta | row.meta)
-        samples = [
-            replace(side, prompt=pair.prompt, reference=reference, meta=pair.meta) for side in (sample, other_sample)
-        ]
+        samples = [replace(side, reference=reference, meta=pair.meta) for side in (sample, other_sample)]
+        if as_messages(sample.prompt, "user") == as_messages(other_sample.prompt, "user"):
+            samples[1] = replace(samples[1], prompt=pair.prompt)
+        samples = list(on_one_prompt(samples))
+        if ENVIRONMENT_SCORES in pair.meta:
+            sides = zip(SIDES, (row.meta, other.meta), strict=True)
+            outcomes = {side: meta[ENVIRONMENT_SCORES] for side, meta in sides if ENVIRONMENT_SCORES in meta}
+            pair = replace(pair, meta=pair.meta | {ENVIRONMENT_SCORES: outcomes})
         truncated = (not sample.finished, not other_sample.finished)
         yield Case(pair, row.subset, truth=truncated, is_tournament=True, samples=samples)
         count += 1

@@ -1,7 +1,7 @@
 """`rewardkit generate`."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.layouts.columns import tools_of
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row
-from rewardkit.reports import summaries
+from rewardkit.reports import episode_summaries, summaries
 
 
 def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
@@ -48,9 +48,10 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     builder = None if config.reward is None else reward_builder(config.reward)
     if config.temperature == 0 and (config.group_size > 1 or config.search):
         log.warning("at `temperature` 0 all responses to a prompt are the same")
-    if config.base_url:
+    if config.base_url and not config.has_episodes:
         # The main process sends all requests, as it alone can save each response as it arrives.
         config.concurrency *= distributed.size
+    runner = None
     if config.generator == "openai":
         sampler = None
         prompts, open_generator = _hosted_prompts(config, rows)
@@ -58,7 +59,12 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         from rewardkit.commands.generate.sampling import Sampler
 
         sampler = Sampler(config, distributed, stage)
-        encoded = enumerate(sampler.prompts(rows, reader.drop_counts))
+        if config.has_episodes:
+            from rewardkit.rollouts.episodes.runner import EpisodeRunner
+
+            runner = EpisodeRunner(config, sampler.renderer)
+        # An episode's prompt is never truncated: its turns get the room that is left.
+        encoded = enumerate(sampler.prompts(rows, reader.drop_counts, room_for=1 if runner else 0))
         open_generator = sampler.open
         prompts = DiskDataset((row, Request(ids, config.group_size, (config.seed, n))) for n, (row, ids) in encoded)
     count_generation(calls, config, prompts, saved, builder)
@@ -69,8 +75,11 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         with sharing_device(not config.base_url):
             reward = builder() if builder else None
         saved.use_reward(reward, builder)
-        job = Job(config, prompts, saved, reward, sampler)
-        with closing(open_generator()) as generator:
+        job = Job(config, prompts, saved, reward, sampler, runner)
+        with (
+            closing(open_generator()) as generator,
+            runner.opened(generator, job.sampling) if runner else nullcontext(),
+        ):
             try:
                 job.run(generator)
             except GenerationError:
@@ -83,13 +92,16 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         summary |= {"prompts": len(prompts), **dict.fromkeys(("replies", "cut_off", "failed", "unscored"), 0)}
         summary["written"] = write_rows(path, output_records(job, summary, reader.drop_counts, stage.counts_tokens))
         summary["notes"] = reader.drop_counts.plain()
+        if runner:
+            episode_summaries.warn(summary["episodes"])
         if not summary["written"]:
             log.warning(f"no row was written: {'; '.join(reader.drop_counts.lines())}")
         responses = (response for _, group in job.groups() for response in group)
         retryable = sum(bool(response.get("outage") or response.get("rescore")) for response in responses)
         saved.finish(retryable, "responses or scores")
     summary = distributed.broadcast(summary)
-    return Result(summary, summaries.generation(summary), path, lambda: read_rows(path))
+    summary_rows = episode_summaries.rows(summary.get("episodes")) + summaries.generation(summary)
+    return Result(summary, summary_rows, path, lambda: read_rows(path))
 
 
 def _hosted_prompts(settings: GenerateSettings, rows: DiskDataset[Row]) -> tuple[Prompts, Callable[[], Generator]]:

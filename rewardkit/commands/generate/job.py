@@ -1,12 +1,14 @@
 """Sampling and scoring for `generate`. No response is paid for twice, and the reward is tried on a few first."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from rewardkit.commands.generate import episodes
 from rewardkit.commands.generate.search import Response, Search
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.saved_work import Fields, SavedWork, may_be_an_outage
@@ -14,13 +16,14 @@ from rewardkit.core.console import log, progress
 from rewardkit.core.errors import GenerationError, ScoringError
 from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.core.reward import Reward, score_groups
-from rewardkit.core.types import Content, Sample
+from rewardkit.core.types import Content, Sample, on_one_prompt
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:
     from rewardkit.commands.generate.sampling import Sampler
+    from rewardkit.rollouts.episodes.runner import EpisodeRunner
 
 Prompts = DiskDataset[tuple[Row, Request]]
 #: Responses in each of the two trials of a reward: on the first prompts and, if it scores none, on others.
@@ -33,7 +36,9 @@ UNANSWERED_FRACTION = 0.95
 
 
 def content_of(response: Response) -> Content:
-    """A response as an output file holds it: text, or an assistant message if it has reasoning or tool calls."""
+    """A response as an output file holds it: text, or messages if it has reasoning, tool calls or several turns."""
+    if "episode" in response:
+        return response["episode"]["messages"]
     extras = {"reasoning_content": response.get("reasoning"), "tool_calls": response.get("tool_calls")}
     extras = {name: value for name, value in extras.items() if value}
     if extras:
@@ -43,6 +48,8 @@ def content_of(response: Response) -> Content:
 
 def sample_of(row: Row, response: Response) -> Sample:
     """A response as a reward gets it: the text as it was sampled or served, and its parsed parts."""
+    if "episode" in response:
+        return episodes.episode_sample(row, response)
     content = content_of(response) if response.get("tool_calls") else response["text"]
     parsed = response.get("parsed")
     if response.get("reasoning") and not response.get("tool_calls"):  # a server has already parsed it
@@ -63,7 +70,9 @@ class Job:
         saved: SavedWork,
         reward: Reward | None,
         sampler: "Sampler | None",
+        runner: "EpisodeRunner | None" = None,
     ) -> None:
+        self.runner = runner
         self.settings = settings
         self.prompts = prompts
         self.saved = saved
@@ -102,7 +111,7 @@ class Job:
     def groups(self) -> Iterator[tuple[Row, list[Response]]]:
         """Each row with its responses. Call it on the main process, after `run`."""
         for number, (row, _) in enumerate(self.prompts):
-            yield row, self._parsed_group(number)
+            yield row, [episodes.with_outcome(response, bool(self.reward)) for response in self._parsed_group(number)]
 
     def _pending(self) -> tuple[list[int], bool]:
         """The rows with work left to do, and whether any row has a usable response yet."""
@@ -151,7 +160,7 @@ class Job:
 
     def _parsed_group(self, number: int) -> list[Response]:
         group = self._group(self.saved.get(number))
-        if self.sampler is None:
+        if self.sampler is None or self.runner:
             return group
         prompt = self.prompts[number][1].prompt
         return [response | self.sampler.parts(prompt, response["text"]) for response in group]
@@ -186,6 +195,8 @@ class Job:
         missing = {row: numbers for row, numbers in missing.items() if numbers}
         if self.settings.search and missing:
             self._search(list(missing))
+        elif self.runner:
+            self._play(missing)
         elif not self.settings.base_url:
             self._sample_locally(list(missing), generator)
         elif self.distributed.is_main:
@@ -202,9 +213,22 @@ class Job:
         """Request each response by itself, and save it as it arrives."""
         slots = [(row, number) for row, numbers in missing.items() for number in numbers]
         requests = (replace(self.prompts[row][1], count=1, first=number) for row, number in slots)
-        for index, [completion] in generator.stream(requests, self.sampling, self.settings.concurrency):
+        for index, [completion] in generator.stream(
+            requests, self.sampling, self.settings.concurrency * generator.servers
+        ):
             row, number = slots[index]
             self.saved.put({row: {str(number): self._response(row, completion)}})
+
+    def _play(self, missing: dict[int, list[int]]) -> None:
+        from rewardkit.rollouts.episodes.session import Seat
+
+        assert self.runner
+        slots = [(row, number) for row, numbers in missing.items() for number in numbers]
+        seats = [Seat(self.prompts[row][0], self.prompts[row][1].seed, number, row + number) for row, number in slots]
+        played: dict[int, Fields] = defaultdict(dict)
+        for (row, number), response in zip(slots, episodes.play(self.runner, seats), strict=True):
+            played[row][str(number)] = response
+        self.saved.put(played)
 
     def _sample_locally(self, rows: list[int], generator: Generator) -> None:
         def sample(shard: Sequence[int]) -> list[list[Response]]:
@@ -263,6 +287,7 @@ def _scored(reward: Reward, rows: Sequence[tuple[Row, list[Response]]]) -> list[
         if unscored and len(usable) >= (2 if reward.relative else 1):
             to_score.append((row, usable if reads_groups else unscored))
     samples = [[sample_of(row, response) for response in group] for row, group in to_score]
+    samples = [list(on_one_prompt(group)) for group in samples] if reward.relative else samples
     for (_, group), scores in zip(to_score, score_groups(reward, samples), strict=True):
         for response, score in zip(group, scores, strict=True):
             response |= {"score": score.value, "reason": score.reason, "read_in_part": bool(score.truncated)}

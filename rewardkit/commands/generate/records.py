@@ -6,6 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from rewardkit.commands.generate import episodes
 from rewardkit.commands.generate.job import Job, content_of
 from rewardkit.commands.generate.search import Response
 from rewardkit.core.console import log
@@ -14,6 +15,7 @@ from rewardkit.core.types import Sample
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.sampled import TOKENS
+from rewardkit.reports import episode_summaries
 from rewardkit.verifiers.math.voting import final_answer
 
 #: If more than this fraction is truncated at a limit that the user set, they want continuations of that length.
@@ -37,11 +39,15 @@ def output_records(
 ) -> Iterator[dict[str, Any]]:
     """A row for each prompt that has what `write` needs. The totals are added to `counts` on the way."""
     settings = job.settings
-    has_reward = settings.reward is not None
+    has_reward = settings.reward is not None or _has_outcomes(job)
+    if settings.write in ("best", "pairs") and not has_reward:
+        raise InputError(f"the environment gave no rewards, and `write` is {settings.write}. Add a `reward`.")
     is_fixed_length = settings.write in ("best", "pairs") and _is_fixed_length(job)
     total_score = 0.0
     for row, group in job.groups():
-        responses = [response for response in group if not response["failure"]]
+        if settings.has_episodes:
+            episodes.count(counts.setdefault("episodes", episode_summaries.totals({}, 0, 0)), group)
+        row, responses = episodes.as_seen(row, [response for response in group if not response["failure"]])
         scored = [response for response in responses if response.get("score") is not None]
         counts["replies"] += len(responses)
         counts["failed"] += len(group) - len(responses)
@@ -73,13 +79,22 @@ def output_records(
         if counts_tokens:
             fields[TOKENS] = [response.get("tokens") for response in responses]
         yield own_layout.record(replace(row, responses=()), fields)
-    if has_reward:
+    if has_reward and counts["replies"] > counts["unscored"]:
         counts["mean"] = total_score / (counts["replies"] - counts["unscored"])
+
+
+def _has_outcomes(job: Job) -> bool:
+    """Whether the environment scores episodes. One that ran out of turns has 0 either way."""
+    played = (response["episode"] for _, group in job.groups() for response in group if not response["failure"])
+    return job.settings.environment is not None and any(
+        episode.get("outcome") is not None and not episode["is_interrupted"] for episode in played
+    )
 
 
 def _is_fixed_length(job: Job) -> bool:
     """Whether the user wants continuations of one length, as from a base model, so that truncation is no fault."""
-    if job.settings.generator == "openai" or "max_new_tokens" not in job.settings.model_fields_set:
+    settings = job.settings
+    if settings.generator == "openai" or settings.has_episodes or "max_new_tokens" not in settings.model_fields_set:
         return False
     truncated = fmean(
         not response["finished"] for _, group in job.groups() for response in group if not response["failure"]
@@ -97,6 +112,7 @@ def _listed(responses: list[Response], has_reward: bool) -> dict[str, Any]:
         "responses": list(map(content_of, responses)),
         "scores": [response.get("score") for response in responses] if has_reward else None,
         "finished": [response["finished"] for response in responses],
+        **episodes.list_columns(responses),
     }
 
 

@@ -47,9 +47,9 @@ class Sampler:
         check_room(settings.max_new_tokens, self.max_length)
         self.backend = Backend(settings, source, self.max_length, context)
 
-    def prompts(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[tuple[Row, Ids]]:
+    def prompts(self, rows: Iterable[Row], drop_counts: DropCounts, room_for: int = 0) -> Iterator[tuple[Row, Ids]]:
         """Each row with its prompt tokens. A prompt that leaves no room for a response is truncated, and counted."""
-        encoded = encode_prompts(rows, self.renderer, self.settings.max_new_tokens, drop_counts)
+        encoded = encode_prompts(rows, self.renderer, room_for or self.settings.max_new_tokens, drop_counts)
         return ((encoded_row.row, encoded_row.example.prompt) for encoded_row in encoded)
 
     def open(self) -> Generator:

@@ -9,9 +9,10 @@ from rewardkit.core.settings import PathText
 from rewardkit.core.steps import BLANK_LINE, checked_separator
 from rewardkit.engine.settings import MAX_LENGTH_HELP, SHORTEST_LIMIT, Precision
 from rewardkit.generation.settings import ChatSettings
+from rewardkit.rollouts.episodes.settings import EpisodeSettings
 
 
-class GenerateSettings(DryRunSettings, ChatSettings, ConvertSettings):
+class GenerateSettings(DryRunSettings, EpisodeSettings, ChatSettings, ConvertSettings):
     model: Any = Field(description="A folder or hub id; for an OpenAI-compatible server, the name that it serves.")
     output: PathText = Field(description="The .jsonl file to write. The same command again resumes an unfinished one.")
     overwrite: bool = Field(False, description="Replace the output file, and any unfinished work on it.")
@@ -52,11 +53,17 @@ class GenerateSettings(DryRunSettings, ChatSettings, ConvertSettings):
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
-        if self.write in ("best", "pairs") and (self.reward is None or self.group_size < 2):
+        has_scores = self.reward is not None or self.environment is not None
+        if self.has_episodes and (self.search or self.generator == "openai"):
+            raise ValueError(
+                "episodes are played token by token, which `search` and an OpenAI-compatible server are not. "
+                "Use `generator` local, vllm or vllm-server, with no `search`."
+            )
+        if self.write in ("best", "pairs") and (not has_scores or self.group_size < 2):
             raise ValueError(f"`write` is {self.write}, which needs a `reward` and a `group_size` of at least 2.")
         if self.write == "vote" and self.group_size < 2:
             raise ValueError("`write` is vote, which needs a `group_size` of at least 2.")
-        if self.write != "vote" or self.reward is None:
+        if self.write != "vote" or not has_scores:
             self.refuse_unused(["vote_weight"], "unless `write` is vote and there is a `reward`")
         if not self.search:
             self.refuse_unused(["branches", "separator"], "without `search`")

@@ -30,12 +30,17 @@ def is_python_file(name: str) -> bool:
     return name.lower().endswith(".py")
 
 
-def import_object(source: str, name: str) -> Any:
-    """Import `name` from a user's Python file or module."""
+def import_source(source: str) -> Any:
+    """Import a user's Python file or module."""
     try:
-        module = _import_file(Path(source)) if is_python_file(source) else _import_module(source)
+        return _import_file(Path(source)) if is_python_file(source) else _import_module(source)
     except Exception as error:
         raise InputError(f"cannot import {source} ({first_line(error)}). Mend it, or check the path.") from error
+
+
+def import_object(source: str, name: str) -> Any:
+    """Import `name` from a user's Python file or module."""
+    module = import_source(source)
     if not hasattr(module, name):
         defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise InputError(f"{source} has no {name!r}. It has: {', '.join(defined) or 'no functions'}.")

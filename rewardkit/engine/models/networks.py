@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from enum import Enum
+from itertools import chain
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -26,6 +27,8 @@ from rewardkit.engine.tokens.splitting import active_splitter, splitting
 R = TypeVar("R")
 Sample = TypeVar("Sample", bound=HasExample)
 Output = Literal["log-probs", "states", "both", "entropy"]
+#: Positions in one sequence.
+Positions = slice | list[int]
 #: The defaults, where no memory plan sets them.
 CPU_TOKEN_BUDGET = 1024
 GPU_TOKEN_BUDGET = 4096
@@ -189,15 +192,15 @@ class Network(ShardedModule):
     def idle_pass(self) -> Tensor:
         return self([Example([0], [[0]])])
 
-    def states(self, sequences: list[Ids], wanted: list[slice]) -> Tensor:
+    def states(self, sequences: list[Ids], wanted: Sequence[Positions]) -> Tensor:
         """The last hidden states at the `wanted` positions of each sequence, concatenated: (positions, width)."""
         trunk = self.trunk
         if self.forward_mode is not ForwardMode.SHARED:
             return self.padded(sequences, wanted, lambda rows, **inputs: trunk(**inputs, use_cache=False)[0])
         tree = grow_tree(sequences)
-        places = [
-            place for sequence_places, span in zip(tree.places, wanted, strict=True) for place in sequence_places[span]
-        ]
+        places: list[int] = []
+        for row, positions in zip(tree.places, wanted, strict=True):
+            places += row[positions] if isinstance(positions, slice) else map(row.__getitem__, positions)
         return self.through(*self.tree_inputs(tree), torch.tensor(places, device=self.device))
 
     def tree_inputs(self, tree: Tree) -> tuple[Tensor, Tensor, attention.Layout]:
@@ -219,7 +222,7 @@ class Network(ShardedModule):
             states = trunk(input_ids=ids, position_ids=positions, use_cache=False, **layout_option)[0][0]
         return states if self.efficient_layers or wanted is None else states.index_select(0, wanted)
 
-    def padded(self, sequences: list[Ids], wanted: list[slice], run: Callable[..., Tensor]) -> Tensor:
+    def padded(self, sequences: list[Ids], wanted: Sequence[Positions], run: Callable[..., Tensor]) -> Tensor:
         """`run(indices, input_ids=, attention_mask=)` on right-padded rows of similar length, at `wanted`."""
         pad_id = getattr(self.text_config, "pad_token_id", None) or 0
         # Sharded layers must be called equally often on every process, so there all rows go in one call.
@@ -246,11 +249,25 @@ def sequences_of(examples: Sequence[Example]) -> list[Ids]:
     return [example.prompt + response for example in examples for response in example.responses]
 
 
-def before_each_token(examples: Sequence[Example]) -> tuple[list[Ids], list[slice]]:
-    """The sequences and positions that predict each response token. A response's last token predicts nothing."""
+def before_each_token(examples: Sequence[Example]) -> tuple[list[Ids], list[Positions]]:
+    """The sequences and positions that predict each response token. A response's last token predicts nothing.
+
+    With no prompt, nothing predicts the first token either. It gets a stand-in, and must not be under the loss mask.
+    """
     sequences = [sequence[:-1] for sequence in sequences_of(examples)]
-    starts = [len(example.prompt) - 1 for example in examples for _ in example.responses]
-    return sequences, [slice(start, len(sequence)) for start, sequence in zip(starts, sequences, strict=True)]
+    prompts = (example.prompt for example in examples for _ in example.responses)
+    return sequences, [
+        slice(len(prompt) - 1, len(sequence)) if prompt else [0, *range(len(sequence))]
+        for prompt, sequence in zip(prompts, sequences, strict=True)
+    ]
+
+
+def trained_indices(examples: Sequence[Example]) -> list[int]:
+    """The indices, among all response tokens, of those under the loss mask. Empty if no example has a mask."""
+    if not any(example.loss_mask for example in examples):
+        return []
+    masks = (mask for example in examples for mask in example.response_masks)
+    return [index for index, is_trained in enumerate(chain.from_iterable(masks)) if is_trained]
 
 
 def by_response(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
@@ -258,7 +275,10 @@ def by_response(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
 
 
 class Policy(Network):
-    """A language model. `forward` gives the log-prob of every response token, response after response."""
+    """A language model. `forward` gives the log-prob of every response token, response after response.
+
+    Outside a loss mask, the values mean nothing: no logits are computed there, as a tool's result may be long.
+    """
 
     def forward(self, examples: Sequence[Example], temperature: float = 1.0, give: Output = "log-probs") -> Any:
         if give == "states":
@@ -283,8 +303,13 @@ class Policy(Network):
                 logits = self.padded(*before_each_token(examples), lambda rows, **inputs: self.model(**inputs).logits)
                 return measure(lambda logits: logits, logits, targets, temperature, rows_at_once), logits
             states = self.states(*before_each_token(examples))
-            head = self._head_for_chunks() if len(targets) > rows_at_once else self.logits
-            return measure(head, states, targets, temperature, rows_at_once), states
+            trained = trained_indices(examples)
+            head = self._head_for_chunks() if len(trained or targets) > rows_at_once else self.logits
+            if not trained:
+                return measure(head, states, targets, temperature, rows_at_once), states
+            indices = targets.new_tensor(trained)
+            values = measure(head, states[indices], targets[indices], temperature, rows_at_once)
+            return values.new_zeros(len(targets)).index_copy(0, indices, values), states
 
     @property
     def logit_rows_at_once(self) -> int:

@@ -27,6 +27,11 @@ class Example:
         ends = accumulate(self.sequence_counts or [1] * len(self.responses), initial=0)
         return [range(start, end) for start, end in pairwise(ends)]
 
+    @property
+    def response_masks(self) -> list[list[bool]]:
+        """`loss_mask`, spelt out even where every token is learnt."""
+        return self.loss_mask or [[True] * len(response) for response in self.responses]
+
     def sequences_of(self, response: int) -> list[Ids]:
         return [self.responses[place] for place in self.response_ranges[response]]
 

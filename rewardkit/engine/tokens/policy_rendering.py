@@ -1,6 +1,7 @@
 """Token ids for a model that writes. Each assistant turn is learnt after the prompt that it would be sampled from."""
 
 import os.path
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from rewardkit.core.errors import InputError, TemplateError
 from rewardkit.core.reasoning import THINK, ParsedResponse
 from rewardkit.core.types import Content, Message, as_messages, as_text, is_one_turn
-from rewardkit.engine.templates.chat_template import USER, ChatTemplate, Context
+from rewardkit.engine.templates.chat_template import ANSWER, REASONING, USER, ChatTemplate, Context
 from rewardkit.engine.templates.coverage import check_tools_are_shown
 from rewardkit.engine.templates.options import DEFAULT_OPTIONS, TemplateOptions
 from rewardkit.engine.templates.stops import Stops, find_stops
@@ -19,6 +20,7 @@ from rewardkit.preference.layouts.columns import tools_of
 
 #: Enough to hold the reasoning tags at the end of a prompt, even at a byte a token.
 _TAIL_TOKENS = 48
+_MARKERS = {"content": ANSWER, "reasoning_content": REASONING}
 
 
 @dataclass
@@ -48,6 +50,10 @@ class PolicyRenderer(DecoderRenderer):
             raise InputError("the tokenizer has no end-of-text token. Set its eos_token, and save it again.")
         super().__init__(tokenizer, max_length, chat_template, replace(options, show_reasoning=None), self.stop_ids)
         self.closing = []
+
+    @property
+    def _stop_texts(self) -> re.Pattern[str]:
+        return re.compile("|".join(re.escape(self._decoded([token])) for token in self.stop_ids))
 
     @property
     def _reads_as_given(self) -> bool:
@@ -116,6 +122,27 @@ class PolicyRenderer(DecoderRenderer):
         if example.prompt == self.render(prompt, [], meta).prompt:
             return example.responses[0]
         return [*self._ids(as_text(response, "assistant"), split_special_tokens=True), self.stop_ids[0]]
+
+    def prompt_ids(self, messages: list[Message], meta: Meta) -> Ids:
+        """A conversation's tokens, up to where the next assistant turn is sampled."""
+        if not self.chat:
+            _refuse_what_needs_a_template(messages, [], meta)
+        return self._text_ids(self._text(messages, None, meta)) or self._start()
+
+    def ids_after_turn(self, history: list[Message], turn: Message, later: list[Message], meta: Meta) -> Ids | None:
+        """What follows the text of an assistant's `turn`: its stop token, `later` messages, and the generation prompt.
+
+        None if the template then rewrites the turn or its history, as one does that strips earlier reasoning.
+        """
+        # Markers stand in for what the policy wrote, so that only the turn's shape decides.
+        marked = turn | {name: text for name, text in _MARKERS.items() if (turn.get(name) or "").strip()}
+        if self.chat:
+            rendered = sampled_turn(self.template, history, marked, Context.of_row(meta))
+            written = rendered.prompt + self._stop_texts.split(rendered.completion, maxsplit=1)[0]
+        else:
+            written = self._text(history, marked["content"], meta)
+        following = self._text([*history, marked, *later], None, meta)
+        return self._continuing(following.removeprefix(written)) if following.startswith(written) else None
 
     def fit_prompt(self, example: Example, room_for: int) -> Example:
         prompt = self._cut_prompt(example.prompt, self.max_length - room_for)

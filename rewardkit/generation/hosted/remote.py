@@ -16,6 +16,7 @@ BAD_REQUEST_STATUSES = (400, 413, 422)
 
 class RemoteGenerator(Generator):
     endpoint: Endpoint
+    servers = 1
 
     @abstractmethod
     async def _sample(self, request: Request, seed: int, sampling: Sampling) -> Completion:
@@ -28,8 +29,12 @@ class RemoteGenerator(Generator):
         """Raise if there is no use in going on. Called whenever no request is in flight."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        groups = dict(self.stream(requests, sampling, self.endpoint.concurrency))
+        groups = dict(self.stream(requests, sampling, self.endpoint.concurrency * self.servers))
         return [groups[index] for index in range(len(requests))]
+
+    def submit(self, request: Request, sampling: Sampling) -> Future[list[Completion]]:
+        samples = map(partial(self._sample, request, sampling=request.limited(sampling)), request.seeds())
+        return event_loop.submit(event_loop.gather(samples))
 
     def stream(
         self, requests: Iterable[Request], sampling: Sampling, concurrency: int
@@ -47,8 +52,7 @@ class RemoteGenerator(Generator):
                         if (numbered := next(waiting, None)) is None:
                             break
                         index, request = numbered
-                        samples = map(partial(self._sample, request, sampling=sampling), request.seeds())
-                        future = event_loop.submit(event_loop.gather(samples))
+                        future = self.submit(request, sampling)
                         in_flight[future] = index
                         future.add_done_callback(finished.put)
                     if not in_flight:

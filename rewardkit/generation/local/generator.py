@@ -1,6 +1,7 @@
 """Sampling from the policy itself: one prefill for each prompt, and finished responses leave the batch."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -78,6 +79,11 @@ class LocalGenerator(Generator):
         draws = torch.from_numpy(np.concatenate([_uniform_draws(request, sampling) for request in requests])).to(device)
         stops = torch.tensor(list(self.stop_ids), dtype=torch.long, device=device)
         completions = [Completion() for _ in range(len(draws))]
+        limits = [request.limited(sampling).max_new_tokens for request in requests for _ in range(request.count)]
+        # By position, the completions that must end there.
+        at_limit: dict[int, set[int]] = defaultdict(set)
+        for completion, limit in zip(completions, limits, strict=True):
+            at_limit[limit - 1].add(id(completion))
         # For each row in the batch, its completion, or None if that is finished.
         rows: list[Completion | None] = list(completions)
         is_finished = torch.zeros(len(rows), dtype=torch.bool, device=device)
@@ -89,13 +95,17 @@ class LocalGenerator(Generator):
             logits = decoder.logits if prompt_rows is None else decoder.logits[prompt_rows]
             tokens, logprobs = _draw(logits, draws[:, position], sampling.temperature)
             _record(rows, tokens, logprobs, logits, sampling.alternatives)
-            rows = [None if row is None or row.ids[-1] in self.stop_ids else row for row in rows]
+            limited = at_limit[position]
+            rows = [None if row is None or row.ids[-1] in self.stop_ids or id(row) in limited else row for row in rows]
             unfinished = sum(row is not None for row in rows)
-            if not unfinished or position + 1 == sampling.max_new_tokens:
+            if not unfinished:
                 break
             is_finished |= (tokens[:, None] == stops).any(1)
+            if limited:
+                is_finished = is_finished.new_tensor([row is None for row in rows])
             shrink_at = len(rows) // 2 if decoder.has_fixed_shapes else len(rows) - 1
-            if prompt_rows is not None or unfinished <= shrink_at:
+            # A row at its limit may be at the end of the model's context, so it cannot stay in the batch.
+            if prompt_rows is not None or unfinished <= shrink_at or limited:
                 active = is_finished.int().argsort(stable=True)[:unfinished]
                 decoder.select(active if prompt_rows is None else prompt_rows[active])
                 prompt_rows = None

@@ -68,7 +68,10 @@ class VllmEngine(Generator):
         jobs = [(request, seed) for request in requests for seed in request.seeds()]
         outputs = self.llm.generate(
             [{"prompt_token_ids": request.prompt} for request, _ in jobs],
-            [SamplingParams(**sampling_fields(sampling, self.stop_ids, seed), detokenize=False) for _, seed in jobs],
+            [
+                SamplingParams(**sampling_fields(request.limited(sampling), self.stop_ids, seed), detokenize=False)
+                for request, seed in jobs
+            ],
             use_tqdm=False,
             lora_request=self._adapter,
         )

@@ -1,9 +1,12 @@
-"""A vLLM server on other devices."""
+"""vLLM servers on other devices."""
 
+import asyncio
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,6 +19,7 @@ from rewardkit.generation.hosted.endpoint import Endpoint, Refused
 from rewardkit.generation.hosted.keys import key_for
 from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES, RemoteGenerator
 from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.generation.vllm.gate import Gate
 from rewardkit.generation.vllm.releases import check_installed, check_version, installed_version, release_of
 from rewardkit.generation.vllm.sampling import completion, sampling_fields
 from rewardkit.generation.vllm.updates import ADAPTER, Updates, refuse_quantised_engine
@@ -26,8 +30,8 @@ _FIRST_WITH_NCCL_SENDER = (0, 28)
 class ServerInfo:
     """A vLLM server's version, model and config. Asking loads no weights, so a wrong server is refused early."""
 
-    def __init__(self, settings: GeneratorSettings, max_length: int) -> None:
-        url = (settings.base_url or "").removesuffix("/v1")
+    def __init__(self, url: str, settings: GeneratorSettings, max_length: int) -> None:
+        url = url.removesuffix("/v1")
         key = key_for(url, settings.api_key_env)
         self.endpoint = Endpoint(url, key, timeout=settings.request_timeout, concurrency=settings.concurrency)
         try:
@@ -77,19 +81,34 @@ class ServerInfo:
             )
 
 
-class VllmServer(RemoteGenerator):
-    def __init__(self, server: ServerInfo, stop_ids: Sequence[int], updates: Updates | None = None) -> None:
-        self.endpoint = server.endpoint
+class VllmServers(RemoteGenerator):
+    """Servers of one model, which share the requests. Their weights change only between responses."""
+
+    def __init__(self, infos: Sequence[ServerInfo], stop_ids: Sequence[int], updates: Updates | None = None) -> None:
+        self.infos = infos
+        self.servers = len(infos)
+        self.endpoint = infos[0].endpoint
         self.stop_ids = stop_ids
         self.updates = updates
-        self.model = ADAPTER if updates and updates.adapter_folder else server.model
+        self._routes = count()
+        # Requests queue here and not behind the gate, so that an update waits only for those that have been sent.
+        self._slots = [asyncio.Semaphore(info.endpoint.concurrency) for info in infos]
+        self._gate = Gate()
+        self._served_policy_version = 0
         self._version: int | None = None
-        self._transfer: Any = None
+        self._transfers: list[Any] = []
 
     async def _sample(self, request: Request, seed: int, sampling: Sampling) -> Completion:
-        body = {"model": self.model, "prompt": request.prompt, "return_token_ids": True}
+        server = (next(self._routes) if request.route is None else request.route) % self.servers
+        async with self._slots[server], self._gate.passing():
+            sampled = await self._complete(self.infos[server], request, seed, sampling)
+            return replace(sampled, policy_version=self._served_policy_version)
+
+    async def _complete(self, info: ServerInfo, request: Request, seed: int, sampling: Sampling) -> Completion:
+        model = ADAPTER if self.updates and self.updates.adapter_folder else info.model
+        body = {"model": model, "prompt": request.prompt, "return_token_ids": True}
         try:
-            answer = await self.endpoint.post("/v1/completions", body | sampling_fields(sampling, self.stop_ids, seed))
+            answer = await info.endpoint.post("/v1/completions", body | sampling_fields(sampling, self.stop_ids, seed))
             [choice] = answer["choices"]
             logprobs = choice["logprobs"]["token_logprobs"]
             return completion(choice["token_ids"], logprobs, choice["finish_reason"], self.stop_ids)
@@ -99,42 +118,52 @@ class VllmServer(RemoteGenerator):
             return Completion(failure=str(error), content_fault=True)
         except (KeyError, TypeError) as error:
             raise GenerationError(
-                f"{self.endpoint.url} answered in an unknown form ({error!r}). Check base_url."
+                f"{info.endpoint.url} answered in an unknown form ({error!r}). Check base_url."
             ) from error
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        # The first use sends weights too: the server may hold another run's.
+        # The first use sends weights too: a server may hold another run's.
         if self.updates and self._version != self.updates.policy.version:
+            run(self._gate.close())
+            self.updates.distributed.wait()  # for the responses of other processes too
             self._update(self.updates)
             self._version = self.updates.policy.version
+        self._served_policy_version = self.policy_version
+        run(self._gate.open())
         yield
 
     def close(self) -> None:
-        if self._transfer:
-            self._transfer.shutdown()
-        self.endpoint.close()
+        for transfer in self._transfers:
+            transfer.shutdown()
+        for info in self.infos:
+            info.endpoint.close()
 
     def _update(self, updates: Updates) -> None:
         adapter = updates.write_adapter() if updates.adapter_folder else None
-        if not updates.distributed.is_main:
+        if updates.distributed.is_main:
+            for server in range(self.servers):
+                self._send(server, updates, adapter)
+        elif not adapter:
             # Join each gather of the main process. Its first update makes one more, to list the shapes.
-            gathers = 2 if self._version is None else 1
-            for _ in range(0 if adapter else gathers):
+            for _ in range(self.servers * (2 if self._version is None else 1)):
                 for _ in updates.weights():
                     pass
-        else:
-            if adapter:
-                body = {"lora_name": ADAPTER, "lora_path": adapter, "load_inplace": True}
-                run(self.endpoint.post("/v1/load_lora_adapter", body))
-            else:
-                self._transfer = self._transfer or _open_transfer(self.endpoint, updates)
-                run(self.endpoint.post("/pause"))
-                self._transfer.send_weights()
-            if not run(self.endpoint.post("/reset_prefix_cache"))["success"]:
-                raise GenerationError("the vLLM server could not clear its prefix cache. Give this run its own server.")
-            run(self.endpoint.post("/resume"))
         updates.distributed.wait()
+
+    def _send(self, server: int, updates: Updates, adapter: str | None) -> None:
+        endpoint = self.infos[server].endpoint
+        if adapter:
+            body = {"lora_name": ADAPTER, "lora_path": adapter, "load_inplace": True}
+            run(endpoint.post("/v1/load_lora_adapter", body))
+        else:
+            if server == len(self._transfers):
+                self._transfers.append(_open_transfer(endpoint, updates))
+            run(endpoint.post("/pause"))
+            self._transfers[server].send_weights()
+        if not run(endpoint.post("/reset_prefix_cache"))["success"]:
+            raise GenerationError("the vLLM server could not clear its prefix cache. Give this run its own server.")
+        run(endpoint.post("/resume"))
 
 
 def _open_transfer(endpoint: Endpoint, updates: Updates) -> Any:

@@ -8,6 +8,10 @@ from rewardkit.preference.rows import Row
 
 #: The column of each response's length in tokens, in the files that `winrate` and `study` sample.
 TOKENS = "sampled_tokens"
+#: The column of each episode's score from its environment.
+ENVIRONMENT_SCORES = "environment_scores"
+#: The column of the data's own prompt, where an environment opened with another.
+DATA_PROMPT = "data_prompt"
 
 
 def written(parsed: ParsedResponse) -> Content:

@@ -20,7 +20,7 @@ from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.packing import Example, grow_tree
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local.generator import LocalGenerator
-from rewardkit.rollouts.reference import Reference
+from rewardkit.rollouts.sampling.reference import Reference
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(16)]
 

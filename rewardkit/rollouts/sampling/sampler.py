@@ -1,14 +1,18 @@
 """Sampling trajectories from a policy, and computing their log-probs."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 from itertools import chain, groupby
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from rewardkit.core import event_loop
 from rewardkit.core.console import log
 from rewardkit.core.errors import GenerationError
 from rewardkit.core.joining import regroup
@@ -19,7 +23,10 @@ from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.rollouts.reference import Reference
+from rewardkit.rollouts.episodes.session import Seat
+from rewardkit.rollouts.sampling.early_scoring import EarlyScorer
+from rewardkit.rollouts.sampling.pending import PendingBatch
+from rewardkit.rollouts.sampling.reference import Reference
 from rewardkit.rollouts.sharing import map_groups
 from rewardkit.rollouts.trajectory import (
     Ending,
@@ -32,6 +39,11 @@ from rewardkit.rollouts.trajectory import (
     with_fields,
 )
 
+if TYPE_CHECKING:
+    from rewardkit.rollouts.episodes.runner import EpisodeRunner
+
+Job = tuple[EncodedRow, Request]
+
 
 class RngStream(IntEnum):
     """Part of a seed, so that each use of randomness has a stream of its own."""
@@ -41,6 +53,8 @@ class RngStream(IntEnum):
     MINIBATCHES = 3
     FILTER = 4
     OPPONENTS = 5
+    REFILLS = 6
+    PROBES = 7
 
 
 @dataclass(frozen=True)
@@ -54,12 +68,14 @@ class Sampler:
     distributed: DistributedContext
     seed: int
     reference: Reference | None = None
+    #: With one, each response is an episode.
+    episodes: "EpisodeRunner | None" = None
 
     def generate(
         self,
         prompts: Sequence[EncodedRow],
         count: int,
-        stream: tuple[RngStream, int],
+        stream: tuple[int, ...],
         policy_version: int = 0,
         homes: Sequence[range] | None = None,
     ) -> list[Group]:
@@ -69,28 +85,55 @@ class Sampler:
         """
         if not prompts:
             return []
+        with self.awake(policy_version):
+            pending = self.start(prompts, count, stream, homes)
+        return pending.groups()
+
+    def awake(self, policy_version: int) -> AbstractContextManager[None]:
+        """Inside, the generator has the policy's weights, which have taken that many training steps."""
+        self.generator.policy_version = policy_version
+        return self.generator.awake()
+
+    def start(
+        self,
+        prompts: Sequence[EncodedRow],
+        count: int,
+        stream: tuple[int, ...],
+        homes: Sequence[range] | None = None,
+        scorer: EarlyScorer | None = None,
+    ) -> PendingBatch:
+        """Call it while `awake`. Servers go on sampling after it returns. A generator in this process has finished."""
         distributed = self.distributed
-        homes = homes or even_ranges(len(prompts), distributed.size)
+        ranks_per_engine = 1 if self.episodes else self.generator.ranks_per_engine
         # Responses are dealt out, not prompts, so that a few large groups keep many processes busy.
-        indices = distributed.local_range(len(prompts) * count, self.generator.ranks_per_engine)
-        requests = []
-        for prompt, run in groupby(indices, lambda index: index // count):
+        indices = distributed.local_range(len(prompts) * count, ranks_per_engine)
+        if scorer and scorer.needs_whole_groups:
+            own_prompts = distributed.local_range(len(prompts), ranks_per_engine)
+            indices = range(own_prompts.start * count, own_prompts.stop * count)
+        jobs = []
+        for number, run in groupby(indices, lambda index: index // count):
             first, *others = run
-            seed = (self.seed, *stream, prompt)
-            requests.append(Request(prompts[prompt].example.prompt, 1 + len(others), seed, first=first % count))
-        with self.generator.awake():
-            sampled = distributed.work_apart(partial(self.generator.generate, sampling=self.sampling), requests)
-        is_sender = distributed.rank % self.generator.ranks_per_engine == 0
-        held = dict(zip(indices, chain.from_iterable(sampled), strict=True)) if is_sender else {}
-        completions = iter(distributed.redistribute(held, [range(h.start * count, h.stop * count) for h in homes]))
-        with distributed.failing_together():
-            return [
-                Group(prompt, [self._trajectory(prompt, next(completions), policy_version) for _ in range(count)])
-                for prompt in map(prompts.__getitem__, homes[distributed.rank])
-            ]
+            seed = (self.seed, *stream, number)
+            request = Request(prompts[number].example.prompt, 1 + len(others), seed, first=first % count, route=number)
+            jobs.append((prompts[number], request))
+        pieces = self._start_episodes(jobs) if self.episodes else self._start_responses(jobs)
+        if distributed.rank % ranks_per_engine:  # the first process of its engine has the same
+            indices = range(0)
+            pieces = []
+        with scorer.together() if scorer else nullcontext():
+            scores = list(map(scorer.add, pieces)) if scorer else []
+        if self.episodes:
+            self.episodes.serve(distributed, scorer.when_idle if scorer else lambda: None)
+        homes = homes or even_ranges(len(prompts), distributed.size)
+        return PendingBatch(distributed, prompts, count, homes, indices, pieces, scorer, scores)
 
     def with_logprobs(
-        self, groups: list[Group], recomputes_old: bool, is_untrained: bool, measures_all: bool = True
+        self,
+        groups: list[Group],
+        recomputes_old: bool,
+        is_untrained: bool,
+        measures_all: bool = True,
+        may_be_stale: bool = False,
     ) -> list[Group]:
         """The groups with their old and reference log-probs.
 
@@ -98,9 +141,10 @@ class Sampler:
         and the reference reads one trajectory of each group.
         """
         assert self.reference
-        if recomputes_old or self.generator.is_engine:
+        is_other_sampler = self.generator.is_engine or may_be_stale
+        if recomputes_old or is_other_sampler:
             old = self.compute_logprobs(self.policy, groups)
-            sampled = {} if self.generator.is_engine else {"sampler_logprobs": old}
+            sampled = {} if is_other_sampler else {"sampler_logprobs": old}
             groups = with_fields(groups, old_logprobs=old, ref_logprobs=old, **sampled)
         if is_untrained and self.reference.is_the_start:
             return groups
@@ -146,14 +190,40 @@ class Sampler:
 
         def read(examples: list[Example]) -> list[list[Tensor]]:
             outputs = [output.clone() for output in under_loss_mask(model(examples).cpu(), examples)]
-            return regroup(outputs, [example.responses for example in examples])
+            return regroup(outputs, [example.response_ranges for example in examples])
 
         def work(pieces: Sequence[list[Example]]) -> list[list[Tensor]]:
             return self.policy.infer(read, list(map(joined, pieces)))
 
-        members = [[trajectory.example for trajectory in group.trajectories] for group in groups]
-        results = map_groups(self.distributed, work, members, lambda piece: joined(piece).tokens)
-        return list(chain.from_iterable(results))
+        # An episode may have failed before its first turn.
+        members = [[trajectory.example for trajectory in group.trajectories if trajectory.turns] for group in groups]
+        results = chain.from_iterable(map_groups(self.distributed, work, members, lambda piece: joined(piece).tokens))
+        return [next(results) if trajectory.turns else torch.empty(0) for trajectory in trajectories_of(groups)]
+
+    def _start_episodes(self, jobs: Sequence[Job]) -> list[Future[Group]]:
+        assert self.episodes
+        pieces = []
+        for prompt, request in jobs:
+            members = range(request.first, request.first + request.count)
+            seats = (Seat(prompt.row, request.seed, member, (request.route or 0) + member) for member in members)
+            pieces.append(event_loop.combined(list(map(self.episodes.start, seats)), partial(Group, prompt)))
+        return pieces
+
+    def _start_responses(self, jobs: Sequence[Job]) -> list[Future[Group]]:
+        generator = self.generator
+        requests = [request for _, request in jobs]
+        if generator.servers:
+            sampled = [generator.submit(request, self.sampling) for request in requests]
+        else:
+            groups = self.distributed.work_apart(partial(generator.generate, sampling=self.sampling), requests)
+            sampled = list(map(event_loop.finished, groups))
+        return [
+            event_loop.combined([future], partial(self._group, prompt, generator.policy_version))
+            for (prompt, _), future in zip(jobs, sampled, strict=True)
+        ]
+
+    def _group(self, prompt: EncodedRow, policy_version: int, sampled: list[list[Completion]]) -> Group:
+        return Group(prompt, [self._trajectory(prompt, completion, policy_version) for completion in sampled[0]])
 
     def _trajectory(self, prompt: EncodedRow, completion: Completion, policy_version: int) -> Trajectory:
         if completion.failure:
@@ -161,10 +231,11 @@ class Sampler:
         prompt_ids = prompt.example.prompt
         text = self.renderer.decode(prompt.row.prompt, prompt_ids, completion.ids)
         logprobs = torch.tensor(completion.logprobs)
+        version = policy_version if completion.policy_version is None else completion.policy_version
         return Trajectory(
             prompt_ids=prompt_ids,
             token_ids=completion.ids,
-            turns=(Turn(0, len(completion.ids), policy_version),),
+            turns=(Turn(0, len(completion.ids), version),),
             ending="finished" if completion.finished else "truncated",
             response=text,
             sampler_logprobs=logprobs,

@@ -1,0 +1,1 @@
+"""Episodes: an environment talks to the policy over several turns, and its tokens are recorded."""

@@ -1,0 +1,91 @@
+"""Scoring each group as soon as it has been sampled, while others still are."""
+
+import contextvars
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from rewardkit.core.joining import regroup
+from rewardkit.core.reward import Reward
+from rewardkit.core.types import Score
+from rewardkit.rollouts.scoring import reads_whole_groups, score_here, score_trajectories
+from rewardkit.rollouts.trajectory import Group
+
+#: Groups that finish this close together are scored in one call, as each call may wait for a server.
+GATHERING_SECONDS = 0.02
+MOST_GATHERED = 64
+
+
+class EarlyScorer:
+    """For a reward with no weights on this device. It gets one call at a time, with all the waiting groups."""
+
+    def __init__(self, reward: Reward, has_thread: bool) -> None:
+        """Without a thread of its own, it scores when the trainer's thread has nothing else to do."""
+        self.reward = reward
+        self.needs_whole_groups = reads_whole_groups(reward)
+        self.has_thread = has_thread
+        self._changed = threading.Condition()
+        self._waiting: list[tuple[Group, Future[list[Score]]]] = []
+        self._is_closed = False
+        if has_thread:
+            context = contextvars.copy_context()  # which says where a judge keeps its answers
+            threading.Thread(target=context.run, args=(self._serve,), name="rewardkit-scoring", daemon=True).start()
+
+    def add(self, sampled: Future[Group]) -> Future[list[Score]]:
+        scores: Future[list[Score]] = Future()
+        sampled.add_done_callback(partial(self._enqueue, scores))
+        return scores
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Groups that are added inside, and have been sampled already, go in one call."""
+        with self._changed:
+            yield
+
+    def when_idle(self) -> None:
+        if not self.has_thread:
+            self._score_waiting()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+
+    def _enqueue(self, scores: Future[list[Score]], sampled: Future[Group]) -> None:
+        if sampled.cancelled() or sampled.exception():
+            scores.set_result([])  # whoever reads the group gets its error
+            return
+        with self._changed:
+            self._waiting.append((sampled.result(), scores))
+            self._changed.notify()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._is_closed)
+                while self._changed.wait(GATHERING_SECONDS) and len(self._waiting) < MOST_GATHERED:
+                    pass
+                if self._is_closed:
+                    return
+            with suppress(BaseException):  # it is in the futures
+                self._score_waiting()
+
+    def _score_waiting(self) -> None:
+        with self._changed:
+            waiting = self._waiting
+            self._waiting = []
+        if not waiting:
+            return
+        groups = [group for group, _ in waiting]
+        try:
+            scores = score_trajectories(partial(score_here, self.reward), self.reward, groups)
+        except BaseException as error:
+            for _, future in waiting:
+                future.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+            return
+        for (_, future), own in zip(waiting, regroup(scores, [group.trajectories for group in groups]), strict=True):
+            future.set_result(own)
