@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from rewardkit.core.reward import Reward
-from rewardkit.core.statistics import mean_interval, pass_at_k
+from rewardkit.core.statistics import accuracy_interval, mean_interval, pass_at_k
 from rewardkit.core.types import Content, Score
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
@@ -97,7 +97,8 @@ class HeldOut:
         if not known:
             return {name: None}
         scores, prompts = zip(*known, strict=True)
-        interval = mean_interval(scores, prompts) if len(set(prompts)) > 1 else None
+        interval_of = accuracy_interval if set(scores) <= {0.0, 1.0} else mean_interval
+        interval = interval_of(scores, prompts) if len(set(prompts)) > 1 else None
         return {name: fmean(scores), f"{name}_interval": interval}
 
 

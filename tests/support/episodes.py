@@ -113,3 +113,23 @@ def guessing_model(start, folder):
         rows.append({"prompt": str(number), "response": [{"role": role, "content": text} for role, text in turns]})
     settings = {"learning_rate": 1e-2, "max_steps": 60, "batch_size": 32, "eval_fraction": 0, "report_samples": 0}
     return str(rk.align("sft", model=start, data=rows, output=folder, **settings).output)
+
+
+def learn_to_echo(algorithm, model, output, **settings):
+    prompts = [{"prompt": str(number)} for number in range(10)]
+    common = {"max_steps": 120, "learning_rate": 1e-3, "max_new_tokens": 3, "group_size": 4, "eval_every": 120}
+    return rk.align(
+        algorithm,
+        model=model,
+        data=prompts * 2,
+        eval_data=prompts * 6,
+        output=output,
+        environment=echo,
+        report_samples=0,
+        **common | settings,
+    )
+
+
+def mostly_equal(sample):
+    """Only the prompts that begin with an even digit get rewards that vary."""
+    return tiny.vowels(sample) * (int(sample.prompt[0]) % 2 == 0)

@@ -2,10 +2,11 @@
 
 import contextvars
 import threading
-from collections.abc import Iterator
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
+from itertools import count
 
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
@@ -15,11 +16,10 @@ from rewardkit.rollouts.trajectory import Group
 
 #: Groups that finish this close together are scored in one call, as each call may wait for a server.
 GATHERING_SECONDS = 0.02
-MOST_GATHERED = 64
 
 
 class EarlyScorer:
-    """For a reward with no weights on this device. It gets one call at a time, with all the waiting groups."""
+    """For a reward with no weights on this device. It gets one call at a time, for the oldest batch first."""
 
     def __init__(self, reward: Reward, has_thread: bool) -> None:
         """Without a thread of its own, it scores when the trainer's thread has nothing else to do."""
@@ -27,22 +27,22 @@ class EarlyScorer:
         self.needs_whole_groups = reads_whole_groups(reward)
         self.has_thread = has_thread
         self._changed = threading.Condition()
-        self._waiting: list[tuple[Group, Future[list[Score]]]] = []
+        #: By batch, the groups that have been sampled.
+        self._waiting: dict[int, list[tuple[Group, Future[list[Score]]]]] = {}
+        self._batch_numbers = count()
         self._is_closed = False
         if has_thread:
             context = contextvars.copy_context()  # which says where a judge keeps its answers
             threading.Thread(target=context.run, args=(self._serve,), name="rewardkit-scoring", daemon=True).start()
 
-    def add(self, sampled: Future[Group]) -> Future[list[Score]]:
-        scores: Future[list[Score]] = Future()
-        sampled.add_done_callback(partial(self._enqueue, scores))
+    def add(self, batch: Sequence[Future[Group]]) -> list[Future[list[Score]]]:
+        """The scores of each group of a batch."""
+        scores: list[Future[list[Score]]] = [Future() for _ in batch]
+        with self._changed:  # so that groups which are there already go in one call
+            number = next(self._batch_numbers)
+            for sampled, future in zip(batch, scores, strict=True):
+                sampled.add_done_callback(partial(self._enqueue, number, future))
         return scores
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Groups that are added inside, and have been sampled already, go in one call."""
-        with self._changed:
-            yield
 
     def when_idle(self) -> None:
         if not self.has_thread:
@@ -53,20 +53,19 @@ class EarlyScorer:
             self._is_closed = True
             self._changed.notify()
 
-    def _enqueue(self, scores: Future[list[Score]], sampled: Future[Group]) -> None:
+    def _enqueue(self, batch: int, scores: Future[list[Score]], sampled: Future[Group]) -> None:
         if sampled.cancelled() or sampled.exception():
             scores.set_result([])  # whoever reads the group gets its error
             return
         with self._changed:
-            self._waiting.append((sampled.result(), scores))
+            self._waiting.setdefault(batch, []).append((sampled.result(), scores))
             self._changed.notify()
 
     def _serve(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._is_closed)
-                while self._changed.wait(GATHERING_SECONDS) and len(self._waiting) < MOST_GATHERED:
-                    pass
+                self._changed.wait_for(lambda: self._is_closed, GATHERING_SECONDS)
                 if self._is_closed:
                     return
             with suppress(BaseException):  # it is in the futures
@@ -74,10 +73,9 @@ class EarlyScorer:
 
     def _score_waiting(self) -> None:
         with self._changed:
-            waiting = self._waiting
-            self._waiting = []
-        if not waiting:
-            return
+            if not self._waiting:
+                return
+            waiting = self._waiting.pop(min(self._waiting))
         groups = [group for group, _ in waiting]
         try:
             scores = score_trajectories(partial(score_here, self.reward), self.reward, groups)

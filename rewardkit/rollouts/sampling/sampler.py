@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
@@ -120,8 +120,7 @@ class Sampler:
         if distributed.rank % ranks_per_engine:  # the first process of its engine has the same
             indices = range(0)
             pieces = []
-        with scorer.together() if scorer else nullcontext():
-            scores = list(map(scorer.add, pieces)) if scorer else []
+        scores = scorer.add(pieces) if scorer else []
         if self.episodes:
             self.episodes.serve(distributed, scorer.when_idle if scorer else lambda: None)
         homes = homes or even_ranges(len(prompts), distributed.size)
