@@ -1,6 +1,6 @@
 """A GRPO step on the calculator task, here and in TRL: one model, tool, reward, batch, KL weight and update.
 
-python benchmarks/agents/beside_trl.py runs/calculator/grpo
+python benchmarks/agents/beside_trl.py runs/calculator/grpo [MICRO_BATCH ...]
 
 The model is the recipe's, so nearly every episode calls the tool. The learning rate is too low to change that.
 TRL runs at several micro-batch sizes, and its best counts. Run nothing else meanwhile.
@@ -110,5 +110,6 @@ def report(name, steps):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         our_seconds = report("rewardkit", ours(sys.argv[1], f"{scratch}/ours"))
-        best = min(report(f"TRL, micro-batch {size}", theirs(sys.argv[1], scratch, size)) for size in MICRO_BATCHES)
+        sizes = map(int, sys.argv[2:] or MICRO_BATCHES)
+        best = min(report(f"TRL, micro-batch {size}", theirs(sys.argv[1], scratch, size)) for size in sizes)
     print(f"{best / our_seconds:.2f} times as fast")

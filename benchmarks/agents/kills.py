@@ -15,8 +15,7 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-SUPPORT = Path(__file__).parents[2] / "tests" / "support"
-sys.path.insert(0, str(SUPPORT))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
 
 import engines
 import tiny
@@ -43,7 +42,7 @@ def main(folder):
         command += [f"--data={tiny.write_jsonl(folder / 'prompts.jsonl', rows)}", "--environment=episodes:vowels"]
         command += ["--generator=vllm-server", f"--base-url={','.join(urls)}", "--lora-rank=2", "--max-staleness=2"]
         command += [f"--batch-size={BATCH}", f"--group-size={GROUP}", "--max-new-tokens=3", "--save-every=2"]
-        options = {"env": os.environ | {"PYTHONPATH": str(SUPPORT)}, "stderr": (folder / "log.txt").open("w")}
+        options = {"env": os.environ | {"PYTHONPATH": sys.path[0]}, "stderr": (folder / "log.txt").open("w")}
         for kill in range(1, KILLS + 1):
             with subprocess.Popen(command, **options) as process:
                 while logged_steps(run) < 3 * kill:

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-ROOT = Path(__file__).parents[2]
-sys.path[:0] = [str(ROOT / "tests" / "support"), str(ROOT / "alignment")]
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "support"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "alignment"))
 
 import calculator
 import judge_server

@@ -32,7 +32,8 @@ GROUPS = {
 #: What the short help of an algorithm shows, of the flags that it has.
 MAIN_FLAGS = (
     "model data eval_data output learning_rate batch_size max_steps lora_rank dry_run group_size max_new_tokens beta "
-    "reward loss advantage critic rounds optimizer variant eta flip_rate all_turns per_token liked_weight disliked_weight"
+    "reward loss advantage critic rounds optimizer variant eta flip_rate all_turns per_token liked_weight "
+    "disliked_weight"
 )
 
 
