@@ -1,4 +1,4 @@
-"""How long a response is, and how much of it is new. Both measure all of it, reasoning included."""
+"""How long a response is, and how much of it is new. Both measure all that the assistant wrote, with its reasoning."""
 
 from collections.abc import Hashable, Sequence
 from typing import ClassVar, Literal, Self
@@ -43,7 +43,8 @@ class Length(Verifier):
         return None if self.min is None and self.max is None else super().bounds()
 
     def check(self, sample: Sample) -> Score:
-        count = _word_count(sample) if self.unit == "words" else len(sample.response_text)
+        text = _assistant_text(sample)
+        count = len(split_words(text)) if self.unit == "words" else len(text)
         if self.min is None and self.max is None:
             return Score(count)
         parts = {str(self.unit): count}
@@ -56,11 +57,13 @@ class Length(Verifier):
             return Score(0, f"{summary}, fewer than {self.min}", parts=parts)
         if self.max is not None and count > self.max:
             return Score(0, f"{summary}, more than {self.max}", parts=parts)
-        return Score(1, parts=parts) if has_content(sample.response_text) else Score(0, NO_ANSWER, parts=parts)
+        return Score(1, parts=parts) if has_content(text) else Score(0, NO_ANSWER, parts=parts)
 
 
-def _word_count(sample: Sample) -> int:
-    return sum(len(split_words(message_text(turn))) for turn in as_messages(sample.response, "assistant"))
+def _assistant_text(sample: Sample) -> str:
+    """Without the results of tools, for which a penalty on length would teach a policy not to call them."""
+    turns = as_messages(sample.response, "assistant")
+    return "\n".join(message_text(turn) for turn in turns if turn["role"] == "assistant")
 
 
 class Repetition(Verifier):
@@ -70,7 +73,7 @@ class Repetition(Verifier):
     n: int = Field(3, ge=1, le=64, description="Words in an n-gram.")
 
     def check(self, sample: Sample) -> Score:
-        text = sample.response_text.casefold()
+        text = _assistant_text(sample).casefold()
         if not has_content(text):
             return Score(0, NO_ANSWER)
         parts = {

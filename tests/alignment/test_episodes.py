@@ -216,6 +216,14 @@ def test_the_tools_verifier_and_a_reward_get_the_calls_and_the_tools_offered():
     assert sample.meta["tools"][0]["function"]["name"] == "add"
 
 
+@pytest.mark.parametrize(
+    ("reward", "value"), [("length", 3), ("{type: length, unit: characters}", 13), ("repetition", 1)]
+)
+def test_rules_of_length_read_only_what_the_policy_wrote(reward, value):
+    turns = [("assistant", "one two"), ("tool", "again " * 100), ("assistant", "three")]
+    assert rk.load(reward)(["Go"], [[{"role": role, "content": text} for role, text in turns]]) == [value]
+
+
 async def flaky(row, policy):
     """Down before the first turn for one prompt, and after it for another."""
     if row["prompt"].startswith("0"):

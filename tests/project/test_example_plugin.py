@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from statistics import fmean, median
 
+import episodes
 import pytest
 import tiny
 
@@ -86,3 +87,15 @@ def test_its_benchmark(run):
 def test_its_probe(run):
     output = run("audit", "--reward=letters", "--probe=shouting", rows=tiny.pairs(24))
     assert "shouting" in (output / "summary.json").read_text()
+
+
+def test_the_environment_is_found_by_name(run, models):
+    words = ["align", "grpo", "--environment=second-try", f"--model={models.get()}", "--max-new-tokens=3"]
+    for line in tiny.read_jsonl(run(*words, "--max-steps=1") / "rollouts.jsonl"):
+        first, _, second = (message["content"] for message in line["response"])
+        assert line["reward"] == (len(second) < len(first))
+
+
+def test_the_tool_is_found_by_name(installed, monkeypatch):
+    monkeypatch.syspath_prepend(installed)
+    assert episodes.play([episodes.call("reverse", text="abc"), "done"], tools="reverse").results == ["cba"]

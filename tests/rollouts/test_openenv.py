@@ -39,6 +39,12 @@ def test_episodes_that_run_out_of_turns_leak_no_session(serving):
     ] * 6
 
 
+def test_a_step_that_the_policy_made_slow_is_its_error(serving):
+    with serving("text") as url:
+        played = play(["-1"], environment=url, tool_timeout=0.5)
+    assert (played.trajectory.ending, played.episode.outcome.response_fault) == ("policy_error", True)
+
+
 def test_a_structured_action_is_a_tool(serving):
     turns = [call("step", steps="far"), call("step", steps=9), call("step", steps=7)]
     with serving("structured") as url:

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import time
 
 import openai
 import pytest
@@ -66,6 +67,28 @@ def test_a_trl_environment_with_a_close_is_closed_however_its_episode_ends():
 
     played = play([call("increment", step=1)], count=3, meta={"target": 1}, environment=Fragile)
     assert ([trajectory.ending for trajectory in played.all], open_ones) == (["failed"] * 3, set())
+
+
+def test_a_failure_to_score_is_not_hidden_by_running_out_of_turns():
+    class Remote(Counter):
+        def get_reward(self):
+            raise RuntimeError("the grader is down")
+
+    played = play([call("increment", step=1)], meta={"target": 1}, environment=Remote, max_turns=1)
+    assert (played.trajectory.ending, played.episode.outcome.value) == ("failed", None)
+
+
+def test_an_object_that_a_slow_call_has_broken_is_the_policys_fault():
+    class Slow(Counter):
+        def stall(self) -> None:
+            while True:
+                time.sleep(0.01)
+
+        def get_reward(self):
+            return self.increment(0)
+
+    played = play([call("stall"), "done"], meta={"target": 1}, environment=Slow, tool_timeout=0.1)
+    assert (played.trajectory.ending, played.episode.outcome.response_fault) == ("policy_error", True)
 
 
 def test_a_dict_of_trl_environments_is_chosen_from_by_a_column():

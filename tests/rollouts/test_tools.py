@@ -1,12 +1,19 @@
 """Tools: their schemas, their limits, and whose fault an error is."""
 
 import asyncio
+import errno
 import os
+import runpy
 import shutil
+import socket
+import sys
 import threading
 import time
+from functools import partial
 from types import SimpleNamespace
+from urllib.request import ProxyHandler, build_opener
 
+import httpx
 import pytest
 from episodes import call, play
 
@@ -93,9 +100,39 @@ def test_a_long_result_keeps_its_ends(file):
     assert len(result) <= 200 and result.startswith("ax") and result.endswith("?z") and "left out" in result
 
 
-def test_an_outage_in_a_worker_is_unscored(file):
-    played = play(calculations("(_ for _ in ()).throw(ConnectionError('down'))"), tools=file)
+def test_an_outage_in_a_worker_is_unscored(tmp_path):
+    (tmp_path / "search.py").write_text("def search() -> str:\n    raise ConnectionError")
+    played = play([call("search")], tools=tmp_path / "search.py")
     assert (played.trajectory.ending, played.episode.outcome.value) == ("failed", None)
+
+
+def test_a_policy_cannot_escape_its_score_by_raising_an_outage(file):
+    scripts = ["__import__('missing_module')", "(_ for _ in ()).throw(ConnectionError())", "open('x' * 300)"]
+    played = play(calculations(*scripts), tools=file)
+    assert (played.trajectory.ending, played.episode.tool_errors) == ("policy_error", 3)
+
+
+@pytest.mark.parametrize("listens", [False, True])
+@pytest.mark.parametrize("get", [partial(httpx.get, trust_env=False), build_opener(ProxyHandler({})).open])
+def test_a_service_that_is_down_or_silent_is_an_outage_under_any_client(get, listens):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listens:
+            server.listen()
+        with pytest.raises((OSError, httpx.HTTPError)) as raised:
+            get(f"http://127.0.0.1:{server.getsockname()[1]}", timeout=0.1)
+    assert is_outage(raised.value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CPU time is read from /proc")
+@pytest.mark.parametrize("is_named", [False, True])
+def test_calls_that_wait_for_each_others_cpu_do_not_time_out(tmp_path, is_named):
+    source = "import time\ndef work() -> None:\n    end = time.thread_time() + 0.15\n"
+    source += "    while time.thread_time() < end:\n        pass"
+    (tmp_path / "work.py").write_text(source)
+    tools = tmp_path / "work.py" if is_named else runpy.run_path(tmp_path / "work.py")["work"]
+    played = play([call("work"), "done"], count=12, tools=tools, tool_timeout=0.6)
+    assert [trajectory.episode.tool_errors for trajectory in played.all] == [0] * 12
 
 
 def test_a_function_in_this_process_is_stopped_too():
@@ -149,8 +186,10 @@ def test_a_services_status_says_whose_fault_it_is(status, expected):
     assert is_outage(error) is expected
 
 
-def test_a_path_that_the_policy_named_is_its_own_fault():
+def test_a_path_that_the_policy_named_or_a_call_that_it_made_slow_is_its_own_fault():
     assert not is_outage(FileNotFoundError("notes.txt"))
+    assert not is_outage(OSError(errno.ENAMETOOLONG, "File name too long"))
+    assert not is_outage(TimeoutError("the tool's own guard"))
     assert is_outage(OSError(28, "No space left on device"))
 
 

@@ -32,6 +32,7 @@ class Guessing(Environment):
 
     def step(self, action, timeout_s=None):
         guess = int(action.text) if isinstance(action, Say) else action.steps
+        time.sleep(2 * (guess < 0))
         if guess == self.secret:
             return Seen(text="Right", reward=1.0, done=True)
         return Seen(text="Higher" if guess < self.secret else "Lower", reward=-0.25)

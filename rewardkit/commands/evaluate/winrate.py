@@ -15,6 +15,7 @@ from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate import summaries
 from rewardkit.commands.evaluate.scoring import CaseScorer, count_cases
 from rewardkit.commands.evaluate.settings import WinrateSettings
+from rewardkit.commands.evaluate.winrate_episodes import OUTCOMES, LeftToEnvironment, with_outcomes
 from rewardkit.commands.evaluate.winrate_sides import SIDES, Sides
 from rewardkit.commands.journal import JournalMismatch
 from rewardkit.commands.outputs import evaluation_folder, write_rows
@@ -22,15 +23,13 @@ from rewardkit.commands.results import Result
 from rewardkit.core.console import collected_warnings, log, muted
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
-from rewardkit.core.reward import Reward
 from rewardkit.core.settings import describe
 from rewardkit.core.storage.files import write_json
-from rewardkit.core.types import Content, Sample, Score
+from rewardkit.core.types import Content, Sample
 from rewardkit.core.version import __version__
 from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
-from rewardkit.preference.layouts.sampled import ENVIRONMENT_SCORES
 from rewardkit.preference.readers.sources import parts_of
 from rewardkit.preference.rows import Row
 
@@ -47,7 +46,7 @@ def winrate(reward: Any = None, data: Any = None, output: Any = None, **settings
     calls = CallCount(config.dry_run)
     inputs = [*parts_of(config.data), *parts_of(config.replies), *parts_of(config.baseline_replies)]
     folder = evaluation_folder(config.output, inputs, config.overwrite) if config.output else None
-    builder = RewardBuilder(_LeftToEnvironment) if config.reward is None else reward_builder(config.reward)
+    builder = RewardBuilder(LeftToEnvironment) if config.reward is None else reward_builder(config.reward)
     with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         sides = Sides(config, builder, folder, scratch)
         drop_counts = sides.drop_counts
@@ -105,26 +104,10 @@ def winrate(reward: Any = None, data: Any = None, output: Any = None, **settings
     return Result(summary, summaries.winrate(summary), folder, lambda: items)
 
 
-class _LeftToEnvironment(Reward):
-    def __init__(self) -> None:
-        self.name = "environment"
-
-    def score(self, samples: Sequence[Sample]) -> list[Score]:
-        return [Score(0.0)] * len(samples)
-
-
 def _with_outcomes(case: Case, answer: Answer, settings: WinrateSettings) -> Answer:
-    """The environment's scores are added to the reward's. For a comparator, those are the probabilities of winning."""
-    given = case.row.meta.get(ENVIRONMENT_SCORES, {}) if settings.environment is not None else {}
-    if (not given and settings.reward is not None) or answer.credit(0, 1) is None:
+    if settings.environment is None:
         return answer
-    outcomes = [given.get(side, None if settings.reward is None else 0.0) for side in SIDES]
-    if None in outcomes:
-        return Answer([None, None], reason="the environment did not score both episodes")
-    probability = answer.verdict(0, 1).probability or 0.0
-    scores = answer.scores or (probability, 1 - probability)
-    totals = [score + outcome for score, outcome in zip(scores, outcomes, strict=True)]
-    return Answer(totals, critique=answer.critique, truncated=answer.truncated)
+    return with_outcomes(answer, case.row.meta.get(OUTCOMES, [None, None]), settings.reward is not None)
 
 
 def _trial_prompts(prompts: DiskDataset[Row]) -> DiskDataset[Row] | None:

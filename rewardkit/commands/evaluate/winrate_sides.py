@@ -10,6 +10,7 @@ from typing import Any
 
 from rewardkit.benchmarks.cases import Case
 from rewardkit.commands.evaluate.settings import WinrateSettings
+from rewardkit.commands.evaluate.winrate_episodes import OUTCOMES, outcome_of
 from rewardkit.commands.generate.generate import generate
 from rewardkit.commands.generate.sampling_defaults import BASE_NEW_TOKENS, Stage
 from rewardkit.commands.generate.settings import GenerateSettings
@@ -25,7 +26,7 @@ from rewardkit.engine.distributed import processes
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
-from rewardkit.preference.layouts.sampled import DATA_PROMPT, ENVIRONMENT_SCORES, samples_of
+from rewardkit.preference.layouts.sampled import DATA_PROMPT, samples_of
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import DataSettings
@@ -162,9 +163,8 @@ def _matched(
     def singles(rows: DiskDataset[Row]) -> Iterator[tuple[int, Row, Sample]]:
         for row in rows:
             key = digest(as_messages(row.meta.get(DATA_PROMPT, row.prompt), "user"))
-            outcomes = row.meta.get(ENVIRONMENT_SCORES)
             for index, (single, sample) in enumerate(zip(row.singles(), samples_of(row), strict=True)):
-                own = {ENVIRONMENT_SCORES: outcomes[index]} if isinstance(outcomes, list) else {}
+                own = {OUTCOMES: outcome} if (outcome := outcome_of(row.meta, index)) else {}
                 yield key, replace(single, meta=single.meta | own), sample
 
     def unmatched(row: Row) -> None:
@@ -190,10 +190,8 @@ def _matched(
         if as_messages(sample.prompt, "user") == as_messages(other_sample.prompt, "user"):
             samples[1] = replace(samples[1], prompt=pair.prompt)
         samples = list(on_one_prompt(samples))
-        if ENVIRONMENT_SCORES in pair.meta:
-            sides = zip(SIDES, (row.meta, other.meta), strict=True)
-            outcomes = {side: meta[ENVIRONMENT_SCORES] for side, meta in sides if ENVIRONMENT_SCORES in meta}
-            pair = replace(pair, meta=pair.meta | {ENVIRONMENT_SCORES: outcomes})
+        if OUTCOMES in pair.meta:
+            pair = replace(pair, meta=pair.meta | {OUTCOMES: [side.meta.get(OUTCOMES) for side in (row, other)]})
         truncated = (not sample.finished, not other_sample.finished)
         yield Case(pair, row.subset, truth=truncated, is_tournament=True, samples=samples)
         count += 1

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewardkit.commands.generate.search import Response
 from rewardkit.core.types import Sample, on_one_prompt
-from rewardkit.preference.layouts.sampled import DATA_PROMPT, ENVIRONMENT_SCORES
+from rewardkit.preference.layouts.sampled import DATA_PROMPT, ENDINGS, ENVIRONMENT_SCORES, INTERRUPTED
 from rewardkit.preference.rows import Row
 
 if TYPE_CHECKING:
@@ -80,9 +80,11 @@ def as_seen(row: Row, responses: list[Response]) -> tuple[Row, list[Response]]:
 def list_columns(responses: list[Response]) -> dict[str, Any]:
     if not (episodes := [response["episode"] for response in responses if "episode" in response]):
         return {}
+    is_interrupted = [bool(episode.get("is_interrupted")) for episode in episodes]
+    interrupted = {INTERRUPTED: is_interrupted} if any(is_interrupted) else {}
     has_outcomes = any("outcome" in episode for episode in episodes)
     outcomes = {ENVIRONMENT_SCORES: [episode.get("outcome") for episode in episodes]} if has_outcomes else {}
-    return {"endings": [episode["ending"] for episode in episodes], **outcomes}
+    return {ENDINGS: [episode["ending"] for episode in episodes], **outcomes, **interrupted}
 
 
 def count(totals: dict[str, int], group: list[Response]) -> None:

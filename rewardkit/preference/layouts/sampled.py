@@ -8,7 +8,9 @@ from rewardkit.preference.rows import Row
 
 #: The column of each response's length in tokens, in the files that `winrate` and `study` sample.
 TOKENS = "sampled_tokens"
-#: The column of each episode's score from its environment.
+#: The columns of each episode's ending, of whether it ran out before its environment returned, and of its score there.
+ENDINGS = "endings"
+INTERRUPTED = "interrupted"
 ENVIRONMENT_SCORES = "environment_scores"
 #: The column of the data's own prompt, where an environment opened with another.
 DATA_PROMPT = "data_prompt"

@@ -14,6 +14,7 @@ from rewardkit.core.errors import EpisodeOver, GenerationError, InfrastructureEr
 from rewardkit.core.loading.extras import require
 from rewardkit.core.messages import read_conversation
 from rewardkit.core.storage.files import to_json
+from rewardkit.core.types import Score
 from rewardkit.generation.hosted.endpoint import Endpoint
 from rewardkit.generation.hosted.keys import key_for
 from rewardkit.rollouts.episodes.environments import Environment
@@ -40,7 +41,7 @@ class OpenEnvServer(Environment):
         self.shared = shared
         self.reset_options = settings.environment_options or {}
         self.timeout = settings.environment_timeout
-        self.connect = partial(GenericEnvClient, url, message_timeout_s=self.timeout)
+        self.connect = partial(GenericEnvClient, url, message_timeout_s=self.timeout + settings.tool_timeout)
         self.action = _action_schema(url)
         fields = self.action["properties"]
         self.is_mcp = fields.keys() <= _MCP_FIELDS
@@ -53,7 +54,7 @@ class OpenEnvServer(Environment):
         self._held = 0
         self._held_at = time.monotonic()
 
-    async def play(self, row: dict[str, Any], policy: EpisodePolicy) -> float | None:
+    async def play(self, row: dict[str, Any], policy: EpisodePolicy) -> Score | float | None:
         reset = json.loads(to_json({"seed": policy.seed, **row, **self.reset_options}))
         async with self._session(reset, policy) as (client, first):
             game = _Game(client, policy, self.shared)
@@ -71,6 +72,8 @@ class OpenEnvServer(Environment):
                         messages += answers
                     else:
                         break
+        if game.timed_out:
+            return Score(None, "a step took more than --tool-timeout", response_fault=True)
         # Its turns have their rewards already. An episode that earned none has 0, unless the server withheld a verdict.
         return None if game.is_done and not game.has_rewards else 0.0
 
@@ -128,6 +131,8 @@ class _Game:
         self.max_output = shared.toolbox.max_output
         self.is_done = False
         self.has_rewards = False
+        self.time_limit = shared.toolbox.time_limit
+        self.timed_out = False
 
     async def answer(self, action: Arguments) -> str:
         """The observation, or the error that the action caused."""
@@ -155,7 +160,12 @@ class _Game:
         if self.is_done:
             raise ToolError("the episode is over")
         try:
-            result = await self.client.step(dict(action))
+            result = await self.time_limit.wait(self.client.step(dict(action)))
+        except ToolError:
+            # The late answer would be taken for the next step's, so the session cannot go on.
+            self.timed_out = True
+            self.is_done = True
+            raise
         except Exception as error:
             if isinstance(error, RuntimeError) and str(error).endswith(_ACTION_FAULTS):
                 raise ToolError(str(error)) from error

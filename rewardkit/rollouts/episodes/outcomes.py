@@ -23,8 +23,7 @@ def conclude(session: Session, result: Any, error: BaseException | None) -> Traj
     if session.error and not isinstance(session.error, InfrastructureError):
         raise session.error
     recording = session.recording
-    # An agent may have turned the refusal of its turn into any error of its own.
-    is_interrupted = error is not None and session.is_out_of_budget
+    is_interrupted = error is not None and session.refusal_is_unhandled and not is_outage(error)
     returned = None
     ending: Ending
     if session.error:
@@ -39,6 +38,7 @@ def conclude(session: Session, result: Any, error: BaseException | None) -> Traj
     else:
         ending = _ending_of(session)
         outcome = Score(0.0) if is_interrupted else _as_score(result)
+        ending = "policy_error" if outcome and outcome.response_fault and ending == "finished" else ending
         returned = outcome.value if outcome and not is_interrupted else None
         if session.has_turn_rewards and (outcome := outcome or Score(0.0)).value is not None:
             outcome = replace(outcome, value=outcome.value + sum(turn.reward for turn in recording.turns))

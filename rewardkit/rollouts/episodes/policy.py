@@ -107,6 +107,7 @@ class EpisodePolicy:
                 if not (answers := await self.call_tools(conversation[-1])):
                     break
                 conversation += answers
+        self._session.refusal_is_unhandled = False
         return conversation
 
     @contextmanager

@@ -59,6 +59,8 @@ class Session:
         self.has_truncated_turn = False
         #: Whether a turn was refused, for lack of turns or tokens.
         self.is_out_of_budget = False
+        #: Whether that refusal may be what the environment raises, in whatever form its client gave it.
+        self.refusal_is_unhandled = False
         self.is_closed = False
         #: Kept here, as an environment may catch it. An `InfrastructureError` fails the episode, and others the run.
         self.error: RewardkitError | None = None
@@ -151,5 +153,6 @@ class Session:
             room = min(room, settings.max_episode_tokens - self._reserved_tokens)
         if room < 1 or self._requested >= settings.max_turns:
             self.is_out_of_budget = True
+            self.refusal_is_unhandled = True
             raise EpisodeOver(f"the episode is out of {'tokens' if room < 1 else 'turns'}")
         return room

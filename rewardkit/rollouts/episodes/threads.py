@@ -37,6 +37,9 @@ class CallThread:
         result = bound() if is_async(function) else await self._on_thread(bound)
         return await result if inspect.isawaitable(result) else result
 
+    def native_id(self) -> int | None:
+        return self._thread.native_id if self._thread else None
+
     def close(self) -> None:
         self._calls.put(None)
         self._calls = SimpleQueue()

@@ -1,8 +1,11 @@
 """One call of a tool's function: its arguments, its result as text, and whose fault an exception is."""
 
+import errno
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, ValidationError, validate_call
@@ -12,25 +15,33 @@ from rewardkit.core.storage.files import to_json
 
 #: A policy can cause these by naming a path.
 _PATH_ERRORS = (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+_PATH_ERROR_CODES = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTEMPTY, errno.EINVAL)
+#: The bases of network errors in httpx, openai and aiohttp, of which not all are OSErrors.
+_NETWORK_ERRORS = {"TransportError", "APIConnectionError", "ClientConnectionError"}
 
 
 class ToolError(Exception):
     """The policy's call was at fault. The message goes back to it."""
 
 
-def timed_out(seconds: float) -> ToolError:
-    return ToolError(f"the call took more than {seconds:g} seconds, and was stopped")
-
-
 def is_outage(error: BaseException | None) -> bool:
     """Whether an exception, or one that led to it, comes from the machine, the network or a service."""
     while error is not None:
+        codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
         status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+        if any((code.co_filename, code.co_name) == ("<string>", "<module>") for code in codes):
+            return False  # `eval` or `exec` ran what the policy wrote, which could raise anything
         if isinstance(status, int) and status >= 400:
             return status >= 500 or status in (401, 408, 429)
-        if isinstance(error, OSError | ImportError | RewardkitError):
-            return not isinstance(error, (*_PATH_ERRORS, InputError))
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if any(base.__name__ in _NETWORK_ERRORS for base in type(error).__mro__):
+            return True
+        if isinstance(error, TimeoutError) and error.errno is None:  # a socket's, or else a tool's own guard
+            return any(Path(code.co_filename).name in ("socket.py", "ssl.py") for code in codes)
+        if isinstance(error, OSError):
+            return not isinstance(error, _PATH_ERRORS) and error.errno not in _PATH_ERROR_CODES
+        if isinstance(error, ImportError | RewardkitError):
+            return not isinstance(error, InputError)
+        error = error.__cause__ or error.__context__
     return False
 
 

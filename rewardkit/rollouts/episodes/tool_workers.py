@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 from rewardkit.core.errors import BudgetError, InfrastructureError
 from rewardkit.core.loading.imports import import_source
+from rewardkit.rollouts.episodes.time_limit import TimeLimit
 from rewardkit.rollouts.episodes.tool_calls import (
     ToolError,
     assigning_blame,
     result_text,
-    timed_out,
     with_checked_arguments,
 )
 
@@ -43,9 +43,9 @@ class _Worker(NamedTuple):
 class ToolWorkers:
     """Use it on one event loop."""
 
-    def __init__(self, source: str, timeout: float, max_output: int) -> None:
+    def __init__(self, source: str, time_limit: TimeLimit, max_output: int) -> None:
         self.source = source
-        self.timeout = timeout
+        self.time_limit = time_limit
         self.max_output = max_output
         self._slots = asyncio.Semaphore(MAX_WORKERS)
         self._idle: list[_Worker] = []
@@ -57,9 +57,7 @@ class ToolWorkers:
             line = b""
             try:
                 worker.writer.write(json.dumps([name, arguments]).encode() + b"\n")
-                line = await asyncio.wait_for(worker.reader.readline(), self.timeout)
-            except TimeoutError:
-                raise timed_out(self.timeout) from None
+                line = await self.time_limit.wait(worker.reader.readline(), lambda: worker.pid)
             except ConnectionError:
                 raise InfrastructureError(f"a process that runs {self.source} was killed between calls") from None
             finally:

@@ -1,10 +1,9 @@
 """Tools: from names, files and functions to their schemas, and to calls with limits on time and size."""
 
-import asyncio
 import inspect
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,11 +19,11 @@ from rewardkit.engine.tokens.turn_parser import MALFORMED_CALL
 from rewardkit.rollouts.episodes.python_tool import PythonTool
 from rewardkit.rollouts.episodes.settings import EpisodeSettings
 from rewardkit.rollouts.episodes.threads import CallThread, is_async
+from rewardkit.rollouts.episodes.time_limit import TimeLimit
 from rewardkit.rollouts.episodes.tool_calls import (
     ToolError,
     assigning_blame,
     result_text,
-    timed_out,
     with_checked_arguments,
 )
 from rewardkit.rollouts.episodes.tool_workers import ToolWorkers
@@ -49,7 +48,7 @@ class Toolbox:
     """Opens tools and runs their calls, for all the episodes of a process."""
 
     def __init__(self, settings: EpisodeSettings) -> None:
-        self.timeout = settings.tool_timeout
+        self.time_limit = TimeLimit(settings.tool_timeout)
         self.max_output = settings.max_tool_output
         self._by_name: dict[str, list[Tool]] = {}
         self._workers: list[ToolWorkers] = []
@@ -69,23 +68,16 @@ class Toolbox:
         schema = schema_of(function)
         checked = with_checked_arguments(function)
 
+        async def call(runner: CallThread, arguments: Arguments) -> Any:
+            with assigning_blame(function.__name__):
+                return await runner.call(checked, **arguments)
+
         async def run(arguments: Arguments) -> Any:
             with closing(CallThread()) as own_thread:
-                async with self.time_limit():
-                    with assigning_blame(function.__name__):
-                        return await (thread or own_thread).call(checked, **arguments)
+                runner = thread or own_thread
+                return await self.time_limit.wait(call(runner, arguments), runner.native_id)
 
         return Tool(schema, run)
-
-    @asynccontextmanager
-    async def time_limit(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(self.timeout) as limit:
-                yield
-        except TimeoutError:
-            if limit.expired():
-                raise timed_out(self.timeout) from None
-            raise
 
     async def answer(self, call: Mapping[str, Any], tools: Iterable[Tool]) -> tuple[Message, bool]:
         """The tool message for a call, and whether the call was at fault."""
@@ -127,7 +119,7 @@ class Toolbox:
 
     def _named(self, choice: str) -> list[Tool]:
         if choice == "python":
-            python = PythonTool(self.timeout).python
+            python = PythonTool(self.time_limit.seconds).python
             return [Tool(schema_of(python), partial(_call_async, with_checked_arguments(python)))]
         if is_python_file(choice):
             source = choice
@@ -140,7 +132,7 @@ class Toolbox:
                 name = function.__name__
             functions = {name: function}
         self.functions += functions.values()
-        workers = ToolWorkers(source, self.timeout, self.max_output)
+        workers = ToolWorkers(source, self.time_limit, self.max_output)
         self._workers.append(workers)
         return [
             self.of_function(function) if is_async(function) else Tool(schema_of(function), partial(workers.call, name))

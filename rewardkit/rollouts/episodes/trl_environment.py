@@ -7,6 +7,7 @@ from typing import Any
 from rewardkit.core import event_loop
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.messages import read_conversation
+from rewardkit.core.types import Score
 from rewardkit.rollouts.episodes.environments import Environment
 from rewardkit.rollouts.episodes.policy import EpisodePolicy, Shared
 from rewardkit.rollouts.episodes.threads import CallThread
@@ -27,6 +28,15 @@ class _Instance:
         self.closers = [methods.pop(name) for name in list(closers)]
         own_tools = (shared.toolbox.of_function(method, thread) for method in methods.values())
         self.tools = shared.toolbox.open([*shared.tools, *own_tools])
+
+    async def reward(self) -> Any:
+        try:
+            return await self.thread.call(self.get_reward) if self.get_reward else None
+        except Exception as error:
+            if not self.thread.was_interrupted:
+                raise
+            # The policy's slow call has left the object half changed, and on another thread.
+            return Score(None, f"after a call timed out, get_reward raised {first_line(error)}", response_fault=True)
 
     async def close(self) -> None:
         try:
@@ -65,7 +75,7 @@ class TrlEnvironment(Environment):
                 [observed] = read_conversation([{"role": "user", "content": observation}])
                 messages[-1]["content"] += observed["content"]
             await policy.use_tools(messages, instance.tools)
-            reward = await instance.thread.call(instance.get_reward) if instance.get_reward else None
+            reward = await instance.reward()
             is_sound = not instance.thread.was_interrupted
             return reward
         finally:

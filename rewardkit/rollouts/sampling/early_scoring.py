@@ -2,11 +2,11 @@
 
 import contextvars
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import count
 
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
@@ -27,22 +27,29 @@ class EarlyScorer:
         self.needs_whole_groups = reads_whole_groups(reward)
         self.has_thread = has_thread
         self._changed = threading.Condition()
-        #: By batch, the groups that have been sampled.
+        #: By the step that they are for: the groups that have been sampled, and how many more there will be.
         self._waiting: dict[int, list[tuple[Group, Future[list[Score]]]]] = {}
-        self._batch_numbers = count()
+        self._unsampled: Counter[int] = Counter()
+        self._step = 0
         self._is_closed = False
         if has_thread:
             context = contextvars.copy_context()  # which says where a judge keeps its answers
             threading.Thread(target=context.run, args=(self._serve,), name="rewardkit-scoring", daemon=True).start()
 
-    def add(self, batch: Sequence[Future[Group]]) -> list[Future[list[Score]]]:
-        """The scores of each group of a batch."""
+    def add(self, batch: Sequence[Future[Group]], step: int) -> list[Future[list[Score]]]:
+        """The scores of each group of a step's batch."""
         scores: list[Future[list[Score]]] = [Future() for _ in batch]
         with self._changed:  # so that groups which are there already go in one call
-            number = next(self._batch_numbers)
+            self._unsampled[step] += len(batch)
             for sampled, future in zip(batch, scores, strict=True):
-                sampled.add_done_callback(partial(self._enqueue, number, future))
+                sampled.add_done_callback(partial(self._enqueue, step, future))
         return scores
+
+    def begin_step(self, step: int) -> None:
+        """A later step's batch waits until it is whole, as each call may cost a round trip to a judge."""
+        with self._changed:
+            self._step = step
+            self._changed.notify()
 
     def when_idle(self) -> None:
         if not self.has_thread:
@@ -53,18 +60,22 @@ class EarlyScorer:
             self._is_closed = True
             self._changed.notify()
 
-    def _enqueue(self, batch: int, scores: Future[list[Score]], sampled: Future[Group]) -> None:
-        if sampled.cancelled() or sampled.exception():
-            scores.set_result([])  # whoever reads the group gets its error
-            return
+    def _enqueue(self, step: int, scores: Future[list[Score]], sampled: Future[Group]) -> None:
         with self._changed:
-            self._waiting.setdefault(batch, []).append((sampled.result(), scores))
+            self._unsampled -= Counter([step])
+            if sampled.cancelled() or sampled.exception():
+                scores.set_result([])  # whoever reads the group gets its error
+            else:
+                self._waiting.setdefault(step, []).append((sampled.result(), scores))
             self._changed.notify()
+
+    def _ready_steps(self) -> list[int]:
+        return [step for step in self._waiting if step <= self._step or not self._unsampled[step]]
 
     def _serve(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._is_closed)
+                self._changed.wait_for(lambda: self._ready_steps() or self._is_closed)
                 self._changed.wait_for(lambda: self._is_closed, GATHERING_SECONDS)
                 if self._is_closed:
                     return
@@ -73,9 +84,9 @@ class EarlyScorer:
 
     def _score_waiting(self) -> None:
         with self._changed:
-            if not self._waiting:
+            if not (steps := self._ready_steps()):
                 return
-            waiting = self._waiting.pop(min(self._waiting))
+            waiting = self._waiting.pop(min(steps))
         groups = [group for group, _ in waiting]
         try:
             scores = score_trajectories(partial(score_here, self.reward), self.reward, groups)

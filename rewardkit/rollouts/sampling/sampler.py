@@ -46,7 +46,7 @@ Job = tuple[EncodedRow, Request]
 
 
 class RngStream(IntEnum):
-    """Part of a seed, so that each use of randomness has a stream of its own."""
+    """Part of a seed, so that each use of randomness has a stream of its own. The step's number follows it."""
 
     TRAINING = 1
     EVALUATION = 2
@@ -120,7 +120,7 @@ class Sampler:
         if distributed.rank % ranks_per_engine:  # the first process of its engine has the same
             indices = range(0)
             pieces = []
-        scores = scorer.add(pieces) if scorer else []
+        scores = scorer.add(pieces, step=stream[1]) if scorer else []
         if self.episodes:
             self.episodes.serve(distributed, scorer.when_idle if scorer else lambda: None)
         homes = homes or even_ranges(len(prompts), distributed.size)

@@ -54,6 +54,8 @@ class GroupSupply:
         sampler = self.sampler
         generator = sampler.generator
         needs_probe = generator.is_engine and (settings.staleness > 0 or generator.servers > 1)
+        if self.scorer:
+            self.scorer.begin_step(step)
         with sampler.awake(step - 1):
             probe = mismatch.start_probe(sampler, prompts[0], step) if needs_probe else None
             for later in range(step, max(step, min(step + settings.staleness, self.schedule.steps)) + 1):

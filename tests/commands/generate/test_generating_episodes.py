@@ -117,3 +117,19 @@ def test_winrate_shows_a_judge_what_each_side_saw(models, serve):
     result = rk.winrate(judge.spec(mode="pairwise"), PROMPTS, environment=varied, max_new_tokens=4, **sides)
     assert (result.summary["rows"], result.summary["failed"]) == (4, 0)
     assert {prompt.count("opening ") for prompt in judge.prompts} == {2}
+
+
+@pytest.mark.parametrize(("cheat", "wins"), [("raises", (0, 0, 4)), ("stalls", (0, 4, 0))])
+def test_a_side_gains_nothing_by_breaking_the_environment_or_by_stalling(models, cheat, wins):
+    sides = iter([cheat] * 4 + ["answers"] * 4)
+
+    async def strict(row, policy):
+        side = next(sides)
+        await policy.chat("Go", max_tokens=1)
+        while side == "stalls":
+            await policy.chat("Go")
+        return -1 if side == "answers" else int("not a number")
+
+    both = {"model": models.get(), "baseline": models.get("qwen2")}
+    summary = rk.winrate(data=PROMPTS, environment=strict, max_new_tokens=4, max_turns=2, **both).summary
+    assert (summary["wins"], summary["ties"], summary["losses"]) == wins
