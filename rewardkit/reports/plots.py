@@ -17,7 +17,8 @@ ORANGE = "#d9700f"
 RED = "#b23b3b"
 GREY = "#777777"
 CURVES = ("reward", "monitor", "kl", "pass@1", "length", "loss", "accuracy", "auc", "reward_gap", "value_loss")
-DIAGNOSTIC_CURVES = ("clipped", "engine_gap", "grad_norm", "learning_rate")
+EPISODE_CURVES = ("turns", "tool_errors", "ending/truncated", "ending/policy_error", "ending/failed")
+DIAGNOSTIC_CURVES = ("clipped", "staleness", "stale_gap", "engine_gap", "grad_norm", "learning_rate")
 COLUMNS = 3
 COLORS = (BLUE, ORANGE, "#2a8c5a", "#8e4ba8", RED, "#7a6a1e", "#1a9bb0", "#d0569b")
 
@@ -38,7 +39,7 @@ def _series(lines: Lines, name: str) -> tuple[list[float], list[float]]:
 
 
 def training_curves(metrics: Lines, evaluations: Lines) -> str:
-    names = [name for name in CURVES + DIAGNOSTIC_CURVES if _series([*metrics, *evaluations], name)[0]]
+    names = [name for name in CURVES + EPISODE_CURVES + DIAGNOSTIC_CURVES if _series([*metrics, *evaluations], name)[0]]
     rows = math.ceil(len(names) / COLUMNS)
     figure = Figure(figsize=(10, 2.4 * rows), layout="constrained")
     for index, name in enumerate(names, 1):
