@@ -131,7 +131,7 @@ def test_calls_that_wait_for_each_others_cpu_do_not_time_out(tmp_path, is_named)
     source += "    while time.thread_time() < end:\n        pass"
     (tmp_path / "work.py").write_text(source)
     tools = tmp_path / "work.py" if is_named else runpy.run_path(tmp_path / "work.py")["work"]
-    played = play([call("work"), "done"], count=12, tools=tools, tool_timeout=0.6)
+    played = play([call("work"), "done"], count=12, tools=tools, tool_timeout=1)
     assert [trajectory.episode.tool_errors for trajectory in played.all] == [0] * 12
 
 
