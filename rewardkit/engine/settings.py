@@ -1,17 +1,19 @@
 """The settings that every trainer has. This file must stay free of torch, for the sake of `--help`."""
 
 import math
-from collections.abc import Callable
 from datetime import date
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.core.settings import Names, PathText, PythonOnly
+from rewardkit.core.settings import PathText
+from rewardkit.engine.loop_settings import FREE_LOOP_SETTINGS, LoopSettings
+from rewardkit.engine.model_settings import ModelSettings
+from rewardkit.engine.optimizer_settings import OptimizerSettings
 from rewardkit.engine.templates.options import FIXED_DATE
 from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.preference.rows import Row
-from rewardkit.preference.settings import READING_SETTINGS, Data, DataSettings
+from rewardkit.preference.settings import READING_SETTINGS, DataSettings
 
 Precision = Literal["auto", "fp32", "bf16"]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -44,7 +46,7 @@ class Saving(NamedTuple):
     needs_frozen_model: bool = False
 
 
-class TrainSettings(TemplateSettings, DataSettings):
+class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSettings, DataSettings):
     #: The `Trainer` class, or its module:name. Ours are only named, as they need torch.
     trainer: ClassVar[Any]
     #: The default learning rate for a model of up to 100 million weights.
@@ -52,28 +54,18 @@ class TrainSettings(TemplateSettings, DataSettings):
     default_router_aux_loss_coef: ClassVar[float] = 0.001
     #: These change nothing in the result but its rounding, so they may differ when a run is resumed.
     free_on_resume: ClassVar[set[str]] = {
-        *("output", "overwrite", "save_every", "callbacks", "track", "push_to_hub"),
+        *("output", "overwrite", "push_to_hub"),
+        *FREE_LOOP_SETTINGS,
         *("strategy", "shard_group_size", "micro_batch_tokens", "activation_checkpointing", "device_memory"),
         *("offload_optimizer", "offload_frozen", "reference_cache", "token_cache"),
         *("dry_run", "plan_processes", "plan_device"),
         *READING_SETTINGS,
     }
-    needs_held_out: ClassVar[set[str]] = {"eval_every", "max_eval_rows"}
     #: Settings that format 1 of run.yaml lacked, each with the value that gives a run of that format its behaviour.
     format_1_defaults: ClassVar[dict[str, Any]] = {"template_date": FIXED_DATE, "router_aux_loss_coef": 0.0}
 
-    model: Any = Field(description="The model to start from: a folder or a hub id.")
-    tokenizer: Any = Field(None, description="A tokenizer other than the model's own.")
     output: PathText = Field(description="The folder for the run. The same command again resumes an unfinished one.")
     overwrite: bool = Field(False, description="Replace a run that is already in the folder.")
-    eval_data: Data = Field(None, description="Held-out data, less any prompts of --data. By default a part of --data.")
-    eval_fraction: float | None = Field(
-        None, ge=0, lt=1, description="The fraction of prompts to hold out. By default 5%, if there are 200 or more."
-    )
-    eval_every: int | None = Field(
-        None, ge=1, description="Steps between evaluations. By default a quarter of the run, or 10."
-    )
-    max_eval_rows: int | None = Field(None, ge=1, description="Evaluate on at most this many held-out rows.")
     max_steps: int | None = Field(None, ge=1, description="Stop after this many steps.")
     batch_size: int = Field(16, ge=1, description="Pairs, responses or prompts in one step, over all processes.")
     learning_rate: float | None = Field(
@@ -81,9 +73,6 @@ class TrainSettings(TemplateSettings, DataSettings):
     )
     schedule: Schedule = Field("linear", description="How the learning rate falls after its warm-up.")
     warmup_steps: int | None = Field(None, ge=0, description="Learning-rate warm-up steps. By default 5% of the run.")
-    weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay, on matrices only.")
-    adam_epsilon: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
-    max_grad_norm: float = Field(1.0, ge=0, description="Clip each model's gradient to this norm. 0 turns that off.")
     router_aux_loss_coef: float | None = Field(
         None,
         ge=0,
@@ -93,8 +82,6 @@ class TrainSettings(TemplateSettings, DataSettings):
     chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
     template_date: date | None = Field(None, description="The date that a chat template prints. By default today's.")
     precision: Precision = Field("auto", description="The compute dtype. auto is bf16 on a GPU that has it.")
-    lora_rank: int | None = Field(None, ge=1, description="Train LoRA adapters of this rank, not all weights.")
-    lora_alpha: float | None = Field(None, gt=0, description="LoRA's scale is alpha / rank. By default twice the rank.")
     shared_prefix: bool = Field(
         True, description="Compute a prompt once for all its responses, if the model allows it."
     )
@@ -117,7 +104,6 @@ class TrainSettings(TemplateSettings, DataSettings):
         None, gt=0, description="GiB that each process may plan to use. By default what its device has free."
     )
     offload_optimizer: bool = Field(False, description="Keep the optimiser's state in the host's memory.")
-    load_in_4bit: bool = Field(False, description="Hold LoRA's frozen matrices in 4 bits (QLoRA).")
     token_cache: PathText | None = Field(
         None,
         description="A folder in which tokenised data is kept between runs. "
@@ -128,25 +114,11 @@ class TrainSettings(TemplateSettings, DataSettings):
     )
     shuffle: bool = Field(True, description="Take rows in a new random order in each epoch.")
     seed: int = Field(0, ge=0, description="The seed of new weights, data order and sampling.")
-    save_every: int = Field(100, ge=0, description="Steps between checkpoints. 0 turns them off.")
-    trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
-    track: Names = Field([], description="Copy metrics, samples and alarms to wandb, to tensorboard, or to both.")
-    callbacks: Annotated[list[Callable[[dict[str, Any]], Any]], PythonOnly] = Field(
-        [], description="Functions that are called with each step's metrics."
-    )
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
-        if unknown := set(self.track) - {"wandb", "tensorboard"}:
-            raise ValueError(f"`track` takes wandb and tensorboard, not {min(unknown)}.")
-        if self.lora_rank is None:
-            self.refuse_unused(["lora_alpha"], "without `lora_rank`")
-            if self.load_in_4bit:
-                raise ValueError("weights in 4 bits cannot be trained, so `load_in_4bit` needs `lora_rank`.")
         if self.strategy not in ("auto", "fsdp"):
             self.refuse_unused(["shard_group_size"], f"with strategy {self.strategy}")
-        if self.eval_data is not None and self.eval_fraction:
-            self.refuse_unused(["eval_fraction"], "beside `eval_data`")
         return self
 
     @property
