@@ -4,6 +4,7 @@ import base64
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -31,8 +32,13 @@ def _package_file(name: str) -> str:
     return files("rewardkit.reports").joinpath(name).read_text(encoding="utf-8")
 
 
+@cache
+def _template() -> jinja2.Template:
+    return jinja2.Template(_package_file("page.html"), autoescape=True)
+
+
 def _render(**values: Any) -> str:
-    return jinja2.Template(_package_file("page.html"), autoescape=True).render(**values)
+    return _template().render(**values)
 
 
 def page(

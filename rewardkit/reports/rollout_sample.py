@@ -53,17 +53,40 @@ class _Group:
     has_reward: bool
 
 
+class RolloutLog:
+    """A log that may be growing. Each `sample` scans only the lines that are new since the last."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._batches: list[_Batch] = []
+        self._scanned_bytes = 0
+
+    def sample(self, settings: Mapping[str, Any], steps_per_split: int = MAX_STEPS_PER_SPLIT) -> RolloutSample | None:
+        """None for a run that logged no rollouts."""
+        if not self.path.is_file():
+            return None
+        with self.path.open("rb") as log:
+            self._find_new_batches(log)
+            chosen = _spread_over_splits(self._batches, steps_per_split)
+            candidates = [_preferred_groups(log, batch) for batch in chosen]
+            # Every chosen step gets one group before any gets a second.
+            queue = (group for groups in zip_longest(*candidates) for group in groups if group)
+            groups = _fill(log, queue, settings)
+        return RolloutSample(groups, sum(batch.size for batch in self._batches)) if self._batches else None
+
+    def _find_new_batches(self, log: IO[bytes]) -> None:
+        batches = self._batches
+        log.seek(self._scanned_bytes)
+        for text in log:
+            if key := _step_and_split(text):
+                if not batches or key != (batches[-1].step, batches[-1].split):
+                    batches.append(_Batch(*key, self._scanned_bytes))
+                batches[-1].size += 1
+            self._scanned_bytes += len(text)
+
+
 def sample_rollouts(path: Path, settings: Mapping[str, Any]) -> RolloutSample | None:
-    """None for a run that logged no rollouts."""
-    if not path.is_file():
-        return None
-    with path.open("rb") as log:
-        batches = _find_batches(log)
-        candidates = [_preferred_groups(log, batch) for batch in _spread_over_splits(batches)]
-        # Every chosen step gets one group before any gets a second.
-        queue = (group for groups in zip_longest(*candidates) for group in groups if group)
-        groups = _fill(log, queue, settings)
-    return RolloutSample(groups, sum(batch.size for batch in batches)) if batches else None
+    return RolloutLog(path).sample(settings)
 
 
 def _parse(text: bytes) -> Line | None:
@@ -83,18 +106,6 @@ def _step_and_split(text: bytes) -> tuple[int, str] | None:
     return (line["step"], line["split"]) if line else None
 
 
-def _find_batches(log: IO[bytes]) -> list[_Batch]:
-    batches: list[_Batch] = []
-    offset = 0
-    for text in log:
-        if key := _step_and_split(text):
-            if not batches or key != (batches[-1].step, batches[-1].split):
-                batches.append(_Batch(*key, offset))
-            batches[-1].size += 1
-        offset += len(text)
-    return batches
-
-
 def _spread(count: int) -> Iterator[int]:
     """The indices below `count`: the ends, and then midpoints, so that any first few cover the whole range."""
     yield from dict.fromkeys((count - 1, 0))
@@ -107,12 +118,12 @@ def _spread(count: int) -> Iterator[int]:
             gaps += [(low, middle), (middle, high)]
 
 
-def _spread_over_splits(batches: Sequence[_Batch]) -> list[_Batch]:
+def _spread_over_splits(batches: Sequence[_Batch], steps_per_split: int) -> list[_Batch]:
     """The batches to draw from, with the most wanted first. The splits take turns."""
     choices = []
     for split in dict.fromkeys(batch.split for batch in batches):
         members = [batch for batch in batches if batch.split == split]
-        choices.append([members[index] for index in islice(_spread(len(members)), MAX_STEPS_PER_SPLIT)])
+        choices.append([members[index] for index in islice(_spread(len(members)), steps_per_split)])
     return [batch for turn in zip_longest(*choices) for batch in turn if batch]
 
 

@@ -185,12 +185,7 @@ def training(summary: Summary) -> SummaryRows:
         *_data(summary["data"]),
         *((role.capitalize(), path) for role, path in summary["paths"].items()),
     ]
-    label = evaluated_on(summary["data"])
-    rows += _agreement(after, label)
-    for name in after:
-        if name in ("loss", "reward", "monitor", "kl", "length") or name.startswith("pass@"):
-            change = " -> ".join(_estimate(metrics, name) for metrics in (before, after) if name in metrics)
-            rows.append((f"{label} {'KL' if name == 'kl' else name}", change))
+    rows += held_out_figures(before, after, evaluated_on(summary["data"]))
     if not after:
         rows.append(("Held-out", "nothing, so this run has not been measured"))
     rows += map(tuple, summary["findings"])
@@ -200,6 +195,26 @@ def training(summary: Summary) -> SummaryRows:
             counts += f", of which {penalised:,} may have caused that, and got the lowest reward"
         rows.append(("Sampled", counts))
     return rows + usage(summary.get("reward"), summary.get("monitor"))
+
+
+def progress(summary: Summary) -> SummaryRows:
+    """Of a run that has not finished."""
+    rows = [
+        ("In progress", "step {step:,} of {steps:,}, at {time}. Reload this page for later steps".format(**summary)),
+        ("Training", "{command} on {model}".format(**summary)),
+        ("Processes", summary["strategy"]),
+        *_data(summary["data"]),
+    ]
+    return rows + held_out_figures(summary["before"], summary["after"], evaluated_on(summary["data"]))
+
+
+def held_out_figures(before: Summary, after: Summary, label: str) -> SummaryRows:
+    rows = _agreement(after, label)
+    for name in after:
+        if name in ("loss", "reward", "monitor", "kl", "length") or name.startswith("pass@"):
+            change = " -> ".join(_estimate(metrics, name) for metrics in (before, after) if name in metrics)
+            rows.append((f"{label} {'KL' if name == 'kl' else name}", change))
+    return rows
 
 
 def _agreement(metrics: Summary, label: str) -> SummaryRows:

@@ -1,12 +1,81 @@
-"""A finished run's report, model card and summary."""
+"""A run's report while it trains, and its report, model card and summary when it has finished."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rewardkit.commands.outputs import write_rows
+from rewardkit.core.console import log
 from rewardkit.core.storage.files import read_json_lines, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
+from rewardkit.reports import monitor_summaries, summaries
+from rewardkit.reports.rollout_sample import RolloutLog, sample_rollouts
 from rewardkit.reports.summaries import SummaryRows
+
+#: A refresh is skipped while refreshes have taken more than these seconds plus this fraction of the run's time.
+FREE_SECONDS = 30
+TIME_FRACTION = 0.02
+#: Each step that the rollout viewer draws from is parsed whole, so a refresh takes few.
+STEPS_IN_VIEWER = 4
+
+
+class ProgressReport:
+    """report.html of a run that has not finished. It writes nothing else, so the run still counts as unfinished."""
+
+    def __init__(self, folder: RunFolder, overview: Mapping[str, Any], warnings: Sequence[str] = ()) -> None:
+        """Make it after the logs are rewound to the checkpoint. `warnings` may grow."""
+        self.folder = folder
+        self.overview = overview
+        self.warnings = warnings
+        self._rollouts = RolloutLog(folder.path / "rollouts.jsonl")
+        self._start_time = time.perf_counter()
+        self._seconds_spent = 0.0
+        self._has_failed = False
+
+    def refresh(self, step: int) -> None:
+        """Any process may call it. The last step is left to the final report."""
+        began = time.perf_counter()
+        is_affordable = self._seconds_spent <= FREE_SECONDS + TIME_FRACTION * (began - self._start_time)
+        if not self.folder.writes or not is_affordable or step == self.overview["steps"]:
+            return
+        try:
+            write_text(self.folder.path / "report.html", self._page(step))
+        except Exception as error:  # a page is never worth a run
+            if not self._has_failed:
+                log.warning(f"report.html could not be refreshed at step {step}, and training goes on: {error}")
+            self._has_failed = True
+        self._seconds_spent += time.perf_counter() - began
+
+    def _page(self, step: int) -> str:
+        from rewardkit.reports import plots
+        from rewardkit.reports.page import page
+
+        folder = self.folder
+        metrics = read_json_lines(folder.path / "metrics.jsonl")
+        evaluations = read_json_lines(folder.path / "evaluations.jsonl")
+        alarms = read_json_lines(folder.path / "alarms.jsonl")
+        summary = {
+            **self.overview,
+            "step": step,
+            "time": time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+            "before": evaluations[0] if len(evaluations) > 1 and evaluations[0]["step"] == 0 else {},
+            "after": evaluations[-1] if evaluations else {},
+            "alarms": alarms,
+        }
+        alarm_rows = [(monitor_summaries.heading(alarm), alarm["evidence"]) for alarm in alarms]
+        return page(
+            f"{_title(folder)} (in progress)",
+            summaries.progress(summary) + alarm_rows,
+            warnings=self.warnings,
+            plots={"Curves": plots.training_curves(metrics, evaluations)} if metrics else {},
+            tables=monitor_summaries.samples(summary),
+            rollouts=self._rollouts.sample(folder.record["settings"], STEPS_IN_VIEWER),
+            settings=folder.record["settings"] | folder.record["versions"],
+        )
+
+
+def _title(folder: RunFolder) -> str:
+    return f"{folder.command}: {folder.path.resolve().name}"
 
 
 def write_report(
@@ -21,18 +90,17 @@ def write_report(
     from rewardkit.reports import monitor_plots, plots
     from rewardkit.reports.model_card import model_card
     from rewardkit.reports.page import page
-    from rewardkit.reports.rollout_sample import sample_rollouts
 
     summary["format_version"] = SUMMARY_VERSION
     logs = {
-        name: [read_json_lines(folder.path / subfolder / log) for log in ("metrics.jsonl", "evaluations.jsonl")]
+        name: [read_json_lines(folder.path / subfolder / file) for file in ("metrics.jsonl", "evaluations.jsonl")]
         for name, subfolder in (stages or {"Curves": ""}).items()
     }
     if stages:
         lines = ({**line, "stage": name} for name, (metrics, _) in logs.items() for line in metrics)
         write_rows(folder.path / "metrics.jsonl", (line | {"step": step} for step, line in enumerate(lines, 1)))
     curves = {name: plots.training_curves(*stage_logs) for name, stage_logs in logs.items()}
-    title = f"{folder.command}: {folder.path.resolve().name}"
+    title = _title(folder)
     report = page(
         title,
         summary_rows,
