@@ -4,12 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Content
+from rewardkit.generation.stop_strings import StopStrings
+
+if TYPE_CHECKING:
+    from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,29 @@ class Sampling:
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy decoding
     alternatives: int = 0  # how many top log-probs to report at each position
+    top_k: int = 0  # 0 is no limit
+    top_p: float = 1.0
+    stop: StopStrings = field(default_factory=StopStrings)
+    #: Whether a generator that can should say which tokens `top_k` and `top_p` kept.
+    wants_masks: bool = False
+
+    @classmethod
+    def of(cls, settings: Any, tokenizer: Any, wants_masks: bool = False) -> Self:
+        """From a command's `DecodingSettings`."""
+        # An agent may bring strings of its own. A copy, as a fast tokenizer fails when two threads use it.
+        own_tokenizer = deepcopy(tokenizer) if settings.stop or settings.has_episodes else None
+        return cls(
+            settings.max_new_tokens,
+            settings.temperature,
+            top_k=settings.top_k or 0,
+            top_p=settings.top_p,
+            stop=StopStrings(tuple(settings.stop), settings.include_stop, own_tokenizer),
+            wants_masks=wants_masks,
+        )
+
+    @property
+    def masks_vocabulary(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
 
 
 @dataclass(frozen=True)
@@ -35,9 +63,17 @@ class Request:
     template_kwargs: Mapping[str, Any] | None = None  # the row's, for whatever renders `content`
     max_new_tokens: int | None = None  # a lower limit than `Sampling`'s, for one turn of an episode
     route: int | None = None  # requests with one route go to one server, which has cached what they share
+    temperature: float | None = None  # in place of `Sampling`'s, for a held-out episode
+    stop: tuple[str, ...] = ()  # besides `Sampling`'s, for one turn of an episode
 
     def limited(self, sampling: Sampling) -> Sampling:
-        return replace(sampling, max_new_tokens=self.max_new_tokens) if self.max_new_tokens else sampling
+        """`sampling`, with what this request changes."""
+        return replace(
+            sampling,
+            max_new_tokens=self.max_new_tokens or sampling.max_new_tokens,
+            temperature=sampling.temperature if self.temperature is None else self.temperature,
+            stop=sampling.stop.adding(self.stop),
+        )
 
     def seeds(self) -> list[int]:
         """A seed for each response, of 31 bits so that any server accepts it."""
@@ -63,6 +99,7 @@ class Completion:
     limit: int | None = None  # the token limit that a server was sent, which grows for a model that reasons
     tokens: int | None = None  # the response's length, as a server counts it
     policy_version: int | None = None  # from a server, whose weights may change while a request waits
+    vocabulary_mask: "VocabularyMask | None" = None  # what each token was drawn from, if `Sampling` wants it
 
 
 class Generator(ABC):

@@ -1,11 +1,11 @@
 """The settings of whatever samples responses."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rewardkit.core.settings import Settings
+from rewardkit.core.settings import Repeatable, Settings
 from rewardkit.core.storage.documents import parse_yaml
 from rewardkit.engine.templates.settings import TemplateSettings
 
@@ -34,6 +34,45 @@ def refuse_secrets(url: str) -> None:
             f"a server's address is saved, so it cannot hold a password, or any query but `{AZURE_VERSION}`. "
             "Put a key in an environment variable, and name that with `api_key_env`."
         )
+
+
+#: A list, or one text. Nothing in a text has a special meaning.
+_Texts = Annotated[
+    list[str], BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts or []), Repeatable
+]
+
+
+class DecodingSettings(Settings):
+    """Which tokens may be sampled, and where a response ends. Each command has its own `temperature`."""
+
+    top_p: float = Field(
+        1.0, gt=0, le=1, description="Sample only from the likeliest tokens whose probabilities add up to this."
+    )
+    top_k: int | None = Field(None, ge=0, description="Sample only from this many likeliest tokens. 0 is no limit.")
+    stop: _Texts = Field(
+        [], description="A response is finished once it has this text, which is taken literally. Repeat it for several."
+    )
+    include_stop: bool = Field(False, description="Keep the --stop string at the end of a response's text.")
+
+    @property
+    def masks_vocabulary(self) -> bool:
+        return bool(self.top_k) or self.top_p < 1
+
+    @field_validator("stop")
+    @classmethod
+    def _are_not_empty(cls, strings: list[str]) -> list[str]:
+        if "" in strings:
+            raise ValueError("an empty text would stop every response. For a line break, write $'\\n' in a shell")
+        return strings
+
+    @model_validator(mode="after")
+    def _each_decoding_setting_is_used(self) -> Self:
+        if not self.stop:
+            self.refuse_unused(["include_stop"], "without `stop`")
+        return self
+
+
+DECODING_SETTINGS = tuple(DecodingSettings.model_fields)
 
 
 class GeneratorSettings(Settings):

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from pydantic import Field
 
 from rewardkit.engine.settings import NEW_TOKENS_HELP, TrainSettings
-from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.generation.settings import DecodingSettings, GeneratorSettings
 from rewardkit.rollouts.episodes.settings import EpisodeSettings
 from rewardkit.rollouts.rewards import RewardRules
 from rewardkit.rollouts.step_rewards import Shaping
@@ -29,7 +29,7 @@ class Opponents(NamedTuple):
     is_baseline: bool = False
 
 
-class RolloutSettings(EpisodeSettings, GeneratorSettings, TrainSettings):
+class RolloutSettings(EpisodeSettings, DecodingSettings, GeneratorSettings, TrainSettings):
     #: The settings that have an effect only if the reward gives spans.
     of_step_rewards: ClassVar[tuple[str, ...]] = ()
 
@@ -38,6 +38,12 @@ class RolloutSettings(EpisodeSettings, GeneratorSettings, TrainSettings):
     temperature: float = Field(1.0, gt=0, description="The temperature of sampling, and of every log-prob.")
     eval_samples: int | None = Field(
         None, ge=1, description="Responses to each held-out prompt. By default --group-size."
+    )
+    eval_temperature: float | None = Field(
+        None,
+        ge=0,
+        description="The temperature of held-out responses. By default --temperature. "
+        "0 is greedy decoding, with one response to each prompt.",
     )
     max_failure_rate: float = Field(
         0.5, ge=0, lt=1, description="Stop when over this fraction of responses gets no score, three steps in a row."

@@ -33,7 +33,7 @@ class SamplingSettings(RolloutSettings, PolicySettings):
         "max_new_tokens": 128,
     }
     base_learning_rate: ClassVar[float] = 3e-5
-    needs_held_out: ClassVar[set[str]] = TrainSettings.needs_held_out | {"eval_samples"}
+    needs_held_out: ClassVar[set[str]] = TrainSettings.needs_held_out | {"eval_samples", "eval_temperature"}
 
     eval_every: int | None = Field(
         None, ge=1, description="Steps between evaluations. By default a quarter of the run; with --monitor, a tenth."
@@ -55,6 +55,15 @@ class SamplingSettings(RolloutSettings, PolicySettings):
             self.refuse_unused(["average_share"], "without `average_with`")
         if self.generator == "local":
             self.refuse_unused(["max_engine_gap"], "when `generator` is local")
+        if self.eval_temperature == 0:
+            if self.eval_samples not in (None, 1):
+                raise ValueError("at `eval_temperature` 0 a prompt has only one response. Remove `eval_samples`.")
+            vars(self)["eval_samples"] = 1
+        if self.masks_vocabulary and self.staleness and self.generator != "local":
+            raise ValueError(
+                "with `top_p` or `top_k`, the tokens that vLLM kept are found again from the weights that sampled, "
+                "which a stale batch has outlived. Remove `max_staleness`, or both of those, or use `generator` local."
+            )
         if self.has_episodes and self.opponents:
             raise ValueError(
                 "this algorithm sets each response against an opponent's single turn, so it takes no `environment` "

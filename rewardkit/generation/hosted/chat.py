@@ -193,6 +193,9 @@ class ChatGenerator(RemoteGenerator):
             "messages": as_messages(request.content, "user"),
             "temperature": sampling.temperature,
             "seed": seed if sampling.temperature else None,
+            "top_p": sampling.top_p if sampling.top_p < 1 else None,
+            "top_k": sampling.top_k or None,
+            "stop": list(sampling.stop.strings) or None,
             "tools": request.tools or None,
             **limit,
         }

@@ -1,10 +1,9 @@
 """Sampling from the policy itself: one prefill for each prompt, and finished responses leave the batch."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -12,9 +11,11 @@ from torch import Tensor
 
 from rewardkit.core.errors import TrainingError
 from rewardkit.core.joining import regroup
+from rewardkit.engine.kernels.masking import kept_tokens, packed
 from rewardkit.engine.models.export import sampling_weights, stock_copy
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.packing import Ids
+from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.engine.training.memory import sampling_batch_size
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.local.decoding import Decoder, start_decoding
@@ -61,7 +62,8 @@ class LocalGenerator(Generator):
         for index in sorted(range(len(requests)), key=lambda index: len(requests[index].prompt)):
             responses = sum(requests[member].count for member in [*batch, index])
             longest = len(requests[index].prompt) + sampling.max_new_tokens
-            if batch and responses > sampling_batch_size(self.policy.token_budget, longest):
+            is_full = responses > sampling_batch_size(self.policy.token_budget, longest)
+            if batch and (is_full or requests[index].temperature != requests[batch[0]].temperature):
                 yield batch
                 batch = []
             batch.append(index)
@@ -78,14 +80,13 @@ class LocalGenerator(Generator):
         device = decoder.logits.device
         draws = torch.from_numpy(np.concatenate([_uniform_draws(request, sampling) for request in requests])).to(device)
         stops = torch.tensor(list(self.stop_ids), dtype=torch.long, device=device)
-        completions = [Completion() for _ in range(len(draws))]
-        limits = [request.limited(sampling).max_new_tokens for request in requests for _ in range(request.count)]
-        # By position, the completions that must end there.
-        at_limit: dict[int, set[int]] = defaultdict(set)
-        for completion, limit in zip(completions, limits, strict=True):
-            at_limit[limit - 1].add(id(completion))
-        # For each row in the batch, its completion, or None if that is finished.
-        rows: list[Completion | None] = list(completions)
+        responses = [
+            _Response(request.prompt, request.limited(sampling)) for request in requests for _ in range(request.count)
+        ]
+        batch_sampling = responses[0].sampling
+        limits = {response.sampling.max_new_tokens for response in responses}
+        # For each row in the batch, its response, or None if that has ended.
+        rows: list[_Response | None] = list(responses)
         is_finished = torch.zeros(len(rows), dtype=torch.bool, device=device)
         # A group's responses share one row of the decoder until a second token is needed.
         prompt_rows: Tensor | None = stops.new_tensor(
@@ -93,15 +94,18 @@ class LocalGenerator(Generator):
         )
         for position in range(sampling.max_new_tokens):
             logits = decoder.logits if prompt_rows is None else decoder.logits[prompt_rows]
-            tokens, logprobs = _draw(logits, draws[:, position], sampling.temperature)
+            tokens, logprobs, kept = _draw(logits, draws[:, position], batch_sampling)
             _record(rows, tokens, logprobs, logits, sampling.alternatives)
-            limited = at_limit[position]
-            rows = [None if row is None or row.ids[-1] in self.stop_ids or id(row) in limited else row for row in rows]
+            if kept is not None and sampling.wants_masks:
+                _record_masks(rows, kept)
+            ended = [row for row in rows if row is not None and row.ends(self.stop_ids)]
+            rows = [None if row is None or row.has_ended else row for row in rows]
             unfinished = sum(row is not None for row in rows)
             if not unfinished:
                 break
             is_finished |= (tokens[:, None] == stops).any(1)
-            if limited:
+            limited = position + 1 in limits
+            if any(row.completion.ids[-1] not in self.stop_ids for row in ended):
                 is_finished = is_finished.new_tensor([row is None for row in rows])
             shrink_at = len(rows) // 2 if decoder.has_fixed_shapes else len(rows) - 1
             # A row at its limit may be at the end of the model's context, so it cannot stay in the batch.
@@ -112,8 +116,33 @@ class LocalGenerator(Generator):
                 draws, tokens, is_finished = (values[active] for values in (draws, tokens, is_finished))
                 rows = [row for row in rows if row is not None]
             decoder.step(tokens)
-        ended = [replace(completion, finished=completion.ids[-1] in self.stop_ids) for completion in completions]
-        return regroup(ended, [range(request.count) for request in requests])
+        return regroup([response.result() for response in responses], [range(request.count) for request in requests])
+
+
+@dataclass
+class _Response:
+    """One that is being sampled."""
+
+    prompt: Ids
+    sampling: Sampling
+    completion: Completion = field(default_factory=Completion)
+    masks: list[VocabularyMask] = field(default_factory=list)
+    is_finished: bool = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_finished or len(self.completion.ids) == self.sampling.max_new_tokens
+
+    def ends(self, stop_ids: set[int]) -> bool:
+        """Call it after each token."""
+        ids = self.completion.ids
+        stop = self.sampling.stop
+        self.is_finished = ids[-1] in stop_ids or (bool(stop) and stop.is_reached(self.prompt, ids))
+        return self.has_ended
+
+    def result(self) -> Completion:
+        mask = VocabularyMask.concatenate(self.masks) if self.masks else None
+        return replace(self.completion, finished=self.is_finished, vocabulary_mask=mask)
 
 
 def _uniform_draws(request: Request, sampling: Sampling) -> np.ndarray:
@@ -122,22 +151,27 @@ def _uniform_draws(request: Request, sampling: Sampling) -> np.ndarray:
     return np.random.default_rng(request.seed).random(shape)[request.first :]
 
 
-def _draw(logits: Tensor, uniform: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob for each row.
+def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For each row: a token, its log-prob, and which tokens top-k and top-p kept, if either is set.
 
     It samples by the inverse CDF, which is quicker than `multinomial` and needs one random number for a token.
     """
-    logprobs = (logits.float() / (temperature or 1)).log_softmax(-1)
-    if temperature:
+    logits = logits.float() / (sampling.temperature or 1)
+    kept = kept_tokens(logits, sampling.top_k, sampling.top_p) if sampling.masks_vocabulary else None
+    logprobs = (logits if kept is None else logits.masked_fill(~kept, -math.inf)).log_softmax(-1)
+    if sampling.temperature:
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         tokens = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
         tokens = tokens.clamp(max=logits.shape[1] - 1)  # NaN lies past the end
+        if kept is not None:
+            # A GPU's sums are not quite monotonic, so a draw could land on a token whose probability is 0.
+            tokens = torch.where(kept.gather(1, tokens), tokens, logprobs.argmax(-1, keepdim=True))
     else:
         tokens = logprobs.argmax(-1, keepdim=True)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], kept
 
 
-def _record(rows: list[Completion | None], tokens: Tensor, logprobs: Tensor, logits: Tensor, top_k: int) -> None:
+def _record(rows: list[_Response | None], tokens: Tensor, logprobs: Tensor, logits: Tensor, top_k: int) -> None:
     """Append each row's token and its `top_k` log-probs to its completion, with one copy to the host."""
     columns = [tokens[:, None], logprobs[:, None]]
     if top_k:
@@ -149,7 +183,13 @@ def _record(rows: list[Completion | None], tokens: Tensor, logprobs: Tensor, log
             continue
         if not math.isfinite(logprob):
             raise TrainingError("the policy's logits are not finite. Try a lower --learning-rate, or --precision fp32.")
-        row.ids.append(int(token))
-        row.logprobs.append(logprob)
+        row.completion.ids.append(int(token))
+        row.completion.logprobs.append(logprob)
         if top_k:
-            row.alternatives.append(list(zip(map(int, rest[:top_k]), rest[top_k:], strict=True)))
+            row.completion.alternatives.append(list(zip(map(int, rest[:top_k]), rest[top_k:], strict=True)))
+
+
+def _record_masks(rows: list[_Response | None], kept: Tensor) -> None:
+    for row, mask in zip(rows, packed(kept).split([1] * len(rows)), strict=True):
+        if row is not None:
+            row.masks.append(mask)

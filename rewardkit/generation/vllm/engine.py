@@ -13,8 +13,8 @@ from rewardkit.core.errors import GenerationError
 from rewardkit.core.joining import regroup
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.generation.settings import GeneratorSettings
-from rewardkit.generation.vllm.sampling import completion, sampling_fields
+from rewardkit.generation.settings import DecodingSettings, GeneratorSettings
+from rewardkit.generation.vllm.sampling import completion, sampling_fields, stop_fields
 from rewardkit.generation.vllm.updates import ADAPTER, Updates, reserved_lora_rank
 
 
@@ -46,11 +46,13 @@ class VllmEngine(Generator):
         self._shares_process_group = processes > 1
         self._adapter: LoRARequest | None = None
         self._version: int | None = None
+        # Without a tokenizer it samples on past a stop string, and the rest is thrown away.
+        self._has_tokenizer = isinstance(settings, DecodingSettings) and bool(settings.stop)
         options = {
             "tensor_parallel_size": settings.vllm_tensor_parallel,
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs" if updates else "raw_logprobs",
-            "skip_tokenizer_init": True,
+            "skip_tokenizer_init": not self._has_tokenizer,
             # Otherwise a multimodal checkpoint loads its vision tower and its processor, which needs a tokenizer.
             "language_model_only": True,
         }
@@ -65,26 +67,30 @@ class VllmEngine(Generator):
         self._sleep()
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        jobs = [(request, seed) for request in requests for seed in request.seeds()]
+        jobs = [(request.prompt, request.limited(sampling), seed) for request in requests for seed in request.seeds()]
         outputs = self.llm.generate(
-            [{"prompt_token_ids": request.prompt} for request, _ in jobs],
-            [
-                SamplingParams(**sampling_fields(request.limited(sampling), self.stop_ids, seed), detokenize=False)
-                for request, seed in jobs
-            ],
+            [{"prompt_token_ids": prompt} for prompt, _, _ in jobs],
+            [self._parameters(own_sampling, seed) for _, own_sampling, seed in jobs],
             use_tqdm=False,
             lora_request=self._adapter,
         )
         responses = []
-        for [response] in (output.outputs for output in outputs):
+        for (prompt, own_sampling, _), output in zip(jobs, outputs, strict=True):
+            [response] = output.outputs
             tables = response.logprobs
             logprobs = [table[id].logprob for id, table in zip(response.token_ids, tables, strict=False)]
-            sampled = completion(response.token_ids, logprobs, response.finish_reason, self.stop_ids)
+            sampled = completion(
+                prompt, response.token_ids, logprobs, response.finish_reason, self.stop_ids, own_sampling.stop
+            )
             if sampling.alternatives:
                 top_logprobs = [[(id, entry.logprob) for id, entry in table.items()] for table in tables]
                 sampled = replace(sampled, alternatives=top_logprobs)
             responses.append(sampled)
         return regroup(responses, [range(request.count) for request in requests])
+
+    def _parameters(self, sampling: Sampling, seed: int) -> SamplingParams:
+        stops = stop_fields(sampling) if self._has_tokenizer else {}
+        return SamplingParams(**sampling_fields(sampling, self.stop_ids, seed), **stops, detokenize=bool(stops))
 
     @contextmanager
     def awake(self) -> Iterator[None]:

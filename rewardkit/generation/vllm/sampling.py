@@ -5,13 +5,15 @@ from typing import Any
 
 from rewardkit.core.errors import GenerationError
 from rewardkit.generation.generator import Completion, Sampling
+from rewardkit.generation.stop_strings import StopStrings
 
-_NO_FILTERS = {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
+#: vLLM refuses more by default. They only save it work: `completion` looks for all of them.
+MAX_STOP_STRINGS = 4
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 def sampling_fields(sampling: Sampling, stop_ids: Sequence[int], seed: int) -> dict[str, Any]:
-    """vLLM's sampling parameters. Every filter is turned off, as a server would take it from the checkpoint."""
+    """vLLM's sampling parameters. Every filter is given, as a server would take it from the checkpoint."""
     return {
         "max_tokens": sampling.max_new_tokens,
         "temperature": sampling.temperature,
@@ -19,16 +21,32 @@ def sampling_fields(sampling: Sampling, stop_ids: Sequence[int], seed: int) -> d
         "logprobs": sampling.alternatives,
         "stop_token_ids": list(stop_ids),
         "ignore_eos": True,
-        **_NO_FILTERS,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": 0.0,
         **_NO_PENALTIES,
     }
 
 
+def stop_fields(sampling: Sampling) -> dict[str, Any]:
+    """For an engine with a tokenizer. It then reads the same text as `StopStrings` does."""
+    if not sampling.stop:
+        return {}
+    strings = list(sampling.stop.strings[:MAX_STOP_STRINGS])
+    return {"stop": strings, "skip_special_tokens": False, "spaces_between_special_tokens": False}
+
+
 def completion(
-    ids: Sequence[int], logprobs: Sequence[float], finish_reason: str | None, stop_ids: Sequence[int]
+    prompt: list[int],
+    ids: Sequence[int],
+    logprobs: Sequence[float],
+    finish_reason: str | None,
+    stop_ids: Sequence[int],
+    stop: StopStrings,
 ) -> Completion:
     if finish_reason not in ("stop", "length") or not ids or len(ids) != len(logprobs):
         raise GenerationError(
             f"vLLM gave {len(ids)} tokens and {len(logprobs)} log-probs, and ended on {finish_reason}."
         )
-    return Completion(list(ids), list(logprobs), ids[-1] in stop_ids)
+    length = stop.length(prompt, list(ids))
+    return Completion(list(ids[:length]), list(logprobs[:length]), length is not None or ids[-1] in stop_ids)

@@ -18,10 +18,10 @@ from rewardkit.generation.generator import Completion, Request, Sampling
 from rewardkit.generation.hosted.endpoint import Endpoint, Refused
 from rewardkit.generation.hosted.keys import key_for
 from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES, RemoteGenerator
-from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.generation.settings import DecodingSettings, GeneratorSettings
 from rewardkit.generation.vllm.gate import Gate
 from rewardkit.generation.vllm.releases import check_installed, check_version, installed_version, release_of
-from rewardkit.generation.vllm.sampling import completion, sampling_fields
+from rewardkit.generation.vllm.sampling import completion, sampling_fields, stop_fields
 from rewardkit.generation.vllm.updates import ADAPTER, Updates, refuse_quantised_engine
 
 _FIRST_WITH_NCCL_SENDER = (0, 28)
@@ -41,6 +41,7 @@ class ServerInfo:
         except (GenerationError, KeyError, TypeError, StopIteration) as error:
             raise InputError(f"found no vLLM server at `base_url`: {error}") from error
         self.model = served["id"]
+        self._masks_vocabulary = isinstance(settings, DecodingSettings) and settings.masks_vocabulary
         if (served.get("max_model_len") or max_length) < max_length:
             raise InputError(f"the server reads {served['max_model_len']} tokens. Lower --max-length to that.")
 
@@ -53,7 +54,8 @@ class ServerInfo:
         missing = []
         if not lora_rank and config["model_config"].get("quantization") == "gpt_oss_mxfp4":
             refuse_quantised_engine(self.model, "mxfp4")
-        if temperature != 1 and config["model_config"]["logprobs_mode"] != "processed_logprobs":
+        is_processed = temperature != 1 or self._masks_vocabulary
+        if is_processed and config["model_config"]["logprobs_mode"] != "processed_logprobs":
             missing.append("--logprobs-mode processed_logprobs")
         if not lora_rank and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
             missing.append("""--weight-transfer-config '{"backend": "nccl"}'""")
@@ -107,11 +109,14 @@ class VllmServers(RemoteGenerator):
     async def _complete(self, info: ServerInfo, request: Request, seed: int, sampling: Sampling) -> Completion:
         model = ADAPTER if self.updates and self.updates.adapter_folder else info.model
         body = {"model": model, "prompt": request.prompt, "return_token_ids": True}
+        body |= sampling_fields(sampling, self.stop_ids, seed) | stop_fields(sampling)
         try:
-            answer = await info.endpoint.post("/v1/completions", body | sampling_fields(sampling, self.stop_ids, seed))
+            answer = await info.endpoint.post("/v1/completions", body)
             [choice] = answer["choices"]
             logprobs = choice["logprobs"]["token_logprobs"]
-            return completion(choice["token_ids"], logprobs, choice["finish_reason"], self.stop_ids)
+            return completion(
+                request.prompt, choice["token_ids"], logprobs, choice["finish_reason"], self.stop_ids, sampling.stop
+            )
         except Refused as error:
             if error.status not in BAD_REQUEST_STATUSES:
                 raise

@@ -70,6 +70,8 @@ class Sampler:
     reference: Reference | None = None
     #: With one, each response is an episode.
     episodes: "EpisodeRunner | None" = None
+    #: For held-out responses. None is that of `sampling`.
+    eval_temperature: float | None = None
 
     def generate(
         self,
@@ -88,6 +90,19 @@ class Sampler:
         with self.awake(policy_version):
             pending = self.start(prompts, count, stream, homes)
         return pending.groups()
+
+    def held_out(self, prompts: Sequence[EncodedRow], count: int, step: int) -> list[Group]:
+        """Responses at the evaluation's temperature, with old and reference log-probs at the training one."""
+        stream = (RngStream.EVALUATION, 0)
+        temperature = self.eval_temperature
+        if temperature is None or temperature == self.sampling.temperature:
+            groups = self.generate(prompts, count, stream, policy_version=step)
+            return self.with_logprobs(groups, recomputes_old=False, is_untrained=step == 0)
+        writer = replace(self, sampling=replace(self.sampling, temperature=temperature))
+        groups = writer.generate(prompts, count, stream, policy_version=step)
+        # These were not drawn from the distribution that training samples from, so its mask is not theirs.
+        reader = replace(self, sampling=replace(self.sampling, top_k=0, top_p=1.0))
+        return reader.with_logprobs(groups, recomputes_old=True, is_untrained=step == 0)
 
     def awake(self, policy_version: int) -> AbstractContextManager[None]:
         """Inside, the generator has the policy's weights, which have taken that many training steps."""
