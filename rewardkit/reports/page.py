@@ -50,6 +50,7 @@ def page(
     settings: Mapping[str, Any],
     tables: Mapping[str, Table] | None = None,
     figures: Mapping[str, Table] | None = None,
+    meanings: SummaryRows | None = None,
     searchable: Searchable | None = None,
     rollouts: RolloutSample | None = None,
 ) -> str:
@@ -72,7 +73,8 @@ def page(
             "data": embedded(rollouts.groups).decode(),
         }
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values()]
-    sections = {"plots": images, "tables": (tables or {}).items(), "figures": (figures or {}).items()}
+    sections: dict[str, Any] = {"plots": images, "tables": (tables or {}).items(), "figures": (figures or {}).items()}
+    sections["meanings"] = meanings or []
     scripted_parts = {"scripts": scripts, "script_hashes": hashes, "viewer": viewer, **search}
     return _render(
         title=title, summary=summary_rows, warnings=warnings, settings=settings, **sections, **scripted_parts

@@ -8,17 +8,18 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
-Lines = Sequence[Mapping[str, Any]]
+from rewardkit.reports.metrics import Lines, evaluation_sets, of_set, plotted_keys
+
 BLUE = "#2563a8"
 ORANGE = "#d9700f"
 RED = "#b23b3b"
 GREY = "#777777"
-CURVES = ("reward", "monitor", "kl", "pass@1", "length", "loss", "accuracy", "auc", "reward_gap", "value_loss")
-EPISODE_CURVES = ("turns", "tool_errors", "ending/truncated", "ending/policy_error", "ending/failed")
-DIAGNOSTIC_CURVES = ("clipped", "staleness", "stale_gap", "engine_gap", "grad_norm", "learning_rate")
+#: The panel of an alarm whose signal has none of its own.
+ALARM_PANELS = {"kl": "reward", "no_gain": "monitor", "unscored": "monitor"}
 COLUMNS = 3
 COLORS = (BLUE, ORANGE, "#2a8c5a", "#8e4ba8", RED, "#7a6a1e", "#1a9bb0", "#d0569b")
 
@@ -33,32 +34,94 @@ def as_svg(figure: Figure) -> str:
     return stream.getvalue()
 
 
-def _series(lines: Lines, name: str) -> tuple[list[float], list[float]]:
-    points = [line for line in lines if line.get(name) is not None]
-    return [line["step"] for line in points], [line[name] for line in points]
+def panels(titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
+    """A grid of plots against the step."""
+    rows = max(1, math.ceil(len(titles) / COLUMNS))
+    figure = Figure(figsize=(10, 0.4 + 2.2 * rows), layout="constrained")
+    for index, title in enumerate(titles, 1):
+        axes = figure.add_subplot(rows, COLUMNS, index, title=as_label(title), xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    return figure, figure.axes
 
 
-def training_curves(metrics: Lines, evaluations: Lines) -> str:
-    names = [name for name in CURVES + EPISODE_CURVES + DIAGNOSTIC_CURVES if _series([*metrics, *evaluations], name)[0]]
-    rows = math.ceil(len(names) / COLUMNS)
-    figure = Figure(figsize=(10, 2.4 * rows), layout="constrained")
-    for index, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, COLUMNS, index, title=name.replace("_", " "), xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        steps, values = _series(metrics, name)
-        window = len(values) // 15
-        if window > 1:
-            axes.plot(steps, values, color=BLUE, alpha=0.2, linewidth=0.8)
-            kernel = np.ones(window) / window
-            steps, values = (list(np.convolve(series, kernel, "valid")) for series in (steps, values))
-        if values:
-            axes.plot(steps, values, "." if len(values) == 1 else "-", color=BLUE, label="training")
-        if (held_out := _series(evaluations, name))[0]:
-            axes.plot(*held_out, "o-", color=ORANGE, markersize=4, label="held-out")
-            if (longer := evaluations[-1].get(f"{name}_of_longer")) is not None:
-                axes.axhline(longer, color=GREY, linestyle=":", label="longer response")
-            axes.legend(frameon=False, fontsize="small")
+def with_legend(figure: Figure) -> str:
+    """As SVG, with one legend for all panels."""
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    if named := [line for label, line in lines.items() if not str(label).startswith("_")]:
+        figure.legend(handles=named, frameon=False, loc="outside upper center", ncols=4, fontsize="small")
     return as_svg(figure)
+
+
+def mark_alarms(axes: Axes, name: str, alarms: Lines) -> None:
+    for alarm in alarms:
+        if ALARM_PANELS.get(alarm["signal"], alarm["signal"]) == name:
+            label, color, style = ("measured fall", RED, "-") if alarm["kind"] == "fall" else ("suspicion", RED, ":")
+            axes.axvline(alarm["step"], color=color, linestyle=style, label=label)
+
+
+def _points(lines: Lines, name: str) -> Lines:
+    return [line for line in lines if isinstance(line.get(name), int | float)]
+
+
+def _plot_steps(axes: Axes, metrics: Lines, name: str, color: str, label: str) -> None:
+    """A moving average, over the values themselves in a paler shade."""
+    if not (points := _points(metrics, name)):
+        return
+    series = np.array([(point["step"], point[name]) for point in points], float)
+    window = 1 if name == "learning_rate" else len(points) // 15
+    if window > 1:
+        axes.plot(*series.T, color=color, alpha=0.2, linewidth=0.8)
+        sums = np.cumsum([(0, 0), *series], axis=0)
+        series = (sums[window:] - sums[:-window]) / window
+    axes.plot(*series.T, "." if len(series) == 1 else "-", color=color, label=label)
+
+
+def _plot_evaluations(axes: Axes, evaluations: Lines, name: str, color: str, label: str) -> None:
+    if not (points := _points(evaluations, name)):
+        return
+    steps = [point["step"] for point in points]
+    axes.plot(steps, [point[name] for point in points], "o-", color=color, markersize=4, label=label)
+    bars = [(point["step"], *interval) for point in points if (interval := point.get(f"{name}_interval"))]
+    if bars := [bar for bar in bars if None not in bar]:
+        axes.vlines(*zip(*bars, strict=True), color=color, alpha=0.35, linewidth=2)
+
+
+def training_curves(metrics: Lines, evaluations: Lines, alarms: Lines = (), readings: Lines = ()) -> str:
+    """A panel for each metric. The monitor's `readings` add the rewards against KL."""
+    names = plotted_keys(metrics, evaluations)
+    measured = _points(readings, "kl")
+    against_kl = [name for name in ("reward", "monitor") if len(_points(measured, name)) > 1]
+    figure, grid = panels(names + [f"{name} against KL" for name in against_kl])
+    sets = {name: [of_set(line, name) for line in evaluations] for name in evaluation_sets(*evaluations)}
+    for axes, name in zip(grid, names, strict=False):
+        _plot_steps(axes, metrics, name, BLUE, "training")
+        _plot_evaluations(axes, evaluations, name, ORANGE, "held-out, with any 95% interval")
+        for (set_name, lines), color in zip(sets.items(), cycle(COLORS[2:])):
+            _plot_evaluations(axes, lines, name, color, as_label(set_name))
+        if longer := _points(evaluations, f"{name}_of_longer"):
+            axes.axhline(longer[-1][f"{name}_of_longer"], color=GREY, linestyle=":", label="longer response")
+        mark_alarms(axes, name, alarms)
+    for axes, name in zip(grid[len(names) :], against_kl, strict=True):
+        axes.set_xlabel("KL")
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        for split, color in (("train", BLUE), ("held-out", ORANGE)):
+            points = [point for point in _points(measured, name) if point["split"] == split]
+            axes.plot([point["kl"] for point in points], [point[name] for point in points], ".-", color=color)
+    return with_legend(figure)
+
+
+def overlaid_curves(logs: Mapping[str, Lines], are_evaluations: bool) -> str:
+    """A panel for each metric, with a line for each run. A run has the same colour in every figure."""
+    pooled = plotted_keys(*logs.values())
+    sets = evaluation_sets(*(line for log in logs.values() for line in log)) if are_evaluations else []
+    keys = [key for name in pooled for key in (name, *(f"sets/{set_name}/{name}" for set_name in sets))]
+    names = [key for key in keys if any(_points(log, key) for log in logs.values())]
+    figure, grid = panels(names)
+    plot = _plot_evaluations if are_evaluations else _plot_steps
+    for axes, name in zip(grid, names, strict=True):
+        for (run, log), color in zip(logs.items(), cycle(COLORS)):
+            plot(axes, log, name, color, as_label(run))
+    return with_legend(figure)
 
 
 def histogram(series: Mapping[str, Sequence[float]], label: str, mark_zero: bool) -> str:

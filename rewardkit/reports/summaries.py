@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rewardkit.reports.metrics import evaluation_sets, of_set
+
 SummaryRows = list[tuple[str, str]]
 Summary = Mapping[str, Any]
 
@@ -92,6 +94,9 @@ def data_check(summary: Summary) -> SummaryRows:
         for source, layouts in summary["layouts"].items()
     ]
     rows.append(("Rows", f"{summary['rows']:,}, with {summary['prompts']:,} distinct opening prompts"))
+    if summary["prompts"] < (fewest := summary.get("min_prompts_to_hold_out", 0)):
+        advice = "To measure a model, and get its held_out.jsonl, train with --eval-fraction 0.1"
+        rows.append(("Held out", f"nothing by default, as there are under {fewest} prompts. {advice}"))
     for cause, entry in summary["unshown"].items():
         rows.append(("Template cannot show", f"{_count_with_examples(entry)}, which the other figures omit: {cause}"))
     if summary["pairs"]:
@@ -212,8 +217,10 @@ def held_out_figures(before: Summary, after: Summary, label: str) -> SummaryRows
     rows = _agreement(after, label)
     for name in after:
         if name in ("loss", "reward", "monitor", "kl", "length") or name.startswith("pass@"):
-            change = " -> ".join(_estimate(metrics, name) for metrics in (before, after) if name in metrics)
+            change = " -> ".join(estimate(metrics, name) for metrics in (before, after) if name in metrics)
             rows.append((f"{label} {'KL' if name == 'kl' else name}", change))
+    for name in evaluation_sets(after):
+        rows += held_out_figures(of_set(before, name), of_set(after, name), f"{label} {name}")
     return rows
 
 
@@ -230,7 +237,7 @@ def ensemble(summary: Summary) -> SummaryRows:
     description = f"{summary['members']} {_MEMBERS[summary['ensemble']]}"
     description += f", joined by {summary['combine']}" if summary["combine"] else ""
     rows = [("Trained", f"train-rm on {summary['model']}: {description}, in {duration(summary['seconds'])}")]
-    rows += _data(summary["data"]) + _agreement(summary["after"], evaluated_on(summary["data"]))
+    rows += _data(summary["data"]) + held_out_figures({}, summary["after"], evaluated_on(summary["data"]))
     for name, metrics in summary["by_member"].items():
         rows += _agreement(metrics, f"  {name}")
     return (
@@ -240,7 +247,7 @@ def ensemble(summary: Summary) -> SummaryRows:
     )
 
 
-def _estimate(metrics: Summary, name: str) -> str:
+def estimate(metrics: Summary, name: str) -> str:
     if metrics[name] is None:
         return "none"
     interval = metrics.get(f"{name}_interval")

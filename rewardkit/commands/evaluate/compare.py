@@ -12,6 +12,7 @@ from rewardkit.benchmarks.published import BENCHMARKS, stored_name
 from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.evaluate import evaluate
 from rewardkit.commands.evaluate import summaries as evaluation_summaries
+from rewardkit.commands.evaluate.compare_runs import compare_runs, folder_of_run
 from rewardkit.commands.evaluate.settings import CompareSettings
 from rewardkit.commands.outputs import evaluation_folder, write_rows
 from rewardkit.commands.results import Result
@@ -29,13 +30,21 @@ SHOWN = ("score", "interval", "sections", "subsets", "figures", "best_of_n", "ti
 
 
 def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
-    """Rank finished evaluations of the same data. Each is a folder, or what `evaluate` returned."""
+    """Rank finished evaluations of the same data, or overlay the curves of training runs.
+
+    Each is a folder, or what `evaluate`, `align` or `train_rm` returned.
+    """
     options = CompareSettings.parse({"evaluations": evaluations, "output": output, **settings}, "compare")
     sources = list(options.evaluations) if isinstance(options.evaluations, list | tuple) else [options.evaluations]
     if len(sources) < 2:
-        raise InputError("compare needs two or more finished evaluations. Give the folders that `eval` wrote.")
+        raise InputError("compare needs two or more finished evaluations, or training runs. Give their folders.")
     inputs = [source.output if isinstance(source, Result) else source for source in sources]
+    runs = _training_runs(sources)
+    if runs and options.benchmark is not None:
+        raise InputError("`benchmark` has no effect on training runs. Remove it.")
     folder = evaluation_folder(options.output, inputs, options.overwrite) if options.output else None
+    if runs:
+        return compare_runs(runs, folder)
     opened = list(map(_open, sources))
     names = _names([summary["reward"]["name"] for summary, _ in opened], inputs)
     summaries = {name: summary for name, (summary, _) in zip(names, opened, strict=True)}
@@ -85,6 +94,22 @@ def compare(evaluations: Any, output: Any = None, **settings: Any) -> Result:
         comparison_report.write(folder, summary, items)
         write_json(folder / "summary.json", summary)
     return Result(summary, evaluation_summaries.comparison(summary), folder, lambda: items)
+
+
+def _training_runs(sources: Sequence[Any]) -> list[Path]:
+    """Their folders if all are training runs, and none if none is."""
+    folders = list(map(folder_of_run, sources))
+    runs = list(filter(None, folders))
+    if runs and len(runs) < len(sources):
+        other = sources[folders.index(None)]
+        if isinstance(other, str | os.PathLike) and not Path(other).expanduser().exists():
+            raise InputError(f"{other} does not exist. Check the path.")
+        where = other if isinstance(other, str | os.PathLike) else getattr(other, "output", None) or "a result"
+        raise InputError(
+            f"{runs[0]} is a training run, and {where} is not. Give only runs, to overlay their curves, "
+            "or only folders that `eval` wrote, to rank their rewards."
+        )
+    return runs
 
 
 def _benchmark(name: str | None, choice: Any) -> Benchmark:
@@ -144,7 +169,9 @@ def _open(source: Any) -> tuple[Summary, list[Item]]:
         folder = folder.parent if folder.name == "summary.json" else folder
         where = str(folder)
         if not (folder / "summary.json").is_file():
-            raise InputError(f"{where} holds no finished evaluation. Give a folder that `eval --output` wrote.")
+            raise InputError(
+                f"{where} holds no finished evaluation, and no training run. Give a folder that `eval` wrote."
+            )
         summary = read_yaml(folder / "summary.json")
         check_version(summary, evaluate.FORMAT_VERSION, folder / "summary.json")
         try:

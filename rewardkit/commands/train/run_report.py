@@ -9,6 +9,7 @@ from rewardkit.core.console import log
 from rewardkit.core.storage.files import read_json_lines, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
 from rewardkit.reports import monitor_summaries, summaries
+from rewardkit.reports.metrics import Lines, glossary, logged_keys, with_readings
 from rewardkit.reports.rollout_sample import RolloutLog, sample_rollouts
 from rewardkit.reports.summaries import SummaryRows
 
@@ -67,7 +68,8 @@ class ProgressReport:
             f"{_title(folder)} (in progress)",
             summaries.progress(summary) + alarm_rows,
             warnings=self.warnings,
-            plots={"Curves": plots.training_curves(metrics, evaluations)} if metrics else {},
+            plots={"Curves": plots.training_curves(metrics, evaluations, alarms)} if metrics else {},
+            meanings=glossary(logged_keys(metrics, evaluations)),
             tables=monitor_summaries.samples(summary),
             rollouts=self._rollouts.sample(folder.record["settings"], STEPS_IN_VIEWER),
             settings=folder.record["settings"] | folder.record["versions"],
@@ -87,7 +89,7 @@ def write_report(
     tables: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
 ) -> None:
     """`stages` name the runs inside the folder, if it is made of several. Their metrics are joined into one log."""
-    from rewardkit.reports import monitor_plots, plots
+    from rewardkit.reports import plots
     from rewardkit.reports.model_card import model_card
     from rewardkit.reports.page import page
 
@@ -99,13 +101,20 @@ def write_report(
     if stages:
         lines = ({**line, "stage": name} for name, (metrics, _) in logs.items() for line in metrics)
         write_rows(folder.path / "metrics.jsonl", (line | {"step": step} for step, line in enumerate(lines, 1)))
-    curves = {name: plots.training_curves(*stage_logs) for name, stage_logs in logs.items()}
+    readings = summary.get("readings", [])
+    curves = {}
+    drawn: list[Lines] = []
+    for name, (metrics, evaluations) in logs.items():
+        shown = (with_readings(metrics, readings, "train"), with_readings(evaluations, readings, "held-out"))
+        curves[name] = plots.training_curves(*shown, summary.get("alarms", []), readings)
+        drawn += shown
     title = _title(folder)
     report = page(
         title,
         summary_rows,
         warnings=summary["warnings"],
-        plots=curves | (monitor_plots.plots(summary) if "readings" in summary else {}),
+        plots=curves,
+        meanings=glossary(logged_keys(*drawn)),
         tables=tables,
         rollouts=sample_rollouts(folder.path / "rollouts.jsonl", folder.record["settings"]),
         settings=folder.record["settings"] | folder.record["versions"],

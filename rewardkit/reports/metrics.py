@@ -1,0 +1,140 @@
+"""What each key of `metrics.jsonl` and `evaluations.jsonl` means, and which of them a report plots."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+Lines = Sequence[Mapping[str, Any]]
+
+#: In the order of a report's panels.
+PLOTTED = {
+    "reward": "The mean score of the responses, as the reward gave it: before scaling, and before any penalty.",
+    "monitor": "The mean score by --monitor, which is not trained on. A fall while the reward rises is reward hacking.",
+    "kl": "The KL divergence from the reference policy, in nats for each response: the summed log-ratio of its tokens. "
+    "In KTO, the estimate that the loss uses as its baseline.",
+    "pass@1": "The fraction of responses that pass, for a reward of 0 or 1.",
+    "length": "The mean number of tokens that the policy wrote in a response.",
+    "loss": "The method's loss, as a mean. A policy-gradient loss stays near 0 and says little about progress.",
+    "accuracy": "The fraction of pairs in which the chosen response gets the higher reward (for a policy, the "
+    "implicit reward). A tie earns half. In training on binary feedback or steps, the fraction of labels matched.",
+    "auc": "The probability that a desirable response gets a higher reward than an undesirable one. 0.5 is chance.",
+    "first_error_f1": "The harmonic mean of errors_found and clean_passed, as in ProcessBench.",
+    "step_auc": "The probability that a right step gets a higher score than a wrong one.",
+    "reward_gap": "The margin: the implicit reward of the chosen response less that of the rejected, beta included.",
+    "chosen_log_ratio": "log policy - log reference of the chosen response. Below 0, it has become less likely.",
+    "value_loss": "The critic's loss against the returns, for each token.",
+    "entropy": "The mean negative log-prob of a sampled token, in nats. Near 0, the policy no longer explores.",
+    "cut_off": "The fraction of responses that were truncated.",
+    "repetition": "The fraction of a response that repeats itself, over a window of steps.",
+    "diversity": "The fraction of words that differ between responses to two prompts, over a window of steps.",
+    "phrase": "The largest gain since the start in the fraction of responses that hold one phrase.",
+    "disagreement": "The mean `std` of the scores, such as the spread among an ensemble's members.",
+    "turns": "The mean number of the policy's turns in an episode.",
+    "tool_errors": "The mean number of tool calls in an episode that got an error.",
+    "ending/truncated": "The fraction of episodes that ran out of turns or tokens.",
+    "ending/policy_error": "The fraction of episodes that ended in the policy's error.",
+    "ending/failed": "The fraction of episodes that failed in the infrastructure, and so have no score.",
+    "length_correlation": "The correlation of the reward with the length of the response.",
+    "clipped": "The fraction of tokens (in P3O, of pairs) whose update was clipped.",
+    "staleness": "How many steps old the responses are, on average.",
+    "stale_gap": "The mean absolute difference between a token's log-prob under the sampler and under the old policy.",
+    "engine_gap": "The sampler/trainer log-prob mismatch: the mean absolute difference for a token, at equal weights.",
+    "grad_norm": "The norm of the gradient, before it is clipped.",
+    "learning_rate": "The learning rate, after warm-up and the schedule.",
+}
+ONLY_LOGGED = {
+    "step": "The number of batches trained on. An evaluation at step 0 is of the starting model.",
+    "stage": "The member or stage that took the step.",
+    "seconds": "The time that the step took, with sampling and scoring, but not evaluation or saving.",
+    "kl_k3": "The same KL by the k3 estimator, which is never negative.",
+    "beta": "The weight of the KL term at this step.",
+    "failed": "The number of responses that got no score.",
+    "penalised": "The number of unscored responses that may have caused that, and so got the lowest reward.",
+    "monitor_failed": "The number of responses that --monitor could not score.",
+    "equal_groups": "The number of zero-variance groups, in which every response got the same reward.",
+    "units": "The number of training samples (responses, pairs or groups) that the step gave.",
+    "refill_prompts": "The number of further prompts that were sampled to replace zero-variance groups.",
+    "step_reward": "The mean sum of a response's step rewards.",
+    "spans": "The mean number of spans, such as steps, that the reward scored in a response.",
+    "policy_loss": "PPO's clipped loss for each token, without the critic's.",
+    "ratio": "The mean ratio of a token's probability under the policy to that under the old policy.",
+    "tool_calls": "The mean number of tool calls in an episode.",
+    "ending/finished": "The fraction of episodes that finished.",
+    "staleness_max": "How many steps old the oldest response is.",
+    "engine_gap_max": "The largest sampler/trainer log-prob mismatch of any token.",
+    "importance_capped": "The fraction of tokens whose importance weight was above the cap.",
+    "load_balance": "The load-balancing loss of a mixture of experts. With equal loads, it is the experts per token.",
+    "length_head_correlation": "The correlation of the length head, which the saved model drops, with the length.",
+    "left_out": "The number of examples that the peer model doubted, and that were left out of the step.",
+    "score_loss": "The part of the loss that comes from the scores.",
+    "critique_loss": "The part of the loss that comes from the critiques' tokens, before its weight.",
+    "critique_tokens": "The mean number of tokens in the model's own critiques.",
+    "critiques_cut_off": "The fraction of the model's own critiques that were truncated.",
+    "errors_found": "The fraction of faulty solutions whose first error was found.",
+    "clean_passed": "The fraction of solutions with no error in which none was found.",
+}
+MEANINGS = PLOTTED | ONLY_LOGGED
+#: Keys that qualify another. In a meaning, {0} is that key.
+_QUALIFIERS = {
+    r"(.+)_interval": "The 95% interval of {0}.",
+    r"(.+)_of_longer": "The {0} of always preferring the longer response.",
+    r"(.+)_rows": "The number of pairs or responses behind {0}.",
+}
+#: Families of keys. In a meaning, {0} is the part that varies.
+_FAMILIES = {
+    r"reward/(.+)": "The mean of the reward's part `{0}`, over the responses that have it.",
+    r"pass@(\d+)": "The estimated probability that at least one of {0} responses to a prompt passes.",
+    r"no_critique/(.+)": "The {0} when the model scores with no critique.",
+    r"reference_critique/(.+)": "The {0} when the model scores with the data's critiques.",
+}
+_OF_A_SET = re.compile(r"sets/([^/]+)/(.+)")
+UNKNOWN = "Logged by a plug-in."
+
+
+def meaning(key: str) -> str:
+    if key in MEANINGS:
+        return MEANINGS[key]
+    if match := _OF_A_SET.fullmatch(key):
+        return f"The {match[2]} on the evaluation set `{match[1]}` alone."
+    for pattern, text in (_FAMILIES | _QUALIFIERS).items():
+        if match := re.fullmatch(pattern, key):
+            return text.format(match[1])
+    return UNKNOWN
+
+
+def evaluation_sets(*lines: Mapping[str, Any]) -> list[str]:
+    return list({match[1]: None for line in lines for key in line if (match := _OF_A_SET.fullmatch(key))})
+
+
+def of_set(line: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """One evaluation set's figures, under the keys that the pooled ones have."""
+    prefix = f"sets/{name}/"
+    figures = {key.removeprefix(prefix): value for key, value in line.items() if key.startswith(prefix)}
+    return {"step": line.get("step"), **figures}
+
+
+def is_qualifier(key: str) -> bool:
+    return not re.match(r"(sets/[^/]+/)?reward/", key) and any(re.fullmatch(pattern, key) for pattern in _QUALIFIERS)
+
+
+def logged_keys(*logs: Lines) -> list[str]:
+    """The keys that hold a number in some line: ours in the order of `MEANINGS`, and then the rest."""
+    found = {key: None for log in logs for line in log for key, value in line.items() if isinstance(value, int | float)}
+    ordered = [key for key in MEANINGS if key in found] + [key for key in found if key not in MEANINGS]
+    return [key for key in ordered if key != "step" and not is_qualifier(key)]
+
+
+def plotted_keys(*logs: Lines) -> list[str]:
+    return [key for key, text in glossary(logged_keys(*logs)) if key in PLOTTED or text == UNKNOWN]
+
+
+def glossary(keys: Iterable[str]) -> list[tuple[str, str]]:
+    """An evaluation set's keys mean what the pooled ones do."""
+    pooled = dict.fromkeys(match[2] if (match := _OF_A_SET.fullmatch(key)) else key for key in keys)
+    return [(key, meaning(key)) for key in pooled]
+
+
+def with_readings(log: Lines, readings: Lines, split: str) -> Lines:
+    """The log, and then those of the monitor's signals that no step logs."""
+    own = ("step", "repetition", "diversity", "phrase", "disagreement")
+    return [*log, *({key: reading.get(key) for key in own} for reading in readings if reading["split"] == split)]
