@@ -1,10 +1,13 @@
 """Which model a run starts from, and which of its weights are trained."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from rewardkit.core.errors import InputError
 from rewardkit.core.settings import Names, Settings
+from rewardkit.core.storage.documents import parse_yaml
 
 ALL_LINEAR = "all-linear"
 REVISION_HELP = "The branch, tag or commit of a model on the hub."
@@ -18,6 +21,16 @@ def _device_name(device: Any) -> Any:
 
 
 Device = Annotated[str | None, BeforeValidator(_device_name)]
+
+
+def without_devices(setting: Any) -> Any:
+    """A setting without the `device` of any reward spec in it, which may differ when work is resumed."""
+    if isinstance(setting, str) and setting.lstrip().startswith("{"):
+        with suppress(InputError):
+            setting = parse_yaml(setting, "the spec")
+    if isinstance(setting, dict):
+        return {key: without_devices(item) for key, item in setting.items() if key != "device" or "type" not in setting}
+    return list(map(without_devices, setting)) if isinstance(setting, list) else setting
 
 
 def is_peft_model(model: Any) -> bool:

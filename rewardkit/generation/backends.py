@@ -11,6 +11,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import placement_for_rewards
 from rewardkit.engine.kernels.allocator import free_device
+from rewardkit.engine.models.adapter_layers import adapted_embeddings
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.generation.generator import Generator
@@ -33,6 +34,8 @@ class Backend:
         self.max_length = max_length
         self.distributed = distributed
         self.lora_rank: int | None = None
+        if source.device and settings.generator != "local":
+            raise InputError("`device` has no effect on vLLM. Remove it, and choose GPUs with CUDA_VISIBLE_DEVICES.")
         if settings.generator == "vllm-server":
             from rewardkit.generation.vllm.server import ServerInfo
 
@@ -85,6 +88,11 @@ class Backend:
             return LocalGenerator(policy, stop_ids)
         updates = None
         if run and policy:
+            if adapted_embeddings(policy.model):
+                raise InputError(
+                    "vLLM cannot be sent an adapter on the embeddings or the output layer. Leave these out of "
+                    "`lora_targets`, or use --generator local."
+                )
             adapter_folder = run / "checkpoints" / "adapter" if self.lora_rank else None
             updates = Updates(policy, self.distributed, adapter_folder, self.lora_rank or 0)
         if self.settings.generator == "vllm-server":
@@ -105,6 +113,8 @@ class Backend:
             "trust_remote_code": self.source.trust_remote_code,
             **self._engine_size(precision, load),
         }
+        if self.source.is_pinned:
+            arguments |= dict.fromkeys(("revision", "tokenizer_revision", "code_revision"), self.source.revision)
         log.info(f"vLLM takes {arguments['gpu_memory_utilization']:.0%} of each device's memory")
         return VllmEngine(arguments, stop_ids, self.settings, self.distributed.size, updates)
 
@@ -128,7 +138,7 @@ class Backend:
 
     def _check_not_quantised(self) -> None:
         """vLLM lays its weights out as the stored config says, whatever the trainer makes of them."""
-        stored_config, _ = PreTrainedConfig.get_config_dict(self.source.stored_name)
+        stored_config, _ = PreTrainedConfig.get_config_dict(self.source.stored_name, revision=self.source.revision)
         if quantization := stored_config.get("quantization_config"):
             refuse_quantised_engine(self.source.name, quantization.get("quant_method"))
 

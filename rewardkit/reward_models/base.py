@@ -87,7 +87,8 @@ class RenderedReward(Reward):
         return {"name": self.name, **protocol(self.source, None, self.renderer)}
 
     def _win_probability(self, margin: float) -> float:
-        return sigmoid(margin)
+        # A regression model's margin is in its ratings' units, of which `margin_scale` make one of log-odds.
+        return sigmoid(margin / self.source.manifest.get("margin_scale", 1.0))
 
     def _encode(self, sample: Sample) -> Example | Score:
         try:

@@ -8,8 +8,8 @@ from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import SPEC_TYPES
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
-from rewardkit.engine.distributed.context import default_device, resolve_precision
-from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.distributed.context import device_of, resolve_precision
+from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.networks import Classifier, Network
 from rewardkit.engine.models.published import QWEN_PROCESS
 from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
@@ -84,7 +84,7 @@ class ClassifierBuilder:
 
     def __call__(self) -> Reward:
         source = self.source
-        precision = resolve_precision(self.spec.precision, default_device())
+        precision = resolve_precision(self.spec.precision, device_of(source.device))
         model, fresh = source.load("SequenceClassification")
         refuse_missing_weights(source, fresh, _CHECK_IT)
         network = Classifier(model, precision, self.renderer.marks_response)
@@ -140,7 +140,7 @@ def renderer_as_trained(source: ModelSource, spec: "ModelSpec", default: Encoder
 
 def place_for_scoring(network: Network, source: ModelSource, max_length: int, micro_batch_tokens: int | None) -> None:
     network.requires_grad_(False).budget_override = micro_batch_tokens
-    placement = placement_for_rewards() or Placement(default_device())
+    placement = placement_of(source)
     forward_mode = placement.checked(network, max_length, source.is_decoder)
     if source.is_decoder:
         log.info(f"{source.name or 'reward model'}: {forward_mode}")
@@ -148,7 +148,8 @@ def place_for_scoring(network: Network, source: ModelSource, max_length: int, mi
 
 def output_weights(source: ModelSource, labels: dict[int, str], spec: "ModelSpec") -> dict[int, float]:
     """The weight of each output that the spec names or numbers."""
-    wanted = spec.weights or ({} if spec.label is None else {spec.label: 1.0})
+    as_trained = source.manifest.get("rating_weights", {})
+    wanted = spec.weights or (as_trained if spec.label is None else {spec.label: 1.0})
     indices = {str(index): index for index in labels} | {name: index for index, name in labels.items()}
     if not wanted or any(str(label) not in indices for label in wanted):
         raise InputError(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rewardkit.core.joining import regroup
-from rewardkit.engine.distributed.context import default_device, resolve_precision
-from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.distributed.context import device_of, resolve_precision
+from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Policy, by_response
 from rewardkit.engine.models.source import ModelSource
@@ -31,8 +31,8 @@ class FrozenPolicySpec(RunsAModel):
     tokenizer: Any = None
 
     def open(self, source: ModelSource, max_length: int) -> Policy:
-        device = default_device()
+        device = device_of(source.device)
         network = Policy(load_language_model(source), resolve_precision(self.precision, device))
         network.requires_grad_(False).budget_override = self.micro_batch_tokens
-        (placement_for_rewards() or Placement(device)).checked(network, max_length)
+        placement_of(source).checked(network, max_length)
         return network

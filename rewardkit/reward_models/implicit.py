@@ -56,6 +56,7 @@ def _logprobs(network: Policy, examples: list[Example]) -> list[float]:
 class ImplicitSpec(FrozenPolicySpec):
     path: Any
     reference: Any = None
+    reference_revision: str | None = None
     beta: float | None = Field(None, gt=0)
     chat_template: bool | None = None
 
@@ -66,7 +67,9 @@ class ImplicitSpec(FrozenPolicySpec):
         start = _start_of(policy, record) if self.reference is None else self.reference
         # A start that was given another tokenizer, or was never saved, may have none of its own.
         borrows_tokenizer = self.tokenizer or run_settings.get("tokenizer") or not isinstance(start, str | os.PathLike)
-        reference = self.source(start, origin, policy.tokenizer if borrows_tokenizer else None)
+        revision = self.reference_revision or (run_settings.get("revision") if self.reference is None else None)
+        reference_spec = self.model_copy(update={"revision": revision})
+        reference = reference_spec.source(start, origin, policy.tokenizer if borrows_tokenizer else None)
         if reference.tokenizer.get_vocab() != policy.tokenizer.get_vocab():
             raise InputError(f"{policy.name} and {reference.name} have different vocabularies. {_NAME_IT}")
         if reference.fingerprint() == policy.fingerprint():
@@ -88,7 +91,7 @@ def _record_of(policy: ModelSource) -> dict[str, Any]:
         return {}
     folder = Path(policy.name).absolute()
     while not (folder / RECORD).exists():
-        if folder.name not in ("best", "adapter"):
+        if folder.name not in ("best", "adapter", "checkpoints") and folder.parent.name != "checkpoints":
             return {}
         folder = folder.parent
     check_version(record := read_yaml(folder / RECORD), FORMAT_VERSION, folder / RECORD)

@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin, Spec, reward_builder
+from rewardkit.engine.model_settings import LoadingSettings
 from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.settings import BUNDLED, TemplateSettings
 
@@ -13,17 +14,21 @@ if TYPE_CHECKING:
     from rewardkit.engine.models.source import ModelSource
 
 
-class RunsAModel(TemplateSettings, Spec):
+class RunsAModel(LoadingSettings, TemplateSettings, Spec):
     max_length: int | None = Field(None, ge=SHORTEST_LIMIT)
     precision: Precision = "auto"
     micro_batch_tokens: int | None = Field(None, ge=1)
     trust_remote_code: bool = False
 
-    def source(self, model: Any, origin: Origin, tokenizer: Any = None, revision: str | None = None) -> "ModelSource":
+    def source(self, model: Any, origin: Origin, tokenizer: Any = None) -> "ModelSource":
+        from rewardkit.engine.distributed.context import device_of
         from rewardkit.engine.models.source import ModelSource
 
+        device_of(self.device)  # so that an absent one costs no model load
         model, tokenizer = (origin.locate(name) if isinstance(name, str) else name for name in (model, tokenizer))
-        origin.models.append(source := ModelSource(model, tokenizer, self.trust_remote_code, revision))
+        origin.models.append(
+            source := ModelSource(model, tokenizer, self.trust_remote_code, self.revision, self.device)
+        )
         file = self.chat_template_file
         located = file if file is None or file in BUNDLED else origin.locate(file)
         source.use_template(self.model_copy(update={"chat_template_file": located}))
@@ -33,7 +38,6 @@ class RunsAModel(TemplateSettings, Spec):
 class ModelSpec(RunsAModel):
     path: Any
     tokenizer: Any = None
-    revision: str | None = None
     label: str | int | None = None
     weights: dict[str | int, float] | None = Field(None, min_length=1)
     input: Literal["pair", "joined", "response"] | None = None
@@ -63,7 +67,7 @@ class ModelSpec(RunsAModel):
     def open(self, origin: Origin) -> "ModelSource":
         from rewardkit.engine.models.published import Published
 
-        source = self.source(self.path, origin, self.tokenizer, self.revision)
+        source = self.source(self.path, origin, self.tokenizer)
         if self.normalize_reward is not None and source.published is not Published.OPENRLHF:
             raise InputError(
                 f"`normalize_reward` is for OpenRLHF's checkpoints, and {source.name} is not one. Remove it."

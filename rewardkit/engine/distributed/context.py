@@ -32,6 +32,17 @@ def default_device() -> torch.device:
     return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
 
 
+def device_of(name: str | None) -> torch.device:
+    """The device that a user has named, or else this process's own."""
+    default = default_device()
+    if name is None or name == default.type:
+        return default
+    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if name not in present:
+        raise InputError(f"`device` cannot be {name!r}: this process sees only {', '.join(present)}. Choose one.")
+    return torch.device(name)
+
+
 def resolve_precision(precision: Precision, device: torch.device) -> Precision:
     if precision != "auto":
         return precision

@@ -63,10 +63,17 @@ def with_launchers_choices(settings: RunSettings) -> RunSettings:
         changes["precision"] = "bf16"
     _review_launchers_config(settings)
     resolved = settings.model_copy(update=changes)
+    if resolved.strategy not in ("auto", "ddp") and not settings.can_shard_optimizer:
+        raise InputError(
+            f"the state of `optim` {settings.optim} cannot be sharded by {STRATEGY_NAMES[resolved.strategy]}. "
+            "Use --strategy ddp, or --optim adamw."
+        )
     if resolved.strategy.startswith("zero") and not settings.dry_run:
         require("deepspeed", "deepspeed", STRATEGY_NAMES[resolved.strategy])
     if settings.load_in_4bit and not settings.dry_run:
         require("bitsandbytes", "4bit", "`load_in_4bit`")
+    if settings.optim == "adamw-8bit" and not settings.dry_run:
+        require("bitsandbytes", "4bit", "`optim` adamw-8bit")
     return resolved
 
 

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from rewardkit.engine.distributed.context import default_device
+from rewardkit.engine.distributed.context import device_of
 from rewardkit.engine.distributed.strategies import Strategy
 from rewardkit.engine.kernels.allocator import keep_freed_memory, return_freed_memory
 from rewardkit.engine.kernels.cpu_products import install_products
 from rewardkit.engine.kernels.overriding import overriding
+from rewardkit.engine.models.adapter_layers import START, lora_dropouts
 from rewardkit.engine.models.experts import follow_autocast
 from rewardkit.engine.models.forward_check import choose_forward_mode, stand_in
 from rewardkit.engine.models.language_model import load_language_model
@@ -68,12 +69,15 @@ class Placement:
         is_bf16 = getattr(module, "precision", None) == "bf16"
         for block in [*module.blocks(), module]:
             if self.four_bit and trains and block is not module:
-                from rewardkit.engine.models.four_bit import quantize_adapted_layers
+                from rewardkit.engine.models.four_bit import quantize_frozen_layers
 
-                quantize_adapted_layers(block, self.device)
-            for weight in (weight for weight in block.parameters() if id(weight) not in placed):
+                quantize_frozen_layers(block, self.device)
+            for name, weight in block.named_parameters():
+                if id(weight) in placed:
+                    continue
                 # Autocast would round a frozen matrix to bf16 in every pass, so holding it so changes nothing.
                 is_compact = is_bf16 and block is not module and not weight.requires_grad and weight.ndim > 1
+                is_compact &= f".{START}." not in name  # it must compute exactly what the trained adapter first does
                 dtype = self.strategy.dtype if self.strategy and trains else torch.float32
                 weight.data = weight.data.to(self.device, torch.bfloat16 if is_compact else dtype, copy=True)
             for buffer in block.buffers():
@@ -98,6 +102,7 @@ def _recompute(block: nn.Module, network: Network) -> None:
     """Activation checkpointing. That of transformers needs training mode, which would turn dropout on."""
     forward = block.forward
     config = network.text_config
+    has_dropout = bool(lora_dropouts(block))
 
     def run(attention: str, *args: Any, **kwargs: Any) -> Any:
         with overriding(config, "_attn_implementation", attention):
@@ -107,7 +112,7 @@ def _recompute(block: nn.Module, network: Network) -> None:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         layer = partial(run, config._attn_implementation, **kwargs)
-        return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=has_dropout)
 
     block.forward = checkpointed
 
@@ -126,7 +131,13 @@ def placing_rewards(placement: Placement) -> Iterator[None]:
         _FOR_REWARDS.reset(token)
 
 
+def placement_of(source: ModelSource) -> Placement:
+    """Where a reward's model goes. One that was given a device of its own is held there whole."""
+    in_a_run = None if source.device else placement_for_rewards()
+    return in_a_run or Placement(device_of(source.device))
+
+
 def open_for_sampling(source: ModelSource, precision: str, max_length: int) -> Policy:
     policy = Policy(load_language_model(source), precision).requires_grad_(False)
-    Placement(default_device()).checked(policy, max_length)
+    Placement(device_of(source.device)).checked(policy, max_length)
     return policy

@@ -8,11 +8,13 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rewardkit.engine.models.adapter_layers import is_trained_copy
+
 
 class FourBitLinear(nn.Module):
     """The packed matrix is not a parameter, so no strategy shards it."""
 
-    def __init__(self, layer: nn.Linear | Conv1D, device: torch.device) -> None:
+    def __init__(self, layer: Any, device: torch.device) -> None:
         super().__init__()
         self.is_transposed = isinstance(layer, Conv1D)
         self.bias = layer.bias
@@ -48,6 +50,14 @@ class _Product(torch.autograd.Function):
         return grad_output @ ctx.layer.matrix().to(grad_output.dtype), None
 
 
-def quantize_adapted_layers(block: nn.Module, device: torch.device) -> None:
-    for layer in [module for module in block.modules() if isinstance(module, LoraLayer)]:
-        layer.base_layer = FourBitLinear(layer.base_layer, device)
+def quantize_frozen_layers(module: Any, device: torch.device) -> None:
+    """Quantise the frozen linear layers inside `module`, whether or not they have an adapter."""
+    if isinstance(module, LoraLayer):
+        if isinstance(module.base_layer, nn.Linear | Conv1D):
+            module.base_layer = FourBitLinear(module.base_layer, device)
+    elif not is_trained_copy(module):
+        for name, child in module.named_children():
+            if type(child) in (nn.Linear, Conv1D) and not child.weight.requires_grad:
+                setattr(module, name, FourBitLinear(child, device))
+            else:
+                quantize_frozen_layers(child, device)

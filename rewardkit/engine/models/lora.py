@@ -1,5 +1,7 @@
 """LoRA adapters, through peft."""
 
+import copy
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +12,47 @@ from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models.multimodal import text_trunk
+from rewardkit.engine.models.adapter_layers import adapted_embeddings, is_lora_layer, untie
+from rewardkit.engine.models.lora_targets import chosen_layers
 
 
-def add_adapters(model: Any, rank: int, alpha: float, fully_trained: list[str]) -> Any:
-    """Adapt every linear layer of the trunk, in place. The modules named in `fully_trained` get no adapter."""
-    trunk = set(text_trunk(model).modules())
-    targets = {
-        name: module
-        for name, module in model.named_modules()
-        if module in trunk and isinstance(module, torch.nn.Linear | Conv1D) and name not in fully_trained
-    }
+def add_adapters(
+    model: Any,
+    rank: int,
+    alpha: float,
+    fully_trained: list[str],
+    targets: Sequence[str] = (),
+    is_strict: bool = True,
+    **options: Any,
+) -> Any:
+    """Add new adapters, in place. The modules named in `fully_trained` get none. `options` are `LoraConfig`'s."""
+    layers = chosen_layers(model, targets, fully_trained, is_strict)
+    return inject(model, layers, fully_trained, r=rank, lora_alpha=alpha, **options)
+
+
+def inject(model: Any, layers: Mapping[str, torch.nn.Module], fully_trained: list[str], **options: Any) -> Any:
+    """Adapt exactly these `layers`, and return peft's view of the model."""
+    changed = {*layers.values(), *map(model.get_submodule, fully_trained)}
+    if changed & {model.get_input_embeddings(), model.get_output_embeddings()}:
+        untie(model.config)
     config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
-        target_modules=list(targets),
+        target_modules=list(layers),
         modules_to_save=fully_trained or None,
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in targets.values()),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        **options,
     )
-    return peft.get_peft_model(model, config).eval()
+    # `get_peft_model` replaces the config's `revision` with its own argument.
+    return peft.get_peft_model(model, config, revision=config.revision).eval()
+
+
+def merge(adapted: Any) -> Any:
+    """The base model with its adapter folded in. A change to the embeddings must not reach a tied output layer."""
+    base = adapted.get_base_model()
+    for layer in adapted_embeddings(base):
+        untie(base.config)
+        if is_lora_layer(layer):
+            layer.base_layer.weight = copy.deepcopy(layer.base_layer.weight)
+    return adapted.merge_and_unload()
 
 
 def _weights_file(folder: str) -> Path:
@@ -62,7 +86,7 @@ def is_of_text_model(folder: str) -> bool:
 def merge_stored_adapter(model: Any, folder: str, fresh: list[str]) -> tuple[Any, list[str]]:
     """Fold an adapter into the starting weights, so that "new adapters off" really is the starting policy."""
     supplied = _stored_shapes(folder)
-    merged = peft.PeftModel.from_pretrained(model, folder).merge_and_unload()
+    merged = merge(peft.PeftModel.from_pretrained(model, folder))
     return merged, [name for name in fresh if name not in supplied]
 
 

@@ -23,7 +23,9 @@ from rewardkit.core.settings import Settings
 from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import short_context
+from rewardkit.engine.model_settings import is_peft_model
 from rewardkit.engine.models import multimodal, own_code, published, quantised, safe_loading
+from rewardkit.engine.models.adapter_layers import adapted_embeddings, untie
 from rewardkit.engine.models.published import Published
 from rewardkit.engine.models.unused_heads import listed, refuse_unused_head
 from rewardkit.engine.models.weight_files import WeightFiles
@@ -62,30 +64,48 @@ _unsharded = overriding(deepspeed, "_hf_deepspeed_config_weak_ref", None)
 class ModelSource:
     """A model's config and tokenizer, which are cheap, and the means to load its weights later."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, trust_remote_code: bool = False, revision: str | None = None):
-        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code, "revision": revision}
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
+        revision: str | None = None,
+        device: str | None = None,
+    ) -> None:
+        revision = _applicable(revision, model)
+        #: The revision of the weights: the model's, or that of an adapter's base.
+        self._revision = revision
+        #: The device that the user has named for it, if any.
+        self.device = device
         self.trust_remote_code = trust_remote_code
         self._loaded = model if isinstance(model, torch.nn.Module) else None
         self._adapter: str | None = None
+        self._is_downloaded = False
         if self._loaded is not None:
             self.name = getattr(model, "name_or_path", "")
             self._weights = self.name
             self.config = copy.deepcopy(model.config)
+            if is_peft_model(model) and adapted_embeddings(model):
+                untie(self.config)
             self.manifest = {}
             if tokenizer is None and not self.name:
                 raise InputError("this model does not say where its tokenizer is. Pass tokenizer= beside it.")
         elif isinstance(model, str | os.PathLike):
             self.name = local_folder(os.path.expanduser(model), revision)
             self._weights = self.name
+            self._is_downloaded = self.name != os.path.expanduser(model)
+            self._revision = None if self._is_downloaded else revision
             self.manifest = read_manifest(Path(self.name))
             self._follow_adapter()
             self.config = self._open(transformers.AutoConfig, self._weights)
-            self._files = WeightFiles(self._weights, revision, self.config, trust_remote_code)
+            self._files = WeightFiles(self._weights, self._revision, self.config, trust_remote_code)
             self._check_safe_to_load()
         else:
             raise InputError(f"a model is a folder, a hub id or a loaded transformers model, not {model!r:.60}")
         #: Whether the weights that a run starts from can be opened again by name.
         self.is_stored = self._loaded is None and self._adapter is None
+        #: Whether a PeftModel's adapter is trained, and will still fit its base.
+        self.keeps_own_adapter = False
         #: The name of the model, or of an adapter's base.
         self.stored_name = self._weights if self._loaded is None else None
         self._is_dequantised = quantised.take_scheme(self.config, self.name, is_stored=self._loaded is None)
@@ -106,6 +126,13 @@ class ModelSource:
         #: The options that the model was trained with here, unless `use_template` changes them.
         self.template_options = TemplateOptions.stored_in(self.manifest)
 
+    @classmethod
+    def of(cls, settings: Any, earlier_commit: str | None = None) -> "ModelSource":
+        """The `model` of a command's settings. A resumed run keeps its `earlier_commit`, though the branch moves on."""
+        revision = (_is_on_hub(settings.model) and earlier_commit) or getattr(settings, "revision", None)
+        device = getattr(settings, "device", None)
+        return cls(settings.model, settings.tokenizer, settings.trust_remote_code, revision, device)
+
     @property
     def is_decoder(self) -> bool:
         kind = self.config.model_type
@@ -118,7 +145,9 @@ class ModelSource:
 
     @property
     def architectures(self) -> list[str]:
-        return [*([] if self._loaded is None else [type(self._loaded).__name__]), *(self.config.architectures or ())]
+        loaded: Any = self._loaded
+        classes = [] if loaded is None else [loaded, loaded.get_base_model()] if is_peft_model(loaded) else [loaded]
+        return [*(type(model).__name__ for model in classes), *(self.config.architectures or ())]
 
     @property
     def is_classifier(self) -> bool:
@@ -127,6 +156,16 @@ class ModelSource:
     @property
     def has_adapter(self) -> bool:
         return self._loaded is None and bool(self._adapter or self._files.find(safe_loading.ADAPTER_CONFIG))
+
+    @property
+    def brings_adapter(self) -> bool:
+        """Whether it is a PeftModel or an adapter's folder. `load` merges the adapter in."""
+        return bool(self._adapter) or is_peft_model(self._loaded)
+
+    @property
+    def fits_adapters(self) -> bool:
+        """Whether trained adapters are of use alone, as there is a base to put them on."""
+        return self.is_stored or self.keeps_own_adapter
 
     @property
     def context(self) -> int:
@@ -139,8 +178,18 @@ class ModelSource:
 
     @property
     def revision(self) -> str | None:
-        """The commit of a model from the hub."""
+        """The commit of weights from the hub. For an adapter, those of its base."""
         return None if self._loaded is not None or os.path.isdir(self._weights) else self._folder().name
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether `revision` was asked for, and is not just the default branch's."""
+        return self._revision not in (None, "main")
+
+    @property
+    def commit(self) -> str | None:
+        """The commit of the repository that the user named, if it is on the hub."""
+        return Path(self.name).name if self._is_downloaded else None if self._adapter else self.revision
 
     def fingerprint(self) -> list[str]:
         """An id of the weights. A loaded model's can change unseen, so it gets a new id each time."""
@@ -190,7 +239,7 @@ class ModelSource:
         try:
             with quiet_transformers():
                 generation = getattr(self._loaded, "generation_config", None) or (
-                    transformers.GenerationConfig.from_pretrained(self._weights, revision=self._options["revision"])
+                    transformers.GenerationConfig.from_pretrained(self._weights, revision=self._revision)
                 )
         except (OSError, ValueError):
             generation = self.config.get_text_config()
@@ -241,7 +290,10 @@ class ModelSource:
             model, info = self._open(auto, self._weights, config=config, **options)
         else:
             loaded: Any = copy.deepcopy(self._loaded).cpu()
-            loaded = loaded.merge_and_unload() if hasattr(loaded, "merge_and_unload") else loaded
+            if is_peft_model(loaded):
+                from rewardkit.engine.models.lora import merge
+
+                loaded = merge(loaded.float())
             with quiet_transformers():
                 cls = type(self.skeleton(task))
                 model, info = cls.from_pretrained(None, config=config, state_dict=loaded.state_dict(), **options)
@@ -308,7 +360,7 @@ class ModelSource:
         if not self.trust_remote_code:
             raise InputError(f"{self.name} needs Python code that comes with it. {safe_loading.TRUST_IT}")
         reference = str(published.own_class(self.config, self.architectures))
-        return own_code.import_class(reference, self._weights, self._options["revision"], self.config)
+        return own_code.import_class(reference, self._weights, self._revision, self.config)
 
     def _use_stock_classifier(self) -> None:
         if not own_code.is_stock(self.config) and self.config.model_type in transformers.CONFIG_MAPPING:
@@ -329,16 +381,16 @@ class ModelSource:
                 )
 
     def _folder(self) -> Path:
-        config = transformers.utils.cached_file(self._weights, "config.json", revision=self._options["revision"])
+        config = transformers.utils.cached_file(self._weights, "config.json", revision=self._revision)
         return Path(config).parent
 
     def _follow_adapter(self) -> None:
         folder = Path(self.name)
         if (folder / safe_loading.ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
             self._adapter = self.name
-            self._weights = safe_loading.adapter_config(folder, self.trust_remote_code).get(
-                "base_model_name_or_path", ""
-            )
+            config = safe_loading.adapter_config(folder, self.trust_remote_code)
+            self._weights = config.get("base_model_name_or_path", "")
+            self._revision = config.get("revision")
             if not self._weights or not isinstance(self._weights, str):
                 raise InputError(f"{folder} does not name its base model. Set `base_model_name_or_path` in its config.")
             if folder.name == "adapter":
@@ -361,16 +413,33 @@ class ModelSource:
             os.path.isabs(name) or name.startswith(".") or os.path.isdir(os.path.dirname(name))
         ):
             raise InputError(f"the model folder {name} does not exist. Check the path.")
+        revision = self._revision if name == self._weights else None
         try:
             with quiet_transformers():
-                return auto_class.from_pretrained(name, **self._options, **options)
+                return auto_class.from_pretrained(
+                    name, trust_remote_code=self.trust_remote_code, revision=revision, **options
+                )
         except Exception as error:
             if not self.trust_remote_code and "trust_remote_code" in str(error):
                 raise InputError(f"{name} needs Python code that comes with it. {safe_loading.TRUST_IT}") from error
             raise InputError(
-                f"cannot open the model {name} ({first_line(error)}). Give a folder or hub id with a transformers "
-                "config, a tokenizer and safetensors weights."
+                f"cannot open the model {name}{f' at revision {revision}' if revision else ''} ({first_line(error)}). "
+                "Give a folder or hub id with a transformers config, a tokenizer and safetensors weights."
             ) from error
+
+
+def _is_on_hub(model: Any) -> bool:
+    return isinstance(model, str) and not os.path.exists(os.path.expanduser(model))
+
+
+def _applicable(revision: str | None, model: Any) -> str | None:
+    """A folder or a loaded model has no revisions. `main` passes, as many configs always give it."""
+    if _is_on_hub(model):
+        return revision
+    if revision not in (None, "main"):
+        what = f"the folder {model}" if isinstance(model, str | os.PathLike) else "a loaded model"
+        raise InputError(f"`revision` is for a model on the hub, and has no effect on {what}. Remove it.")
+    return None
 
 
 def refuse_missing_weights(source: ModelSource, fresh: list[str], cure: str) -> None:

@@ -5,8 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor, nn
+
+from rewardkit.engine.distributed.launch import processes_on_this_node
 from rewardkit.engine.kernels.efficient_layers import has_efficient_layers
 from rewardkit.engine.kernels.logprobs import logits_at_once
+from rewardkit.engine.models.adapter_layers import is_lora_layer
+from rewardkit.engine.models.lora_targets import chosen_layers
 from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.sharded_module import stacks
 from rewardkit.engine.models.source import ModelSource
@@ -23,6 +28,7 @@ GPU_RUNTIME = 1.5 * GIB
 #: What the allocator holds beyond the activations themselves, as a factor.
 SLACK = 1.1
 FOUR_BIT_BYTES = 0.516  # with its scales
+EIGHT_BIT_STATE_BYTES = 2 + 8 / 256  # two moments, with their scales
 STEPS_SEARCHED = 200
 SAMPLES_SEARCHED = 4096
 #: Local sampling holds this many times a micro-batch's tokens: a cached one costs far less than one that is trained.
@@ -45,6 +51,13 @@ class ModelFootprint:
     source: ModelSource
     task: str
     trained: bool = False
+
+    def is_on(self, device_type: str) -> bool:
+        """Whether it shares a device with the run. Every process must give the same answer."""
+        if self.trained or self.source.device is None:
+            return True
+        kind, _, index = self.source.device.partition(":")
+        return kind == device_type and int(index or 0) < processes_on_this_node()
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,13 @@ class Shape:
     experts: int
     #: The largest block, or weight outside the blocks.
     largest_layer: int
+    #: The weights of the embeddings, and the rows and columns of all matrices.
+    embeddings: int
+    matrix_sides: int
+    #: The values that a token gives to all adapters.
+    adapter_inputs: int = 0
+    #: The weights that an adapter trains in full.
+    adapter_copies: int = 0
 
     @property
     def outside_blocks(self) -> int:
@@ -102,7 +122,8 @@ class Shape:
         return min(4 * self.total, SHARD_BYTES + 4 * (self.largest_layer + self.experts // self.layers))
 
     @classmethod
-    def of(cls, footprint: ModelFootprint) -> "Shape":
+    def of(cls, footprint: ModelFootprint, settings: TrainSettings | None = None) -> "Shape":
+        """With `settings`, its adapters are those that the run trains. Otherwise all its blocks' matrices have one."""
         model = footprint.source.skeleton(footprint.task)
         take_towers(model)
         config = model.config.get_text_config()
@@ -121,7 +142,7 @@ class Shape:
             one_expert = getattr(config, "moe_intermediate_size", None) or inner
             inner = (getattr(config, "num_experts_per_tok", None) or 1) * (one_expert + width)
         is_efficient = has_efficient_layers(config)
-        return cls(
+        shape = cls(
             total=model.num_parameters(),
             block_matrices=sum(weight.numel() for weight in matrices),
             layers=max(1, len(blocks)),
@@ -135,7 +156,32 @@ class Shape:
             adapter_sides=sum(sum(weight.shape) for weight in matrices if weight.ndim == 2),
             experts=experts,
             largest_layer=max(*block_sizes, *(weight.numel() for weight in model.parameters())),
+            embeddings=sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, nn.Embedding)),
+            matrix_sides=sum(_factored_size(weight) for weight in model.parameters()),
         )
+        if settings and settings.lora_rank and footprint.trained:
+            shape._count_adapters(model, settings, is_critic=footprint.role == "critic")
+        return shape
+
+    def _count_adapters(self, model: Any, settings: TrainSettings, is_critic: bool) -> None:
+        if settings.trains_own_adapter and not is_critic:
+            from rewardkit.engine.models.own_adapter import checked_config, counterparts
+
+            checked_config(settings.model)
+            theirs = counterparts(settings.model, model)
+            layers = [model.get_submodule(name) for name, module in theirs.items() if is_lora_layer(module)]
+            copied = (model.get_submodule(name) for name, module in theirs.items() if not is_lora_layer(module))
+            self.adapter_copies = sum(weight.numel() for module in copied for weight in module.parameters())
+        else:
+            layers = list(chosen_layers(model, settings.lora_targets, is_strict=not is_critic).values())
+        self.adapter_sides = sum(sum(layer.weight.shape) for layer in layers)
+        linear = (layer for layer in layers if not isinstance(layer, nn.Embedding))
+        self.adapter_inputs = sum(layer.weight.shape[isinstance(layer, nn.Linear)] for layer in linear)
+
+
+def _factored_size(weight: Tensor) -> int:
+    """The values that Adafactor keeps for a weight."""
+    return weight.numel() if weight.ndim < 2 else sum(weight.numel() // side for side in weight.shape[-2:])
 
 
 class RunFootprint:
@@ -145,10 +191,10 @@ class RunFootprint:
         self, needs: MemoryRequirements, settings: TrainSettings, precision: str, device: str, node_size: int = 1
     ) -> None:
         self.node_size = node_size
-        self.needs = needs
+        self.needs = replace(needs, models=[model for model in needs.models if model.is_on(device)])
         self.device = device
         self.value_bytes = 2 if precision == "bf16" else 4
-        self.shapes = [Shape.of(model) for model in needs.models]
+        self.shapes = [Shape.of(model, settings) for model in self.needs.models]
         self.shares_prefixes = settings.shared_prefix and needs.models[0].source.is_decoder
         self._schedule = Schedule(settings, len(needs.data))
         self._largest: dict[tuple[int, int, int], tuple[int, int, bool]] = {}
@@ -200,7 +246,12 @@ class Estimate:
         self.held: dict[str, float] = {"runtime": CPU_RUNTIME if self.device == "cpu" else GPU_RUNTIME}
         self.on_host = 0.0
         for model, shape in zip(self.needs.models, self.shapes, strict=True):
-            (self._add_trained if model.trained else self._add_frozen)(model.role, shape)
+            if model.trained:
+                self._add_trained(model.role, shape)
+            elif model.source.device:
+                self._add(f"{model.role} weights", self._frozen_bytes(shape))
+            else:
+                self._add_frozen(model.role, shape)
 
     def summary(self) -> dict[str, Any]:
         """Updating, sampling and saving take turns, so only the largest counts."""
@@ -258,8 +309,11 @@ class Estimate:
     def _add_trained(self, role: str, shape: Shape) -> None:
         settings = self.settings
         is_zero = self.strategy.startswith("zero")
-        trained = settings.lora_rank * shape.adapter_sides if settings.lora_rank else shape.total
+        adapters = (settings.lora_rank or 0) * shape.adapter_sides
+        trained = adapters + shape.adapter_copies if settings.lora_rank else shape.total
         weights: float = (self.value_bytes if is_zero else 4) * trained
+        if settings.trains_own_adapter and role == "policy":
+            weights += 4 * adapters  # their starting state
         if settings.load_in_4bit:
             self._add(f"{role} weights", FOUR_BIT_BYTES * (shape.block_matrices - shape.experts))
             weights += 4 * shape.outside_blocks + self.value_bytes * shape.experts
@@ -271,7 +325,19 @@ class Estimate:
         if is_zero:
             self._add("communication buffers", 4 * min(trained, 3 * BUCKET_WEIGHTS))
         has_master = is_zero or settings.offload_optimizer
-        self._add(f"{role} optimiser", (12 if has_master else 8) * local, settings.offload_optimizer)
+        state = self._optimizer_bytes(shape, trained) * local / trained
+        self._add(f"{role} optimiser", state + 4 * local * has_master, settings.offload_optimizer)
+
+    def _optimizer_bytes(self, shape: Shape, trained: int) -> float:
+        settings = self.settings
+        if settings.optim == "adafactor":
+            # While it updates a weight, it makes three temporary tensors of that size.
+            factors = shape.adapter_sides if settings.lora_rank else shape.matrix_sides
+            return 4 * factors + 12 * (shape.adapter_copies if settings.lora_rank else shape.largest_layer)
+        if settings.optim == "adamw-8bit":
+            in_fp32 = min(shape.embeddings, shape.adapter_copies) if settings.lora_rank else shape.embeddings
+            return EIGHT_BIT_STATE_BYTES * (trained - in_fp32) + 8 * in_fp32
+        return {"adamw": 8, "rmsprop": 4, "sgd": 0}[settings.optim] * trained
 
     def _updating(self, tokens: int, response_tokens: int) -> dict[str, float]:
         settings = self.settings
@@ -289,6 +355,9 @@ class Estimate:
             layer = self.value_bytes * shape.saved_by_a_layer + (self.value_bytes == 2) * 10 * shape.width
             if self.value_bytes == 2 and self.strategy == "ddp" and not settings.lora_rank:
                 layer += 2 * block / tokens
+            if settings.lora_dropout:
+                # Each adapter also keeps its mask, which is in fp32 on a CPU.
+                layer += (self.value_bytes + (4 if self.device == "cpu" else 1)) * shape.adapter_inputs / shape.layers
             checkpointed = 2 * layer + 4 * shape.width * shape.layers
             per_token = checkpointed if settings.activation_checkpointing else layer * shape.layers
             parts["activations"] += SLACK * tokens * per_token

@@ -84,6 +84,8 @@ def _shardings(settings: TrainSettings, processes: int, node_size: int) -> list[
     if settings.strategy != "auto":
         return [{"strategy": settings.strategy}]
     shardings: list[dict[str, Any]] = [{"strategy": "ddp"}]
+    if not settings.can_shard_optimizer:
+        return shardings
     if 1 < node_size < processes and processes % node_size == 0:
         shardings.append({"strategy": "fsdp", "shard_group_size": node_size})
     if processes > 1:
@@ -132,7 +134,8 @@ def cures(footprint: RunFootprint, settings: TrainSettings, processes: int, memo
     flags += [flag for flag, changes in _adapter_savings(settings).items() if fits(changes)][:1]
     counts = (processes << doublings for doublings in range(1, 10) if processes << doublings <= MOST_PROCESSES)
     fully_sharded = {"strategy": "fsdp", "shard_group_size": None}
-    if footprint.device != "cpu" and (enough := next((count for count in counts if fits(fully_sharded, count)), None)):
+    can_shard = footprint.device != "cpu" and settings.can_shard_optimizer
+    if can_shard and (enough := next((count for count in counts if fits(fully_sharded, count)), None)):
         flag = f"--shard-group-size {enough}" if settings.shard_group_size else "--strategy fsdp"
         flags.append(f"{flag} on {enough} devices")
     return flags
@@ -141,7 +144,7 @@ def cures(footprint: RunFootprint, settings: TrainSettings, processes: int, memo
 def _exact_savings(footprint: RunFootprint, settings: TrainSettings, processes: int) -> dict[str, dict[str, Any]]:
     """The flags that save memory and leave the result as it is, each with the settings that it changes."""
     savings: dict[str, dict[str, Any]] = {}
-    if processes > 1 and settings.strategy in ("ddp", "zero2"):
+    if processes > 1 and settings.strategy in ("ddp", "zero2") and settings.can_shard_optimizer:
         savings["--strategy fsdp"] = {"strategy": "fsdp"}
     if settings.shard_group_size not in (None, processes):
         savings[f"--shard-group-size {processes}"] = {"shard_group_size": processes}

@@ -12,7 +12,7 @@ from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
 from rewardkit.core.settings import PathText
 from rewardkit.core.types import Score
-from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.source import ModelSource
@@ -109,7 +109,7 @@ class CritiqueSpec(RunsAModel):
         head = stored_head(source)
 
         def build() -> Reward:
-            device = default_device()
+            device = device_of(source.device)
             network = CritiqueNetwork(load_language_model(source), resolve_precision(self.precision, device), head)
             network.requires_grad_(False).budget_override = self.micro_batch_tokens
             # Never sharded, like a judge: processes write at their own pace.

@@ -8,7 +8,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
 from rewardkit.core.settings import suggestion
-from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.reward_models.classifier import output_weights, place_for_scoring, renderer_as_trained
 from rewardkit.reward_models.mixture.backbone import Backbone
 from rewardkit.reward_models.mixture.heads import Heads, stored_tensors
@@ -25,7 +25,6 @@ class MixtureSpec(ModelSpec):
 
     @model_validator(mode="after")
     def _the_router_is_used(self) -> Self:
-        self.refuse_unused(["revision"], "on a folder")
         if self.names_outputs:
             self.refuse_unused(["context", "user"], "beside `weights` or `label`, which replace the router")
         return self
@@ -48,7 +47,9 @@ class MixtureSpec(ModelSpec):
         renderer = renderer_as_trained(source, self)
 
         def build() -> Reward:
-            backbone = Backbone(source, resolve_precision(self.precision, default_device()), renderer.marks_response)
+            backbone = Backbone(
+                source, resolve_precision(self.precision, device_of(source.device)), renderer.marks_response
+            )
             place_for_scoring(backbone, source, renderer.max_length, self.micro_batch_tokens)
             return MixtureReward(source, renderer, backbone, Heads(tensors), fixed_weights, self.context, self.user)
 

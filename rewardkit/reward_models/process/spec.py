@@ -9,8 +9,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import BLANK_LINE
-from rewardkit.engine.distributed.context import default_device, resolve_precision
-from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.distributed.context import device_of, resolve_precision
+from rewardkit.engine.distributed.placement import Placement, placement_of
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.published import QWEN_PROCESS
@@ -39,10 +39,9 @@ class ProcessSpec(RunsAModel):
     good: str | None = Field(None, min_length=1)
     bad: str | None = Field(None, min_length=1)
     tokenizer: Any = None
-    revision: str | None = None
 
     def builder(self, origin: Origin) -> Builder:
-        source = self.source(self.path, origin, self.tokenizer, self.revision)
+        source = self.source(self.path, origin, self.tokenizer)
         trained = source.manifest if source.manifest.get("kind") == "process" else {}
         layout, is_generative = self._trained_layout(source) if trained else self._published_layout(source)
         aggregate = self.aggregate or trained.get("aggregate", "min")
@@ -56,12 +55,12 @@ class ProcessSpec(RunsAModel):
         separator = self.separator or trained.get("separator", BLANK_LINE)
 
         def build() -> Reward:
-            device = default_device()
+            device = device_of(source.device)
             network = _network(source, layout, is_generative, resolve_precision(self.precision, device))
             network.requires_grad_(False).budget_override = self.micro_batch_tokens
             # Processes write different amounts, so a model that writes cannot be sharded.
-            placement = None if rationale_tokens else placement_for_rewards()
-            (placement or Placement(device)).checked(network, max_length, source.is_decoder)
+            placement = Placement(device) if rationale_tokens else placement_of(source)
+            placement.checked(network, max_length, source.is_decoder)
             scorer = step_scorer(network, layout, max_length, rationale_tokens)
             return ProcessReward(scorer, aggregate, separator, self.format_gate, has_final)
 

@@ -9,8 +9,8 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
-from rewardkit.engine.distributed.context import default_device, resolve_precision
-from rewardkit.engine.distributed.placement import Placement, placement_for_rewards
+from rewardkit.engine.distributed.context import device_of, resolve_precision
+from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.models.published import ONLY_SCORE, Published
 from rewardkit.engine.models.source import ModelSource
@@ -91,7 +91,7 @@ class PublishedBuilder:
 
     def __call__(self) -> Reward:
         source = self.source
-        precision = resolve_precision(self.spec.precision, default_device())
+        precision = resolve_precision(self.spec.precision, device_of(source.device))
         model = load_published(source)
         if source.published is Published.OWN_CODE:
             network: Classifier = self._own_code_network(model, precision)
@@ -103,7 +103,7 @@ class PublishedBuilder:
     def _own_code_network(self, model: Any, precision: str) -> OwnCodeClassifier:
         network = OwnCodeClassifier(model, precision, self.renderer.marks_response, self.source.name, self._example())
         network.requires_grad_(False)
-        (placement_for_rewards() or Placement(default_device())).place(network)
+        placement_of(self.source).place(network)
         log.info(f"{self.source.name or 'reward model'}: its own code, one sequence at a time")
         return network
 

@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,21 +13,12 @@ from torch import Tensor, nn
 
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.launch import processes_on_this_node
-from rewardkit.engine.models.sharded_module import ShardedModule, shape_of, trained_weights
+from rewardkit.engine.distributed.strategies.optimizers import STATE_KEYS, make_optimizer, restored_step, state_to_save
+from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
 from rewardkit.engine.settings import TrainSettings
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-#: Reads a weight's stored value (for ""), one of its `MOMENTS`, or its "step". None if it has never been updated.
+#: Reads a weight's stored value (for ""), one of its `STATE_KEYS`, or its "step". None if it has no such state.
 Stored = Callable[[nn.Parameter, str], Tensor | None]
-
-
-def adamw(models: Iterable[tuple[Sequence[Tensor], float]], settings: TrainSettings) -> torch.optim.AdamW:
-    """From each model's weights and peak learning rate. Only matrices decay."""
-    groups = []
-    for (weights, rate), is_matrix in product(models, (True, False)):
-        if members := [weight for weight in weights if (len(shape_of(weight)) > 1) == is_matrix]:
-            groups.append({"params": members, "peak_lr": rate, "weight_decay": settings.weight_decay * is_matrix})
-    return torch.optim.AdamW(groups, eps=settings.adam_epsilon, fused=True)
 
 
 class Strategy:
@@ -61,7 +52,9 @@ class Strategy:
             for weight in weights
         }
         masters = [[self._masters[weight] for weight in weights] for weights in self._models]
-        self._optimizer = adamw(zip(masters, [rate for _, rate in models], strict=True), settings)
+        tables = (layer.weight for model, _ in models for layer in model.modules() if isinstance(layer, nn.Embedding))
+        embeddings = [self._masters[weight] for weight in tables if weight in self._masters]
+        self._optimizer = make_optimizer(zip(masters, [rate for _, rate in models], strict=True), settings, embeddings)
         if (replicas := self._replicas()) is not None:
             # A model that was made in Python may have other random weights on each process.
             for weight, master in self._masters.items():
@@ -107,20 +100,24 @@ class Strategy:
 
     def moments(self, weight: nn.Parameter) -> dict[str, Tensor]:
         """A weight's optimiser state, gathered from its shards. Every process must call it."""
-        state = self._optimizer.state.get(self._masters[weight])
-        return (
-            {"step": state["step"], **{key: self._all_gather(state[key], weight) for key in MOMENTS}} if state else {}
-        )
+        state = self._optimizer.state.get(self._masters[weight], {})
+        return state_to_save(state, self.settings.optim, partial(self._all_gather, weight=weight))
+
+    @torch.no_grad()
+    def assign(self, weight: nn.Parameter, full: Tensor) -> None:
+        """Set a trained weight, after `start`. Every process must call it, with the same value."""
+        self._masters[weight].copy_(self._local_shard(full))
+        self._copy_masters_to_model()
 
     @torch.no_grad()
     def restore(self, stored: Stored) -> None:
+        optim = self.settings.optim
         for weight, master in self._masters.items():
             master.copy_(self._local_shard(stored(weight, "")))
             if (step := stored(weight, "step")) is not None:
-                state = {"step": step, **{key: self._local_shard(stored(weight, key)) for key in MOMENTS}}
-                self._optimizer.state[master] = {
-                    key: value.to(master.device, copy=True) for key, value in state.items()
-                }
+                tensors = {key: full for key in STATE_KEYS[optim] if (full := stored(weight, key)) is not None}
+                state = {key: self._local_shard(full).to(master.device, copy=True) for key, full in tensors.items()}
+                self._optimizer.state[master] = {"step": restored_step(step, optim, master.device), **state}
         self._copy_masters_to_model()
 
     def close(self) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.strategies.fsdp import Fsdp
-from rewardkit.engine.distributed.strategies.replicated import MOMENTS, Stored, Strategy, adamw, threads_for_update
+from rewardkit.engine.distributed.strategies.optimizers import STATE_KEYS, make_optimizer
+from rewardkit.engine.distributed.strategies.replicated import Stored, Strategy, threads_for_update
 from rewardkit.engine.models.sharded_module import ShardedModule, shape_of, trained_weights
 from rewardkit.engine.settings import BUCKET_WEIGHTS, TrainSettings
 
@@ -27,7 +28,7 @@ class Zero(Strategy):
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self._frozen = Fsdp(distributed, precision)
         self._engines: dict[ShardedModule, Any] = {}
-        self._adam: dict[nn.Parameter, torch.optim.Optimizer] = {}
+        self._optimizers: dict[nn.Parameter, torch.optim.Optimizer] = {}
         self._awaiting_update: set[ShardedModule] = set()
         warnings.filterwarnings("ignore", "`torch.distributed.*is deprecated", FutureWarning)  # DeepSpeed's own calls
         ds.logger.setLevel(logging.ERROR)
@@ -51,15 +52,17 @@ class Zero(Strategy):
 
     def start(self, models: Sequence[tuple[ShardedModule, float]], settings: TrainSettings) -> None:
         self._updates_on_host = settings.offload_optimizer and self.distributed.device.type != "cpu"
+        self._state_keys = STATE_KEYS[settings.optim]
         for model, rate in models:
             weights = list(trained_weights(model).values())
-            adam = adamw([(weights, rate)], settings)
-            self._adam |= dict.fromkeys(weights, adam)
+            optimizer = make_optimizer([(weights, rate)], settings)
+            self._optimizers |= dict.fromkeys(weights, optimizer)
             config = self._config(settings, sum(math.prod(shape_of(weight)) for weight in weights))
-            self._engines[model] = deepspeed.initialize(model=model, optimizer=adam, config=config)[0]
+            self._engines[model] = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
             # ZeRO-2 looks for each group's state once, after the first group's step, so it must all be there.
-            for flat in (flat for group in adam.param_groups for flat in group["params"] if self.stage == 2):
-                adam.state[flat] = {"step": flat.new_zeros(()), **{key: torch.zeros_like(flat) for key in MOMENTS}}
+            for flat in (flat for group in optimizer.param_groups for flat in group["params"] if self.stage == 2):
+                moments = {key: torch.zeros_like(flat) for key in self._state_keys}
+                optimizer.state[flat] = {"step": flat.new_zeros(()), **moments} if moments else {}
             model.eval()
             model.entry = self._entry(model)
 
@@ -76,7 +79,7 @@ class Zero(Strategy):
         return norms
 
     def full_tensor(self, weight: Tensor) -> Tensor:
-        if weight in self._adam:
+        if weight in self._optimizers:
             return ds.safe_get_full_fp32_param(weight)
         with deepspeed.zero.GatheredParameters(weight):
             return weight.detach().clone()
@@ -85,23 +88,28 @@ class Zero(Strategy):
         return self._frozen.full_tensor(weight)
 
     def moments(self, weight: nn.Parameter) -> dict[str, Tensor]:
-        steps = [state["step"] for state in self._adam[weight].state.values() if state]
+        steps = [state["step"] for state in self._optimizers[weight].state.values() if state]
         if not steps or not steps[0]:
             return {}
-        return {"step": steps[0], **{key: ds.safe_get_full_optimizer_state(weight, key) for key in MOMENTS}}
+        return {"step": steps[0], **{key: ds.safe_get_full_optimizer_state(weight, key) for key in self._state_keys}}
+
+    def assign(self, weight: nn.Parameter, full: Tensor) -> None:
+        self._set(weight, full, None)
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            weight.data.copy_(full)
 
     def restore(self, stored: Stored) -> None:
-        for weight in self._adam:
+        for weight in self._optimizers:
             self._set(weight, stored(weight, ""), None)
         # A step of size zero makes the optimiser's state, and copies the restored weights into the model.
         for model in self._engines:
             (model.idle_pass().sum() * 0).backward()
         self.step(0.0)
-        for weight, adam in self._adam.items():
+        for weight, optimizer in self._optimizers.items():
             step = stored(weight, "step")
-            for state in adam.state.values():
+            for state in filter(None, optimizer.state.values()):
                 state["step"].fill_(0 if step is None else float(step))
-            for key in () if step is None else MOMENTS:
+            for key in () if step is None else self._state_keys:
                 self._set(weight, stored(weight, key), key)
 
     def close(self) -> None:
@@ -109,7 +117,7 @@ class Zero(Strategy):
             model.entry = None
             engine.destroy()
         self._engines = {}
-        self._adam = {}
+        self._optimizers = {}
 
     def _set(self, weight: nn.Parameter, full: Any, moment: str | None) -> None:
         if self.stage == 2:
@@ -151,6 +159,7 @@ class Zero(Strategy):
             "gradient_clipping": settings.max_grad_norm,
             "bf16": {"enabled": self.precision == "bf16", "check_grad_overflow": True},
             "data_types": {"grad_accum_dtype": "fp32"},
+            "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
 
