@@ -15,6 +15,8 @@ from rewardkit.core.types import Content, Sample, Score, Verdict
 
 Groups = Sequence[Sequence[Sample]]
 Pairs = Sequence[tuple[Sample, Sample]]
+#: The `reason` of a function with TRL's signature that returned None, which there means "not my kind of row".
+NOT_APPLICABLE = "the function returned None for this row"
 
 
 class Reward(ABC):
@@ -198,7 +200,7 @@ class Sum(Combination):
     def combine(self, scores: Sequence[Score]) -> Score:
         weighted = list(zip(self.weights, scores, strict=True))
         terms = [weight * score.value for weight, score in weighted if score.value is not None]
-        if len(terms) < len(scores):
+        if not terms or any(score.value is None and score.reason != NOT_APPLICABLE for score in scores):
             return self._joined(scores, None)
         stds = [weight * score.std for weight, score in weighted if score.std is not None]
         spans = [replace(span, reward=weight * span.reward) for weight, score in weighted for span in score.spans]

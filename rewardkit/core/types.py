@@ -52,6 +52,7 @@ class Sample:
     Messages may come in any form that a data file may hold, and are converted to the form of `core.messages`.
     `finished` is False for a response that was truncated, and `tokens` is its length as sampled, where that is known.
     `parsed` is the response split into reasoning and answer, if its policy's chat template has reasoning.
+    `token_ids` are the policy's own, for a response that was sampled in training.
     """
 
     prompt: Content
@@ -61,6 +62,7 @@ class Sample:
     finished: bool = True
     tokens: int | None = None
     parsed: ParsedResponse | None = None
+    token_ids: Sequence[int] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("prompt", "response"):
