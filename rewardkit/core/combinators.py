@@ -44,6 +44,13 @@ class Gate(Combination):
         threshold = DEFAULT_THRESHOLD if is_default else self.threshold
         return {**super().describe(), "otherwise": self.otherwise, "threshold": threshold}
 
+    def _expression(self) -> str:
+        main, *checks = self._inner_expressions()
+        threshold = "" if self.threshold is None else f", threshold={self.threshold:g}"
+        return (
+            f"{self._name or 'gate'}({main}, must_pass=[{', '.join(checks)}], otherwise={self.otherwise:g}{threshold})"
+        )
+
     def _passes(self, check: Reward, value: float) -> bool:
         """A fixed 0.5 would pass every rating of 1 to 5, and a tool call with the right name and no right argument."""
         if self.threshold is None and check.bounds:
@@ -84,6 +91,10 @@ class ByTask(Composite, GroupReward):
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "column": self.column, "tasks": list(self.rewards)}
+
+    def _inner_expressions(self) -> list[str]:
+        tasks = [*self.rewards, "otherwise"]
+        return [f"{task}: {text}" for task, text in zip(tasks, super()._inner_expressions(), strict=False)]
 
 
 def _prefixed(task: str, score: Score) -> Score:

@@ -1,6 +1,8 @@
 """The interface that every source of reward answers, and the sums that its operators make."""
 
 import math
+import re
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
@@ -17,6 +19,12 @@ Groups = Sequence[Sequence[Sample]]
 Pairs = Sequence[tuple[Sample, Sample]]
 #: The `reason` of a function with TRL's signature that returned None, which there means "not my kind of row".
 NOT_APPLICABLE = "the function returned None for this row"
+#: What a reward's repr shows of its description.
+_SHOWN_KEYS = ("model", "reference", "metric", "servers", "mode", "combine", "aggregate", "method", "appeal")
+#: The parts of an address that may hold a key: the user and password, and the query.
+_CREDENTIALS = re.compile(r"(?<=://)[^/]*@|[?#].*")
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80
 
 
 class Reward(ABC):
@@ -110,7 +118,23 @@ class Reward(ABC):
         return self * (1 / divisor)
 
     def __repr__(self) -> str:
-        return f"<Reward {self.name}>"
+        return f"<Reward {self._expression()}>"
+
+    def _expression(self) -> str:
+        """The name, and in brackets the rewards inside and the options that tell this reward from its like."""
+        arguments = [*self._inner_expressions(), *keyword_texts(self._shown_options())]
+        if len(arguments) == 1 and arguments[0].partition("(")[0] == self.name:  # a wrapper that took its name
+            return arguments[0]
+        return f"{self.name}({', '.join(arguments)})" if arguments else self.name
+
+    def _inner_expressions(self) -> list[str]:
+        inner = vars(self).get("reward")
+        return [inner._expression()] if isinstance(inner, Reward) else []
+
+    def _shown_options(self) -> Mapping[str, Any]:
+        """Only listed keys, and none of a user's class, whose description may hold a secret or be slow to make."""
+        described = self.describe() if type(self).__module__.startswith("rewardkit.") else {}
+        return {key: described[key] for key in _SHOWN_KEYS if described.get(key) not in (None, False, self.name)}
 
 
 class GroupReward(Reward):
@@ -135,6 +159,9 @@ class Composite(Reward):
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "members": [member.describe() for member in self.members]}
+
+    def _inner_expressions(self) -> list[str]:
+        return [member._expression() for member in self.members]
 
 
 class Combination(Composite):
@@ -209,6 +236,27 @@ class Sum(Combination):
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "weights": self.weights, "offset": self.offset}
+
+    def _expression(self) -> str:
+        terms = [
+            (weight, text if abs(weight) == 1 else f"{abs(weight):g} * {text}")
+            for weight, text in zip(self.weights, self._inner_expressions(), strict=True)
+        ]
+        terms += [(self.offset, f"{abs(self.offset):g}")] * bool(self.offset)
+        signed = " ".join(f"{'-' if weight < 0 else '+'} {text}" for weight, text in terms)
+        formula = signed.removeprefix("+ ") if terms[0][0] >= 0 else f"-{signed[2:]}"
+        return f"{self._name}({formula})" if self._name else formula
+
+
+def keyword_texts(options: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={_SHORT.repr(_without_credentials(value))}" for key, value in options.items()]
+
+
+def _without_credentials(value: Any) -> Any:
+    """Before it is shortened, which could hide where a password begins."""
+    if isinstance(value, list | tuple):
+        return list(map(_without_credentials, value))
+    return _CREDENTIALS.sub("", value) if isinstance(value, str) and "://" in value else value
 
 
 def failed_verdict(first: Score, second: Score) -> Verdict:

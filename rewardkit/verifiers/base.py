@@ -55,6 +55,11 @@ class Rule(Reward):
     def describe(self) -> dict[str, Any]:
         return self.verifier.plain() | {"name": self.name}
 
+    def _shown_options(self) -> dict[str, Any]:
+        renamed = {} if self.name == self.verifier.kind else {"type": self.verifier.kind}
+        hidden = {"name", "run", "build"}  # a shell command may hold a key
+        return renamed | self.verifier.model_dump(exclude=hidden, exclude_defaults=True, by_alias=True)
+
 
 def _with_parsed_reasoning(sample: Sample) -> Sample:
     """Parse the response as a continuation of a plain-text prompt, which may have opened the reasoning."""
