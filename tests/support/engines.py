@@ -36,16 +36,25 @@ class Engine:
 
     @torch.no_grad()
     def sample(self, prompt, adapter, *, max_tokens, temperature, seed, stop_token_ids, **filters):
-        assert (filters["top_k"], filters["top_p"], filters["repetition_penalty"]) == (0, 1, 1)
+        assert filters["repetition_penalty"] == 1
+        warpers = transformers.LogitsProcessorList()
+        warpers += [transformers.TopKLogitsWarper(filters["top_k"])] if filters["top_k"] else []
+        warpers += [transformers.TopPLogitsWarper(filters["top_p"])] if filters["top_p"] < 1 else []
+        strings = filters.get("stop") or []
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.path) if strings else None
+
+        def has_stopped(ids):
+            return bool(set(ids) & set(stop_token_ids)) or any(string in tokenizer.decode(ids) for string in strings)
+
         with self.lock:
             model = self.cache.setdefault(tuple(prompt), self.adapters[adapter] if adapter else self.model)
             random = torch.Generator().manual_seed(seed)
             ids = []
             logprobs = []
             self.top_logprobs = []
-            while len(ids) < max_tokens and not set(ids) & set(stop_token_ids):
+            while len(ids) < max_tokens and not has_stopped(ids):
                 logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, -1] / (temperature or 1)
-                distribution = logits.log_softmax(0)
+                distribution = warpers(None, logits[None])[0].log_softmax(0)
                 ids.append(
                     int(
                         torch.multinomial(distribution.exp(), 1, generator=random)
@@ -58,7 +67,7 @@ class Engine:
                 )
                 logprobs.append(float(distribution[ids[-1]]))
             self.sampled.append(ids)
-        return ids, logprobs, "stop" if ids[-1] in stop_token_ids else "length"
+        return ids, logprobs, "stop" if has_stopped(ids) else "length"
 
 
 class VllmRoutes:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Protocol
 
+from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
+
 Ids = list[int]
 
 
@@ -20,6 +22,8 @@ class Example:
     omits_text: bool = False  # the chat template left out part of a message
     #: How many entries of `responses` each response has: a template that rewrites history splits a dialogue up.
     sequence_counts: list[int] | None = None
+    #: For each entry of `responses`, what its tokens under the loss mask were drawn from. None is the whole vocabulary.
+    vocabulary_masks: list[VocabularyMask] | None = None
 
     @property
     def response_ranges(self) -> list[range]:
@@ -117,7 +121,12 @@ def split_example(example: Example, limit: int, shared: bool) -> list[Example]:
         return [example]
     parts = [slice(*ends) for ends in pairwise([*starts, len(example.responses)])]
     return [
-        Example(example.prompt, example.responses[part], example.loss_mask and example.loss_mask[part])
+        Example(
+            example.prompt,
+            example.responses[part],
+            example.loss_mask and example.loss_mask[part],
+            vocabulary_masks=example.vocabulary_masks and example.vocabulary_masks[part],
+        )
         for part in parts
     ]
 

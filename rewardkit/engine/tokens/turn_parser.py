@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from copy import copy
 from functools import cached_property
 from importlib.util import find_spec
@@ -27,9 +28,11 @@ class TurnParser:
     def __init__(self, renderer: PolicyRenderer) -> None:
         self.renderer = renderer
 
-    def message(self, prompt: Ids, turn: Ids, tools: Any = None, first_call: int = 0) -> Message:
+    def message(
+        self, prompt: Ids, turn: Ids, tools: Any = None, first_call: int = 0, trim: Callable[[str], str] = str
+    ) -> Message:
         """Calls are read only where `tools` were offered. They are numbered from `first_call`."""
-        text = self.renderer.decode([], prompt, turn)
+        text = trim(self.renderer.decode([], prompt, turn))
         parsed = self.renderer.parse(prompt, text)
         content = parsed.answer if parsed else text
         functions: list[Function] = []
