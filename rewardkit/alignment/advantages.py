@@ -22,14 +22,14 @@ def group_mean(group: Group) -> list[float]:
     return [reward - mean for reward in group.rewards]
 
 
-def group_std(group: Group) -> list[float]:
+def group_std(group: Group, *, epsilon: float = EPSILON) -> list[float]:
     """GRPO (arXiv 2402.03300): `group_mean`, over the group's standard deviation."""
-    return _divided(group, lambda: stdev(group.rewards) + EPSILON)
+    return _divided(group, lambda: stdev(group.rewards) + epsilon)
 
 
-def batch_std(group: Group) -> list[float]:
+def batch_std(group: Group, *, epsilon: float = EPSILON) -> list[float]:
     """Lite PPO (arXiv 2508.08221): `group_mean`, over the standard deviation of all the step's rewards."""
-    return _divided(group, lambda: stdev(group.batch_rewards) + EPSILON)
+    return _divided(group, lambda: stdev(group.batch_rewards) + epsilon)
 
 
 def leave_one_out(group: Group) -> list[float]:

@@ -19,6 +19,7 @@ ALGORITHMS = Registry[type[PolicySettings]](
         "rdpo": offline.RdpoSettings,
         "hinge": offline.HingeSettings,
         "simpo": offline.SimpoSettings,
+        "orpo": offline.OrpoSettings,
         "apo": offline.ApoSettings,
         "mm-dpo": offline.MmDpoSettings,
         "copg": offline.CopgSettings,

@@ -153,6 +153,20 @@ def simpo(pair: Pair, *, beta: float, gamma: float) -> Tensor:
 
 
 @with_soft_labels
+def odds_ratio(pair: Pair) -> Tensor:
+    """ORPO's preference term (arXiv 2403.07691): -log sigmoid(log odds(chosen) - log odds(rejected))."""
+    chosen_log_odds = _log_odds(pair.chosen_logps / pair.chosen_length)
+    rejected_log_odds = _log_odds(pair.rejected_logps / pair.rejected_length)
+    return -logsigmoid(chosen_log_odds - rejected_log_odds)
+
+
+def _log_odds(logps: Tensor) -> Tensor:
+    """log(p / (1 - p)). A response that has been learnt by heart has p = 1 in fp32, and would give infinity."""
+    logps = logps.clamp(max=-torch.finfo(logps.dtype).eps)
+    return logps - torch.log(-torch.expm1(logps))
+
+
+@with_soft_labels
 def apo(pair: Pair, *, beta: float, variant: str = "zero") -> Tensor:
     """arXiv 2408.06266."""
     if variant == "zero":

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.core.settings import PathText
+from rewardkit.core.settings import PathText, Settings
 from rewardkit.engine.loop_settings import FREE_LOOP_SETTINGS, LoopSettings
 from rewardkit.engine.model_settings import ModelSettings
 from rewardkit.engine.optimizer_settings import OptimizerSettings
@@ -16,7 +16,8 @@ from rewardkit.preference.rows import Row
 from rewardkit.preference.settings import READING_SETTINGS, DataSettings
 
 Precision = Literal["auto", "fp32", "bf16"]
-Schedule = Literal["constant", "linear", "cosine"]
+Schedule = Literal["constant", "linear", "cosine", "inverse-sqrt"]
+Truncation = Literal["prompt-first", "end", "drop"]
 SHORTEST_LIMIT = 8
 DEFAULT_MAX_LENGTH = 8192
 FORMAT_1_MAX_LENGTH = 2048
@@ -73,6 +74,15 @@ class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSett
     )
     schedule: Schedule = Field("linear", description="How the learning rate falls after its warm-up.")
     warmup_steps: int | None = Field(None, ge=0, description="Learning-rate warm-up steps. By default 5% of the run.")
+    warmup_ratio: float | None = Field(
+        None, ge=0, le=1, description="The warm-up as a fraction of the run, in place of --warmup-steps."
+    )
+    warmup_from_zero: bool = Field(
+        False, description="Give the first step of a warm-up the rate 0, as transformers does. It then learns nothing."
+    )
+    min_rate_ratio: float = Field(
+        0.0, ge=0, le=1, description="The fraction of the peak learning rate at which a linear or cosine schedule ends."
+    )
     router_aux_loss_coef: float | None = Field(
         None,
         ge=0,
@@ -119,6 +129,10 @@ class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSett
     def _each_setting_is_used(self) -> Self:
         if self.strategy not in ("auto", "fsdp"):
             self.refuse_unused(["shard_group_size"], f"with strategy {self.strategy}")
+        if self.warmup_ratio is not None:
+            self.refuse_unused(["warmup_steps"], "beside `warmup_ratio`")
+        if self.min_rate_ratio and self.schedule not in ("linear", "cosine"):
+            self.refuse_unused(["min_rate_ratio"], f"with the schedule {self.schedule}")
         return self
 
     @property
@@ -192,6 +206,17 @@ class EpochSettings(TrainSettings):
 
     def epoch_limit(self) -> float | None:
         return self.epochs or (None if self.max_steps else 1)
+
+
+class TruncationSettings(Settings):
+    """For a trainer whose responses come from the data."""
+
+    truncation: Truncation = Field(
+        "prompt-first",
+        description="What a row over --max-length loses: the start of its prompt, down to half the limit, and then the "
+        "end of its responses (prompt-first); only its end, as in TRL's DPO and SFT (end); or its place (drop).",
+    )
+    max_prompt_length: int | None = Field(None, ge=1, description="Keep only the last this many tokens of a prompt.")
 
 
 class RunSettings(TrainSettings):

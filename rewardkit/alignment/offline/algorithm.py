@@ -16,8 +16,10 @@ from rewardkit.alignment.policy import PolicyAlgorithm
 from rewardkit.core.joining import regroup
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Policy
-from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.whole_text import WholeTextRenderer
 from rewardkit.engine.training.algorithm import Loss, Metrics
 from rewardkit.preference.curation.agreement import Agreement, row_credit
 from rewardkit.preference.disk_dataset import chunks
@@ -58,6 +60,17 @@ class OfflineAlgorithm(PolicyAlgorithm[EncodedRow]):
     @abstractmethod
     def select(cls, settings: Any, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[Row]:
         """A row for each training sample."""
+
+    @classmethod
+    def encode(
+        cls, settings: Any, rows: Iterable[Row], renderer: PolicyRenderer, drop_counts: DropCounts, for_testing: bool
+    ) -> Iterator[EncodedRow]:
+        selected = cls.select(settings, rows, drop_counts)
+        return encode_rows(selected, cls.renderer_for(settings, renderer), drop_counts, for_testing, settings)
+
+    @classmethod
+    def renderer_for(cls, settings: Any, renderer: PolicyRenderer) -> PolicyRenderer:
+        return WholeTextRenderer(renderer) if settings.whole_text else renderer
 
     @abstractmethod
     def sample_losses(self, samples: Sequence[EncodedRow]) -> tuple[Tensor, Tensor]:
@@ -107,6 +120,12 @@ class Sft(OfflineAlgorithm):
     @classmethod
     def select(cls, settings: SftSettings, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[Row]:
         return (data.whole_dialogues if settings.all_turns else data.demonstrations)(rows, drop_counts)
+
+    @classmethod
+    def renderer_for(cls, settings: SftSettings, renderer: PolicyRenderer) -> PolicyRenderer:
+        if settings.prompt_loss:
+            return WholeTextRenderer(renderer, learns_prompt=True)
+        return super().renderer_for(settings, renderer)
 
     def count(self, sample: EncodedRow) -> float:
         return response_lengths([sample.example])[0]

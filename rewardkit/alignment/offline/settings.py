@@ -8,7 +8,7 @@ from rewardkit.alignment.plugins import PAIR_LOSSES, BoundFunction, Choice
 from rewardkit.alignment.settings import BETA_HELP, LOSS_OPTIONS_HELP, PAIR_LOSS_HELP, PolicySettings
 from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.settings import Options, PathText
-from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, TrainSettings
+from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, TrainSettings, TruncationSettings
 from rewardkit.preference.rows import Row
 
 PREFERENCE_LEARNING_RATE = 1e-5
@@ -22,12 +22,17 @@ RPO_DEFAULTS = {
 }
 
 
-class OfflineSettings(PolicySettings, EpochSettings, RunSettings):
+class OfflineSettings(PolicySettings, TruncationSettings, EpochSettings, RunSettings):
     trainer: ClassVar[str] = "rewardkit.alignment.offline.trainer:OfflineTrainer"
     base_learning_rate: ClassVar[float] = PREFERENCE_LEARNING_RATE
     uses_reference: ClassVar[bool] = False
     reward: Any = Field(
         None, description="A reward that decides which response is better, in place of the data's labels."
+    )
+    whole_text: bool = Field(
+        False,
+        description="Learn all that the chat template writes after the prompt, as TRL does. By default only what the "
+        "policy would sample is learnt: not a tool's result, or a newline after the stop token.",
     )
 
     def validate_row(self, row: Row) -> str | None:
@@ -68,6 +73,15 @@ class SftSettings(OfflineSettings):
     base_learning_rate: ClassVar[float] = 1e-4
     default_router_aux_loss_coef: ClassVar[float] = TrainSettings.default_router_aux_loss_coef
     all_turns: bool = Field(False, description="Learn the assistant's turns in the prompt too, as in a whole dialogue.")
+    prompt_loss: bool = Field(False, description="Learn every token of the conversation, the user's included.")
+
+    @model_validator(mode="after")
+    def _one_choice_of_tokens(self) -> Self:
+        if self.prompt_loss:
+            self.refuse_unused(["all_turns", "whole_text", "max_prompt_length"], "with `prompt_loss`")
+        elif self.all_turns and self.whole_text:
+            raise ValueError("`whole_text` with `all_turns` would learn the user's later turns. Use `prompt_loss`.")
+        return self
 
     def validate_row(self, row: Row) -> str | None:
         if not row.responses:
@@ -179,6 +193,21 @@ class SimpoSettings(PairSettings):
     loss_name: ClassVar[str] = "simpo"
     beta: float = Field(2.0, gt=0, description="The scale of the margin in mean log-prob.")
     gamma: float = Field(0.5, ge=0, description="The margin by which the chosen response should lead.")
+
+
+class OrpoSettings(OfflineSettings):
+    """Odds Ratio Preference Optimization: SFT and a preference loss in one, with no reference."""
+
+    algorithm_class: ClassVar[Any] = "rewardkit.alignment.offline.orpo:Orpo"
+    base_learning_rate: ClassVar[float] = 3e-5
+    beta: float = Field(0.1, gt=0, description="The weight of the odds-ratio loss, which the paper calls lambda.")
+    prompt_loss: bool = Field(False, description="Take the SFT loss on the prompt too, as TRL does.")
+
+    @model_validator(mode="after")
+    def _one_choice_of_tokens(self) -> Self:
+        if self.prompt_loss:
+            self.refuse_unused(["whole_text"], "with `prompt_loss`")
+        return self
 
 
 class ApoSettings(ReferencePairSettings):

@@ -19,7 +19,7 @@ BUNDLED = {"tools": ("tools",), "reasoning": ("reasoning", "tools")}
 class TemplateSettings(Settings):
     chat_template_file: PathText | None = Field(
         None,
-        description="A Jinja file to use as the chat template. `tools` adds tools to the model's own, "
+        description="A Jinja file, or Jinja text, to use as the chat template. `tools` adds tools to the model's own, "
         "and `reasoning` adds both tools and reasoning.",
     )
     chat_template_kwargs: dict[str, Any] | None = Field(
@@ -41,6 +41,8 @@ class TemplateSettings(Settings):
 
 def chosen_template(name: str, model_template: str | None) -> str:
     """The template that `chat_template_file` names."""
+    if "{{" in name:
+        return name
     if name not in BUNDLED:
         try:
             return Path(name).read_text(encoding="utf-8-sig")

@@ -1,12 +1,13 @@
 """Encoding rows for training, with a count of all that is truncated or dropped."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rewardkit.core.errors import InputError, TemplateError
 from rewardkit.core.messages import REASONING_KEYS
 from rewardkit.core.types import Content, as_messages
+from rewardkit.engine.settings import TruncationSettings
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Meta, Renderer
 from rewardkit.preference.drop_counts import DropCounts
@@ -94,7 +95,11 @@ def _hidden_reasoning(response: Content, renderer: Renderer) -> list[str]:
 
 
 def encode_rows(
-    rows: Iterable[Row], renderer: Renderer, drop_counts: DropCounts, for_testing: bool = False
+    rows: Iterable[Row],
+    renderer: Renderer,
+    drop_counts: DropCounts,
+    for_testing: bool = False,
+    limits: TruncationSettings | None = None,
 ) -> Iterator[EncodedRow]:
     """Training drops a pair whose responses the model could not tell apart. An evaluation keeps it, as a tie."""
     shared = _SharedRendering(renderer)
@@ -104,7 +109,10 @@ def encode_rows(
             continue
         if truncated := [index for index, response in enumerate(row.responses) if response in row.unfinished]:
             example = renderer.left_open(example, truncated)
-        sample = EncodedRow(renderer.fit(example), row)
+        if (fitted := _fitted(example, renderer, limits) if limits else renderer.fit(example)) is None:
+            drop_counts.add("dropped, as they are longer than max_length", row.where)
+            continue
+        sample = EncodedRow(fitted, row)
         if not for_testing and (reason := why_dropped(sample, renderer)):
             drop_counts.add(reason, row.where)
             continue
@@ -113,6 +121,19 @@ def encode_rows(
         if row.where != last_where and count_hidden_reasoning(row, renderer, drop_counts):
             last_where = row.where
         yield sample
+
+
+def _fitted(example: Example, renderer: Renderer, limits: TruncationSettings) -> Example | None:
+    if limits.max_prompt_length:
+        example = renderer.with_last_of_prompt(example, limits.max_prompt_length)
+    room = renderer.max_length - len(example.prompt)
+    if limits.truncation == "prompt-first" or max(map(len, example.responses)) <= room:
+        return renderer.fit(example)
+    if limits.truncation == "drop" or room <= 0:
+        return None
+    responses = [response[:room] for response in example.responses]
+    loss_mask = example.loss_mask and [mask[:room] for mask in example.loss_mask]
+    return replace(example, responses=responses, loss_mask=loss_mask, is_truncated=True)
 
 
 def why_dropped(sample: EncodedRow, renderer: Renderer) -> str | None:

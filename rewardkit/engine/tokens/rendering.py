@@ -68,6 +68,10 @@ class Renderer(ABC):
         loss_mask = example.loss_mask and [mask[:room] for mask in example.loss_mask]
         return replace(example, prompt=prompt, responses=responses, loss_mask=loss_mask, is_truncated=True)
 
+    def with_last_of_prompt(self, example: Example, limit: int) -> Example:
+        prompt = self._cut_prompt(example.prompt, max(limit, len(self.opening) + 1))
+        return replace(example, prompt=prompt, is_truncated=example.is_truncated or prompt != example.prompt)
+
     def left_open(self, example: Example, responses: Sequence[int]) -> Example:
         """The same example, where the `responses` at these indices were truncated when they were sampled."""
         return example
