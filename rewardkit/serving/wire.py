@@ -15,7 +15,8 @@ from rewardkit.core.types import Sample, Score, Span, Verdict
 PROTOCOL = 1
 BUDGET_SPENT = 402
 ANOTHER_REWARD = 412
-SAMPLE_FIELDS = [field.name for field in fields(Sample)]
+#: Token ids mean nothing without the policy's tokenizer, which a server does not have.
+SAMPLE_FIELDS = [field.name for field in fields(Sample) if field.name != "token_ids"]
 #: The fields that a server accepts if its /info lists none.
 FIRST_SAMPLE_FIELDS = ["prompt", "response", "reference", "meta"]
 _PARSED = TypeAdapter(ParsedResponse)

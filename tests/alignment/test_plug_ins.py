@@ -215,8 +215,3 @@ def test_the_model_card_names_a_users_loss_and_its_arguments(align):
     assert "with_margin(beta=0.1, margin=2.0)" in (align(MarginDpo, margin=2).output / "README.md").read_text().replace(
         "\\", ""
     )
-
-
-def test_a_reward_function_with_trls_signature_is_refused_at_once():
-    with pytest.raises(rk.InputError, match=r"a Sample, with \.prompt and \.response.*TRL's signature"):
-        rk.load(lambda completions, **kwargs: list(map(len, completions)))

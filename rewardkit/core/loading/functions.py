@@ -41,12 +41,8 @@ def batched(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def _takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(function).parameters.values())
-
-
-def _is_batched(function: Callable[..., Any]) -> bool:
-    if isinstance(function, partial) and _is_batched(function.func):
+def is_batched(function: Callable[..., Any]) -> bool:
+    if isinstance(function, partial) and is_batched(function.func):
         return True
     return any(getattr(marked, "_rewardkit_batched", None) is True for marked in (function, type(function).__call__))
 
@@ -62,11 +58,12 @@ class FunctionReward(Reward):
         self.options = options or {}
         self.name = getattr(function, "__name__", type(function).__name__)
         self._source = source_digest(function)
-        self._is_batched = _is_batched(function)
+        self._is_batched = is_batched(function)
+        self._check_signature()
+
+    def _check_signature(self) -> None:
         try:
-            arguments = inspect.signature(function).bind(None, **self.options).arguments
-            if not self._is_batched and arguments.keys() & {"completions", "prompts"} and _takes_any_keyword(function):
-                raise TypeError("this looks like TRL's signature, which takes lists")
+            inspect.signature(self.function).bind(None, **self.options)
         except TypeError as error:
             argument = "a list of Samples" if self._is_batched else "a Sample, with .prompt and .response"
             raise InputError(
@@ -100,9 +97,13 @@ class FunctionReward(Reward):
 
         return event_loop.run(_await_all(results), event_loop.USER_CODE)
 
+    def _bound(self, argument: Any) -> Callable[[], Any]:
+        return partial(self.function, argument, **self.options)
+
     def _call(self, argument: Any) -> Any:
+        call = self._bound(argument)
         try:
-            return self.function(argument, **self.options)
+            return call()
         except BudgetError:
             raise
         except Exception as error:

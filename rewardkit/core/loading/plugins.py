@@ -10,7 +10,7 @@ from typing import Any, Union, get_args, get_origin
 from pydantic import Field, create_model
 
 from rewardkit.core.errors import InputError, first_line
-from rewardkit.core.loading.functions import FunctionReward
+from rewardkit.core.loading.foreign_functions import function_reward
 from rewardkit.core.loading.registry import subclass_of
 from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.reward import Reward
@@ -31,7 +31,7 @@ def plugin_builder(plugin: Any, fields: Mapping[str, Any], owner: str) -> tuple[
     if is_class:
         # Once only: a command builds its reward twice, and a constructor may load a model.
         return cache(lambda: with_options(_construct(plugin, _copied(options)), options)), name
-    reward = plugin if isinstance(plugin, Reward) else with_options(FunctionReward(plugin, _copied(options)), options)
+    reward = plugin if isinstance(plugin, Reward) else with_options(function_reward(plugin, _copied(options)), options)
     return lambda: reward, name
 
 
