@@ -112,7 +112,9 @@ _DATA = {
         "convert_data", "rewardkit.commands.settings:ConvertSettings", "Write data in our own layout."
     ),
     "label": _converting(
-        "label_data", "rewardkit.commands.data.label:LabelSettings", "Have a judge put pairs in order."
+        "label_data",
+        "rewardkit.commands.data.label:LabelSettings",
+        "Have a judge order pairs, or rate single responses.",
     ),
     "critique": _converting(
         "critique_data", "rewardkit.commands.data.critique:CritiqueDataSettings", "Have a judge write critiques."
@@ -155,7 +157,7 @@ _TOP = {
     "train-rm": _command(
         "train_rm",
         "rewardkit.reward_models.kinds:KINDS",
-        "Train a reward model on pairs, ranked lists, binary feedback or labelled steps.",
+        "Train a reward model on pairs, ranked lists, binary feedback, ratings or labelled steps.",
     ),
     "align": _Entry("Train a policy on preferences or against a reward.", _AlgorithmMenu),
     "score": _command(
@@ -169,7 +171,7 @@ _TOP = {
     "compare": _command(
         "compare",
         "rewardkit.commands.evaluate.settings:CompareSettings",
-        "Rank finished evaluations of the same data.",
+        "Rank evaluations of the same data, or overlay training runs.",
         "evaluations",
     ),
     "winrate": _command(

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
 from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
-from rewardkit.cli.help import MAIN_FLAGS, GroupedCommand
+from rewardkit.cli.help import MAIN_FLAGS, GroupedCommand, HintingCommand
+from rewardkit.commands.config import read_config
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.registry import plug_in_fields
 from rewardkit.core.settings import PythonOnly, Repeatable, Settings, Variants
-from rewardkit.core.storage.documents import read_document
 
 FIRST = ("kind", "model", "data", "eval_data", "reward", "benchmark", "recorded", "output")
 # The last of a repeated flag counts, as usual. These could be meant as a sum, so they are refused instead.
@@ -38,6 +37,7 @@ def _option(name: str, field: FieldInfo) -> click.Option:
     kinds = (field.annotation, *get_args(field.annotation))
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     metavar = f"{{{','.join(choices)}}}" if choices else next((_METAVARS[k] for k in kinds if k in _METAVARS), "TEXT")
+    metavar = "|".join(["N", *choices]) if choices and int in kinds else metavar
     multiple = Repeatable in field.metadata or name in REWARDS
     return click.Option([f"--{flag}"], multiple=multiple, metavar=metavar, help=help)
 
@@ -59,18 +59,6 @@ def _fields_of_all(variants: Variants[Any]) -> dict[str, FieldInfo]:
     return fields
 
 
-def _config(path: str | None) -> dict[str, Any]:
-    values = {} if path is None else read_document(Path(path).expanduser())
-    if not isinstance(values, dict):
-        raise InputError(f"{path} holds no settings. Write one on each line, as in `batch_size: 8`.")
-    if values.keys() >= {"format_version", "settings"}:
-        raise InputError(f"{path} is the record of a run, and not a config. Copy what you need from its `settings`.")
-    named = {str(key).replace("-", "_"): value for key, value in values.items()}
-    if len(named) < len(values):
-        raise InputError(f"{path} gives a setting twice, with hyphens and with underscores. Keep one.")
-    return named
-
-
 class _VariantsCommand(GroupedCommand):
     """It has the flags of every built-in variant, and gains those of a plug-in when one is chosen."""
 
@@ -82,7 +70,7 @@ class _VariantsCommand(GroupedCommand):
         key = self.variants.key
         chooser = click.Command(None, params=[click.Option([f"--{key}"]), click.Option(["--config"])])
         flags = chooser.make_context(None, list(args), ignore_unknown_options=True, resilient_parsing=True).params
-        if choice := flags[key] or _config(flags["config"]).get(key):
+        if choice := flags[key] or read_config(flags["config"]).get(key):
             known = {parameter.name for parameter in self.params}
             for name, field in self.variants.resolve(choice).model_fields.items():
                 if name not in known and PythonOnly not in field.metadata:
@@ -105,7 +93,10 @@ def settings_command(
         click.Argument([key], nargs=-1 if Repeatable in fields[key].metadata else 1, required=True)
         for key in positional
     ]
-    config = click.Option(["--config"], metavar="FILE", help="A YAML file of these settings. Flags override it.")
+    # `align` and `train-rm` read a config themselves, as it may be TRL's.
+    takes_config = words == "train-rm" or words.startswith("align ")
+    whose = "these settings, or a TRL config" if takes_config else "these settings"
+    config = click.Option(["--config"], metavar="FILE", help=f"A YAML file of {whose}. Flags override it.")
 
     def callback(config: str | None, **flags: Any) -> None:
         source = click.get_current_context().get_parameter_source
@@ -113,14 +104,18 @@ def settings_command(
         for key in REWARDS:
             if len(given.get(key, ())) > 1:
                 raise InputError(f"--{key} is given twice. To add rewards, write '{{type: sum, members: [A, B]}}'.")
-        values = _config(config) | {key: _unwrapped(value) for key, value in given.items()}
-        settings.parse(values, words)
+        values = {key: _unwrapped(value) for key, value in given.items()}
+        if takes_config:
+            values["config"] = config
+        else:
+            values = read_config(config) | values
+            settings.parse(values, words)
         run(**values)
 
     options = [_option(key, fields[key]) for key in order if key not in positional]
     parameters = [*arguments, *options, config]
     if "learning_rate" not in fields:  # only commands that train have enough flags to need groups
-        return click.Command(words.split()[-1], params=parameters, callback=callback, help=summary)
+        return HintingCommand(words.split()[-1], params=parameters, callback=callback, help=summary)
     if isinstance(settings, Variants):
         return _VariantsCommand(settings, words.split()[-1], params=parameters, callback=callback, help=summary)
     main_flags = _main_flags(settings) if is_brief else None

@@ -1,11 +1,13 @@
 """`--help`, with a command's flags in groups. For `align`, it shows the main ones, and `--help-all` the rest."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 import click
 
+from rewardkit.core import trl_keys
 from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.preference.settings import DataSettings
@@ -37,7 +39,26 @@ MAIN_FLAGS = (
 )
 
 
-class GroupedCommand(click.Command):
+class HintingCommand(click.Command):
+    """A flag of TRL's gets its true equivalent, where click would offer the nearest spelling."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            names = [parameter.name or "" for parameter in self.params]
+            name = error.option_name.lstrip("-").replace("-", "_")
+            if name in names or not (hint := trl_keys.hint(name, names)):
+                raise
+            flags = re.sub(r"(?<!TRL's )`(\w+)`", lambda word: _flag(word[1]) if word[1] in names else word[0], hint)
+            raise click.UsageError(f"No such option '{error.option_name}'.{flags}", ctx) from None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+class GroupedCommand(HintingCommand):
     """With `main_flags`, `--help` shows only those."""
 
     def __init__(self, *arguments: Any, main_flags: Collection[str] | None = None, **options: Any) -> None:

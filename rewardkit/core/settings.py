@@ -9,6 +9,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar, get_args, ge
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from rewardkit.core import trl_keys
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.documents import parse_yaml
 
@@ -95,7 +96,8 @@ class Settings(BaseModel):
             return f"an entry of `{name}` {what} `{fault['loc'][-1]}`."
         if fault["type"] == "extra_forbidden":
             known = [field.alias or key for key, field in cls.model_fields.items()]
-            return f"{owner} has no setting `{name}`.{suggestion(name, known) or ' Remove it.'}"
+            cure = trl_keys.hint(name, known) or suggestion(name, known) or " Remove it."
+            return f"{owner} has no setting `{name}`.{cure}"
         if fault["type"] == "missing":
             return f"{owner} needs `{name}`."
         if fault["type"] == "string_type" and isinstance(fault["input"], int | float):

@@ -88,6 +88,8 @@ def _classifier(reward: Reward) -> Stock:
     manifest |= {"input": renderer.input} if renderer.input else {"chat_template": renderer.chat}
     if inner.mean is not None and inner.scale is not None and list(inner.weights.values()) == [1.0]:
         manifest |= {"mean": factor * inner.mean, "scale": abs(factor) * inner.scale}
+    if reward is inner and "margin_scale" in source.manifest:
+        manifest |= {"kind": "regression", "margin_scale": source.manifest["margin_scale"]}
     reads = {"pair": "the prompt and the response as a pair of texts", "response": "the response alone"}.get(
         renderer.input or "", "a chat, in its template" if renderer.chat else "the prompt and the response as one text"
     )

@@ -52,7 +52,7 @@ class VllmSpec(RemoteSpec, TemplateSettings):
         model_spec = self._model_spec(self.path or card.get("root") or card["id"])
         # The server holds the weights, so the model is not one of this run's.
         source = model_spec.open(Origin(origin.files))
-        if source.manifest.get("kind", "bradley-terry") != "bradley-terry":
+        if source.manifest.get("kind", "bradley-terry") not in ("bradley-terry", "regression"):
             raise InputError(
                 f"vLLM cannot run a {source.manifest['kind']} model as it was trained. Use rewardkit serve."
             )
