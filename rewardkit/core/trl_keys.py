@@ -246,7 +246,8 @@ _NO_EFFECT = """
     e2b_router_url enable_jit_checkpoint entropy_coef_* entropy_target eval_accumulation_steps eval_delay
     eval_do_concat_batches eval_on_start eval_packing eval_use_gather_object f_alpha_divergence_coef fp16_full_eval
     fsdp fsdp_config full_determinism generate_during_eval gradient_checkpointing_kwargs hub_* ignore_bias_buffers
-    include_for_* include_num_* is_encoder_decoder label_names length_column_name liger_kernel_config local_rank log_* logging_*
+    include_for_* include_num_* is_encoder_decoder label_names length_column_name liger_kernel_config
+    local_rank log_* logging_*
     lora_task_type num_completions_to_print overwrite_output_dir packing_strategy pad_to_multiple_of pad_token
     padding_free padding_value per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only project
     ref_model_* remove_unused_columns restore_callback_states_from_checkpoint sapo_* save_on_each_node save_only_model

@@ -95,6 +95,8 @@ def _replacing(value: Any, key: str, change: Callable[[Any], Any]) -> Any:
 
 def _without(value: Any, keys: set[str], replacements: dict[str, Any]) -> Any:
     """A description without `keys`, in which each text in `replacements` is replaced."""
+    if isinstance(value, Reward):  # a user's description may hold one, and its repr is free to change
+        return f"<Reward {value.name}>"
     if isinstance(value, dict):
         return {key: _without(item, keys, replacements) for key, item in value.items() if key not in keys}
     if isinstance(value, list | tuple):
