@@ -1,11 +1,17 @@
 """What the public functions return."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from rewardkit.core.storage.files import read_json_lines
+from rewardkit.core.errors import InputError
+from rewardkit.core.storage.files import MANIFEST, check_version, read_json_lines, read_yaml
+from rewardkit.reports import summaries
 from rewardkit.reports.summaries import SummaryRows, as_text
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class Result:
@@ -34,6 +40,13 @@ class Result:
         """A dict for each row that was scored or evaluated."""
         return self._items()
 
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each of `items`. A result that has none gives its summary, as one row."""
+        import pandas
+
+        items = self.items
+        return pandas.DataFrame(items) if items else pandas.json_normalize(self.summary)
+
     def __getattr__(self, name: str) -> Any:
         try:
             return self.__dict__["summary"][name]
@@ -50,7 +63,7 @@ class Result:
 
 
 class Run(Result):
-    """A finished training run. It stands for its folder wherever a path is taken: `rk.load(run)`."""
+    """A training run. It stands for its folder wherever a path is taken: `rk.load(run)`."""
 
     output: Path
 
@@ -59,6 +72,34 @@ class Run(Result):
     ) -> None:
         super().__init__(summary, summary_rows, output if is_written else None)
         self.output = output
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Run":
+        """Open a run's folder again. An unfinished run has its logs and checkpoints, and an empty `summary`."""
+        from rewardkit.engine.artifacts.run_files import RECORD
+        from rewardkit.engine.artifacts.run_folder import SUMMARY, SUMMARY_VERSION
+        from rewardkit.reports import judge_summaries
+
+        folder = Path(path).expanduser()
+        record = read_yaml(folder / RECORD) if (folder / RECORD).is_file() else None
+        command = record.get("command") if isinstance(record, dict) else None
+        if command in (None, "study"):
+            raise InputError(f"{folder} is not the folder of a training run. Give the `output` of one.")
+        if not (folder / MANIFEST).exists():
+            steps = len(read_json_lines(folder / "metrics.jsonl"))
+            return cls({}, [("Unfinished", f"{command}, with {steps:,} steps logged")], folder)
+        summary = read_yaml(folder / SUMMARY)
+        check_version(summary, SUMMARY_VERSION, folder / SUMMARY)
+        if command == "judge train":
+            return cls(summary, judge_summaries.training(summary), folder)
+        return cls(summary, (summaries.ensemble if "ensemble" in summary else summaries.training)(summary), folder)
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """The folders that `keep_checkpoints` has kept, oldest first. Each opens as a model."""
+        from rewardkit.engine.artifacts.run_files import kept_checkpoints
+
+        return kept_checkpoints(self.output)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -69,6 +110,14 @@ class Run(Result):
     def evaluations(self) -> list[dict[str, Any]]:
         """A dict for each evaluation on held-out data."""
         return read_json_lines(self.output / "evaluations.jsonl")
+
+    def to_pandas(self, log: Literal["metrics", "evaluations"] = "metrics") -> "pandas.DataFrame":
+        """A row for each step, or for each evaluation."""
+        import pandas
+
+        if log not in ("metrics", "evaluations"):
+            raise InputError(f"a run has no log called {log!r}. Choose metrics or evaluations.")
+        return pandas.DataFrame(getattr(self, log))
 
     def __fspath__(self) -> str:
         return str(self.output)

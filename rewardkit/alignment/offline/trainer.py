@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -64,6 +65,12 @@ class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
         if isinstance(algorithm.reference, ReferenceCache):
             examples = (sample.example for sample in chain(self.samples, self.held_out))
             algorithm.reference.fill(algorithm.network, examples, len(self.samples) + len(self.held_out))
+
+    def checkpoint_outcome(self, algorithm: OfflineAlgorithm, step: int, is_evaluated: bool) -> Outcome:
+        return Outcome(self.setup.manifest("policy"))
+
+    def after_going_back(self, algorithm: OfflineAlgorithm, step: int, state: dict[str, Any]) -> None:
+        """`finish` uses nothing that an evaluation found."""
 
     def finish(self, algorithm: OfflineAlgorithm) -> Outcome:
         last_responses = self._sampler(algorithm.network).first_responses(self.shown_prompts)

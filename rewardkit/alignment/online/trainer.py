@@ -21,6 +21,7 @@ from rewardkit.engine.models.language_model import check_room, default_max_new_t
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup, held_rewards
@@ -108,7 +109,8 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         steps = Schedule(settings, len(self.prompts)).steps
         monitor = MonitorCallback(setup, sampler.policy, monitor_reward, settings.on_alarm, steps, bool(self.held_out))
         shaped_reward = shaped(reward, settings.step_shaping)
-        held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped_reward, monitor)
+        sets = {} if setup.pooled_sets is None else setup.pooled_sets.ranges
+        held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped_reward, monitor, sets)
         scorer = self._early_scorer(shaped_reward, sampler)
         supply = setup.resources.enter_context(
             closing(GroupSupply(settings, sampler, shaped_reward, self.prompts, scorer))
@@ -175,6 +177,17 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def before_first_step(self, algorithm: OnlineAlgorithm[Any]) -> None:
         if not self.held_out:
             self.first_responses = algorithm.sampler.first_responses(self.shown_prompts)
+
+    def evaluate(self, algorithm: OnlineAlgorithm[Any], step: int) -> Metrics:
+        """One round of sampling serves all the sets."""
+        return algorithm.evaluate(step)
+
+    def checkpoint_outcome(self, algorithm: OnlineAlgorithm[Any], step: int, is_evaluated: bool) -> Outcome:
+        return Outcome(policy_manifest(self.setup))
+
+    def after_going_back(self, algorithm: OnlineAlgorithm[Any], step: int, state: dict[str, Any]) -> None:
+        """The report shows that step's responses. Alarms and counts still cover all steps."""
+        algorithm.source.held_out.load_state_dict(state)
 
     def finish(self, algorithm: OnlineAlgorithm[Any]) -> Outcome:
         source = algorithm.source

@@ -25,7 +25,10 @@ from rewardkit.reward_models.settings import BrmeSettings, RewardModelSettings
 ADAPTER_RANK = 16
 PROBE = {"freeze_backbone": True, "learning_rate": 1e-3, "lora_rank": None, "lora_alpha": None, "load_in_4bit": False}
 _ENSEMBLE_SETTINGS = {"members", "ensemble", "combine", "output", "overwrite", "push_to_hub"}
-_DATA_SETTINGS = {*DataSettings.model_fields, "eval_data", "eval_fraction", "eval_every", "max_eval_rows"}
+_DATA_SETTINGS = {
+    *DataSettings.model_fields,
+    *("eval_data", "eval_fraction", "eval_every", "max_eval_rows", "early_stopping", "early_stopping_metric"),
+}
 
 
 class Stages:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.core.settings import PythonOnly
+from rewardkit.engine.evaluation_sets import is_named
 from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings
 
 
@@ -29,6 +30,15 @@ class JudgeTrainSettings(EpochSettings, RunSettings):
     group_size: int = Field(4, ge=1, description="Verdicts sampled for each example.")
     beta: float = Field(0.1, gt=0, description="DPO's KL weight.")
     eval_every: Annotated[None, PythonOnly] = Field(None, description="A judge is checked after each stage.")
+
+    @model_validator(mode="after")
+    def _has_stages(self) -> Self:
+        if self.keep_checkpoints:
+            raise ValueError("`keep_checkpoints` is not for a judge. The model of each stage is kept in stages/.")
+        self.refuse_unused(["early_stopping"], "on a judge, which is checked only after each stage")
+        if is_named(self.eval_data):
+            raise ValueError("a judge is checked on all of `eval_data` together. Give a list of sets, with no names.")
+        return self
 
     @model_validator(mode="after")
     def _dpo_settings_are_used(self) -> Self:

@@ -17,6 +17,7 @@ PRIVATE = [
     *(f"*{LEDGER_SUFFIX}", f"*{SET_ASIDE}/*"),
     *("*.csv", "*.tsv", "*.parquet", "*.xlsx", "*.gz"),
     *("checkpoints/*", "stages/*", "best/*", "*wandb/*", "*tensorboard/*"),
+    *("state.json", "part-*.safetensors"),  # of a checkpoint
     f"*{trained_prompts.FILE}",  # with a prompt's hash, anyone could test whether a guessed prompt was in the data
 ]
 #: An earlier model's files, which would be read in place of the new ones or beside them.

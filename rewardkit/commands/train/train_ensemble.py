@@ -1,7 +1,8 @@
 """`train-rm --members N`."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,15 @@ from rewardkit.commands.outputs import write_rows
 from rewardkit.commands.results import Run
 from rewardkit.commands.train.ensemble_stages import Stages
 from rewardkit.commands.train.run_report import write_report
-from rewardkit.commands.train.training import read_data, restore_format_defaults
+from rewardkit.commands.train.training import read_data_and_sets, restore_format_defaults
 from rewardkit.core.console import collected_warnings, log
+from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Origin, load
 from rewardkit.core.types import Score
 from rewardkit.engine.artifacts.run_folder import RunFolder, read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import processes
+from rewardkit.engine.evaluation_sets import of_set
 from rewardkit.preference.curation.agreement import Agreement
 from rewardkit.preference.curation.split import spread
 from rewardkit.preference.disk_dataset import DiskDataset
@@ -29,9 +32,13 @@ from rewardkit.robustness.ensembles.spec import trained_ensemble_builder
 
 ROWS_FOR_SCALES = 128
 Plain = dict[str, Any]
+#: The rewards of each row's responses.
+Values = list[list[float | None]]
 
 
 def train_ensemble(settings: RewardModelSettings) -> Run:
+    if settings.keep_checkpoints:
+        raise InputError("`keep_checkpoints` is not for an ensemble, whose members train one after another. Remove it.")
     start_time = time.perf_counter()
     path = Path(settings.output)
     for name in ("data", "eval_data"):
@@ -40,7 +47,7 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
     with collected_warnings() as warnings:
         restore_format_defaults(settings)
         folder = RunFolder(path, "train-rm", settings.plain(), settings.free_on_resume, settings.overwrite)
-        rows, held_out = read_data(Reader(settings, settings.validate_row), settings)
+        rows, held_out, set_of_source = read_data_and_sets(Reader(settings, settings.validate_row), settings)
         folder.check_data(fingerprint(rows, held_out))
         stages = Stages(settings, rows)
         # It finds what is wrong with the model or the rows before an earlier run is replaced.
@@ -53,7 +60,8 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
         stages.group.wait()
         getattr(stages, settings.ensemble)()
         measured = spread(held_out, settings.max_eval_rows) if held_out else spread(rows, ROWS_FOR_SCALES)
-        manifest, after, by_member = (_average if settings.ensemble == "averaged" else _ensemble)(stages, measured)
+        manifest, values, by_member = (_average if settings.ensemble == "averaged" else _ensemble)(stages, measured)
+        after = _agreement(measured, values, set_of_source)
     summary = {
         **{"command": "train-rm", "model": dry_run.model, "data": dry_run.data},
         **{"ensemble": settings.ensemble, "members": settings.members, "combine": manifest.get("combine")},
@@ -72,8 +80,8 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
     return Run(summary, summaries.ensemble(summary), path)
 
 
-def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:
-    """The manifest; how well the ensemble agrees with the rows; and how well each member does."""
+def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Plain]:
+    """The manifest; the ensemble's rewards; and how well each member agrees with the rows."""
     settings = stages.settings
     combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
     manifest = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members, "combine": combine}
@@ -91,10 +99,10 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Pla
         name: _agreement(rows, [[scores[n].value for scores in row_scores] for row_scores in member_scores])
         for n, name in enumerate(ensemble.labels)
     }
-    return manifest | {"scales": ensemble.scales}, _agreement(rows, combined), by_member
+    return manifest | {"scales": ensemble.scales}, combined, by_member
 
 
-def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plain]:
+def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Plain]:
     from rewardkit.reward_models.trainer import mean_and_scale
 
     folder = stages.path / "model"
@@ -104,11 +112,18 @@ def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Plain, Plai
     manifest = read_manifest(folder) | mean_and_scale(known)
     members = (name for name in stages.summaries if name.startswith("members/"))
     by_member = {name.replace("s/", "_"): stages.summaries[name]["after"] for name in members}
-    return manifest, _agreement(rows, values), by_member
+    return manifest, values, by_member
 
 
-def _agreement(rows: DiskDataset[Row], values: list[list[float | None]]) -> Plain:
-    agreement = Agreement()
+def _agreement(rows: DiskDataset[Row], values: Values, set_of_source: Mapping[str, str] | None = None) -> Plain:
+    """On all rows, and on each evaluation set."""
+    pooled = Agreement()
+    by_set = defaultdict[str, Agreement](Agreement)
     for row, row_values in zip(rows, values, strict=True):
-        agreement.add_all(row, row_values)
-    return agreement.metrics()
+        pooled.add_all(row, row_values)
+        if set_of_source:
+            by_set[set_of_source[row.source]].add_all(row, row_values)
+    metrics = pooled.metrics()
+    for name, agreement in by_set.items():
+        metrics |= of_set(name, agreement.metrics())
+    return metrics

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from rewardkit.commands.outputs import write_rows
 from rewardkit.commands.results import Run
-from rewardkit.commands.train.run_report import write_report
+from rewardkit.commands.train.run_report import ProgressReport, write_report
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, TrainingError, explaining_out_of_memory
 from rewardkit.core.loading.extras import require
 from rewardkit.core.loading.imports import imported
 from rewardkit.core.storage.files import read_json_lines
-from rewardkit.engine.artifacts.run_files import FINAL_MODEL, remove_checkpoints
+from rewardkit.engine.artifacts.run_files import FINAL_MODEL, kept_checkpoints, remove_checkpoints
 from rewardkit.engine.artifacts.run_folder import (
     SUMMARY_VERSION,
     RunFolder,
@@ -24,6 +24,7 @@ from rewardkit.engine.artifacts.run_folder import (
 )
 from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import launch
+from rewardkit.engine.evaluation_sets import read_sets
 from rewardkit.engine.settings import RunSettings, TrainSettings
 from rewardkit.preference.curation import split
 from rewardkit.preference.disk_dataset import DiskDataset
@@ -34,6 +35,8 @@ from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.reports import summaries
 
 if TYPE_CHECKING:
+    from rewardkit.engine.training.loop import Loop
+    from rewardkit.engine.training.schedule import Schedule
     from rewardkit.engine.training.setup import Setup
     from rewardkit.engine.training.trainer import Outcome, Trainer
 
@@ -53,16 +56,15 @@ def run_training(command: str, settings: RunSettings) -> Run:
         folder.check_new_settings(name for name, value in given if value != type(settings).model_fields[name].default)
         only_prompts = settings.validate_row(Row("prompt", "prompts", "")) is None
         reader = Reader(settings, settings.validate_row, only_prompts=only_prompts)
-        rows, held_out = read_data(reader, settings)
+        rows, held_out, set_of_source = read_data_and_sets(reader, settings)
         folder.check_data(fingerprint(rows, held_out))
 
         # Only now, so that bad data is reported without the wait for torch.
         from rewardkit.engine.kernels.allocator import free_device
         from rewardkit.engine.training.setup import Setup
 
-        setup = Setup(
-            settings, rows, split.limit_eval_rows(held_out, settings.max_eval_rows), reader.drop_counts, folder
-        )
+        evaluated = split.limit_eval_rows(held_out, settings.max_eval_rows)
+        setup = Setup(settings, rows, evaluated, reader.drop_counts, folder, set_of_source)
         distributed = setup.distributed
         try:
             with (
@@ -74,6 +76,7 @@ def run_training(command: str, settings: RunSettings) -> Run:
                 setup.plan_memory(trainer.requirements)
                 memory = setup.memory
                 summary = _overview(setup, trainer, len(held_out))
+                folder.check_length(summary["steps"])
                 if settings.dry_run:
                     summary |= {"precision": setup.precision, "device": setup.device.type, "memory": memory}
                     summary |= trainer.planned_calls()
@@ -81,7 +84,7 @@ def run_training(command: str, settings: RunSettings) -> Run:
                 if memory and memory["peak_bytes"] > memory["device_bytes"]:
                     raise InputError(f"this run would not fit: {summaries.misfit(memory)}")
                 log.info(f"memory: {summaries.memory_plan(memory)}")
-                outcome = _train(setup, trainer, held_out, summary, until_finished)
+                outcome = _train(setup, trainer, held_out, summary, warnings, until_finished)
         finally:
             distributed.release_sharded()
             free_device()
@@ -89,7 +92,7 @@ def run_training(command: str, settings: RunSettings) -> Run:
         if distributed.is_main:
             write_report(folder, summary, summaries.training(summary), outcome.manifest["kind"], tables=outcome.tables)
             write_manifest(folder.path, outcome.manifest)
-            remove_checkpoints(folder.path)
+            remove_checkpoints(folder.path, kept_checkpoints(folder.path))
         distributed.wait()
     return Run(summary, summaries.training(summary), folder.path)
 
@@ -102,14 +105,23 @@ def restore_format_defaults(settings: TrainSettings) -> None:
 
 def read_data(reader: Reader, settings: TrainSettings) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
     """(training rows, held-out rows) of the run that is open in `settings.output`, which records their prompts."""
+    rows, held_out, _ = read_data_and_sets(reader, settings)
+    return rows, held_out
+
+
+def read_data_and_sets(
+    reader: Reader, settings: TrainSettings
+) -> tuple[DiskDataset[Row], DiskDataset[Row], dict[str, str]]:
+    """As `read_data`, and with the evaluation set of each `Row.source`, if there are several."""
     folder = open_run(Path(settings.output))
+    set_of_source: dict[str, str] = {}
     is_format_1 = folder.began_in_format == 1
     rows = reader.read_to_disk(settings.data)
     if settings.eval_data is None:
         key = split.format_1_key if is_format_1 else split.PROMPT_KEY
         rows, held_out = split.hold_out(rows, settings.eval_fraction, key)
     else:
-        held_out = reader.read_to_disk(settings.eval_data, for_testing=True)
+        held_out, set_of_source = read_sets(reader, settings.eval_data)
         if not is_format_1:
             held_out = _without_training_prompts(held_out, rows, reader.drop_counts)
     if is_format_1:
@@ -122,7 +134,7 @@ def read_data(reader: Reader, settings: TrainSettings) -> tuple[DiskDataset[Row]
         raise InputError(
             f"`{min(unused)}` has no effect, as no rows are held out. Give --eval-data or --eval-fraction."
         )
-    return rows, held_out
+    return rows, held_out, set_of_source
 
 
 def _without_training_prompts(
@@ -183,6 +195,7 @@ def _train(
     trainer: "Trainer[Any]",
     held_out: DiskDataset[Row],
     summary: dict[str, Any],
+    warnings: list[str],
     until_finished: ExitStack,
 ) -> "Outcome":
     """Every model lives inside this call, so its memory is free afterwards."""
@@ -198,12 +211,14 @@ def _train(
     algorithm = trainer.load()
     schedule = Schedule(settings, len(trainer.requirements.data))
     rate = settings.learning_rate_for(algorithm.network.weight_count)
-    loop = Loop(algorithm, schedule, rate, setup.strategy)
+    loop = Loop(trainer, algorithm, schedule, rate)
     log.info(
         f"{schedule.steps:,} steps at learning rate {rate:g}, "
         f"in {setup.precision} on {distributed.device.type}, {summary['strategy']}"
     )
     automatic = {"learning_rate": rate, "warmup_steps": schedule.warmup_steps, "eval_every": schedule.eval_every}
+    if folder.finished_steps is not None:
+        _announce_extension(folder, folder.finished_steps, schedule)
     distributed.wait()
     folder.begin(
         setup.automatic | automatic,
@@ -219,15 +234,17 @@ def _train(
     setup.save_tokens()
     distributed.wait()
     trainer.before_first_step(algorithm)
-    done = loop.resume(folder)
+    loop.resume()
+    loop.refresh_report = ProgressReport(folder, summary, warnings).refresh
+    loop.refresh_report(loop.done)
     tracking = None
     if settings.track and distributed.is_main:
         from rewardkit.engine.training.tracking import Tracking
 
-        tracking = Tracking(settings.track, folder, done, lambda step: step == 1 or schedule.evaluates(step))
+        tracking = Tracking(settings.track, folder, loop.done, lambda step: step == 1 or schedule.evaluates(step))
         folder.listener = until_finished.enter_context(tracking).record
     # After the last step, the quickest way to save a run is to finish it.
-    loop.run(trainer.requirements.data, folder, done, until_finished.enter_context(noting_signals()))
+    loop.run(until_finished.enter_context(noting_signals()))
     outcome = trainer.finish(algorithm)
     if tracking:
         tracking.show(outcome.tables)
@@ -235,6 +252,7 @@ def _train(
     if distributed.is_main:
         if outcome.heads:
             save_heads(outcome.heads, folder.path / FINAL_MODEL)
+        folder.retire_finished_model()
         move_up(folder.path / FINAL_MODEL)
     evaluations = distributed.broadcast(
         read_json_lines(folder.path / "evaluations.jsonl") if distributed.is_main else []
@@ -242,11 +260,46 @@ def _train(
     summary |= {
         "paths": setup.paths,
         "before": next((line for line in evaluations if line["step"] == 0), {}),
-        "after": evaluations[-1] if evaluations else {},
-        "findings": outcome.facts,
+        "after": next((line for line in reversed(evaluations) if line["step"] == (loop.best_step or loop.done)), {}),
+        "findings": outcome.facts + distributed.broadcast(_ending(loop)),
         **outcome.summary,
+        "steps": loop.done,
     }
-    summary["steps"] = summary.get("stopped") or summary["steps"]
+    if loop.done < schedule.steps:
+        summary["stopped"] = loop.done
+    if loop.early_stopping:
+        summary["best_step"] = loop.best_step
     if (floor := summary["before"].get("accuracy_interval")) and summary["after"]["accuracy"] < floor[0]:
         log.warning(f"training lowered the held-out accuracy, from {summary['before']['accuracy']:.1%}")
     return outcome
+
+
+def _announce_extension(folder: RunFolder, finished_steps: int, schedule: "Schedule") -> None:
+    log.info(f"extending the finished run from {finished_steps:,} steps to {schedule.steps:,}")
+    if schedule.settings.schedule != "constant":
+        log.warning(
+            f"the learning rate rises again after step {finished_steps:,}, to that of a {schedule.settings.schedule} "
+            f"schedule over {schedule.steps:,} steps. So the result differs from one run of that length"
+        )
+    elif (earlier := folder.earlier_setting("warmup_steps")) != schedule.warmup_steps:
+        log.warning(
+            f"the run began with {earlier} warm-up steps, and one of {schedule.steps:,} steps has "
+            f"{schedule.warmup_steps}. So the result differs from one run of that length"
+        )
+
+
+def _ending(loop: "Loop") -> summaries.SummaryRows:
+    """Why the run ended where it did, whose weights it has, and which checkpoints stay."""
+    rows = []
+    stopping = loop.early_stopping
+    if loop.done < loop.schedule.steps and not loop.algorithm.has_stopped:
+        is_past_best = stopping and stopping.has_stopped
+        cause = f"as {stopping.key} had stopped improving" if stopping and is_past_best else "by a callback"
+        rows.append(("Stopped", f"after step {loop.done:,} of {loop.schedule.steps:,}, {cause}"))
+    if stopping and stopping.best_step:
+        best = f"the best held-out {stopping.key}, {stopping.best_value:.4g}"
+        rows.append(("Saved model", f"that of step {stopping.best_step:,}, which had {best}"))
+    if kept := [checkpoint.name for checkpoint in kept_checkpoints(loop.folder.path)]:
+        names = ", ".join(kept) if len(kept) <= 5 else f"{len(kept):,}, from {kept[0]} to {kept[-1]}"
+        rows.append(("Checkpoints", f"{names}, in checkpoints/"))
+    return rows

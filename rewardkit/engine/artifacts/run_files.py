@@ -1,8 +1,9 @@
 """Clearing a run's folder. Its ledger says what may be deleted; the names here only say what must not stay."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from rewardkit.core.storage.files import MANIFEST
 from rewardkit.core.storage.ownership import GROWING, Ledger, ledger_name, set_aside
@@ -54,6 +55,24 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(saved, key=lambda path: int(steps[path]))
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def kept_checkpoints(run: Path) -> list[Path]:
+    """The checkpoints that are models too, oldest first. The others serve only to resume."""
+    return [checkpoint for checkpoint in checkpoints_in(run / "checkpoints") if (checkpoint / MANIFEST).exists()]
+
+
+def prune_checkpoints(run: Path, keep: int | Literal["all"], best_step: int | None) -> None:
+    """The newest and the best always stay. With no count, so do all that an earlier command was told to keep."""
+    kept = kept_checkpoints(run)
+    spared = kept[-keep:] if isinstance(keep, int) and keep else kept
+    for checkpoint in checkpoints_in(run / "checkpoints")[:-1]:
+        if checkpoint not in spared and step_of(checkpoint) != best_step:
+            remove_folder(checkpoint)
+
+
 def _entries(run: Path, inside: str = "") -> Iterator[str]:
     """The paths of all that lies in the folders which a run makes. Of links, only `checkpoints` is followed."""
     for path in sorted((run / inside).iterdir()):
@@ -74,12 +93,13 @@ def tidy(run: Path) -> None:
                 (run / name).unlink()
 
 
-def remove_checkpoints(run: Path) -> None:
+def remove_checkpoints(run: Path, spared: Sequence[Path] = ()) -> None:
     folder = run / "checkpoints"
     for checkpoint in checkpoints_in(folder):
-        remove_folder(checkpoint)
-        remove_empty_parents(checkpoint, run)
-    delete_recorded(Ledger(run, RUN), under=folder.name)
+        if checkpoint not in spared:
+            remove_folder(checkpoint)
+            remove_empty_parents(checkpoint, run)
+    delete_recorded(Ledger(run, RUN), folder.name, spared)
 
 
 def clear(run: Path, is_all_recorded: bool) -> None:

@@ -40,6 +40,9 @@ FORMAT_VERSION = 2
 MANIFEST_VERSION = 1
 SUMMARY_VERSION = 1
 HEADS = "heads.safetensors"
+SUMMARY = "summary.json"
+#: The settings that may differ when a finished run is extended.
+LENGTH_SETTINGS = {"max_steps", "epochs"}
 #: The files that a run appends to.
 LOGS = (*STEP_LOGS, ownership.ledger_name(RUN))
 MODEL_SETTINGS = ("model", "tokenizer", "reward", "monitor", "critic", "average_with", "constraint", "proxy", "gold")
@@ -105,7 +108,8 @@ def began_in_format(path: Path, overwrite: bool) -> int:
     """The format whose split and defaults the run in `path` keeps. A stage follows the run that it is part of."""
     if enclosing := _enclosing_run(path):
         return enclosing.began_in_format
-    if overwrite or not _record_if_ours(path) or (path / MANIFEST).exists():
+    is_closed = (path / MANIFEST).exists() and not run_files.kept_checkpoints(path)
+    if overwrite or not _record_if_ours(path) or is_closed:
         return FORMAT_VERSION
     return _read_record(path)["began_in_format"]
 
@@ -123,6 +127,8 @@ class RunFolder:
         self.writes = is_main_process()
         #: Called with the lines that are added to any log.
         self.listener: Callable[[str, Sequence[Mapping[str, Any]]], None] | None = None
+        #: If a finished run is being extended, the steps that it took.
+        self.finished_steps: int | None = None
         self._earlier: dict[str, Any] | None = None
         self._enclosing = _enclosing_run(path)
         self._logs_in_use: set[str] = set()
@@ -157,12 +163,29 @@ class RunFolder:
     def check_new_settings(self, changed: Iterable[str]) -> None:
         """`changed` are not at their defaults. A run that began before such a setting existed had the default."""
         if self._earlier and (added := sorted(set(changed) - self._earlier["settings"].keys())):
-            raise InputError(f"{self.path} holds an unfinished run that began without `{added[0]}`. {_CURE}")
+            raise InputError(f"{self.path} holds {self._what} that began without `{added[0]}`. {_CURE}")
 
     def check_data(self, fingerprint: str) -> None:
         self.fingerprint = fingerprint
         if self._earlier and self._earlier["data_fingerprint"] != fingerprint:
             raise InputError(f"the data has changed since the run in {self.path} began. {_CURE}")
+
+    def check_length(self, steps: int) -> None:
+        """An extension must go further than the finished run, and than any extension that was stopped."""
+        if self.finished_steps is None:
+            return
+        newest = run_files.step_of(run_files.checkpoints_in(self.path / "checkpoints")[-1])
+        if steps <= self.finished_steps or steps < newest:
+            raise InputError(
+                f"{self.path} holds a finished run that has taken {newest:,} steps, and this one would end after "
+                f"{steps:,}. To extend it, raise --max-steps or --epochs. {_CURE}"
+            )
+
+    def retire_finished_model(self) -> None:
+        """Until now a run that is being extended could be used as it was. Its files are about to be replaced."""
+        if self.finished_steps is not None:
+            ownership.remove(file for file in (self.path / MANIFEST, self.path / SUMMARY) if file.exists())
+            sync(self.path)
 
     def begin(self, automatic: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
         """Record the run. `automatic` holds the values chosen for settings that were left open."""
@@ -258,16 +281,38 @@ class RunFolder:
 
     def _resumable(self, free_on_resume: set[str]) -> dict[str, Any]:
         if (self.path / MANIFEST).exists():
-            raise InputError(f"{self.path} holds a finished run. {_CURE}")
+            self.finished_steps = self._steps_to_extend()
+            free_on_resume = free_on_resume | LENGTH_SETTINGS
         earlier = _read_record(self.path)
         old = {"command": earlier["command"], **earlier["settings"], **earlier["left_open"]}
         new = {"command": self.command, **self.settings}
         if changes := ", ".join(changes_between(old, {name: new[name] for name in new if name not in free_on_resume})):
-            raise InputError(f"{self.path} holds an unfinished run with other settings: {changes}. {_CURE}")
+            raise InputError(f"{self.path} holds {self._what} with other settings: {changes}. {_CURE}")
         for folder, fingerprint in earlier["model_fingerprints"].items():
             if self._models.get(folder) != fingerprint:
                 raise InputError(f"the model in {folder} has changed since the run in {self.path} began. {_CURE}")
         return earlier
+
+    def _steps_to_extend(self) -> int:
+        """The steps that the finished run took. It is refused unless it can go on from there, and is asked to."""
+        finished = f"{self.path} holds a finished run."
+        record = _record_if_ours(self.path)
+        lengths = {name: self.settings.get(name) for name in LENGTH_SETTINGS}
+        is_other_length = bool(changes_between(record.get("settings", {}), lengths))
+        saved = run_files.checkpoints_in(self.path / "checkpoints")
+        summary = read_yaml(self.path / SUMMARY) if saved and (self.path / SUMMARY).exists() else {}
+        if "steps" not in summary or run_files.step_of(saved[-1]) < summary["steps"]:
+            reason = " It cannot be extended, as --keep-checkpoints did not keep its last step." * is_other_length
+            raise InputError(f"{finished}{reason} {_CURE}")
+        if summary.get("stopped"):
+            raise InputError(f"{finished} It ended early, so it cannot be extended. {_CURE}")
+        if not is_other_length and record.get("steps") == summary["steps"]:
+            raise InputError(f"{finished} To extend it, raise --max-steps or --epochs. {_CURE}")
+        return summary["steps"]
+
+    @property
+    def _what(self) -> str:
+        return "an unfinished run" if self.finished_steps is None else "a finished run"
 
 
 _CURE = "Choose another output, or replace that run with --overwrite."

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -92,10 +92,11 @@ def move(targets: dict[Path, Path], ledger: Ledger) -> None:
         os.replace(file, target)
 
 
-def delete_recorded(ledger: Ledger, under: str = "") -> None:
+def delete_recorded(ledger: Ledger, under: str = "", spared: Sequence[Path] = ()) -> None:
     """Delete the ledger's files, and the folders that it made. A file that has changed since is set aside."""
     entries = ledger.entries()
     files = [file for file in entries if file.is_relative_to(ledger.folder / under)]
+    files = [file for file in files if not any(file.is_relative_to(os.path.abspath(folder)) for folder in spared)]
     rank = {name: place for place, name in enumerate(_FIRST)}
     for file in sorted(files, key=lambda file: rank.get(file.relative_to(ledger.folder).parts[0], len(rank))):
         is_ours = ownership.is_unchanged(file, entries[file])

@@ -1,16 +1,19 @@
 """Saving and restoring a run in progress, with no pickle.
 
 A checkpoint holds full tensors by name, so a run may resume with another strategy or number of processes.
+One that is kept is also a model's folder. A weight that the model's files hold is then not stored again: `aliases`
+in state.json gives its name there.
 """
 
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -27,12 +30,13 @@ from rewardkit.core.storage.files import (
     write_json,
 )
 from rewardkit.engine.artifacts.run_files import checkpoints_in
-from rewardkit.engine.artifacts.staging import remove_folder, staged
+from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.strategies import Strategy
 from rewardkit.engine.models.sharded_module import shape_of, trained_weights
 
-FORMAT_VERSION = 1
+#: Format 2 has `aliases`. A checkpoint with none is still written as format 1.
+FORMAT_VERSION = 2
 BYTES_IN_A_FILE = 1 << 31
 _TEXT_MODEL = ".language_model."
 
@@ -51,15 +55,25 @@ def _files(module: nn.Module) -> list[dict[str, nn.Parameter]]:
     return files
 
 
-def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, Any]) -> None:
-    """The processes take turns at the files. Older checkpoints go only once the new one is complete."""
+def save(
+    folder: Path,
+    module: nn.Module,
+    strategy: Strategy,
+    state: dict[str, Any],
+    write_model: Callable[[Path | None], None] | None = None,
+) -> None:
+    """The processes take turns at the files. Every one calls `write_model`, the main one with the folder to fill."""
     distributed = strategy.distributed
     checkpoint = folder / f"step-{state['step']}"
     files = _files(module)
-    names = [f"part-{number}.safetensors" for number in range(len(files))]
     with staged(checkpoint) if distributed.is_main else nullcontext(beside(checkpoint)) as partial:
-        distributed.wait()
-        checksums: dict[str, str] = {}
+        if write_model:
+            write_model(partial if distributed.is_main else None)
+        model_files = distributed.broadcast(sorted(file.name for file in partial.glob("*.safetensors")))
+        local_files = [partial / name for name in model_files[distributed.rank :: distributed.size]]
+        checksums = {file.name: _checksum(file) for file in local_files}
+        in_model = dict(distributed.concatenate(item for file in local_files for item in _keys_by_content(file)))
+        aliases: dict[str, str] = {}
         for first in range(0, len(files), distributed.size):
             tensors: dict[str, Tensor] = {}
             for rank, weights in enumerate(files[first : first + distributed.size]):
@@ -68,19 +82,34 @@ def save(folder: Path, module: nn.Module, strategy: Strategy, state: dict[str, A
                     gathered = {name: strategy.full_tensor(weight), **moments}
                     if rank == distributed.rank:
                         tensors |= {key: _to_store(value) for key, value in gathered.items()}
+                        if in_model and (key := in_model.get(_content_hash(tensors[name]))):
+                            aliases[name] = key
+                            del tensors[name]
             if tensors:
                 with explaining_disk_faults(checkpoint):
-                    file = partial / names[first + distributed.rank]
+                    file = partial / f"part-{first + distributed.rank}.safetensors"
                     save_file(tensors, file)
                     sync(file)
                     checksums[file.name] = _checksum(file)
-        checksums = dict(distributed.concatenate(checksums.items()))
+        checksums = dict(sorted(distributed.concatenate(checksums.items())))
+        aliases = dict(distributed.concatenate(aliases.items()))
         if distributed.is_main:
-            state = {"format_version": FORMAT_VERSION, "files": names, "checksums": checksums, **state}
+            layout = {"format_version": FORMAT_VERSION, "aliases": aliases} if model_files else {"format_version": 1}
+            state = {**layout, "files": list(checksums), "checksums": checksums, **state}
             write_json(partial / "state.json", state | {"state_checksum": _state_checksum(state)})
-    for older in checkpoints_in(folder)[:-1] if distributed.is_main else ():
-        remove_folder(older)
     distributed.wait()
+
+
+def _keys_by_content(file: Path) -> list[tuple[str, str]]:
+    """Saving may rename, split or merge weights, so only its content shows that a weight is there as it is."""
+    with safe_open(file, "pt") as stored:
+        keys = stored.keys()
+        return [(_content_hash(stored.get_tensor(key)), f"{file.name}/{key}") for key in keys]
+
+
+def _content_hash(tensor: Tensor) -> str:
+    content = tensor.detach().reshape(-1).view(torch.uint8).numpy()
+    return f"{tensor.dtype} {list(tensor.shape)} {xxhash.xxh3_128_hexdigest(content.data)}"
 
 
 def _checksum(file: Path) -> str:
@@ -132,27 +161,29 @@ def _as_in_first_release(
     return stored, {name: shape for name, shape in shapes.items() if name in wanted or _TEXT_MODEL in name}
 
 
-def restore(folder: Path, module: nn.Module, strategy: Strategy) -> dict[str, Any] | None:
-    """Load the newest checkpoint, if there is one, and return its state."""
-    if (newest := strategy.distributed.broadcast(next(reversed(checkpoints_in(folder)), None))) is None:
-        return None
+def restore(checkpoint: Path, module: nn.Module, strategy: Strategy) -> dict[str, Any]:
+    """Load a checkpoint's weights and optimiser, and return its state."""
     names = {weight: name for name, weight in trained_weights(module).items()}
     with ExitStack() as stack:
         try:
-            state = _verified_state(newest, strategy.distributed)
-            files = [stack.enter_context(safe_open(newest / name, "pt")) for name in state["files"]]
+            state = _verified_state(checkpoint, strategy.distributed)
+            files = {name: stack.enter_context(safe_open(checkpoint / name, "pt")) for name in state["files"]}
         except (OSError, SafetensorError, json.JSONDecodeError, UnicodeError) as error:
-            raise _damaged(newest, first_line(error)) from error
-        file_of = {key: file for file in files for key in file.keys()}  # noqa: SIM118 - not a dict
-        shapes = {key: file.get_slice(key).get_shape() for key, file in file_of.items() if "/" not in key}
+            raise _damaged(checkpoint, first_line(error)) from error
+        parts = [file for name, file in files.items() if name.startswith("part-")]
+        places = {key: (file, key) for file in parts for key in file.keys()}  # noqa: SIM118 - not a dict
+        for name, alias in state.get("aliases", {}).items():
+            file_name, _, key = alias.partition("/")
+            places[name] = (files[file_name], key)
+        shapes = {name: file.get_slice(key).get_shape() for name, (file, key) in places.items() if "/" not in name}
         if any(_TEXT_MODEL in name for name in names.values()):
             names, shapes = _as_in_first_release(names, shapes)
         if shapes != {name: shape_of(weight) for weight, name in names.items()}:
-            raise InputError(f"{newest} holds another model's weights. Start again with --overwrite.")
+            raise InputError(f"{checkpoint} holds another model's weights. Start again with --overwrite.")
 
         def stored(weight: nn.Parameter, field: str) -> Tensor | None:
-            key = f"{names[weight]}/{field}".removesuffix("/")
-            return file_of[key].get_tensor(key) if key in file_of else None
+            file, key = places.get(f"{names[weight]}/{field}".removesuffix("/"), (None, None))
+            return None if file is None else file.get_tensor(key)
 
         strategy.restore(stored)
     return state

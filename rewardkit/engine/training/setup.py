@@ -1,6 +1,6 @@
 """What the trainers share before their first step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from datetime import date
 from functools import cached_property
@@ -18,6 +18,7 @@ from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
 from rewardkit.engine.distributed.placement import Placement, placing_rewards
 from rewardkit.engine.distributed.strategies import Strategy, open_strategy
+from rewardkit.engine.evaluation_sets import PooledSets, rows_by_set
 from rewardkit.engine.models.experts import warn_of_unadapted_experts
 from rewardkit.engine.models.export import save_adapter, save_model
 from rewardkit.engine.models.networks import Network
@@ -53,11 +54,16 @@ class Setup:
         held_out: DiskDataset[Row],
         drop_counts: DropCounts,
         folder: RunFolder,
+        set_of_source: Mapping[str, str] | None = None,
     ) -> None:
+        """`set_of_source` names the evaluation set of each `Row.source`, if there are several."""
         self.folder = folder
         self.settings = settings
         self.rows = rows
         self.held_out = held_out
+        self.set_of_source = set_of_source or {}
+        #: What `encode_held_out` made, if there are several evaluation sets.
+        self.pooled_sets: PooledSets[Any] | None = None
         self.drop_counts = drop_counts
         self.held_out_drop_counts = DropCounts("held-out ", settings.skip_bad_rows)
         self.source = self.open(settings.model, settings.tokenizer)
@@ -109,7 +115,17 @@ class Setup:
         return samples
 
     def encode_held_out(self, encoder: Encoder[T], rows: DiskDataset[Row] | None = None) -> DiskDataset[T]:
-        return self.tokens.encode(encoder, self.held_out if rows is None else rows, self.held_out_drop_counts)
+        rows = self.held_out if rows is None else rows
+        if not self.set_of_source:
+            return self.tokens.encode(encoder, rows, self.held_out_drop_counts)
+        encoded = {
+            name: self.tokens.encode(encoder, set_rows, self.held_out_drop_counts)
+            for name, set_rows in rows_by_set(rows, self.set_of_source).items()
+        }
+        for name in (name for name, samples in encoded.items() if not len(samples)):
+            log.warning(f"the evaluation set {name} has no figures, as none of its rows is left")
+        self.pooled_sets = PooledSets({name: samples for name, samples in encoded.items() if len(samples)})
+        return self.pooled_sets
 
     def save_tokens(self) -> None:
         """Every process calls this once the run has begun. It frees the cache's memory."""
@@ -164,17 +180,27 @@ class Setup:
     def save(self, network: Network, folder: Path, manifest: dict[str, Any] | None = None) -> None:
         """Stock weights, with any adapters merged in; and the adapters alone in `adapter/`. All processes call it."""
         with staged(folder) if self.distributed.is_main else nullcontext() as partial:
-            if network.adapted and self.source.is_stored:
-                save_adapter(network, partial and partial / "adapter")
-            save_model(network, partial)
-            if partial:
-                for destination in filter(Path.exists, (partial, partial / "adapter")):
-                    self.source.tokenizer.save_pretrained(destination)
-                    self.folder.prompts.write(destination)
-                if network.towers:
-                    self.source.copy_processor(partial)
-                if manifest:
-                    write_manifest(partial, manifest)
+            if self._has_adapter(network):
+                self._write(network, partial and partial / "adapter", is_adapter=True)
+            self._write(network, partial, is_adapter=False)
+            if partial and manifest:
+                write_manifest(partial, manifest)
+
+    def write_for_checkpoint(self, network: Network, folder: Path | None) -> None:
+        """The adapters alone where they will do, or else stock weights. Only the main process gives a `folder`."""
+        self._write(network, folder, self._has_adapter(network))
+
+    def _has_adapter(self, network: Network) -> bool:
+        """Whether there are adapters that fit a base model which can be opened by name."""
+        return bool(network.adapted) and self.source.is_stored
+
+    def _write(self, network: Network, folder: Path | None, is_adapter: bool) -> None:
+        (save_adapter if is_adapter else save_model)(network, folder)
+        if folder:
+            self.source.tokenizer.save_pretrained(folder)
+            self.folder.prompts.write(folder)
+            if network.towers and not is_adapter:
+                self.source.copy_processor(folder)
 
     def manifest(self, kind: str) -> dict[str, Any]:
         return {

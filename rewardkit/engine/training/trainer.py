@@ -6,7 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from rewardkit.engine.training.algorithm import Algorithm
+from rewardkit.core.console import muted
+from rewardkit.engine.evaluation_sets import of_set
+from rewardkit.engine.training.algorithm import Algorithm, Metrics
 from rewardkit.engine.training.memory import MemoryRequirements
 from rewardkit.engine.training.setup import Setup
 from rewardkit.reports.summaries import SummaryRows
@@ -46,6 +48,28 @@ class Trainer(ABC, Generic[A]):
     def before_first_step(self, algorithm: A) -> None:
         """Passes through the untrained models. A resumed run makes them too, before it restores its weights."""
 
+    def evaluate(self, algorithm: A, step: int) -> Metrics:
+        """The figures of all held-out data, and of each of its sets."""
+        by_set: Metrics = {}
+        pooled = self.setup.pooled_sets
+        if pooled is not None:
+            for name in pooled.ranges:
+                with pooled.only(name):
+                    by_set |= of_set(name, algorithm.evaluate(step))
+        # Last, as an algorithm keeps what it found for `finish`.
+        return algorithm.evaluate(step) | by_set
+
+    def checkpoint_outcome(self, algorithm: A, step: int, is_evaluated: bool) -> Outcome:
+        """The `manifest` and `heads` of the model as it is now, for a checkpoint that is kept."""
+        with muted():
+            if not is_evaluated:
+                algorithm.evaluate(step)
+            return self.finish(algorithm)
+
+    def after_going_back(self, algorithm: A, step: int, state: dict[str, Any]) -> None:
+        """The weights are again those of `step`, when the algorithm had `state`. `finish` must describe these."""
+        algorithm.evaluate(step)
+
     @abstractmethod
     def finish(self, algorithm: A) -> Outcome:
-        """Called on every process, after the last step."""
+        """Called on every process, after the last step. It must not change the algorithm: see `checkpoint_outcome`."""
