@@ -16,7 +16,7 @@ from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.preference.disk_dataset import chunks
 from rewardkit.rollouts.monitoring import MonitorCallback
 from rewardkit.rollouts.records import Summary, gather_summaries, log_lines, statistics
-from rewardkit.rollouts.sampling.sampler import RngStream, Sampler
+from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.scoring import score_samples, score_trajectories
 from rewardkit.rollouts.trajectory import Group, Trajectory, with_fields
 
@@ -50,8 +50,7 @@ class HeldOut:
     def evaluate(self, step: int) -> Metrics:
         if not self.prompts:
             return {}
-        groups = self.sampler.generate(self.prompts, self.count, (RngStream.EVALUATION, 0), policy_version=step)
-        groups = self.sampler.with_logprobs(groups, recomputes_old=False, is_untrained=step == 0)
+        groups = self.sampler.held_out(self.prompts, self.count, step)
         responses = [[trajectory.response for trajectory in group.trajectories] for group in groups]
         self._first_responses = self._first_responses or responses
         groups = with_fields(groups, score=self._scores(self.reward, groups, adds_outcomes=True))

@@ -148,12 +148,20 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         generator = self.backend.open(self.renderer.stop_ids, setup.precision, policy, setup.folder.path, load)
         setup.resources.enter_context(closing(generator))
         reference = open_reference(setup, policy, self.averaged, settings.average_share)
-        sampling = Sampling(settings.max_new_tokens, settings.temperature)
+        sampling = Sampling.of(settings, self.renderer.tokenizer, wants_masks=True)
         episodes = None
         if self.episodes:
             episodes = setup.resources.enter_context(self.episodes.opened(generator, sampling))
         return Sampler(
-            policy, generator, self.renderer, sampling, setup.distributed, settings.seed, reference, episodes
+            policy,
+            generator,
+            self.renderer,
+            sampling,
+            setup.distributed,
+            settings.seed,
+            reference,
+            episodes,
+            settings.eval_temperature,
         )
 
     def check_reward(self, reward: Reward) -> None:
