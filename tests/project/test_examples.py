@@ -89,6 +89,8 @@ def test_documented_examples(workspace, page, monkeypatch):
         if block.startswith("# mine.py\n"):
             with Path("mine.py").open("a") as file:
                 file.write(block)
+        elif language == "yaml" and (name := re.match(r"# (\w+\.yaml)\n", block)):
+            Path(name[1]).write_text(block)
         elif language == "python":
             exec(block, names)
         elif language == "yaml":

@@ -1,0 +1,28 @@
+import pytest
+import tiny
+
+from rewardkit.engine.settings import TruncationSettings
+from rewardkit.engine.tokens.examples import encode_rows
+from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.preference.drop_counts import DropCounts
+from rewardkit.preference.rows import Row
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt", "expected"),
+    [
+        ({}, "012345", ["2345", "6789"]),
+        ({"truncation": "end"}, "012345", ["012345", "67"]),
+        ({"truncation": "end"}, "01234567", None),
+        ({"truncation": "drop"}, "012345", None),
+        ({"truncation": "drop", "max_prompt_length": 2}, "012345", ["45", "6789</s>"]),
+    ],
+)
+def test_what_a_long_row_loses_is_chosen_and_counted(limits, prompt, expected):
+    tokenizer = tiny.tokenizer()
+    renderer = PolicyRenderer(tokenizer, 8, False, [tokenizer.eos_token_id])
+    counts = DropCounts()
+    samples = encode_rows([Row("reply", "", prompt, ("6789",))], renderer, counts, limits=TruncationSettings(**limits))
+    texts = [list(map(tokenizer.decode, [it.example.prompt, *it.example.responses])) for it in samples]
+    [note] = counts.lines()
+    assert texts == [expected] * bool(expected) and ("dropped" in note) == (expected is None)
