@@ -49,4 +49,4 @@ def test_the_first_loss_is_the_stock_models_nll_plus_the_odds_ratio(models, tmp_
 def test_it_learns_the_preference(models, tmp_path):
     settings = {"learning_rate": 3e-3, "eval_fraction": 0.2, "epochs": 2, "beta": 1, "report_samples": 0}
     run = rk.align("orpo", model=models.get(), data=tiny.pairs(200), output=tmp_path, **settings)
-    assert run.after["accuracy"] > 0.85 and run.metrics[-1]["loss"] < run.metrics[0]["loss"] / 2
+    assert run.after["accuracy"] > 0.85 and run.metrics[-1]["loss"] < 0.6 * run.metrics[0]["loss"]

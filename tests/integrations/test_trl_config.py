@@ -86,7 +86,7 @@ def test_the_batch_is_that_of_all_processes(translated, monkeypatch):
         "grpo", sizes | {"generation_batch_size": 48, "num_iterations": 3, "max_steps": 60, "epsilon": 0.1}
     )
     assert (ahead.batch_size, ahead.minibatches, ahead.update_epochs, ahead.max_steps, ahead.clip) == (6, 2, 3, 10, 0.1)
-    with pytest.raises(rk.InputError, match="num_generations: 16 .*24 responses"):
+    with pytest.raises(rk.InputError, match=r"num_generations: 16 .*24 responses"):
         translated("grpo", sizes | {"num_generations": 16})
     assert translated("grpo", sizes | {"num_generations": 16}, batch_size="5").batch_size == 5
 
