@@ -30,7 +30,7 @@ FORMAT_VERSION = 2
 _VERSION_1_REWARD = "reward of version 1"
 #: Settings that do not change what is sampled. The reward may change too, as its id is saved with each score.
 _MAY_CHANGE = {"output", "overwrite", "batch_size", "dry_run", "retries", "reward", "write", "vote_weight"}
-_MAY_CHANGE |= FREE_ON_RESUME | FREE_EPISODE_SETTINGS | READING_SETTINGS
+_MAY_CHANGE |= {"device"} | FREE_ON_RESUME | FREE_EPISODE_SETTINGS | READING_SETTINGS
 Key = int | str
 Fields = dict[str, Any]
 

@@ -102,7 +102,7 @@ def _as_in_its_runs(settings: StudySettings, folder: RunFolder) -> tuple[int, St
     from rewardkit.engine.models.source import ModelSource
     from rewardkit.engine.training.setup import read_as_in_run
 
-    source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+    source = ModelSource.of(settings)
     max_length = read_as_in_run(source, settings, folder, processes.join().broadcast(date.today()))
     renderer = renderer_for(source, max_length, source.uses_chat_template(settings))
     stage = Stage(folder.began_in_format == 1, source.template_options.today, counts_tokens=True)
