@@ -175,6 +175,13 @@ def test_a_reward_sees_open_r1s_prompt_and_every_column(models, tmp_path, monkey
     assert os.environ["WANDB_PROJECT"] == "after"
 
 
+def test_open_r1s_named_rewards_by_hand(translated):
+    spec = translated("grpo", {"reward_funcs": ["accuracy", "format", "tag_count"]}, reward=None).reward
+    responses = ["<think>\nhm\n</think>\n<answer>\n$\\boxed{4}$\n</answer>", "<think>\nhm\n</think>\n$\\boxed{5}$"]
+    samples = [rk.Sample(CHATS[0]["prompt"], response, meta={"solution": "$4$"}) for response in responses]
+    assert [list(score.parts.values()) for score in rk.load(spec).score(samples)] == [[1, 1, 1], [0, 0, 0.5]]
+
+
 def run(capsys, *words):
     with pytest.raises(SystemExit) as exit:
         main(list(map(str, words)))

@@ -22,8 +22,9 @@ ADVANTAGE_EPSILON = 1e-4
 #: The names that the scripts of TRL and of open-r1 know.
 _NAMED_REWARDS = {
     **{name: f"trl.rewards:{name}" for name in ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")},
-    **{name: f"open_r1.rewards:{name}_reward" for name in ("accuracy", "format", "tag_count", "reasoning_steps")},
-    "length": "open_r1.rewards:len_reward",
+    "accuracy": "trl.rewards:accuracy_reward",
+    "format": "rewardkit.integrations.trl_config.open_r1:layout",
+    "tag_count": "rewardkit.integrations.trl_config.open_r1:tag_count",
 }
 
 
@@ -156,9 +157,8 @@ def _function(name: Any) -> Any:
     if not isinstance(name, str) or ":" in name:
         return name
     if name in _NAMED_REWARDS:
-        package = _NAMED_REWARDS[name].partition(".")[0]
-        if find_spec(package) is None:
-            raise Refusal("reward_funcs", f"`{name}` is a function of {package}. Install that, or give --reward.")
+        if _NAMED_REWARDS[name].startswith("trl.") and find_spec("trl") is None:
+            raise Refusal("reward_funcs", f"`{name}` is TRL's own function. Install rewardkit[trl], or give --reward.")
         return _NAMED_REWARDS[name]
     if "." not in name:
         raise Refusal("reward_funcs", f"`{name}` is made by a script. Write module.function, or give --reward.")
