@@ -54,7 +54,7 @@ def test_models_and_judges_show_what_they_run_and_call_nothing(models, serve):
     assert repr(panel) == f"<Reward panel({judges}, combine='mean')>"
     ensemble = repr(rk.load({"type": "ensemble", "members": [models.classifier(), "length"], "combine": "worst"}))
     assert models.classifier()[-30:] in ensemble and ensemble.endswith("length, combine='worst')>")
-    assert not server.requests
+    assert not server.bodies
 
 
 def test_no_key_is_shown(serve, monkeypatch):

@@ -1,0 +1,86 @@
+"""The public functions as users get them: guarded, and with their settings in their help. `api.pyi` has their types."""
+
+import inspect
+import pkgutil
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rewardkit.commands.guard import guarded
+from rewardkit.core.loading.registry import Registry
+from rewardkit.core.settings import Settings, Variants
+
+#: Each function's module in `commands`, and its settings.
+FUNCTIONS = {
+    "aggregate_votes": ("data.aggregate", "commands.data.aggregate:AggregateSettings"),
+    "align": ("train.align", "alignment.algorithms:ALGORITHMS"),
+    "audit": ("diagnose.audit", "commands.diagnose.settings:AuditSettings"),
+    "calibrate": ("diagnose.calibrate", "commands.diagnose.settings:CalibrateSettings"),
+    "check_data": ("data.check", "commands.data.view_settings:CheckSettings"),
+    "check_judge": ("evaluate.judge_check", "commands.evaluate.settings:JudgeCheckSettings"),
+    "compare": ("evaluate.compare", "commands.evaluate.settings:CompareSettings"),
+    "convert_data": ("data.check", "commands.settings:ConvertSettings"),
+    "critique_data": ("data.critique", "commands.data.critique:CritiqueDataSettings"),
+    "dedupe_data": ("data.split", "commands.data.split:KeepSettings"),
+    "demo": ("demo", "commands.settings:DemoSettings"),
+    "estimate_noise": ("evaluate.judge_check", "commands.evaluate.settings:NoiseSettings"),
+    "evaluate": ("evaluate.evaluate", "commands.evaluate.settings:EvalSettings"),
+    "export": ("export", "commands.settings:ExportSettings"),
+    "filter_data": ("data.select", "commands.data.select:FilterSettings"),
+    "find_suspects": ("data.select", "commands.data.select:SuspectsSettings"),
+    "generate": ("generate.generate", "commands.generate.settings:GenerateSettings"),
+    "inspect": ("diagnose.inspect", "commands.diagnose.inspect_settings:InspectSettings"),
+    "label_data": ("data.label", "commands.data.label:LabelSettings"),
+    "label_steps": ("data.label_steps", "commands.data.label_steps:LabelStepsSettings"),
+    "preview_data": ("data.preview", "commands.data.view_settings:PreviewSettings"),
+    "remove_overlap": ("data.split", "commands.data.split:OverlapSettings"),
+    "score": ("evaluate.score", "commands.evaluate.settings:ScoreSettings"),
+    "select_data": ("data.select", "commands.data.select:SelectSettings"),
+    "serve": ("serve", "serving.settings:ServeSettings"),
+    "split_data": ("data.split", "commands.data.split:SplitSettings"),
+    "study": ("diagnose.study", "commands.diagnose.study_settings:StudySettings"),
+    "train_judge": ("train.train_judge", "commands.train.judge_settings:JudgeTrainSettings"),
+    "train_rm": ("train.train_rm", "reward_models.kinds:KINDS"),
+    "winrate": ("evaluate.winrate", "commands.evaluate.settings:WinrateSettings"),
+}
+
+
+def settings_classes(name: str) -> Mapping[str, type[Settings]]:
+    """By built-in algorithm or kind. A function that has one class has it under its own name."""
+    settings = pkgutil.resolve_name(f"rewardkit.{FUNCTIONS[name][1]}")
+    if isinstance(settings, Registry):
+        return {choice: settings[choice] for choice in settings.built_in}
+    return settings.classes if isinstance(settings, Variants) else {name: settings}
+
+
+def unguarded(name: str) -> Callable[..., Any]:
+    return pkgutil.resolve_name(f"rewardkit.commands.{FUNCTIONS[name][0]}:{name}")
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    if name not in FUNCTIONS:
+        raise AttributeError(name)
+    function = guarded(unguarded(name))
+    function.__doc__ = f"{inspect.getdoc(unguarded(name))}\n\n{_settings_help(settings_classes(name))}"
+    return function
+
+
+def _settings_help(classes: Mapping[str, type[Settings]]) -> str:
+    """Each setting under the choices that take it, beginning with those that all do."""
+    sections: dict[tuple[str, ...], list[str]] = {tuple(classes): []}
+    for key in dict.fromkeys(key for settings in classes.values() for key in settings.model_fields):
+        fields = {choice: own.model_fields[key] for choice, own in classes.items() if key in own.model_fields}
+        first = next(iter(fields.values()))
+        defaults = {repr(field.default) for field in fields.values()}
+        default = " (the default varies)" if len(defaults) > 1 else "" if first.is_required() else f"={defaults.pop()}"
+        entry = _wrapped(f"{key}{default}: {first.description or ''}".removesuffix(": "), "    ")
+        sections.setdefault(tuple(fields), []).append(entry)
+    blocks = []
+    for takers in sorted(sections, key=len, reverse=True):
+        heading = f"Settings of {', '.join(takers)}:" if len(classes) > 1 else "Settings:"
+        blocks.append("\n".join([_wrapped(heading, ""), *sections[takers]]))
+    return "\n\n".join(blocks)
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent * 2, break_on_hyphens=False)
