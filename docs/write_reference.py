@@ -98,7 +98,7 @@ def of_python():
     yield "\n## Python\n\n| `rewardkit.` | Is |\n|---|---|"
     for name in rk.__all__:
         if callable(found := getattr(rk, name)):
-            parameters = [] if inspect.isclass(found) else inspect.signature(found).parameters.values()
+            parameters = [] if inspect.isclass(found) else inspect.signature(inspect.unwrap(found)).parameters.values()
             plain = inspect.Signature([it.replace(annotation=it.empty) for it in parameters])
             summary = " ".join((inspect.getdoc(found) or "").split("\n\n")[0].split())
             yield f"| `{name}{'' if inspect.isclass(found) else plain}` | {cell(summary)} |"

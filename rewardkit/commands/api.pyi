@@ -8,6 +8,7 @@ from os import PathLike
 from rewardkit.alignment.settings import PolicySettings
 from rewardkit.commands.diagnose.calibrate import CalibrationResult
 from rewardkit.commands.results import Result, Run
+from rewardkit.engine.callbacks import Callback
 from rewardkit.reward_models.settings import RewardModelSettings
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -45,11 +46,12 @@ class _WithColumns(TypedDict, total=False):
     max_grad_norm: float
     eval_data: Any
     eval_fraction: float | None
-    eval_every: int | None
     max_eval_rows: int | None
-    save_every: int
+    early_stopping: int | None
+    early_stopping_metric: str | None
+    keep_checkpoints: int | Literal['all']
     track: Sequence[str] | str
-    callbacks: Sequence[Callable[..., Any]]
+    callbacks: Any
     overwrite: bool
     max_steps: int | None
     batch_size: int
@@ -82,13 +84,15 @@ class _WithColumns(TypedDict, total=False):
     offload_frozen: bool
     reward: Any
 
-class _WithEpochs(TypedDict, total=False):
-    epochs: float | None
-
-class _WithTruncation(TypedDict, total=False):
+class _WithEvalEvery(TypedDict, total=False):
+    eval_every: int | Literal['epoch'] | None
     truncation: Literal['prompt-first', 'end', 'drop']
     max_prompt_length: int | None
     whole_text: bool
+
+class _WithSaveEvery(TypedDict, total=False):
+    save_every: int | Literal['epoch']
+    epochs: float | None
 
 class _WithPromptLoss(TypedDict, total=False):
     prompt_loss: bool
@@ -115,7 +119,8 @@ class _WithEta(TypedDict, total=False):
 class _WithClip(TypedDict, total=False):
     clip: float
 
-class _WithGenerator(TypedDict, total=False):
+class _WithEvalEvery2(TypedDict, total=False):
+    eval_every: int | None
     generator: Literal['local', 'vllm', 'vllm-server']
     base_url: str | Sequence[str] | None
     api_key_env: str | None
@@ -125,7 +130,7 @@ class _WithGenerator(TypedDict, total=False):
     vllm_memory_share: float | None
     top_p: float
     top_k: int | None
-    stop: Any
+    stop: Sequence[str] | str | None
     include_stop: bool
     environment: Any
     environment_options: Mapping[str, Any] | str | None
@@ -194,56 +199,57 @@ class _WithAdvantage(TypedDict, total=False):
     step_threshold: float
     step_weight: float | None
 
-class _WithRounds(TypedDict, total=False):
+class _WithSaveEvery2(TypedDict, total=False):
+    save_every: int
     rounds: int
     reuse_prompts: bool
 
 class _WithMovingReference(TypedDict, total=False):
     moving_reference: bool
 
-class _AlignSft(_WithColumns, _WithEpochs, _WithTruncation, _WithPromptLoss, total=False):
+class _AlignSft(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithPromptLoss, total=False):
     all_turns: bool
 
-class _AlignDpo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, _WithLoss, total=False): ...
+class _AlignDpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, _WithLoss, total=False): ...
 
-class _AlignRpo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, total=False):
+class _AlignRpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, total=False):
     variant: Literal['regularized', 'regularized-sum', 'reasoning', 'reward-aware']
     eta: float | None
     distance: Literal['squared', 'backward-kl', 'forward-kl'] | None
 
-class _AlignIpo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, total=False):
+class _AlignIpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, total=False):
     per_token: bool
 
-class _AlignCdpo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, _WithFlipRate,
+class _AlignCdpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, _WithFlipRate,
         total=False): ...
 
-class _AlignRdpo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, _WithFlipRate,
+class _AlignRdpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, _WithFlipRate,
         total=False): ...
 
-class _AlignHinge(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, total=False): ...
+class _AlignHinge(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, total=False): ...
 
-class _AlignSimpo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithGamma, total=False): ...
+class _AlignSimpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithGamma, total=False): ...
 
-class _AlignOrpo(_WithColumns, _WithEpochs, _WithTruncation, _WithPromptLoss, _WithBeta, total=False): ...
+class _AlignOrpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithPromptLoss, _WithBeta, total=False): ...
 
-class _AlignApo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, total=False):
+class _AlignApo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, total=False):
     variant: Literal['zero', 'down']
 
-class _AlignMmDpo(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, _WithEta, total=False):
+class _AlignMmDpo(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, _WithEta, total=False):
     beta_range: float
     gap_rate: float
 
-class _AlignCopg(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, _WithReferenceCache, total=False): ...
+class _AlignCopg(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, _WithReferenceCache, total=False): ...
 
-class _AlignKto(_WithColumns, _WithEpochs, _WithTruncation, _WithBeta, total=False):
+class _AlignKto(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithBeta, total=False):
     liked_weight: float
     disliked_weight: float
 
-class _AlignPro(_WithColumns, _WithEpochs, _WithTruncation, _WithEta, total=False): ...
+class _AlignPro(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithEta, total=False): ...
 
-class _AlignALol(_WithColumns, _WithEpochs, _WithTruncation, _WithClip, total=False): ...
+class _AlignALol(_WithColumns, _WithEvalEvery, _WithSaveEvery, _WithClip, total=False): ...
 
-class _AlignPpo(_WithColumns, _WithEpochs, _WithBeta, _WithGamma, _WithClip, _WithGenerator, _WithCutOffPenalty,
+class _AlignPpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithGamma, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
         _WithMinibatches, _WithImportanceCap, _WithKlTarget, _WithScaleRewards, _WithRankFilter, _WithSpansReplaceValue,
         total=False):
     critic: Any
@@ -257,55 +263,56 @@ class _AlignPpo(_WithColumns, _WithEpochs, _WithBeta, _WithGamma, _WithClip, _Wi
     step_threshold: float | None
     step_weight: float
 
-class _AlignP3O(_WithColumns, _WithEpochs, _WithBeta, _WithClip, _WithGenerator, _WithCutOffPenalty, _WithMinibatches,
-        _WithImportanceCap, _WithKlTarget, _WithScaleRewards, total=False):
+class _AlignP3O(_WithColumns, _WithSaveEvery, _WithBeta, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
+        _WithMinibatches, _WithImportanceCap, _WithKlTarget, _WithScaleRewards, total=False):
     clipping: Literal['joint', 'separate']
     ratio_limit: float
 
-class _AlignGrpo(_WithColumns, _WithEpochs, _WithBeta, _WithLoss, _WithClip, _WithGenerator, _WithCutOffPenalty,
+class _AlignGrpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithLoss, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
         _WithMinibatches, _WithImportanceCap, _WithKlTarget, _WithScaleRewards, _WithRankFilter, _WithSpansReplaceValue,
         _WithClipHigh, _WithAdvantage, total=False): ...
 
-class _AlignDrGrpo(_WithColumns, _WithEpochs, _WithBeta, _WithLoss, _WithClip, _WithGenerator, _WithCutOffPenalty,
+class _AlignDrGrpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithLoss, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
         _WithMinibatches, _WithImportanceCap, _WithKlTarget, _WithScaleRewards, _WithRankFilter, _WithSpansReplaceValue,
         _WithClipHigh, _WithAdvantage, total=False): ...
 
-class _AlignDapo(_WithColumns, _WithEpochs, _WithBeta, _WithLoss, _WithClip, _WithGenerator, _WithCutOffPenalty,
+class _AlignDapo(_WithColumns, _WithSaveEvery, _WithBeta, _WithLoss, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
         _WithMinibatches, _WithImportanceCap, _WithKlTarget, _WithScaleRewards, _WithRankFilter, _WithSpansReplaceValue,
         _WithClipHigh, _WithAdvantage, total=False): ...
 
-class _AlignLitePpo(_WithColumns, _WithEpochs, _WithBeta, _WithLoss, _WithClip, _WithGenerator, _WithCutOffPenalty,
+class _AlignLitePpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithLoss, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
         _WithMinibatches, _WithImportanceCap, _WithKlTarget, _WithScaleRewards, _WithRankFilter, _WithSpansReplaceValue,
         _WithClipHigh, _WithAdvantage, total=False): ...
 
-class _AlignRloo(_WithColumns, _WithEpochs, _WithBeta, _WithClip, _WithGenerator, _WithCutOffPenalty, _WithMinibatches,
-        _WithImportanceCap, _WithKlTarget, _WithScaleRewards, _WithRankFilter, _WithClipHigh, total=False): ...
+class _AlignRloo(_WithColumns, _WithSaveEvery, _WithBeta, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
+        _WithMinibatches, _WithImportanceCap, _WithKlTarget, _WithScaleRewards, _WithRankFilter, _WithClipHigh,
+        total=False): ...
 
-class _AlignOnlineDpo(_WithColumns, _WithEpochs, _WithBeta, _WithLoss, _WithFlipRate, _WithGenerator,
+class _AlignOnlineDpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithLoss, _WithFlipRate, _WithEvalEvery2,
         _WithCutOffPenalty, _WithMinibatches, _WithKlTarget, total=False): ...
 
-class _AlignTrpa(_WithColumns, _WithEpochs, _WithBeta, _WithGenerator, _WithCutOffPenalty, _WithMinibatches,
+class _AlignTrpa(_WithColumns, _WithSaveEvery, _WithBeta, _WithEvalEvery2, _WithCutOffPenalty, _WithMinibatches,
         _WithKlTarget, total=False):
     top_reward: float
     top_factor: float
     trust_weight: float
 
-class _AlignIterativeDpo(_WithColumns, _WithBeta, _WithLoss, _WithFlipRate, _WithEta, _WithGenerator,
-        _WithCutOffPenalty, _WithRounds, _WithMovingReference, total=False): ...
+class _AlignIterativeDpo(_WithColumns, _WithBeta, _WithLoss, _WithFlipRate, _WithEta, _WithEvalEvery2,
+        _WithCutOffPenalty, _WithSaveEvery2, _WithMovingReference, total=False): ...
 
-class _AlignIterativeRpo(_WithColumns, _WithBeta, _WithLoss, _WithFlipRate, _WithEta, _WithGenerator,
-        _WithCutOffPenalty, _WithRounds, _WithMovingReference, total=False): ...
+class _AlignIterativeRpo(_WithColumns, _WithBeta, _WithLoss, _WithFlipRate, _WithEta, _WithEvalEvery2,
+        _WithCutOffPenalty, _WithSaveEvery2, _WithMovingReference, total=False): ...
 
-class _AlignSpin(_WithColumns, _WithBeta, _WithLoss, _WithFlipRate, _WithEta, _WithGenerator, _WithRounds,
+class _AlignSpin(_WithColumns, _WithBeta, _WithLoss, _WithFlipRate, _WithEta, _WithEvalEvery2, _WithSaveEvery2,
         _WithMovingReference, total=False): ...
 
-class _AlignRejectionSampling(_WithColumns, _WithGenerator, _WithCutOffPenalty, _WithRounds, total=False): ...
+class _AlignRejectionSampling(_WithColumns, _WithEvalEvery2, _WithCutOffPenalty, _WithSaveEvery2, total=False): ...
 
-class _AlignNashMd(_WithColumns, _WithEpochs, _WithBeta, _WithClip, _WithGenerator, _WithCutOffPenalty,
+class _AlignNashMd(_WithColumns, _WithSaveEvery, _WithBeta, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
         _WithMinibatches, _WithImportanceCap, _WithKlTarget, total=False):
     reference_share: float
 
-class _AlignCgpo(_WithColumns, _WithEpochs, _WithBeta, _WithEta, _WithClip, _WithGenerator, _WithCutOffPenalty,
+class _AlignCgpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithEta, _WithClip, _WithEvalEvery2, _WithCutOffPenalty,
         _WithMinibatches, _WithImportanceCap, total=False):
     constraint: Any
     optimizer: Literal['crpg', 'codpo', 'crraft']
@@ -538,7 +545,8 @@ def align(
     trust_remote_code: Any = ..., lora_rank: Any = ..., lora_alpha: Any = ..., lora_targets: Any = ...,
     lora_dropout: Any = ..., load_in_4bit: Any = ..., optim: Any = ..., weight_decay: Any = ..., adam_beta1: Any = ...,
     adam_beta2: Any = ..., adam_epsilon: Any = ..., max_grad_norm: Any = ..., eval_data: Any = ...,
-    eval_fraction: Any = ..., eval_every: Any = ..., max_eval_rows: Any = ..., save_every: Any = ..., track: Any = ...,
+    eval_fraction: Any = ..., eval_every: Any = ..., max_eval_rows: Any = ..., early_stopping: Any = ...,
+    early_stopping_metric: Any = ..., save_every: Any = ..., keep_checkpoints: Any = ..., track: Any = ...,
     callbacks: Any = ..., overwrite: Any = ..., max_steps: Any = ..., batch_size: Any = ..., learning_rate: Any = ...,
     schedule: Any = ..., warmup_steps: Any = ..., warmup_ratio: Any = ..., warmup_from_zero: Any = ...,
     min_rate_ratio: Any = ..., router_aux_loss_coef: Any = ..., max_length: Any = ..., chat_template: Any = ...,
@@ -804,9 +812,10 @@ def study(
     load_in_4bit: bool = False, optim: Literal['adamw', 'adamw-8bit', 'adafactor', 'rmsprop', 'sgd'] = 'adamw',
     weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08,
     max_grad_norm: float = 1.0, eval_data: Any = None, eval_fraction: float | None = None,
-    eval_every: int | None = None, max_eval_rows: int | None = 64, save_every: int = 100,
-    track: Sequence[str] | str = ..., callbacks: Sequence[Callable[..., Any]] = ..., overwrite: bool = False,
-    max_steps: int | None = None, batch_size: int = 16, learning_rate: float | None = None,
+    eval_every: int | None = None, max_eval_rows: int | None = 64, early_stopping: int | None = None,
+    early_stopping_metric: str | None = None, save_every: int | Literal['epoch'] = 100,
+    keep_checkpoints: int | Literal['all'] = 0, track: Sequence[str] | str = ..., callbacks: Any = ...,
+    overwrite: bool = False, max_steps: int | None = None, batch_size: int = 16, learning_rate: float | None = None,
     schedule: Literal['constant', 'linear', 'cosine', 'inverse-sqrt'] = 'constant', warmup_steps: int | None = 0,
     warmup_ratio: float | None = None, warmup_from_zero: bool = False, min_rate_ratio: float = 0.0,
     router_aux_loss_coef: float | None = None, max_length: int | None = None, chat_template: bool = True,
@@ -819,7 +828,7 @@ def study(
     generator: Literal['local', 'vllm', 'vllm-server'] = 'local', base_url: str | Sequence[str] | None = None,
     api_key_env: str | None = None, request_timeout: float = 600.0, concurrency: int = 64,
     vllm_tensor_parallel: int = 1, vllm_memory_share: float | None = None, top_p: float = 1.0, top_k: int | None = None,
-    stop: Any = ..., include_stop: bool = False, environment: Any = None,
+    stop: Sequence[str] | str | None = ..., include_stop: bool = False, environment: Any = None,
     environment_options: Mapping[str, Any] | str | None = None, tools: Any = ..., max_turns: int = 20,
     max_episode_tokens: int | None = None, tool_timeout: float = 30.0, max_tool_output: int = 8000,
     environment_timeout: float = 600.0, concurrent_episodes: int = 256, group_size: int = 2, max_new_tokens: int = None,
@@ -844,8 +853,9 @@ def train_judge(
     load_in_4bit: bool = False, optim: Literal['adamw', 'adamw-8bit', 'adafactor', 'rmsprop', 'sgd'] = 'adamw',
     weight_decay: float = 0.0, adam_beta1: float = 0.9, adam_beta2: float = 0.999, adam_epsilon: float = 1e-08,
     max_grad_norm: float = 1.0, eval_data: Any = None, eval_fraction: float | None = None, eval_every: None = None,
-    max_eval_rows: int | None = 200, save_every: int = 100, track: Sequence[str] | str = ...,
-    callbacks: Sequence[Callable[..., Any]] = ..., overwrite: bool = False, max_steps: int | None = None,
+    max_eval_rows: int | None = 200, early_stopping: int | None = None, early_stopping_metric: str | None = None,
+    save_every: int | Literal['epoch'] = 100, keep_checkpoints: int | Literal['all'] = 0,
+    track: Sequence[str] | str = ..., callbacks: Any = ..., overwrite: bool = False, max_steps: int | None = None,
     batch_size: int = 16, learning_rate: float | None = None,
     schedule: Literal['constant', 'linear', 'cosine', 'inverse-sqrt'] = 'linear', warmup_steps: int | None = None,
     warmup_ratio: float | None = None, warmup_from_zero: bool = False, min_rate_ratio: float = 0.0,
@@ -887,11 +897,14 @@ class _WithColumns2(TypedDict, total=False):
     max_grad_norm: float
     eval_data: Any
     eval_fraction: float | None
-    eval_every: int | None
+    eval_every: int | Literal['epoch'] | None
     max_eval_rows: int | None
-    save_every: int
+    early_stopping: int | None
+    early_stopping_metric: str | None
+    save_every: int | Literal['epoch']
+    keep_checkpoints: int | Literal['all']
     track: Sequence[str] | str
-    callbacks: Sequence[Callable[..., Any]]
+    callbacks: Any
     overwrite: bool
     max_steps: int | None
     batch_size: int
@@ -1006,8 +1019,9 @@ def train_rm(
     lora_targets: Any = ..., lora_dropout: Any = ..., load_in_4bit: Any = ..., optim: Any = ...,
     weight_decay: Any = ..., adam_beta1: Any = ..., adam_beta2: Any = ..., adam_epsilon: Any = ...,
     max_grad_norm: Any = ..., eval_data: Any = ..., eval_fraction: Any = ..., eval_every: Any = ...,
-    max_eval_rows: Any = ..., save_every: Any = ..., track: Any = ..., callbacks: Any = ..., overwrite: Any = ...,
-    max_steps: Any = ..., batch_size: Any = ..., learning_rate: Any = ..., schedule: Any = ..., warmup_steps: Any = ...,
+    max_eval_rows: Any = ..., early_stopping: Any = ..., early_stopping_metric: Any = ..., save_every: Any = ...,
+    keep_checkpoints: Any = ..., track: Any = ..., callbacks: Any = ..., overwrite: Any = ..., max_steps: Any = ...,
+    batch_size: Any = ..., learning_rate: Any = ..., schedule: Any = ..., warmup_steps: Any = ...,
     warmup_ratio: Any = ..., warmup_from_zero: Any = ..., min_rate_ratio: Any = ..., router_aux_loss_coef: Any = ...,
     max_length: Any = ..., chat_template: Any = ..., template_date: Any = ..., precision: Any = ...,
     shared_prefix: Any = ..., micro_batch_tokens: Any = ..., strategy: Any = ..., shard_group_size: Any = ...,

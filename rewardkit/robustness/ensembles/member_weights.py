@@ -31,7 +31,7 @@ _MODEL_FILES = (
 
 def save_backbone(settings: Any, folder: Path) -> None:
     """Save the backbone that adapters share, with any new pad token. A new head is left for each member to make."""
-    source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+    source = ModelSource.of(settings)
     max_length = read_as_in_run(source, settings, open_run(Path(settings.output)), date.today())
     chat_template = source.uses_chat_template(settings)
     if source.is_decoder:

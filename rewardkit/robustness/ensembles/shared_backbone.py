@@ -11,7 +11,7 @@ import torch
 from rewardkit.core.loading.specs import Origin
 from rewardkit.core.reward import Groups, Reward, score_groups, win_probability
 from rewardkit.core.types import Sample, Score
-from rewardkit.engine.distributed.context import default_device, resolve_precision
+from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.lora import read_adapter
 from rewardkit.engine.models.networks import Classifier
@@ -95,10 +95,12 @@ def adapters_builder(backbone: str, folders: Mapping[str, str], options: Mapping
         model, _ = source.load("SequenceClassification")
         with quiet_transformers():
             adapted = peft.PeftModel.from_pretrained(model, first_folder)
-        network = Classifier(model, resolve_precision(spec.precision, default_device()), renderer.marks_response)
+        network = Classifier(
+            model, resolve_precision(spec.precision, device_of(source.device)), renderer.marks_response
+        )
         network.requires_grad_(False).budget_override = spec.micro_batch_tokens
         # Never sharded, as its weights are written to.
-        Placement(default_device()).checked(network, renderer.max_length, source.is_decoder)
+        Placement(device_of(source.device)).checked(network, renderer.max_length, source.is_decoder)
         first = Adapter(source, network, renderer, {0: 1.0})
         members = [copy.copy(first) for _ in stored]
         for member, (name, weights) in zip(members, stored.items(), strict=True):
