@@ -49,3 +49,5 @@ from .core.types import Score as Score
 from .core.types import Span as Span
 from .core.types import Verdict as Verdict
 from .core.version import __version__ as __version__
+from .engine.callbacks import Callback as Callback
+from .engine.callbacks import TrainingState as TrainingState
