@@ -31,6 +31,7 @@ ALSO_TAKEN = {
 #: The same for the validators of one field, by the field.
 ALSO_TAKEN_BY = {
     "base_url": ["Sequence[str]"],
+    "callbacks": [],
     "chat_template_kwargs": ["str"],
     "extra_body": ["str"],
     "step_rewards": ["Literal[False]"],

@@ -51,7 +51,7 @@ class _WithColumns(TypedDict, total=False):
     early_stopping_metric: str | None
     keep_checkpoints: int | Literal['all']
     track: Sequence[str] | str
-    callbacks: Any
+    callbacks: Sequence[Callback | Callable[..., Any]]
     overwrite: bool
     max_steps: int | None
     batch_size: int
@@ -814,8 +814,9 @@ def study(
     max_grad_norm: float = 1.0, eval_data: Any = None, eval_fraction: float | None = None,
     eval_every: int | None = None, max_eval_rows: int | None = 64, early_stopping: int | None = None,
     early_stopping_metric: str | None = None, save_every: int | Literal['epoch'] = 100,
-    keep_checkpoints: int | Literal['all'] = 0, track: Sequence[str] | str = ..., callbacks: Any = ...,
-    overwrite: bool = False, max_steps: int | None = None, batch_size: int = 16, learning_rate: float | None = None,
+    keep_checkpoints: int | Literal['all'] = 0, track: Sequence[str] | str = ...,
+    callbacks: Sequence[Callback | Callable[..., Any]] = ..., overwrite: bool = False, max_steps: int | None = None,
+    batch_size: int = 16, learning_rate: float | None = None,
     schedule: Literal['constant', 'linear', 'cosine', 'inverse-sqrt'] = 'constant', warmup_steps: int | None = 0,
     warmup_ratio: float | None = None, warmup_from_zero: bool = False, min_rate_ratio: float = 0.0,
     router_aux_loss_coef: float | None = None, max_length: int | None = None, chat_template: bool = True,
@@ -855,8 +856,8 @@ def train_judge(
     max_grad_norm: float = 1.0, eval_data: Any = None, eval_fraction: float | None = None, eval_every: None = None,
     max_eval_rows: int | None = 200, early_stopping: int | None = None, early_stopping_metric: str | None = None,
     save_every: int | Literal['epoch'] = 100, keep_checkpoints: int | Literal['all'] = 0,
-    track: Sequence[str] | str = ..., callbacks: Any = ..., overwrite: bool = False, max_steps: int | None = None,
-    batch_size: int = 16, learning_rate: float | None = None,
+    track: Sequence[str] | str = ..., callbacks: Sequence[Callback | Callable[..., Any]] = ..., overwrite: bool = False,
+    max_steps: int | None = None, batch_size: int = 16, learning_rate: float | None = None,
     schedule: Literal['constant', 'linear', 'cosine', 'inverse-sqrt'] = 'linear', warmup_steps: int | None = None,
     warmup_ratio: float | None = None, warmup_from_zero: bool = False, min_rate_ratio: float = 0.0,
     router_aux_loss_coef: float | None = None, max_length: int | None = None, chat_template: bool = True,
@@ -904,7 +905,7 @@ class _WithColumns2(TypedDict, total=False):
     save_every: int | Literal['epoch']
     keep_checkpoints: int | Literal['all']
     track: Sequence[str] | str
-    callbacks: Any
+    callbacks: Sequence[Callback | Callable[..., Any]]
     overwrite: bool
     max_steps: int | None
     batch_size: int

@@ -57,7 +57,7 @@ NEXT = """
 With your own data (rows of prompt, chosen and rejected, or any layout that `data check` recognises):
 
   rewardkit data check pairs.jsonl
-  train-rm --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --eval-fraction 0.1 --output runs/reward
+  train-rm --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --eval-fraction 0.2 --output runs/reward
   rewardkit eval --reward runs/reward --data runs/reward/held_out.jsonl --output runs/reward-eval
   rewardkit audit --reward runs/reward --data runs/reward/held_out.jsonl --output runs/reward-audit
   align p3o --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --reward runs/reward --output runs/policy"""

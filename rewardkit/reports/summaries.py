@@ -95,7 +95,7 @@ def data_check(summary: Summary) -> SummaryRows:
     ]
     rows.append(("Rows", f"{summary['rows']:,}, with {summary['prompts']:,} distinct opening prompts"))
     if summary["prompts"] < (fewest := summary.get("min_prompts_to_hold_out", 0)):
-        advice = "To measure a model, and get its held_out.jsonl, train with --eval-fraction 0.1"
+        advice = "To measure a model, and get its held_out.jsonl, train with --eval-fraction 0.2"
         rows.append(("Held out", f"nothing by default, as there are under {fewest} prompts. {advice}"))
     for cause, entry in summary["unshown"].items():
         rows.append(("Template cannot show", f"{_count_with_examples(entry)}, which the other figures omit: {cause}"))
