@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.errors import InputError
-from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
+from rewardkit.engine.distributed.context import DistributedContext, device_of, resolve_precision
 from rewardkit.engine.distributed.placement import open_for_sampling
 from rewardkit.engine.models.language_model import check_room, renderer_for
 from rewardkit.engine.models.source import ModelSource
@@ -91,8 +91,10 @@ class TextModel:
         max_length: int | None,
         precision: Precision,
         trust_remote_code: bool,
+        revision: str | None = None,
+        device: str | None = None,
     ) -> None:
-        self.source = ModelSource(model, tokenizer, trust_remote_code)
+        self.source = ModelSource(model, tokenizer, trust_remote_code, revision, device)
         distributed = DistributedContext()
         if distributed.size > 1 and settings.vllm_tensor_parallel > 1:
             raise InputError("several processes cannot share a judge's engine. Serve the judge, and give `base_url`.")
@@ -105,7 +107,7 @@ class TextModel:
         self.has_template_file = settings.chat_template_file is not None
         check_room(new_tokens, max_length)
         self.renderer = renderer_for(self.source, max_length, chat_template)
-        self.precision = resolve_precision(precision, distributed.device)
+        self.precision = resolve_precision(precision, device_of(device))
         self.backend = Backend(settings, self.source, max_length, distributed)
 
     def identity(self) -> dict[str, Any]:

@@ -27,8 +27,10 @@ class Sampling:
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
     stop: StopStrings = field(default_factory=StopStrings)
-    #: Whether a generator that can should say which tokens `top_k` and `top_p` kept.
+    #: Whether the local generator says which tokens `top_k` and `top_p` kept.
     wants_masks: bool = False
+    #: Whether vLLM does too. It lists the `top_k` likeliest tokens at each position, which is costly.
+    needs_masks: bool = False
 
     @classmethod
     def of(cls, settings: Any, tokenizer: Any, wants_masks: bool = False) -> Self:
@@ -42,6 +44,7 @@ class Sampling:
             top_p=settings.top_p,
             stop=StopStrings(tuple(settings.stop), settings.include_stop, own_tokenizer),
             wants_masks=wants_masks,
+            needs_masks=settings.needs_sampler_masks,
         )
 
     @property

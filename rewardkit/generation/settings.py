@@ -58,6 +58,11 @@ class DecodingSettings(Settings):
     def masks_vocabulary(self) -> bool:
         return bool(self.top_k) or self.top_p < 1
 
+    @property
+    def needs_sampler_masks(self) -> bool:
+        """Whether only the sampler can say which tokens it kept, as the trainer's weights have moved on."""
+        return False
+
     @field_validator("stop")
     @classmethod
     def _are_not_empty(cls, strings: list[str]) -> list[str]:

@@ -94,6 +94,10 @@ class RolloutSettings(EpisodeSettings, DecodingSettings, GeneratorSettings, Trai
         return 0
 
     @property
+    def needs_sampler_masks(self) -> bool:
+        return self.masks_vocabulary and self.staleness > 0
+
+    @property
     def refills(self) -> int:
         """How often a step may sample further prompts, to take the place of zero-variance groups."""
         return 0

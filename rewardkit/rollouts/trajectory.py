@@ -11,9 +11,10 @@ from torch import Tensor
 
 from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.core.types import Content, Sample, Score
-from rewardkit.engine.models.networks import by_response, trained_indices
+from rewardkit.engine.models.networks import by_response, trained_indices, vocabulary_masks
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.preference.rows import Row
 
 #: `truncated` is out of turns or tokens. `policy_error`: the environment raised on what the policy wrote, or its last
@@ -77,6 +78,7 @@ class Trajectory:
     sampler_logprobs: Tensor
     #: The trainer's, under the weights that sampled.
     old_logprobs: Tensor
+    #: Under a vocabulary mask it is shifted as `old_logprobs` is, so that their difference ignores the mask.
     ref_logprobs: Tensor
     #: If not, the reference has not read it, and `ref_logprobs` is `old_logprobs`.
     has_reference: bool = True
@@ -91,6 +93,8 @@ class Trajectory:
     #: rewrites the history, the next turn starts a new one.
     sequence_starts: tuple[int, ...] = (0,)
     episode: Episode | None = None
+    #: The tokens that top-k and top-p left it to choose from. The policy's log-probs are renormalised over those.
+    vocabulary_mask: VocabularyMask | None = None
 
     @property
     def loss_mask(self) -> list[bool]:
@@ -123,12 +127,15 @@ class Trajectory:
     @property
     def example(self) -> Example:
         """As a model reads it."""
+        kept = self.vocabulary_mask
         if self.length == len(self.token_ids) and len(self.sequence_starts) == 1:
-            return Example(self.prompt_ids, [self.token_ids])
+            return Example(self.prompt_ids, [self.token_ids], vocabulary_masks=[kept] if kept else None)
         mask = self.loss_mask
         spans = [slice(*ends) for ends in pairwise([*self.sequence_starts, len(self.token_ids)])]
         sequences = [self.token_ids[span] for span in spans]
-        return Example(self.prompt_ids, sequences, [mask[span] for span in spans], sequence_counts=[len(spans)])
+        masks = [mask[span] for span in spans]
+        parts = kept.split(list(map(sum, masks))) if kept else None
+        return Example(self.prompt_ids, sequences, masks, sequence_counts=[len(spans)], vocabulary_masks=parts)
 
     def staleness(self, step: int) -> int:
         """How many training steps its oldest turn lies behind the weights with which `step` begins."""
@@ -137,7 +144,11 @@ class Trajectory:
     def sample(self, row: Row) -> Sample:
         """Text, never ids: a reward has a tokenizer and a template of its own."""
         sample = replace(
-            row.sample(self.response), finished=self.finished, tokens=self.length or None, parsed=self.parsed
+            row.sample(self.response),
+            finished=self.finished,
+            tokens=self.length or None,
+            parsed=self.parsed,
+            token_ids=self.token_ids or None,
         )
         if self.episode is None:
             return sample
@@ -199,9 +210,13 @@ def joined(examples: Sequence[Example]) -> Example:
         rest = example.prompt[len(prompt) :]
         responses += [rest + response for response in example.responses]
         masks += [[False] * len(rest) + mask for mask in example.response_masks]
+    kept = None
+    if any(example.vocabulary_masks for example in examples):
+        kept = [part for example in examples for part in vocabulary_masks(example)]
     if all(map(all, masks)):
-        return Example(list(prompt), responses)
-    return Example(list(prompt), responses, masks, sequence_counts=[len(example.responses) for example in examples])
+        return Example(list(prompt), responses, vocabulary_masks=kept)
+    counts = [len(example.responses) for example in examples]
+    return Example(list(prompt), responses, masks, sequence_counts=counts, vocabulary_masks=kept)
 
 
 def under_loss_mask(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:

@@ -9,10 +9,12 @@ from stock_outputs import WINDOWED, checked, with_uneven_norms
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local import cuda_graphs, decoding, kv_cache
 from rewardkit.generation.local.decoding import CachedDecoder
 from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.generation.stop_strings import StopStrings
 
 
 @pytest.fixture(autouse=True)
@@ -21,11 +23,11 @@ def short_blocks_and_chunks(monkeypatch):
     monkeypatch.setattr(decoding, "MAX_CHUNK_TOKENS", 4)
 
 
-def sampled(policy):
+def sampled(policy, **options):
     rng = random.Random(0)
     prompts = [[5, 6, *(rng.randrange(80, 250) for _ in range(length))] for length in (9, 0, 25, 0)]
     requests = [Request(prompt, 3, (1, n)) for n, prompt in enumerate(prompts)]
-    groups = LocalGenerator(policy, range(40, 65)).generate(requests, Sampling(12, 0.6))
+    groups = LocalGenerator(policy, range(40, 65)).generate(requests, Sampling(12, 0.6, **options))
     return [(prompt, completion) for prompt, group in zip(prompts, groups, strict=True) for completion in group]
 
 
@@ -127,6 +129,18 @@ def test_replayed_steps_sample_what_eager_ones_do(models, request, caplog, famil
     assert_same_responses(sampled(policy), expected)
     assert 2 <= len(recordings) <= 5
     assert not cuda_graphs._UNCAPTURABLE
+
+
+def test_replayed_steps_keep_the_same_tokens_and_stop_at_the_same_strings(models, request):
+    policy = checked(tiny.policy(models.get()))
+    options = {"top_p": 0.8, "wants_masks": True, "stop": StopStrings(("e",), tokenizer=tiny.tokenizer())}
+    expected = sampled(policy, **options)
+    recordings = request.getfixturevalue("graphs")
+    actual = sampled(policy, **options)
+    assert_same_responses(actual, expected)
+    examples = [Example(prompt, [one.ids], vocabulary_masks=[one.vocabulary_mask]) for prompt, one in actual]
+    logprobs = [logprob for _, completion in actual for logprob in completion.logprobs]
+    assert recordings and policy(examples, 0.6).tolist() == pytest.approx(logprobs, abs=1e-4)
 
 
 def test_a_step_that_cannot_be_captured_runs_eagerly_with_a_warning(models, request, capsys):

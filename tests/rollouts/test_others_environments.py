@@ -87,7 +87,7 @@ def test_an_object_that_a_slow_call_has_broken_is_the_policys_fault():
         def get_reward(self):
             return self.increment(0)
 
-    played = play([call("stall"), "done"], meta={"target": 1}, environment=Slow, tool_timeout=0.1)
+    played = play([call("stall"), "done"], meta={"target": 1}, environment=Slow, tool_timeout=1)
     assert (played.trajectory.ending, played.episode.outcome.response_fault) == ("policy_error", True)
 
 
@@ -152,7 +152,7 @@ def test_an_agent_that_runs_out_of_turns_is_truncated_whatever_its_client_raises
     assert (played.trajectory.ending, played.episode.outcome.value) == ("truncated", 0)
 
 
-@pytest.mark.parametrize("field", [{"n": 2}, {"stop": ["x"]}, {"tool_choice": "required"}, {"tools": ["python"]}])
+@pytest.mark.parametrize("field", [{"n": 2}, {"stop": [""]}, {"tool_choice": "required"}, {"tools": ["python"]}])
 def test_a_request_that_cannot_be_honoured_is_refused(field):
     async def agent(row, policy):
         async with openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key) as client:

@@ -28,7 +28,7 @@ from vllm.config import DeviceConfig, LoRAConfig, VllmConfig, WeightTransferConf
 from vllm.distributed.weight_transfer import nccl_engine
 from vllm.engine.arg_utils import EngineArgs
 from vllm.engine.protocol import EngineClient
-from vllm.entrypoints.openai.completion import protocol
+from vllm.entrypoints.openai.completion import protocol, serving
 from vllm.entrypoints.pooling.classify import protocol as classification
 from vllm.inputs import TokensPrompt
 from vllm.logprobs import Logprob
@@ -43,11 +43,18 @@ from rewardkit.generation.vllm import engine as vllm_engine
 
 RUN = {"data": tiny.pairs(3), "learning_rate": 0.01, "adam_epsilon": 1e-8, "max_steps": 3, "temperature": 0.7}
 FIELDS = ("max_tokens", "temperature", "seed", "stop_token_ids", "top_k", "top_p", "repetition_penalty", "logprobs")
+DECODING = {"top_k": 10, "top_p": 0.8, "stop": ["e", "a", "i", "o", "u"], "max_staleness": 1}
 
 
 def sample(engine, prompt, adapter, params):
-    assert params.logprobs == 0
-    return engine.sample(prompt, adapter, **{name: getattr(params, name) for name in FIELDS})
+    assert params.logprobs in (0, params.top_k)
+    fields = {name: getattr(params, name) for name in FIELDS}
+    ids, logprobs, reason = engine.sample(prompt, adapter, stop=params.stop, **fields)
+    tables = [
+        {id: Logprob(value) for id, value in {sampled: logprob, **others}.items()}
+        for sampled, logprob, others in zip(ids, logprobs, engine.top_logprobs, strict=True)
+    ]
+    return ids, tables, reason
 
 
 def assert_follows_the_policy(run, rounding=1e-4):
@@ -65,8 +72,7 @@ def llm(models, monkeypatch):
             engine.load_adapter(number, lora_request.lora_path)
         for prompt, params in zip(prompts, sampling_params, strict=True):
             assert prompt.keys() <= TokensPrompt.__annotations__.keys()
-            ids, logprobs, reason = sample(engine, prompt["prompt_token_ids"], number, params)
-            tables = [{id: Logprob(value)} for id, value in zip(ids, logprobs, strict=True)]
+            ids, tables, reason = sample(engine, prompt["prompt_token_ids"], number, params)
             yield RequestOutput(
                 "0", None, None, None, [CompletionOutput(0, "", ids, 0, tables, finish_reason=reason)], True
             )
@@ -106,6 +112,15 @@ def test_the_engine_in_this_process_gets_valid_arguments_and_follows_the_policy(
     assert config.scheduler_config.enable_chunked_prefill
 
 
+def test_the_engine_in_this_process_filters_stops_and_lists_what_it_kept(models, llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(vllm.platforms.current_platform), "is_sleep_mode_available", lambda *_: True)
+    run = jobs.run("p3o", models.get(), tmp_path, generator="vllm", eval_temperature=0, **RUN, **DECODING)
+    assert_follows_the_policy(run)
+    assert run.metrics[0]["stale_gap"] < 1e-4
+    config = assert_valid_arguments(llm).create_model_config()
+    assert (config.max_logprobs, config.skip_tokenizer_init) == (10, False)
+
+
 def test_an_engine_shared_by_processes_gets_a_valid_executor(models, llm):
     vllm_engine.VllmEngine({"model": models.get()}, [1], GeneratorSettings(generator="vllm", vllm_tensor_parallel=2), 4)
     assert (
@@ -139,12 +154,18 @@ def server(models, monkeypatch):
             nccl_engine, "packed_nccl_broadcast_producer", lambda iterator, **_: wire.put(dict(iterator))
         )
 
+    writer = object.__new__(serving.OpenAIServingCompletion)
+    writer.return_tokens_as_token_ids = False
+    tokenizer = tiny.tokenizer()
+
     async def complete(request, raw_request):
         assert not request.model_extra
         assert request.return_token_ids
         params = request.to_sampling_params(request.max_tokens, {"top_k": 5, "top_p": 0.5, "repetition_penalty": 2})
-        ids, logprobs, reason = sample(engine, request.prompt, request.model != "base" and request.model, params)
-        token_logprobs = protocol.CompletionLogProbs(token_logprobs=logprobs)
+        ids, tables, reason = sample(engine, request.prompt, request.model != "base" and request.model, params)
+        token_logprobs = writer._create_completion_logprobs(
+            ids, tables, request.logprobs, tokenizer=tokenizer, return_as_token_id=request.return_tokens_as_token_ids
+        )
         choice = protocol.CompletionResponseChoice(
             index=0, text="", logprobs=token_logprobs, finish_reason=reason, token_ids=ids
         )
@@ -192,6 +213,12 @@ def server(models, monkeypatch):
 
 def test_the_server_takes_adapters(models, server, tmp_path):
     assert_follows_the_policy(jobs.run("p3o", models.get(), tmp_path, lora_rank=2, **server, **RUN))
+
+
+def test_the_server_filters_stops_and_lists_what_it_kept(models, server, tmp_path):
+    run = jobs.run("p3o", models.get(), tmp_path, lora_rank=2, eval_temperature=0, **server, **RUN, **DECODING)
+    assert_follows_the_policy(run)
+    assert run.metrics[0]["stale_gap"] < 1e-4
 
 
 def test_the_server_takes_full_weights_where_vllm_has_a_sender(models, server, tmp_path):

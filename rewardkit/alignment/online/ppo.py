@@ -49,9 +49,14 @@ class PpoSample:
             return [self]
         lengths = list(map(sum, example.response_masks))
         columns = {name: value.split(lengths) for name, value in vars(self).items() if name != "example"}
-        return [
-            PpoSample(Example(example.prompt, [ids], [mask]), **{name: parts[n] for name, parts in columns.items()})
+        kept = example.vocabulary_masks
+        sequences = [
+            Example(example.prompt, [ids], [mask], vocabulary_masks=kept and [kept[n]])
             for n, (ids, mask) in enumerate(zip(example.responses, example.response_masks, strict=True))
+        ]
+        return [
+            PpoSample(sequence, **{name: parts[n] for name, parts in columns.items()})
+            for n, sequence in enumerate(sequences)
         ]
 
 

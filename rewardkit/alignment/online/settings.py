@@ -49,6 +49,11 @@ class SamplingSettings(RolloutSettings, PolicySettings):
 
     @model_validator(mode="after")
     def _each_online_setting_is_used(self) -> Self:
+        if self.lora_dropout:
+            raise ValueError(
+                "online methods take no `lora_dropout`: it makes a token's old and new log-probs differ before any "
+                "update, and the sampler's too. Remove it."
+            )
         if not self.learns_from_reference:
             self.refuse_unused(["average_with"], "where the loss does not read the reference")
         if self.average_with is None:
@@ -59,10 +64,10 @@ class SamplingSettings(RolloutSettings, PolicySettings):
             if self.eval_samples not in (None, 1):
                 raise ValueError("at `eval_temperature` 0 a prompt has only one response. Remove `eval_samples`.")
             vars(self)["eval_samples"] = 1
-        if self.masks_vocabulary and self.staleness and self.generator != "local":
+        if self.needs_sampler_masks and self.generator != "local" and not self.top_k:
             raise ValueError(
-                "with `top_p` or `top_k`, the tokens that vLLM kept are found again from the weights that sampled, "
-                "which a stale batch has outlived. Remove `max_staleness`, or both of those, or use `generator` local."
+                "with `max_staleness`, vLLM must list the tokens that `top_p` kept, and `top_k` bounds that list. "
+                "Give a `top_k` too, such as 50, or remove one of the others."
             )
         if self.has_episodes and self.opponents:
             raise ValueError(

@@ -23,6 +23,7 @@ from rewardkit.core.storage.files import digest, read_yaml, write_json
 from rewardkit.core.types import Sample, as_messages, on_one_prompt
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
 from rewardkit.engine.distributed import processes
+from rewardkit.generation.settings import DECODING_SETTINGS
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
@@ -96,7 +97,8 @@ class Sides:
         if not self.policies:
             return None
         limit = self.settings.max_new_tokens or max(map(self._default_limit, self.policies.values()))
-        return {"max_new_tokens": limit, "temperature": self.settings.temperature, "seed": self.settings.seed}
+        given = {name: value for name, value in self.settings.for_sampling.items() if name in DECODING_SETTINGS}
+        return {"max_new_tokens": limit, "temperature": self.settings.temperature, "seed": self.settings.seed, **given}
 
     def finish(self) -> None:
         """Remove the files that only a resumed run reads."""
@@ -124,7 +126,7 @@ class Sides:
         overwrite = self.settings.overwrite
         path = folder / f"{side}.jsonl"
         source_file = _source_file(folder, side)
-        fixed = {name: value for name, value in options.items() if name != "batch_size"}
+        fixed = {name: value for name, value in options.items() if name not in ("batch_size", "device")}
         origin = [describe(model), model_fingerprints({"model": describe(model)}), fixed, fingerprint(prompts)]
         version = 1 if self.stage.has_legacy_limits else SOURCE_VERSION
         source = {"format_version": version, "source": f"x{digest(origin):016x}"}

@@ -80,7 +80,7 @@ class Job:
         self.reward = reward
         self.sampler = sampler
         assert settings.max_new_tokens
-        self.sampling = Sampling(settings.max_new_tokens, settings.temperature)
+        self.sampling = sampler.sampling if sampler else Sampling.of(settings, tokenizer=None)
         self._has_checked_room = False
 
     def run(self, generator: Generator) -> None:
@@ -249,6 +249,7 @@ class Job:
     def _response(self, number: int, completion: Completion) -> Response:
         row, request = self.prompts[number]
         text = self.sampler.text(row, request.prompt, completion.ids) if self.sampler else completion.text
+        text = text and self.sampling.stop.trimmed(text)
         extras = {
             "tokens": len(completion.ids) or completion.tokens,
             "reasoning": completion.reasoning,

@@ -9,7 +9,7 @@ from rewardkit.commands.generate.sampling_defaults import BASE_NEW_TOKENS, Stage
 from rewardkit.commands.saved_work import SavedWork
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, is_one_turn
-from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
+from rewardkit.engine.distributed.context import DistributedContext, device_of, resolve_precision
 from rewardkit.engine.distributed.placement import open_for_sampling
 from rewardkit.engine.distributed.processes import ProcessGroup
 from rewardkit.engine.models.language_model import check_room, default_max_new_tokens, renderer_for
@@ -17,6 +17,7 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
+from rewardkit.generation.settings import DecodingSettings
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.sampled import written
 from rewardkit.preference.rows import Row
@@ -35,16 +36,21 @@ class Sampler:
         self.settings = settings
         self.distributed = distributed
         context = DistributedContext()
-        self.source = source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+        self.source = source = ModelSource.of(settings)
         source.use_template(settings)
         if stage.template_date:
             source.template_options = replace(source.template_options, today=stage.template_date)
         default_length = FORMAT_1_MAX_LENGTH if stage.has_legacy_limits else None
         self.max_length = source.max_length(settings.max_length, default_length)
-        self.precision = resolve_precision(settings.precision, context.device)
+        self.precision = resolve_precision(settings.precision, device_of(source.device))
         self.renderer = renderer_for(source, self.max_length, source.uses_chat_template(settings))
         set_default_new_tokens(settings, max(BASE_NEW_TOKENS, default_max_new_tokens(self.renderer)))
         check_room(settings.max_new_tokens, self.max_length)
+        self.sampling = (
+            Sampling.of(settings, source.tokenizer)
+            if isinstance(settings, DecodingSettings)
+            else Sampling(settings.max_new_tokens, settings.temperature)
+        )
         self.backend = Backend(settings, source, self.max_length, context)
 
     def prompts(self, rows: Iterable[Row], drop_counts: DropCounts, room_for: int = 0) -> Iterator[tuple[Row, Ids]]:
@@ -60,7 +66,7 @@ class Sampler:
 
     def sample(self, requests: dict[K, Request], max_new_tokens: int) -> dict[K, list[Completion]]:
         """The completions for each request. The processes divide the work, and all get every completion."""
-        sampling = Sampling(max_new_tokens, self.settings.temperature)
+        sampling = replace(self.sampling, max_new_tokens=max_new_tokens)
 
         def work(shard: Sequence[Request]) -> list[list[Completion]]:
             return self.generator.generate(shard, sampling)

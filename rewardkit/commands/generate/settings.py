@@ -7,12 +7,15 @@ from pydantic import Field, model_validator
 from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, ConvertSettings, DryRunSettings
 from rewardkit.core.settings import PathText
 from rewardkit.core.steps import BLANK_LINE, checked_separator
+from rewardkit.engine.model_settings import LoadingSettings
 from rewardkit.engine.settings import MAX_LENGTH_HELP, SHORTEST_LIMIT, Precision
-from rewardkit.generation.settings import ChatSettings
+from rewardkit.generation.settings import ChatSettings, DecodingSettings
 from rewardkit.rollouts.episodes.settings import EpisodeSettings
 
 
-class GenerateSettings(DryRunSettings, EpisodeSettings, ChatSettings, ConvertSettings):
+class GenerateSettings(
+    DryRunSettings, LoadingSettings, EpisodeSettings, DecodingSettings, ChatSettings, ConvertSettings
+):
     model: Any = Field(description="A folder or hub id; for an OpenAI-compatible server, the name that it serves.")
     output: PathText = Field(description="The .jsonl file to write. The same command again resumes an unfinished one.")
     overwrite: bool = Field(False, description="Replace the output file, and any unfinished work on it.")
@@ -71,9 +74,20 @@ class GenerateSettings(DryRunSettings, EpisodeSettings, ChatSettings, ConvertSet
             raise ValueError("`search` needs a `reward` that can score a partial response.")
         elif self.generator == "openai":
             raise ValueError("`search` continues a partial response, which such a server cannot. Choose vllm-server.")
+        elif self.stop:
+            raise ValueError("`search` samples a response in pieces, so it takes no `stop`. Remove one of them.")
         checked_separator(self.separator)
+        if self.temperature == 0 and self.masks_vocabulary:
+            raise ValueError("`top_p` and `top_k` have no effect at `temperature` 0. Remove them.")
+        self.refuse_unused(
+            sorted({"top_p", "top_k", "stop"}.intersection(self.extra_body or ())), "beside the one in `extra_body`"
+        )
+        if self.generator == "openai" and self.include_stop:
+            raise ValueError("such a server does not say which string ended a response. Remove `include_stop`.")
         if self.generator == "openai":
-            self.refuse_unused(["tokenizer", "max_length", "chat_template", "trust_remote_code"], "on such a server")
+            self.refuse_unused(
+                ["tokenizer", "max_length", "chat_template", "trust_remote_code", "revision"], "on such a server"
+            )
         if self.base_url:
-            self.refuse_unused(["precision"], "on a server")
+            self.refuse_unused(["precision", "device"], "on a server")
         return self

@@ -1,5 +1,6 @@
 """Token log-probs without ever holding all the logits."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rewardkit.engine.kernels.allocator import trim_heap
 from rewardkit.engine.kernels.compiling import Kernel
+from rewardkit.engine.kernels.masking import kept_tokens, masked, packed
+from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 
 CPU_LOGITS_AT_ONCE = 1 << 26
 #: Each chunk adds a gradient of the whole head, which on a GPU costs as much as the products of a few hundred rows.
@@ -37,10 +40,14 @@ class _TargetLogprobs(torch.autograd.Function):
         return _by_rows(_log_softmax_backward, inputs, ctx.temperature), None, None
 
 
+def _rows_widened_at_once(logits: Tensor) -> int:
+    return max(1, WIDENED_AT_ONCE * (1 if logits.is_cpu else 16) // logits.shape[1])
+
+
 def _by_rows(kernel: Kernel, tensors: list[Tensor], temperature: float) -> Tensor:
     """Call `kernel` on all rows if it is compiled, and otherwise on a few at a time, as it then makes fp32 copies."""
     logits = tensors[0]
-    rows = max(1, WIDENED_AT_ONCE * (1 if logits.is_cpu else 16) // logits.shape[1])
+    rows = _rows_widened_at_once(logits)
 
     def plain() -> Tensor:
         blocks = zip(*(tensor.split(rows) for tensor in tensors), strict=True)
@@ -92,26 +99,88 @@ def cast_once(head: nn.Linear) -> Callable[[Tensor], Tensor]:
 
 
 def token_logprobs(
-    head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, temperature: float, rows_at_once: int
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    targets: Tensor,
+    temperature: float,
+    rows_at_once: int,
+    mask: VocabularyMask | None = None,
 ) -> Tensor:
-    """log p(target) in fp32 for each row of `states`."""
+    """log p(target) in fp32 for each row of `states`. With a `mask`, p is renormalised over the tokens in that."""
 
-    def chunk(states: Tensor, targets: Tensor) -> Tensor:
+    def chunk(states: Tensor, targets: Tensor, mask: VocabularyMask | None) -> Tensor:
         if states.is_cpu and len(earlier) > 3:
             trim_heap()  # each chunk's gradient for the head may leave a hole in it
-        return _TargetLogprobs.apply(head(states), targets, temperature)
+        logits = head(states) if mask is None else masked(head(states), mask)
+        return _TargetLogprobs.apply(logits, targets, temperature)
 
-    *earlier, last = zip(states.split(rows_at_once), targets.split(rows_at_once), strict=True)
+    *earlier, last = _chunks(states, targets, mask, rows_at_once)
     # The backward pass recomputes earlier chunks. It needs the last one first, so that one is saved.
-    recomputed = [checkpoint(chunk, *part, use_reentrant=False, preserve_rng_state=False) for part in earlier]
+    recomputed = [checkpoint(chunk, *part, use_reentrant=False) for part in earlier]
     return torch.cat([*recomputed, chunk(*last)])
+
+
+def _chunks(
+    rows: Tensor, targets: Tensor, mask: VocabularyMask | None, size: int
+) -> list[tuple[Tensor, Tensor, VocabularyMask | None]]:
+    parts = targets.split(size)
+    masks = [None] * len(parts) if mask is None else mask.split(list(map(len, parts)))
+    return list(zip(rows.split(size), parts, masks, strict=True))
+
+
+class MaskReader:
+    """For a pass with no gradient. For each row it gives the target's log-prob under a mask, and without one.
+
+    Rows that come with no mask get one from the model that reads them: its top-k and top-p tokens, and the target.
+    """
+
+    def __init__(self, top_k: int, top_p: float) -> None:
+        self.top_k = top_k
+        self.top_p = top_p
+        #: The masks of all the rows so far, in order.
+        self.masks: list[VocabularyMask] = []
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        head: Callable[[Tensor], Tensor],
+        states: Tensor,
+        targets: Tensor,
+        temperature: float,
+        rows_at_once: int,
+        mask: VocabularyMask | None = None,
+    ) -> Tensor:
+        results = []
+        for chunk_states, chunk_targets, chunk_mask in _chunks(states, targets, mask, rows_at_once):
+            logits = head(chunk_states)
+            for block in _chunks(logits, chunk_targets, chunk_mask, _rows_widened_at_once(logits)):
+                results.append(self._read(*block, temperature))
+        return torch.cat(results)
+
+    def _read(self, logits: Tensor, targets: Tensor, mask: VocabularyMask | None, temperature: float) -> Tensor:
+        logits = _scaled(logits, temperature)
+        targets = targets[:, None]
+        if mask is None:
+            # An engine rounds differently, and so may have kept a token that just fails to be kept here.
+            kept = kept_tokens(logits, self.top_k, self.top_p).scatter_(1, targets, True)
+            self.masks.append(packed(kept))
+            within_mask = logits.masked_fill(~kept, -math.inf)
+        else:
+            self.masks.append(mask)
+            within_mask = masked(logits, mask)
+        return torch.cat([values.log_softmax(-1).gather(1, targets) for values in (within_mask, logits)], 1)
 
 
 @torch.no_grad()
 def token_entropies(
-    head: Callable[[Tensor], Tensor], states: Tensor, targets: Tensor, temperature: float, rows_at_once: int
+    head: Callable[[Tensor], Tensor],
+    states: Tensor,
+    targets: Tensor,
+    temperature: float,
+    rows_at_once: int,
+    mask: VocabularyMask | None = None,
 ) -> Tensor:
-    """The entropy of each row's whole distribution, whatever its target."""
+    """The entropy of each row's whole distribution, whatever its target or its mask."""
     return torch.cat([_by_rows(_entropy, [head(part)], temperature) for part in states.split(rows_at_once)])
 
 

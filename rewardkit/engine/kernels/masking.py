@@ -5,9 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
-
-WORD_BITS = 64
+from rewardkit.engine.tokens.vocabulary_mask import WORD_BITS, VocabularyMask
 
 
 def kept_tokens(logits: Tensor, top_k: int, top_p: float) -> Tensor:

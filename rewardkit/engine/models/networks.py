@@ -1,7 +1,7 @@
 """A stock transformers model, run in the quickest forward mode that gives its stock results."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from itertools import chain
 from typing import Any, Literal, TypeVar
@@ -15,14 +15,16 @@ from rewardkit.engine.kernels import attention
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.engine.kernels.efficient_layers import EfficientLayers, install_efficient_layers
 from rewardkit.engine.kernels.fused_attention import Fused
-from rewardkit.engine.kernels.logprobs import cast_once, logits_at_once, token_entropies, token_logprobs
+from rewardkit.engine.kernels.logprobs import MaskReader, cast_once, logits_at_once, token_entropies, token_logprobs
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import fix_frequencies
+from rewardkit.engine.models.adapter_layers import adapters_at_start
 from rewardkit.engine.models.multimodal import take_towers, text_trunk
 from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens import packing
 from rewardkit.engine.tokens.packing import Example, HasExample, Ids, Tree, grow_tree, length_buckets
 from rewardkit.engine.tokens.splitting import active_splitter, splitting
+from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 
 R = TypeVar("R")
 Sample = TypeVar("Sample", bound=HasExample)
@@ -168,22 +170,14 @@ class Network(ShardedModule):
     def set_towers_aside(self) -> None:
         self.towers |= take_towers(self.model)
 
-    def add_lora(self, rank: int, alpha: float, fully_trained: Sequence[str] = ()) -> None:
+    def add_lora(self, rank: int, alpha: float, fully_trained: Sequence[str] = (), **options: Any) -> None:
         from rewardkit.engine.models.lora import add_adapters
 
-        self.adapted = [add_adapters(self.model, rank, alpha, list(fully_trained))]
+        self.adapted = [add_adapters(self.model, rank, alpha, list(fully_trained), **options)]
 
-    @contextmanager
-    def without_adapters(self) -> Iterator[None]:
-        """Scale the adapters to zero. Disabling them would change `requires_grad`, which sharding relies on."""
-        layers = [module for module in self.model.modules() if hasattr(module, "lora_A")] if self.adapted else []
-        try:
-            for layer in layers:
-                layer.set_scale("default", 0)
-            yield
-        finally:
-            for layer in layers:
-                layer.set_scale("default", 1)
+    def without_adapters(self) -> AbstractContextManager[None]:
+        """Inside, any adapters are as they were before training: at zero, unless a PeftModel brought them."""
+        return adapters_at_start(self.model) if self.adapted else nullcontext()
 
     def probe(self, examples: Sequence[Example]) -> Tensor:
         """What the start-up check compares between forward modes."""
@@ -270,6 +264,11 @@ def trained_indices(examples: Sequence[Example]) -> list[int]:
     return [index for index, is_trained in enumerate(chain.from_iterable(masks)) if is_trained]
 
 
+def vocabulary_masks(example: Example) -> list[VocabularyMask]:
+    """`Example.vocabulary_masks`, spelt out even where every token is kept."""
+    return example.vocabulary_masks or [VocabularyMask.keeping_all(sum(mask)) for mask in example.response_masks]
+
+
 def by_response(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
     return list(values.split([len(response) for example in examples for response in example.responses]))
 
@@ -278,12 +277,17 @@ class Policy(Network):
     """A language model. `forward` gives the log-prob of every response token, response after response.
 
     Outside a loss mask, the values mean nothing: no logits are computed there, as a tool's result may be long.
+    Under an example's vocabulary masks, log-probs are renormalised over the tokens that those keep.
     """
 
-    def forward(self, examples: Sequence[Example], temperature: float = 1.0, give: Output = "log-probs") -> Any:
+    def forward(
+        self, examples: Sequence[Example], temperature: float = 1.0, give: Output | MaskReader = "log-probs"
+    ) -> Any:
         if give == "states":
             with self.autocast():
                 return self.states(*before_each_token(examples))
+        if isinstance(give, MaskReader):
+            return self._read(examples, temperature, give)[0]
         values, states = self._read(examples, temperature, token_entropies if give == "entropy" else token_logprobs)
         return (values, states) if give == "both" else values
 
@@ -298,18 +302,25 @@ class Policy(Network):
             [id for example in examples for response in example.responses for id in response], device=self.device
         )
         rows_at_once = self.logit_rows_at_once
+        mask = None
+        if any(example.vocabulary_masks for example in examples):
+            mask = VocabularyMask.concatenate([part for example in examples for part in vocabulary_masks(example)])
+        trained = trained_indices(examples)
+        head: Callable[[Tensor], Tensor]
         with self.autocast():
             if self.forward_mode is ForwardMode.STOCK:
-                logits = self.padded(*before_each_token(examples), lambda rows, **inputs: self.model(**inputs).logits)
-                return measure(lambda logits: logits, logits, targets, temperature, rows_at_once), logits
-            states = self.states(*before_each_token(examples))
-            trained = trained_indices(examples)
-            head = self._head_for_chunks() if len(trained or targets) > rows_at_once else self.logits
+                states = self.padded(*before_each_token(examples), lambda rows, **inputs: self.model(**inputs).logits)
+                head = nn.Identity()
+                if mask is None and not isinstance(measure, MaskReader):
+                    trained = []  # picking rows would copy the logits
+            else:
+                states = self.states(*before_each_token(examples))
+                head = self._head_for_chunks() if len(trained or targets) > rows_at_once else self.logits
             if not trained:
-                return measure(head, states, targets, temperature, rows_at_once), states
+                return measure(head, states, targets, temperature, rows_at_once, mask), states
             indices = targets.new_tensor(trained)
-            values = measure(head, states[indices], targets[indices], temperature, rows_at_once)
-            return values.new_zeros(len(targets)).index_copy(0, indices, values), states
+            values = measure(head, states[indices], targets[indices], temperature, rows_at_once, mask)
+            return values.new_zeros(len(targets), *values.shape[1:]).index_copy(0, indices, values), states
 
     @property
     def logit_rows_at_once(self) -> int:

@@ -1,11 +1,14 @@
 """Which tokens of the vocabulary a policy may choose from, at each position that it writes."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
+
+WORD_BITS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +24,20 @@ class VocabularyMask:
     #: For each word, its index within its position, and its bits.
     columns: np.ndarray
     words: np.ndarray
+
+    @classmethod
+    def of(cls, kept: Iterable[Iterable[int]]) -> Self:
+        """From the ids that each position keeps."""
+        positions = []
+        for ids in kept:
+            position: dict[int, int] = defaultdict(int)
+            for id in ids:
+                position[id // WORD_BITS] |= 1 << (id % WORD_BITS)
+            positions.append(position)
+        counts = np.array(list(map(len, positions)), np.int64)
+        columns = np.array([column for position in positions for column in position], np.int16)
+        words = np.array([word for position in positions for word in position.values()], np.uint64)
+        return cls(counts, columns, words.view(np.int64))
 
     @classmethod
     def keeping_all(cls, positions: int) -> Self:

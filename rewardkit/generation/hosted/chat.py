@@ -55,6 +55,8 @@ class ChatGenerator(RemoteGenerator):
             status_of=chat_answers.status_of,
         )
         explicit = settings.model_fields_set
+        #: A server has defaults of its own, so a filter that the user has turned off is sent too.
+        self._turned_off = {name: value for name, value in {"top_p": 1.0, "top_k": 0}.items() if name in explicit}
         self._sends_limit = "max_completion_tokens" not in self.extra_body and not self.extra_body.get("max_tokens")
         self._may_grow = self._sends_limit and "max_new_tokens" not in explicit
         self._reasoning_options = {} if "request_timeout" in explicit else {"timeout": REASONING_TIMEOUT}
@@ -193,8 +195,8 @@ class ChatGenerator(RemoteGenerator):
             "messages": as_messages(request.content, "user"),
             "temperature": sampling.temperature,
             "seed": seed if sampling.temperature else None,
-            "top_p": sampling.top_p if sampling.top_p < 1 else None,
-            "top_k": sampling.top_k or None,
+            "top_p": sampling.top_p if sampling.top_p < 1 else self._turned_off.get("top_p"),
+            "top_k": sampling.top_k or self._turned_off.get("top_k"),
             "stop": list(sampling.stop.strings) or None,
             "tools": request.tools or None,
             **limit,

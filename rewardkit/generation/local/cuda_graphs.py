@@ -18,6 +18,8 @@ _UNCAPTURABLE: set[type] = set()
 def can_replay(policy: Policy) -> bool:
     """Whether to use CUDA graphs. They gain nothing with offloaded weights, which are copied in at every step."""
     is_resident = all(weight.device.type == policy.device.type for weight in policy.parameters())
+    if policy.device.type == "cuda" and policy.device.index != torch.cuda.current_device():
+        return False  # torch captures a graph on the current GPU
     return policy.device.type in GRAPHING_DEVICES and is_resident and type(policy.model) not in _UNCAPTURABLE
 
 

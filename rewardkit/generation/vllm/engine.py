@@ -14,7 +14,7 @@ from rewardkit.core.joining import regroup
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.settings import DecodingSettings, GeneratorSettings
-from rewardkit.generation.vllm.sampling import completion, sampling_fields, stop_fields
+from rewardkit.generation.vllm.sampling import completion, lists_kept_tokens, sampling_fields, stop_fields, with_mask
 from rewardkit.generation.vllm.updates import ADAPTER, Updates, reserved_lora_rank
 
 
@@ -48,7 +48,7 @@ class VllmEngine(Generator):
         self._version: int | None = None
         # Without a tokenizer it samples on past a stop string, and the rest is thrown away.
         self._has_tokenizer = isinstance(settings, DecodingSettings) and bool(settings.stop)
-        options = {
+        options: dict[str, Any] = {
             "tensor_parallel_size": settings.vllm_tensor_parallel,
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs" if updates else "raw_logprobs",
@@ -56,6 +56,8 @@ class VllmEngine(Generator):
             # Otherwise a multimodal checkpoint loads its vision tower and its processor, which needs a tokenizer.
             "language_model_only": True,
         }
+        if isinstance(settings, DecodingSettings) and settings.needs_sampler_masks:
+            options["max_logprobs"] = settings.top_k
         if processes > 1:
             options["distributed_executor_backend"] = "external_launcher"
         if updates:
@@ -85,6 +87,8 @@ class VllmEngine(Generator):
             if sampling.alternatives:
                 top_logprobs = [[(id, entry.logprob) for id, entry in table.items()] for table in tables]
                 sampled = replace(sampled, alternatives=top_logprobs)
+            if lists_kept_tokens(own_sampling):
+                sampled = with_mask(sampled, ({id: entry.logprob for id, entry in table.items()} for table in tables))
             responses.append(sampled)
         return regroup(responses, [range(request.count) for request in requests])
 

@@ -21,7 +21,7 @@ from rewardkit.generation.hosted.remote import BAD_REQUEST_STATUSES, RemoteGener
 from rewardkit.generation.settings import DecodingSettings, GeneratorSettings
 from rewardkit.generation.vllm.gate import Gate
 from rewardkit.generation.vllm.releases import check_installed, check_version, installed_version, release_of
-from rewardkit.generation.vllm.sampling import completion, sampling_fields, stop_fields
+from rewardkit.generation.vllm.sampling import completion, lists_kept_tokens, sampling_fields, stop_fields, with_mask
 from rewardkit.generation.vllm.updates import ADAPTER, Updates, refuse_quantised_engine
 
 _FIRST_WITH_NCCL_SENDER = (0, 28)
@@ -41,7 +41,7 @@ class ServerInfo:
         except (GenerationError, KeyError, TypeError, StopIteration) as error:
             raise InputError(f"found no vLLM server at `base_url`: {error}") from error
         self.model = served["id"]
-        self._masks_vocabulary = isinstance(settings, DecodingSettings) and settings.masks_vocabulary
+        self._decoding = settings if isinstance(settings, DecodingSettings) else DecodingSettings.model_construct()
         if (served.get("max_model_len") or max_length) < max_length:
             raise InputError(f"the server reads {served['max_model_len']} tokens. Lower --max-length to that.")
 
@@ -54,9 +54,12 @@ class ServerInfo:
         missing = []
         if not lora_rank and config["model_config"].get("quantization") == "gpt_oss_mxfp4":
             refuse_quantised_engine(self.model, "mxfp4")
-        is_processed = temperature != 1 or self._masks_vocabulary
+        is_processed = temperature != 1 or self._decoding.masks_vocabulary
         if is_processed and config["model_config"]["logprobs_mode"] != "processed_logprobs":
             missing.append("--logprobs-mode processed_logprobs")
+        top_k = self._decoding.top_k
+        if self._decoding.needs_sampler_masks and 0 <= config["model_config"]["max_logprobs"] < top_k:
+            missing.append(f"--max-logprobs {top_k}")
         if not lora_rank and (config["weight_transfer_config"] or {}).get("backend") != "nccl":
             missing.append("""--weight-transfer-config '{"backend": "nccl"}'""")
         if lora_rank and (config["lora_config"] or {}).get("max_lora_rank", 0) < lora_rank:
@@ -110,13 +113,18 @@ class VllmServers(RemoteGenerator):
         model = ADAPTER if self.updates and self.updates.adapter_folder else info.model
         body = {"model": model, "prompt": request.prompt, "return_token_ids": True}
         body |= sampling_fields(sampling, self.stop_ids, seed) | stop_fields(sampling)
+        if lists_kept_tokens(sampling):
+            body["return_tokens_as_token_ids"] = True
         try:
             answer = await info.endpoint.post("/v1/completions", body)
             [choice] = answer["choices"]
             logprobs = choice["logprobs"]["token_logprobs"]
-            return completion(
+            sampled = completion(
                 request.prompt, choice["token_ids"], logprobs, choice["finish_reason"], self.stop_ids, sampling.stop
             )
+            if not lists_kept_tokens(sampling):
+                return sampled
+            return with_mask(sampled, map(_by_id, choice["logprobs"]["top_logprobs"]))
         except Refused as error:
             if error.status not in BAD_REQUEST_STATUSES:
                 raise
@@ -169,6 +177,10 @@ class VllmServers(RemoteGenerator):
         if not run(endpoint.post("/reset_prefix_cache"))["success"]:
             raise GenerationError("the vLLM server could not clear its prefix cache. Give this run its own server.")
         run(endpoint.post("/resume"))
+
+
+def _by_id(logprobs: dict[str, float]) -> dict[int, float]:
+    return {int(token.removeprefix("token_id:")): logprob for token, logprob in logprobs.items()}
 
 
 def _open_transfer(endpoint: Endpoint, updates: Updates) -> Any:

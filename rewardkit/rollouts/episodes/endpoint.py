@@ -20,7 +20,6 @@ MODEL = "policy"
 #: Fields that would change what an answer means, with the values that do not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n": (1,),
-    "stop": ([],),
     "response_format": ({"type": "text"},),
     "tool_choice": ("auto", "none"),
     "functions": (),
@@ -65,7 +64,8 @@ class ChatEndpoint:
             max_tokens = self._check(body)
             tools = [] if body.get("tool_choice") == "none" else body.get("tools") or []
             schemas = [tool.schema for tool in self.toolbox.open(tools)]
-            message = await session.chat(read_conversation(body.get("messages")), schemas, max_tokens)
+            messages = read_conversation(body.get("messages"))
+            message = await session.chat(messages, schemas, max_tokens, stop=_stop_strings(body.get("stop")))
         except EpisodeOver as end:
             return _error(400, "context_length_exceeded", str(end))
         except (RewardkitError, ValueError) as error:
@@ -89,6 +89,13 @@ class ChatEndpoint:
         if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
             raise InputError("`max_tokens` is a whole number above 0.")
         return max_tokens
+
+
+def _stop_strings(stop: Any) -> list[str]:
+    strings = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(strings, list) or not all(isinstance(string, str) and string for string in strings):
+        raise InputError("`stop` is a text or a list of texts, and none may be empty.")
+    return strings
 
 
 def _answer(body: dict[str, Any], message: Message, session: Session) -> web.Response:

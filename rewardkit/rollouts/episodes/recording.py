@@ -12,6 +12,7 @@ from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Message
 from rewardkit.engine.tokens.packing import Ids
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.generation.generator import Completion
 from rewardkit.rollouts.trajectory import Ending, Episode, Trajectory, Turn
 
@@ -39,6 +40,7 @@ class Recording:
         self.sequences: list[Ids] = []
         self.turns: list[_RecordedTurn] = []
         self.logprobs: list[float] = []
+        self.vocabulary_masks: list[VocabularyMask] = []
         #: The messages before the first turn, and all that followed them.
         self.opening: list[Message] = []
         self.transcript: list[Message] = []
@@ -74,6 +76,8 @@ class Recording:
         (self.transcript if self.turns else self.opening).extend(new_messages)
         self.transcript.append(message)
         self.logprobs += completion.logprobs
+        if completion.vocabulary_mask:
+            self.vocabulary_masks.append(completion.vocabulary_mask)
         seen = list(map(_key, new_messages)) if messages else context
         self.turns.append(
             _RecordedTurn(
@@ -115,6 +119,7 @@ class Recording:
             ref_logprobs=logprobs,
             sequence_starts=tuple(starts),
             episode=episode,
+            vocabulary_mask=VocabularyMask.concatenate(self.vocabulary_masks) if self.vocabulary_masks else None,
         )
 
     def _known_messages(self, keys: list[int]) -> int:

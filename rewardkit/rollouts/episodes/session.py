@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ from rewardkit.engine.templates.options import KWARGS
 from rewardkit.engine.tokens.packing import Ids
 from rewardkit.engine.tokens.turn_parser import MALFORMED_CALL, TurnParser
 from rewardkit.generation.generator import Completion, Request
+from rewardkit.generation.stop_strings import StopStrings
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.episodes.batching import TurnBatcher
 from rewardkit.rollouts.episodes.recording import Recording
@@ -38,6 +39,8 @@ class Seat:
     member: int
     #: Its number in the batch, which chooses its server.
     route: int
+    #: None is the runner's own.
+    temperature: float | None = None
 
 
 class Session:
@@ -71,16 +74,22 @@ class Session:
         self._active_at = time.monotonic()
 
     async def chat(
-        self, messages: list[Message], tools: list[Any], max_tokens: int | None, observation: Any = None
+        self,
+        messages: list[Message],
+        tools: list[Any],
+        max_tokens: int | None,
+        observation: Any = None,
+        stop: Sequence[str] = (),
     ) -> Message:
         meta = {"tools": tools or None, KWARGS: self.seat.row.meta.get(KWARGS)}
         with self.waiting():
             if tools:
                 self.parser.check_calls_can_be_read()
             context = self.recording.context_for(messages, meta)
-            completion = await self._turn(context, max_tokens)
+            completion = await self._turn(context, max_tokens, stop)
+        trim = self._trimming(stop)
         # A call that was cut short is no call.
-        message = self.parser.message(context, completion.ids, completion.finished and tools, len(self.call_ids))
+        message = self.parser.message(context, completion.ids, completion.finished and tools, len(self.call_ids), trim)
         self.recording.add(context, completion, messages, message, meta, observation)
         self.tools |= {tool["function"]["name"]: tool for tool in tools}
         for call in message.get("tool_calls", ()):
@@ -92,7 +101,8 @@ class Session:
     async def sample(self, context: Ids, max_tokens: int | None, observation: Any) -> Ids:
         with self.waiting():
             completion = await self._turn(context, max_tokens)
-        self.recording.add(context, completion, [], self.parser.message(context, completion.ids), {}, observation)
+        message = self.parser.message(context, completion.ids, trim=self._trimming(()))
+        self.recording.add(context, completion, [], message, {}, observation)
         return list(completion.ids)
 
     @contextmanager
@@ -116,11 +126,24 @@ class Session:
         with self._lock:
             return 0.0 if self._waits else time.monotonic() - self._active_at
 
-    async def _turn(self, context: Ids, max_tokens: int | None) -> Completion:
+    def _trimming(self, own_strings: Sequence[str]) -> Callable[[str], str]:
+        """A client of the OpenAI API never gets its own stop strings back, whatever the run does with its `stop`."""
+        run_stop = self.batcher.sampling.stop
+        return lambda text: StopStrings(tuple(own_strings)).trimmed(run_stop.trimmed(text))
+
+    async def _turn(self, context: Ids, max_tokens: int | None, stop: Sequence[str] = ()) -> Completion:
         room = self._room_after(context)
         limit = min(room, max_tokens or room)
         seed = (*self.seat.group_seed, self.seat.member, self._requested)
-        request = Request(context, 1, seed, max_new_tokens=limit, route=self.seat.route)
+        request = Request(
+            context,
+            1,
+            seed,
+            max_new_tokens=limit,
+            route=self.seat.route,
+            temperature=self.seat.temperature,
+            stop=tuple(stop),
+        )
         self._requested += 1
         self._reserved_tokens += limit
         try:

@@ -35,7 +35,9 @@ def staleness_metrics(distributed: DistributedContext, groups: Sequence[Group], 
 def start_probe(sampler: Sampler, prompt: EncodedRow, step: int) -> PendingBatch:
     """A few fresh tokens from each server. They show a broken one, where a batch is stale or comes from several."""
     tokens = min(PROBE_TOKENS, sampler.sampling.max_new_tokens)
-    short = replace(sampler, episodes=None, sampling=replace(sampler.sampling, max_new_tokens=tokens))
+    # Under an engine's own mask, a position that keeps one token would agree with any weights.
+    sampling = replace(sampler.sampling, max_new_tokens=tokens, needs_masks=False)
+    short = replace(sampler, episodes=None, sampling=sampling)
     prompts = [replace(prompt, example=sampler.renderer.fit_prompt(prompt.example, tokens))]
     return short.start(prompts * max(1, sampler.generator.servers), PROBE_RESPONSES, (RngStream.PROBES, step))
 
@@ -43,7 +45,10 @@ def start_probe(sampler: Sampler, prompt: EncodedRow, step: int) -> PendingBatch
 def probe_metrics(sampler: Sampler, probe: PendingBatch, limit: float) -> Metrics:
     """Call it before the weights change."""
     groups = probe.groups()
-    groups = with_fields(groups, old_logprobs=sampler.compute_logprobs(sampler.policy, groups))
+    if sampler.sampling.masks_vocabulary:
+        groups, _ = sampler.under_masks(groups)
+    else:
+        groups = with_fields(groups, old_logprobs=sampler.compute_logprobs(sampler.policy, groups))
     by_server = np.array(sampler.distributed.concatenate(_measure(group.trajectories, np.inf) for group in groups))
     tokens, sums, maxima, _ = by_server.T
     _check(mean := float((sums / tokens).max()), limit)

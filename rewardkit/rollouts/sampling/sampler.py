@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
-from itertools import chain, groupby
-from typing import TYPE_CHECKING
+from itertools import chain, groupby, repeat
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,10 +18,12 @@ from rewardkit.core.errors import GenerationError
 from rewardkit.core.joining import regroup
 from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext, even_ranges
+from rewardkit.engine.kernels.logprobs import MaskReader
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.rollouts.episodes.session import Seat
 from rewardkit.rollouts.sampling.early_scoring import EarlyScorer
@@ -42,6 +44,7 @@ from rewardkit.rollouts.trajectory import (
 if TYPE_CHECKING:
     from rewardkit.rollouts.episodes.runner import EpisodeRunner
 
+R = TypeVar("R")
 Job = tuple[EncodedRow, Request]
 
 
@@ -99,10 +102,9 @@ class Sampler:
             groups = self.generate(prompts, count, stream, policy_version=step)
             return self.with_logprobs(groups, recomputes_old=False, is_untrained=step == 0)
         writer = replace(self, sampling=replace(self.sampling, temperature=temperature))
-        groups = writer.generate(prompts, count, stream, policy_version=step)
+        groups = with_fields(writer.generate(prompts, count, stream, step), vocabulary_mask=repeat(None))
         # These were not drawn from the distribution that training samples from, so its mask is not theirs.
-        reader = replace(self, sampling=replace(self.sampling, top_k=0, top_p=1.0))
-        return reader.with_logprobs(groups, recomputes_old=True, is_untrained=step == 0)
+        return self._without_mask.with_logprobs(groups, recomputes_old=True, is_untrained=step == 0)
 
     def awake(self, policy_version: int) -> AbstractContextManager[None]:
         """Inside, the generator has the policy's weights, which have taken that many training steps."""
@@ -156,21 +158,58 @@ class Sampler:
         """
         assert self.reference
         is_other_sampler = self.generator.is_engine or may_be_stale
-        if recomputes_old or is_other_sampler:
-            old = self.compute_logprobs(self.policy, groups)
-            sampled = {} if is_other_sampler else {"sampler_logprobs": old}
-            groups = with_fields(groups, old_logprobs=old, ref_logprobs=old, **sampled)
+        shifts: list[Tensor] | None = None
+        if self.sampling.masks_vocabulary:
+            groups, shifts = self.under_masks(groups)
+        elif recomputes_old or is_other_sampler:
+            groups = with_fields(groups, old_logprobs=self.compute_logprobs(self.policy, groups))
+        old = [trajectory.old_logprobs for trajectory in trajectories_of(groups)]
+        groups = with_fields(groups, ref_logprobs=old, **({} if is_other_sampler else {"sampler_logprobs": old}))
         if is_untrained and self.reference.is_the_start:
             return groups
         if measures_all:
-            return with_fields(groups, ref_logprobs=self.compute_logprobs(self.reference, groups))
+            return self._with_reference(groups, shifts)
         firsts = [replace(group, trajectories=group.trajectories[:1]) for group in groups]
-        firsts = with_fields(firsts, ref_logprobs=self.compute_logprobs(self.reference, firsts))
+        if shifts:
+            shifts = [first for first, *_ in regroup(shifts, [group.trajectories for group in groups])]
+        firsts = self._with_reference(firsts, shifts)
         others = ([replace(other, has_reference=False) for other in group.trajectories[1:]] for group in groups)
         return [
             replace(first, trajectories=[*first.trajectories, *rest])
             for first, rest in zip(firsts, others, strict=True)
         ]
+
+    def under_masks(self, groups: list[Group]) -> tuple[list[Group], list[Tensor]]:
+        """The groups with their vocabulary masks and old log-probs, and what the masks add to those: -log p(mask).
+
+        Where the generator gave no masks, the policy makes them, so it must still have the weights that sampled.
+        """
+
+        def read(examples: list[Example]) -> list[tuple[Tensor, VocabularyMask | None]]:
+            reader = MaskReader(self.sampling.top_k, self.sampling.top_p)
+            tables = under_loss_mask(self.policy(examples, self.sampling.temperature, reader).cpu(), examples)
+            masks = VocabularyMask.concatenate(reader.masks).split(list(map(len, tables)))
+            return [(table.clone(), mask) for table, mask in zip(tables, masks, strict=True)]
+
+        results = self._per_trajectory(read, groups, (torch.empty(0, 2), None))
+        old = [table[:, 0].clone() for table, _ in results]
+        groups = with_fields(groups, old_logprobs=old, vocabulary_mask=[mask for _, mask in results])
+        return groups, [table[:, 0] - table[:, 1] for table, _ in results]
+
+    def _with_reference(self, groups: list[Group], shifts: list[Tensor] | None) -> list[Group]:
+        """Renormalised over the mask, the reference would agree with any policy that is sure of its token.
+
+        So it is read without the mask, and shifted as the policy was. The KL then ignores the mask.
+        """
+        assert self.reference
+        if shifts is None:
+            return with_fields(groups, ref_logprobs=self.compute_logprobs(self.reference, groups))
+        logprobs = self.compute_logprobs(self.reference, with_fields(groups, vocabulary_mask=repeat(None)))
+        return with_fields(groups, ref_logprobs=map(torch.add, logprobs, shifts))
+
+    @property
+    def _without_mask(self) -> "Sampler":
+        return replace(self, sampling=replace(self.sampling, top_k=0, top_p=1.0))
 
     def from_data(self, prompts: Sequence[EncodedRow], responses: Sequence[Content]) -> list[Group]:
         """A group for each of this process's responses from the data, truncated as a sampled one would be."""
@@ -189,7 +228,7 @@ class Sampler:
             log.warning(
                 f"{truncated:,} of a step's {len(finished):,} responses from the data are cut at --max-new-tokens"
             )
-        return self.with_logprobs(groups, recomputes_old=True, is_untrained=False)
+        return self._without_mask.with_logprobs(groups, recomputes_old=True, is_untrained=False)
 
     def first_responses(self, prompts: Sequence[EncodedRow]) -> list[Content]:
         """One response to each of a report's few prompts, on every process."""
@@ -202,24 +241,33 @@ class Sampler:
     def per_token(self, model: Callable[[list[Example]], Tensor], groups: Sequence[Group]) -> list[Tensor]:
         """The model's output for each trajectory, with no gradient."""
 
-        def read(examples: list[Example]) -> list[list[Tensor]]:
-            outputs = [output.clone() for output in under_loss_mask(model(examples).cpu(), examples)]
-            return regroup(outputs, [example.response_ranges for example in examples])
+        def read(examples: list[Example]) -> list[Tensor]:
+            return [output.clone() for output in under_loss_mask(model(examples).cpu(), examples)]
 
-        def work(pieces: Sequence[list[Example]]) -> list[list[Tensor]]:
-            return self.policy.infer(read, list(map(joined, pieces)))
+        return self._per_trajectory(read, groups, torch.empty(0))
 
-        # An episode may have failed before its first turn.
+    def _per_trajectory(self, read: Callable[[list[Example]], list[R]], groups: Sequence[Group], empty: R) -> list[R]:
+        """`read` gives a result for each response. An episode that failed before its first turn gets `empty`."""
+
+        def by_example(examples: list[Example]) -> list[list[R]]:
+            return regroup(read(examples), [example.response_ranges for example in examples])
+
+        def work(pieces: Sequence[list[Example]]) -> list[list[R]]:
+            return self.policy.infer(by_example, list(map(joined, pieces)))
+
         members = [[trajectory.example for trajectory in group.trajectories if trajectory.turns] for group in groups]
         results = chain.from_iterable(map_groups(self.distributed, work, members, lambda piece: joined(piece).tokens))
-        return [next(results) if trajectory.turns else torch.empty(0) for trajectory in trajectories_of(groups)]
+        return [next(results) if trajectory.turns else empty for trajectory in trajectories_of(groups)]
 
     def _start_episodes(self, jobs: Sequence[Job]) -> list[Future[Group]]:
         assert self.episodes
         pieces = []
         for prompt, request in jobs:
             members = range(request.first, request.first + request.count)
-            seats = (Seat(prompt.row, request.seed, member, (request.route or 0) + member) for member in members)
+            route = request.route or 0
+            seats = (
+                Seat(prompt.row, request.seed, member, route + member, self.sampling.temperature) for member in members
+            )
             pieces.append(event_loop.combined(list(map(self.episodes.start, seats)), partial(Group, prompt)))
         return pieces
 
@@ -243,7 +291,7 @@ class Sampler:
         if completion.failure:
             raise GenerationError(f"{prompt.row.where}: {completion.failure}")
         prompt_ids = prompt.example.prompt
-        text = self.renderer.decode(prompt.row.prompt, prompt_ids, completion.ids)
+        text = self.sampling.stop.trimmed(self.renderer.decode(prompt.row.prompt, prompt_ids, completion.ids))
         logprobs = torch.tensor(completion.logprobs)
         version = policy_version if completion.policy_version is None else completion.policy_version
         return Trajectory(
@@ -256,4 +304,5 @@ class Sampler:
             old_logprobs=logprobs,
             ref_logprobs=logprobs,
             parsed=self.renderer.parse(prompt_ids, text),
+            vocabulary_mask=completion.vocabulary_mask,
         )
