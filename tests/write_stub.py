@@ -170,14 +170,15 @@ class Stub:
 
 def keywords(function, types, fields):
     return [
-        f"{key}: {union(kinds)}" + ("" if fields[key].is_required() else f" = {default_of(fields[key])}")
+        f"{key}: {union(kinds)}" + ("" if fields[key].is_required() else f" = {default_of(fields[key], kinds)}")
         for key, kinds in types.items()
         if key not in inspect.signature(function).parameters
     ]
 
 
-def default_of(field):
-    return repr(field.default) if isinstance(field.default, str | int | float | None) else "..."
+def default_of(field, kinds):
+    is_plain = isinstance(field.default, str | int | float) or (field.default is None and {"None", "Any"} & set(kinds))
+    return repr(field.default) if is_plain else "..."
 
 
 def union(kinds):

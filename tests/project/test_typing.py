@@ -74,7 +74,7 @@ def errors(tmp_path_factory):
         (folder / name).write_text(text)
     command = [sys.executable, "-m", "mypy", "--cache-dir=/dev/null", *programs]
     said = subprocess.run(command, cwd=folder, env={"MYPYPATH": str(ROOT)}, capture_output=True, text=True)
-    assert said.returncode == 1, said.stdout + said.stderr
+    assert said.returncode == 1 and "api.pyi" not in said.stdout, said.stdout + said.stderr
     found = re.findall(r"^(\w+\.py):(\d+): error: (.*)", said.stdout, re.MULTILINE)
     return [(file, programs[file].splitlines()[int(line) - 1], message) for file, line, message in found]
 
