@@ -15,7 +15,7 @@ from rewardkit.alignment.offline.settings import OfflineSettings
 from rewardkit.alignment.policy import PolicyTrainer
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.engine.models.networks import Policy
-from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
+from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.memory import MemoryRequirements, Rollouts
 from rewardkit.engine.training.setup import Setup
@@ -81,8 +81,7 @@ class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
         )
 
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts, for_testing: bool = False) -> Iterator[EncodedRow]:
-        selected = self.algorithm_class.select(self.settings, rows, drop_counts)
-        return encode_rows(selected, self.renderer, drop_counts, for_testing)
+        return self.algorithm_class.encode(self.settings, rows, self.renderer, drop_counts, for_testing)
 
     def _reference(self, policy: Policy) -> ReferenceLogps | None:
         if folder := self.settings.reference_cache_folder:

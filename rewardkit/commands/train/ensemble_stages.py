@@ -24,6 +24,7 @@ from rewardkit.reward_models.settings import BrmeSettings, RewardModelSettings
 
 ADAPTER_RANK = 16
 PROBE = {"freeze_backbone": True, "learning_rate": 1e-3, "lora_rank": None, "lora_alpha": None, "load_in_4bit": False}
+PROBE |= {"lora_targets": [], "lora_dropout": 0.0}
 _ENSEMBLE_SETTINGS = {"members", "ensemble", "combine", "output", "overwrite", "push_to_hub"}
 _DATA_SETTINGS = {
     *DataSettings.model_fields,
@@ -58,7 +59,7 @@ class Stages:
 
         backbone = (self.path / "backbone").absolute()
         self._once(backbone, partial(save_backbone, self.settings))
-        members = self.models(model=backbone, tokenizer=None)
+        members = self.models(model=backbone, tokenizer=None, revision=None)
         for member in members if self.group.is_main else ():
             _keep_only_the_adapter(member)
         self.group.wait()
@@ -66,7 +67,7 @@ class Stages:
     def averaged(self) -> None:
         from rewardkit.robustness.ensembles.member_weights import save_average
 
-        members = self.models(model=self.train("stages/probe", **PROBE).output, tokenizer=None)
+        members = self.models(model=self.train("stages/probe", **PROBE).output, tokenizer=None, revision=None)
         self._once(self.path / "model", partial(save_average, members))
 
     def heads(self) -> None:
@@ -77,7 +78,7 @@ class Stages:
             self._once(targets, partial(write_rows, records=labelled))
         names = self.given.keys() & BrmeSettings.model_fields.keys() - _DATA_SETTINGS
         shared = {name: self.given[name] for name in names}
-        changes = {"model": first, "tokenizer": None, "data": targets, "eval_fraction": 0}
+        changes = {"model": first, "tokenizer": None, "revision": None, "data": targets, "eval_fraction": 0}
         self._run("backbone", BrmeSettings, shared | changes | {"heads": self.settings.members})
 
     def _labelled_by(self, teacher: Reward) -> Iterator[dict[str, Any]]:

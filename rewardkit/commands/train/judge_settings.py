@@ -44,4 +44,6 @@ class JudgeTrainSettings(EpochSettings, RunSettings):
     def _dpo_settings_are_used(self) -> Self:
         if not self.dpo:
             self.refuse_unused(["dpo_examples", "dpo_learning_rate", "group_size", "beta"], "without `dpo`")
+        else:
+            self.refuse_own_adapter("in two stages")
         return self

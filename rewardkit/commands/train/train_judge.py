@@ -88,7 +88,9 @@ def _train(settings: JudgeTrainSettings) -> Run:
         last = stages.train("sft", examples)
         if settings.dpo and len(mistakes := stages.mistakes(last, examples)):
             changes = {"beta": settings.beta, "learning_rate": settings.dpo_learning_rate}
-            last = stages.train("dpo", mistakes, model=last, tokenizer=None, epochs=settings.epochs or 1, **changes)
+            last = stages.train(
+                "dpo", mistakes, model=last, tokenizer=None, revision=None, epochs=settings.epochs or 1, **changes
+            )
         elif settings.dpo:
             log.info("the judge's own verdicts were all right, so there is nothing for DPO to mend")
     counts = {"rows": len(rows), "lessons": len(examples), "openers": sum(example["opener"] for example in examples)}
@@ -128,7 +130,7 @@ def _renderer(settings: JudgeTrainSettings, folder: RunFolder) -> "PolicyRendere
     from rewardkit.engine.models.source import ModelSource
     from rewardkit.engine.training.setup import read_as_in_run
 
-    source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+    source = ModelSource.of(settings)
     max_length = read_as_in_run(source, settings, folder, date.today())
     return renderer_for(source, max_length, source.uses_chat_template(settings))
 

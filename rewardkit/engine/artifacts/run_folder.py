@@ -34,6 +34,7 @@ from rewardkit.engine.artifacts import run_files, trained_prompts
 from rewardkit.engine.artifacts.run_files import RECORD, STEP_LOGS
 from rewardkit.engine.artifacts.staging import RUN
 from rewardkit.engine.artifacts.trained_prompts import TrainedPrompts
+from rewardkit.engine.model_settings import without_devices
 
 #: The format of run.yaml. Format 1 split by the exact prompt, and had the `format_1_defaults` of its settings.
 FORMAT_VERSION = 2
@@ -320,7 +321,7 @@ _OR_AFRESH = "Failing that, start afresh with --overwrite."
 
 
 def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    changed = [name for name in new if name in old and old[name] != new[name]]
+    changed = [name for name in new if name in old and without_devices(old[name]) != without_devices(new[name])]
     return [f"{name} was {old[name]!r} and is now {new[name]!r}" for name in changed]
 
 

@@ -16,13 +16,14 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from rewardkit.core.console import log
 from rewardkit.core.storage.files import replacing
 from rewardkit.engine.artifacts.run_folder import HEADS
+from rewardkit.engine.models.adapter_layers import merged_weights
 from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.sharded_module import trained_weights
@@ -36,10 +37,8 @@ def _stock_weights(
     """One full tensor at a time. A weight that is tied to one in `seen` is left out."""
     if hasattr(module, "modules_to_save"):
         module = module.modules_to_save["default"]
-    if hasattr(module, "lora_A"):
-        yield f"{prefix}weight", _merged(module, full_tensor)
-        if module.base_layer.bias is not None:
-            yield f"{prefix}bias", full_tensor(module.base_layer.bias)
+    if merged := merged_weights(module, full_tensor):
+        yield from ((prefix + name, weight) for name, weight in merged.items())
         return
     for name, weight in module.named_parameters(recurse=False):
         if id(weight) not in seen:
@@ -50,15 +49,6 @@ def _stock_weights(
             yield prefix + name, buffer
     for name, child in module.named_children():
         yield from _stock_weights(child, full_tensor, f"{prefix}{name}.", seen)
-
-
-def _merged(layer: Any, full_tensor: Callable[[Tensor], Tensor]) -> Tensor:
-    """A LoRA layer's W + scale * B A. A 4-bit W is not a parameter, and is never sharded."""
-    down, up = (full_tensor(side["default"].weight).float() for side in (layer.lora_A, layer.lora_B))
-    change = layer.scaling["default"] * (up @ down)
-    base = layer.base_layer.weight
-    matrix = full_tensor(base) if isinstance(base, nn.Parameter) else base
-    return (matrix + (change.T if layer.fan_in_fan_out else change)).contiguous()
 
 
 def sampling_weights(network: Network) -> Iterator[tuple[str, Tensor]]:

@@ -19,6 +19,7 @@ from rewardkit.engine.artifacts import run_files
 from rewardkit.engine.artifacts.run_folder import write_manifest
 from rewardkit.engine.models.export import save_heads
 from rewardkit.engine.training import checkpoints
+from rewardkit.engine.training.adapters import lora_dropout
 from rewardkit.engine.training.algorithm import Algorithm, Metrics, Update
 from rewardkit.engine.training.calling_back import Callbacks
 from rewardkit.engine.training.early_stopping import EarlyStopping
@@ -136,7 +137,8 @@ class Loop:
         applied = []
         pending: Counter[str] = Counter()
         for update in step_batch.updates:
-            pending.update(self.accumulate(update))
+            with lora_dropout(self.models, self.settings.seed, step):
+                pending.update(self.accumulate(update))
             if update.steps_optimizer:
                 applied.append({**pending, "grad_norm": self._step_optimizer(pending["loss"], step, rate_factor)})
                 pending.clear()

@@ -19,13 +19,13 @@ from rewardkit.engine.distributed.context import DistributedContext, resolve_pre
 from rewardkit.engine.distributed.placement import Placement, placing_rewards
 from rewardkit.engine.distributed.strategies import Strategy, open_strategy
 from rewardkit.engine.evaluation_sets import PooledSets, rows_by_set
-from rewardkit.engine.models.experts import warn_of_unadapted_experts
 from rewardkit.engine.models.export import save_adapter, save_model
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource, seeded
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, RunSettings, TrainSettings
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.training import planning
+from rewardkit.engine.training.adapters import adapt
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, RunFootprint
 from rewardkit.engine.training.shared_tokens import Encoder, SharedTokens
 from rewardkit.preference.disk_dataset import DiskDataset
@@ -66,7 +66,7 @@ class Setup:
         self.pooled_sets: PooledSets[Any] | None = None
         self.drop_counts = drop_counts
         self.held_out_drop_counts = DropCounts("held-out ", settings.skip_bad_rows)
-        self.source = self.open(settings.model, settings.tokenizer)
+        self.source = ModelSource.of(settings, folder.earlier_setting("revision"))
         self.distributed = DistributedContext()
         self.max_length = read_as_in_run(self.source, settings, folder, self.distributed.broadcast(date.today()))
         self.template_date = self.source.template_options.today.isoformat()
@@ -80,6 +80,7 @@ class Setup:
             name: getattr(self, name)
             for name in ("max_length", "precision", "chat_template", "template_date", "lora_alpha")
         }
+        self.automatic["revision"] = self.source.commit or settings.revision
         self.paths: dict[str, str] = {}
         #: These two are set by `plan_memory`.
         self.token_limit: int | None = None
@@ -138,6 +139,8 @@ class Setup:
         node_size = planning.node_size(settings, self.distributed, self.device)
         try:
             footprint = RunFootprint(requirements, settings, self.precision, self.device.type, node_size)
+        except InputError:
+            raise
         except (AttributeError, ValueError) as error:
             if settings.dry_run:
                 raise InputError(
@@ -164,10 +167,7 @@ class Setup:
 
     def ready(self, role: str, network: Network, is_decoder: bool = True, fully_trained: Sequence[str] = ()) -> None:
         """Give a network its LoRA adapters, its device and its forward mode."""
-        if self.settings.lora_rank and self.lora_alpha:
-            with seeded(self.settings.seed):
-                network.add_lora(self.settings.lora_rank, self.lora_alpha, fully_trained)
-            warn_of_unadapted_experts(network)
+        adapt(network, self.settings, self.source, fully_trained, is_critic=role == "critic")
         network.budget_override = self.settings.micro_batch_tokens
         network.limit_override = self.token_limit
         self.paths[role] = self.placement.checked(network, self.max_length, is_decoder, self.settings.shared_prefix)
@@ -192,7 +192,7 @@ class Setup:
 
     def _has_adapter(self, network: Network) -> bool:
         """Whether there are adapters that fit a base model which can be opened by name."""
-        return bool(network.adapted) and self.source.is_stored
+        return bool(network.adapted) and self.source.fits_adapters
 
     def _write(self, network: Network, folder: Path | None, is_adapter: bool) -> None:
         (save_adapter if is_adapter else save_model)(network, folder)
