@@ -276,7 +276,7 @@ def _train(
 
 def _announce_extension(folder: RunFolder, finished_steps: int, schedule: "Schedule") -> None:
     log.info(f"extending the finished run from {finished_steps:,} steps to {schedule.steps:,}")
-    if schedule.settings.schedule != "constant":
+    if schedule.settings.schedule in ("linear", "cosine"):
         log.warning(
             f"the learning rate rises again after step {finished_steps:,}, to that of a {schedule.settings.schedule} "
             f"schedule over {schedule.steps:,} steps. So the result differs from one run of that length"

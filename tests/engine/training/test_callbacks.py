@@ -9,14 +9,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from extended_runs import CONTRARY
 from interruptions import after, die
 
 import rewardkit as rk
 from rewardkit.engine.training.early_stopping import EarlyStopping
 
 CONSTANT = {"schedule": "constant", "warmup_steps": 0}
-#: The better that a model learns the training pairs, the worse it does on these.
-CONTRARY = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in tiny.pairs(5, seed=1)]
 
 
 class Recorder(rk.Callback):
