@@ -1,4 +1,4 @@
-"""A run that is extended, read and stopped by a callback, and ends at its best step. A launcher starts it as a script."""
+"""A run that is extended, is read and stopped by a callback, and ends at its best step. Launchers start it."""
 
 import sys
 from pathlib import Path
