@@ -16,7 +16,7 @@ from rewardkit.engine.distributed.strategies import Strategy
 from rewardkit.engine.kernels.allocator import keep_freed_memory, return_freed_memory
 from rewardkit.engine.kernels.cpu_products import install_products
 from rewardkit.engine.kernels.overriding import overriding
-from rewardkit.engine.models.adapter_layers import START, lora_dropouts
+from rewardkit.engine.models.adapter_layers import START, layers_with_dropout
 from rewardkit.engine.models.experts import follow_autocast
 from rewardkit.engine.models.forward_check import choose_forward_mode, stand_in
 from rewardkit.engine.models.language_model import load_language_model
@@ -102,7 +102,7 @@ def _recompute(block: nn.Module, network: Network) -> None:
     """Activation checkpointing. That of transformers needs training mode, which would turn dropout on."""
     forward = block.forward
     config = network.text_config
-    has_dropout = bool(lora_dropouts(block))
+    has_dropout = bool(layers_with_dropout(block))
 
     def run(attention: str, *args: Any, **kwargs: Any) -> Any:
         with overriding(config, "_attn_implementation", attention):

@@ -22,9 +22,9 @@ def is_trained_copy(module: nn.Module) -> bool:
     return "modules_to_save" in module._modules
 
 
-def lora_dropouts(model: Any) -> list[nn.Module]:
+def layers_with_dropout(model: Any) -> list[Any]:
     layers = (module for module in model.modules() if is_lora_layer(module))
-    return [dropout for layer in layers for dropout in layer.lora_dropout.values() if isinstance(dropout, nn.Dropout)]
+    return [layer for layer in layers if any(isinstance(module, nn.Dropout) for module in layer.lora_dropout.values())]
 
 
 def adapted_embeddings(model: Any) -> list[nn.Module]:

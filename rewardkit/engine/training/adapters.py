@@ -12,7 +12,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.kernels.overriding import overriding
-from rewardkit.engine.models.adapter_layers import adapted_embeddings, lora_dropouts
+from rewardkit.engine.models.adapter_layers import TRAINED, adapted_embeddings, layers_with_dropout
 from rewardkit.engine.models.experts import warn_of_unadapted_experts
 from rewardkit.engine.models.networks import Network, Policy
 from rewardkit.engine.models.source import ModelSource, seeded
@@ -69,8 +69,8 @@ def lora_dropout(models: nn.Module, seed: int, step: int) -> Iterator[None]:
     Each pass is seeded by the step and by its own examples. So a resumed run draws the same masks, and so does the
     second reading of a pair that was split.
     """
-    dropouts = lora_dropouts(models)
-    if not dropouts:
+    layers = layers_with_dropout(models)
+    if not layers:
         yield
         return
     networks = {name: module for name, module in models.named_modules() if isinstance(module, Network)}
@@ -84,6 +84,8 @@ def lora_dropout(models: nn.Module, seed: int, step: int) -> Iterator[None]:
     with torch.random.fork_rng(gpus), ExitStack() as stack:
         for name, network in networks.items():
             stack.enter_context(network.register_forward_pre_hook(partial(reseed, name)))
-        for dropout in dropouts:
-            stack.enter_context(overriding(dropout, "training", True))
+        for layer in layers:
+            # DoRA asks the layer itself whether it is training.
+            for module in (layer, layer.lora_dropout[TRAINED]):
+                stack.enter_context(overriding(module, "training", True))
         yield
