@@ -2,6 +2,7 @@
 
 import engines
 import hosted_services
+import jobs
 import openai
 import pytest
 import tiny
@@ -88,7 +89,11 @@ def test_generate_writes_the_text_before_the_string_as_finished(models, generato
     assert [text for text, _ in responses("included", stop=["e", "a"], include_stop=True)] == included
 
 
-@pytest.mark.parametrize("environment", [None, "episodes:vowels"])
+@pytest.mark.parametrize(
+    ("generator", "environment"),
+    [("local", None), ("local", "episodes:vowels"), ("vllm-server", None)],
+    indirect=["generator"],
+)
 def test_training_ends_with_the_token_that_completes_the_string(models, generator, tmp_path, monkeypatch, environment):
     seen = []
     collect = RolloutSource.collect
@@ -121,6 +126,16 @@ def test_training_ends_with_the_token_that_completes_the_string(models, generato
             assert ids[-1] in (1, 3) or text == before_the_first(tokenizer.decode(ids)) != tokenizer.decode(ids)
 
 
+def test_a_run_with_a_line_break_as_its_string_resumes_exactly(models, tmp_path):
+    settings = {"stop": ["\n", "e"], "top_p": 0.9, "max_steps": 2, "eval_data": None, "eval_every": None}
+    whole = jobs.run("grpo", models.get(), tmp_path / "whole", **settings)
+    with pytest.raises(rk.StoppedError):
+        jobs.run("grpo", models.get(), tmp_path / "resumed", callbacks=[jobs.sigterm_after(1)], **settings)
+    resumed = jobs.run("grpo", models.get(), tmp_path / "resumed", **settings)
+    assert tiny.largest_difference(whole.output, resumed.output) == 0
+
+
+@pytest.mark.parametrize("generator", ["local", "vllm"], indirect=True)
 def test_an_agents_client_may_bring_its_own_strings(models, generator, tmp_path):
     def play(name, **fields):
         async def agent(row, policy):

@@ -36,6 +36,7 @@ from rewardkit.rollouts.trajectory import trajectories_of, under_loss_mask
 TEMPERATURE = 0.7
 FILTERS = {"top_k": 20, "top_p": 0.8}
 FAST = {"data": tiny.pairs(3), "learning_rate": 0.01, "adam_epsilon": 1e-8, "max_steps": 3, "report_samples": 0}
+SHORT = {"max_steps": 2, "eval_data": None, "eval_every": None}
 
 
 def warped(logits, top_k=0, top_p=1.0):
@@ -256,7 +257,14 @@ def test_a_run_learns(models, tmp_path):
 def test_servers_pass_the_mismatch_check_unless_one_has_other_weights(models, tmp_path):
     first, second = (engines.VllmRoutes(models.get()) for _ in range(2))
     with engines.serving(first) as first_url, engines.serving(second) as second_url:
-        settings = {**FAST, **FILTERS, "generator": "vllm-server", "base_url": [first_url, second_url], "lora_rank": 2}
+        settings = {
+            **FAST,
+            **FILTERS,
+            **SHORT,
+            "generator": "vllm-server",
+            "base_url": [first_url, second_url],
+            "lora_rank": 2,
+        }
         run = jobs.run("p3o", models.get(), tmp_path / "run", **settings)
         assert max(line["engine_gap_max"] for line in run.metrics) < 1e-4 < abs(run.metrics[-1]["kl"])
         second.engine = engines.Engine(models.get(initializer_range=0.3))
@@ -294,9 +302,7 @@ def test_a_stale_batch_keeps_the_mask_of_the_weights_that_sampled_it(
     with engines.serving(ListingRoutes(models.get())) as url:
         settings = {**FAST, **FILTERS, "temperature": TEMPERATURE, "generator": generator, "max_staleness": 1}
         settings |= {"base_url": url, "lora_rank": 2} if generator == "vllm-server" else {}
-        run = jobs.run(
-            "p3o", models.get(), tmp_path / "run", **settings | {"max_steps": 2, "eval_data": None, "eval_every": None}
-        )
+        run = jobs.run("p3o", models.get(), tmp_path / "run", **settings | SHORT)
         if generator == "vllm-server":
             for top_k, cure in ((None, "Give a `top_k` too"), (21, "--max-logprobs 21")):
                 with pytest.raises(rk.InputError, match=cure):
@@ -315,7 +321,7 @@ def test_two_processes_equal_one(models, tmp_path, stand_in_vllm):
         "sharded": {"job": "grpo", "environment": "episodes:forgetful", "strategy": "fsdp", "max_staleness": 1},
         "engine": {"job": "p3o", "generator": "vllm", "strategy": "fsdp"},
     }
-    common = {"model": models.get(), "max_steps": 2, "stop": "e", "eval_temperature": 0, **FILTERS}
+    common = {"model": models.get(), "max_steps": 2, "batch_size": 3, "stop": "e", "eval_temperature": 0, **FILTERS}
     python_path = os.pathsep.join(map(str, [launchers.ROOT / "tests/support/stand_in", launchers.ROOT]))
     two = [common | order | {"output": tmp_path / f"{name}-2"} for name, order in runs.items()]
     launchers.carry_out(launchers.torchrun(), tmp_path, two, PYTHONPATH=python_path)

@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from rewardkit.engine.tokens.vocabulary_mask import WORD_BITS, VocabularyMask
 
+#: A sort takes several times the memory of its input.
+SORTED_AT_ONCE = 1 << 24
+
 
 def kept_tokens(logits: Tensor, top_k: int, top_p: float) -> Tensor:
     """For each row of fp32 `logits`, after the temperature: whether each token is kept. A `top_k` of 0 is no limit.
@@ -14,13 +17,19 @@ def kept_tokens(logits: Tensor, top_k: int, top_p: float) -> Tensor:
     As in transformers and vLLM, `top_p` is a fraction of the probability that `top_k` leaves. Tokens that tie with
     the last kept one are kept too, so the result does not depend on the order of a sort.
     """
+    blocks = logits.split(max(1, SORTED_AT_ONCE // logits.shape[1]))
+    cutoffs = torch.cat([_lowest_kept_logit(block, top_k, top_p) for block in blocks])
+    return ~(logits < cutoffs)  # NaN is kept, for the check of the log-probs to find
+
+
+def _lowest_kept_logit(logits: Tensor, top_k: int, top_p: float) -> Tensor:
     top = logits.topk(top_k).values if 0 < top_k < logits.shape[1] else logits.sort(descending=True).values
     cutoff = top[:, -1:]
     if top_p < 1:
         log_total = logits.masked_fill(logits < cutoff, -math.inf).logsumexp(-1, keepdim=True)
         last = ((top - log_total).exp().cumsum(-1) < top_p).sum(-1, keepdim=True)
         cutoff = top.gather(1, last.clamp(max=top.shape[1] - 1))
-    return ~(logits < cutoff)  # NaN is kept, for the check of the log-probs to find
+    return cutoff.clone()  # a view would keep all of `top`
 
 
 def packed(kept: Tensor) -> VocabularyMask:

@@ -305,6 +305,7 @@ class Policy(Network):
         mask = None
         if any(example.vocabulary_masks for example in examples):
             mask = VocabularyMask.concatenate([part for example in examples for part in vocabulary_masks(example)])
+            rows_at_once = max(1, rows_at_once // 2)  # masking copies a chunk's logits, and their gradient
         trained = trained_indices(examples)
         head: Callable[[Tensor], Tensor]
         with self.autocast():
