@@ -11,6 +11,7 @@ PLOTTED = {
     "reward": "The mean score of the responses, as the reward gave it: before scaling, and before any penalty.",
     "monitor": "The mean score by --monitor, which is not trained on. A fall while the reward rises is reward hacking.",
     "kl": "The KL divergence from the reference policy, in nats for each response: the summed log-ratio of its tokens. "
+    "Under --top-p, --top-k or --eval-temperature it is that log-ratio alone, and not an unbiased estimate. "
     "In KTO, the estimate that the loss uses as its baseline.",
     "pass@1": "The fraction of responses that pass, for a reward of 0 or 1.",
     "length": "The mean number of tokens that the policy wrote in a response.",
@@ -23,7 +24,8 @@ PLOTTED = {
     "reward_gap": "The margin: the implicit reward of the chosen response less that of the rejected, beta included.",
     "chosen_log_ratio": "log policy - log reference of the chosen response. Below 0, it has become less likely.",
     "value_loss": "The critic's loss against the returns, for each token.",
-    "entropy": "The mean negative log-prob of a sampled token, in nats. Near 0, the policy no longer explores.",
+    "entropy": "The mean negative log-prob of a sampled token, in nats. Near 0, the policy no longer explores. "
+    "Under --top-p or --top-k, that among the tokens which they keep.",
     "cut_off": "The fraction of responses that were truncated.",
     "repetition": "The fraction of a response that repeats itself, over a window of steps.",
     "diversity": "The fraction of words that differ between responses to two prompts, over a window of steps.",

@@ -41,6 +41,7 @@ def panels(titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
     for index, title in enumerate(titles, 1):
         axes = figure.add_subplot(rows, COLUMNS, index, title=as_label(title), xlabel="step")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.ticklabel_format(axis="y", scilimits=(-3, 5))
     return figure, figure.axes
 
 
