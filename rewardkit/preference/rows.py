@@ -13,6 +13,8 @@ from rewardkit.preference import limits
 from rewardkit.preference.normalisation import normalise, normalised_turns
 
 Kind = Literal["pair", "list", "thumb", "reply", "prompt"]
+#: A response's rating on each attribute that it has one for.
+Ratings = dict[str, float]
 #: (place, record) for each record of a source, such as ("row 3", {...}). A malformed record is a BadRow.
 Records = Iterator[tuple[str, Any]]
 #: The layouts whose columns are called `chosen` and `rejected`.
@@ -35,7 +37,7 @@ class Row:
     """A prompt with its responses and labels.
 
     `kind` is "pair" (two responses), "list" (any number), "thumb" (one, with binary feedback in `desirable`), "reply"
-    (one, unlabelled) or "prompt" (none).
+    (one, unlabelled or with `ratings`) or "prompt" (none).
     """
 
     kind: Kind
@@ -50,6 +52,7 @@ class Row:
     # For each of `meta["steps"]`, the probability that it is correct, or None for no label. Only in a row of steps.
     step_labels: tuple[float | None, ...] | None = None
     rationales: tuple[str | None, ...] | None = None
+    ratings: Ratings | None = None  # only where a command asked for them. Otherwise they are columns in `meta`
     reference: Any = None
     meta: dict[str, Any] = field(default_factory=dict)
     source: str = ""

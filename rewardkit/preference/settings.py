@@ -1,18 +1,18 @@
 """The settings of every command that reads data."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from rewardkit.core.settings import Repeatable, Settings, describe, suggestion
+from rewardkit.core.settings import Names, Repeatable, Settings, describe, suggestion
 from rewardkit.core.types import Sample
 from rewardkit.preference.hints import Hints, Mark, Quoting, encoding_named
-from rewardkit.preference.values.column_names import SYNONYMS
+from rewardkit.preference.values.column_names import SYNONYMS, plain_name
 from rewardkit.preference.values.labels import BINARY_LABELS, SIDES, word_of
 
 
-def _as_mapping(value: Any) -> Any:
+def as_mapping(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): "" if item is None else str(item) for key, item in value.items()}
     if not isinstance(value, str | list):
@@ -29,7 +29,7 @@ def describe_data(data: Any) -> Any:
     return f"<{len(data)} rows>" if data and isinstance(data[0], Mapping | Sample) else list(map(describe_data, data))
 
 
-NameMap = Annotated[dict[str, str], BeforeValidator(_as_mapping), Repeatable]
+NameMap = Annotated[dict[str, str], BeforeValidator(as_mapping), Repeatable]
 Data = Annotated[Any, Repeatable]
 
 
@@ -64,6 +64,11 @@ class DataSettings(Settings):
     def hints(self) -> Hints:
         return Hints(self.columns, self.decimal, self.encoding, self.quoting)
 
+    @property
+    def rating_names(self) -> list[str]:
+        """The ratings that every row is read for, if the command uses ratings and nothing else."""
+        return []
+
     def _described(self, name: str) -> Any:
         return describe_data(getattr(self, name)) if name in ("data", "eval_data") else super()._described(name)
 
@@ -85,3 +90,25 @@ class DataSettings(Settings):
         if not all(meaning in SIDES or meaning in BINARY_LABELS for meaning in labels.values()):
             raise ValueError("a label can mean a, b, tie, up or down")
         return labels
+
+
+class RatingSettings(DataSettings):
+    """The settings of a command that can read numeric ratings of single responses."""
+
+    ratings: Names = Field(
+        [], description="The columns of numeric ratings, as in helpfulness,correctness. By default `rating`."
+    )
+
+    @property
+    def rating_names(self) -> list[str]:
+        return self.ratings or (["rating"] if self.columns.get("rating") else [])
+
+    @model_validator(mode="after")
+    def _ratings_are_clear(self) -> Self:
+        if len(set(map(plain_name, self.ratings))) < len(self.ratings):
+            raise ValueError("`ratings` names a column twice. Remove one.")
+        if self.ratings and "rating" not in self.ratings and self.columns.get("rating"):
+            raise ValueError("`columns` rating=NAME has no effect beside `ratings`. Name that column in `ratings`.")
+        if self.rating_names and self.labels:
+            raise ValueError("`labels` has no effect on ratings, which are numbers. Remove it.")
+        return self

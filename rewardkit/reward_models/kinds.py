@@ -5,10 +5,12 @@ from rewardkit.core.settings import Variants
 from rewardkit.reward_models.critique.settings import CritiqueSettings
 from rewardkit.reward_models.mixture.settings import MixtureSettings
 from rewardkit.reward_models.process.settings import ProcessSettings
+from rewardkit.reward_models.regression.settings import RegressionSettings
 from rewardkit.reward_models.settings import BradleyTerrySettings, RewardModelSettings
 
 _BUILT_IN: dict[str, type[RewardModelSettings]] = {
     "bradley-terry": BradleyTerrySettings,
+    "regression": RegressionSettings,
     "mixture": MixtureSettings,
     "critique": CritiqueSettings,
     "process": ProcessSettings,

@@ -5,12 +5,14 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings
+from rewardkit.preference.layouts.columns import key_for
+from rewardkit.preference.layouts.ratings import RATING
 from rewardkit.preference.reader import needs_preferences
 from rewardkit.preference.rows import Row
 
 #: The kinds of manifest that rewardkit itself writes. Any other names a plug-in's reward type, and so is code.
 BUILT_IN_MANIFESTS = {
-    *("bradley-terry", "mixture", "critique", "process", "heads"),
+    *("bradley-terry", "regression", "mixture", "critique", "process", "heads"),
     *("ensemble", "backbone", "policy", "judge", "study"),
 }
 
@@ -51,7 +53,9 @@ class RewardModelSettings(EpochSettings, RunSettings):
         """What is wrong with a row for this training, if anything."""
         if self.ensemble == "heads" and row.kind == "thumb":
             return "heads learn from pairs, not thumbs"
-        return needs_preferences(row)
+        if (problem := needs_preferences(row)) and row.kind == "reply" and not key_for(row.meta, RATING):
+            return f"{problem}; or, for ratings, --kind regression with --ratings NAME"
+        return problem
 
 
 class OutcomeSettings(RewardModelSettings):

@@ -66,7 +66,7 @@ def _responses(row: Row) -> Iterator[Record]:
     elif row.kind in ("pair", "list"):
         yield _as_list(row)
     else:
-        yield {"response": next(iter(row.responses), None), "label": row.desirable}
+        yield {"response": next(iter(row.responses), None), "label": row.desirable, **(row.ratings or {})}
 
 
 def _as_list(row: Row) -> Record:

@@ -25,6 +25,7 @@ SYNONYMS: dict[str, tuple[str, ...]] = {
     "ranked": ("ranked", "ranked_responses"),
     "label": ("label", "winner", "preference", "thumbs", "soft_label"),
     "reward": ("reward",),
+    "rating": (),  # only the commands that read ratings look for it
     "steps": ("steps",),
     "labels": ("labels", "step_labels"),
     "rationales": ("rationales",),

@@ -85,5 +85,6 @@ def is_desirable(label: Any, label_map: Mapping[str, str]) -> bool:
     # Not a BadRow: if the other ratings on a scale of 1 to 5 were skipped, the 1 would be read as desirable.
     raise InputError(
         f"the label {label!r} is not binary feedback (up or down). Say what each label means, "
-        "as in --labels 5=up,1=down, or leave the column alone with --columns label=."
+        "as in --labels 5=up,1=down, or leave the column alone with --columns label=. "
+        "If it is a rating, name it with --ratings, in eval, judge check or train-rm --kind regression."
     )

@@ -5,9 +5,7 @@ from typing import Any
 
 from rewardkit.core.storage.files import to_json
 from rewardkit.preference.layouts.columns import Fields, number
-from rewardkit.preference.rows import NAMED_SIDES, BadRow, Row
-
-Ratings = dict[str, float]
+from rewardkit.preference.rows import NAMED_SIDES, BadRow, Ratings, Row
 
 
 def _cell(meta: Mapping[str, Any], column: str) -> Any:

@@ -13,9 +13,9 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
-from rewardkit.preference.rows import Row
+from rewardkit.preference.rows import Ratings, Row
 from rewardkit.reward_models.mixture.backbone import RouterRenderer, response_texts
-from rewardkit.reward_models.mixture.columns import Ratings, ratings_of, text_in
+from rewardkit.reward_models.mixture.columns import ratings_of, text_in
 from rewardkit.reward_models.mixture.heads import Inputs
 from rewardkit.reward_models.mixture.settings import MixtureSettings
 

@@ -1,0 +1,60 @@
+"""Agreement with numeric ratings, as summary rows and as a table."""
+
+from rewardkit.reports.summaries import Summary, SummaryRows
+
+
+def estimate(statistics: Summary, name: str, style: str = ".3f") -> str:
+    """Such as "0.412 (0.350 to 0.471)"."""
+    if statistics[name] is None:
+        return "undefined"
+    interval = statistics[f"{name}_interval"]
+    return f"{statistics[name]:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
+
+
+def _spearman(statistics: Summary) -> str:
+    measured = f"{estimate(statistics, 'spearman')} on {statistics['rows']:,} responses"
+    return f"{measured}; length alone {estimate(statistics, 'spearman_of_longer')}"
+
+
+def _error(attribute: Summary) -> str:
+    return (
+        f"MAE {estimate(attribute, 'mae', '.4g')}, RMSE {attribute['rmse']:.4g}; "
+        f"the best constant has {attribute['mae_of_constant']:.4g} and {attribute['rmse_of_constant']:.4g}"
+    )
+
+
+def agreement(summary: Summary, prefix: str = "", is_on_scale: bool = True) -> SummaryRows:
+    """`is_on_scale` says that the scores are meant as ratings, without which an error may mean nothing."""
+    attributes = summary["attributes"]
+    several = attributes if len(attributes) > 1 else {}
+    note = "The mean over attributes. " * bool(several) + "Intervals are 95%"
+    if summary["spearman"] is None:
+        note = "A correlation needs ratings that differ, and scores that differ"
+    rows = [(f"{prefix}Spearman", f"{_spearman(summary)}. {note}")]
+    rows += [(f"  {name}", _spearman(attribute)) for name, attribute in several.items()]
+    if interval := summary["spearman_over_longer_interval"]:
+        verdict = "better than" if interval[0] > 0 else "worse than" if interval[1] < 0 else "within noise of"
+        rows.append(("Against length", f"{estimate(summary, 'spearman_over_longer', '+.3f')}: {verdict} length alone"))
+    rows.append((f"{prefix}Pearson", estimate(summary, "pearson")))
+    for name, attribute in attributes.items():
+        means = "the mean score is {mean_score:.4g}, and the mean rating {mean_rating:.4g}".format(**attribute)
+        text = (
+            _error(attribute) if is_on_scale else f"if scores are on the ratings' scale ({means}): {_error(attribute)}"
+        )
+        rows.append((f"Error in {name}", text))
+    return rows
+
+
+def table(parts: Summary, heading: str) -> list[dict[str, str]]:
+    """A row for each attribute or subset in `parts`."""
+    return [
+        {
+            heading: name,
+            "Responses": f"{part['rows']:,}",
+            "Spearman": estimate(part, "spearman"),
+            "Length alone": estimate(part, "spearman_of_longer"),
+            "Difference": estimate(part, "spearman_over_longer", "+.3f"),
+            "Pearson": estimate(part, "pearson"),
+        }
+        for name, part in parts.items()
+    ]

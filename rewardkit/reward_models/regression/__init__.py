@@ -1,0 +1,1 @@
+"""A reward model that learns numeric ratings, and scores on their scale."""

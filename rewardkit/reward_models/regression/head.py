@@ -1,0 +1,86 @@
+"""A stock classifier whose outputs are ratings, in the ratings' own units.
+
+Adam moves each weight by about the learning rate, whatever the units, so it would train such a head well on one scale
+only. So the head is fitted in closed form to the untrained backbone's features, and held while the backbone is trained
+(as in LP-FT, arXiv 2202.10054, which goes on to train both). Every copy of the model is then a stock one, on that scale.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.tokens.packing import Example
+
+#: The least that the loaded head varies the output by, in standard deviations of the ratings. If the features do not
+#: yet predict the ratings, ridge regression alone gives a head near zero, through which no backbone could learn.
+MIN_SPREAD = 0.25
+#: The ridge penalties that are tried, relative to the total variance of the features.
+PENALTIES = torch.logspace(-4, 3, 29, dtype=torch.float64)
+#: The size of the constant feature that stands for a bias, relative to the others. It is large, to escape the penalty.
+BIAS_FEATURE = 100.0
+
+
+class RatingNetwork(Classifier):
+    """`forward` gives (responses, attributes), or with `features` what the head reads: (responses, width)."""
+
+    @property
+    def head(self) -> nn.Linear:
+        """Found afresh, as LoRA puts a copy in its place."""
+        *_, last = (layer for layer in self.model.modules() if isinstance(layer, nn.Linear))
+        return last
+
+    def forward(self, examples: Sequence[Example], features: bool = False) -> Tensor:
+        # Models pool in many ways, but each hands on whatever its last layer gives.
+        with self.head.register_forward_hook(_features if features else _held, prepend=True):
+            return super().forward(examples)
+
+
+def _features(head: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return inputs[0].float()
+
+
+def _held(head: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """The output in fp32, with a gradient of zero for the head. A frozen head would be left out of an adapter."""
+    with torch.autocast(output.device.type, enabled=False):
+        bias = None if head.bias is None else head.bias.detach().float()
+        return nn.functional.linear(inputs[0].float(), head.weight.detach().float(), bias) + 0 * output.float()
+
+
+def fit_head(
+    features: Tensor, ratings: Tensor, loaded: Tensor, mean: float, std: float, has_bias: bool
+) -> tuple[Tensor, float]:
+    """The weights (width,) and bias that predict `ratings` (rows,) from `features` (rows, width).
+
+    It is ridge regression towards the `loaded` head, rescaled, so that what a trained reward model knows is kept.
+    A decoder's stock head has no bias. There the weights supply the ratings' mean, from the features' own mean.
+    """
+    features = features.double()
+    offset = mean if has_bias else 0.0
+    targets = (ratings.double() - offset) / std
+    prior = _rescaled(loaded.double(), features, targets)
+    variance = features.var(0).sum().clamp(min=1e-12)
+    constant = BIAS_FEATURE * variance.sqrt() * has_bias
+    design = torch.cat([features, constant.expand(len(features), 1)], 1)
+    solution = _ridge(design, targets - features @ prior, PENALTIES * variance)
+    return (std * (prior + solution[:-1])).float(), offset + std * float(constant * solution[-1])
+
+
+def _rescaled(head: Tensor, features: Tensor, targets: Tensor) -> Tensor:
+    """`head` times its least-squares slope, or the nearest slope that gives `MIN_SPREAD`."""
+    outputs = features @ head
+    if not outputs.std() > 0:
+        return torch.zeros_like(head)
+    spread = torch.cov(torch.stack([outputs, targets]))[0, 1] / outputs.std()
+    return head / outputs.std() * spread.abs().clamp(min=MIN_SPREAD).copysign(spread)
+
+
+def _ridge(design: Tensor, targets: Tensor, penalties: Tensor) -> Tensor:
+    """The ridge solution under the penalty with the least leave-one-out error, which has a closed form."""
+    eigenvalues, vectors = torch.linalg.eigh(design @ design.T)
+    inverses = 1 / (eigenvalues.clamp(min=0) + penalties[:, None])  # (penalties, rows)
+    duals = (inverses * (targets @ vectors)) @ vectors.T
+    residuals = duals / (inverses @ vectors.T**2)
+    return duals[residuals.square().mean(1).argmin()] @ design

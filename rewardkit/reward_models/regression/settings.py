@@ -1,0 +1,46 @@
+"""The settings of `train-rm --kind regression`."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
+
+from rewardkit.core.settings import Repeatable, with_default
+from rewardkit.preference.layouts.ratings import RATING
+from rewardkit.preference.rows import Row
+from rewardkit.preference.settings import RatingSettings, as_mapping
+from rewardkit.reward_models.settings import BradleyTerrySettings, OutcomeSettings
+
+
+class RegressionSettings(OutcomeSettings, RatingSettings):
+    trainer: ClassVar[Any] = "rewardkit.reward_models.regression.training:RegressionTrainer"
+    saved_as: ClassVar[str] = "regression"
+
+    rating_weights: Annotated[dict[str, NonNegativeFloat], BeforeValidator(as_mapping), Repeatable] = Field(
+        {},
+        description="Each rating's weight in the reward, which is their weighted mean, as in helpfulness=2. By default 1.",
+    )
+    input: Literal["pair", "joined", "response"] | None = with_default(BradleyTerrySettings, "input", None)
+
+    @property
+    def rating_names(self) -> list[str]:
+        return self.ratings or [RATING]
+
+    @property
+    def normalised_weights(self) -> dict[str, float]:
+        weights = {name: self.rating_weights.get(name, 1.0) for name in self.rating_names}
+        return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+    @model_validator(mode="after")
+    def _weights_fit_the_ratings(self) -> Self:
+        if self.members > 1:
+            raise ValueError("an ensemble standardises its members, and so would lose the scale. Remove `members`.")
+        if self.rating_weights and len(self.ratings) < 2:
+            raise ValueError("`rating_weights` has no effect without several `ratings`. Remove it.")
+        if unknown := self.rating_weights.keys() - set(self.ratings):
+            raise ValueError(f"`rating_weights` names `{min(unknown)}`, which is not among `ratings`. Remove it.")
+        if not any(self.rating_weights.get(name, 1.0) for name in self.rating_names):
+            raise ValueError("every one of `rating_weights` is 0. Raise one.")
+        return self
+
+    def validate_row(self, row: Row) -> str | None:
+        return None if row.ratings else "a response with a rating is needed"
