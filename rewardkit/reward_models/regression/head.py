@@ -2,7 +2,7 @@
 
 Adam moves each weight by about the learning rate, whatever the units, so it would train such a head well on one scale
 only. So the head is fitted in closed form to the untrained backbone's features, and held while the backbone is trained
-(as in LP-FT, arXiv 2202.10054, which goes on to train both). Every copy of the model is then a stock one, on that scale.
+(a linear probe, and then fine-tuning). Every saved copy of the model is then a stock one, on the ratings' scale.
 """
 
 from collections.abc import Sequence

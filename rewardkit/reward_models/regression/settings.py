@@ -17,7 +17,7 @@ class RegressionSettings(OutcomeSettings, RatingSettings):
 
     rating_weights: Annotated[dict[str, NonNegativeFloat], BeforeValidator(as_mapping), Repeatable] = Field(
         {},
-        description="Each rating's weight in the reward, which is their weighted mean, as in helpfulness=2. By default 1.",
+        description="Weights for the mean of several ratings, as in helpfulness=2. Each is 1 by default.",
     )
     input: Literal["pair", "joined", "response"] | None = with_default(BradleyTerrySettings, "input", None)
 
