@@ -17,6 +17,9 @@ from rewardkit.engine.tokens.packing import Example
 #: The least that the loaded head varies the output by, in standard deviations of the ratings. If the features do not
 #: yet predict the ratings, ridge regression alone gives a head near zero, through which no backbone could learn.
 MIN_SPREAD = 0.25
+#: The largest norm of a head, in standard deviations of the ratings, for features of unit size. A usual one has
+#: about 1. A much larger one magnifies every step of the backbone, as too high a learning rate would.
+MAX_NORM = 4.0
 #: The ridge penalties that are tried, relative to the total variance of the features.
 PENALTIES = torch.logspace(-4, 3, 29, dtype=torch.float64)
 #: The size of the constant feature that stands for a bias, relative to the others. It is large, to escape the penalty.
@@ -60,12 +63,22 @@ def fit_head(
     features = features.double()
     offset = mean if has_bias else 0.0
     targets = (ratings.double() - offset) / std
-    prior = _rescaled(loaded.double(), features, targets)
-    variance = features.var(0).sum().clamp(min=1e-12)
-    constant = BIAS_FEATURE * variance.sqrt() * has_bias
-    design = torch.cat([features, constant.expand(len(features), 1)], 1)
-    solution = _ridge(design, targets - features @ prior, PENALTIES * variance)
-    return (std * (prior + solution[:-1])).float(), offset + std * float(constant * solution[-1])
+    max_norm = MAX_NORM / features.square().mean().sqrt()
+    bias_feature = BIAS_FEATURE * features.norm(dim=1).mean() * has_bias
+    design = torch.cat([features, bias_feature.expand(len(features), 1)], 1)
+    centre = design.mean(0)
+    constant = centre / (centre @ centre)  # these weights give about 1 for any response
+
+    prior = _rescaled(nn.functional.pad(loaded.double(), (0, 1)), design, targets)
+    prior *= (max_norm / 2 / prior.norm()).clamp(max=1)
+    prior += (targets - design @ prior).mean() * constant
+    penalties = PENALTIES * features.var(0).sum().clamp(min=1e-12)
+    changes, errors = _ridge(design, targets - design @ prior, penalties)
+    heads = prior + changes
+    norms = (heads - (heads @ centre)[:, None] * constant).norm(dim=1)
+    is_allowed = norms <= norms.min().clamp(min=max_norm)
+    head = heads[errors.where(is_allowed, torch.inf).argmin()]
+    return (std * head[:-1]).float(), offset + std * float(bias_feature * head[-1])
 
 
 def _rescaled(head: Tensor, features: Tensor, targets: Tensor) -> Tensor:
@@ -77,10 +90,10 @@ def _rescaled(head: Tensor, features: Tensor, targets: Tensor) -> Tensor:
     return head / outputs.std() * spread.abs().clamp(min=MIN_SPREAD).copysign(spread)
 
 
-def _ridge(design: Tensor, targets: Tensor, penalties: Tensor) -> Tensor:
-    """The ridge solution under the penalty with the least leave-one-out error, which has a closed form."""
-    eigenvalues, vectors = torch.linalg.eigh(design @ design.T)
+def _ridge(features: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
+    """For each penalty, the ridge solution and its leave-one-out squared error, which has a closed form."""
+    eigenvalues, vectors = torch.linalg.eigh(features @ features.T)
     inverses = 1 / (eigenvalues.clamp(min=0) + penalties[:, None])  # (penalties, rows)
     duals = (inverses * (targets @ vectors)) @ vectors.T
     residuals = duals / (inverses @ vectors.T**2)
-    return duals[residuals.square().mean(1).argmin()] @ design
+    return duals @ features, residuals.square().mean(1)
