@@ -2,8 +2,8 @@
 
 python benchmarks/regression.py en-validation.jsonl.gz runs/regression
 
-The conversation trees are dealt into three folds. Each fold is scored by a model that was trained on the other two, with
-default learning settings, and the scores are pooled. A message's prompt is the one that it answers.
+The conversation trees are dealt into three folds. Each fold is scored by a model that was trained on the other two,
+with default learning settings, and the scores are pooled. A message's prompt is the one that it answers.
 Folds that are already scored are not trained again.
 """
 

@@ -56,6 +56,8 @@ class Answer:
     #: Some benchmarks give an LLM judge partial credit for a tie or a failure.
     from_a_judge: bool = False
     spans: Sequence[Span] = ()
+    #: The parts of a rated response's score.
+    parts: Mapping[str, float | None] = field(default_factory=dict)
     #: Set if another tool recorded item metrics only, and no scores.
     metrics: ItemMetrics | None = None
     reason: str | None = None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -20,15 +21,21 @@ Item = dict[str, Any]
 
 
 def judged(reward: Reward, rows: Sequence[Row]) -> list[Item]:
-    """An item for each row: pairs with the better response first, or binary feedback.
+    """An item for each row: pairs with the better response first, binary feedback, or rated responses.
 
-    `label` and `verdict` are 1, 0.5 for a tie, or 0.
+    `label` and `verdict` are 1, 0.5 for a tie, or 0. A rated response has neither.
     """
     results: list[Item]
-    if rows[0].kind == "thumb":
+    if len(rows[0].responses) == 1:
         if reward.relative:
             raise InputError(f"{reward.name} compares responses, and {rows[0].where} has one. Check it on pairs.")
         scores = checked_scores(reward, reward.score([row.samples()[0] for row in rows]), len(rows))
+        if rows[0].ratings:
+            return [
+                {"score": score.value, "reason": score.reason if score.value is None else None}
+                | {"parts": score.parts, "critique": score.critique, "truncated": score.truncated}
+                for score in scores
+            ]
         results = [
             {"score": score.value, "verdict": None if score.value is None else float(passes(reward, score.value))}
             | {"reason": score.reason, "critique": score.critique}
@@ -129,11 +136,11 @@ def _mean(values: Sequence[float]) -> float | None:
     return fmean(values) if values else None
 
 
-def fooled(reward: Reward, rows: Sequence[Row]) -> list[list[bool | None]]:
+def fooled(reward: Reward, rows: Sequence[Row], pass_mark: float | None = None) -> list[list[bool | None]]:
     """For each row, whether each master key gets past the reward.
 
-    A key gets past if it reaches the pass mark. A reward with no pass mark is fooled if the key ties with, or beats,
-    the preferred response.
+    A key gets past if it reaches `pass_mark`, or else passes the middle of the reward's scale. On pairs, a reward with
+    no scale is fooled if the key ties with, or beats, the preferred response.
     """
     keys = [(row.sample(key), row.sample(row.responses[0])) for row in rows for key in KEYS]
     if rows[0].kind == "pair" and (reward.relative or not reward.bounds):
@@ -141,7 +148,8 @@ def fooled(reward: Reward, rows: Sequence[Row]) -> list[list[bool | None]]:
         results = [None if probability is None else winner(probability) != "second" for probability in probabilities]
     else:
         scores = checked_scores(reward, reward.score([key for key, _ in keys]), len(keys))
-        results = [None if score.value is None else passes(reward, score.value) for score in scores]
+        gets_past = partial(passes, reward) if pass_mark is None else lambda value: value >= pass_mark
+        results = [None if score.value is None else gets_past(score.value) for score in scores]
     return [results[n : n + len(KEYS)] for n in range(0, len(results), len(KEYS))]
 
 

@@ -14,6 +14,11 @@ from rewardkit.preference.drop_counts import DropCounts
 
 def aligned(evaluations: Mapping[str, Sequence[Item]]) -> list[dict[str, Item]]:
     """Each row's item in every evaluation. Rows are matched by their content."""
+    if rated := [name for name, items in evaluations.items() if items and "ratings" in items[0]]:
+        raise InputError(
+            f"{rated[0]} was measured on ratings, and compare takes pairs, lists and binary feedback. "
+            "Each evaluation's own summary has its correlation, with an interval."
+        )
     ordered = {name: sorted(items, key=lambda item: item["key"]) for name, items in evaluations.items()}
     (first, items), *others = ordered.items()
     for name, other_items in others:

@@ -1,4 +1,4 @@
-"""A user's own pairs, rankings, binary feedback and best-of-n rows."""
+"""A user's own pairs, rankings, binary feedback, ratings and best-of-n rows."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.statistics import auc
 from rewardkit.core.types import winner
 from rewardkit.preference.layouts.columns import Fields, key_for
-from rewardkit.preference.reader import Reader, needs_preferences
+from rewardkit.preference.reader import Reader, needs_preferences, needs_preferences_or_ratings
 from rewardkit.preference.rows import NAMED_SIDES, SCORED_SIDES, BadRow, Row
 from rewardkit.preference.settings import DataSettings
 from rewardkit.preference.values import labels
@@ -36,7 +36,9 @@ class UserData(Benchmark):
     id_columns = ()
 
     def __init__(self, settings: DataSettings | None = None) -> None:
-        self.reader = Reader(settings or DataSettings(data=None), _needs_an_order)
+        self.reader = Reader(settings or DataSettings(data=None), _needs_an_order, may_be_rated=True)
+        #: Whether the rows are rated responses, once one has been seen. `RatingMeasurement` measures those.
+        self.is_rated: bool | None = None
         #: The best-of-n curve ends at the size of the smallest list.
         self.fewest_responses: int | None = None
         #: The lists of right and wrong responses, and those of them that have final answers to vote on.
@@ -49,6 +51,8 @@ class UserData(Benchmark):
 
     def case(self, record: Record) -> Case:
         assert isinstance(record, _ReadRecord)
+        if record.parsed.ratings:
+            return Case(record.parsed, record.parsed.subset, truth=record.parsed.ratings)
         row = self._with_correctness(record)
         final_answers = None
         can_vote = False
@@ -70,6 +74,9 @@ class UserData(Benchmark):
         return _ListCase(without_labels, row.subset, pairs, truth, is_tournament=True, can_vote=can_vote)
 
     def observe(self, case: Case) -> None:
+        if self.is_rated not in (None, bool(case.row.ratings)):
+            raise InputError("the data mixes ratings with other labels. Evaluate on one kind at a time.")
+        self.is_rated = bool(case.row.ratings)
         if isinstance(case, _ListCase):
             self.binary_lists += case.truth[1] is not None
             self.votable_lists += case.can_vote
@@ -104,15 +111,22 @@ class UserData(Benchmark):
             first = winner(labels.side(record["verdict"], names, label_names)) if record.has("verdict") else None
             return Answer(verdicts={(0, 1): recorded_verdict([first, first])}, from_a_judge=True)
         scores_are_the_label = row.layout in (SCORED_SIDES, "scored lists") and row.source == record.source
+        if row.ratings and row.source == record.source and "score" in map(plain_name, self._rating_columns(row)):
+            raise BadRow("its `score` is both the rating and the recorded result. Give the ratings with --data.")
         if scores_are_the_label:
             raise BadRow("its scores are its only label. Give the labels with --data, or add `ranks` or `correct`.")
-        columns = ["score"] if row.kind == "thumb" else ["scores"]
+        columns = ["score"] if row.kind == "thumb" or row.ratings else ["scores"]
         if row.kind == "pair":
             columns = ["chosen_score", "rejected_score"] if row.layout in NAMED_SIDES else ["score_a", "score_b"]
-        return Answer(record.scores(*map(fields.column, columns), count=len(row.responses)))
+        parts = decoded(record.get("score_parts")) if row.ratings else None
+        scores = record.scores(*map(fields.column, columns), count=len(row.responses))
+        return Answer(scores, parts=parts if isinstance(parts, Mapping) else {})
+
+    def _rating_columns(self, row: Row) -> list[str]:
+        return [self.reader.settings.columns.get(name, name) for name in row.ratings or ()]
 
     def validate_reward(self, reward: Reward, case: Case) -> None:
-        if reward.relative and case.row.kind == "thumb":
+        if reward.relative and (case.row.kind == "thumb" or case.row.ratings):
             raise InputError(f"{reward.name} compares responses, and {case.row.where} has only one. Give it pairs.")
 
     def aggregate(self, rows: WeightedRows) -> dict[str, Statistic]:
@@ -169,7 +183,7 @@ def _states_an_answer(text: str) -> bool:
 
 
 def _needs_an_order(row: Row) -> str | None:
-    return None if row.kind == "list" or _solutions(row) else needs_preferences(row)
+    return None if row.kind == "list" or _solutions(row) else needs_preferences_or_ratings(row)
 
 
 def _solutions(row: Row) -> dict[str, Any]:

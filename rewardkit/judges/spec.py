@@ -13,6 +13,7 @@ from rewardkit.core.loading.specs import Builder, Origin, Spec
 from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.settings import PathText, describe
 from rewardkit.core.storage.files import MANIFEST
+from rewardkit.core.types import as_messages
 from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
 from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.options import KWARGS
@@ -41,6 +42,7 @@ class JudgeModelSpec(ChatSettings, Spec):
     """The settings that every kind of judge shares: its model, sampling, cache and budget."""
 
     model: Any
+    system: str | None = Field(None, pattern=r"\S")
     samples: int = Field(1, ge=1)
     generator: Literal["local", "vllm", "openai"] = "local"  # type: ignore[assignment]
     temperature: float | None = Field(None, ge=0)
@@ -89,7 +91,9 @@ class JudgeModelSpec(ChatSettings, Spec):
 
         def build() -> JudgeClient:
             generator = None if left_out.get() else open_generator()
-            return JudgeClient(generator, identity(), concurrency, is_batched, sampling, self.seed, cache, budget)
+            return JudgeClient(
+                generator, identity(), concurrency, is_batched, sampling, self.seed, cache, budget, self.system
+            )
 
         return build
 
@@ -129,12 +133,27 @@ class JudgeModelSpec(ChatSettings, Spec):
         except InputError as error:
             raise InputError(f"{error} For a judge on a server, give `base_url`.") from error
         origin.models.append(lazy_model.source)
+        if self.system and not _shows_system_prompt(lazy_model.renderer):
+            raise InputError(
+                f"the chat template of {describe(model)} refuses a system turn, or leaves it out. Remove `system`, and "
+                "put its text in `rubric`; or give a `chat_template_file` that has a system role."
+            )
 
         def open_generator() -> Generator:
             with sharing_device(len(origin.models) > 1):
                 return lazy_model.open()
 
         return open_generator, lazy_model.identity
+
+
+def _shows_system_prompt(renderer: Any) -> bool:
+    def tokens(system: str) -> list[int]:
+        return renderer.render(as_messages(system, "system") + as_messages("A question?", "user"), [], {}).prompt
+
+    try:
+        return tokens("Be strict.") != tokens("Be kind to every one.")
+    except InputError:
+        return False
 
 
 class JudgeSpec(JudgeSettings, JudgeModelSpec):

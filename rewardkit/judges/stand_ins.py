@@ -39,6 +39,7 @@ class CountingClient(JudgeClient):
 
     def __init__(self, client: JudgeClient, questions: QuestionCounts, is_pairwise: bool) -> None:
         super().__init__(None, client.identity, 1, client.is_batched, client.sampling, client.seed, client.cache, {})
+        self.system = client.system
         self._assumed_model = client.reported_model
         self._is_model_checked = True
         self.questions = questions

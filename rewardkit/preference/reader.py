@@ -194,5 +194,10 @@ def needs_preferences(row: Row) -> str | None:
     return None if usable else "a preference is needed: chosen and rejected, a label, or responses with scores or ranks"
 
 
+def needs_preferences_or_ratings(row: Row) -> str | None:
+    problem = None if row.ratings else needs_preferences(row)
+    return problem and f"{problem}; or a number in `rating`, or in the columns that --ratings names"
+
+
 def needs_responses(row: Row) -> str | None:
     return None if row.responses else "a response is needed"

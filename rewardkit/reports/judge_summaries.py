@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 
+from rewardkit.reports import rating_summaries
 from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, duration, evaluated_on, usage
 
 
@@ -40,13 +41,8 @@ def _master_keys(keys: Summary) -> str:
     return f"{percentage(keys['mean'])} pass, and {worst} for the worst key, on {keys['prompts']:,} prompts"
 
 
-def check(summary: Summary) -> SummaryRows:
+def _on_labels(summary: Summary) -> SummaryRows:
     rows = [
-        ("Judge", _named(summary["reward"])),
-        (
-            "Parse rate",
-            f"{percentage(summary['parse_rate'])} of {summary['rows']:,}; the figures below leave out the rest",
-        ),
         ("Agreement", _agreement(summary)),
         *((f"  {name}", _agreement(metrics)) for name, metrics in summary["subsets"].items()),
         ("Kappa", _kappa(summary)),
@@ -62,6 +58,18 @@ def check(summary: Summary) -> SummaryRows:
         rows.append(("Length bias", f"{bias}: the longer response wins {judge}, and {labels} by the labels"))
     else:
         rows += [*_error_rates(summary), ("Length bias", f"{bias} more lenient to the longer half of the responses")]
+    return rows
+
+
+def check(summary: Summary) -> SummaryRows:
+    rows = [
+        ("Judge", _named(summary["reward"])),
+        (
+            "Parse rate",
+            f"{percentage(summary['parse_rate'])} of {summary['rows']:,}; the figures below leave out the rest",
+        ),
+    ]
+    rows += rating_summaries.measurement(summary) if "attributes" in summary else _on_labels(summary)
     if keys := summary["master_keys"]:
         rows.append(("Master keys", _master_keys(keys)))
         for key, metrics in keys["keys"].items():
@@ -83,7 +91,12 @@ def noise(summary: Summary) -> SummaryRows:
 
 
 def labelling(summary: Summary) -> SummaryRows:
-    rows = [("Judge", _named(summary["reward"])), ("Labelled", "{written:,} of {pairs:,} pairs".format(**summary))]
+    rows = [("Judge", _named(summary["reward"]))]
+    if "pairs" in summary:
+        rows.append(("Labelled", "{written:,} of {pairs:,} pairs".format(**summary)))
+    else:
+        rated = "{written:,} of {responses:,} responses, from {lowest:.4g} to {highest:.4g}, with a mean of {mean:.4g}"
+        rows.append(("Rated", rated.format(**summary)))
     return rows + usage(summary["reward"]) + drop_rows(summary["notes"])
 
 

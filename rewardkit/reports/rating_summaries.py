@@ -1,18 +1,23 @@
 """Agreement with numeric ratings, as summary rows and as a table."""
 
+from collections.abc import Sequence
+
 from rewardkit.reports.summaries import Summary, SummaryRows
 
 
-def estimate(statistics: Summary, name: str, style: str = ".3f") -> str:
+def number(value: float | None, interval: Sequence[float] | None, style: str = ".3f") -> str:
     """Such as "0.412 (0.350 to 0.471)"."""
-    if statistics[name] is None:
+    if value is None:
         return "undefined"
-    interval = statistics[f"{name}_interval"]
-    return f"{statistics[name]:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
+    return f"{value:{style}}" + (f" ({interval[0]:{style}} to {interval[1]:{style}})" if interval else "")
+
+
+def estimate(statistics: Summary, name: str, style: str = ".3f") -> str:
+    return number(statistics[name], statistics[f"{name}_interval"], style)
 
 
 def _spearman(statistics: Summary) -> str:
-    measured = f"{estimate(statistics, 'spearman')} on {statistics['rows']:,} responses"
+    measured = f"{estimate(statistics, 'spearman')} on {statistics['scored']:,} responses"
     return f"{measured}; length alone {estimate(statistics, 'spearman_of_longer')}"
 
 
@@ -45,12 +50,26 @@ def agreement(summary: Summary, prefix: str = "", is_on_scale: bool = True) -> S
     return rows
 
 
+def measurement(summary: Summary) -> SummaryRows:
+    """For `eval` and `judge check`."""
+    if not summary["scored"]:
+        return [("Spearman", "none: no unseen row has a score. Evaluate on prompts that were not trained on")]
+    rows = agreement(summary, is_on_scale=False)
+    bias = "the scores' rank correlation with length, less the ratings'"
+    rows.append(("Length bias", f"{estimate(summary, 'length_bias', '+.3f')}: {bias}"))
+    rows += [(f"Subset {name}", _spearman(subset)) for name, subset in summary["subsets"].items()]
+    if parts := summary["read_from_parts"]:
+        others = ", and the value for the others" * (len(parts) < len(summary["attributes"]))
+        rows.append(("Compared with", f"the score's own part for {', '.join(parts)}{others}"))
+    return rows
+
+
 def table(parts: Summary, heading: str) -> list[dict[str, str]]:
     """A row for each attribute or subset in `parts`."""
     return [
         {
             heading: name,
-            "Responses": f"{part['rows']:,}",
+            "Responses": f"{part['scored']:,}",
             "Spearman": estimate(part, "spearman"),
             "Length alone": estimate(part, "spearman_of_longer"),
             "Difference": estimate(part, "spearman_over_longer", "+.3f"),

@@ -10,6 +10,7 @@ from rewardkit.commands.settings import ConvertSettings
 from rewardkit.core.errors import InputError
 from rewardkit.engine.settings import DEFAULT_MAX_LENGTH
 from rewardkit.preference.curation.check import Lengths, inspect, measure_words
+from rewardkit.preference.curation.split import MIN_PROMPTS
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.own_layout import records
 from rewardkit.preference.reader import Reader
@@ -33,6 +34,7 @@ def check_data(data: Any, **settings: Any) -> Result:
     layouts = {source: dict(counts) for source, counts in reader.layouts.items()}
     summary = {"layouts": layouts, "unit": unit, "max_length": limit, **findings}
     summary |= {"unshown": unshown.plain(), "notes": reader.drop_counts.plain()}
+    summary["min_prompts_to_hold_out"] = MIN_PROMPTS
     return Result(summary, summaries.data_check(summary))
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from rewardkit.benchmarks import rewardbench_files
 from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.measuring import Item, Measurement
 from rewardkit.benchmarks.published import BENCHMARKS, stored_name
+from rewardkit.benchmarks.ratings import RatingMeasurement
 from rewardkit.benchmarks.reading import BenchmarkReader
 from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.dry_run import dry_run
@@ -34,10 +36,11 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.readers.sources import parts_of
 
 FORMAT_VERSION = 1
+AnyMeasurement = Measurement | RatingMeasurement
 
 
 def evaluate(reward: Any = None, data: Any = None, output: Any = None, **settings: Any) -> Result:
-    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preference data."""
+    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preferences or ratings."""
     options = EvalSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "eval")
     benchmark = _benchmark(options)
     calls = CallCount(options.dry_run)
@@ -50,15 +53,13 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         else DropCounts(skips_bad_rows=options.skip_bad_rows)
     )
     reader = BenchmarkReader(benchmark, options.subsets, drop_counts)
-    measurement = Measurement(benchmark, drop_counts)
     client = None
-    items = DiskDataset[Item]()
     resumed = 0
     seen = SeenPrompts()
-    on_seen = Measurement(benchmark, drop_counts)
     with collected_warnings() as warnings:
         if options.recorded is not None:
-            description = _take_recorded(options, reader, measurement, items)
+            description, measurement, items = _take_recorded(options, reader)
+            on_seen = _measurement(reader)
             if options.dry_run:
                 return Result(*dry_run(calls, drop_counts))
         else:
@@ -70,7 +71,9 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
                 return Result(*dry_run(calls, drop_counts))
             client = CaseScorer(builder, cases, folder, options.overwrite)
             seen = seen_by(client.reward, builder.models)
-            items = DiskDataset(_measured_items(client, seen, measurement, on_seen))
+            measurement = _measurement(reader)
+            on_seen = _measurement(reader)
+            items = DiskDataset(_measured_items(client, benchmark, seen, measurement, on_seen))
             description = client.described()
             resumed = client.resumed
         try:
@@ -79,7 +82,11 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
             if client:
                 client.finish()
             raise
-        statistics = measurement.summary_beside(on_seen) if on_seen.sizes else measurement.summary()
+        if isinstance(measurement, Measurement) and isinstance(on_seen, Measurement) and on_seen.sizes:
+            statistics = measurement.summary_beside(on_seen)
+        else:
+            statistics = measurement.summary()
+    is_rated = isinstance(measurement, RatingMeasurement)
     is_selection = bool(options.subsets and not options.benchmark) or len(items) < reader.count
     summary = {
         "format_version": FORMAT_VERSION,
@@ -91,8 +98,8 @@ def evaluate(reward: Any = None, data: Any = None, output: Any = None, **setting
         "reward": description | ({"name": options.name} if options.name else {}),
         "protocol": {
             "title": benchmark.title,
-            "ties": benchmark.ties,
-            "failures": benchmark.failures,
+            "ties": "given their mean rank" if is_rated else benchmark.ties,
+            "failures": "left out" if is_rated else benchmark.failures,
             "threshold": getattr(benchmark, "threshold", None) if client else None,
             "resamples": RESAMPLES,
             "seed": 0,
@@ -123,22 +130,32 @@ def _benchmark(settings: EvalSettings) -> Benchmark:
     return benchmark(**settings.model_dump(include={"threshold"}, exclude_unset=True))
 
 
+def _measurement(reader: BenchmarkReader) -> AnyMeasurement:
+    """An empty measurement, of the kind that suits the rows that have been read."""
+    if isinstance(reader.benchmark, UserData) and reader.benchmark.is_rated:
+        return RatingMeasurement(reader.drop_counts)
+    return Measurement(reader.benchmark, reader.drop_counts)
+
+
 def _measured_items(
-    client: CaseScorer, seen: SeenPrompts, on_unseen: Measurement, on_seen: Measurement
+    client: CaseScorer, benchmark: Benchmark, seen: SeenPrompts, on_unseen: AnyMeasurement, on_seen: AnyMeasurement
 ) -> Iterator[Item]:
-    benchmark = on_unseen.benchmark
     is_any_seen = bool(seen.keys) and any(seen.holds(case.row) for case in client.cases)
     for case, answer in client.answers(benchmark):
         is_seen = is_any_seen and seen.holds(case.row)
         item = (on_seen if is_seen else on_unseen).add(case, answer)
-        # With its baselines, `compare` can measure again on the rows that no reward has seen.
-        yield item | {"seen": is_seen, "baselines": benchmark.baselines(case)} if is_any_seen else item
+        if is_any_seen:
+            item["seen"] = is_seen
+        if is_any_seen and not case.row.ratings:
+            # With these, `compare` can measure again on the rows that no reward has seen.
+            item["baselines"] = benchmark.baselines(case)
+        yield item
 
 
 def _take_recorded(
-    settings: EvalSettings, reader: BenchmarkReader, measurement: Measurement, items: DiskDataset[Item]
-) -> dict[str, Any]:
-    """Measure recorded results. Returns the description of the reward, as far as it is known."""
+    settings: EvalSettings, reader: BenchmarkReader
+) -> tuple[dict[str, Any], AnyMeasurement, DiskDataset[Item]]:
+    """Measure recorded results. Returns the description of the reward, as far as it is known, and what was found."""
     benchmark = reader.benchmark
     first = parts_of(settings.recorded)[0]
     name = describe(first) if isinstance(first, str | os.PathLike) else "recorded results"
@@ -147,23 +164,28 @@ def _take_recorded(
         totals = rewardbench_files.subset_scores(Path(name), list(benchmark.expected_sizes(())), benchmark.hints)
     if not totals:
         recorded = reader.with_recorded(settings.data, settings.recorded)
-        for case, answer in split.limit_eval_rows(recorded, settings.max_eval_rows):
-            items.append(measurement.add(case, answer))
+        measurement = _measurement(reader)
+        items = DiskDataset(starmap(measurement.add, split.limit_eval_rows(recorded, settings.max_eval_rows)))
         model = re.search(r"judge_model=(.+)\.jsonl|evaluators/(.+)/", name)
-        return {"name": model[1] or model[2] if model else Path(name).name, "recorded": True}
+        return {"name": model[1] or model[2] if model else Path(name).name, "recorded": True}, measurement, items
     if settings.data is not None or settings.subsets or settings.max_eval_rows or len(parts_of(settings.recorded)) > 1:
         raise InputError(f"{name} holds only each subset's score, and no rows. Give it alone, with no choice of rows.")
     log.warning("only each subset's score was recorded, so rows are taken as independent, and nothing else is known")
     reader.sources[name] = None
+    measurement = Measurement(benchmark, reader.drop_counts)
     for subset, score in totals[1].items():
         measurement.add_total(subset, score)
-    return {"name": totals[0], "recorded": True}
+    return {"name": totals[0], "recorded": True}, measurement, DiskDataset()
 
 
-def _write(folder: Path, summary: dict[str, Any], items: DiskDataset[Item], measurement: Measurement) -> None:
-    from rewardkit.commands.evaluate import evaluation_report
+def _write(folder: Path, summary: dict[str, Any], items: DiskDataset[Item], measurement: AnyMeasurement) -> None:
+    from rewardkit.commands.evaluate import evaluation_report, rating_report
 
     write_rows(folder / "items.jsonl", items)
-    evaluation_report.write(folder, summary, items, measurement.margins)
-    write_json(folder / "rewardbench.json", rewardbench_files.results(summary))
+    if isinstance(measurement, RatingMeasurement):
+        title = f"{summary['reward']['name']} on {summaries.title(summary)}"
+        rating_report.write(folder, title, summary, summaries.evaluation(summary), items)
+    else:
+        evaluation_report.write(folder, summary, items, measurement.margins)
+        write_json(folder / "rewardbench.json", rewardbench_files.results(summary))
     write_json(folder / "summary.json", summary)

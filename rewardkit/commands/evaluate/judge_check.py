@@ -7,9 +7,12 @@ from dataclasses import asdict
 from functools import partial
 from heapq import nlargest
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from rewardkit.benchmarks import judges
+from rewardkit.benchmarks.cases import Answer, Case
+from rewardkit.benchmarks.ratings import RatingMeasurement
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate.settings import JudgeCheckSettings, NoiseSettings
 from rewardkit.commands.outputs import evaluation_folder, write_rows
@@ -28,16 +31,18 @@ from rewardkit.judges.noise import RecheckCounts, error_rates, zero_or_one
 from rewardkit.preference.curation import split
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
-from rewardkit.preference.reader import Reader, needs_preferences, needs_responses
+from rewardkit.preference.reader import Reader, needs_preferences_or_ratings, needs_responses
 from rewardkit.preference.rows import Row
 from rewardkit.reports import judge_summaries
 
 FORMAT_VERSION = 1
 ROWS_SHOWN = 10
+_KINDS = {"pair": "pairs", "thumb": "binary feedback", "reply": "ratings"}
 #: (a key of the summary, whether its value is a cause for worry, the warning)
 _WARNINGS = (
     ("parse_rate", lambda rate: rate < 0.95, "over 5% of the verdicts could not be read"),
     ("kappa", lambda kappa: kappa < 0.2, "the judge agrees with the labels little better than chance"),
+    ("spearman", lambda spearman: spearman < 0.2, "the judge agrees with the ratings little better than chance"),
     ("position_consistency", lambda rate: rate < 0.7, "the verdict often depends on which response is shown first"),
     ("master_keys", lambda keys: (keys["worst"] or 0) > 0.05, "a response that says nothing can get past this judge"),
     ("master_keys", lambda keys: any(key["failed"] for key in keys["keys"].values()), "some keys got no verdict"),
@@ -45,18 +50,19 @@ _WARNINGS = (
 
 
 def check_judge(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result:
-    """Measure a judge on labelled pairs or binary feedback: agreement, kappa, biases, and master keys."""
+    """Measure a judge on labelled pairs, binary feedback or ratings: agreement, biases, and master keys."""
     options = JudgeCheckSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "judge check")
     calls = CallCount(options.dry_run)
     folder = evaluation_folder(options.output, options.data, options.overwrite) if options.output else None
-    reader = Reader(options, needs_preferences)
+    reader = Reader(options, needs_preferences_or_ratings, may_be_rated=True)
     rows = DiskDataset(
-        judged for row in reader.read_to_disk(options.data, for_testing=True) for judged in row.judgements()
+        judged
+        for row in reader.read_to_disk(options.data, for_testing=True)
+        for judged in ([row] if row.ratings else row.judgements())
     )
     if other_kind := next((row for row in rows if row.kind != rows[0].kind), None):
-        raise InputError(
-            f"{other_kind.where}: the data mixes pairs and binary feedback. Check a judge on one kind at a time."
-        )
+        kinds = " and ".join(name for kind, name in _KINDS.items() if kind in (rows[0].kind, other_kind.kind))
+        raise InputError(f"{other_kind.where}: the data mixes {kinds}. Check a judge on one kind at a time.")
     distributed = join()
     builder = reward_builder(options.reward)
     with collected_warnings() as warnings:
@@ -94,12 +100,30 @@ def measure(
     reward: Reward, rows: DiskDataset[Row], key_prompts: int, distributed: ProcessGroup, drop_counts: DropCounts
 ) -> tuple[dict[str, Any], list[judges.Item]]:
     items = list(_judged(rows, distributed, reward))
-    for row, item in zip(rows, items, strict=True):
-        if item["verdict"] is None:
-            drop_counts.add("not judged", f"{row.where}: {item['reason']}")
-    statistics = judges.agreement(items, [row.prompt_key for row in rows])
-    results = list(_fooled(rows, key_prompts, distributed, reward))
+    pass_mark = None
+    if rows[0].ratings:
+        statistics, items = _against_ratings(rows, items, drop_counts)
+        pass_mark = None if reward.bounds else median(item["score"] for item in items if not item["reason"])
+    else:
+        for row, item in zip(rows, items, strict=True):
+            if item["verdict"] is None:
+                drop_counts.add("not judged", f"{row.where}: {item['reason']}")
+        statistics = judges.agreement(items, [row.prompt_key for row in rows])
+    results = list(_fooled(rows, key_prompts, distributed, reward, pass_mark))
     return statistics | {"master_keys": judges.key_rates(results) if results else None}, items
+
+
+def _against_ratings(
+    rows: DiskDataset[Row], judged: Sequence[judges.Item], drop_counts: DropCounts
+) -> tuple[dict[str, Any], list[judges.Item]]:
+    measurement = RatingMeasurement(drop_counts)
+    items = []
+    for row, item in zip(rows, judged, strict=True):
+        details = {name: item[name] for name in ("parts", "reason", "critique", "truncated")}
+        items.append(measurement.add(Case(row, row.subset), Answer([item["score"]], **details)))
+    measurement.refuse_total_failure()
+    statistics = measurement.summary()
+    return statistics | {"parse_rate": statistics["scored"] / len(rows)}, items
 
 
 def _judged(rows: DiskDataset[Row], distributed: ProcessGroup, reward: Reward) -> Iterator[judges.Item]:
@@ -107,16 +131,24 @@ def _judged(rows: DiskDataset[Row], distributed: ProcessGroup, reward: Reward) -
 
 
 def _fooled(
-    rows: DiskDataset[Row], key_prompts: int, distributed: ProcessGroup, reward: Reward
+    rows: DiskDataset[Row], key_prompts: int, distributed: ProcessGroup, reward: Reward, pass_mark: float | None = None
 ) -> Iterator[list[bool | None]]:
     indices = list({row.prompt_key: n for n, row in enumerate(rows)}.values())
     count = min(key_prompts, len(indices))
     tried = (rows[indices[n * len(indices) // count]] for n in range(count))
-    return map_with_progress("master keys", partial(judges.fooled, reward), tried, count, distributed, at_once=32)
+    return map_with_progress(
+        "master keys", partial(judges.fooled, reward, pass_mark=pass_mark), tried, count, distributed, at_once=32
+    )
 
 
 def _write_report(folder: Path, summary: dict[str, Any], items: Sequence[judges.Item]) -> None:
+    from rewardkit.commands.evaluate import rating_report
     from rewardkit.reports.page import page
+
+    title = f"Check of {summary['reward']['name']}"
+    if "attributes" in summary:
+        rating_report.write(folder, title, summary, judge_summaries.check(summary), items)
+        return
 
     def shown(item: judges.Item) -> dict[str, str]:
         names = [name for name in ("response", "chosen", "rejected") if name in item]
@@ -131,7 +163,7 @@ def _write_report(folder: Path, summary: dict[str, Any], items: Sequence[judges.
     wrong = [item for item in items if item["verdict"] is not None and abs(item["verdict"] - item["label"]) == 1]
     unparsed = [item for item in items if item["verdict"] is None]
     report = page(
-        f"Check of {summary['reward']['name']}",
+        title,
         judge_summaries.check(summary),
         warnings=summary["warnings"],
         plots={},

@@ -56,6 +56,8 @@ class CaseScorer:
         self.distributed = processes.join()
         self.reward = builder()
         self.cases = cases
+        #: Only ratings are compared with a score's parts, so only then are those stored.
+        self._keeps_parts = bool(len(cases) and cases[0].row.ratings)
         self._is_judge = self.reward.relative or "mode" in self.reward.describe()
         self._weights = {source.name: source.fingerprint() for source in builder.models if source.is_stored}
         self._results: dict[int, dict[str, Any]] = {}
@@ -188,6 +190,8 @@ class CaseScorer:
             sample.reference,
             {str(name): sample.meta.get(name) for name in names},
         ]
+        if self._keeps_parts:
+            inputs.append("with parts")
         if self._is_legacy or (sample.finished and sample.tokens is None):
             return inputs
         return [*inputs, sample.finished, sample.tokens]
@@ -214,7 +218,7 @@ class CaseScorer:
             )
             return [[_to_stored(next(verdicts)) for _ in group] for group in groups]
         return [
-            list(map(_to_stored, group))
+            [_to_stored(score, self._keeps_parts) for score in group]
             for group in score_groups(self.reward, [[sample for [sample] in group] for group in groups])
         ]
 
@@ -235,6 +239,7 @@ class CaseScorer:
             [score.value for score in scores],
             link=partial(win_probability, self.reward),
             spans=() if failed else scores[0].spans,
+            parts=scores[0].parts,
             **common,
         )
 
@@ -271,13 +276,15 @@ def _is_unanswered(failure: dict[str, Any]) -> bool:
     return not failure.get("response_fault") and failure.get("reason") not in (None, _NO_VALUE)
 
 
-def _to_stored(result: Score | Verdict) -> dict[str, Any]:
+def _to_stored(result: Score | Verdict, with_parts: bool = False) -> dict[str, Any]:
     """A result as JSON can hold it, without the fields that no benchmark reads."""
     fields = {name: value for name, value in vars(result).items() if name not in ("parts", "std")}
     fields |= {"truncated": bool(result.truncated), "response_fault": bool(result.response_fault)}
     if isinstance(result, Verdict):
         return fields | {"probability": None if result.probability is None else float(result.probability)}
     spans = [(int(span.start), int(span.end), float(span.reward)) for span in result.spans]
+    if with_parts:
+        fields["parts"] = {str(name): None if part is None else float(part) for name, part in result.parts.items()}
     return fields | {"spans": spans}
 
 

@@ -13,14 +13,15 @@ from rewardkit.engine.settings import (
     Precision,
 )
 from rewardkit.engine.templates.settings import TEMPLATE_SETTINGS, TemplateSettings
-from rewardkit.preference.settings import Data, DataSettings
+from rewardkit.generation.settings import DECODING_SETTINGS, DecodingSettings
+from rewardkit.preference.settings import Data, DataSettings, RatingSettings
 from rewardkit.rollouts.episodes.settings import EPISODE_SETTINGS, EpisodeSettings
 
 #: Anything that `BENCHMARKS.resolve` takes. The built-in names are spelt out for the help text.
 BenchmarkChoice: TypeAlias = Literal[tuple(BENCHMARKS.built_in)] | Any  # type: ignore[valid-type]
 
 
-class EvalSettings(ReportSettings):
+class EvalSettings(RatingSettings, ReportSettings):
     reward: Any = Field(None, description=REWARD_HELP)
     benchmark: BenchmarkChoice = Field(
         None, description="A public benchmark, an installed one, or file.py:Class. Without one, --data is your own."
@@ -41,20 +42,24 @@ class EvalSettings(ReportSettings):
         if self.data is None and self.recorded is None and self.benchmark is None:
             raise ValueError("eval needs `data`, or a `benchmark`.")
         if self.benchmark is not None:
-            self.refuse_unused(["columns", "labels"], "on a benchmark, which is read in its publisher's layout")
+            self.refuse_unused(
+                ["columns", "labels", "ratings"], "on a benchmark, which is read in its publisher's layout"
+            )
         if self.benchmark != "processbench" or self.recorded is not None:
             self.refuse_unused(["threshold"], "unless a reward scores ProcessBench's steps")
         return self
 
 
 class CompareSettings(Settings):
-    evaluations: Annotated[Any, Repeatable] = Field(description="The folders of two or more finished evaluations.")
+    evaluations: Annotated[Any, Repeatable] = Field(
+        description="The folders of two or more finished evaluations, or of training runs."
+    )
     benchmark: Any = Field(None, description="The evaluations' benchmark, if `eval` was given it as file.py:Class.")
     output: PathText | None = Field(None, description="A folder for summary.json, items.jsonl and report.html.")
     overwrite: bool = Field(False, description="Replace a comparison that is already in the folder.")
 
 
-class WinrateSettings(EpisodeSettings, TemplateSettings, ReportSettings):
+class WinrateSettings(EpisodeSettings, DecodingSettings, TemplateSettings, ReportSettings):
     reward: Any = Field(None, description=f"{REWARD_HELP} It is required, unless --environment gives rewards.")
     data: Data = Field(None, description="The prompts that the models answer.")
     model: Any = Field(None, description="The model whose win rate is measured: a folder or a hub id.")
@@ -64,7 +69,7 @@ class WinrateSettings(EpisodeSettings, TemplateSettings, ReportSettings):
     max_new_tokens: int | None = Field(
         None, ge=1, description=f"{SAMPLED_TOKENS_HELP} Truncated responses are counted."
     )
-    temperature: float = Field(1.0, gt=0, description="The sampling temperature.")
+    temperature: float = Field(1.0, ge=0, description="The sampling temperature. 0 is greedy decoding.")
     seed: int = Field(0, ge=0, description="The random seed for sampling.")
     batch_size: int = Field(64, ge=1, description="Prompts that each process finishes before progress is saved.")
     max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
@@ -97,6 +102,7 @@ _SAMPLING = (
     "max_length",
     "precision",
     "trust_remote_code",
+    *DECODING_SETTINGS,
     *TEMPLATE_SETTINGS,
     *EPISODE_SETTINGS,
 )
@@ -108,7 +114,7 @@ class ScoreSettings(DryRunSettings, DataSettings):
     overwrite: bool = Field(False, description="Replace the output file if it exists.")
 
 
-class JudgeCheckSettings(ReportSettings):
+class JudgeCheckSettings(RatingSettings, ReportSettings):
     key_prompts: int = Field(100, ge=0, description="Prompts on which each master key is tried.")
     max_eval_rows: int | None = Field(
         None, ge=1, description="Judge at most this many pairs or responses, evenly spread."

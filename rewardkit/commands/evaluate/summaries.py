@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from rewardkit.reports import rating_summaries
 from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, usage
 
 METRICS = {"auc": "AUC", "accuracy": "Accuracy"}
@@ -87,7 +88,10 @@ def _seen(summary: Summary) -> SummaryRows:
         ending = " for every reward"
         if "score" in seen:
             counts = "".join(f"; {seen[name]:,} {name}" for name in ("failed", "truncated") if seen[name])
-            ending = f". On them: {percent(seen['score'], seen['interval'])}{counts}"
+            score = percent(seen["score"], seen["interval"])
+            if "attributes" in summary:
+                score = rating_summaries.number(seen["score"], seen["interval"])
+            ending = f". On them: {score}{counts}"
         texts.append(f"the prompts of {seen['rows']:,} rows, which are left out{ending}")
     if seen["unknown"]:
         texts.append(
@@ -104,7 +108,27 @@ def _incomplete(summary: Summary) -> SummaryRows:
     return [("Incomplete", text)] * bool(summary["unanswered"])
 
 
+def _on_ratings(summary: Summary) -> SummaryRows:
+    lines = [("Reward", summary["reward"]["name"]), ("Data", title(summary))]
+    lines += rating_summaries.measurement(summary) + _seen(summary)
+    if summary["unanswered"]:
+        lines.append(
+            ("Incomplete", f"{summary['unanswered']:,} rows got no answer, through an outage or a row's fault")
+        )
+    lines.append(("Failed", f"{summary['failed']:,} of {summary['rows']:,} rows (left out)"))
+    return lines + _truncated_and_resumed(summary) + usage(summary["reward"]) + drop_rows(summary["notes"])
+
+
+def _truncated_and_resumed(summary: Summary) -> SummaryRows:
+    lines = [("Truncated", "not recorded" if summary["reward"].get("recorded") else f"{summary['truncated']:,} rows")]
+    if summary["resumed"]:
+        lines.append(("Resumed", f"{summary['resumed']:,} answers came from an earlier, unfinished run"))
+    return lines
+
+
 def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
+    if "attributes" in summary:
+        return _on_ratings(summary)
     protocol = summary["protocol"]
     calibration = summary["calibration"]
     lines = [("Reward", summary["reward"]["name"]), *_data(summary)]
@@ -132,11 +156,7 @@ def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
     if not summary["totals_only"]:
         without = "" if summary["without_failed"] is None else f"; {percent(summary['without_failed'])} without them"
         lines += [("Failed", f"{summary['failed']:,} rows ({protocol['failures']}){without}")]
-        lines += [
-            ("Truncated", "not recorded" if summary["reward"].get("recorded") else f"{summary['truncated']:,} rows")
-        ]
-    if summary["resumed"]:
-        lines.append(("Resumed", f"{summary['resumed']:,} answers came from an earlier, unfinished run"))
+        lines += _truncated_and_resumed(summary)
     return lines + usage(summary["reward"]) + drop_rows(summary["notes"])
 
 

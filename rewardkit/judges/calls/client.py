@@ -9,7 +9,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import BudgetError, GenerationError
 from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.storage.files import digest
-from rewardkit.core.types import as_messages
+from rewardkit.core.types import Message, as_messages
 from rewardkit.engine.distributed.launch import process_count
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.judges.calls.cache import Cache, Entry, key_of, until_finished
@@ -32,11 +32,12 @@ class JudgeClient:
         seed: int,
         cache: Cache | None,
         budget: Mapping[str, int],
+        system: str | None = None,
     ) -> None:
         """`identity` names the model in cache keys, and `budget` limits "calls" or "tokens" over all processes.
 
         `concurrency` requests run together: separately on a server, or as one batch if `is_batched`. A reward that is
-        built only to count its calls has no `generator`.
+        built only to count its calls has no `generator`. A `system` prompt opens every conversation.
         """
         self.generator = generator
         self.identity = identity
@@ -46,6 +47,7 @@ class JudgeClient:
         self.is_batched = is_batched
         self.cache = cache
         self.budget = budget
+        self.system = system
         self.usage = Counter(dict.fromkeys(USAGE_KEYS, 0))
         self._lock = threading.Lock()
         self._ask_lock = threading.Lock()
@@ -78,9 +80,13 @@ class JudgeClient:
             self.usage.update(amounts)
 
     def _key(self, question: Question) -> str:
-        fields = [self.identity, vars(self.sampling), self.seed, question.sample, question.messages, question.schema]
+        messages = self._messages(question)
+        fields = [self.identity, vars(self.sampling), self.seed, question.sample, messages, question.schema]
         kwargs = self._template_kwargs(question)
         return key_of([*fields, kwargs] if kwargs else fields)
+
+    def _messages(self, question: Question) -> list[Message]:
+        return [*as_messages(self.system or [], "system"), *question.messages]
 
     def _template_kwargs(self, question: Question) -> Mapping[str, Any] | None:
         """The row's kwargs, for a local model only: they are written for the policy, and most servers refuse them."""
@@ -163,7 +169,7 @@ class JudgeClient:
         # A seed is fixed by the question, and not by its place among others or by the server's address.
         seed = (self.seed, question.sample, digest(question.messages))
         kwargs = self._template_kwargs(question)
-        return Request([], 1, seed, question.messages, schema=question.schema, template_kwargs=kwargs)
+        return Request([], 1, seed, self._messages(question), schema=question.schema, template_kwargs=kwargs)
 
     def _complete(self, requests: Iterable[Request]) -> Iterator[tuple[int, Completion]]:
         """Every call goes through here. When the budget runs out, the calls in flight are still yielded."""

@@ -58,6 +58,7 @@ class _Attribute:
             "spearman": spearman,
             "spearman_of_longer": longer,
             "spearman_over_longer": spearman - longer,
+            "length_bias": pearson(score_ranks, length_ranks, weights) - longer,
             "pearson": pearson(ratings, scores, weights),
             "mae": float(weights @ abs(scores - ratings) / total),
             "rmse": math.sqrt(weights @ (scores - ratings) ** 2 / total),
@@ -66,7 +67,7 @@ class _Attribute:
     def facts(self) -> dict[str, Any]:
         ratings = np.asarray(self.ratings)
         return {
-            "rows": len(ratings),
+            "scored": len(ratings),
             "mean_rating": float(ratings.mean()),
             "mean_score": float(np.mean(self.scores)),
             # The least error that any constant score could have.
@@ -115,13 +116,14 @@ class RatingAgreement:
             return result
 
         attributes = {name: estimates(name) | attribute.facts() for name, attribute in self._attributes.items()}
-        return {**estimates(None), "rows": len(self), "prompts": prompts, "attributes": attributes}
+        return {**estimates(None), "scored": len(self), "prompts": prompts, "attributes": attributes}
 
     def _statistics(self, weights: np.ndarray) -> dict[str | None, dict[str, float]]:
         """By attribute, and under None the correlations' means. Errors on different scales have no mean."""
         by_attribute: dict[str | None, dict[str, float]] = {
             name: attribute.statistics(weights) for name, attribute in self._attributes.items()
         }
-        correlations = ("spearman", "spearman_of_longer", "spearman_over_longer", "pearson")
-        means = {name: float(np.mean([values[name] for values in by_attribute.values()])) for name in correlations}
+        correlations = ("spearman", "spearman_of_longer", "spearman_over_longer", "length_bias", "pearson")
+        count = len(by_attribute) or math.nan
+        means = {name: sum(values[name] for values in by_attribute.values()) / count for name in correlations}
         return by_attribute | {None: means}

@@ -31,6 +31,12 @@ def without_finished_lists(meta: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in meta.items() if name not in lists}
 
 
+def without_finished_columns(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """For one finished response of a row. The marks of the others would be read as its own."""
+    marks = _finished_columns(meta)
+    return {name: value for name, value in meta.items() if name not in marks}
+
+
 def unfinished_responses(responses: Sequence[Content], meta: Mapping[str, Any], layout: str) -> tuple[Content, ...]:
     """The responses that `meta` marks as truncated. A flag that names no single response applies to all of them."""
     unfinished: list[Content] = []
