@@ -73,5 +73,5 @@ def test_statistics_and_their_resamples_are_scipys():
     assert summary["pearson"] == pytest.approx(pearsonr(ratings, scores).statistic)
     assert summary["spearman_of_longer"] == pytest.approx(spearmanr(ratings, words).statistic)
     assert summary["prompts"] == 20
-    resampled = agreement._statistics(weights - 1.0)[None]["spearman"]
+    [resampled] = agreement._statistics(weights[None] - 1.0)[None]["spearman"]
     assert resampled == pytest.approx(spearmanr(ratings.repeat(weights - 1), scores.repeat(weights - 1)).statistic)

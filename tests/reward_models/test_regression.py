@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import interruptions
 import numpy as np
@@ -38,6 +39,7 @@ def train(model, output, data, **settings):
 
 
 def stock_logits(folder, prompt, response):
+    folder = os.fspath(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
@@ -139,7 +141,7 @@ def test_a_stopped_run_resumes_to_the_same_model_and_its_held_out_rows_keep_thei
     }
     whole = train(models.get(), tmp_path / "whole", rows, **settings)
     with pytest.raises(KeyboardInterrupt):
-        train(models.get(), tmp_path / "cut", rows, callbacks=[interruptions.after(3, interruptions.die)], **settings)
+        train(models.get(), tmp_path / "cut", rows, callbacks=interruptions.after(3, interruptions.die), **settings)
     assert tiny.largest_difference(whole.output, train(models.get(), tmp_path / "cut", rows, **settings).output) == 0
     assert rk.evaluate(whole, whole.output / "held_out.jsonl").attributes["rating"]["rmse"] == pytest.approx(
         whole.after["rmse"], rel=1e-3

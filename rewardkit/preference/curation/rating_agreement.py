@@ -5,7 +5,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,29 @@ from rewardkit.preference.rows import Row
 
 #: With fewer prompts, most resamples would have no correlation at all.
 MIN_PROMPTS_FOR_INTERVAL = 5
+#: Each statistic's value under each weighting of the rows.
+Statistics = dict[str, np.ndarray]
 
 
-def pearson(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> float:
-    """NaN if either is constant over the rows that have weight."""
-    if not weights.any() or not all(np.ptp(values[weights > 0]) for values in (first, second)):
-        return math.nan
-    first, second = (values - np.average(values, weights=weights) for values in (first, second))
-    covariance = (weights * first) @ second
-    return float(np.clip(covariance / math.sqrt((weights @ first**2) * (weights @ second**2)), -1, 1))
+def _pearson(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The correlation under each row of `weights`, which sums to 1. NaN where either side is constant."""
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        # Taking off one of the values first leaves a constant at exactly zero, whatever the rounding.
+        values = values - np.take_along_axis(np.broadcast_to(values, weights.shape), weights.argmax(1)[:, None], 1)
+        return values - (weights * values).sum(1, keepdims=True)
+
+    first = centred(first)
+    second = centred(second)
+    variances = (weights * first**2).sum(1) * (weights * second**2).sum(1)
+    return np.clip((weights * first * second).sum(1) / np.sqrt(variances), -1, 1)
 
 
-def _ranks(levels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Ranks, with ties at their mean, as if each row stood `weights` times. `levels` number the distinct values."""
-    counts = np.bincount(levels, weights)
-    return (counts.cumsum() - counts / 2)[levels]
+def _ranks(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Ranks under each row of `weights`, as if each value stood that many times. Ties get their mean rank."""
+    _, levels, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    counts = np.add.reduceat(weights[:, np.argsort(levels)], sizes.cumsum() - sizes, axis=1)
+    return (counts.cumsum(1) - counts / 2)[:, levels]
 
 
 @dataclass
@@ -42,26 +49,21 @@ class _Attribute:
     scores: "array[float]" = field(default_factory=lambda: array("d"))
     words: "array[float]" = field(default_factory=lambda: array("d"))
 
-    @cached_property
-    def _levels(self) -> list[np.ndarray]:
-        return [np.unique(values, return_inverse=True)[1] for values in (self.ratings, self.scores, self.words)]
-
-    def statistics(self, row_weights: np.ndarray) -> dict[str, float]:
-        weights = row_weights[np.asarray(self.rows)]
-        ratings = np.asarray(self.ratings)
-        scores = np.asarray(self.scores)
-        rating_ranks, score_ranks, length_ranks = (_ranks(levels, weights) for levels in self._levels)
-        spearman = pearson(rating_ranks, score_ranks, weights)
-        longer = pearson(rating_ranks, length_ranks, weights)
-        total = weights.sum() or math.nan
+    def statistics(self, row_weights: np.ndarray) -> Statistics:
+        counts = row_weights[:, np.asarray(self.rows)]
+        weights = counts / counts.sum(1, keepdims=True)
+        ratings, scores, words = map(np.asarray, (self.ratings, self.scores, self.words))
+        rating_ranks, score_ranks, length_ranks = (_ranks(values, counts) for values in (ratings, scores, words))
+        spearman = _pearson(rating_ranks, score_ranks, weights)
+        longer = _pearson(rating_ranks, length_ranks, weights)
         return {
             "spearman": spearman,
             "spearman_of_longer": longer,
             "spearman_over_longer": spearman - longer,
-            "length_bias": pearson(score_ranks, length_ranks, weights) - longer,
-            "pearson": pearson(ratings, scores, weights),
-            "mae": float(weights @ abs(scores - ratings) / total),
-            "rmse": math.sqrt(weights @ (scores - ratings) ** 2 / total),
+            "length_bias": _pearson(score_ranks, length_ranks, weights) - longer,
+            "pearson": _pearson(ratings, scores, weights),
+            "mae": weights @ abs(scores - ratings),
+            "rmse": np.sqrt(weights @ (scores - ratings) ** 2),
         }
 
     def facts(self) -> dict[str, Any]:
@@ -102,15 +104,15 @@ class RatingAgreement:
         All share the same resamples, so `spearman_over_longer` is a paired difference.
         """
         prompts = len(set(self._prompts))
-        values = self._statistics(np.ones(len(self)))
+        values = self._statistics(np.ones((1, len(self))))
         blocks = resamples(self._prompts) if prompts >= MIN_PROMPTS_FOR_INTERVAL else ()
-        draws = [self._statistics(weights) for block in blocks for weights in block]
+        draws = list(map(self._statistics, blocks))
 
         def estimates(attribute: str | None) -> dict[str, Any]:
             result: dict[str, Any] = {}
-            for name, value in values[attribute].items():
-                resampled = np.array([draw[attribute][name] for draw in draws])
-                result[name] = None if math.isnan(value) else value
+            for name, [value] in values[attribute].items():
+                resampled = np.concatenate([[], *(draw[attribute][name] for draw in draws)])
+                result[name] = None if math.isnan(value) else float(value)
                 has_interval = not np.isnan(resampled).all()
                 result[f"{name}_interval"] = list(percentiles(resampled, prompts)) if has_interval else None
             return result
@@ -118,12 +120,13 @@ class RatingAgreement:
         attributes = {name: estimates(name) | attribute.facts() for name, attribute in self._attributes.items()}
         return {**estimates(None), "scored": len(self), "prompts": prompts, "attributes": attributes}
 
-    def _statistics(self, weights: np.ndarray) -> dict[str | None, dict[str, float]]:
+    def _statistics(self, weights: np.ndarray) -> dict[str | None, Statistics]:
         """By attribute, and under None the correlations' means. Errors on different scales have no mean."""
-        by_attribute: dict[str | None, dict[str, float]] = {
-            name: attribute.statistics(weights) for name, attribute in self._attributes.items()
-        }
         correlations = ("spearman", "spearman_of_longer", "spearman_over_longer", "length_bias", "pearson")
-        count = len(by_attribute) or math.nan
-        means = {name: sum(values[name] for values in by_attribute.values()) / count for name in correlations}
-        return by_attribute | {None: means}
+        with np.errstate(invalid="ignore", divide="ignore"):
+            parts: dict[str | None, Statistics] = {
+                name: attribute.statistics(weights) for name, attribute in self._attributes.items()
+            }
+            zeros = np.zeros(len(weights))
+            means = {name: sum((part[name] for part in parts.values()), zeros) / len(parts) for name in correlations}
+        return parts | {None: means}

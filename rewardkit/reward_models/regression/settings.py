@@ -14,6 +14,8 @@ from rewardkit.reward_models.settings import BradleyTerrySettings, OutcomeSettin
 class RegressionSettings(OutcomeSettings, RatingSettings):
     trainer: ClassVar[Any] = "rewardkit.reward_models.regression.training:RegressionTrainer"
     saved_as: ClassVar[str] = "regression"
+    #: Squared error sees a step that shifts every score, which a loss on pairs does not. So steps must be smaller.
+    base_learning_rate: ClassVar[float] = 1e-5
 
     rating_weights: Annotated[dict[str, NonNegativeFloat], BeforeValidator(as_mapping), Repeatable] = Field(
         {},

@@ -14,6 +14,7 @@ from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
+from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.curation.rating_agreement import RatingAgreement
@@ -32,6 +33,8 @@ from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
 #: The most responses that the head is fitted to, for each attribute.
 ROWS_FOR_HEAD = 1024
 ROWS_FOR_SCALE = 128
+#: Adam's first steps move every weight by the whole learning rate, which would undo the head's fit.
+MIN_WARMUP_STEPS = 20
 #: With normal errors of size s, the first response is rated higher with probability Phi(margin / (sqrt(2) s)).
 #: Phi(x) is about sigmoid(1.702 x), so one unit of log-odds is a margin of this many s.
 ERRORS_PER_LOG_ODDS = math.sqrt(2) / 1.702
@@ -109,6 +112,9 @@ class RegressionTrainer(RewardModelTrainer[Regression]):
         self.samples = setup.encode(self._encode)
         self.held_out = setup.encode_held_out(self._encode)
         self.scales = {name: _scale(self.samples, name) for name in settings.rating_names}
+        if settings.warmup_steps is None and settings.warmup_ratio is None:
+            schedule = Schedule(settings, len(self.samples))
+            vars(settings)["warmup_steps"] = max(schedule.warmup_steps, min(MIN_WARMUP_STEPS, schedule.steps // 2))
         model = ModelFootprint("reward model", setup.source, "SequenceClassification", trained=True)
         self.requirements = MemoryRequirements([model], self.samples)
 
