@@ -42,7 +42,7 @@ def choices(annotation):
 
 
 def arguments(function):
-    for place, it in enumerate(inspect.signature(function).parameters.values()):
+    for place, it in enumerate(inspect.signature(inspect.unwrap(function)).parameters.values()):
         if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL) and it.name != "self":
             yield it.name
             yield from [f"{it.name}@{place}"] * (it.kind != it.KEYWORD_ONLY)
