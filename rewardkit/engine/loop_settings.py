@@ -76,7 +76,7 @@ class LoopSettings(Settings):
             bases = (callback if is_class else type(callback)).__mro__
             if any(base.__name__ == "TrainerCallback" for base in bases):
                 raise ValueError(
-                    f"{bases[0].__name__} is written for transformers' Trainer. Subclass rewardkit.Callback, whose "
+                    "a TrainerCallback is written for transformers' Trainer. Subclass rewardkit.Callback, whose "
                     "on_step and on_evaluation take (metrics, state). For early stopping, give `early_stopping`"
                 )
             if is_class and Callback in bases:

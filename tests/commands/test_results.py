@@ -20,7 +20,7 @@ def test_a_run_that_is_loaded_is_the_run_that_was_returned(models, tmp_path):
 def test_the_runs_of_earlier_releases_load(version):
     for name in ("reward", "mixture", "critique", "process", "models", "heads", "policy", "online", "judge"):
         run = rk.Run.load(STORED / version / name)
-        assert run.command in repr(run)
+        assert repr(run).startswith("Trained")
         assert run.metrics[-1]["step"] >= 2
     assert "Unfinished  align ppo, with 1 steps" in repr(rk.Run.load(STORED / version / "unfinished-run"))
     with pytest.raises(rk.InputError, match="not the folder of a training run"):

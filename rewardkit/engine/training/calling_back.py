@@ -1,6 +1,7 @@
 """Calling a user's callbacks on the main process, while the others stand by to gather the model for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from rewardkit.engine.callbacks import Callback, TrainingState
@@ -35,25 +36,38 @@ class Callbacks:
             return self._gathered()
 
         state = TrainingState(step, self.steps, self.setup.folder.path, self.setup.source.tokenizer, fetch_model)
-        modes = {module: module.training for module in self.network.modules()} if self._has_objects else {}
-        for callback in self.callbacks if metrics else ():
-            if isinstance(callback, Callback):
-                callback.on_step(dict(metrics or {}), state)
-            else:
-                callback(metrics)
-        for callback in self.callbacks if evaluation else ():
-            if isinstance(callback, Callback):
-                callback.on_evaluation(dict(evaluation or {}), state)
+        with _keeping_modes(self.network) if self._has_objects else nullcontext():
+            for callback in self.callbacks:
+                _call(callback, metrics, evaluation, state)
         is_calling = False
         if self._has_objects:
             # Each request of `fetch_model` is one turn here. The main process's own False ends them.
             while self.distributed.broadcast(False):
                 self._gathered()
             self.has_stopped |= self.distributed.broadcast(state.is_stopping)
-        # A callback's `model.train()` would turn dropout on for the rest of the run.
-        for module, is_training in modes.items():
-            module.training = is_training
 
     def _gathered(self) -> Any:
         weights = {name: weight.cpu() for name, weight in sampling_weights(self.network) if self.distributed.is_main}
         return stock_copy(self.network, weights) if self.distributed.is_main else None
+
+
+def _call(callback: Any, metrics: Metrics | None, evaluation: Metrics | None, state: TrainingState) -> None:
+    if isinstance(callback, Callback):
+        if metrics:
+            callback.on_step(dict(metrics), state)
+        if evaluation:
+            callback.on_evaluation(dict(evaluation), state)
+    elif metrics:
+        callback(metrics)
+
+
+@contextmanager
+def _keeping_modes(network: Network) -> Iterator[None]:
+    """Undo any `model.train()`. It turns dropout on, and transformers then replaces the `forward` of some layers."""
+    before = {module: (module.training, vars(module).get("forward")) for module in network.modules()}
+    yield
+    for module, (is_training, forward) in before.items():
+        module.training = is_training
+        vars(module).pop("forward", None)
+        if forward:
+            module.forward = forward

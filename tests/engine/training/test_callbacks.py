@@ -26,11 +26,11 @@ class Recorder(rk.Callback):
 
     def on_step(self, metrics, state):
         self.steps.append(metrics)
-        state.model.train()
         if state.step == self.stops_at:
             self.logits = state.model(**state.tokenizer("a cat", return_tensors="pt")).logits
             state.model.generate(torch.tensor([[5, 6]]), max_new_tokens=2)
             state.stop()
+        state.model.train()  # as code that is written for transformers' Trainer does
 
     def on_evaluation(self, metrics, state):
         self.evaluations.append(metrics)
@@ -57,7 +57,7 @@ def test_a_callback_sees_the_logs_and_the_model_and_ends_the_run_as_a_shorter_on
 @pytest.mark.parametrize(
     ("callback", "message"),
     [
-        (transformers.EarlyStoppingCallback(), "EarlyStoppingCallback is written for transformers.*`early_stopping`"),
+        (transformers.EarlyStoppingCallback(), "TrainerCallback is written for transformers.*`early_stopping`"),
         (transformers.PrinterCallback, "Subclass rewardkit.Callback"),
         (Recorder, r"an instance, as in Recorder\(\)"),
         ("print", "or a function"),

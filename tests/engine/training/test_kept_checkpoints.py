@@ -13,6 +13,7 @@ import torch
 import transformers
 from interruptions import after, copied_at_each_rename, die
 from safetensors.torch import load_file
+from stored_examples import STEPS, STORED
 
 import rewardkit as rk
 
@@ -163,6 +164,18 @@ def test_a_kept_checkpoints_model_file_is_checked_before_a_resume(models, tmp_pa
     os.truncate(checkpoint / "model.safetensors", 100)
     with pytest.raises(rk.InputError, match=r"model\.safetensors does not match"):
         jobs.run("reward", models.get(), tmp_path, **settings)
+
+
+def test_a_stored_run_is_extended_from_the_checkpoint_that_it_kept(tmp_path, monkeypatch):
+    shutil.copytree(STORED / "v2/base", tmp_path / "base")
+    shutil.copy(STORED / "v2/pairs.jsonl", tmp_path)
+    shutil.copytree(STORED / "v3/kept-run", tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    settings = STEPS | {"data": "pairs.jsonl", "schedule": "constant", "max_steps": 3}
+    steps = []
+    rk.train_rm(**settings, output="run", callbacks=[steps.append])
+    assert [metrics["step"] for metrics in steps] == [3]
+    assert tiny.largest_difference("run", rk.train_rm(**settings, output="longer").output) < 1e-4
 
 
 def test_what_cannot_keep_checkpoints_says_so(tmp_path):
