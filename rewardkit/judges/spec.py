@@ -15,6 +15,7 @@ from rewardkit.core.settings import PathText, describe
 from rewardkit.core.storage.files import MANIFEST
 from rewardkit.core.types import as_messages
 from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
+from rewardkit.engine.model_settings import LoadingSettings
 from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.engine.templates.settings import BUNDLED
@@ -31,14 +32,14 @@ TOP_LOGPROBS = 20  # the most that OpenAI's and vLLM's servers give
 BATCH_SIZES = {"local": 32, "vllm": 1024}
 #: The default of rewardkit 0.1.0, so the fingerprints that it stored have no entry for this value.
 _FIRST_VLLM_MEMORY_SHARE = 0.3
-_LOCAL_MODEL_SETTINGS = ("tokenizer", "max_length", "precision", "trust_remote_code")
+_LOCAL_MODEL_SETTINGS = ("tokenizer", "max_length", "precision", "trust_remote_code", "revision", "device")
 #: The only settings that a model folder may store for its judge. Others could name a server, a key, a file or code.
 _TRAINED_SETTINGS = {"mode", "rubric", "template", "max_new_tokens", "show_reasoning"}
 #: A function that opens the generator, and one that gives its model's identity for the cache key.
 GeneratorSource = tuple[Callable[[], Generator], Callable[[], Mapping[str, Any]]]
 
 
-class JudgeModelSpec(ChatSettings, Spec):
+class JudgeModelSpec(LoadingSettings, ChatSettings, Spec):
     """The settings that every kind of judge shares: its model, sampling, cache and budget."""
 
     model: Any
@@ -104,7 +105,7 @@ class JudgeModelSpec(ChatSettings, Spec):
         omitted = {"api_key_env"} if self.api_key_env == OPENAI_KEY_VARIABLE else set()
         if self.vllm_memory_share == _FIRST_VLLM_MEMORY_SHARE:
             omitted.add("vllm_memory_share")
-        changed = self.model_dump(exclude_defaults=True, exclude=omitted)
+        changed = self.model_dump(exclude_defaults=True, exclude={*omitted, "device"})
         return describe(changed) | always_listed | {"temperature": self._temperature()}
 
     def _temperature(self) -> float:

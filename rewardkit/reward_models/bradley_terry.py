@@ -11,6 +11,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBatch
@@ -160,7 +161,7 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
         super().__init__(setup, settings)
         self.sources = {"reward model": setup.source}
         if settings.noise_rate:
-            self.sources["peer"] = setup.open(settings.model, settings.tokenizer)
+            self.sources["peer"] = ModelSource.of(settings, setup.source.commit)
         for source in self.sources.values():
             if source.is_decoder:
                 choose_pad_token(source, setup.chat_template)
@@ -183,10 +184,13 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
 
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
         judgements = _judgements(rows, drop_counts, self.settings.whole_rankings)
-        return _with_distinct_responses(encode_rows(judgements, self.renderer, drop_counts), drop_counts)
+        samples = encode_rows(judgements, self.renderer, drop_counts, limits=self.settings)
+        return _with_distinct_responses(samples, drop_counts)
 
     def _encode_held_out(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
-        return encode_rows(_judgements(rows, drop_counts), self.renderer, drop_counts, for_testing=True)
+        return encode_rows(
+            _judgements(rows, drop_counts), self.renderer, drop_counts, for_testing=True, limits=self.settings
+        )
 
     def load(self) -> BradleyTerry | PeerReview:
         first, *peers = (self._learner(role, self.settings.seed + index) for index, role in enumerate(self.sources))

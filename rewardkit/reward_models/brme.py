@@ -68,7 +68,8 @@ class BrmeTrainer(RewardModelTrainer[Brme]):
         self.requirements = MemoryRequirements([model], setup.encode(self._encode))
 
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
-        return encode_rows((pair for row in rows for pair in row.pairs()), self.renderer, drop_counts)
+        pairs = (pair for row in rows for pair in row.pairs())
+        return encode_rows(pairs, self.renderer, drop_counts, limits=self.settings)
 
     def load(self) -> Brme:
         setup = self.setup

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings
+from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings, TruncationSettings
 from rewardkit.preference.layouts.columns import key_for
 from rewardkit.preference.layouts.ratings import RATING
 from rewardkit.preference.reader import needs_preferences
@@ -43,6 +43,8 @@ class RewardModelSettings(EpochSettings, RunSettings):
             raise ValueError(f"an ensemble opens its members with {self.saved_as}, so it needs `trust_remote_code`.")
         if self.ensemble != "models" and self.saved_as != "bradley-terry":
             raise ValueError(f"`ensemble` {self.ensemble} is for Bradley-Terry models. Choose models.")
+        if self.members > 1 and self.ensemble != "models":
+            self.refuse_own_adapter(f"with `ensemble` {self.ensemble}")
         if self.ensemble == "averaged":
             self.refuse_unused(["combine"], "on averaged weights")
             if not self.shuffle:
@@ -71,7 +73,7 @@ class OutcomeSettings(RewardModelSettings):
         return self.show_reasoning
 
 
-class BradleyTerrySettings(OutcomeSettings):
+class BradleyTerrySettings(TruncationSettings, OutcomeSettings):
     trainer: ClassVar[Any] = "rewardkit.reward_models.bradley_terry:BradleyTerryTrainer"
     center_rewards: float = Field(
         0.0, ge=0, description="The weight of a loss that keeps each pair's rewards near zero."
@@ -108,7 +110,7 @@ class BradleyTerrySettings(OutcomeSettings):
         return self
 
 
-class BrmeSettings(OutcomeSettings):
+class BrmeSettings(TruncationSettings, OutcomeSettings):
     """The second stage of `--ensemble heads`."""
 
     trainer: ClassVar[Any] = "rewardkit.reward_models.brme:BrmeTrainer"

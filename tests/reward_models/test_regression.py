@@ -140,7 +140,7 @@ def test_a_stopped_run_resumes_to_the_same_model_and_its_held_out_rows_keep_thei
         "learning_rate": 0.01,
     }
     whole = train(models.get(), tmp_path / "whole", rows, **settings)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit):
         train(models.get(), tmp_path / "cut", rows, callbacks=interruptions.after(3, interruptions.die), **settings)
     assert tiny.largest_difference(whole.output, train(models.get(), tmp_path / "cut", rows, **settings).output) == 0
     assert rk.evaluate(whole, whole.output / "held_out.jsonl").attributes["rating"]["rmse"] == pytest.approx(

@@ -25,6 +25,7 @@ from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import BLANK_LINE, checked_separator
 from rewardkit.engine.distributed import processes
+from rewardkit.engine.model_settings import LoadingSettings
 from rewardkit.engine.settings import Precision
 from rewardkit.engine.templates.settings import TEMPLATE_SETTINGS, TemplateSettings
 from rewardkit.generation.settings import GeneratorSettings
@@ -47,7 +48,7 @@ def _as_in_generate(name: str) -> Any:
     return GenerateSettings.model_fields[name]
 
 
-class LabelStepsSettings(DryRunSettings, TemplateSettings, GeneratorSettings, ConvertSettings):
+class LabelStepsSettings(DryRunSettings, LoadingSettings, TemplateSettings, GeneratorSettings, ConvertSettings):
     reward: Any = Field(description="A spec of type step-judge or, for rollouts, a verifier such as math.")
     method: Literal["step-consistency", "outcome-consistency", "meta-critique", "soft", "hard", "progress", "ratio"] = (
         Field(
@@ -88,7 +89,10 @@ class LabelStepsSettings(DryRunSettings, TemplateSettings, GeneratorSettings, Co
     def _each_setting_is_used(self) -> Self:
         checked_separator(BLANK_LINE if self.separator is None else self.separator)
         if self.method not in LABEL_FROM_PROBS:
-            self.refuse_unused(_ROLLOUT_ONLY, f"with `method` {self.method}, where the judge's spec says what samples")
+            self.refuse_unused(
+                [*_ROLLOUT_ONLY, "revision", "device"],
+                f"with `method` {self.method}, where the judge's spec says what samples",
+            )
         elif self.model is None:
             raise ValueError(f"`method` is {self.method}, which needs a `model` to write the rollouts.")
         if self.method != "ratio":

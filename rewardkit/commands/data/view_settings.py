@@ -20,6 +20,7 @@ class ViewSettings(TemplateSettings, DataSettings):
         description="The model whose tokenizer and chat template are used: a folder or a hub id. No weights are loaded."
     )
     view: View | None = Field(None, description=f"{VIEW_HELP} By default policy, if the model writes text.")
+    revision: str | None = with_default(TrainSettings, "revision", None)
     tokenizer: Any = with_default(TrainSettings, "tokenizer", None)
     max_length: int | None = with_default(TrainSettings, "max_length", None)
     chat_template: bool = with_default(TrainSettings, "chat_template", True)

@@ -15,7 +15,7 @@ _ONLY_FOR = {"show_reasoning": "reward", "input": "reward", "all_turns": "policy
 
 
 def open_view(settings: ViewSettings) -> tuple[View, ModelSource, Renderer]:
-    source = ModelSource(settings.model, settings.tokenizer, settings.trust_remote_code)
+    source = ModelSource.of(settings)
     view = settings.view or ("policy" if source.is_decoder and not source.is_classifier else "reward")
     for name, owner in _ONLY_FOR.items():
         if owner != view and getattr(settings, name, None):

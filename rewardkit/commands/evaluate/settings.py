@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from rewardkit.benchmarks.published import BENCHMARKS
 from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, DryRunSettings, ReportSettings
 from rewardkit.core.settings import Names, PathText, Repeatable, Settings
+from rewardkit.engine.model_settings import Device
 from rewardkit.engine.settings import (
     MAX_LENGTH_HELP,
     SHORTEST_LIMIT,
@@ -74,6 +75,7 @@ class WinrateSettings(EpisodeSettings, DecodingSettings, TemplateSettings, Repor
     batch_size: int = Field(64, ge=1, description="Prompts that each process finishes before progress is saved.")
     max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
     precision: Precision = Field("auto", description="The models' precision. auto is bf16 on a GPU that supports it.")
+    device: Device = Field(None, description="Where the models run: cpu, cuda or cuda:N. By default a GPU, if any.")
     trust_remote_code: bool = Field(False, description="Let the models' own Python code run.")
 
     @property
@@ -101,6 +103,7 @@ _SAMPLING = (
     "batch_size",
     "max_length",
     "precision",
+    "device",
     "trust_remote_code",
     *DECODING_SETTINGS,
     *TEMPLATE_SETTINGS,

@@ -81,7 +81,9 @@ class JudgeClient:
 
     def _key(self, question: Question) -> str:
         messages = self._messages(question)
-        fields = [self.identity, vars(self.sampling), self.seed, question.sample, messages, question.schema]
+        # Only what a judge can set, so that a further sampling parameter leaves paid answers valid.
+        sampling = {name: getattr(self.sampling, name) for name in ("max_new_tokens", "temperature", "alternatives")}
+        fields = [self.identity, sampling, self.seed, question.sample, messages, question.schema]
         kwargs = self._template_kwargs(question)
         return key_of([*fields, kwargs] if kwargs else fields)
 

@@ -83,7 +83,7 @@ def _open_named(name: str, for_testing: bool, hints: Hints) -> Iterator[Source]:
     elif path.name == "held_out.jsonl" and (path.parent / "run.yaml").exists():
         raise InputError(
             f"{name} does not exist, as that run held out none of its --data. Train it again with "
-            "--eval-fraction 0.1 --overwrite, or give other data, such as its --eval-data."
+            "--eval-fraction 0.2 --overwrite, or give other data, such as its --eval-data."
         )
     else:
         raise InputError(f"{name} does not exist. Check the path.")

@@ -70,7 +70,9 @@ class CritiqueNetwork(Policy):
 
 def stored_head(source: ModelSource) -> Tensor:
     folder = Path(source.name)
-    file = (folder.parent if (folder / "adapter_config.json").exists() else folder) / HEADS
+    # A run's adapter has its head in the folder above. A checkpoint holds both.
+    is_above = (folder / "adapter_config.json").exists() and not (folder / HEADS).exists()
+    file = (folder.parent if is_above else folder) / HEADS
     try:
         return load_file(file)[HEAD]
     except (OSError, SafetensorError, KeyError) as error:

@@ -54,7 +54,6 @@ class Regression(Algorithm[EncodedRow]):
         self.held_out = held_out
         self.names = list(scales)
         self.stds = torch.tensor([scale["std"] for scale in scales.values()])
-        self._last_outputs: tuple[int, Tensor] | None = None
 
     def compute_loss(self, samples: Sequence[EncodedRow]) -> Loss:
         return Loss(self._losses(self.network([sample.example for sample in samples]).cpu(), samples).sum())
@@ -62,25 +61,21 @@ class Regression(Algorithm[EncodedRow]):
     def evaluate(self, step: int) -> Metrics:
         if not len(self.held_out):
             return {}
-        summary = self.agreement()
+        outputs = self.infer(self.held_out)
+        summary = self.agreement(outputs)
         attributes = summary["attributes"]
-        metrics = {"loss": self._losses(self.held_out_outputs(), self.held_out).mean().item()}
+        metrics = {"loss": self._losses(outputs, self.held_out).mean().item()}
         metrics |= {name: summary[name] for name in ("spearman", "spearman_interval", "spearman_of_longer", "pearson")}
         if len(self.names) == 1:
             return metrics | {name: attributes[self.names[0]][name] for name in ("mae", "rmse")}
         per_attribute = ("spearman", "mae", "rmse")
         return metrics | {f"{key}/{name}": attributes[name][key] for name in attributes for key in per_attribute}
 
-    def agreement(self) -> dict[str, Any]:
+    def agreement(self, held_out_outputs: Tensor) -> dict[str, Any]:
         agreement = RatingAgreement()
-        for sample, outputs in zip(self.held_out, self.held_out_outputs().tolist(), strict=True):
+        for sample, outputs in zip(self.held_out, held_out_outputs.tolist(), strict=True):
             agreement.add(sample.row, dict(zip(self.names, outputs, strict=True)))
         return agreement.summary()
-
-    def held_out_outputs(self) -> Tensor:
-        if self._last_outputs is None or self._last_outputs[0] != self.network.version:
-            self._last_outputs = (self.network.version, self.infer(self.held_out))
-        return self._last_outputs[1]
 
     def infer(self, samples: Iterable[EncodedRow], features: bool = False) -> Tensor:
         """A row for each sample, with no gradient. Every process calls it, and gets them all."""
@@ -155,19 +150,20 @@ class RegressionTrainer(RewardModelTrainer[Regression]):
             self.setup.strategy.assign(head.bias, torch.tensor(biases, device=network.device))
         network.version += 1
 
-    def manifest(self, **fields: Any) -> dict[str, Any]:
-        ratings = {"ratings": self.scales, "rating_weights": self.settings.normalised_weights}
-        return super().manifest(input=self.renderer.input, **ratings, margin_scale=self._margin_scale({})) | fields
-
     def finish(self, algorithm: Regression) -> Outcome:
-        weights = torch.tensor(list(self.settings.normalised_weights.values()))
-        if not len(self.held_out):
-            rewards = algorithm.infer(self.samples.evenly_spaced(ROWS_FOR_SCALE)) @ weights
-            return Outcome(self.manifest(**mean_and_scale(rewards.tolist())))
-        agreement = algorithm.agreement()
-        errors = {name: attribute["rmse"] for name, attribute in agreement["attributes"].items()}
-        rewards = algorithm.held_out_outputs() @ weights
-        manifest = self.manifest(**mean_and_scale(rewards.tolist()), margin_scale=self._margin_scale(errors))
+        weights = self.settings.normalised_weights
+        outputs = algorithm.infer(self.held_out or self.samples.evenly_spaced(ROWS_FOR_SCALE))
+        agreement = algorithm.agreement(outputs) if self.held_out else None
+        errors = {name: part["rmse"] for name, part in agreement["attributes"].items()} if agreement else {}
+        manifest = self.manifest(
+            input=self.renderer.input,
+            ratings=self.scales,
+            rating_weights=weights,
+            margin_scale=self._margin_scale(errors),
+            **mean_and_scale((outputs @ torch.tensor(list(weights.values()))).tolist()),
+        )
+        if agreement is None:
+            return Outcome(manifest)
         label = evaluated_on({"notes": self.setup.drop_counts.counts})
         return Outcome(manifest, {"ratings": agreement}, rating_summaries.agreement(agreement, f"{label} "))
 
