@@ -34,7 +34,8 @@ def checked_config(start: Any) -> Any:
     config = start.peft_config[start.active_adapters[0]]
     defaults = peft.LoraConfig().to_dict()
     options = config.to_dict()
-    refused = [name for name in defaults if name not in _KEPT + _SETTLED and options[name] != defaults[name]]
+    changed = (name for name in defaults if (options[name] or None) != (defaults[name] or None))
+    refused = [name for name in changed if name not in _KEPT + _SETTLED]
     if config.init_lora_weights not in _PLAIN_INITIALISATIONS:
         refused.append("init_lora_weights")
     if config.use_dora and any(layer.lora_embedding_A for layer in layers):
