@@ -15,7 +15,7 @@ STEPS = {"max_steps": 10, "learning_rate": 1e-3, "per_device_train_batch_size": 
 OFFLINE = STEPS | {"train_sampling_strategy": "sequential", "max_length": 200}
 WARMED = {"warmup_steps": 0.25, "lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
 SAMPLING = STEPS | {"num_generations": 2, "max_completion_length": 6, "shuffle_dataset": False}
-SAMPLING |= {"reward_funcs": ["trl_scripts.vowels", "trl_scripts.short"], "reward_weights": [1.0, 2.0]}
+SAMPLING |= {"reward_funcs": ["trl_scripts.checksum", "trl_scripts.short"], "reward_weights": [1.0, 2.0]}
 
 
 def assert_same(folder, run, lines, start, steps=10):
@@ -41,7 +41,9 @@ def assert_same(folder, run, lines, start, steps=10):
     ids=["dpo", "dpo-text", "sft-dialogue", "sft-completion", "reward", "reward-text", "orpo"],
 )
 def test_offline(models, tmp_path, trainer, rows, keys):
-    model = models.classifier() if trainer == "reward" else models.get(pad="<pad>", eos_token_id=[1, 3])
+    # TRL's ORPO puts the first and last special tokens around a text that lacks them.
+    template = "<s>" + tiny.ENDS_IN_EOS if trainer == "orpo" else tiny.CHAT
+    model = models.classifier() if trainer == "reward" else models.get(template=template, pad="<pad>")
     config = trl_scripts.write_config(tmp_path, rows, model_name_or_path=model, **OFFLINE | keys)
     run = trl_scripts.ours(trainer, config)
     assert_same(tmp_path, run, trl_scripts.theirs(trainer, config), model)

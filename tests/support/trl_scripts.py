@@ -13,14 +13,13 @@ from datasets import load_dataset
 
 import rewardkit as rk
 
-#: The ids of every batch that `vowels` has scored.
+#: The ids of every batch that `checksum` has scored.
 SAMPLED = []
 
 
-def vowels(completions, completion_ids, **columns):
+def checksum(completion_ids, **columns):
     SAMPLED.append(completion_ids)
-    texts = [text if isinstance(text, str) else text[0]["content"] for text in completions]
-    return [sum(map(text.count, "aeiou")) + len(text) / 100 for text in texts]
+    return [sum(ids) % 17 / 4 for ids in completion_ids]
 
 
 def short(completion_ids, applies, **columns):
