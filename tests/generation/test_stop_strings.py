@@ -127,7 +127,7 @@ def test_training_ends_with_the_token_that_completes_the_string(models, generato
 
 
 def test_a_run_with_a_line_break_as_its_string_resumes_exactly(models, tmp_path):
-    settings = {"stop": ["\n", "e"], "top_p": 0.9, "max_steps": 2, "eval_data": None, "eval_every": None}
+    settings = {"stop": ["\n", "e"], "top_p": 0.9, "max_steps": 2, "eval_temperature": 0}
     whole = jobs.run("grpo", models.get(), tmp_path / "whole", **settings)
     with pytest.raises(rk.StoppedError):
         jobs.run("grpo", models.get(), tmp_path / "resumed", callbacks=[jobs.sigterm_after(1)], **settings)

@@ -191,7 +191,8 @@ class Sampler:
             masks = VocabularyMask.concatenate(reader.masks).split(list(map(len, tables)))
             return [(table.clone(), mask) for table, mask in zip(tables, masks, strict=True)]
 
-        results = self._per_trajectory(read, groups, (torch.empty(0, 2), None))
+        empty: tuple[Tensor, VocabularyMask | None] = (torch.empty(0, 2), None)
+        results = self._per_trajectory(read, groups, empty)
         old = [table[:, 0].clone() for table, _ in results]
         groups = with_fields(groups, old_logprobs=old, vocabulary_mask=[mask for _, mask in results])
         return groups, [table[:, 0] - table[:, 1] for table, _ in results]
