@@ -15,10 +15,13 @@ PLOTTED = {
     "In KTO, the estimate that the loss uses as its baseline.",
     "pass@1": "The fraction of responses that pass, for a reward of 0 or 1.",
     "length": "The mean number of tokens that the policy wrote in a response.",
-    "loss": "The method's loss, as a mean. A policy-gradient loss stays near 0 and says little about progress.",
+    "loss": "The method's loss, as a mean. A policy-gradient loss stays near 0 and says little about progress. "
+    "In regression, the squared error in standard deviations of the ratings, so guessing the mean gives 1.",
     "accuracy": "The fraction of pairs in which the chosen response gets the higher reward (for a policy, the "
     "implicit reward). A tie earns half. In training on binary feedback or steps, the fraction of labels matched.",
     "auc": "The probability that a desirable response gets a higher reward than an undesirable one. 0.5 is chance.",
+    "spearman": "The rank correlation of the scores with the ratings; with several attributes, its mean. 0 is chance.",
+    "mae": "The mean absolute error of the scores, in the ratings' units.",
     "first_error_f1": "The harmonic mean of errors_found and clean_passed, as in ProcessBench.",
     "step_auc": "The probability that a right step gets a higher score than a wrong one.",
     "reward_gap": "The margin: the implicit reward of the chosen response less that of the rejected, beta included.",
@@ -72,6 +75,8 @@ ONLY_LOGGED = {
     "critique_loss": "The part of the loss that comes from the critiques' tokens, before its weight.",
     "critique_tokens": "The mean number of tokens in the model's own critiques.",
     "critiques_cut_off": "The fraction of the model's own critiques that were truncated.",
+    "pearson": "The linear correlation of the scores with the ratings; with several attributes, its mean.",
+    "rmse": "The root mean squared error of the scores, in the ratings' units.",
     "errors_found": "The fraction of faulty solutions whose first error was found.",
     "clean_passed": "The fraction of solutions with no error in which none was found.",
 }
@@ -86,6 +91,9 @@ _QUALIFIERS = {
 _FAMILIES = {
     r"reward/(.+)": "The mean of the reward's part `{0}`, over the responses that have it.",
     r"pass@(\d+)": "The estimated probability that at least one of {0} responses to a prompt passes.",
+    r"spearman/(.+)": "The rank correlation of the part `{0}` with its ratings.",
+    r"mae/(.+)": "The mean absolute error of the part `{0}`, in its ratings' units.",
+    r"rmse/(.+)": "The root mean squared error of the part `{0}`, in its ratings' units.",
     r"no_critique/(.+)": "The {0} when the model scores with no critique.",
     r"reference_critique/(.+)": "The {0} when the model scores with the data's critiques.",
 }
@@ -116,7 +124,9 @@ def of_set(line: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def is_qualifier(key: str) -> bool:
-    return not re.match(r"(sets/[^/]+/)?reward/", key) and any(re.fullmatch(pattern, key) for pattern in _QUALIFIERS)
+    return not re.match(r"(sets/[^/]+/)?(reward|spearman|mae|rmse)/", key) and any(
+        re.fullmatch(pattern, key) for pattern in _QUALIFIERS
+    )
 
 
 def logged_keys(*logs: Lines) -> list[str]:

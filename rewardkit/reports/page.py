@@ -51,6 +51,7 @@ def page(
     tables: Mapping[str, Table] | None = None,
     figures: Mapping[str, Table] | None = None,
     meanings: SummaryRows | None = None,
+    plots_first: bool = False,
     searchable: Searchable | None = None,
     rollouts: RolloutSample | None = None,
 ) -> str:
@@ -74,7 +75,7 @@ def page(
         }
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values()]
     sections: dict[str, Any] = {"plots": images, "tables": (tables or {}).items(), "figures": (figures or {}).items()}
-    sections["meanings"] = meanings or []
+    sections |= {"meanings": meanings, "plots_first": plots_first}
     scripted_parts = {"scripts": scripts, "script_hashes": hashes, "viewer": viewer, **search}
     return _render(
         title=title, summary=summary_rows, warnings=warnings, settings=settings, **sections, **scripted_parts

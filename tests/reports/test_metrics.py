@@ -11,6 +11,7 @@ import rewardkit as rk
 from rewardkit.alignment.algorithms import ALGORITHMS
 from rewardkit.alignment.online.settings import OnlineSettings
 from rewardkit.reports import metrics, plots
+from rewardkit.reward_models.kinds import KINDS
 
 PACKAGE = Path(rk.__file__).parent
 
@@ -45,6 +46,21 @@ def test_every_key_that_an_algorithm_logs_has_a_meaning(models, tmp_path, algori
     assert not unexplained(key for line in run.metrics + run.evaluations for key in line)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS.classes)
+def test_every_key_that_a_reward_model_logs_has_a_meaning(models, tmp_path, kind):
+    def ratings(count):
+        return [{"prompt": f"Q{n}", "response": "a " * (n + 1), "rating": n} for n in range(count)]
+
+    makers = {"critique": tiny.critiqued_pairs, "process": tiny.labelled_steps, "regression": ratings}
+    rows = makers.get(kind, tiny.pairs)(8)
+    short = {"max_critique_tokens": 16} if kind == "critique" else {}
+    run = rk.train_rm(
+        kind=kind, model=models.get(), data=rows, eval_fraction=0.5, output=tmp_path, max_steps=1, **short
+    )
+    assert run.evaluations and not unexplained(key for line in run.metrics + run.evaluations for key in line)
+
+
 def keys_written_in(tree):
     """The literal keys of the dicts that become metrics."""
     for node in ast.walk(tree):
@@ -58,7 +74,7 @@ def keys_written_in(tree):
                 yield from (key.value for key in keys if isinstance(key, ast.Constant) and isinstance(key.value, str))
 
 
-def test_so_do_those_of_reward_models_engines_and_episodes():
+def test_so_do_the_keys_that_only_some_settings_give():
     """From the source, as some need a GPU or a server."""
     folders = ("alignment", "rollouts", "reward_models", "engine/training")
     files = [file for folder in folders for file in (PACKAGE / folder).rglob("*.py")]

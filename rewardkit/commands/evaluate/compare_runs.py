@@ -168,7 +168,7 @@ def _steps(entry: Summary) -> str:
 
 
 def _setting(value: Any) -> str:
-    text = value if isinstance(value, str) else to_json(value)
+    text = "none" if value is None else value if isinstance(value, str) else to_json(value)
     return text if len(text) <= 300 else f"{text[:300]}..."
 
 
@@ -193,7 +193,7 @@ def _write_report(folder: Path, summary: Summary, tables: Mapping[str, Table], r
     from rewardkit.reports.page import page
 
     title = f"{len(runs)} runs compared"
-    summary_rows = [(entry["name"], entry["folder"]) for entry in summary["runs"]]
+    summary_rows = [(entry["name"], "{command}, in {folder}".format(**entry)) for entry in summary["runs"]]
     evaluations = {name: run.evaluations for name, run in runs.items()}
     steps = {name: run.metrics for name, run in runs.items()}
     curves = {
@@ -208,6 +208,7 @@ def _write_report(folder: Path, summary: Summary, tables: Mapping[str, Table], r
         warnings=summary["warnings"],
         figures=tables,
         plots=curves,
+        plots_first=True,
         meanings=metrics.glossary(keys),
         settings={},
     )
