@@ -75,7 +75,7 @@ KEYS: dict[str, Key] = {
     ),
     **_parts("eval_data", dataset_test_split="test", eval_dataset=None),
     "test_split_size": Key("eval_fraction"),
-    "dataset_text_field": Key("columns", "text", ("sft",)),
+    "dataset_text_field": Key("columns", "text"),
     **_parts(
         "columns", "A `system` column holds a system prompt.", ONLINE, dataset_prompt_column=None, system_prompt=None
     ),

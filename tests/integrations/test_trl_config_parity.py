@@ -23,6 +23,8 @@ def assert_same(folder, run, lines, start, steps=10):
     each = steps // len(ours)
     theirs = [sum(line["loss"] for line in lines[n : n + each]) / each for n in range(0, steps, each)]
     assert len(lines) == steps and ours == pytest.approx(theirs, abs=2e-5)
+    if each == 1:
+        assert [line["grad_norm"] for line in run.metrics] == pytest.approx([line["grad_norm"] for line in lines], 1e-3)
     moved = tiny.largest_difference(run.output, start)
     assert moved > 2e-3 and tiny.largest_difference(run.output, folder / "theirs") < moved / 20
 

@@ -19,7 +19,7 @@ SAMPLED = []
 
 def checksum(completion_ids, **columns):
     SAMPLED.append(completion_ids)
-    return [sum(ids) % 17 / 4 for ids in completion_ids]
+    return [sum(ids) % 401 / 100 for ids in completion_ids]
 
 
 def short(completion_ids, applies, **columns):
