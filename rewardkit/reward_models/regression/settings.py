@@ -5,13 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
 
 from rewardkit.core.settings import Repeatable, with_default
+from rewardkit.engine.settings import TruncationSettings
 from rewardkit.preference.layouts.ratings import RATING
 from rewardkit.preference.rows import Row
 from rewardkit.preference.settings import RatingSettings, as_mapping
 from rewardkit.reward_models.settings import BradleyTerrySettings, OutcomeSettings
 
 
-class RegressionSettings(OutcomeSettings, RatingSettings):
+class RegressionSettings(TruncationSettings, OutcomeSettings, RatingSettings):
     trainer: ClassVar[Any] = "rewardkit.reward_models.regression.training:RegressionTrainer"
     saved_as: ClassVar[str] = "regression"
     #: Squared error sees a step that shifts every score, which a loss on pairs does not. So steps must be smaller.

@@ -114,7 +114,7 @@ class RegressionTrainer(RewardModelTrainer[Regression]):
         self.requirements = MemoryRequirements([model], self.samples)
 
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
-        return encode_rows(rows, self.renderer, drop_counts)
+        return encode_rows(rows, self.renderer, drop_counts, limits=self.settings)
 
     def load(self) -> Regression:
         setup = self.setup
