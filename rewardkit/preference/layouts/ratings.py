@@ -8,7 +8,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.columns import Fields, ReadNumber, Record, key_for, number
-from rewardkit.preference.rows import NAMED_SIDES, BadRow, LeftOut, Ratings, Row
+from rewardkit.preference.rows import NAMED_SIDES, BadRow, Ratings, Row
 
 RATING = "rating"
 LAYOUT = "rated responses"
@@ -40,8 +40,6 @@ class RatingColumns:
         if not row.responses:
             raise BadRow("a rating needs a response. Name its column with --columns response=NAME.")
         all_ratings = self._of_each_response(row, record, read_number)
-        if not any(all_ratings) and len(all_ratings) == 1:
-            raise LeftOut(NO_RATING)
         for single, ratings in zip(row.singles(), all_ratings, strict=True):
             if not ratings:
                 self.drop_counts.add(NO_RATING, row.where)
