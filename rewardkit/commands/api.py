@@ -1,10 +1,9 @@
 """The public functions as users get them: guarded, and with their settings in their help. `api.pyi` has their types."""
 
-import inspect
 import pkgutil
 import textwrap
 from collections.abc import Callable, Mapping
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, getdoc  # not the module, whose name a public function has
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -72,8 +71,8 @@ def __getattr__(name: str) -> Callable[..., Any]:
         for key, field in settings.model_fields.items():
             fields.setdefault(key, {})[choice] = field
     function: Any = guarded(original)
-    function.__doc__ = f"{inspect.getdoc(original)}\n\n{_settings_help(fields, has_choices=len(classes) > 1)}"
-    function.__signature__ = _with_settings(inspect.signature(original), fields)
+    function.__doc__ = f"{getdoc(original)}\n\n{_settings_help(fields, has_choices=len(classes) > 1)}"
+    function.__signature__ = _with_settings(Signature.from_callable(original), fields)
     return function
 
 

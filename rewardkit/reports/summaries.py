@@ -210,7 +210,8 @@ def progress(summary: Summary) -> SummaryRows:
         ("Processes", summary["strategy"]),
         *_data(summary["data"]),
     ]
-    return rows + held_out_figures(summary["before"], summary["after"], evaluated_on(summary["data"]))
+    label = evaluated_on(summary["data"])
+    return rows + _correlation(summary["after"], label) + held_out_figures(summary["before"], summary["after"], label)
 
 
 def held_out_figures(before: Summary, after: Summary, label: str) -> SummaryRows:
@@ -220,8 +221,15 @@ def held_out_figures(before: Summary, after: Summary, label: str) -> SummaryRows
             change = " -> ".join(estimate(metrics, name) for metrics in (before, after) if name in metrics)
             rows.append((f"{label} {'KL' if name == 'kl' else name}", change))
     for name in evaluation_sets(after):
-        rows += held_out_figures(of_set(before, name), of_set(after, name), f"{label} {name}")
+        figures = of_set(after, name)
+        rows += _correlation(figures, f"{label} {name}")
+        rows += held_out_figures(of_set(before, name), figures, f"{label} {name}")
     return rows
+
+
+def _correlation(metrics: Summary, label: str) -> SummaryRows:
+    """A finished run's pooled figure is among its findings, in more detail."""
+    return [(f"{label} Spearman", estimate(metrics, "spearman"))] if "spearman" in metrics else []
 
 
 def _agreement(metrics: Summary, label: str) -> SummaryRows:

@@ -90,6 +90,11 @@ def test_mypy_accepts_every_call_in_the_docs(errors):
     assert not [error for error in errors if error[0] != "calls.py" and of_calls.search(error[2])]
 
 
+@pytest.mark.parametrize("name", api.FUNCTIONS)
+def test_each_public_name_is_its_function(name):
+    assert getattr(rk, name).__wrapped__ is api.unguarded(name)
+
+
 def test_the_stub_is_fresh():
     assert write_stub.STUB.read_text() == write_stub.Stub().text(), "run `python tests/write_stub.py`"
 
