@@ -97,7 +97,14 @@ class Journal:
             raise InputError(f"{self.path} is damaged. {cure}")
         self.stored_header = stored_header
         # Work that began before a setting existed went without it.
-        absent = {"environment": None, "tools": [], "revision": None, "top_p": 1.0, "top_k": None, "stop": []}
+        absent: dict[str, Any] = {
+            "environment": None,
+            "tools": [],
+            "revision": None,
+            "top_p": 1.0,
+            "top_k": None,
+            "stop": [],
+        }
         settings = dict.fromkeys(TEMPLATE_SETTINGS) | absent | stored_header["settings"]
         changes = changes_between(settings, self._header["settings"])
         if stored_header["data"] != self._header["data"]:

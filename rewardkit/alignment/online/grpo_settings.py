@@ -13,6 +13,7 @@ from rewardkit.alignment.online.settings import (
 )
 from rewardkit.alignment.plugins import ADVANTAGES, POLICY_LOSSES, BoundFunction, Choice
 from rewardkit.alignment.settings import LOSS_OPTIONS_HELP
+from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.settings import Options, with_default
 from rewardkit.rollouts.step_rewards import Shaping
@@ -147,6 +148,8 @@ class GrpoSettings(GroupSettings):
         if self.standardises or self.advantage == "gigpo" or self.step_rewards != "off":
             if self.scale_rewards:
                 self.refuse_unused(["scale_rewards"], "with this `advantage` or `step_rewards`")
+            elif self.model_fields_set & {"advantage", "scale_rewards"} == {"scale_rewards"} and self.standardises:
+                log.warning("advantages are still standardised. TRL's scale_rewards=False is --advantage group-mean")
             self.scale_rewards = False
         elif not self._has_built_in_advantage and "scale_rewards" not in self.model_fields_set:
             self.scale_rewards = False  # a user's function may compare rewards with fixed values
