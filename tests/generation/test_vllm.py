@@ -9,6 +9,7 @@ import tomllib
 import engines
 import jobs
 import launchers
+import peft
 import pytest
 import tiny
 import torch
@@ -56,6 +57,19 @@ def test_the_engine_follows_every_update_and_a_resume(models, server, tmp_path, 
     assert_follows_the_policy(resumed.output)
     if where == "vllm-server":
         assert ("/v1/load_lora_adapter" in server.calls) == (changes == {"lora_rank": 2})
+
+
+@pytest.mark.slow
+def test_a_server_follows_adapters_on_some_layers_and_a_peft_model(models, server, tmp_path):
+    settings = {**FAST, **server.settings}
+    assert_follows_the_policy(
+        jobs.run("p3o", models.get(), tmp_path / "some", lora_rank=2, lora_targets="v_proj,up_proj", **settings).output
+    )
+    config = peft.LoraConfig(init_lora_weights=False, use_dora=True)
+    own = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(models.get()), config)
+    assert_follows_the_policy(jobs.run("p3o", own, tmp_path / "own", **settings).output)
+    with pytest.raises(rk.InputError, match="adapter on the embeddings or the output layer"):
+        jobs.run("p3o", models.get(), tmp_path / "head", lora_rank=2, lora_targets="lm_head", **settings)
 
 
 def test_an_engine_in_bf16_is_sent_each_new_adapter(models, stand_in_vllm, tmp_path):

@@ -75,6 +75,6 @@ def _fingerprint(setup: Setup) -> str:
     config.pop("transformers_version", None)
     # In bf16 each strategy rounds in other places, and a first loss should still be log 2.
     rounding = [setup.precision, setup.settings.load_in_4bit, setup.precision == "bf16" and setup.settings.strategy]
-    if setup.settings.trains_own_adapter:
-        rounding.append("unmerged")
-    return f"{digest([setup.distributed.map(hashes, list(model.state_dict().values())), config, rounding]):016x}"
+    unmerged = ["unmerged"] if setup.settings.trains_own_adapter else []
+    weights = setup.distributed.map(hashes, list(model.state_dict().values()))
+    return f"{digest([weights, config, rounding, *unmerged]):016x}"

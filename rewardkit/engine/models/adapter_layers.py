@@ -27,7 +27,7 @@ def layers_with_dropout(model: Any) -> list[Any]:
     return [layer for layer in layers if any(isinstance(module, nn.Dropout) for module in layer.lora_dropout.values())]
 
 
-def adapted_embeddings(model: Any) -> list[nn.Module]:
+def adapted_embeddings(model: Any) -> list[Any]:
     """Those of the input embeddings and the output layer that an adapter changes."""
     layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     return [layer for layer in layers if is_lora_layer(layer) or is_trained_copy(layer)]

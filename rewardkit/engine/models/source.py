@@ -274,6 +274,7 @@ class ModelSource:
         auto, config = self._class_and_config(task)
         config.update(changes)
         options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        options["use_kernels"] = False  # or, where `kernels` is installed, layers are swapped for code from the hub
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # SDPA would leave the cap out
         if self._loaded is None and multimodal.needs_text_class(self.config, task):

@@ -52,8 +52,8 @@ class Strategy:
             for weight in weights
         }
         masters = [[self._masters[weight] for weight in weights] for weights in self._models]
-        tables = (layer.weight for model, _ in models for layer in model.modules() if isinstance(layer, nn.Embedding))
-        embeddings = [self._masters[weight] for weight in tables if weight in self._masters]
+        tables = {layer.weight for model, _ in models for layer in model.modules() if isinstance(layer, nn.Embedding)}
+        embeddings = [master for weight, master in self._masters.items() if weight in tables]
         self._optimizer = make_optimizer(zip(masters, [rate for _, rate in models], strict=True), settings, embeddings)
         if (replicas := self._replicas()) is not None:
             # A model that was made in Python may have other random weights on each process.
@@ -104,7 +104,7 @@ class Strategy:
         return state_to_save(state, self.settings.optim, partial(self._all_gather, weight=weight))
 
     @torch.no_grad()
-    def assign(self, weight: nn.Parameter, full: Tensor) -> None:
+    def assign(self, weight: Any, full: Tensor) -> None:
         """Set a trained weight, after `start`. Every process must call it, with the same value."""
         self._masters[weight].copy_(self._local_shard(full))
         self._copy_masters_to_model()

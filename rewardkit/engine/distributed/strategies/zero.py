@@ -93,7 +93,7 @@ class Zero(Strategy):
             return {}
         return {"step": steps[0], **{key: ds.safe_get_full_optimizer_state(weight, key) for key in self._state_keys}}
 
-    def assign(self, weight: nn.Parameter, full: Tensor) -> None:
+    def assign(self, weight: Any, full: Tensor) -> None:
         self._set(weight, full, None)
         with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
             weight.data.copy_(full)
