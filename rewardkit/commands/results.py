@@ -11,7 +11,7 @@ from rewardkit.reports import summaries
 from rewardkit.reports.summaries import SummaryRows, as_text
 
 if TYPE_CHECKING:
-    import pandas
+    import pandas  # type: ignore[import-untyped]
 
 
 class Result:

@@ -34,6 +34,23 @@ def test_each_set_has_the_figures_that_it_would_have_alone(models, tmp_path, job
     assert rows[0]["prompt"] not in (run.output / "run.yaml").read_text()
 
 
+@pytest.mark.slow
+def test_a_model_that_caches_its_held_out_outputs_measures_each_set(models, tmp_path):
+    rows = [
+        {"prompt": pair["prompt"], "response": pair[side], "rating": rating}
+        for pair in tiny.pairs(12)
+        for side, rating in (("chosen", 5), ("rejected", 1))
+    ]
+    sets = {"first": rows[12:18], "second": rows[18:]}
+    settings = {"kind": "regression", "data": rows[:12], "eval_data": sets, "keep_checkpoints": 1}
+    run = jobs.run("reward", models.get(), tmp_path, **ONE_STEP, **settings)
+    reward = rk.load(run.checkpoints[0])
+    for name, part in sets.items():
+        scores = reward.score([rk.Sample(row["prompt"], row["response"]) for row in part])
+        errors = [abs(score.value - row["rating"]) for score, row in zip(scores, part, strict=True)]
+        assert run.after[f"sets/{name}/mae"] == pytest.approx(sum(errors) / len(errors), abs=1e-4)
+
+
 def test_an_online_run_reports_each_file_from_one_round_of_sampling(models, tmp_path):
     rows = tiny.pairs(16, seed=1)[11:]
     files = [tiny.write_jsonl(tmp_path / "maths.jsonl", rows[:2]), tiny.write_jsonl(tmp_path / "chat.jsonl", rows[2:])]

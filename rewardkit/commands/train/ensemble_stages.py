@@ -23,7 +23,13 @@ from rewardkit.preference.settings import DataSettings
 from rewardkit.reward_models.settings import BrmeSettings, RewardModelSettings
 
 ADAPTER_RANK = 16
-PROBE = {"freeze_backbone": True, "learning_rate": 1e-3, "lora_rank": None, "lora_alpha": None, "load_in_4bit": False}
+PROBE: dict[str, Any] = {
+    "freeze_backbone": True,
+    "learning_rate": 1e-3,
+    "lora_rank": None,
+    "lora_alpha": None,
+    "load_in_4bit": False,
+}
 PROBE |= {"lora_targets": [], "lora_dropout": 0.0}
 _ENSEMBLE_SETTINGS = {"members", "ensemble", "combine", "output", "overwrite", "push_to_hub"}
 _DATA_SETTINGS = {

@@ -9,9 +9,9 @@ from rewardkit.engine.training.algorithm import Metrics
 
 #: The first of these that an evaluation has is followed, unless the user names another.
 DEFAULT_METRICS = ("monitor", "reward", "loss")
-_LOWER_IS_BETTER = re.compile(r"(sets/[^/]+/)?(\w+_)?(loss|mse|rmse|mae)")
+_LOWER_IS_BETTER = re.compile(r"(sets/[^/]+/)?((\w+_)?loss|(mae|rmse)(/.+)?)")
 _HIGHER_IS_BETTER = re.compile(
-    r"(sets/[^/]+/)?((\w+_)?(accuracy|auc|f1|spearman|pearson)|reward(/.+)?|monitor|pass@\d+)"
+    r"(sets/[^/]+/)?((\w+[_/])?(accuracy|auc|f1)|(reward|spearman|pearson)(/.+)?|monitor|pass@\d+)"
 )
 
 

@@ -54,8 +54,11 @@ class Trainer(ABC, Generic[A]):
         pooled = self.setup.pooled_sets
         if pooled is not None:
             for name in pooled.ranges:
+                # An algorithm may cache its held-out outputs for as long as the version stays the same.
+                algorithm.network.version += 1
                 with pooled.only(name):
                     by_set |= of_set(name, algorithm.evaluate(step))
+            algorithm.network.version += 1
         # Last, as an algorithm keeps what it found for `finish`.
         return algorithm.evaluate(step) | by_set
 
