@@ -16,26 +16,31 @@ from rewardkit.rollouts.episodes.settings import EPISODE_SETTINGS
 METHOD = "Method"
 #: A flag is in the first group that names it, and otherwise in `METHOD`.
 GROUPS = {
-    "Model and data": "config kind model tokenizer data eval_data output overwrite trust_remote_code",
+    "Model and data": "config kind model revision tokenizer data eval_data output overwrite trust_remote_code",
     METHOD: "",
     "Episodes": " ".join(EPISODE_SETTINGS),
-    "Optimisation": "learning_rate batch_size epochs max_steps schedule warmup_steps weight_decay adam_epsilon "
-    "max_grad_norm lora_rank lora_alpha router_aux_loss_coef shuffle seed",
-    "Evaluation and logs": "eval_fraction eval_every max_eval_rows eval_samples monitor on_alarm report_samples "
-    "save_every track push_to_hub",
+    "Optimisation": "learning_rate batch_size epochs max_steps schedule min_rate_ratio warmup_steps warmup_ratio "
+    "warmup_from_zero optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm lora_rank lora_alpha "
+    "lora_targets lora_dropout router_aux_loss_coef shuffle seed",
+    "Evaluation and logs": "eval_fraction eval_every max_eval_rows eval_samples eval_temperature early_stopping "
+    "early_stopping_metric monitor on_alarm report_samples save_every keep_checkpoints track push_to_hub",
     "Sampling engine": " ".join([*GeneratorSettings.model_fields, "max_engine_gap importance_cap max_staleness"]),
     "Memory and scale": "dry_run precision strategy micro_batch_tokens activation_checkpointing "
     "device_memory offload_optimizer offload_frozen load_in_4bit shared_prefix reference_cache "
     "shard_group_size token_cache plan_processes plan_device",
     "Reading and rendering": " ".join(
-        [*DataSettings.model_fields, *TemplateSettings.model_fields, "max_length chat_template template_date"]
+        [
+            *DataSettings.model_fields,
+            *TemplateSettings.model_fields,
+            "max_length max_prompt_length truncation whole_text chat_template template_date",
+        ]
     ),
 }
 #: What the short help of an algorithm shows, of the flags that it has.
 MAIN_FLAGS = (
-    "model data eval_data output learning_rate batch_size max_steps lora_rank dry_run group_size max_new_tokens beta "
-    "reward loss advantage critic rounds optimizer variant eta flip_rate all_turns per_token liked_weight "
-    "disliked_weight"
+    "config model data eval_data output learning_rate batch_size max_steps lora_rank dry_run group_size "
+    "max_new_tokens beta reward loss advantage critic rounds optimizer variant eta flip_rate all_turns per_token "
+    "liked_weight disliked_weight"
 )
 
 

@@ -107,7 +107,7 @@ def test_every_steps_rate_is_that_of_transformers(translated, name, warmup):
 def test_each_key_with_no_equivalent_is_refused_on_a_line_of_its_own(translated):
     refused = {"loss_type": "nca_pair", "sync_ref_model": True, "neftune_noise_alpha": 5, "optim": "lion_8bit"}
     refused |= {"lr_scheduler_type": "polynomial", "num_generations": 4, "learning_rat": 1, "fp16": True}
-    refused |= {"per_device_train_batch_size": "many"}
+    refused |= {"per_device_train_batch_size": "many", "resume_from_checkpoint": "old/checkpoint-5"}
     with pytest.raises(rk.InputError) as error:
         translated("dpo", refused | {"use_weighting": False, "logging_steps": 1})
     assert sorted(line.split(":")[0].strip() for line in str(error.value).splitlines()[1:]) == sorted(refused)
@@ -173,6 +173,22 @@ def test_a_reward_sees_open_r1s_prompt_and_every_column(models, tmp_path, monkey
         "unread",
     )
     assert os.environ["WANDB_PROJECT"] == "after"
+
+
+def test_sft_learns_every_token_of_a_text_column(models, tmp_path):
+    path = models.get()
+    config = {"model_name_or_path": path, "dataset_text_field": "story", "max_steps": 1, "save_strategy": "no"}
+    run = rk.align("sft", config=config, data=[{"story": "the cat sits"}], output=tmp_path, report_samples=0)
+    ids = transformers.AutoTokenizer.from_pretrained(path)("<s>the cat sits</s>", return_tensors="pt").input_ids
+    loss = transformers.AutoModelForCausalLM.from_pretrained(path)(ids, labels=ids).loss
+    assert run.metrics[0]["loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_kto_weighs_its_two_kinds_of_row(models, tmp_path):
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"], "label": n > 0} for n, row in enumerate(CHATS[:4])]
+    config = {"model_name_or_path": models.get(), "undesirable_weight": 3, "max_steps": 1, "save_strategy": "no"}
+    run = rk.align("kto", config=config, data=rows, output=tmp_path, report_samples=0)
+    assert run.metrics[0]["loss"] == pytest.approx((3 * 0.5 + 3 * 0.5) / 4)
 
 
 def test_open_r1s_named_rewards_by_hand(translated):

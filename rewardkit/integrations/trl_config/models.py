@@ -9,10 +9,7 @@ TRACKERS = ("wandb", "tensorboard")
 
 
 def _init_kwargs(config: TrlConfig) -> Values:
-    options = dict(config["model_init_kwargs"] or {})
-    if options.keys() - _HARMLESS_INIT_KWARGS:
-        raise Refusal("model_init_kwargs", "Load the model in Python, and pass it as `model`.")
-    return options
+    return dict(config["model_init_kwargs"] or {})
 
 
 def revision(config: TrlConfig) -> Values:
@@ -72,9 +69,6 @@ def lora_targets(config: TrlConfig) -> Values:
     """TRL leaves the default to peft, which adapts few modules."""
     if not config.setting("lora_rank"):
         return {}
-    always_trained = {"score"} if config.trainer == "reward" else set()
-    if set(as_list(config["lora_modules_to_save"])) - always_trained:
-        raise Refusal("lora_modules_to_save", "Pass a PeftModel as `model`.")
     if targets := config["lora_target_modules"]:
         return {"lora_targets": targets}
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults
@@ -99,12 +93,24 @@ def router_aux_loss_coef(config: TrlConfig) -> Values:
     return {} if coefficient is None else {"router_aux_loss_coef": coefficient}
 
 
-def output(config: TrlConfig) -> Values:
-    folder = config["output_dir"]
+def check_resuming(config: TrlConfig) -> Values:
     checkpoint = config["resume_from_checkpoint"]
     if isinstance(checkpoint, str) and checkpoint.lower() not in ("true", "false"):
         raise Refusal("resume_from_checkpoint", "Give its folder as --model. A run of ours resumes by itself.")
-    return {"output": folder} if folder else {}
+    return {}
+
+
+def check_model(config: TrlConfig) -> Values:
+    if _init_kwargs(config).keys() - _HARMLESS_INIT_KWARGS:
+        raise Refusal("model_init_kwargs", "Load the model in Python, and pass it as `model`.")
+    always_trained = {"score"} if config.trainer == "reward" else set()
+    if config.setting("lora_rank") and set(as_list(config["lora_modules_to_save"])) - always_trained:
+        raise Refusal("lora_modules_to_save", "Pass a PeftModel as `model`.")
+    return {}
+
+
+def output(config: TrlConfig) -> Values:
+    return {"output": config["output_dir"]} if config["output_dir"] else {}
 
 
 def track(config: TrlConfig) -> Values:
@@ -132,6 +138,8 @@ RULES = {
         lora_alpha,
         lora_dropout,
         load_in_4bit,
+        check_resuming,
+        check_model,
         output,
         track,
         push_to_hub,

@@ -132,7 +132,9 @@ def _interval(config: TrlConfig, steps: float) -> int:
     if steps >= 1:
         return _our_steps(config, steps)
     if not (total := config.setting("max_steps")):
-        rows = sum(1 for _, records in sources(config.setting("data")) for _ in records)
+        data = config.setting("data")
+        rows = getattr(data, "num_rows", None)
+        rows = rows if isinstance(rows, int) else sum(1 for _, records in sources(data) for _ in records)
         total = math.ceil(rows / int(config.setting("batch_size"))) * float(config.setting("epochs"))
     return math.ceil(steps * float(total))
 

@@ -81,15 +81,21 @@ def chat_template_file(config: TrlConfig) -> Values:
         return {}
     if not _is_plain_text(config) or config.setting("chat_template"):
         template = config["chat_template"] or config["chat_template_path"]
-        options = {"chat_template_file": template} if template else {}
-        return options | (
-            {"chat_template_kwargs": kwargs} if config.is_online and (kwargs := config["chat_template_kwargs"]) else {}
-        )
+        return {"chat_template_file": template} if template else {}
     if config["eos_token"] not in (None, config.source.tokenizer.eos_token):
         raise Refusal(
             "eos_token", "Plain text ends with the tokenizer's own. Save a tokenizer with it, for --tokenizer."
         )
     return {"chat_template_file": TEXT_AND_EOS} if config.trainer == "reward" else {"chat_template": False}
+
+
+def chat_template_kwargs(config: TrlConfig) -> Values:
+    has_template = config.setting("chat_template") is not False
+    return (
+        {"chat_template_kwargs": config["chat_template_kwargs"]}
+        if has_template and config["chat_template_kwargs"]
+        else {}
+    )
 
 
 def trained_tokens(config: TrlConfig) -> Values:
@@ -146,4 +152,6 @@ def shuffle(config: TrlConfig) -> Values:
 
 
 RULES = {rule.__name__: rule for rule in (check_tokens, truncation, max_prompt_length, shuffle)}
-LATE_RULES = {rule.__name__: rule for rule in (columns, chat_template_file, trained_tokens, max_length)}
+LATE_RULES = {
+    rule.__name__: rule for rule in (columns, chat_template_file, chat_template_kwargs, trained_tokens, max_length)
+}

@@ -22,7 +22,7 @@ LATE_RULES: dict[str, Rule] = {**models.LATE_RULES, **tokens.LATE_RULES, **steps
 #: Settings that a rule of another name finds.
 _FOUND_BY_OTHERS = {
     *("eval_data", "warmup_steps", "warmup_ratio", "loss_options"),
-    *("all_turns", "prompt_loss", "whole_text", "chat_template_kwargs"),
+    *("all_turns", "prompt_loss", "whole_text"),
 }
 _LONGEST_SHOWN = 60
 
