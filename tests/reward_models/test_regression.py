@@ -154,15 +154,24 @@ def test_the_head_recovers_a_linear_rule(has_bias):
     noise = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
     features = torch.cat([noise, torch.ones(200, 1) * (not has_bias)], 1)
     ratings = 1500 + noise @ torch.tensor([200.0, -100.0, 0.0])
-    weights, bias = head.fit_head(features, ratings, torch.ones(4), 1490, 220, has_bias)
+    weights, bias = head.fit_head(features, ratings, range(200), torch.ones(4), 1490, 220, has_bias)
     assert weights[:3].tolist() == pytest.approx([200, -100, 0], abs=0.5)
     assert (bias if has_bias else weights[3].item()) == pytest.approx(1500, abs=0.5)
 
 
+def test_the_head_does_not_learn_prompts_by_heart():
+    """Ratings and features both depend on the prompt alone, and have nothing to do with each other."""
+    by_prompt = torch.randn(30, 41, generator=torch.Generator().manual_seed(0))
+    rows = by_prompt.repeat(3, 1)
+    weights, _ = head.fit_head(rows[:, 1:], rows[:, 0], [*range(30)] * 3, torch.ones(40), 0, 1, True)
+    by_rows, _ = head.fit_head(rows[:, 1:], rows[:, 0], range(90), torch.ones(40), 0, 1, True)
+    assert weights.norm() < 0.5 * by_rows.norm()
+
+
 def test_the_head_is_neither_zero_nor_huge_where_features_say_little():
     noise = torch.randn(60, 31, generator=torch.Generator().manual_seed(0))
-    unrelated, _ = head.fit_head(noise[:, 1:], noise[:, 0], torch.ones(30), 0, 1, True)
-    faint, _ = head.fit_head(1 + 1e-3 * noise, noise[:, 0], torch.ones(31), 0, 1, True)
+    unrelated, _ = head.fit_head(noise[:, 1:], noise[:, 0], range(60), torch.ones(30), 0, 1, True)
+    faint, _ = head.fit_head(1 + 1e-3 * noise, noise[:, 0], range(60), torch.ones(31), 0, 1, True)
     assert unrelated.norm() > 0.1 and faint.norm() < 1.01 * head.MAX_NORM and math.isfinite(faint.sum())
 
 

@@ -5,6 +5,7 @@ only. So the head is fitted in closed form to the untrained backbone's features,
 (a linear probe, and then fine-tuning). Every saved copy of the model is then a stock one, on the ratings' scale.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ MAX_NORM = 4.0
 PENALTIES = torch.logspace(-4, 3, 29, dtype=torch.float64)
 #: The size of the constant feature that stands for a bias, relative to the others. It is large, to escape the penalty.
 BIAS_FEATURE = 100.0
+MIN_FOLDS = 5
 
 
 class RatingNetwork(Classifier):
@@ -53,7 +55,7 @@ def _held(head: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
 
 
 def fit_head(
-    features: Tensor, ratings: Tensor, loaded: Tensor, mean: float, std: float, has_bias: bool
+    features: Tensor, ratings: Tensor, prompts: Sequence[int], loaded: Tensor, mean: float, std: float, has_bias: bool
 ) -> tuple[Tensor, float]:
     """The weights (width,) and bias that predict `ratings` (rows,) from `features` (rows, width).
 
@@ -73,7 +75,7 @@ def fit_head(
     prior *= (max_norm / 2 / prior.norm()).clamp(max=1)
     prior += (targets - design @ prior).mean() * constant
     penalties = PENALTIES * features.var(0).sum().clamp(min=1e-12)
-    changes, errors = _ridge(design, targets - design @ prior, penalties)
+    changes, errors = _ridge(design, targets - design @ prior, penalties, _folds(prompts))
     heads = prior + changes
     norms = (heads - (heads @ centre)[:, None] * constant).norm(dim=1)
     is_allowed = norms <= norms.min().clamp(min=max_norm)
@@ -90,10 +92,24 @@ def _rescaled(head: Tensor, features: Tensor, targets: Tensor) -> Tensor:
     return head / outputs.std() * spread.abs().clamp(min=MIN_SPREAD).copysign(spread)
 
 
-def _ridge(features: Tensor, targets: Tensor, penalties: Tensor) -> tuple[Tensor, Tensor]:
-    """For each penalty, the ridge solution and its leave-one-out squared error, which has a closed form."""
+def _folds(prompts: Sequence[int]) -> list[list[int]]:
+    """The rows of each prompt. Left out singly, a row would be predicted from its prompt's others, and overfit."""
+    folds = defaultdict(list)
+    for row, prompt in enumerate(prompts):
+        folds[prompt].append(row)
+    return list(folds.values()) if len(folds) >= MIN_FOLDS else [[row] for row in range(len(prompts))]
+
+
+def _ridge(features: Tensor, targets: Tensor, penalties: Tensor, folds: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """For each penalty, the ridge solution and its cross-validated squared error.
+
+    With K = XX' + penalty I and duals a = K^-1 y, the residuals on a fold F that is left out are (K^-1[F, F])^-1 a[F].
+    """
     eigenvalues, vectors = torch.linalg.eigh(features @ features.T)
     inverses = 1 / (eigenvalues.clamp(min=0) + penalties[:, None])  # (penalties, rows)
     duals = (inverses * (targets @ vectors)) @ vectors.T
-    residuals = duals / (inverses @ vectors.T**2)
-    return duals @ features, residuals.square().mean(1)
+    errors = torch.zeros_like(penalties)
+    for fold in folds:
+        blocks = (vectors[fold] * inverses[:, None]) @ vectors[fold].T
+        errors += torch.linalg.solve(blocks, duals[:, fold, None]).square().sum((1, 2))
+    return duals @ features, errors

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PrivateAttr, model_validator
 
 from rewardkit.core.settings import Repeatable, with_default
 from rewardkit.engine.settings import TruncationSettings
@@ -15,8 +15,7 @@ from rewardkit.reward_models.settings import BradleyTerrySettings, OutcomeSettin
 class RegressionSettings(TruncationSettings, OutcomeSettings, RatingSettings):
     trainer: ClassVar[Any] = "rewardkit.reward_models.regression.training:RegressionTrainer"
     saved_as: ClassVar[str] = "regression"
-    #: Squared error sees a step that shifts every score, which a loss on pairs does not. So steps must be smaller.
-    base_learning_rate: ClassVar[float] = 1e-5
+    _rate_factor: float = PrivateAttr(1.0)
 
     rating_weights: Annotated[dict[str, NonNegativeFloat], BeforeValidator(as_mapping), Repeatable] = Field(
         {},
@@ -44,6 +43,17 @@ class RegressionSettings(TruncationSettings, OutcomeSettings, RatingSettings):
         if not any(self.rating_weights.get(name, 1.0) for name in self.rating_names):
             raise ValueError("every one of `rating_weights` is 0. Raise one.")
         return self
+
+    def lower_default_learning_rate(self) -> None:
+        """For a decoder. At the usual rate, one step shifts all of its scores by several standard deviations.
+
+        A loss on pairs does not see such a shift, but the squared error does.
+        """
+        self._rate_factor = 0.2
+
+    def learning_rate_for(self, weights: int) -> float:
+        rate = super().learning_rate_for(weights)
+        return rate if self.learning_rate is not None else float(f"{self._rate_factor * rate:.2g}")
 
     def validate_row(self, row: Row) -> str | None:
         return None if row.ratings else "a response with a rating is needed"

@@ -102,6 +102,7 @@ class RegressionTrainer(RewardModelTrainer[Regression]):
         super().__init__(setup, settings)
         if setup.source.is_decoder:
             choose_pad_token(setup.source, setup.chat_template)
+            settings.lower_default_learning_rate()
         self.renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, settings.input)
         setup.automatic["input"] = self.renderer.input
         self.samples = setup.encode(self._encode)
@@ -136,17 +137,15 @@ class RegressionTrainer(RewardModelTrainer[Regression]):
         features = algorithm.infer(samples, features=True)
         ratings = algorithm.ratings(samples)
         loaded = network.full_tensor(head.weight).cpu()
+        has_bias = head.bias is not None
         fits = []
         for n, scale in enumerate(self.scales.values()):
             rows = [places[row] for row in chosen[n]]
-            fits.append(
-                fit_head(
-                    features[rows], ratings[rows, n], loaded[n], scale["mean"], scale["std"], head.bias is not None
-                )
-            )
+            prompts = [samples[row].row.prompt_key for row in rows]
+            fits.append(fit_head(features[rows], ratings[rows, n], prompts, loaded[n], **scale, has_bias=has_bias))
         weights, biases = zip(*self.setup.distributed.broadcast(fits), strict=True)
         self.setup.strategy.assign(head.weight, torch.stack(weights).to(network.device))
-        if head.bias is not None:
+        if has_bias:
             self.setup.strategy.assign(head.bias, torch.tensor(biases, device=network.device))
         network.version += 1
 
