@@ -96,7 +96,7 @@ class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSett
         True, description="Compute a prompt once for all its responses, if the model allows it."
     )
     micro_batch_tokens: int | None = Field(
-        None, ge=1, description="Tokens in a micro-batch; by default what fits. It never changes the result."
+        None, ge=1, description="Tokens in a micro-batch; by default what fits. Without dropout, it changes no result."
     )
     strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = Field(
         "auto", description="How several processes share the work. auto is the launcher's choice, or else what fits."

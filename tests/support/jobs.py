@@ -21,6 +21,7 @@ JOBS = {
     "mixture-frozen": ("train-rm", {"kind": "mixture", "heads": 2}),
     "critique": ("train-rm", {"kind": "critique", "own_critiques": 0.34, "rows": tiny.critiqued_pairs}),
     "process": ("train-rm", {"kind": "process", "rows": tiny.labelled_steps}),
+    "regression": ("train-rm", {"kind": "regression", "rows": tiny.rated_responses}),
     "reward-probe": ("train-rm", {"freeze_backbone": True}),
     "sft": ("sft", {}),
     "dpo": ("dpo", {}),

@@ -182,6 +182,14 @@ def critiqued_pairs(count, seed=0):
     return [row | {"chosen_critique": "yes good", "rejected_critique": "no"} for row in pairs(count, seed)]
 
 
+def rated_responses(count, seed=0):
+    """Every other response says "good", and is rated higher."""
+    return [
+        {"prompt": row["prompt"], "response": row[side], "rating": float(side == "chosen")}
+        for row, side in zip(pairs(count, seed), cycle(["chosen", "rejected"]))
+    ]
+
+
 def labelled_steps(count, seed=0):
     """Every other solution has a second step that says "bad", and is wrong."""
     return [
