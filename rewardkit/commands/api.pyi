@@ -605,7 +605,7 @@ def check_data(
     decimal: Literal['point', 'comma'] | None = None, encoding: str | None = None,
     quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False,
     chat_template_file: str | PathLike[str] | None = None, chat_template_kwargs: Mapping[str, Any] | str | None = None,
-    model: Any = None, view: Literal['policy', 'reward'] = 'reward', tokenizer: Any = None,
+    model: Any = None, view: Literal['policy', 'reward'] = 'reward', revision: str | None = None, tokenizer: Any = None,
     max_length: int | None = None, chat_template: bool = True, template_date: date | str | None = None,
     trust_remote_code: bool = False, show_reasoning: bool = False,
     input: Literal['pair', 'joined', 'response'] | None = None,
@@ -616,9 +616,10 @@ def check_judge(
     reward: Any, data: Any, output: str | PathLike[str] | None = None, *, columns: Mapping[str, str] | str = ...,
     labels: Mapping[str, str] | str = ..., decimal: Literal['point', 'comma'] | None = None,
     encoding: str | None = None, quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False,
-    dry_run: bool = False, overwrite: bool = False, key_prompts: int = 100, max_eval_rows: int | None = None,
+    dry_run: bool = False, overwrite: bool = False, ratings: Sequence[str] | str = ..., key_prompts: int = 100,
+    max_eval_rows: int | None = None,
 ) -> Result:
-    """Measure a judge on labelled pairs or binary feedback: agreement, kappa, biases, and master keys."""
+    """Measure a judge on labelled pairs, binary feedback or ratings: agreement, biases, and master keys."""
 
 def compare(
     evaluations: Any, output: str | PathLike[str] | None = None, *, benchmark: Any = None, overwrite: bool = False,
@@ -667,10 +668,11 @@ def evaluate(
     columns: Mapping[str, str] | str = ..., labels: Mapping[str, str] | str = ...,
     decimal: Literal['point', 'comma'] | None = None, encoding: str | None = None,
     quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False, dry_run: bool = False,
-    overwrite: bool = False, benchmark: Any = None, recorded: Any = None, name: str | None = None,
-    subsets: Sequence[str] | str = ..., max_eval_rows: int | None = None, threshold: float = 0.5,
+    overwrite: bool = False, ratings: Sequence[str] | str = ..., benchmark: Any = None, recorded: Any = None,
+    name: str | None = None, subsets: Sequence[str] | str = ..., max_eval_rows: int | None = None,
+    threshold: float = 0.5,
 ) -> Result:
-    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preference data."""
+    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preferences or ratings."""
 
 def export(
     model: Any, output: str | PathLike[str] | None = None, *, overwrite: bool = False, push_to_hub: str | None = None,
@@ -727,9 +729,9 @@ def label_data(
     data: Any, output: str | PathLike[str], *, columns: Mapping[str, str] | str = ...,
     labels: Mapping[str, str] | str = ..., decimal: Literal['point', 'comma'] | None = None,
     encoding: str | None = None, quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False,
-    overwrite: bool = False, dry_run: bool = False, reward: Any,
+    overwrite: bool = False, dry_run: bool = False, reward: Any, rate: bool = False,
 ) -> Result:
-    """Turn pairs or lists into preferences by a `reward`. Ties, truncated pairs and split verdicts are left out."""
+    """Turn pairs or lists into preferences by a `reward`, or give single responses its score as their `rating`."""
 
 def label_steps(
     data: Any, output: str | PathLike[str], *, columns: Mapping[str, str] | str = ...,
@@ -739,7 +741,7 @@ def label_steps(
     base_url: str | Sequence[str] | None = None, api_key_env: str | None = None, request_timeout: float = 600.0,
     concurrency: int = 64, vllm_tensor_parallel: int = 1, vllm_memory_share: float | None = None,
     chat_template_file: str | PathLike[str] | None = None, chat_template_kwargs: Mapping[str, Any] | str | None = None,
-    dry_run: bool = False, reward: Any,
+    revision: str | None = None, device: Any = None, dry_run: bool = False, reward: Any,
     method: Literal['step-consistency', 'outcome-consistency', 'meta-critique', 'soft', 'hard', 'progress', 'ratio'] = 'step-consistency',
     samples: int | None = None, separator: str | None = None, batch_size: int = 64, model: Any = None,
     min_ratio: float = 0.8, max_new_tokens: int | None = None, temperature: float = 1.0, seed: int = 0,
@@ -753,10 +755,11 @@ def preview_data(
     decimal: Literal['point', 'comma'] | None = None, encoding: str | None = None,
     quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False,
     chat_template_file: str | PathLike[str] | None = None, chat_template_kwargs: Mapping[str, Any] | str | None = None,
-    model: Any, view: Literal['policy', 'reward'] | None = None, tokenizer: Any = None, max_length: int | None = None,
-    chat_template: bool = True, template_date: date | str | None = None, trust_remote_code: bool = False,
-    show_reasoning: bool = False, input: Literal['pair', 'joined', 'response'] | None = None, rows: int = 3,
-    all_turns: bool = False, max_new_tokens: int | None = None,
+    model: Any, view: Literal['policy', 'reward'] | None = None, revision: str | None = None, tokenizer: Any = None,
+    max_length: int | None = None, chat_template: bool = True, template_date: date | str | None = None,
+    trust_remote_code: bool = False, show_reasoning: bool = False,
+    input: Literal['pair', 'joined', 'response'] | None = None, rows: int = 3, all_turns: bool = False,
+    max_new_tokens: int | None = None,
 ) -> Result:
     """Show what `model` will read in training. Each of `items` is a sequence, with its `text` and `trained` pieces."""
 
@@ -943,10 +946,14 @@ class _WithColumns2(TypedDict, total=False):
 class _WithShowReasoning(TypedDict, total=False):
     show_reasoning: bool
 
+class _WithTruncation(TypedDict, total=False):
+    truncation: Literal['prompt-first', 'end', 'drop']
+    max_prompt_length: int | None
+
 class _WithInput(TypedDict, total=False):
     input: Literal['pair', 'joined', 'response'] | None
 
-class _TrainRmBradleyTerry(_WithColumns2, _WithShowReasoning, _WithInput, total=False):
+class _TrainRmBradleyTerry(_WithColumns2, _WithShowReasoning, _WithTruncation, _WithInput, total=False):
     center_rewards: float
     freeze_backbone: bool
     whole_rankings: bool
@@ -954,6 +961,10 @@ class _TrainRmBradleyTerry(_WithColumns2, _WithShowReasoning, _WithInput, total=
     length_weight: float
     noise_rate: float
     review_warmup: int | None
+
+class _TrainRmRegression(_WithColumns2, _WithShowReasoning, _WithTruncation, _WithInput, total=False):
+    ratings: Sequence[str] | str
+    rating_weights: Mapping[str, float] | str
 
 class _TrainRmMixture(_WithColumns2, _WithShowReasoning, _WithInput, total=False):
     stage: int
@@ -984,6 +995,14 @@ def train_rm(
     *, model: Any = None, data: Any = None, output: str | PathLike[str] | None = None,
     config: str | PathLike[str] | Mapping[str, Any] | DataclassInstance | None = None,
     kind: Literal['bradley-terry'] = ..., **settings: Unpack[_TrainRmBradleyTerry],
+) -> Run:
+    """Train a reward model of any `kind`. `settings` are the flags of `train-rm`, with underscores."""
+
+@overload
+def train_rm(
+    *, model: Any = None, data: Any = None, output: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | Mapping[str, Any] | DataclassInstance | None = None, kind: Literal['regression'],
+    **settings: Unpack[_TrainRmRegression],
 ) -> Run:
     """Train a reward model of any `kind`. `settings` are the flags of `train-rm`, with underscores."""
 
@@ -1030,9 +1049,10 @@ def train_rm(
     activation_checkpointing: Any = ..., device_memory: Any = ..., offload_optimizer: Any = ..., token_cache: Any = ...,
     dry_run: Any = ..., shuffle: Any = ..., seed: Any = ..., plan_processes: Any = ..., plan_device: Any = ...,
     push_to_hub: Any = ..., epochs: Any = ..., members: Any = ..., ensemble: Any = ..., combine: Any = ...,
-    show_reasoning: Any = ..., center_rewards: Any = ..., input: Any = ..., freeze_backbone: Any = ...,
-    whole_rankings: Any = ..., length_head: Any = ..., length_weight: Any = ..., noise_rate: Any = ...,
-    review_warmup: Any = ..., stage: Any = ..., heads: Any = ..., attributes: Any = ..., context_column: Any = ...,
+    show_reasoning: Any = ..., truncation: Any = ..., max_prompt_length: Any = ..., center_rewards: Any = ...,
+    input: Any = ..., freeze_backbone: Any = ..., whole_rankings: Any = ..., length_head: Any = ...,
+    length_weight: Any = ..., noise_rate: Any = ..., review_warmup: Any = ..., ratings: Any = ...,
+    rating_weights: Any = ..., stage: Any = ..., heads: Any = ..., attributes: Any = ..., context_column: Any = ...,
     user_column: Any = ..., train_backbone: Any = ..., feature_cache: Any = ..., head_learning_rate: Any = ...,
     router_entropy: Any = ..., consensus_rate: Any = ..., router_temperature: Any = ..., critique_weight: Any = ...,
     own_critiques: Any = ..., max_critique_tokens: Any = ..., head: Any = ..., rationales: Any = ...,
@@ -1046,12 +1066,13 @@ def winrate(
     decimal: Literal['point', 'comma'] | None = None, encoding: str | None = None,
     quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False, dry_run: bool = False,
     overwrite: bool = False, chat_template_file: str | PathLike[str] | None = None,
-    chat_template_kwargs: Mapping[str, Any] | str | None = None, environment: Any = None,
+    chat_template_kwargs: Mapping[str, Any] | str | None = None, top_p: float = 1.0, top_k: int | None = None,
+    stop: Sequence[str] | str | None = ..., include_stop: bool = False, environment: Any = None,
     environment_options: Mapping[str, Any] | str | None = None, tools: Any = ..., max_turns: int = 20,
     max_episode_tokens: int | None = None, tool_timeout: float = 30.0, max_tool_output: int = 8000,
     environment_timeout: float = 600.0, concurrent_episodes: int = 256, model: Any = None, baseline: Any = None,
     replies: Any = None, baseline_replies: Any = None, max_new_tokens: int | None = None, temperature: float = 1.0,
     seed: int = 0, batch_size: int = 64, max_length: int | None = None,
-    precision: Literal['auto', 'fp32', 'bf16'] = 'auto', trust_remote_code: bool = False,
+    precision: Literal['auto', 'fp32', 'bf16'] = 'auto', device: Any = None, trust_remote_code: bool = False,
 ) -> Result:
     """How often `reward` prefers `model` to `baseline`. Either may be a file of `replies` or `baseline_replies`."""

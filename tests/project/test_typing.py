@@ -85,9 +85,11 @@ def test_mypy_rejects_each_wrong_call_and_no_right_one(errors):
 
 
 @pytest.mark.slow
-def test_mypy_accepts_every_call_in_the_docs(errors):
+def test_mypy_accepts_the_calls_in_the_docs(errors):
     of_calls = re.compile(rf'"({"|".join(api.FUNCTIONS)})"|^Module has no attribute')
-    assert not [error for error in errors if error[0] != "calls.py" and of_calls.search(error[2])]
+    # mypy gives an unannotated dict one type for all its values, so no typed function takes it with `**`.
+    spelt_out = [error for error in errors if error[0] != "calls.py" and "**" not in error[1]]
+    assert not [error for error in spelt_out if of_calls.search(error[2])]
 
 
 @pytest.mark.parametrize("name", api.FUNCTIONS)
