@@ -10,6 +10,7 @@ import click
 
 import rewardkit as rk
 from rewardkit.cli.commands import every_command
+from rewardkit.core import trl_keys
 from rewardkit.core.loading.specs import SPEC_TYPES
 
 OPENING = """# Reference
@@ -104,8 +105,23 @@ def of_python():
             yield f"| `{name}{'' if inspect.isclass(found) else plain}` | {cell(summary)} |"
 
 
+def of_trl():
+    yield "\n## TRL's keys\n"
+    yield "What [a TRL config](from-trl.md) becomes. A key with no equivalent is accepted only at its default.\n"
+    yield "| TRL | Trainers | Here |\n|---|---|---|"
+    alike = defaultdict(list)
+    for name, key in trl_keys.KEYS.items():
+        trainers = "all" if set(key.trainers) == set(trl_keys.TRAINERS) else ", ".join(key.trainers)
+        here = f"`{key.setting}`" if key.setting else "No equivalent"
+        alike[trainers, f"{here}. {key.advice}" if key.advice else here].append(f"`{name}`")
+    yield from (f"| {', '.join(names)} | {trainers} | {cell(here)} |" for (trainers, here), names in alike.items())
+    yield from (f"| `{name}` | all | The environment variable `{it}` |" for name, it in trl_keys.VARIABLES.items())
+    ignored = ", ".join(f"`{pattern}`" for pattern in trl_keys._NO_EFFECT.split())
+    yield f"\nThese are accepted, and have no effect here: {ignored}."
+
+
 def reference():
-    return "\n".join([OPENING, *of_commands(), *of_specs(), *of_python(), ""])
+    return "\n".join([OPENING, *of_commands(), *of_specs(), *of_python(), *of_trl(), ""])
 
 
 if __name__ == "__main__":
