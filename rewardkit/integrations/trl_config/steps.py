@@ -1,6 +1,7 @@
 """The rules for a step: its batch, how many there are, its learning rate, and what happens between steps."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from rewardkit.engine.distributed.launch import process_count
@@ -176,7 +177,7 @@ def early_stopping_metric(config: TrlConfig) -> Values:
     return {"early_stopping_metric": metric}
 
 
-RULES = {
+RULES: dict[str, Callable[[TrlConfig], Values]] = {
     **{rule.__name__: rule for rule in (minibatches, batch_size, max_steps, epochs, schedule, min_rate_ratio, optim)},
     **{name: partial(_of_adam, name) for name in ("adam_beta1", "adam_beta2", "adam_epsilon")},
     **{rule.__name__: rule for rule in (warmup, seed, early_stopping, early_stopping_metric)},
