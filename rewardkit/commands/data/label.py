@@ -1,6 +1,6 @@
 """`rewardkit data label`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -60,11 +60,9 @@ def label_data(data: Any, output: Any, **settings: Any) -> Result:
     if config.dry_run:
         return Result(*dry_run(calls, drop_counts))
     reward = builder()
+    as_record: Callable[..., dict[str, Any] | None] = _rated if rates else _record
     labelled = (
-        _rated(row, answer, reward.name, drop_counts)
-        if isinstance(answer, Score)
-        else _record(row, answer, reward.name, drop_counts)
-        for row, answer in zip(questions, ask(reward), strict=True)
+        as_record(row, answer, reward.name, drop_counts) for row, answer in zip(questions, ask(reward), strict=True)
     )
     if not len(records := DiskDataset(filter(None, labelled))):
         raise ScoringError(f"no {noun} got a label: {'; '.join(drop_counts.lines())}")
