@@ -156,7 +156,7 @@ def _memory_advice(settings: TrainSettings, processes: int) -> str:
     remedies = {
         "a lower --micro-batch-tokens": True,
         "--activation-checkpointing": not settings.activation_checkpointing,
-        "--strategy fsdp": processes > 1 and settings.strategy in ("ddp", "zero2"),
+        "--strategy fsdp": processes > 1 and settings.strategy in ("ddp", "zero2") and settings.can_shard_optimizer,
         "a larger --shard-group-size": settings.shard_group_size not in (None, processes),
         **dict.fromkeys(settings.memory_advice(), True),
         "--offload-optimizer": not settings.offload_optimizer and not settings.lora_rank,
