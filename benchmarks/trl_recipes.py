@@ -60,7 +60,7 @@ def outcome(recipe: Path, trainer: str, model: Path, output: Path) -> str:
         with patch.object(datasets, "load_dataset", load_dataset):
             run = rk.align(trainer, config=recipe, **flags)
     except rk.InputError as error:
-        return "refused: " + " ".join(str(error).partition("as it is:")[2].split() or [str(error)])
+        return "refused: " + " ".join(str(error).partition("as they are:")[2].split() or [str(error)])
     return f"ran, to a loss of {run.metrics[-1]['loss']:.3f}"
 
 

@@ -96,11 +96,11 @@ class _Translation:
             )
         default = KEYS[key].default_for(trainer)
         if KEYS[key].setting is None and value not in (None, default) and (value or default):
-            return self._line(key, KEYS[key].advice or "Remove it.")
+            return self._line(key, f"It has no equivalent. {KEYS[key].advice or 'Remove it.'}")
         return None
 
     def _line(self, key: str, cure: str) -> str:
-        return f"{key}: {_shown(self.config[key])} has no equivalent. {cure}"
+        return f"{key}: {_shown(self.config[key])}. {cure}"
 
     def apply(self, rules: Mapping[str, Rule]) -> None:
         """All the rules are tried, so that one message names every key that is refused."""
@@ -129,7 +129,7 @@ class _Translation:
                 self.origins |= {name: [*self.origins.get(name, ()), *config.read] for name in found}
         if self.refusals:
             lines = "\n".join(f"  {line}" for line in dict.fromkeys(self.refusals))
-            raise InputError(f"{self.name} is a TRL config, and cannot run as it is:\n{lines}")
+            raise InputError(f"{self.name} is a TRL config, and these keys cannot run as they are:\n{lines}")
 
     def _is_wanted(self, setting: str) -> bool:
         """Whether a rule is for this trainer. One that no key leads to decides for itself."""
