@@ -96,6 +96,14 @@ KEYS: dict[str, Key] = {
         ("sft",),
         "Rows are never padded here, and a batch counts rows. Remove it, and give the rows of a step as `batch_size`.",
     ),
+    "group_by_length": Key(None, False, advice="Rows are never padded here. Remove it."),
+    **_parts(
+        None,
+        "The reference is the model as it starts.",
+        ref_model=None,
+        ref_model_name_or_path=None,
+        ref_model_init_kwargs=None,
+    ),
     "dataloader_drop_last": Key(None, False, advice="An epoch's last batch may be short."),
     # The optimiser
     **_parts("batch_size", _BATCH, per_device_train_batch_size=8, gradient_accumulation_steps=1),
@@ -241,19 +249,20 @@ VARIABLES = {
 _NO_EFFECT = """
     accelerator_config activation_checkpointing_kwargs activation_offloading attn_implementation
     average_tokens_across_devices batch_eval_metrics benchmarks bf16_full_eval bnb_4bit_quant_storage
-    cache_implementation callbacks cast_lm_head_to_fp32 code_* cosine_* dataloader_* dataset_num_proc
-    dataset_streaming ddp_* debug disable_tqdm discopop_tau do_eval do_predict do_train ds3_gather_for_generation
-    e2b_router_url enable_jit_checkpoint entropy_coef_* entropy_target eval_accumulation_steps eval_delay
-    eval_do_concat_batches eval_on_start eval_packing eval_use_gather_object f_alpha_divergence_coef fp16_full_eval
-    fsdp fsdp_config full_determinism generate_during_eval gradient_checkpointing_kwargs hub_* ignore_bias_buffers
-    include_for_* include_num_* is_encoder_decoder label_names length_column_name liger_kernel_config
-    local_rank log_* logging_*
-    lora_task_type num_completions_to_print overwrite_output_dir packing_strategy pad_to_multiple_of pad_token
-    padding_free padding_value per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only project
-    ref_model_* remove_unused_columns restore_callback_states_from_checkpoint sapo_* save_on_each_node save_only_model
-    save_safetensors skip_memory_metrics streaming tf32 torch_compile* torch_empty_cache_steps trackio_*
-    transformers_continuous_batching_config use_bnb_nested_quant use_cache use_cpu use_liger_* use_transformers_*
-    vespo_* vllm_device vllm_enable_sleep_mode vllm_group_port vllm_model_impl vllm_server_timeout
+    cache_implementation callbacks cast_lm_head_to_fp32 code_* cosine_* dataloader_* dataset_batch_size
+    dataset_num_proc dataset_streaming ddp_* debug disable_tqdm discopop_tau do_eval do_predict do_train
+    ds3_gather_for_generation e2b_router_url enable_jit_checkpoint entropy_coef_* entropy_target
+    eval_accumulation_steps eval_delay eval_do_concat_batches eval_on_start eval_packing eval_use_gather_object
+    f_alpha_divergence_coef fp16_full_eval fp16_opt_level fsdp fsdp_config full_determinism generate_during_eval
+    gradient_checkpointing_kwargs half_precision_backend hub_* ignore_bias_buffers include_for_* include_num_*
+    is_encoder_decoder label_names label_pad_token_id length_column_name liger_kernel_config local_rank log_*
+    logging_* lora_task_type no_cuda num_completions_to_print overwrite_output_dir packing_strategy pad_to_multiple_of
+    pad_token padding_free padding_value per_device_eval_batch_size precompute_ref_batch_size prediction_loss_only
+    project ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns restore_callback_states_from_checkpoint
+    sapo_* save_on_each_node save_only_model save_safetensors skip_memory_metrics streaming tf32 torch_compile*
+    torch_empty_cache_steps trackio_* transformers_continuous_batching_config use_bnb_nested_quant use_cache use_cpu
+    use_flash_attention_2 use_liger_* use_logits_to_keep use_transformers_* vespo_* vllm_device vllm_enable_sleep_mode
+    vllm_group_port vllm_model_impl vllm_server_timeout wandb_log_unique_prompts
 """
 
 

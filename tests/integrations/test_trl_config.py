@@ -86,7 +86,7 @@ def test_the_batch_is_that_of_all_processes(translated, monkeypatch):
         "grpo", sizes | {"generation_batch_size": 48, "num_iterations": 3, "max_steps": 60, "epsilon": 0.1}
     )
     assert (ahead.batch_size, ahead.minibatches, ahead.update_epochs, ahead.max_steps, ahead.clip) == (6, 2, 3, 10, 0.1)
-    with pytest.raises(rk.InputError, match=r"num_generations: 16 .*24 responses"):
+    with pytest.raises(rk.InputError, match=r"num_generations: 16.*24 responses"):
         translated("grpo", sizes | {"num_generations": 16})
     assert translated("grpo", sizes | {"num_generations": 16}, batch_size="5").batch_size == 5
 
@@ -108,6 +108,7 @@ def test_each_key_with_no_equivalent_is_refused_on_a_line_of_its_own(translated)
     refused = {"loss_type": "nca_pair", "sync_ref_model": True, "neftune_noise_alpha": 5, "optim": "lion_8bit"}
     refused |= {"lr_scheduler_type": "polynomial", "num_generations": 4, "learning_rat": 1, "fp16": True}
     refused |= {"per_device_train_batch_size": "many", "resume_from_checkpoint": "old/checkpoint-5"}
+    refused |= {"ref_model_name_or_path": "another"}
     with pytest.raises(rk.InputError) as error:
         translated("dpo", refused | {"use_weighting": False, "logging_steps": 1})
     assert sorted(line.split(":")[0].strip() for line in str(error.value).splitlines()[1:]) == sorted(refused)
@@ -127,6 +128,23 @@ def test_a_flag_takes_the_place_of_the_keys_behind_its_setting(translated):
     ours = translated("grpo", config, generator="local", push_to_hub="", track="", warmup_steps="2")
     assert (ours.generator, ours.vllm_memory_share, ours.push_to_hub, ours.track) == ("local", None, "", [])
     assert (ours.warmup_steps, ours.warmup_ratio) == (2, None)
+
+
+def test_weights_apply_to_the_functions_that_python_gives(translated):
+    functions = [lambda completions, **_: [1] * len(completions), "length"]
+    spec = translated("grpo", {"reward_weights": [2, 0.1]}, reward=functions).reward
+    assert rk.load(spec)(["Q"], ["one two three"]) == [pytest.approx(2.3)]
+    assert rk.load(functions)(["Q"], ["one two three"]) == [4]
+    assert translated("grpo", {"reward_funcs": ["a.b", "a.c"], "reward_weights": [2, 0.1]}).reward == "length"
+
+
+def test_a_flag_adds_to_the_columns_and_takes_over_the_runs_length(translated):
+    rows = [{"prompt": "Q", "system": "unread", "question": "unread", "answer": "4"}]
+    columns = translated("grpo", {}, data=rows, columns="reference=answer").columns
+    assert columns == {"system": "", "prompt": "prompt", "reference": "answer"}
+    config = {"max_steps": 3, "lr_scheduler_type": "constant", "warmup_steps": 2, "eval_strategy": "steps"}
+    settings = translated("dpo", config, epochs=1, schedule="cosine", eval_fraction="0")
+    assert (settings.max_steps, settings.warmup_steps, settings.eval_every) == (None, 2, None)
 
 
 def test_lora_is_what_trl_would_train(translated):
@@ -179,7 +197,7 @@ def test_sft_learns_every_token_of_a_text_column(models, tmp_path):
     path = models.get()
     config = {"model_name_or_path": path, "dataset_text_field": "story", "max_steps": 1, "save_strategy": "no"}
     run = rk.align("sft", config=config, data=[{"story": "the cat sits"}], output=tmp_path, report_samples=0)
-    ids = transformers.AutoTokenizer.from_pretrained(path)("<s>the cat sits</s>", return_tensors="pt").input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(path)("the cat sits</s>", return_tensors="pt").input_ids
     loss = transformers.AutoModelForCausalLM.from_pretrained(path)(ids, labels=ids).loss
     assert run.metrics[0]["loss"] == pytest.approx(loss.item(), abs=1e-5)
 

@@ -36,11 +36,12 @@ def assert_same(folder, run, lines, start, steps=10):
         ("dpo", [row | {"system": "unread"} for row in TEXTS], {"loss_type": "apo_down", "max_length": 11}),
         ("sft", DIALOGUES, {"lr_scheduler_type": "inverse_sqrt", "warmup_steps": 2, "max_length": 40}),
         ("sft", [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS], {"optim": "rmsprop"}),
+        ("sft", [{"text": row["prompt"] + row["chosen"]} for row in TEXTS], {}),
         ("reward", PAIRS, WARMED | {"center_rewards_coefficient": 0.01}),
         ("reward", TEXTS, {"max_length": 12, "gradient_accumulation_steps": 1}),
         ("orpo", PAIRS, {"gradient_accumulation_steps": 1, "beta": 0.5}),
     ],
-    ids=["dpo", "dpo-text", "sft-dialogue", "sft-completion", "reward", "reward-text", "orpo"],
+    ids=["dpo", "dpo-text", "sft-dialogue", "sft-completion", "sft-text", "reward", "reward-text", "orpo"],
 )
 def test_offline(models, tmp_path, trainer, rows, keys):
     # TRL's ORPO puts the first and last special tokens around a text that lacks them.

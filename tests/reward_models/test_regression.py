@@ -204,3 +204,10 @@ def test_what_cannot_be_learnt_is_refused(models, tmp_path, data, settings, mess
 def test_the_default_kind_points_to_regression_where_ratings_make_no_pairs(models, tmp_path, columns):
     with pytest.raises(rk.InputError, match="--kind regression"):
         rk.train_rm(model=models.get(), data=[{"prompt": "Q", "response": "A", **columns}], output=tmp_path)
+
+
+def test_a_kept_adapter_scores_each_attribute_as_the_finished_model_does(models, tmp_path):
+    settings = {"ratings": ["words", "rating"], "lora_rank": 2, "keep_checkpoints": 1, "max_steps": 1}
+    run = train(models.get(pad="<pad>"), tmp_path, on_two_scales(6), **settings)
+    kept, final = (rk.load(path).score([rk.Sample("Q", " the good")])[0] for path in (run.checkpoints[-1], run))
+    assert kept.value == pytest.approx(final.value, rel=1e-4) and kept.parts == pytest.approx(final.parts, rel=1e-4)

@@ -204,7 +204,7 @@ def load(spec: Any, **options: Any) -> Reward:
 
     `spec` is a model folder or hub id, a loaded classifier, a built-in name such as "length", an installed plug-in's
     name, "file.py:name", "module:name", a function of one Sample or with TRL's or verl's signature, a list of
-    functions to add up, a Reward or its class, a server's address, or a dict or YAML or JSON file whose `type` chooses
+    specs to add up, a Reward or its class, a server's address, or a dict or YAML or JSON file whose `type` chooses
     among these. `options` are further keys of the spec, as in
     `load(classifier, label="POSITIVE")` or `load("mine.py:Letters", weight=2)`.
     """
@@ -222,7 +222,7 @@ def reward_builder(spec: Any, origin: Origin | None = None, options: Mapping[str
         spec = {"type": "metric", "path": spec}
     elif isinstance(spec, list | tuple) and spec and all(str(item).startswith(_SCHEMES) for item in spec):
         spec = {"type": "served", "url": spec}
-    elif isinstance(spec, list | tuple) and spec and all(map(callable, spec)):
+    elif isinstance(spec, list | tuple) and spec:
         spec = {"type": "sum", "members": spec}  # as TRL's `reward_funcs` is written
     if isinstance(spec, Mapping):
         return _typed_builder({**spec, **options}, origin)

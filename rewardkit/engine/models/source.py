@@ -403,6 +403,9 @@ class ModelSource:
 
         if outputs := outputs_of_stored_head(folder):
             self.config.num_labels = outputs
+            if names := self.manifest.get("rating_weights"):  # a regression model's kept checkpoint
+                self.config.id2label = dict(enumerate(names))
+                self.config.label2id = {name: index for index, name in enumerate(names)}
             self.config.architectures = ["PeftModelForSequenceClassification"]
             self.published = None
             if self.tokenizer.pad_token_id is not None:

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from rewardkit.core.trl_keys import KEYS, ONLINE
 from rewardkit.preference.readers.sources import sources
-from rewardkit.preference.settings import DataSettings
+from rewardkit.preference.settings import READING_SETTINGS, DataSettings
 
 if TYPE_CHECKING:
     from rewardkit.engine.models.source import ModelSource
 
 Values = dict[str, Any]
-_HINTS = ("decimal", "encoding", "quoting")
 
 
 def as_list(value: Any) -> list[Any]:
@@ -67,11 +66,15 @@ class TrlConfig:
         return self.translated.get(name, self.flags.get(name, default))
 
     @cached_property
+    def reading(self) -> DataSettings:
+        """The flags that say how the data is read."""
+        flags = {name: value for name, value in self.flags.items() if name in READING_SETTINGS}
+        return DataSettings.parse(flags | {"data": ""}, "this command")
+
+    @cached_property
     def record(self) -> Mapping[str, Any]:
         """The data's first, by which TRL tells its layout."""
-        hints = DataSettings.parse(
-            {name: self.flags[name] for name in _HINTS if name in self.flags} | {"data": ""}, ""
-        ).hints
+        hints = self.reading.hints
         records = (record for _, records in sources(self.setting("data"), hints=hints) for _, record in records)
         return next((record for record in records if isinstance(record, Mapping)), {})
 

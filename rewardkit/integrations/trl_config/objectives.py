@@ -94,9 +94,9 @@ def kl_term(config: TrlConfig) -> Values:
 
 
 def max_new_tokens(config: TrlConfig) -> Values:
-    if config.is_online:
-        return {"max_new_tokens": config["max_completion_length"]}
-    return {}  # TRL's ORPO reads it only for an encoder-decoder
+    """TRL's ORPO reads it only for an encoder-decoder. A null leaves the limit to us."""
+    limit = config["max_completion_length"]
+    return {"max_new_tokens": limit} if config.is_online and config.given.get("max_completion_length", limit) else {}
 
 
 def max_turns(config: TrlConfig) -> Values:
@@ -147,7 +147,13 @@ def importance_cap(config: TrlConfig) -> Values:
 
 
 def reward(config: TrlConfig) -> Values:
-    members = as_list(config["reward_model_name_or_path"]) + list(map(_function, as_list(config["reward_funcs"])))
+    """A flag takes the place of the file's functions and their weights. Weights alone are for the flag's functions."""
+    if "reward" not in config.flags:
+        members = as_list(config["reward_model_name_or_path"]) + list(map(_function, as_list(config["reward_funcs"])))
+    elif config["reward_weights"] and not (config["reward_funcs"] or config["reward_model_name_or_path"]):
+        members = as_list(config.flags["reward"])
+    else:
+        return {}
     if len(members) == 1 and not config["reward_weights"]:
         return {"reward": members[0]}
     return {"reward": {"type": "sum", "members": members, "weights": config["reward_weights"]}} if members else {}

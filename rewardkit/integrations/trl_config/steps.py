@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rewardkit.engine.distributed.launch import process_count
+from rewardkit.engine.evaluation_sets import is_named
 from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values
 from rewardkit.preference.readers.sources import sources
 
@@ -77,7 +78,8 @@ def _our_steps(config: TrlConfig, steps: float) -> int:
 def max_steps(config: TrlConfig) -> Values:
     if updates(config) > 1:
         config.notes.append(f"a step here is {updates(config)} of TRL's optimiser steps, which share a learning rate")
-    return {"max_steps": _our_steps(config, config["max_steps"])} if config["max_steps"] > 0 else {}
+    is_limited = config["max_steps"] > 0 and "epochs" not in config.flags
+    return {"max_steps": _our_steps(config, config["max_steps"])} if is_limited else {}
 
 
 def epochs(config: TrlConfig) -> Values:
@@ -103,7 +105,7 @@ def warmup(config: TrlConfig) -> Values:
     if config.flags.keys() & {"warmup_steps", "warmup_ratio"}:
         return {"warmup_from_zero": True}
     length = config["warmup_steps"] or config["warmup_ratio"]
-    if not length or config["lr_scheduler_type"] == "constant":
+    if not length or (config["lr_scheduler_type"] == "constant" and "schedule" not in config.flags):
         return {"warmup_steps": 0}
     is_ratio = length < 1 or not config["warmup_steps"]
     amount = {"warmup_ratio": length} if is_ratio else {"warmup_steps": _our_steps(config, length)}
@@ -125,6 +127,12 @@ def seed(config: TrlConfig) -> Values:
 
 
 def evaluation_strategy(config: TrlConfig) -> str:
+    if (
+        float(config.flags.get("eval_fraction") or 0) == 0
+        and "eval_fraction" in config.flags
+        and "eval_data" not in config.flags
+    ):
+        return "no"
     return config.word("evaluation_strategy" if config["evaluation_strategy"] else "eval_strategy", _STRATEGIES)
 
 
@@ -171,6 +179,8 @@ def early_stopping_metric(config: TrlConfig) -> Values:
         return {}
     names = {"loss": "loss", "accuracy": "accuracy", "rewards/accuracies": "accuracy", "reward": "reward"}
     names |= {f"eval_{theirs}": ours for theirs, ours in names.items()}
+    sets = config.setting("eval_data") if is_named(config.setting("eval_data")) else ()
+    names |= {f"eval_{name}_{theirs}": f"sets/{name}/{ours}" for name in sets for theirs, ours in names.items()}
     metric = config.word("metric_for_best_model", names | {None: "reward" if config.is_online else "loss"})
     if config["greater_is_better"] is not None:
         metric = f"{'max' if config.switch('greater_is_better') else 'min'}:{metric}"

@@ -58,14 +58,15 @@ def columns(config: TrlConfig) -> Values:
     """A column that TRL passes over, such as `system` or `answers`, must not join the prompt or become a label."""
     if _is_bare_text(config):
         mapped = {"prompt": "", "response": config["dataset_text_field"]}
-    elif _fields(config) is not None:
-        mapped = {}
+    elif (fields := _fields(config)) is not None:
+        has_rival = "prompt" in config.record and config.record.keys() & set(SYNONYMS["prompt"][1:])
+        mapped = {"prompt": "prompt"} if has_rival and "prompt" in fields else {}
     else:
         return {}
     read = (_fields(config) or set(mapped)) | _ALWAYS_READ
     present = set(map(plain_name, config.record))
     unread = {field: "" for field, names in SYNONYMS.items() if field not in read and present.intersection(names)}
-    return {"columns": unread | mapped} if unread or mapped else {}
+    return {"columns": unread | mapped | config.reading.columns} if unread or mapped else {}
 
 
 def check_tokens(config: TrlConfig) -> Values:
@@ -108,8 +109,10 @@ def trained_tokens(config: TrlConfig) -> Values:
     is_dialogue = _fields(config) == {"messages"}
     if config.switch("assistant_only_loss"):
         return {"all_turns": True} if is_dialogue else {}
-    learns_prompt = is_dialogue or (
-        config["completion_only_loss"] is not None and not config.switch("completion_only_loss")
+    learns_prompt = (
+        is_dialogue
+        or _is_bare_text(config)
+        or (config["completion_only_loss"] is not None and not config.switch("completion_only_loss"))
     )
     return {"prompt_loss" if learns_prompt else "whole_text": True}
 
@@ -131,8 +134,10 @@ def max_length(config: TrlConfig) -> Values:
     context = config.source.context
     if config.is_online:
         prompt_tokens = config["max_prompt_length"] or DEFAULT_MAX_LENGTH
-        length = config["vllm_max_model_length"] or prompt_tokens + int(config.setting("max_new_tokens"))
-    elif config.given.get("max_length", 0) is None:
+        length = config["vllm_max_model_length"] or prompt_tokens + int(
+            config.setting("max_new_tokens", DEFAULT_MAX_LENGTH)
+        )
+    elif config["max_length"] and config.given.get("max_length", 0) is None:
         length = context
     else:
         length = config["max_seq_length"] or config["max_length"]

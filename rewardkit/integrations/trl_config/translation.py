@@ -24,6 +24,8 @@ _FOUND_BY_OTHERS = {
     *("eval_data", "warmup_steps", "warmup_ratio", "loss_options"),
     *("all_turns", "prompt_loss", "whole_text"),
 }
+#: Rules that build on a flag, and are not skipped for it.
+_REFINING = {"conversations", "columns", "reward"}
 _LONGEST_SHOWN = 60
 
 
@@ -106,7 +108,7 @@ class _Translation:
         """All the rules are tried, so that one message names every key that is refused."""
         config = self.config
         for setting, rule in rules.items():
-            if setting in config.flags or not self._is_wanted(setting):
+            if (setting in config.flags and setting not in _REFINING) or not self._is_wanted(setting):
                 continue
             config.read = {}
             try:
@@ -121,9 +123,7 @@ class _Translation:
                     self.refusals.append(f"{', '.join(keys)}: a value is of the wrong kind ({error}).")
             else:
                 found = {
-                    name: value
-                    for name, value in found.items()
-                    if name not in config.flags or setting == "conversations"
+                    name: value for name, value in found.items() if name not in config.flags or setting in _REFINING
                 }
                 config.translated |= found
                 self.origins |= {name: [*self.origins.get(name, ()), *config.read] for name in found}
@@ -140,7 +140,7 @@ class _Translation:
         config = self.config
         rows = []
         for setting, value in config.translated.items():
-            keys = [key for key in self.origins[setting] if config.given.get(key) is not None]
+            keys = [key for key in self.origins[setting] if key in config.given]
             shown = _shown(describe_data(value) if setting.endswith("data") else value)
             rows.append((f"{setting}: {shown}", ", ".join(dict.fromkeys(keys)) or "as TRL does by default"))
         width = max(len(left) for left, _ in rows)
