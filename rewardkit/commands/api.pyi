@@ -758,7 +758,9 @@ def preview_data(
     model: Any, view: Literal['policy', 'reward'] | None = None, revision: str | None = None, tokenizer: Any = None,
     max_length: int | None = None, chat_template: bool = True, template_date: date | str | None = None,
     trust_remote_code: bool = False, show_reasoning: bool = False,
-    input: Literal['pair', 'joined', 'response'] | None = None, rows: int = 3, all_turns: bool = False,
+    input: Literal['pair', 'joined', 'response'] | None = None,
+    truncation: Literal['prompt-first', 'end', 'drop'] = 'prompt-first', max_prompt_length: int | None = None,
+    rows: int = 3, all_turns: bool = False, whole_text: bool = False, prompt_loss: bool = False,
     max_new_tokens: int | None = None,
 ) -> Result:
     """Show what `model` will read in training. Each of `items` is a sequence, with its `text` and `trained` pieces."""

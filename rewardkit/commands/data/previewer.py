@@ -15,6 +15,7 @@ from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, why_dropped
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.whole_text import WholeTextRenderer
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.prompts import encode_prompts
@@ -29,6 +30,10 @@ class Previewer:
                 f"{self.source.name} scores with its own code and cannot be trained, so it has no training sequences. "
                 "Give the model that you will train."
             )
+        if settings.whole_text or settings.prompt_loss:
+            if not isinstance(self.renderer, PolicyRenderer) or settings.all_turns:
+                raise InputError("`whole_text` and `prompt_loss` are for a policy, without `all_turns`. Remove them.")
+            self.renderer = WholeTextRenderer(self.renderer, settings.prompt_loss)
         if settings.max_new_tokens:
             check_room(settings.max_new_tokens, self.renderer.max_length)
 
@@ -46,7 +51,7 @@ class Previewer:
     def _samples(self, row: Row, drop_counts: DropCounts) -> Iterable[EncodedRow]:
         if row.responses:
             selected = whole_dialogues([row], drop_counts) if self.settings.all_turns else [row]
-            return encode_rows(selected, self.renderer, drop_counts, for_testing=True)
+            return encode_rows(selected, self.renderer, drop_counts, for_testing=True, limits=self.settings)
         if not isinstance(self.renderer, PolicyRenderer):
             drop_counts.bad_row(
                 f"{row.where}: a reward model needs a response, and this row has only a prompt. Add one."

@@ -5,8 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rewardkit.alignment.offline.settings import SftSettings
 from rewardkit.core.settings import with_default
-from rewardkit.engine.settings import TrainSettings
+from rewardkit.engine.settings import TrainSettings, TruncationSettings
 from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.preference.settings import DataSettings
 from rewardkit.reward_models.settings import BradleyTerrySettings
@@ -42,9 +43,11 @@ class CheckSettings(ViewSettings):
         return self
 
 
-class PreviewSettings(ViewSettings):
+class PreviewSettings(TruncationSettings, ViewSettings):
     rows: int = Field(3, ge=1, description="How many rows to display. In Python, `items` has them all.")
     all_turns: bool = Field(False, description="Show each row's best dialogue as `align sft --all-turns` learns it.")
+    whole_text: bool = with_default(SftSettings, "whole_text", False)
+    prompt_loss: bool = with_default(SftSettings, "prompt_loss", False)
     max_new_tokens: int | None = Field(
         None,
         ge=1,

@@ -17,11 +17,19 @@ class WholeTextRenderer(PolicyRenderer):
         self.learns_prompt = learns_prompt
 
     def render(self, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        if not responses:
+            return super().render(prompt, responses, meta)
         if self.chat:
             example = DecoderRenderer.render(self, prompt, responses, meta)
         else:
             example = super().render(prompt, responses, meta)
-        if self.learns_prompt and prompt == "" and not self.chat and not self.opening and len(example.responses[0]) > 1:
+        if (
+            self.learns_prompt
+            and prompt == ""
+            and not self.chat
+            and not self.opening
+            and len(responses) == 1 < len(example.responses[0])
+        ):
             [text] = example.responses  # with no start token, its first token is all that the model has to go on
             return replace(example, prompt=text[:1], responses=[text[1:]])
         example = replace(example, prompt=example.prompt or self._start())

@@ -127,11 +127,7 @@ def seed(config: TrlConfig) -> Values:
 
 
 def evaluation_strategy(config: TrlConfig) -> str:
-    if (
-        float(config.flags.get("eval_fraction") or 0) == 0
-        and "eval_fraction" in config.flags
-        and "eval_data" not in config.flags
-    ):
+    if "eval_data" not in config.flags and config.flags.get("eval_fraction") in (0, "0", "0.0"):
         return "no"
     return config.word("evaluation_strategy" if config["evaluation_strategy"] else "eval_strategy", _STRATEGIES)
 

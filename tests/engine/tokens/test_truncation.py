@@ -1,6 +1,7 @@
 import pytest
 import tiny
 
+import rewardkit as rk
 from rewardkit.engine.settings import TruncationSettings
 from rewardkit.engine.tokens.examples import encode_rows
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
@@ -26,3 +27,16 @@ def test_what_a_long_row_loses_is_chosen_and_counted(limits, prompt, expected):
     texts = [list(map(tokenizer.decode, [it.example.prompt, *it.example.responses])) for it in samples]
     [note] = counts.lines()
     assert texts == [expected] * bool(expected) and ("dropped" in note) == (expected is None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "trained"),
+    [
+        ({}, "A<end>"),
+        ({"whole_text": True}, "A<end>\n"),
+        ({"prompt_loss": True}, "user\nQ<end>\n<turn>assistant\nA<end>\n"),
+    ],
+)
+def test_a_preview_shows_what_each_way_of_rendering_learns(models, flags, trained):
+    [item] = rk.preview_data([{"prompt": "Q", "response": "A"}], model=models.get(), **flags).items
+    assert item["trained"] == [trained]
