@@ -26,7 +26,7 @@ COLUMNS = {
     "tools": {"reference": json.dumps([{"name": "f", "arguments": {}}])},
     "choice": {"reference": "B"},
 }
-TRAINING_ROWS = {"critique": tiny.critiqued_pairs, "process": tiny.labelled_steps}
+TRAINING_ROWS = {"regression": tiny.rated_responses, "critique": tiny.critiqued_pairs, "process": tiny.labelled_steps}
 BRIEF = {"max_steps": 1, "batch_size": 2, "save_every": 0}
 
 
