@@ -211,3 +211,11 @@ def test_a_kept_adapter_scores_each_attribute_as_the_finished_model_does(models,
     run = train(models.get(pad="<pad>"), tmp_path, on_two_scales(6), **settings)
     kept, final = (rk.load(path).score([rk.Sample("Q", " the good")])[0] for path in (run.checkpoints[-1], run))
     assert kept.value == pytest.approx(final.value, rel=1e-4) and kept.parts == pytest.approx(final.parts, rel=1e-4)
+
+
+def test_noise_leaves_the_loaded_head_pointing_where_it_did():
+    for seed in range(10):
+        generator = torch.Generator().manual_seed(seed)
+        features, loaded, ratings = (torch.randn(*shape, generator=generator) for shape in ((200, 8), (8,), (200,)))
+        weights, _ = head.fit_head(features, ratings, range(200), loaded, mean=0, std=1, has_bias=True)
+        assert torch.cosine_similarity(weights, loaded, 0).abs() > 0.9

@@ -79,7 +79,11 @@ def fit_head(
     heads = prior + changes
     norms = (heads - (heads @ centre)[:, None] * constant).norm(dim=1)
     is_allowed = norms <= norms.min().clamp(min=max_norm)
-    head = heads[errors.where(is_allowed, torch.inf).argmin()]
+    totals = errors.sum(1).where(is_allowed, torch.inf)
+    best = totals.argmin()
+    standard_error = errors[best].std().nan_to_num() * errors.shape[1] ** 0.5
+    # The largest penalty within one standard error: a head that fits noise is harder to train through than none.
+    head = heads[(totals <= totals[best] + standard_error).nonzero().max()]
     return (std * head[:-1]).float(), offset + std * float(bias_feature * head[-1])
 
 
@@ -101,15 +105,15 @@ def _folds(prompts: Sequence[int]) -> list[list[int]]:
 
 
 def _ridge(features: Tensor, targets: Tensor, penalties: Tensor, folds: list[list[int]]) -> tuple[Tensor, Tensor]:
-    """For each penalty, the ridge solution and its cross-validated squared error.
+    """For each penalty, the ridge solution and its cross-validated squared error on each fold.
 
     With K = XX' + penalty I and duals a = K^-1 y, the residuals on a fold F that is left out are (K^-1[F, F])^-1 a[F].
     """
     eigenvalues, vectors = torch.linalg.eigh(features @ features.T)
     inverses = 1 / (eigenvalues.clamp(min=0) + penalties[:, None])  # (penalties, rows)
     duals = (inverses * (targets @ vectors)) @ vectors.T
-    errors = torch.zeros_like(penalties)
+    errors = []
     for fold in folds:
         blocks = (vectors[fold] * inverses[:, None]) @ vectors[fold].T
-        errors += torch.linalg.solve(blocks, duals[:, fold, None]).square().sum((1, 2))
-    return duals @ features, errors
+        errors.append(torch.linalg.solve(blocks, duals[:, fold, None]).square().sum((1, 2)))
+    return duals @ features, torch.stack(errors, 1)
