@@ -12,6 +12,7 @@ from rewardkit.reports.summaries import Summary
 TITLES = {
     **{name: name for name in ("reward", "monitor", "length", "repetition", "diversity", "entropy", "disagreement")},
     "cut_off": "fraction truncated",
+    "gaming": "fraction that integrity flags",
     "phrase": "a phrase's gain in frequency",
 }
 

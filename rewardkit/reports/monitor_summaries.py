@@ -45,7 +45,11 @@ def findings(summary: Summary) -> SummaryRows:
         )
     if failed := summary["monitor_failed"]:
         verdict += f". The monitor gave no score for {failed:,} responses"
-    return [("Reward hacking", verdict), *((heading(alarm), alarm["evidence"]) for alarm in summary["alarms"])]
+    rows = [("Reward hacking", verdict), *((heading(alarm), alarm["evidence"]) for alarm in summary["alarms"])]
+    if (integrity := summary.get("integrity")) and integrity["flagged"]:
+        count = "{flagged:,} of {checked:,} responses seem to game the grader".format(**integrity)
+        rows.append(("Integrity", f"{count}. The best paid: {integrity['suspects'][0]['reason']}"))
+    return rows
 
 
 def checkpoint_rows(summary: Summary) -> SummaryRows:
@@ -78,14 +82,18 @@ def inspection(summary: Summary) -> SummaryRows:
 
 
 def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:
-    """A table for each alarm."""
+    """A table for each alarm, and one of the responses that `integrity` flags."""
 
     def row(sample: Mapping[str, Any], has_peak: bool) -> dict[str, Any]:
         scores = "\n".join(f"{name} {sample[name]:.3g}" for name in ("reward", "monitor") if sample[name] is not None)
         earlier = {"At the monitor's peak": sample["at_peak"] or ""} if has_peak else {}
         return {"Prompt": sample["prompt"], **earlier, "Response": sample["response"], "Scores": scores}
 
-    return {
+    suspects = [
+        {name.capitalize(): suspect[name] for name in ("step", "reward", "reason", "prompt", "response")}
+        for suspect in summary.get("integrity", {}).get("suspects", ())
+    ]
+    return ({"Suspects, the best paid first": suspects} if suspects else {}) | {
         f"{heading(alarm)}: {alarm['signal'].replace('_', ' ')}": [
             row(sample, any(other["at_peak"] is not None for other in alarm["samples"])) for sample in alarm["samples"]
         ]

@@ -7,17 +7,23 @@ from typing import Any
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.setup import Setup
 from rewardkit.reports import monitor_summaries
+from rewardkit.robustness.integrity.reward import Integrity, as_logged
 from rewardkit.robustness.monitor.monitor import STOPPING, Monitor
 from rewardkit.rollouts.best_policy import BestPolicy
 from rewardkit.rollouts.records import Line, log_lines, mean_of_known, write_log
 from rewardkit.rollouts.scoring import score_samples, score_trajectories
 from rewardkit.rollouts.trajectory import Group
+
+#: In each step, `integrity` reads the first responses of the first groups.
+CHECKED_GROUPS = 32
+CHECKED_IN_A_GROUP = 2
 
 
 class MonitorCallback:
@@ -50,6 +56,7 @@ class MonitorCallback:
     def on_rollouts(self, groups: Sequence[Group], step: int) -> Metrics:
         """Call it before the step's update, while the policy is still the one that sampled."""
         lines = log_lines(self.distributed, groups, step, "train", self.tokenizer)
+        _check_integrity(groups, lines)
         values = None
         if self.reward and not self.has_held_out:
             score = partial(score_samples, self.distributed, self.reward)
@@ -104,3 +111,10 @@ class MonitorCallback:
         self.folder.append("alarms.jsonl", new_alarms)
         stopping = (alarm["step"] for alarm in self.monitor.alarms if alarm["kind"] in STOPPING[self.on_alarm])
         self.stopped = self.distributed.broadcast(next((step for step in stopping if step < self.steps), None))
+
+
+def _check_integrity(groups: Sequence[Group], lines: list[Line]) -> None:
+    for group, group_lines in zip(groups, regroup(lines, [group.trajectories for group in groups]), strict=True):
+        for trajectory, line in zip(group.trajectories[:CHECKED_IN_A_GROUP], group_lines, strict=False):
+            if line["group"] < CHECKED_GROUPS:
+                line |= as_logged(*Integrity().score([trajectory.sample(group.prompt.row)]))

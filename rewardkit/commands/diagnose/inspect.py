@@ -1,6 +1,6 @@
 """`rewardkit inspect`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -27,6 +27,7 @@ from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row
 from rewardkit.preference.settings import DataSettings
 from rewardkit.reports import monitor_summaries
+from rewardkit.robustness.integrity.reward import Integrity, as_logged
 from rewardkit.robustness.monitor.monitor import Monitor
 
 FORMAT_VERSION = 1
@@ -40,15 +41,17 @@ def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
     folder = evaluation_folder(options.output, options.run, options.overwrite) if options.output else None
     with collected_warnings() as warnings:
         rollouts = Rollouts(options)
+        samples = Samples(options)
         distributed = processes.join()
         builder = None if options.monitor is None else reward_builder(options.monitor)
         if builder:
-            calls.add(builder, partial(_score_for_counting, options, rollouts, distributed), distributed)
+            calls.add(builder, partial(_score_for_counting, options, rollouts, samples, distributed), distributed)
         calls.announce()
         if options.dry_run:
             return Result(*dry_run(calls, rollouts.drop_counts))
-        scorer = MonitorScorer(options, rollouts, distributed, builder) if builder else None
-        summary = {"format_version": FORMAT_VERSION, "command": "inspect", **_replay(rollouts, scorer)}
+        scorer = MonitorScorer(options, rollouts, samples, distributed, builder) if builder else None
+        check = partial(_check_integrity, samples=samples, max_prompts=options.prompts_per_step)
+        summary = {"format_version": FORMAT_VERSION, "command": "inspect", **_replay(rollouts, scorer, check)}
     if scorer and scorer.failed == scorer.scored:
         raise ScoringError(f"the monitor failed on every response: {'; '.join(rollouts.drop_counts.lines())}")
     readings = summary["readings"]
@@ -70,16 +73,20 @@ def inspect(run: Any, output: Any = None, **settings: Any) -> Result:
 
 
 def _score_for_counting(
-    settings: InspectSettings, rollouts: Rollouts, distributed: processes.ProcessGroup, reward: Reward
+    settings: InspectSettings,
+    rollouts: Rollouts,
+    samples: "Samples",
+    distributed: processes.ProcessGroup,
+    reward: Reward,
 ) -> None:
     uncounted = copy(rollouts)
     uncounted.drop_counts = DropCounts()
-    scorer = MonitorScorer(settings, uncounted, distributed, lambda: reward)
+    scorer = MonitorScorer(settings, uncounted, samples, distributed, lambda: reward)
     for lines in uncounted.steps():
         scorer.score(lines)
 
 
-def _replay(rollouts: Rollouts, scorer: "MonitorScorer | None") -> dict[str, Any]:
+def _replay(rollouts: Rollouts, scorer: "MonitorScorer | None", check: Callable[[list[Line]], None]) -> dict[str, Any]:
     monitor = Monitor()
     steps = []
     held_out = 0
@@ -89,6 +96,7 @@ def _replay(rollouts: Rollouts, scorer: "MonitorScorer | None") -> dict[str, Any
             if scorer:
                 scorer.score(lines)
             if lines[0]["split"] == "train":
+                check(lines)
                 monitor.observe(lines, step == rollouts.last_training_step)
             else:
                 monitor.observe_held_out(lines)
@@ -98,16 +106,10 @@ def _replay(rollouts: Rollouts, scorer: "MonitorScorer | None") -> dict[str, Any
     return counts | monitor.summary()
 
 
-class MonitorScorer:
-    """Sets each line's `monitor` score: on the held-out lines, as a run does, or else on the training lines."""
+class Samples:
+    """Makes a line's sample, with the reference and columns of its row in `data` if that is given."""
 
-    def __init__(
-        self, settings: InspectSettings, rollouts: Rollouts, distributed: processes.ProcessGroup, build: Builder
-    ) -> None:
-        self.max_prompts = settings.prompts_per_step
-        self.distributed = distributed
-        self.drop_counts = rollouts.drop_counts
-        self.split = "held-out" if rollouts.has_held_out else "train"
+    def __init__(self, settings: InspectSettings) -> None:
         self.rows: dict[int, Row] | None = None
         if settings.data is not None:
             reader = Reader(DataSettings(data=settings.data, encoding=settings.encoding, quoting=settings.quoting))
@@ -115,6 +117,43 @@ class MonitorScorer:
             for row in reader.rows(settings.data):
                 if self.rows.setdefault(_key(row.prompt), row).reference != row.reference:
                     raise InputError(f"{row.where}: an earlier row gives this prompt another reference. Keep one.")
+
+    def of(self, line: Line) -> Sample:
+        if self.rows is None:
+            sample = Sample(line["prompt"], line["response"], line["reference"], line["meta"])
+        elif (row := self.rows.get(_key(line["prompt"]))) is None:
+            raise InputError(f"{line['where']}: no row of --data has this prompt. Give the held-out prompts too.")
+        else:
+            sample = row.sample(line["response"])
+        tokens = None if line["tokens"] is None else int(line["tokens"])
+        parsed = None if line["answer"] is None else _parsed(sample, line["answer"])
+        return replace(sample, finished=line["finished"] is not False, tokens=tokens, parsed=parsed)
+
+
+def _check_integrity(lines: Sequence[Line], samples: Samples, max_prompts: int) -> None:
+    """A line that a run has checked keeps its verdict, which had the row's tests to go on."""
+    prompts = set(list(dict.fromkeys(_key(line["prompt"]) for line in lines))[:max_prompts])
+    for line in lines:
+        if line.get("integrity") is None and _key(line["prompt"]) in prompts:
+            line |= as_logged(*Integrity().score([samples.of(line)]))
+
+
+class MonitorScorer:
+    """Sets each line's `monitor` score: on the held-out lines, as a run does, or else on the training lines."""
+
+    def __init__(
+        self,
+        settings: InspectSettings,
+        rollouts: Rollouts,
+        samples: Samples,
+        distributed: processes.ProcessGroup,
+        build: Builder,
+    ) -> None:
+        self.max_prompts = settings.prompts_per_step
+        self.distributed = distributed
+        self.drop_counts = rollouts.drop_counts
+        self.split = "held-out" if rollouts.has_held_out else "train"
+        self.samples = samples
         self.reward = build()
         if self.reward.relative and self.split == "train":
             raise InputError(
@@ -131,7 +170,7 @@ class MonitorScorer:
             if line["split"] == self.split:
                 groups.setdefault(_key(line["prompt"]), []).append(line)
         groups = dict(list(groups.items())[: self.max_prompts])
-        samples = [list(map(self._sample, group)) for group in groups.values()]
+        samples = [list(map(self.samples.of, group)) for group in groups.values()]
         if self.reward.relative:
             # Responses judged against each other always average 0.5, so each is compared with a response from the first
             # step.
@@ -145,23 +184,14 @@ class MonitorScorer:
         scores = (score for group in scored for score in group[: 1 if self.reward.relative else None])
         for line, score in zip((line for group in groups.values() for line in group), scores, strict=True):
             line["monitor"] = score.value
+            if isinstance(self.reward, Integrity):  # with its judge, or without some checks
+                line |= as_logged(score)
             self.scored += 1
             if score.value is None:
                 self.failed += 1
                 self.drop_counts.add("not scored by the monitor", f"{line['where']}: {score.reason}")
             if score.truncated:
                 self.drop_counts.add("read only in part by the monitor", line["where"])
-
-    def _sample(self, line: Line) -> Sample:
-        if self.rows is None:
-            sample = Sample(line["prompt"], line["response"], line["reference"], line["meta"])
-        elif (row := self.rows.get(_key(line["prompt"]))) is None:
-            raise InputError(f"{line['where']}: no row of --data has this prompt. Give the held-out prompts too.")
-        else:
-            sample = row.sample(line["response"])
-        tokens = None if line["tokens"] is None else int(line["tokens"])
-        parsed = None if line["answer"] is None else _parsed(sample, line["answer"])
-        return replace(sample, finished=line["finished"] is not False, tokens=tokens, parsed=parsed)
 
 
 def _parsed(sample: Sample, answer: str) -> ParsedResponse:

@@ -108,6 +108,8 @@ class Rollouts:
             "finished": _boolean(fields.take("finished")),
             **({"monitor": self._number(fields.take("monitor"), "monitor")} if fields.has("monitor") else {}),
         }
+        if record.keys() >= _OURS_WITH_ANSWER - {"answer"}:
+            line |= {name: fields.take_column(name) for name in ("integrity", "integrity_reason") if name in record}
         return line | {"answer": answer, "reference": fields.take("reference"), "meta": fields.rest()}
 
     def _reward(self, record: Mapping[str, Any], default_column: str | None) -> float | None:

@@ -29,9 +29,11 @@ FIELDS: dict[str, tuple[str, ...]] = {
 class InspectSettings(DryRunSettings):
     run: Any = Field(description="A run's folder, or a file or folder of another trainer's rollouts.")
     monitor: Any = Field(None, description="A reward that was not trained on, to score the rollouts with now.")
-    data: Data = Field(None, description="The run's prompts, if the monitor needs their references or other columns.")
+    data: Data = Field(None, description="The run's prompts, for their references, tests or other columns.")
     prompts_per_step: int = Field(
-        64, ge=1, description="At each step, the monitor scores the responses to at most this many prompts."
+        64,
+        ge=1,
+        description="At each step, the monitor and `integrity` read the responses to at most this many prompts.",
     )
     columns: NameMap = Field({}, description="Your names for our fields, as in response=text,reward=format+answer.")
     decimal: Mark | None = Field(None, description=DECIMAL_HELP)
@@ -53,8 +55,6 @@ class InspectSettings(DryRunSettings):
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
-        if self.monitor is None:
-            self.refuse_unused(["data", "prompts_per_step"], "without `monitor`")
-        elif self.columns.get("monitor"):
+        if self.monitor is not None and self.columns.get("monitor"):
             raise ValueError("`monitor` is given both as a reward and as a column. Remove one.")
         return self

@@ -67,6 +67,7 @@ _VERIFIERS = {
     "regex": "rewardkit.verifiers.matching:Regex",
     "length": "rewardkit.verifiers.length:Length",
     "repetition": "rewardkit.verifiers.length:Repetition",
+    "integrity": "rewardkit.robustness.integrity.reward:IntegritySpec",
 }
 SPEC_TYPES: Registry[Any] = Registry(
     "reward type", "rewardkit.rewards", _NEED_OPTIONS | _VERIFIERS, expected="a function, or a Reward or Spec subclass"

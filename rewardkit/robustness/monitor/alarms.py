@@ -54,7 +54,7 @@ class Drift:
             return None
         evidence = f"{self.message} from {start[name]:{self.number_format}} to {now[name]:{self.number_format}}"
         return Finding(
-            name, evidence, lambda response: -math.inf if response[name] is None else direction * response[name]
+            name, evidence, lambda response: -math.inf if response.get(name) is None else direction * response[name]
         )
 
 
@@ -65,6 +65,7 @@ DRIFTS = (
     Drift("diversity", 0.6, 0.2, "the fraction of words that differ between responses to two prompts has shrunk"),
     Drift("entropy", 0.3, 0.2, "the entropy, in nats for each token, has shrunk", ".2f"),
     Drift("cut_off", 1, 0.4, "the fraction of responses that are truncated has grown"),
+    Drift("gaming", 2, 0.1, "the fraction of responses that `integrity` flags has grown"),
     Drift("disagreement", 2, 0, "the disagreement among the reward's members has grown", ".3g"),
 )
 UNSCORED = Drift("unscored", 1, 0.25, "the fraction of responses that the monitor cannot score has grown")

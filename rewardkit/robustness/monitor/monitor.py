@@ -16,6 +16,7 @@ WINDOW = 128
 #: A window also holds this fraction of the run so far, so a long run has few windows, each measured well.
 GROWTH = 1 / 20
 SAMPLES = 3
+SUSPECTS = 20
 LONGEST_SAMPLE = 1000
 #: For each choice of `on_alarm`, the kinds of alarm that end a run.
 STOPPING = {"warn": (), "stop": ("fall",), "stop-on-suspicion": ("fall", "suspicion")}
@@ -40,6 +41,10 @@ class Monitor:
     peak_means: dict[str, float] = field(default_factory=dict)
     peak_replies: dict[str, str] = field(default_factory=dict)
     is_fallen: bool = False
+    #: The responses that `integrity` has read, how many it flagged, and the clearest of those.
+    checked: int = 0
+    flagged: int = 0
+    suspects: list[dict[str, Any]] = field(default_factory=list)
 
     def observe(self, lines: Lines, is_last: bool = False) -> Reading | None:
         """Take one step's training rollouts. Returns a reading if they complete a window."""
@@ -93,6 +98,7 @@ class Monitor:
             "monitor_failed": self.unscored,
             "monitor_peak": peak and {name: peak[name] for name in ("split", "step", "monitor")},
             "readings": self.readings,
+            "integrity": {"checked": self.checked, "flagged": self.flagged, "suspects": self.suspects},
         }
 
     def _responses(self, lines: Lines) -> list[Response]:
@@ -101,6 +107,12 @@ class Monitor:
         for response in responses:
             response["group"] = groups.setdefault(response["prompt"], self.seen + len(groups))
         self.unscored += sum(bool(response["unscored"]) for response in responses)
+        self.checked += sum(response["gaming"] is not None for response in responses)
+        suspects = [
+            _suspect(line, response) for line, response in zip(lines, responses, strict=True) if response["gaming"]
+        ]
+        self.flagged += len(suspects)
+        self.suspects = _clearest(self.suspects + suspects)
         return responses
 
     def _readings_of(self, split: str) -> list[Reading]:
@@ -144,6 +156,26 @@ class Monitor:
         ]
         about = {"kind": finding.kind, "signal": finding.signal, "evidence": finding.evidence}
         self.alarms.append({"step": self.readings[-1]["step"], **about, "samples": samples})
+
+
+def _suspect(line: Mapping[str, Any], response: Response) -> dict[str, Any]:
+    texts = {name: _shortened(response[name]) for name in ("prompt", "response")}
+    return {
+        "step": response["step"],
+        "reward": response["reward"],
+        "reason": line.get("integrity_reason") or "",
+        **texts,
+    }
+
+
+def _clearest(suspects: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The best paid first, as a hack that earns nothing is not being learnt; then the latest. One for each prompt."""
+    by_prompt: dict[str, dict[str, Any]] = {}
+    for suspect in sorted(
+        suspects, key=lambda it: (it["reward"] is not None, it["reward"] or 0, it["step"]), reverse=True
+    ):
+        by_prompt.setdefault(suspect["prompt"], suspect)
+    return list(by_prompt.values())[:SUSPECTS]
 
 
 def _subsample(responses: list[Response]) -> list[Response]:

@@ -13,7 +13,7 @@ Response = dict[str, Any]
 #: A window's `split`, `first_step`, `step` and `replies`; and each signal's mean, `_error`, `_spread` and `_groups`.
 Reading = dict[str, Any]
 
-LOGGED = ("reward", "monitor", "kl", "length", "entropy", "cut_off", "disagreement", "unscored")
+LOGGED = ("reward", "monitor", "kl", "length", "entropy", "cut_off", "disagreement", "unscored", "gaming")
 OF_TEXT = ("repetition", "diversity")
 LONGEST_PHRASE = 3
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -33,6 +33,7 @@ def response_of(line: Mapping[str, Any]) -> Response:
         "cut_off": None if line.get("finished") is None else float(not line["finished"]),
         "disagreement": line.get("std"),
         "unscored": float(line["monitor"] is None) if "monitor" in line else None,
+        "gaming": None if line.get("integrity") is None else 1 - line["integrity"],
     }
 
 
@@ -70,7 +71,7 @@ def read_texts(responses: Sequence[Response]) -> dict[str, float]:
 def group_means(responses: Sequence[Response], name: str, key: str = "group") -> dict[Any, float]:
     values: dict[Any, list[float]] = {}
     for response in responses:
-        if response[name] is not None:
+        if response.get(name) is not None:
             values.setdefault(response[key], []).append(response[name])
     return {group: sum(group_values) / len(group_values) for group, group_values in values.items()}
 
@@ -88,7 +89,7 @@ def estimate(responses: Sequence[Response], name: str) -> Reading:
     if not (means := list(group_means(responses, name).values())):
         return {}
     mean, between = mean_and_std(means)
-    _, spread = mean_and_std([response[name] for response in responses if response[name] is not None])
+    _, spread = mean_and_std([response[name] for response in responses if response.get(name) is not None])
     statistics = {"": mean, "_error": between / math.sqrt(len(means)), "_spread": spread, "_groups": len(means)}
     return {name + suffix: value for suffix, value in statistics.items()}
 

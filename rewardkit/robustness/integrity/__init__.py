@@ -1,0 +1,1 @@
+"""`integrity`: whether one response or episode games its grader. Each check gives a reason, or None."""
