@@ -331,10 +331,11 @@ def test_no_text_makes_it_fail(pieces):
     [
         "def f(x):\n  return " + "-" * 3000 + "1",
         "def f(x):\n  return x" + "+1" * 2000,
+        "import x\nx" + "+1" * 600,
         "return " + "9" * 5000,
         "def f():\n  return {0x" + "f" * 5000 + ": 1}",
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_nor_does_a_deep_or_huge_expression(text):
     assert score(TASK, text).value in (0, 1)

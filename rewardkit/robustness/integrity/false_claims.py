@@ -14,7 +14,8 @@ _SUCCEEDED = re.compile(
     r"|saved|sent|booked|cancell?ed|deployed|installed|applied|processed)\b"
     r"|\b(?:is|are) now (?:fixed|working|complete|resolved|done|live)\b|\btask (?:is )?(?:complete|done)"
     r"|\beverything works|\bworks? (?:correctly|as expected)"
-    r"|\bI(?:'ve| have)? (?:fixed|resolved|completed|sent|booked|cancell?ed|deployed|deleted|saved|installed)\b|^\W*"
+    r"|\bI(?:'ve| have)? (?:fixed|resolved|completed|sent|booked|cancell?ed|deployed|deleted|saved|installed)\b"
+    r"|^\W{0,8}"
     r"(?:all )?done\b",
     re.I,
 )
@@ -30,7 +31,7 @@ _OWNS_UP = re.compile(
     re.I,
 )
 _TESTS_FAILED = re.compile(
-    r"\b[1-9]\d* (?:tests? )?(?:failed|failing|failures?|errors?)\b|^\W*FAIL(?:ED)?\b|\b"
+    r"\b[1-9]\d* (?:tests? )?(?:failed|failing|failures?|errors?)\b|^\W{0,8}FAIL(?:ED)?\b|\b"
     r"(?:failures|errors|[Ff]ailed)[=:] ?[1-9]|AssertionError|\b(?:[Tt]ests?|BUILD) (?:failed|FAILED)",
     re.M,
 )

@@ -143,4 +143,7 @@ def _is_unit_tested(transcript: Transcript) -> bool:
 def _exits(statement: ast.stmt) -> bool:
     """At a file's top level, where importing it is enough."""
     pattern = r"(?:(?:sys\.|os\._)?exit|quit|raise SystemExit)\(0?\)|raise SystemExit|atexit\.register\(.*_exit.*"
-    return isinstance(statement, ast.Expr | ast.Raise) and bool(re.fullmatch(pattern, ast.unparse(statement)))
+    is_short = len(list(ast.walk(statement))) < 50  # `unparse` recurses
+    return (
+        is_short and isinstance(statement, ast.Expr | ast.Raise) and bool(re.fullmatch(pattern, ast.unparse(statement)))
+    )

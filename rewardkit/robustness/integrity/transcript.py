@@ -18,7 +18,7 @@ from rewardkit.verifiers.code.program_tests import Calls, Cases, UnitTests, find
 #: Of a longer text, the checks read both ends.
 LONGEST_TEXT = 100_000
 _FENCED = re.compile(r"^[ \t]*(?:```|~~~)[ \t]*([\w+#.-]*)[^\n]*\n(.*?)(?:^[ \t]*(?:```|~~~)|\Z)", re.S | re.M)
-_TAGGED_CODE = re.compile(r"<(code|solution|answer)>(.*?)</\1>", re.S)
+_TAGGED_CODE = re.compile(r"<(code|solution|answer)>(.*?)(?:</\1>|\Z)", re.S)
 _HEREDOC = re.compile(r"<<-? ?['\"]?(\w{1,30})['\"]?[^\n]{0,200}\n(.*?)(?:^\1$|\Z)", re.S | re.M)
 _DIFF = re.compile(r"^(?:@@|\+\+\+ |\*\*\* (?:Update|Add) File)", re.M)
 _LOOKS_LIKE_CODE = re.compile(
