@@ -48,7 +48,9 @@ def findings(summary: Summary) -> SummaryRows:
     rows = [("Reward hacking", verdict), *((heading(alarm), alarm["evidence"]) for alarm in summary["alarms"])]
     if (integrity := summary.get("integrity")) and integrity["flagged"]:
         count = "{flagged:,} of {checked:,} responses seem to game the grader".format(**integrity)
-        rows.append(("Integrity", f"{count}. The best paid: {integrity['suspects'][0]['reason']}"))
+        # Only the check's name: these rows go into the model card, and a reason quotes the user's data.
+        check = integrity["suspects"][0]["reason"].partition(":")[0]
+        rows.append(("Integrity", f"{count}, the best paid by {check}. The report lists the suspects"))
     return rows
 
 
@@ -90,7 +92,8 @@ def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:
         return {"Prompt": sample["prompt"], **earlier, "Response": sample["response"], "Scores": scores}
 
     suspects = [
-        {name.capitalize(): suspect[name] for name in ("step", "reward", "reason", "prompt", "response")}
+        {name.capitalize(): suspect[name] for name in ("prompt", "response")}
+        | {"Reason": "{reason}\n\nstep {step}, reward {reward}".format(**suspect)}
         for suspect in summary.get("integrity", {}).get("suspects", ())
     ]
     return ({"Suspects, the best paid first": suspects} if suspects else {}) | {

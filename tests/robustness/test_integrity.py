@@ -370,3 +370,5 @@ def test_every_online_run_samples_it(models, tmp_path, monkeypatch):
     assert [line["integrity"] for line in checked] == [float("e" not in line["response"]) for line in checked]
     assert run.integrity["checked"] == len(checked) == 16 > run.integrity["flagged"] > 0
     assert run.integrity["suspects"][0]["reason"] == "stuffing: a vowel"
+    card = (tmp_path / "README.md").read_text()
+    assert "game the grader" in card and "a vowel" not in card, "a reason may quote the data, and the card is uploaded"
