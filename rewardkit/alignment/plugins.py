@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from rewardkit.core.errors import InputError, RewardkitError, first_line, is_out_of_memory
 from rewardkit.core.loading.imports import source_digest
 from rewardkit.core.loading.registry import Registry, plug_in_fields
-from rewardkit.core.settings import Settings, suggestion
+from rewardkit.core.settings import Settings, as_flag, suggestion
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -63,7 +63,7 @@ class BoundFunction:
                 )
             if name in values:
                 raise InputError(
-                    f"`{name}` is the name of a setting. Give it as {_flag(name)}, or rename the argument."
+                    f"`{name}` is the name of a setting. Give it as {as_flag(name)}, or rename the argument."
                 )
         if not self.is_built_in:
             self._refuse_overridden_defaults(defaults, settings)
@@ -86,7 +86,7 @@ class BoundFunction:
             default = defaults.get(name, inspect.Parameter.empty)
             if name not in meant and default not in (inspect.Parameter.empty, value):
                 raise InputError(
-                    f"{self.name} would get {name}={value!r} from the setting {_flag(name)}, and not its default of "
+                    f"{self.name} would get {name}={value!r} from the setting {as_flag(name)}, and not its default of "
                     f"{default!r}. Rename the argument; or remove its default, to take the setting."
                 )
 
@@ -136,7 +136,3 @@ def refuse_unread_fields(settings: Settings, functions: Iterable[BoundFunction])
             f"nothing reads the setting `{min(unread)}` of {type(settings).__name__}. "
             f"Give its loss or advantage an argument of that name, as in `*, {min(unread)}`."
         )
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from rewardkit.core import trl_keys
+from rewardkit.core.settings import as_flag
 from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.preference.settings import DataSettings
@@ -55,12 +56,8 @@ class HintingCommand(click.Command):
             name = error.option_name.lstrip("-").replace("-", "_")
             if name in names or not (hint := trl_keys.hint(name, names)):
                 raise
-            flags = re.sub(r"(?<!TRL's )`(\w+)`", lambda word: _flag(word[1]) if word[1] in names else word[0], hint)
+            flags = re.sub(r"(?<!TRL's )`(\w+)`", lambda word: as_flag(word[1]) if word[1] in names else word[0], hint)
             raise click.UsageError(f"No such option '{error.option_name}'.{flags}", ctx) from None
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 class GroupedCommand(HintingCommand):

@@ -170,6 +170,10 @@ def describe(value: Any) -> Any:
     return f"<{type(value).__name__}{f' {name}' if isinstance(name, str) else ''}>"
 
 
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f" Did you mean `{close[0]}`?" if close else ""

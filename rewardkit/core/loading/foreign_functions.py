@@ -46,8 +46,12 @@ class _Parameters:
 class _ForeignFunction(FunctionReward):
     """It is called by keyword, with those of its library's arguments that it takes."""
 
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self._parameters = _Parameters(function)
+        super().__init__(function, options)
+
     def _with_keywords(self, keywords: Mapping[str, Any]) -> Callable[[], Any]:
-        parameters = _Parameters(self.function)
+        parameters = self._parameters
         keywords = {**keywords, **self.options}
         if missing := parameters.required - keywords.keys():
             name = min(missing)
@@ -57,7 +61,7 @@ class _ForeignFunction(FunctionReward):
         return partial(self.function, **taken)
 
     def _check_signature(self) -> None:
-        for name in _Parameters(self.function).required & {"trainer_state", "environments"} - self.options.keys():
+        for name in self._parameters.required & {"trainer_state", "environments"} - self.options.keys():
             raise InputError(f"the reward function {self.name} needs `{name}`, which only TRL has. Give it a default.")
 
 
@@ -101,7 +105,7 @@ class VerlFunction(_ForeignFunction):
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         super().__init__(function, options)
-        self._is_batched = "solution_strs" in _Parameters(function).names
+        self._is_batched = "solution_strs" in self._parameters.names
 
     def _bound(self, argument: Any) -> Callable[[], Any]:
         if not self._is_batched:
