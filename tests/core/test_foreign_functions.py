@@ -82,3 +82,15 @@ def test_verls_functions_read_verls_columns(function):
     row = {"prompt": QUESTION, "data_source": "sums", "reward_model": {"ground_truth": "4"}, "extra_info": {"worth": 2}}
     items = rk.score(function, [row | {"response": text} for text in "45"]).items
     assert [(item["score"], item["score_parts"]) for item in items] == [(2, {"acc": 1}), (0, {"acc": 0})]
+
+
+def test_a_verl_function_that_reads_a_missing_ground_truth_is_refused():
+    def is_short(data_source, solution_str, ground_truth, extra_info=None):
+        return len(solution_str) < 3
+
+    rows = [{"prompt": "2+2?", "response": "4", "answer": "4", "data_source": "sums", "worth": 1}]
+    for function in (compute_score, compute_scores):
+        with pytest.raises(rk.InputError, match="--columns reference=NAME"):
+            rk.score(function, rows)
+        assert rk.score(function, rows, columns={"reference": "answer"}).items[0]["score"] == 1
+    assert rk.score(is_short, rows).items[0]["score"] == 1

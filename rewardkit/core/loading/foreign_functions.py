@@ -1,13 +1,13 @@
 """Reward functions that were written for TRL or verl. Each is known by the names of its parameters."""
 
+import dis
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from numbers import Real
 from typing import Any
 
-from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.functions import FunctionReward, is_batched
 from rewardkit.core.reward import NOT_APPLICABLE
@@ -106,6 +106,8 @@ class VerlFunction(_ForeignFunction):
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         super().__init__(function, options)
         self._is_batched = "solution_strs" in self._parameters.names
+        name = "ground_truths" if self._is_batched else "ground_truth"
+        self._needs_reference = name in self._parameters.required - options.keys() and _reads(function, name)
 
     def _bound(self, argument: Any) -> Callable[[], Any]:
         if not self._is_batched:
@@ -114,8 +116,12 @@ class VerlFunction(_ForeignFunction):
         return self._with_keywords({plural: [row[name] for row in rows] for name, plural in _VERL_PLURALS.items()})
 
     def _row(self, sample: Sample) -> dict[str, Any]:
-        if sample.reference is None:
-            _warn_of_no_reference(self.name)
+        # Compared with None, every response would be wrong. In verl's own layout, an empty one is meant.
+        if self._needs_reference and sample.reference is None and "reward_model" not in sample.meta:
+            raise InputError(
+                f"the reward function {self.name} reads its ground truth, and a row has none. "
+                "Name that column with --columns reference=NAME, or give the parameter a default."
+            )
         return {
             "data_source": sample.meta.get("data_source"),
             "solution_str": sample.response_text,
@@ -132,6 +138,10 @@ class VerlFunction(_ForeignFunction):
         return replace(super()._as_score(result["score"]), parts=parts)
 
 
-@cache
-def _warn_of_no_reference(name: str) -> None:
-    log.warning(f"{name} gets ground_truth=None, as a row has no reference. Name it with --columns reference=NAME")
+def _reads(function: Callable[..., Any], name: str) -> bool:
+    """verl's signature has every function take all its arguments, so only the code tells which it uses."""
+    function = inspect.unwrap(function)
+    if not inspect.isfunction(function):
+        return True
+    loaded = (step.argval for step in dis.get_instructions(function) if "LOAD" in step.opname)
+    return any(value == name or (isinstance(value, tuple) and name in value) for value in loaded)
