@@ -81,11 +81,9 @@ def test_a_failure_to_score_is_not_hidden_by_running_out_of_turns():
 def test_an_object_that_a_slow_call_has_broken_is_the_policys_fault():
     class Slow(Counter):
         def stall(self) -> None:
+            del self._count
             while True:
                 time.sleep(0.01)
-
-        def get_reward(self):
-            return self.increment(0)
 
     played = play([call("stall"), "done"], meta={"target": 1}, environment=Slow, tool_timeout=1)
     assert (played.trajectory.ending, played.episode.outcome.response_fault) == ("policy_error", True)
