@@ -136,8 +136,14 @@ def save_adapter(network: Network, folder: Path | None) -> None:
 
 
 def save_heads(heads: Mapping[str, Tensor], folder: Path) -> None:
-    with replacing(folder / HEADS) as partial:
-        save_file({name: _on_host(weight.detach()).contiguous() for name, weight in heads.items()}, partial)
+    """A tensor that is named FILE/NAME goes in that file, and the others in `HEADS`."""
+    files: dict[str, dict[str, Tensor]] = {}
+    for path, weight in heads.items():
+        file, _, name = path.rpartition("/")
+        files.setdefault(file or HEADS, {})[name] = _on_host(weight.detach()).contiguous()
+    for file, tensors in files.items():
+        with replacing(folder / file) as partial:
+            save_file(tensors, partial)
 
 
 def _on_host(tensor: Tensor) -> Tensor:
