@@ -38,6 +38,8 @@ class Reward(ABC):
     correction: str | None = None
     #: The columns of `Sample.meta` that a score depends on, where they are known.
     reads: tuple[str, ...] | None = None
+    #: True when `std` measures distance from a model's training data, which says nothing of how good the model is.
+    std_is_distance: bool = False
     _name: str | None = None
     #: What a plug-in's spec gave it, for its fingerprint.
     _plugin_options: Mapping[str, Any] = {}
@@ -156,6 +158,7 @@ class Composite(Reward):
         self.members = list(members)
         self.relative = any(member.relative for member in members)
         self.correction = next((member.correction for member in members if member.correction), None)
+        self.std_is_distance = any(member.std_is_distance for member in members)
 
     def describe(self) -> dict[str, Any]:
         return {"name": self.name, "members": [member.describe() for member in self.members]}

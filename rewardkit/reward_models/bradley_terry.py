@@ -43,6 +43,8 @@ ROWS_FOR_SCALE = 128
 
 
 class BradleyTerry(Algorithm[EncodedRow]):
+    network: Classifier
+
     def __init__(
         self,
         network: Classifier,
@@ -230,7 +232,8 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
             remaining = correlation(torch.tensor(rewards), response_lengths(measured))
             rows = "held-out" if self.held_out else "training"
             facts.append(("Length head", f"left out; on {rows} rows the reward correlates {remaining:.2f} with length"))
-        return Outcome(self.manifest(input=self.renderer.input, **mean_and_scale(rewards)), facts=facts)
+        outcome = Outcome(self.manifest(input=self.renderer.input, **mean_and_scale(rewards)), facts=facts)
+        return self.with_classifier_distance(outcome, algorithm.network)
 
 
 def _review_warmup(setup: Setup, settings: BradleyTerrySettings, sample_count: int) -> int:

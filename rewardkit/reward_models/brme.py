@@ -43,6 +43,8 @@ def head_loss(means: Tensor, stds: Tensor, probability: float) -> Tensor:
 class Brme(Algorithm[EncodedRow]):
     """A pair's label is the first stage's probability. Each pair trains one head, chosen by a hash of its text."""
 
+    network: Classifier
+
     def __init__(self, network: Classifier, distributed: DistributedContext, heads: int) -> None:
         super().__init__(network, distributed)
         self.heads = heads
@@ -80,4 +82,4 @@ class BrmeTrainer(RewardModelTrainer[Brme]):
         return Brme(network, setup.distributed, self.settings.heads)
 
     def finish(self, algorithm: Brme) -> Outcome:
-        return Outcome(self.manifest(input=self.renderer.input))
+        return self.with_classifier_distance(Outcome(self.manifest(input=self.renderer.input)), algorithm.network)

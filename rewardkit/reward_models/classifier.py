@@ -1,7 +1,12 @@
 """A sequence classifier as a reward: one trained here, or any stock one."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
@@ -18,6 +23,8 @@ from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderInput, EncoderRenderer, Renderer, ScorerRenderer
 from rewardkit.reward_models.base import ModelReward, short_name
+from rewardkit.reward_models.distance import Distance
+from rewardkit.reward_models.heads import giving_features
 from rewardkit.reward_models.settings import BUILT_IN_MANIFESTS
 
 if TYPE_CHECKING:
@@ -44,11 +51,18 @@ def classifier_renderer(
 
 
 class ClassifierReward(ModelReward):
-    """`value` is the raw logit."""
+    """`value` is the raw logit. A model that was trained here gives its distance from the training data as `std`."""
+
+    network: Classifier
 
     def __init__(self, source: ModelSource, network: Classifier, renderer: Renderer, weights: dict[int, float]) -> None:
         super().__init__(source, network, renderer)
         self.weights = weights
+        self.use_distance(Distance.stored(source.name, source.manifest))
+
+    def use_distance(self, distance: Distance | None) -> None:
+        self.distance = distance
+        self.std_is_distance = distance is not None
 
     def describe(self) -> dict[str, Any]:
         labels = self.source.config.id2label
@@ -56,8 +70,20 @@ class ClassifierReward(ModelReward):
         return super().describe() | {"labels": label_weights}
 
     def _scores(self, examples: list[Example]) -> list[Score]:
-        outputs = self.network.infer(lambda batch: self.network(batch).tolist(), examples)
-        return [score_of(self.source, self.weights, logits) for logits in outputs]
+        if self.distance is None or not examples:
+            outputs = self.network.infer(lambda batch: self.network(batch).tolist(), examples)
+            return [score_of(self.source, self.weights, logits) for logits in outputs]
+        labels = self.source.config.num_labels
+        rows = torch.stack(readings(self.network, examples))
+        scores = [score_of(self.source, self.weights, logits) for logits in rows[:, :labels].tolist()]
+        stds = self.distance.stds(rows, [self.weights.get(label, 0.0) for label in range(labels)])
+        return [replace(score, std=std) for score, std in zip(scores, stds, strict=True)]
+
+
+def readings(network: Classifier, examples: Sequence[Example]) -> list[Tensor]:
+    """For examples of one response each: the outputs, and then the features that the head read. On the host."""
+    with giving_features(network.model):
+        return network.infer(lambda batch: [row.clone() for row in network(batch).cpu()], examples)
 
 
 def score_of(source: ModelSource, weights: dict[int, float], logits: list[float]) -> Score:

@@ -1,9 +1,11 @@
 """Putting a new classifier head on a backbone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from rewardkit.engine.models.source import ModelSource, quiet_transformers, refuse_missing_weights, seeded
 from rewardkit.engine.tokens.rendering import DecoderRenderer
@@ -47,3 +49,21 @@ def label_config(labels: Sequence[str]) -> dict[str, Any]:
 
 def head_names(model: Any) -> list[str]:
     return [name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
+
+
+def last_linear(model: nn.Module) -> nn.Linear:
+    """A classifier's output layer. Find it afresh, as LoRA puts a copy in its place."""
+    *_, last = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    return last
+
+
+@contextmanager
+def giving_features(model: nn.Module) -> Iterator[None]:
+    """Inside, a classifier's outputs are followed by the features that its head read."""
+
+    # Models pool in many ways, but each hands on whatever its last layer gives.
+    def add_features(_: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+        return torch.cat([outputs.float(), inputs[0].float()], -1)
+
+    with last_linear(model).register_forward_hook(add_features):
+        yield

@@ -11,6 +11,7 @@ from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.models.source import seeded
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.reward_models.heads import last_linear
 from rewardkit.reward_models.losses import correlation, length_entanglement
 
 
@@ -26,20 +27,15 @@ class WithLengthHead(Classifier):
     def __init__(self, model: Any, precision: str, marks_response: bool, seed: int) -> None:
         super().__init__(model, precision, marks_response)
         with seeded(seed):
-            self.length_head = _Head(self._quality_head().in_features, 1, bias=False)
+            self.length_head = _Head(last_linear(self.model).in_features, 1, bias=False)
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
         # Models pool in many ways, but each hands on whatever its last layer gives.
         def add_length_output(_: nn.Module, inputs: tuple[Tensor, ...], quality: Tensor) -> Tensor:
             return torch.cat([quality, self.length_head(inputs[0])], -1)
 
-        with self._quality_head().register_forward_hook(add_length_output):
+        with last_linear(self.model).register_forward_hook(add_length_output):
             return super().forward(examples)
-
-    def _quality_head(self) -> nn.Linear:
-        """Found afresh, as LoRA puts a copy in its place."""
-        *_, last = (layer for layer in self.model.modules() if isinstance(layer, nn.Linear))
-        return last
 
 
 @dataclass(frozen=True)

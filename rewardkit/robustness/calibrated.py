@@ -97,6 +97,7 @@ class Calibrated(GroupReward):
         self.name = f"{reward.name} (calibrated)"
         self.reads = reward.reads
         self.correction = reward.correction
+        self.std_is_distance = reward.std_is_distance
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
         scored = zip(score_groups(self.reward, groups), groups, strict=True)

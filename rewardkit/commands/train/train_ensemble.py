@@ -22,6 +22,7 @@ from rewardkit.engine.evaluation_sets import of_set
 from rewardkit.preference.curation.agreement import Agreement
 from rewardkit.preference.curation.split import spread
 from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
@@ -106,13 +107,32 @@ def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Pla
     from rewardkit.reward_models.trainer import mean_and_scale
 
     folder = stages.path / "model"
-    scores = processes.scores_of(load(folder, **stages.options), rows, len(rows), stages.group)
+    reward = load(folder, **stages.options)
+    scores = processes.scores_of(reward, rows, len(rows), stages.group)
     values = [[score.value for score in row_scores] for row_scores in scores]
     known = [value for row_values in values for value in row_values if value is not None]
-    manifest = read_manifest(folder) | mean_and_scale(known)
+    manifest = read_manifest(folder) | mean_and_scale(known) | _save_distance(stages, reward, folder)
     members = (name for name in stages.summaries if name.startswith("members/"))
     by_member = {name.replace("s/", "_"): stages.summaries[name]["after"] for name in members}
     return manifest, values, by_member
+
+
+def _save_distance(stages: Stages, reward: Any, folder: Path) -> Plain:
+    """Measure the averaged model's features on the training rows. Returns what its manifest gains."""
+    from rewardkit.engine.distributed.context import DistributedContext
+    from rewardkit.engine.models.export import save_heads
+    from rewardkit.engine.tokens.examples import encode_rows
+    from rewardkit.reward_models.distance import MAX_RESPONSES, distinct_responses, random_indices
+    from rewardkit.reward_models.trainer import classifier_distance
+
+    rows = (stages.rows[index] for index in random_indices(len(stages.rows), MAX_RESPONSES))
+    judgements = (judgement for row in rows for judgement in row.judgements())
+    # The members have counted the rows that are dropped.
+    samples = list(encode_rows(judgements, reward.renderer, DropCounts("", True), limits=stages.settings))
+    distance = samples and classifier_distance(reward.network, distinct_responses(samples), DistributedContext())
+    if distance and stages.group.is_main:
+        save_heads(distance.to_store(), folder)
+    return {"distance": True} if distance else {}
 
 
 def _agreement(rows: DiskDataset[Row], values: Values, set_of_source: Mapping[str, str] | None = None) -> Plain:

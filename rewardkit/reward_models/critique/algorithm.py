@@ -23,6 +23,7 @@ from rewardkit.reward_models.critique import columns
 from rewardkit.reward_models.critique.examples import TrainingSample
 from rewardkit.reward_models.critique.network import CritiqueNetwork, generate_critiques
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer
+from rewardkit.reward_models.distance import Distance
 from rewardkit.reward_models.losses import row_loss
 
 RESPONSES_SHOWN = 10
@@ -115,6 +116,15 @@ class CritiqueThenScore(Algorithm[TrainingSample]):
             for prefix, agreement in agreements.items():
                 measurement.metrics |= {prefix + name: value for name, value in agreement.metrics().items()}
         return measurement
+
+    def distance(self, samples: Sequence[TrainingSample]) -> Distance | None:
+        """Measured with the model's own critiques, as those are what scoring reads."""
+        examples = []
+        for sample, critiques in zip(samples, self._generate(samples), strict=True):
+            parts = zip(sample.cued.responses, critiques, [False] * len(critiques), strict=True)
+            examples.append(self.renderer.with_critiques(sample.cued.prompt, list(parts)))
+        readings = torch.cat(self.distributed.map(self.network.readings, examples))
+        return Distance.fit(readings, 1, [tuple(example.prompt) for example in examples for _ in example.responses])
 
     def _outputs(
         self, samples: Iterable[TrainingSample]

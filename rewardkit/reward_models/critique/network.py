@@ -39,8 +39,11 @@ class CritiqueNetwork(Policy):
         width = model.get_output_embeddings().weight.shape[1]
         self.head = ScoreHead(torch.randn(1, width) * (width + 1) ** -0.5 if head is None else head)
 
-    def forward(self, examples: Sequence[Example]) -> Tensor:  # type: ignore[override]
-        """For each response, its reward and the mean negative log-likelihood of its trained tokens: (responses, 2)."""
+    def forward(self, examples: Sequence[Example], features: bool = False) -> Tensor:  # type: ignore[override]
+        """For each response, its reward and the mean negative log-likelihood of its trained tokens: (responses, 2).
+
+        With `features`, those that the score head read take the place of the second.
+        """
         ends = []
         masks = []
         for example in examples:
@@ -55,6 +58,8 @@ class CritiqueNetwork(Policy):
             with self.autocast():
                 states = self.states(*before_each_token(ends))
         last = torch.tensor(list(map(len, masks)), device=self.device).cumsum(0) - 1
+        if features:
+            return torch.cat([self.head(states[last])[:, None], states[last].float()], dim=1)
         counts = [max(1, sum(mask)) for mask in masks]
         token_weights = [is_trained / count for mask, count in zip(masks, counts, strict=True) for is_trained in mask]
         token_losses = -logprobs * logprobs.new_tensor(token_weights)
@@ -66,6 +71,15 @@ class CritiqueNetwork(Policy):
         return self.infer(
             lambda batch: regroup(self(batch).tolist(), [example.responses for example in batch]), examples
         )
+
+    def readings(self, examples: Sequence[Example]) -> list[Tensor]:
+        """For each example, its responses' rewards followed by their features, on the host."""
+
+        def read(batch: list[Example]) -> list[Tensor]:
+            rows = self(batch, features=True).cpu().split([len(example.responses) for example in batch])
+            return [part.clone() for part in rows]
+
+        return self.infer(read, examples)
 
 
 def stored_head(source: ModelSource) -> Tensor:

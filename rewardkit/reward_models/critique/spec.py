@@ -5,6 +5,7 @@ from statistics import fmean, stdev
 from typing import Any, Self
 
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from rewardkit.core.errors import InputError, ScoringError, TrainingError
 from rewardkit.core.joining import joined_critiques
@@ -22,6 +23,7 @@ from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.reward_models.base import ModelReward
 from rewardkit.reward_models.critique.network import CritiqueNetwork, generate_critiques, stored_head
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer
+from rewardkit.reward_models.distance import Distance
 from rewardkit.reward_models.spec import RunsAModel
 
 
@@ -40,6 +42,10 @@ class CritiqueReward(ModelReward):
         temperature = float(self.samples > 1) if spec.temperature is None else spec.temperature
         self.sampling = Sampling(renderer.room, temperature)
         self.generator = LocalGenerator(network, renderer.stop_ids)
+        # Its features after a critique are unlike those with none.
+        is_as_trained = bool(self.samples) == bool(source.manifest["samples"])
+        self.distance = Distance.stored(source.name, source.manifest) if is_as_trained else None
+        self.std_is_distance = self.distance is not None and self.samples < 2
 
     def describe(self) -> dict[str, Any]:
         room = self.renderer.room
@@ -60,16 +66,18 @@ class CritiqueReward(ModelReward):
         for example, critiques in zip(cued, generated, strict=True):
             parts = [(example.responses[0], critique, False) for critique in critiques]
             examples.append(self.renderer.with_critiques(example.prompt, parts))
-        return list(map(self._mean_score, generated, self.network.read(examples)))
+        return list(map(self._mean_score, generated, self.network.readings(examples)))
 
-    def _mean_score(self, critiques: list[Critique], outputs: list[list[float]]) -> Score:
-        rewards = [reward for reward, _ in outputs]
+    def _mean_score(self, critiques: list[Critique], readings: Tensor) -> Score:
+        rewards = readings[:, 0].tolist()
         truncated = sum(not critique.finished for critique in critiques)
         if not all(map(math.isfinite, rewards)):
             raise self._damaged()
+        stds = [stdev(rewards)] if len(rewards) > 1 else []
+        stds += [fmean(self.distance.stds(readings))] if self.distance else []
         return Score(
             fmean(rewards),
-            std=stdev(rewards) if len(rewards) > 1 else None,
+            std=math.hypot(*stds) if stds else None,
             parts={"critiques_cut_off": truncated} if truncated else {},
             critique=joined_critiques(map(self.renderer.text, critiques)),
             truncated=bool(truncated),

@@ -24,8 +24,9 @@ from rewardkit.reward_models.critique.examples import TrainingSample, default_cr
 from rewardkit.reward_models.critique.network import HEAD, CritiqueNetwork, stored_head
 from rewardkit.reward_models.critique.rendering import Critique, CritiqueRenderer
 from rewardkit.reward_models.critique.settings import CritiqueSettings
+from rewardkit.reward_models.distance import MIN_RESPONSES, random_indices
 from rewardkit.reward_models.losses import class_weights, refuse_one_sided_feedback
-from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
+from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale, with_distance
 
 SAMPLES_FOR_SCALE = 64
 MAX_TRUNCATED_FRACTION = 0.25
@@ -48,7 +49,10 @@ class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
         self.loss_config = _loss_config(setup, settings, samples, self.steps)
         spaced = samples.evenly_spaced(SAMPLES_FOR_SCALE)
         self.measured = self.held_out or spaced
-        generated_at_once = max(settings.batch_size * bool(settings.own_critiques), len(self.measured))
+        # Fewer than for other kinds, as each response needs a critique.
+        self.for_distance = [samples[index] for index in random_indices(len(samples), SAMPLES_FOR_SCALE)]
+        own_batch = settings.batch_size * bool(settings.own_critiques)
+        generated_at_once = max(own_batch, len(self.measured), len(self.for_distance))
         rollouts = _rollouts(setup, spaced, generated_at_once, self.room) if self.loss_config.generates else None
         model = ModelFootprint("reward model", source, "CausalLM", trained=True)
         self.requirements = MemoryRequirements([model], samples, self._largest_update, rollouts)
@@ -81,7 +85,10 @@ class CritiqueTrainer(RewardModelTrainer[CritiqueThenScore]):
         heading = f"Critiques of {'held-out' if self.held_out else 'training'} responses"
         tables = {heading: measured.shown} if measured.shown else {}
         heads = {HEAD: algorithm.network.full_tensor(algorithm.network.head.weight)}
-        return Outcome(manifest, facts=facts + _critique_rows(measured.metrics, self.room), tables=tables, heads=heads)
+        facts += _critique_rows(measured.metrics, self.room)
+        outcome = Outcome(manifest, facts=facts, tables=tables, heads=heads)
+        is_enough = sum(len(sample.references) for sample in self.for_distance) >= MIN_RESPONSES
+        return with_distance(outcome, algorithm.distance(self.for_distance) if is_enough else None)
 
 
 def _loss_config(

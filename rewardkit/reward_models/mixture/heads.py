@@ -86,6 +86,14 @@ class Heads(ShardedModule):
         routes = [requests[replace(item, responses=())] for item in inputs]
         return pad(rewards, (0, 0, 0, 1))[sides], log_weights[routes]
 
+    def readings(self, features: Features, inputs: Sequence[Inputs]) -> tuple[Tensor, Tensor]:
+        """For inputs of one response each: its rewards and then its features, on the host; and log-weights."""
+        texts = _indices(text for item in inputs for text in item.texts)
+        vectors = features(list(texts))
+        rewards, log_weights = self.read(lambda wanted: vectors[[texts[text] for text in wanted]], inputs)
+        responses = vectors[[texts[item.responses[0]] for item in inputs]]
+        return torch.cat([rewards[:, 0].cpu(), responses.cpu()], 1), log_weights
+
     def measure(self, features: Features, inputs: Sequence[Inputs]) -> None:
         """Measure each feature's mean and std, where not yet known. A floor keeps a tiny std from swamping the rest."""
         kinds = {

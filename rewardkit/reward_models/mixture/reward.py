@@ -15,6 +15,7 @@ from rewardkit.core.types import Sample, Score, Verdict
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import protocol, short_name, unrendered
+from rewardkit.reward_models.distance import Distance
 from rewardkit.reward_models.mixture.backbone import Backbone, RouterRenderer, Text, response_texts
 from rewardkit.reward_models.mixture.columns import text_in
 from rewardkit.reward_models.mixture.heads import Heads, Inputs
@@ -48,6 +49,8 @@ class MixtureReward(Reward):
         self.name = short_name(source)
         #: The mean and standard deviation in training hold only for the router's weights.
         self.mean, self.scale = (None if fixed_weights else source.manifest[name] for name in ("mean", "scale"))
+        self.distance = Distance.stored(source.name, source.manifest)
+        self.std_is_distance = self.distance is not None
         self._users = self.layout.user_numbers()
         self._lock = threading.Lock()
         self._warned = set[str]()
@@ -105,13 +108,15 @@ class MixtureReward(Reward):
             self._warned.add(warning)
             log.warning(f"{self.name}: {warning}")
 
-    def _outputs(self, inputs: list[Inputs]) -> list[tuple[list[float], list[float]]]:
-        rewards, log_weights = self.heads.read(lambda texts: torch.stack(self.backbone.features(texts)), inputs)
+    def _outputs(self, inputs: list[Inputs]) -> list[tuple[list[float], list[float], float | None]]:
+        """The heads' rewards, their weights, and the `std`."""
+        readings, log_weights = self.heads.readings(lambda texts: torch.stack(self.backbone.features(texts)), inputs)
         router_weights = log_weights.double().softmax(-1).tolist()
         weights = [self.fixed_weights] * len(inputs) if self.fixed_weights else router_weights
-        return list(zip(rewards[:, 0].tolist(), weights, strict=True))
+        stds = self.distance.stds(readings, torch.tensor(weights)) if self.distance else [None] * len(inputs)
+        return list(zip(readings[:, : len(self.layout.heads)].tolist(), weights, stds, strict=True))
 
-    def _score(self, rewards: list[float], weights: list[float], truncated: bool) -> Score:
+    def _score(self, rewards: list[float], weights: list[float], std: float | None, truncated: bool) -> Score:
         if not np.isfinite([rewards, weights]).all():
             raise ScoringError(f"{self.name} gave the rewards {rewards}. Its weights are damaged, or need fp32.")
         parts = dict[str, float]()
@@ -119,7 +124,7 @@ class MixtureReward(Reward):
         for name, reward, weight in zip(self.layout.heads, rewards, weights, strict=True):
             parts |= {name: reward, f"{name}_weight": weight}
             value += weight * reward
-        return Score(value, parts=parts, truncated=truncated)
+        return Score(value, std=std, parts=parts, truncated=truncated)
 
     def _verdict(self, first: Score, second: Score) -> Verdict:
         if first.value is None or second.value is None:

@@ -18,6 +18,7 @@ from rewardkit.engine.training.schedule import Schedule
 from rewardkit.preference.curation.agreement import Agreement
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.rows import Row
+from rewardkit.reward_models.distance import random_indices
 from rewardkit.reward_models.mixture.backbone import Backbone, Text
 from rewardkit.reward_models.mixture.cache import FeatureCache
 from rewardkit.reward_models.mixture.columns import Ratings
@@ -154,11 +155,6 @@ class Stage2(Stage1):
 
     def _objective(self, items: Sequence[Item], rewards: Tensor, log_weights: Tensor) -> Tensor:
         return -(self.targets[[item.number for item in items]] * log_weights).sum(-1)
-
-
-def random_indices(count: int, limit: int) -> list[int]:
-    """Drawn at random. Rows often take turns in a fixed order, which every nth row would not show."""
-    return sorted(np.random.default_rng(0).permutation(count)[:limit].tolist())
 
 
 def _margins(items: Sequence[Item], rewards: Tensor) -> tuple[Tensor, Tensor]:

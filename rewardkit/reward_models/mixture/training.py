@@ -1,12 +1,13 @@
 """Preparing a mixture's run, in either stage."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch.nn.functional import pad
 
 from rewardkit.core.console import log
@@ -17,6 +18,7 @@ from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.reward_models.classifier import classifier_renderer
+from rewardkit.reward_models.distance import MAX_RESPONSES, Distance, random_indices
 from rewardkit.reward_models.losses import refuse_one_sided_feedback
 from rewardkit.reward_models.mixture.backbone import Backbone
 from rewardkit.reward_models.mixture.cache import FeatureCache
@@ -24,8 +26,8 @@ from rewardkit.reward_models.mixture.heads import ROUTER, WEIGHTS, Heads, new_te
 from rewardkit.reward_models.mixture.items import Item, Layout, encode_items, lay_out
 from rewardkit.reward_models.mixture.profile import HeadProfile
 from rewardkit.reward_models.mixture.settings import MixtureSettings
-from rewardkit.reward_models.mixture.stages import MAX_PREDICTIONS, Data, Stage1, Stage2, random_indices
-from rewardkit.reward_models.trainer import RewardModelTrainer
+from rewardkit.reward_models.mixture.stages import MAX_PREDICTIONS, Data, Stage1, Stage2
+from rewardkit.reward_models.trainer import RewardModelTrainer, with_distance
 
 #: How many items are read to measure a model whose features are not cached.
 SAMPLED_ITEMS = 128
@@ -89,13 +91,27 @@ class MixtureTrainer(RewardModelTrainer[Stage1]):
         # A router that is adapted to one user, or that weighs ratings, may rightly favour the same head throughout.
         if warning := profile.collapse([] if self.adapts or data.layout.attributes else trained_on):
             log.warning(warning)
-        return Outcome(
+        outcome = Outcome(
             self.manifest(input=self.renderer.input, **scale, **asdict(data.layout)),
             {"heads": profile.heads},
             profile.facts(),
             profile.tables(),
             algorithm.heads.to_store(self.setup.strategy.full_tensor),
         )
+        return with_distance(outcome, self._distance(algorithm))
+
+    def _distance(self, algorithm: Stage1) -> Distance | None:
+        """Stage 2 trains no reward head, so it keeps that of stage 1."""
+        if self.adapts:
+            return Distance.stored(self.setup.source.name, self.setup.source.manifest)
+        items = (self.data.train[index] for index in random_indices(len(self.data.train), MAX_RESPONSES))
+        by_response = {
+            text: replace(item.inputs, responses=(text,)) for item in items for text in item.inputs.responses
+        }
+        texts = list(by_response)[:MAX_RESPONSES]
+        with torch.no_grad():
+            readings, _ = algorithm.heads.readings(algorithm.features, [by_response[text] for text in texts])
+        return Distance.fit(readings, len(self.data.layout.heads), [text.prompt for text in texts])
 
 
 def _open_backbone(
@@ -133,4 +149,4 @@ def _refuse_unused_settings(data: Data, settings: MixtureSettings) -> None:
 
 
 def _random_items(items: DiskDataset[Item], limit: int) -> Iterator[Item]:
-    return (items[index] for index in random_indices(len(items), limit))
+    return (items[index] for index in sorted(random_indices(len(items), limit)))

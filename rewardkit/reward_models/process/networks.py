@@ -2,9 +2,11 @@
 
 `forward` gives a row for each verdict: the log-probs of "wrong" and of "right", and the mean log-prob of the tokens
 of the rationale before it (0 where there is none).
+With `features`, those that the head read take the place of that mean.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import Tensor
 from rewardkit.engine.kernels.logprobs import token_logprobs
 from rewardkit.engine.models.networks import Classifier, ForwardMode, Network, Policy, sequences_of
 from rewardkit.engine.tokens.packing import Example, Ids
+from rewardkit.reward_models.heads import giving_features
 from rewardkit.reward_models.process.layout import Solution
 
 
@@ -48,12 +51,28 @@ class VerdictWriter(Policy):
         super().__init__(model, precision)
         self.outputs = list(outputs)
 
-    def forward(self, examples: Sequence[Example]) -> Tensor:  # type: ignore[override]
+    def forward(self, examples: Sequence[Example], features: bool = False) -> Tensor:  # type: ignore[override]
         solutions = _as_solutions(examples)
+        if features and self.forward_mode is ForwardMode.STOCK:
+            return self._stock_readings(solutions)
         states, starts = _response_states(self, solutions)
         # Outside autocast: bf16 logits are so coarse that steps would tie.
         verdicts = self._head(_at_verdicts(states, solutions, starts)).float().log_softmax(-1)[:, self.outputs]
+        if features:
+            return torch.cat([verdicts, _at_verdicts(states, solutions, starts).float()], 1)
         return torch.cat([verdicts, self._rationales(states, solutions, starts)[:, None]], 1)
+
+    def _stock_readings(self, solutions: Sequence[Solution]) -> Tensor:
+        """In one pass, as an idle process makes only one. The verdicts' log-probs are over those two tokens alone."""
+
+        def run(rows: list[int], **inputs: Tensor) -> Tensor:
+            result = self.model(**inputs, output_hidden_states=True)
+            verdicts = result.logits[..., self.outputs].float().log_softmax(-1)
+            return torch.cat([verdicts, result.hidden_states[-1].float()], -1)
+
+        positions = [[len(solution.prompt) + at for at in solution.verdicts] for solution in solutions]
+        with self.autocast():
+            return self.padded(sequences_of(solutions), positions, run)
 
     def _head(self, states: Tensor) -> Tensor:
         if self.forward_mode is ForwardMode.STOCK:
@@ -87,11 +106,16 @@ class VerdictClassifier(Classifier):
     def can_pad(self) -> bool:
         return True
 
-    def forward(self, examples: Sequence[Example]) -> Tensor:
-        solutions = _as_solutions(examples)
+    def forward(self, examples: Sequence[Example], features: bool = False) -> Tensor:
+        with giving_features(self.model) if features else nullcontext():
+            logits = self._logits(_as_solutions(examples)).float()
+        verdicts = logits[:, :2].log_softmax(-1)
+        return torch.cat([verdicts, logits[:, 2:]], 1) if features else torch.nn.functional.pad(verdicts, (0, 1))
+
+    def _logits(self, solutions: Sequence[Solution]) -> Tensor:
         states, starts = _response_states(self, solutions)
-        logits = _at_verdicts(states, solutions, starts)
-        if self.forward_mode is not ForwardMode.STOCK:
-            with self.autocast():
-                logits = (self.model.score if hasattr(self.model, "score") else self.model.classifier)(logits)
-        return torch.nn.functional.pad(logits.float().log_softmax(-1), (0, 1))
+        at_verdicts = _at_verdicts(states, solutions, starts)
+        if self.forward_mode is ForwardMode.STOCK:
+            return at_verdicts
+        with self.autocast():
+            return (self.model.score if hasattr(self.model, "score") else self.model.classifier)(at_verdicts)

@@ -28,6 +28,7 @@ class ProcessReward(Reward):
         self.separator = separator
         self.format_gate = format_gate
         self.has_final = has_final
+        self.std_is_distance = scorer.distance is not None
         self._lock = threading.Lock()
         self.name = short_name(scorer.layout.source)
 
@@ -70,6 +71,7 @@ class ProcessReward(Reward):
             raise ScoringError(f"{self.name} gave a step no number. Its weights are damaged, or need precision fp32.")
         return Score(
             step_value(verdicts.steps, self.aggregate, verdicts.final),
+            std=verdicts.std,
             parts={"final": verdicts.final} if self.has_final else {},
             spans=tuple(Span(*place, probability) for place, probability in zip(places, verdicts.steps, strict=True)),
             critique="\n\n".join(f"Step {n}: {text}" for n, text in enumerate(verdicts.rationales, 1)) or None,

@@ -17,6 +17,7 @@ from rewardkit.engine.models.published import QWEN_PROCESS
 from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.judges.steps.values import Aggregate
+from rewardkit.reward_models.distance import Distance
 from rewardkit.reward_models.process import published
 from rewardkit.reward_models.process.layout import Layout, QuestionLayout
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
@@ -62,6 +63,7 @@ class ProcessSpec(RunsAModel):
             placement = Placement(device) if rationale_tokens else placement_of(source)
             placement.checked(network, max_length, source.is_decoder)
             scorer = step_scorer(network, layout, max_length, rationale_tokens)
+            scorer.distance = Distance.stored(source.name, trained)
             return ProcessReward(scorer, aggregate, separator, self.format_gate, has_final)
 
         return build

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
@@ -21,13 +23,14 @@ from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
+from rewardkit.reward_models.distance import MAX_RESPONSES, Distance, random_indices
 from rewardkit.reward_models.heads import head_names, label_config
 from rewardkit.reward_models.process.layout import QuestionLayout, Solution
 from rewardkit.reward_models.process.measures import StepAgreement
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
 from rewardkit.reward_models.process.settings import ProcessSettings
 from rewardkit.reward_models.process.verifying import StepScorer, Verdicts, step_scorer
-from rewardkit.reward_models.trainer import RewardModelTrainer
+from rewardkit.reward_models.trainer import RewardModelTrainer, with_distance
 
 LABELS = ("wrong", "right")
 
@@ -71,6 +74,14 @@ class Process(Algorithm[TrainingSample]):
                 for (row, _), verdicts in zip(chunk, self.distributed.map(self._verdicts, chunk), strict=True):
                     self.agreement.add(row, verdicts)
         return self.agreement.metrics()
+
+    def distance(self, samples: DiskDataset[TrainingSample]) -> Distance | None:
+        """Measured at the verdicts of whole solutions: a quarter as many as other kinds read responses."""
+        solutions = [samples[index].example for index in random_indices(len(samples), MAX_RESPONSES // 4)]
+        readings = torch.cat(self.distributed.map(partial(self.network.infer, self.scorer.readings), solutions))
+        prompts = [tuple(solution.prompt) for solution in solutions for _ in solution.verdicts]
+        kept = random_indices(len(prompts), 2 * MAX_RESPONSES)
+        return Distance.fit(readings[kept], 1, [prompts[index] for index in kept])
 
     def _verdicts(self, local_rows: Sequence[tuple[Row, Solution | None]]) -> list[Verdicts | None]:
         verdicts = iter(self.scorer([solution for _, solution in local_rows if solution]))
@@ -204,4 +215,5 @@ class ProcessTrainer(RewardModelTrainer[Process]):
         if algorithm.agreement is None:
             algorithm.evaluate(0)
         measured = algorithm.agreement.facts() if algorithm.agreement else []
-        return Outcome(manifest, facts=[*measured, ("Learnt from", learnt)])
+        outcome = Outcome(manifest, facts=[*measured, ("Learnt from", learnt)])
+        return with_distance(outcome, algorithm.distance(self.requirements.data))

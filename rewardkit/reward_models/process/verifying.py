@@ -4,7 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
@@ -12,6 +16,7 @@ from rewardkit.engine.models.networks import Network, Policy
 from rewardkit.engine.tokens.rendering import Meta
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.reward_models.distance import Distance
 from rewardkit.reward_models.process.layout import Layout, QuestionLayout, Solution
 
 THRESHOLD = 0.5
@@ -23,6 +28,8 @@ class Verdicts:
     final: float | None
     rationales: list[str] = field(default_factory=list)  # up to the first step that is found wrong
     is_truncated: bool = False
+    #: For distance from the training data: the mean over its verdicts.
+    std: float | None = None
 
 
 class StepScorer:
@@ -32,6 +39,7 @@ class StepScorer:
         self.network = network
         self.layout = layout
         self.max_length = max_length
+        self.distance: Distance | None = None
 
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
         """A solution is never truncated: a step that was not read would have no score, and may be the wrong one."""
@@ -49,14 +57,21 @@ class StepScorer:
         """While a model is trained, every process enters this around its calls."""
         return nullcontext()
 
+    def readings(self, solutions: Sequence[Solution], features: bool = True) -> list[Tensor]:
+        """For each solution, a row for each verdict: its probability of being right, and then any features."""
+        bare = [replace(solution, rationales={}) for solution in solutions]
+        outputs = (self.network(bare, features=True) if features else self.network(bare)[:, :2]).cpu()
+        probabilities = (outputs[:, 1] - outputs[:, 0]).double().sigmoid()
+        rows = torch.cat([probabilities[:, None], outputs[:, 2:].double()], 1)
+        return [part.clone() for part in rows.split([len(solution.verdicts) for solution in solutions])]
+
     def _read(self, solutions: list[Solution]) -> list[Verdicts]:
-        logprobs = self.network([replace(solution, rationales={}) for solution in solutions])
-        log_odds = logprobs[:, 1] - logprobs[:, 0]
-        probabilities = log_odds.double().sigmoid().split([len(solution.verdicts) for solution in solutions])
         results = []
-        for solution, steps in zip(solutions, (row.tolist() for row in probabilities), strict=True):
+        for solution, readings in zip(solutions, self.readings(solutions, self.distance is not None), strict=True):
+            steps = readings[:, 0].tolist()
             final = steps.pop() if self.layout.has_final else None
-            results.append(Verdicts(steps, final, is_truncated=solution.is_truncated or solution.omits_text))
+            std = fmean(self.distance.stds(readings)) if self.distance else None
+            results.append(Verdicts(steps, final, is_truncated=solution.is_truncated or solution.omits_text, std=std))
         return results
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.reward_models.heads import last_linear
 
 #: The least that the loaded head varies the output by, in standard deviations of the ratings. If the features do not
 #: yet predict the ratings, ridge regression alone gives a head near zero, through which no backbone could learn.
@@ -33,9 +34,7 @@ class RatingNetwork(Classifier):
 
     @property
     def head(self) -> nn.Linear:
-        """Found afresh, as LoRA puts a copy in its place."""
-        *_, last = (layer for layer in self.model.modules() if isinstance(layer, nn.Linear))
-        return last
+        return last_linear(self.model)
 
     def forward(self, examples: Sequence[Example], features: bool = False) -> Tensor:
         # Models pool in many ways, but each hands on whatever its last layer gives.

@@ -161,10 +161,11 @@ class RegressionTrainer(RewardModelTrainer[Regression]):
             margin_scale=self._margin_scale(errors),
             **mean_and_scale((outputs @ torch.tensor(list(weights.values()))).tolist()),
         )
-        if agreement is None:
-            return Outcome(manifest)
-        label = evaluated_on({"notes": self.setup.drop_counts.counts})
-        return Outcome(manifest, {"ratings": agreement}, rating_summaries.agreement(agreement, f"{label} "))
+        outcome = Outcome(manifest)
+        if agreement is not None:
+            label = evaluated_on({"notes": self.setup.drop_counts.counts})
+            outcome = Outcome(manifest, {"ratings": agreement}, rating_summaries.agreement(agreement, f"{label} "))
+        return self.with_classifier_distance(outcome, algorithm.network)
 
     def _margin_scale(self, errors: dict[str, float]) -> float:
         """The margin that is one unit of log-odds. An attribute with no measured error is given a constant's."""

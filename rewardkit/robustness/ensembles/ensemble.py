@@ -1,5 +1,6 @@
 """Several rewards on one scale, combined so that a response on which they disagree earns less."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -37,12 +38,16 @@ class Rule:
 
 
 class Ensemble(Combination):
-    """A score's `parts` hold each member's raw value, and its `std` their standard deviation on the common scale."""
+    """A score's `parts` hold each member's raw value, and its `std` their standard deviation on the common scale.
+
+    Members' distance from their training data adds to `std`, as they may agree on a response that none has seen.
+    """
 
     def __init__(self, members: Sequence[Reward], rule: Rule) -> None:
         super().__init__(members)
         self.name = "ensemble"
         self.rule = rule
+        self.std_is_distance = False
         self.quorum = rule.quorum or len(members)
         self.scales: list[Scale] = [(0.0, 1.0)] * len(members)
         self.failures: Counter[str] = Counter()
@@ -51,16 +56,20 @@ class Ensemble(Combination):
 
     def combine(self, scores: Sequence[Score]) -> Score:
         self.failures.update(label for label, score in zip(self.labels, scores, strict=True) if score.value is None)
-        standardised = [
-            ((score.value - mean) / std, score.std and score.std / std)
-            for score, (mean, std) in zip(scores, self.scales, strict=True)
-            if score.value is not None
-        ]
-        if len(standardised) < self.quorum:
+        values = []
+        own_stds = []
+        distances = []
+        for member, score, (mean, scale) in zip(self.members, scores, self.scales, strict=True):
+            if score.value is not None:
+                std = score.std and score.std / scale
+                values.append((score.value - mean) / scale)
+                own_stds.append(None if member.std_is_distance else std)
+                distances += [std] if member.std_is_distance and std is not None else []
+        if len(values) < self.quorum:
             return self._joined(scores, None)
-        values, stds = zip(*standardised, strict=True)
-        spread = stdev(values) if len(values) > 1 else None
-        return self._joined(scores, self.rule(values, stds), std=spread, spans=self._spans(scores))
+        stds = ([stdev(values)] if len(values) > 1 else []) + ([fmean(distances)] if distances else [])
+        std = math.hypot(*stds) if stds else None
+        return self._joined(scores, self.rule(values, own_stds), std=std, spans=self._spans(scores))
 
     def describe(self) -> dict[str, Any]:
         rule = asdict(self.rule) | {"quorum": self.quorum}

@@ -10,8 +10,7 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from rewardkit.core.storage.files import MANIFEST
-from rewardkit.engine.artifacts.run_folder import open_run, write_manifest
+from rewardkit.engine.artifacts.run_folder import open_run, read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.models.source import ModelSource, quiet_transformers
 from rewardkit.engine.training.setup import read_as_in_run
@@ -19,7 +18,6 @@ from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head
 
 _MODEL_FILES = (
-    MANIFEST,
     "config.json",
     "model.safetensors.index.json",
     "tokenizer*",
@@ -58,3 +56,7 @@ def save_average(members: Sequence[Path], folder: Path) -> None:
                 save_file(average, partial / name, files[0].metadata())
         for file in (file for pattern in _MODEL_FILES for file in members[0].glob(pattern)):
             shutil.copyfile(file, partial / file.name)
+        # A member's features are not the average's.
+        write_manifest(
+            partial, {name: value for name, value in read_manifest(members[0]).items() if name != "distance"}
+        )

@@ -1,8 +1,10 @@
 """Trained ensembles that hold one backbone: under several heads, or with several adapters."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -11,6 +13,7 @@ import torch
 from rewardkit.core.loading.specs import Origin
 from rewardkit.core.reward import Groups, Reward, score_groups, win_probability
 from rewardkit.core.types import Sample, Score
+from rewardkit.engine.artifacts.run_folder import read_manifest
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.lora import read_adapter
@@ -20,6 +23,7 @@ from rewardkit.engine.models.source import quiet_transformers
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.reward_models.brme import output_names, std_of
 from rewardkit.reward_models.classifier import ClassifierBuilder, ClassifierReward, renderer_as_trained
+from rewardkit.reward_models.distance import Distance
 from rewardkit.reward_models.spec import ModelSpec
 from rewardkit.robustness.ensembles.ensemble import Ensemble, Join, Rule
 
@@ -46,6 +50,14 @@ class Head(Reward):
         return win_probability(self.trunk, margin)
 
 
+class HeadScores(list[Score]):
+    """One sample's scores. `trunk_std` is its distance from the training data, in the first head's units."""
+
+    def __init__(self, heads: Sequence[Head], trunk_score: Score) -> None:
+        super().__init__(head.from_trunk(trunk_score) for head in heads)
+        self.trunk_std = trunk_score.std
+
+
 class Heads(Ensemble):
     """Heads on one trunk, so that one forward pass serves all members."""
 
@@ -58,10 +70,13 @@ class Heads(Ensemble):
         return self.score_groups([samples])[0]
 
     def member_scores(self, groups: Groups) -> list[list[Sequence[Score]]]:
-        return [
-            [[head.from_trunk(score) for head in self.heads] for score in group]
-            for group in score_groups(self.trunk, groups)
-        ]
+        return [[HeadScores(self.heads, score) for score in group] for group in score_groups(self.trunk, groups)]
+
+    def combine(self, scores: Sequence[Score]) -> Score:
+        score = super().combine(scores)
+        if score.value is None or not isinstance(scores, HeadScores) or scores.trunk_std is None:
+            return score
+        return replace(score, std=math.hypot(score.std or 0.0, scores.trunk_std / self.scales[0][1]))
 
     def describe(self) -> dict[str, Any]:
         return self.trunk.describe() | super().describe() | {"labels": None}
@@ -107,6 +122,7 @@ def adapters_builder(backbone: str, folders: Mapping[str, str], options: Mapping
             member.name = name
             member.adapted = adapted
             member.stored = weights
+            member.use_distance(Distance.stored(folders[name], read_manifest(Path(folders[name]))))
         return Ensemble(members, rule)
 
     return join
