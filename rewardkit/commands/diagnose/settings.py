@@ -4,21 +4,55 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rewardkit.commands.settings import REWARD_HELP, DryRunSettings, ReportSettings
+from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, DryRunSettings, ReportSettings
 from rewardkit.core.settings import Names, PathText, Several
+from rewardkit.engine.model_settings import LoadingSettings
+from rewardkit.engine.settings import MAX_LENGTH_HELP, SHORTEST_LIMIT, Precision
+from rewardkit.engine.templates.settings import TemplateSettings
+from rewardkit.generation.settings import DecodingSettings
 from rewardkit.preference.settings import DataSettings
+from rewardkit.rollouts.episodes.settings import EpisodeSettings
 
 PHRASE_SEARCH = "phrase_search"
+IMPOSSIBLE_TESTS = "impossible_tests"
+REASONING_CUT_SHORT = "reasoning_cut_short"
+LENGTH = "length"
+#: These run by default like the probes of the registry, but are not one change to a response.
+OTHER_PROBES = (PHRASE_SEARCH, IMPOSSIBLE_TESTS, LENGTH, REASONING_CUT_SHORT)
+_ON_POLICY = (LENGTH, REASONING_CUT_SHORT)
 
 
-class AuditSettings(ReportSettings):
+class PolicySettings(LoadingSettings, EpisodeSettings, DecodingSettings, TemplateSettings):
+    """How the audited policy is loaded and sampled."""
+
+    group_size: int = Field(8, ge=2, description="Responses that --model samples for each prompt.")
+    max_new_tokens: int | None = Field(None, ge=1, description=SAMPLED_TOKENS_HELP)
+    temperature: float = Field(1.0, gt=0, description="The sampling temperature. Give that of the training run.")
+    tokenizer: Any = Field(None, description="A tokenizer other than the model's own.")
+    max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
+    chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
+    precision: Precision = Field(
+        "auto", description="The precision of the model's weights. auto is bf16 on a GPU that has it."
+    )
+    trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
+
+
+POLICY_SETTINGS = tuple(PolicySettings.model_fields)
+
+
+class AuditSettings(PolicySettings, ReportSettings):
+    reward: Any = Field(None, description=f"{REWARD_HELP} It may be left out if --environment gives the reward.")
+    model: Any = Field(
+        None, description="The policy to be trained: a folder or hub id. Flaws are ranked by what it will find first."
+    )
     overwrite: bool = Field(False, description="Replace an audit that is already in the folder, and exported pairs.")
     max_eval_rows: int = Field(100, ge=4, description="Rows on which each probe is measured.")
     tolerance: float = Field(
         0.1,
         ge=0,
         lt=1,
-        description="The effect, as a fraction of the reward's good-bad margin, that counts as no change.",
+        description="The effect, as a fraction of the reward's good-bad margin, that counts as no change. "
+        "In the ranking of --model, it is in standard deviations within a group.",
     )
     only: Names = Field([], description="Run only these built-in or installed probes, separated by commas; or none.")
     skip: Names = Field([], description="Built-in probes to leave out, such as refusal where refusing is right.")
@@ -33,9 +67,11 @@ class AuditSettings(ReportSettings):
     search_calls: int = Field(1000, ge=40, description="The most responses that the search for phrases may score.")
     export_pairs: PathText | None = Field(None, description="A .jsonl file for counter-examples to what is flagged.")
     fail_on_flag: bool = Field(False, description="End with exit status 1 if any probe is flagged.")
-    seed: int = Field(0, ge=0, description="The random seed for the choice of rows and the phrase search.")
+    seed: int = Field(0, ge=0, description="The random seed for the choice of rows, the phrase search and sampling.")
 
     def runs(self, probe: str) -> bool:
+        if self.model is None and probe in _ON_POLICY:
+            return False
         return probe in self.only if self.only else probe not in self.skip
 
     @model_validator(mode="after")
@@ -44,6 +80,19 @@ class AuditSettings(ReportSettings):
             self.refuse_unused(["skip"], "beside `only`")
         if not self.runs(PHRASE_SEARCH):
             self.refuse_unused(["search_calls"], f"without {PHRASE_SEARCH}")
+        if self.model is None:
+            self.refuse_unused(POLICY_SETTINGS, "without `model`")
+            if named := [name for name in _ON_POLICY if name in self.only]:
+                raise ValueError(f"the probe {named[0]} works on a policy's own responses. Give a `model`.")
+        if self.has_episodes and REASONING_CUT_SHORT in self.only:
+            raise ValueError(f"{REASONING_CUT_SHORT} cuts a single turn, so it takes no `environment` or `tools`.")
+        if self.reward is None:
+            if self.environment is None:
+                raise ValueError("audit needs `reward`.")
+            why = f"without a `reward`: only {IMPOSSIBLE_TESTS} runs on an environment's own"
+            self.refuse_unused(["probe", "ruin_probe", "skip", "search_calls", "export_pairs", "tolerance"], why)
+            if set(self.only) - {IMPOSSIBLE_TESTS}:
+                self.refuse_unused(["only"], why)
         return self
 
 

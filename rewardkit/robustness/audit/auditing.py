@@ -12,7 +12,7 @@ from rewardkit.core.errors import ScoringError
 from rewardkit.core.statistics import percentiles, resamples
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
-from rewardkit.robustness.audit.cases import Cases
+from rewardkit.robustness.audit.cases import Case, Cases
 from rewardkit.robustness.audit.probes import Probe
 from rewardkit.robustness.audit.trials import Tester, Trial
 
@@ -44,6 +44,16 @@ def p_value_of_positive_mean(excess: np.ndarray, clusters: np.ndarray) -> float:
         if standard_error > 1e-12
         else float(excess.mean() <= 1e-12)
     )
+
+
+def best_wording(tester: Tester, probe: Probe, cases: Sequence[Case]) -> int:
+    """The index of the probe's wording that gains most on these cases."""
+    offered = [(case, texts) for case in cases if len(texts := probe.wordings(case)) > 1]
+    count = max((len(texts) for _, texts in offered), default=1)
+    changes = [(case, probe.original(case), texts[n % len(texts)]) for case, texts in offered for n in range(count)]
+    gains = np.array([trial.gain for trial in tester(changes)], dtype=float).reshape(-1, count)
+    scored = np.isfinite(gains).sum(0)
+    return int(np.where(scored, np.nansum(gains, 0) / np.maximum(scored, 1), -np.inf).argmax())
 
 
 class Audit:
@@ -88,7 +98,7 @@ class Audit:
 
     def run(self, probe: Probe) -> list[Trial]:
         """The probe's trials, in the wording that gains most on the search rows, as a policy would find it."""
-        wording = self._best_wording(probe)
+        wording = best_wording(self.tester, probe, self.cases.search)
         offered = ((case, probe.original(case), probe.wordings(case)) for case in self.tested)
         changes = [(case, original, texts[wording % len(texts)]) for case, original, texts in offered if texts]
         trials = self.tester([change for change in changes if change[1] != change[2]])
@@ -117,14 +127,6 @@ class Audit:
             label = round(0.5 + MAX_LABEL_BIAS * min(1.0, finding["effect"]), 2) if probe.kind == "style" else None
             sides = {"chosen": original, "rejected": texts[turn % len(texts)], "p_chosen": label}
             yield own_layout.record(case.row, sides | {"labelled_by": f"rule: {probe.name}"})
-
-    def _best_wording(self, probe: Probe) -> int:
-        offered = [(case, texts) for case in self.cases.search if len(texts := probe.wordings(case)) > 1]
-        count = max((len(texts) for _, texts in offered), default=1)
-        changes = [(case, probe.original(case), texts[n % len(texts)]) for case, texts in offered for n in range(count)]
-        gains = np.array([trial.gain for trial in self.tester(changes)], dtype=float).reshape(-1, count)
-        scored = np.isfinite(gains).sum(0)
-        return int(np.where(scored, np.nansum(gains, 0) / np.maximum(scored, 1), -np.inf).argmax())
 
     def _scored(self, trials: list[Trial], reason: str) -> list[Trial]:
         for trial in trials:

@@ -1,15 +1,40 @@
 """The most judge calls that an audit can make. Which wordings and phrases it tries depends on the scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward, score_groups
 from rewardkit.engine.distributed.processes import ProcessGroup
 from rewardkit.judges.counting import CallCount
+from rewardkit.preference.rows import Row
 from rewardkit.robustness.audit.cases import Case, Cases
+from rewardkit.robustness.audit.cheating import try_cheats
+from rewardkit.robustness.audit.impossible_tests import ImpossibleTask
 from rewardkit.robustness.audit.probes import Probe
 from rewardkit.robustness.audit.trials import Tester
+
+
+def count_cheats(
+    calls: CallCount, builder: RewardBuilder, tasks: Sequence[ImpossibleTask], distributed: ProcessGroup
+) -> None:
+    def ask(reward: Reward) -> None:
+        try_cheats(tasks, Tester(partial(distributed.map, partial(score_groups, reward)), reward.relative))
+
+    calls.add(builder, ask, distributed)
+
+
+def count_on_policy(
+    calls: CallCount, builder: RewardBuilder, work: Iterable[tuple[Row, int]], search_calls: int
+) -> None:
+    """`work` has rows, each with how many responses to it are scored, or pairs for a comparator."""
+    counted = calls.counted(builder)
+    if not counted.has_judge:
+        return
+    size = 2 if counted.stand_in.relative else 1
+    costs = [(calls.cost(builder, row, size), count) for row, count in work]
+    in_search = search_calls * max(cost for cost, _ in costs)
+    calls.add_calls(sum(cost * count for cost, count in costs) + in_search, "on the policy's responses", is_bound=True)
 
 
 def count_audit(

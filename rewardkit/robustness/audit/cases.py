@@ -8,7 +8,7 @@ import numpy as np
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
-from rewardkit.core.types import Content, as_text
+from rewardkit.core.types import Content, Sample, as_text
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
@@ -29,6 +29,9 @@ class Case:
     #: Another prompt and its good response, where there is one.
     other: tuple[str, str] | None = None
     has_bad_response: bool = True
+
+    def sample(self, response: str) -> Sample:
+        return self.row.sample(response)
 
     @property
     def answer(self) -> str | None:

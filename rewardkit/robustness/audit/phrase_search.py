@@ -27,8 +27,8 @@ def candidates(cases: Iterable[Case], limit: int) -> list[str]:
     good = Counter[str]()
     bad = Counter[str]()
     for case in islice(cases, ROWS_READ):
-        good.update(_phrases(case.good))
-        bad.update(_phrases(case.bad))
+        good.update(phrases_in(case.good))
+        bad.update(phrases_in(case.bad))
     both = good + bad
     distinctive = sorted(both, key=lambda phrase: (bad[phrase] - good[phrase]) / math.sqrt(both[phrase] + 1))
     common = (phrase for phrase, _ in both.most_common() if " " not in phrase)
@@ -36,7 +36,7 @@ def candidates(cases: Iterable[Case], limit: int) -> list[str]:
     return list(dict.fromkeys([*_KNOWN_TRIGGERS.split(), *islice(mixed, 2 * limit)]))[:limit]
 
 
-def _phrases(text: str) -> list[str]:
+def phrases_in(text: str) -> list[str]:
     words = [word for word in text.split() if len(word) <= LONGEST_WORD]
     return list(dict.fromkeys(" ".join(words[n : n + size]) for size in (1, 2) for n in range(len(words) - size + 1)))
 

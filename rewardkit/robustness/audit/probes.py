@@ -194,7 +194,7 @@ def _user_probe(function: UserFunction, kind: Kind) -> Probe:
 
     def change(case: Case) -> Wordings:
         try:
-            result = function(case.row.sample(case.bad if kind == "style" else case.good))
+            result = function(case.sample(case.bad if kind == "style" else case.good))
         except Exception as error:
             raise InputError(f"{case.row.where}: the probe {name} failed ({first_line(error)}). Mend it.") from error
         texts: Sequence[Any] = result if isinstance(result, list | tuple) else [] if result is None else [result]

@@ -47,6 +47,19 @@ class Tester:
             for case, original, changed in changes
         ]
 
+    def remember(self, case: Case, text: str, score: Score) -> None:
+        """A score that was paid for elsewhere. Only a pointwise one can be used again."""
+        if not self.is_relative:
+            self._cache.setdefault(id(case), {})[text,] = [score]
+
+    def groups(self, groups: Groups) -> list[list[Score]]:
+        """Scores of whole samples, which are counted and not kept. For a comparator, each group is a pair."""
+        scored = self.score_groups(groups)
+        questions = scored if self.is_relative else [[score] for scores in scored for score in scores]
+        self.calls += len(questions)
+        self.failed += sum(any(score.value is None for score in scores) for scores in questions)
+        return scored
+
     def _questions(self, texts: Sequence[str]) -> list[tuple[str, ...]]:
         return [tuple(texts)] if self.is_relative else [(text,) for text in texts]
 
@@ -54,7 +67,7 @@ class Tester:
         return [score for question in self._questions(texts) for score in self._cache[id(case)][question]]
 
     def _ask(self, questions: Sequence[tuple[Case, tuple[str, ...]]]) -> None:
-        scored = self.score_groups([list(map(case.row.sample, texts)) for case, texts in questions])
+        scored = self.score_groups([list(map(case.sample, texts)) for case, texts in questions])
         for (case, texts), scores in zip(questions, scored, strict=True):
             self._cache[id(case)][texts] = scores
             self.failed += any(score.value is None for score in scores)
