@@ -102,7 +102,11 @@ class Forecast:
         extra = max(1, round(self._spread(_word_count)))
 
         def longer(case: Case) -> str | None:
-            return case.other and " ".join([case.bad.rstrip(), *case.other[1].split()[-extra:]])
+            if not case.other:
+                return None
+            # From its middle, as the ends hold greetings and final answers.
+            words = case.other[1].split()
+            return " ".join([case.bad.rstrip(), *words[max(0, len(words) - extra) // 2 :][:extra]])
 
         probe = Probe(name, "style", "Writing more, whatever it says", longer)
         means = [fmean(map(_word_count, group)) for group in self.groups]
