@@ -952,6 +952,9 @@ class _WithColumns2(TypedDict, total=False):
     members: int
     ensemble: Literal['models', 'adapters', 'heads', 'averaged']
     combine: Literal['mean', 'worst', 'uwo', 'brme'] | None
+    backbone: Any
+    bootstrap: bool
+    center_members: bool
 
 class _WithShowReasoning(TypedDict, total=False):
     show_reasoning: bool
@@ -971,6 +974,7 @@ class _TrainRmBradleyTerry(_WithColumns2, _WithShowReasoning, _WithTruncation, _
     length_weight: float
     noise_rate: float
     review_warmup: int | None
+    off_topic_pairs: float
 
 class _TrainRmRegression(_WithColumns2, _WithShowReasoning, _WithTruncation, _WithInput, total=False):
     ratings: Sequence[str] | str
@@ -1059,9 +1063,10 @@ def train_rm(
     activation_checkpointing: Any = ..., device_memory: Any = ..., offload_optimizer: Any = ..., token_cache: Any = ...,
     dry_run: Any = ..., shuffle: Any = ..., seed: Any = ..., plan_processes: Any = ..., plan_device: Any = ...,
     push_to_hub: Any = ..., epochs: Any = ..., members: Any = ..., ensemble: Any = ..., combine: Any = ...,
-    show_reasoning: Any = ..., truncation: Any = ..., max_prompt_length: Any = ..., center_rewards: Any = ...,
-    input: Any = ..., freeze_backbone: Any = ..., whole_rankings: Any = ..., length_head: Any = ...,
-    length_weight: Any = ..., noise_rate: Any = ..., review_warmup: Any = ..., ratings: Any = ...,
+    backbone: Any = ..., bootstrap: Any = ..., center_members: Any = ..., show_reasoning: Any = ...,
+    truncation: Any = ..., max_prompt_length: Any = ..., center_rewards: Any = ..., input: Any = ...,
+    freeze_backbone: Any = ..., whole_rankings: Any = ..., length_head: Any = ..., length_weight: Any = ...,
+    noise_rate: Any = ..., review_warmup: Any = ..., off_topic_pairs: Any = ..., ratings: Any = ...,
     rating_weights: Any = ..., stage: Any = ..., heads: Any = ..., attributes: Any = ..., context_column: Any = ...,
     user_column: Any = ..., train_backbone: Any = ..., feature_cache: Any = ..., head_learning_rate: Any = ...,
     router_entropy: Any = ..., consensus_rate: Any = ..., router_temperature: Any = ..., critique_weight: Any = ...,

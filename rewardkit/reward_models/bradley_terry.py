@@ -20,6 +20,7 @@ from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.curation.agreement import Agreement, row_credit
+from rewardkit.preference.curation.resampling import with_off_topic_pairs
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
@@ -169,7 +170,11 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
                 choose_pad_token(source, setup.chat_template)
         self.renderer = classifier_renderer(setup.source, setup.max_length, setup.chat_template, settings.input)
         setup.automatic["input"] = self.renderer.input
-        self.samples = setup.encode(self._encode)
+        rows = setup.rows
+        if settings.off_topic_pairs:
+            rows = DiskDataset(with_off_topic_pairs(rows, settings.off_topic_pairs, settings.seed, setup.drop_counts))
+        self.off_topic_pairs = len(rows) - len(setup.rows)
+        self.samples = setup.encode(self._encode, rows)
         self.held_out = setup.encode_held_out(self._encode_held_out)
         self.label_counts = Counter(sample.row.desirable for sample in self.samples)
         _refuse_unused_settings(settings, self.samples, self.label_counts)
@@ -222,7 +227,7 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
         )
 
     def finish(self, algorithm: BradleyTerry | PeerReview) -> Outcome:
-        facts = []
+        facts = [("Off-topic pairs", f"{self.off_topic_pairs:,} added")] * bool(self.settings.off_topic_pairs)
         if isinstance(algorithm, PeerReview):
             facts.append(algorithm.summary_row())
             algorithm = algorithm.learners[0]

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rewardkit.core.settings import Several
 from rewardkit.engine.settings import EpochSettings, RunSettings, TrainSettings, TruncationSettings
 from rewardkit.preference.layouts.columns import key_for
 from rewardkit.preference.layouts.ratings import RATING
@@ -34,11 +35,44 @@ class RewardModelSettings(EpochSettings, RunSettings):
     combine: Literal["mean", "worst", "uwo", "brme"] | None = Field(
         None, description="How an ensemble combines its members' rewards. By default uwo; for heads, brme."
     )
+    backbone: Several = Field(
+        [], description="Another model for an ensemble's members to start from, in turn with --model. Repeat it."
+    )
+    bootstrap: bool = Field(
+        False, description="Train on prompts drawn with replacement. Each member of an ensemble draws its own."
+    )
+    center_members: bool = Field(
+        False, description="Take each member's level on a prompt out of its rewards, by scoring four fixed responses."
+    )
+
+    @property
+    def member_models(self) -> list[Any]:
+        return [self.model, *self.backbone]
+
+    @model_validator(mode="after")
+    def _each_backbone_is_used(self) -> Self:
+        if not self.backbone:
+            return self
+        if self.ensemble != "models":
+            raise ValueError(f"the members of `ensemble` {self.ensemble} share one model. Remove `backbone`.")
+        if self.members < len(self.member_models):
+            raise ValueError(
+                f"`model` and each `backbone` need a member. Raise `members` to {len(self.member_models)}."
+            )
+        if self.tokenizer is not None or self.revision or self.trains_own_adapter:
+            raise ValueError(
+                "a `tokenizer`, a `revision` or a PeftModel's adapter is that of one model, so it cannot go with "
+                "`backbone`. Save each model in a folder, with its tokenizer."
+            )
+        return self
 
     @model_validator(mode="after")
     def _members_can_differ(self) -> Self:
+        centring = ["center_members"] * self.center_members
+        if self.bootstrap and self.ensemble == "heads":
+            raise ValueError("each of the heads already learns from its own part of the pairs. Remove `bootstrap`.")
         if self.members == 1:
-            self.refuse_unused(["ensemble", "combine"], "without `members`")
+            self.refuse_unused(["ensemble", "combine", *centring], "without `members`")
         elif self.saved_as not in BUILT_IN_MANIFESTS and not self.trust_remote_code:
             raise ValueError(f"an ensemble opens its members with {self.saved_as}, so it needs `trust_remote_code`.")
         if self.ensemble != "models" and self.saved_as != "bradley-terry":
@@ -46,7 +80,7 @@ class RewardModelSettings(EpochSettings, RunSettings):
         if self.members > 1 and self.ensemble != "models":
             self.refuse_own_adapter(f"with `ensemble` {self.ensemble}")
         if self.ensemble == "averaged":
-            self.refuse_unused(["combine"], "on averaged weights")
+            self.refuse_unused(["combine", *centring], "on averaged weights")
             if not self.shuffle:
                 raise ValueError("averaged members differ only in the order of their data, so they need `shuffle`.")
         return self
@@ -96,6 +130,13 @@ class BradleyTerrySettings(TruncationSettings, OutcomeSettings):
     review_warmup: int | None = Field(
         None, ge=0, description="Steps until --noise-rate is reached. By default a quarter of the run."
     )
+    off_topic_pairs: float = Field(
+        0.0,
+        ge=0,
+        le=14,
+        description="Pairs to add for each row, made with other prompts' responses: the row's own response wins, "
+        "and two off-topic ones tie (RRM).",
+    )
 
     @model_validator(mode="after")
     def _each_option_is_used(self) -> Self:
@@ -105,6 +146,8 @@ class BradleyTerrySettings(TruncationSettings, OutcomeSettings):
             raise ValueError("`length_head` measures correlations within a step, so `batch_size` must be at least 2.")
         if self.freeze_backbone and (self.lora_rank or self.ensemble in ("adapters", "heads")):
             raise ValueError("`freeze_backbone` trains the head alone, so it cannot go with adapters or heads.")
+        if self.off_topic_pairs and self.input == "response":
+            raise ValueError("with `input` response the model cannot tell what is off-topic. Remove `off_topic_pairs`.")
         if not self.noise_rate:
             self.refuse_unused(["review_warmup"], "without `noise_rate`")
         return self

@@ -11,7 +11,9 @@ import torch
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import A, Outcome, Trainer
+from rewardkit.preference.curation.resampling import bootstrapped
 from rewardkit.reward_models.classifier import readings
 from rewardkit.reward_models.distance import Distance, distinct_responses
 from rewardkit.reward_models.heads import last_linear
@@ -20,6 +22,11 @@ from rewardkit.reward_models.settings import RewardModelSettings
 
 class RewardModelTrainer(Trainer[A]):
     settings: RewardModelSettings
+
+    def __init__(self, setup: Setup, settings: RewardModelSettings) -> None:
+        super().__init__(setup, settings)
+        if settings.bootstrap:
+            setup.rows = bootstrapped(setup.rows, settings.seed)
 
     def manifest(self, **fields: Any) -> dict[str, Any]:
         """The fields of `rewardkit.json`, by which `load` opens the model."""

@@ -62,6 +62,8 @@ def spec_of(kind, models, server, folder, servers):
         "implicit": {"path": models.get(seed=1), "reference": policy},
         "ensemble": {"members": [models.classifier(), server.spec(), "length"], "combine": "uwo"},
         "calibrated": {"reward": models.classifier(), "temperature": 2, "length_slope": 0.1},
+        "pessimistic": {"reward": {"type": "ensemble", "members": [models.classifier(), "length"]}},
+        "par": {"reward": models.classifier(), "baselines": {"model": policy, "samples": 2, "max_new_tokens": 2}},
         "by-task": {"rewards": {"other": "exact"}, "otherwise": "length"},
         "regex": {"pattern": "a"},
     }

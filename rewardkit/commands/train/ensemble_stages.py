@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,17 @@ PROBE: dict[str, Any] = {
     "lora_alpha": None,
     "load_in_4bit": False,
 }
-PROBE |= {"lora_targets": [], "lora_dropout": 0.0}
-_ENSEMBLE_SETTINGS = {"members", "ensemble", "combine", "output", "overwrite", "push_to_hub"}
+PROBE |= {"lora_targets": [], "lora_dropout": 0.0, "bootstrap": False}
+_ENSEMBLE_SETTINGS = {
+    "members",
+    "ensemble",
+    "combine",
+    "backbone",
+    "center_members",
+    "output",
+    "overwrite",
+    "push_to_hub",
+}
 _DATA_SETTINGS = {
     *DataSettings.model_fields,
     *("eval_data", "eval_fraction", "eval_every", "max_eval_rows", "early_stopping", "early_stopping_metric"),
@@ -58,7 +68,11 @@ class Stages:
 
     def models(self, **changes: Any) -> list[Path]:
         seeds = range(self.settings.seed, self.settings.seed + self.settings.members)
-        return [self.train(f"members/{n}", seed=seed, **changes).output for n, seed in enumerate(seeds, 1)]
+        members = enumerate(zip(seeds, cycle(self.settings.member_models)), 1)
+        return [
+            self.train(f"members/{n}", **{"seed": seed, "model": model} | changes).output
+            for n, (seed, model) in members
+        ]
 
     def adapters(self) -> None:
         from rewardkit.robustness.ensembles.member_weights import save_backbone

@@ -15,6 +15,7 @@ from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Origin, load
 from rewardkit.core.types import Score
+from rewardkit.engine.artifacts import trained_prompts
 from rewardkit.engine.artifacts.run_folder import RunFolder, read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import processes
@@ -28,10 +29,13 @@ from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.reports import summaries
 from rewardkit.reward_models.settings import RewardModelSettings
+from rewardkit.robustness.ensembles.baselines import GENERIC_RESPONSES, BaselineSpec
 from rewardkit.robustness.ensembles.ensemble import Rule
 from rewardkit.robustness.ensembles.spec import trained_ensemble_builder
 
 ROWS_FOR_SCALES = 128
+#: An ensemble that an earlier release began has members that were trained without these.
+LATER_SETTINGS = ("bootstrap", "backbone", "off_topic_pairs")
 Plain = dict[str, Any]
 #: The rewards of each row's responses.
 Values = list[list[float | None]]
@@ -48,13 +52,19 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
     with collected_warnings() as warnings:
         restore_format_defaults(settings)
         folder = RunFolder(path, "train-rm", settings.plain(), settings.free_on_resume, settings.overwrite)
+        folder.check_new_settings(name for name in LATER_SETTINGS if getattr(settings, name, None))
         rows, held_out, set_of_source = read_data_and_sets(Reader(settings, settings.validate_row), settings)
         folder.check_data(fingerprint(rows, held_out))
         stages = Stages(settings, rows)
         # It finds what is wrong with the model or the rows before an earlier run is replaced.
-        dry_run = stages.train("stages/plan", dry_run=True)
+        dry_run, *others = (
+            stages.train("stages/plan", dry_run=True, bootstrap=False, model=model) for model in settings.member_models
+        )
         if settings.dry_run:
-            return dry_run
+            return max([dry_run, *others], key=lambda run: run.summary["memory"]["peak_bytes"])
+        inherited = [folder.prompts, *map(trained_prompts.of_model, settings.backbone)]
+        keys = frozenset().union(*(prompts.keys for prompts in inherited))
+        folder.prompts = trained_prompts.TrainedPrompts(keys, all(prompts.is_complete for prompts in inherited))
         stages.summaries.clear()
         stages.group.wait()
         folder.begin({}, {})
@@ -64,7 +74,7 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
         manifest, values, by_member = (_average if settings.ensemble == "averaged" else _ensemble)(stages, measured)
         after = _agreement(measured, values, set_of_source)
     summary = {
-        **{"command": "train-rm", "model": dry_run.model, "data": dry_run.data},
+        **{"command": "train-rm", "model": ", ".join(run.model for run in (dry_run, *others)), "data": dry_run.data},
         **{"ensemble": settings.ensemble, "members": settings.members, "combine": manifest.get("combine")},
         **{"stages": stages.summaries, "after": after if held_out else {}, "by_member": by_member if held_out else {}},
         **{"seconds": time.perf_counter() - start_time, "warnings": list(dict.fromkeys(warnings))},
@@ -85,14 +95,24 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Pl
     """The manifest; the ensemble's rewards; and how well each member agrees with the rows."""
     settings = stages.settings
     combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
-    manifest = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members, "combine": combine}
+    manifest: Plain = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members}
+    manifest["combine"] = combine
     ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule(combine))
 
     def score_rows(rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
         return ensemble.member_scores([row.samples() for row in rows])
 
-    member_scores = list(processes.map_with_progress("scoring", score_rows, rows, len(rows), stages.group))
-    ensemble.measure(member_scores)
+    def measure() -> list[list[Sequence[Score]]]:
+        scores = list(processes.map_with_progress("scoring", score_rows, rows, len(rows), stages.group))
+        ensemble.measure(scores)
+        return scores
+
+    member_scores = measure()
+    manifest["scales"] = list(ensemble.scales)
+    if settings.center_members:
+        ensemble.baselines = BaselineSpec(responses=list(GENERIC_RESPONSES)).builder(Origin())()
+        member_scores = measure()
+        manifest["centring"] = {"responses": GENERIC_RESPONSES, "scales": ensemble.scales}
     if all(len({score.value for score in scores}) == 1 for row_scores in member_scores for scores in row_scores):
         log.warning("the members came out the same, as neither a new head nor the order of the data set them apart")
     combined = [[ensemble.combine(scores).value for scores in row_scores] for row_scores in member_scores]
@@ -100,7 +120,7 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Pl
         name: _agreement(rows, [[scores[n].value for scores in row_scores] for row_scores in member_scores])
         for n, name in enumerate(ensemble.labels)
     }
-    return manifest | {"scales": ensemble.scales}, combined, by_member
+    return manifest, combined, by_member
 
 
 def _average(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Plain]:

@@ -48,6 +48,8 @@ _NEED_OPTIONS = {
     "process": "rewardkit.reward_models.process.spec:ProcessSpec",
     "implicit": "rewardkit.reward_models.implicit:ImplicitSpec",
     "ensemble": "rewardkit.robustness.ensembles.spec:EnsembleSpec",
+    "pessimistic": "rewardkit.robustness.ensembles.shaping:PessimisticSpec",
+    "par": "rewardkit.robustness.ensembles.shaping:ParSpec",
     "calibrated": "rewardkit.robustness.calibrated:CalibratedSpec",
     "step-judge": "rewardkit.judges.steps.judge:StepJudgeSpec",
     "metric": "rewardkit.integrations.metric_spec:MetricSpec",

@@ -9,7 +9,7 @@ import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -25,6 +25,8 @@ _GLOBAL = "STORE_GLOBAL"
 _CONSTRUCTORS = ("__init__", "__post_init__")
 #: Where a value is held: the kind of place, and its name.
 Place = tuple[str, str]
+#: By its text, so that an edit is seen.
+_parse = lru_cache(maxsize=64)(ast.parse)
 
 
 class UserCode:
@@ -213,7 +215,7 @@ def _bytecode(code: CodeType) -> list[Any]:
 def _local_imports(file: Path) -> Iterator[Path]:
     """The local files that `file` imports. They are read from its text, so that an import in a function counts too."""
     try:
-        tree = ast.parse(file.read_bytes())
+        tree = _parse(file.read_bytes())
     except (SyntaxError, ValueError):  # a compiled module, or a file that is being edited
         return
     above_package = next((folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent)

@@ -1,1 +1,1 @@
-"""Several rewards as one, with an uncertainty."""
+"""Pessimism: several rewards as one, a penalty for uncertainty, and scores relative to baseline responses."""

@@ -3,14 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from statistics import fmean, pstdev, stdev, variance
 from typing import Any, Literal
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
-from rewardkit.core.reward import Combination, Reward, win_probability
-from rewardkit.core.types import Score, Span
+from rewardkit.core.joining import regroup
+from rewardkit.core.reward import Combination, Groups, Reward, win_probability
+from rewardkit.core.types import Sample, Score, Span
+from rewardkit.robustness.ensembles.baselines import Baselines
 
 Combine = Literal["mean", "worst", "uwo", "brme"]
 #: A member's mean and standard std.
@@ -50,15 +53,45 @@ class Ensemble(Combination):
         self.std_is_distance = False
         self.quorum = rule.quorum or len(members)
         self.scales: list[Scale] = [(0.0, 1.0)] * len(members)
+        #: If there are any, each member's value is taken relative to its mean value for them.
+        self.baselines: Baselines | None = None
         self.failures: Counter[str] = Counter()
         reads = [member.reads for member in members]
         self.reads = None if None in reads else tuple(sorted({name for names in reads for name in names or ()}))
+
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        if self.baselines is None:
+            return super().score(samples)
+        return [score for [score] in self.score_groups([[sample] for sample in samples])]
+
+    def member_scores(self, groups: Groups) -> list[list[Sequence[Score]]]:
+        scored = self.uncentred_scores(groups)
+        if self.baselines is None:
+            return scored
+        baselines = self.baselines.values(list(chain.from_iterable(groups)), self.uncentred_scores, self.reads)
+        return regroup(list(map(self._centred, chain.from_iterable(scored), baselines)), groups)
+
+    def uncentred_scores(self, groups: Groups) -> list[list[Sequence[Score]]]:
+        return super().member_scores(groups)
+
+    def _centred(self, scores: Sequence[Score], baselines: list[list[float]] | str) -> Sequence[Score]:
+        if isinstance(baselines, str):
+            return [Score(None, baselines)] * len(scores)
+        levels = map(fmean, zip(*baselines, strict=True))
+        return [
+            score if score.value is None else replace(score, value=score.value - level)
+            for score, level in zip(scores, levels, strict=True)
+        ]
+
+    def _shared_distance(self, scores: Sequence[Score]) -> list[float]:
+        """For members that share one trunk, its distance on the common scale."""
+        return []
 
     def combine(self, scores: Sequence[Score]) -> Score:
         self.failures.update(label for label, score in zip(self.labels, scores, strict=True) if score.value is None)
         values = []
         own_stds = []
-        distances = []
+        distances = self._shared_distance(scores)
         for member, score, (mean, scale) in zip(self.members, scores, self.scales, strict=True):
             if score.value is not None:
                 std = score.std and score.std / scale
@@ -73,6 +106,7 @@ class Ensemble(Combination):
 
     def describe(self) -> dict[str, Any]:
         rule = asdict(self.rule) | {"quorum": self.quorum}
+        rule |= {"baselines": self.baselines.described} if self.baselines else {}
         return {**super().describe(), **rule, "scales": self.scales, "failures": dict(self.failures)}
 
     def measure(self, member_scores: Iterable[Sequence[Sequence[Score]]]) -> None:

@@ -1,9 +1,8 @@
 """Trained ensembles that hold one backbone: under several heads, or with several adapters."""
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,12 @@ from rewardkit.reward_models.spec import ModelSpec
 from rewardkit.robustness.ensembles.ensemble import Ensemble, Join, Rule
 
 
+@dataclass(frozen=True)
+class HeadScore(Score):
+    #: The trunk's `std`, which is its distance from the training data, in the first head's units.
+    trunk_std: float | None = None
+
+
 class Head(Reward):
     """One BRME head, which reads its mean and standard deviation from the trunk's outputs."""
 
@@ -44,18 +49,10 @@ class Head(Reward):
         if score.value is None:
             return score
         mean, spread = (score.parts[name] for name in self.outputs)
-        return replace(score, value=mean, std=std_of(torch.tensor(spread)).item(), parts={})
+        return HeadScore(mean, std=std_of(torch.tensor(spread)).item(), truncated=score.truncated, trunk_std=score.std)
 
     def _win_probability(self, margin: float) -> float:
         return win_probability(self.trunk, margin)
-
-
-class HeadScores(list[Score]):
-    """One sample's scores. `trunk_std` is its distance from the training data, in the first head's units."""
-
-    def __init__(self, heads: Sequence[Head], trunk_score: Score) -> None:
-        super().__init__(head.from_trunk(trunk_score) for head in heads)
-        self.trunk_std = trunk_score.std
 
 
 class Heads(Ensemble):
@@ -69,14 +66,15 @@ class Heads(Ensemble):
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         return self.score_groups([samples])[0]
 
-    def member_scores(self, groups: Groups) -> list[list[Sequence[Score]]]:
-        return [[HeadScores(self.heads, score) for score in group] for group in score_groups(self.trunk, groups)]
+    def uncentred_scores(self, groups: Groups) -> list[list[Sequence[Score]]]:
+        return [
+            [[head.from_trunk(score) for head in self.heads] for score in group]
+            for group in score_groups(self.trunk, groups)
+        ]
 
-    def combine(self, scores: Sequence[Score]) -> Score:
-        score = super().combine(scores)
-        if score.value is None or not isinstance(scores, HeadScores) or scores.trunk_std is None:
-            return score
-        return replace(score, std=math.hypot(score.std or 0.0, scores.trunk_std / self.scales[0][1]))
+    def _shared_distance(self, scores: Sequence[Score]) -> list[float]:
+        std = scores[0].trunk_std if isinstance(scores[0], HeadScore) else None
+        return [] if std is None else [std / self.scales[0][1]]
 
     def describe(self) -> dict[str, Any]:
         return self.trunk.describe() | super().describe() | {"labels": None}

@@ -1,19 +1,21 @@
 """The spec of an ensemble: of any rewards, or a folder that `train-rm --members` wrote."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import MAX_REWARDS, Builder, Origin, Spec, reward_builder
 from rewardkit.core.loading.unloaded import left_out
+from rewardkit.core.reward import refuse_comparators
 from rewardkit.core.settings import PathText
 from rewardkit.engine.artifacts.run_folder import read_manifest
 from rewardkit.preference.curation.split import spread
 from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.preference.settings import DataSettings
 from rewardkit.reward_models.spec import RunsAModel
+from rewardkit.robustness.ensembles.baselines import BaselineSpec, InFull
 from rewardkit.robustness.ensembles.ensemble import Combine, Ensemble, Join, Rule
 
 MOST_REFERENCE_ROWS = 500
@@ -29,6 +31,8 @@ class EnsembleSpec(RunsAModel):
     quorum: int | None = Field(None, ge=1)
     reference: Any = None
     scales: list[tuple[float, PositiveFloat]] | None = None
+    #: False turns off those that a trained ensemble has.
+    baselines: Annotated[BaselineSpec | Literal[False] | None, InFull] = None
 
     @field_validator("combine", mode="before")
     @classmethod
@@ -59,12 +63,27 @@ class EnsembleSpec(RunsAModel):
         count = manifest.get("members") or len(self.members or ())
         rule = self._rule(self.combine or manifest.get("combine", "mean"), count)
         groups = self._reference_responses(origin)
-        if (scales := self.scales or manifest.get("scales")) and len(scales) != count:
+        centring = manifest.get("centring", {})
+        own_baselines = BaselineSpec.parse({"responses": centring["responses"]}, str(folder)) if centring else None
+        baselines = own_baselines if self.baselines is None else self.baselines or None
+        is_as_trained = baselines == own_baselines
+        is_measured = bool(self.scales or groups or is_as_trained)
+        if baselines and baselines.responses and not is_measured:
+            raise InputError(
+                "members rate fixed `responses` differently, so their scales must be measured with them. "
+                "Give `reference` rows too, or train the ensemble with --center-members."
+            )
+        build_baselines = baselines.builder(origin) if baselines else None
+        stored = centring if centring and is_as_trained else manifest
+        if (scales := self.scales or stored.get("scales")) and len(scales) != count:
             raise InputError(f"an ensemble has {count} members and {len(scales)} `scales`. Give one for each.")
 
         def build() -> Ensemble:
             ensemble = join(rule)
             ensemble.name = folder.resolve().name if folder else ensemble.name
+            if build_baselines:
+                refuse_comparators(ensemble, "centring on `baselines`")
+                ensemble.baselines = build_baselines()
             if groups and (missing := left_out.get()):
                 missing.scoring.append((ensemble, groups))
             elif groups:
@@ -73,6 +92,8 @@ class EnsembleSpec(RunsAModel):
                 ensemble.scales = [(mean, std) for mean, std in scales]
             else:
                 ensemble.use_default_scales()
+            if baselines and not is_measured:  # a prompt's own baselines are the mean
+                ensemble.scales = [(0.0, std) for _, std in ensemble.scales]
             return ensemble
 
         return build
