@@ -15,6 +15,7 @@ from .commands.api import export as export
 from .commands.api import filter_data as filter_data
 from .commands.api import find_suspects as find_suspects
 from .commands.api import generate as generate
+from .commands.api import harden as harden
 from .commands.api import inspect as inspect
 from .commands.api import label_data as label_data
 from .commands.api import label_steps as label_steps

@@ -184,6 +184,11 @@ _TOP = {
         "rewardkit.commands.diagnose.settings:AuditSettings",
         "Probe a reward for flaws that a policy would find.",
     ),
+    "harden": _command(
+        "harden",
+        "rewardkit.commands.harden.settings:HardenSettings",
+        "Attack a reward model, label what was found, and retrain it.",
+    ),
     "calibrate": _command(
         "calibrate",
         "rewardkit.commands.diagnose.settings:CalibrateSettings",

@@ -33,6 +33,7 @@ FUNCTIONS = {
     "filter_data": ("data.select", "commands.data.select:FilterSettings"),
     "find_suspects": ("data.select", "commands.data.select:SuspectsSettings"),
     "generate": ("generate.generate", "commands.generate.settings:GenerateSettings"),
+    "harden": ("harden.harden", "commands.harden.settings:HardenSettings"),
     "inspect": ("diagnose.inspect", "commands.diagnose.inspect_settings:InspectSettings"),
     "label_data": ("data.label", "commands.data.label:LabelSettings"),
     "label_steps": ("data.label_steps", "commands.data.label_steps:LabelStepsSettings"),

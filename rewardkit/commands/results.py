@@ -78,7 +78,7 @@ class Run(Result):
         """Open a run's folder again. An unfinished run has its logs and checkpoints, and an empty `summary`."""
         from rewardkit.engine.artifacts.run_files import RECORD
         from rewardkit.engine.artifacts.run_folder import SUMMARY, SUMMARY_VERSION
-        from rewardkit.reports import judge_summaries
+        from rewardkit.reports import hardening, judge_summaries
 
         folder = Path(path).expanduser()
         record = read_yaml(folder / RECORD) if (folder / RECORD).is_file() else None
@@ -90,6 +90,8 @@ class Run(Result):
             return cls({}, [("Unfinished", f"{command}, with {steps:,} steps logged")], folder)
         summary = read_yaml(folder / SUMMARY)
         check_version(summary, SUMMARY_VERSION, folder / SUMMARY)
+        if command == "harden":
+            return cls(summary, hardening.facts(summary), folder)
         if command == "judge train":
             return cls(summary, judge_summaries.training(summary), folder)
         return cls(summary, (summaries.ensemble if "ensemble" in summary else summaries.training)(summary), folder)

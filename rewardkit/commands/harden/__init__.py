@@ -1,0 +1,1 @@
+"""`harden`: attack a reward model, label what was found, retrain, and repeat."""
