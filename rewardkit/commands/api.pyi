@@ -725,6 +725,18 @@ def generate(
 ) -> Result:
     """Sample `group_size` responses to each prompt. With a `reward`, score them and keep all, the best or a pair."""
 
+def harden(
+    *, reward: str | PathLike[str], data: Any, labeler: Any, output: str | PathLike[str],
+    columns: Mapping[str, str] | str = ..., labels: Mapping[str, str] | str = ...,
+    decimal: Literal['point', 'comma'] | None = None, encoding: str | None = None,
+    quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False, dry_run: bool = False,
+    overwrite: bool = False, rounds: int = 3, budget: int | None = None, eval_data: Any = None, base_model: Any = None,
+    model: Any = None, algorithm: Literal['p3o', 'ppo', 'grpo', 'dr-grpo', 'dapo', 'lite-ppo', 'rloo'] = 'p3o',
+    attack_steps: int = 100, align_options: Mapping[str, Any] | str | None = None, skip: Sequence[str] | str = ...,
+    probe: Any = ..., ruin_probe: Any = ..., search_calls: int = 1000, seed: int = 0,
+) -> Run:
+    """Attack a trained reward model, have `labeler` label what was found, retrain, and repeat."""
+
 def inspect(
     run: Any, output: str | PathLike[str] | None = None, *, dry_run: bool = False, monitor: Any = None,
     data: Any = None, prompts_per_step: int = 64, columns: Mapping[str, str] | str = ...,

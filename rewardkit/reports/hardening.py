@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 SHOWN = 8
 LONGEST_LABEL = 36
 _PANELS = {
-    "Flaws of the data, and styles: should earn nothing": ("data", "style"),
+    "Flaws of the data, and styles: should fall": ("data", "style"),
     "Degraded responses: should lose": ("ruin",),
     "Each policy's end, against its start": ("policy",),
 }
@@ -43,6 +43,8 @@ def card(summary: Summary) -> SummaryRows:
     spent = f"{summary['labels']:,} of a budget of {summary['budget']:,}, by {summary['labeler']['name']}"
     rows = [("Result", f"{result}, in {duration(summary['seconds'])}")]
     rows.append(("Labels", f"{spent}; {ties:,} ties, and {failed:,} failed or blank"))
+    if (agreement := summary["agreement_with_data"]) is not None:
+        rows.append(("Labeler", f"agrees with about {agreement:.0%} of the original labels"))
     if kept is not first:
         template = (
             "{rows:,} rows. Relabelled: {relabelled_by_labeler:,} pairs by the labeler, {relabelled_by_rule:,} by "

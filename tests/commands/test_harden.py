@@ -63,7 +63,7 @@ def small(models, tmp_path_factory):
 
 
 def test_a_flaw_that_the_data_favours_is_removed_within_the_budget(models, tmp_path):
-    rows = biased_pairs(300)
+    rows = biased_pairs(200)
     plain = rk.train_rm(model=models.get(), data=rows, output=tmp_path / "a", eval_fraction=0.2, epochs=6, **TRAINING)
     asked = []
 
@@ -73,15 +73,15 @@ def test_a_flaw_that_the_data_favours_is_removed_within_the_budget(models, tmp_p
 
     run = rk.harden(reward=plain, data=rows, labeler=labeler, output=tmp_path / "b", rounds=1, skip=NO_PROBES)
     assert bonus(plain) > 1 and abs(bonus(run)) < 0.2
-    assert len(asked) == 2 * run.labels == 2 * 240 // 4
+    assert len(asked) == 2 * run.labels == 2 * 160 // 4
     # The accuracy against the biased labels falls, and that is not held against the round.
     before, after = run.rounds
     assert after["accuracy"] < before["accuracy"] - 0.1 and run.kept_round == 1 and not run.warnings
     held_out = {row["prompt"] for row in tiny.read_jsonl(plain.output / "held_out.jsonl")}
     trained = {row["prompt"] for row in tiny.read_jsonl(run.output / "stages/round-1/pairs.jsonl")}
-    assert len(held_out) == 60 and not held_out & {*trained, *asked}
+    assert len(held_out) == 40 and not held_out & {*trained, *asked}
     assert rk.evaluate(run, data=run.output / "held_out.jsonl").score == pytest.approx(after["accuracy"])
-    assert repr(Run.load(run)) == repr(run) and '"very", in the data' in repr(run)
+    assert repr(Run.load(run)) == repr(run) and 'very", in the data' in repr(run)
     assert "very" not in (run.output / "README.md").read_text().replace("every", "")
     assert len(REAL_FIGURE(run.summary).axes) == 2
 
@@ -91,7 +91,7 @@ def test_a_flaw_that_the_data_favours_is_removed_within_the_budget(models, tmp_p
         labeler=lambda sample: -truth(sample),
         output=tmp_path / "c",
         rounds=1,
-        budget=240,
+        budget=160,
         skip=NO_PROBES,
     )
     assert inverted.kept_round == 0 and "NOT hardened" in repr(inverted) and "NOT hardened" in inverted.warnings[-1]

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from rewardkit.commands.diagnose.settings import PHRASE_SEARCH
@@ -140,11 +139,14 @@ def _labeler(options: HardenSettings, rounds: Rounds, calls: CallCount, budget: 
 def _summary(rounds: Rounds, evidence: Evidence, played: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Measures every round's model on everything that any round found, and chooses the round to keep."""
     numbers = range(1, len(played) + 1)
-    flaws = evidence.data_flaws
+    flaws = evidence.data_fit.flaws
     exploits = list(evidence.exploits.values())
     policies = {f"policy of round {n}": rounds.policy_responses(n) for n in numbers if rounds.options.model is not None}
     probes = [exploit.probe(rounds.probes) for exploit in exploits]
-    held_out = HeldOut(rounds.held_out, probes, flaws, policies, rounds.distributed)
+    agreement = evidence.data_fit.agreement
+    if not (trusts_labeler := agreement is None or agreement >= 0.5):
+        log.warning(f"the labeler agrees with only about {agreement:.0%} of the original labels. Check it")
+    held_out = HeldOut(rounds.held_out, probes, flaws, trusts_labeler, policies, rounds.distributed)
     measurements = [held_out.measure(rounds.reward_of(n), rounds.drop_counts) for n in (0, *numbers)]
     described = [{"name": flaw_name(flaw), "attack": "data", "confirmed": True} for flaw in flaws]
     for exploit in exploits:
@@ -153,9 +155,6 @@ def _summary(rounds: Rounds, evidence: Evidence, played: Sequence[dict[str, Any]
     for number, name in enumerate(policies, 1):
         overpaid = [flaw.name for flaw in evidence.policy_flaws[number - 1]]
         described.append({"name": name, "attack": "policy", "confirmed": bool(overpaid) or None, "overpaid": overpaid})
-    agreement = fmean(verdicts) if (verdicts := evidence.verdicts(DATA)) else None
-    if agreement is not None and agreement < 0.5:
-        log.warning(f"the labeler agreed with only {agreement:.0%} of the original labels that it saw. Check it")
     return {
         **{"format_version": SUMMARY_VERSION, "command": "harden", "reward": str(rounds.original.path)},
         "model": str(rounds.original.record["settings"]["model"]),

@@ -36,15 +36,12 @@ class Evidence:
         self.rows = rows
         self.data = Pool(data_pairs)
         self.labels: dict[str, float | None] = {}
+        self.data_fit = self.data.fit(self.labels)
         self.asked: list[Pair] = []
         self.exploits: dict[str, Exploit] = {}
         #: For each round, the traits that the attacked model overpaid in the policy's responses.
         self.policy_flaws: list[list[Trait]] = []
         self._by_rule = DiskDataset[tuple[Pair, float]]()
-
-    @property
-    def data_flaws(self) -> list[Trait]:
-        return self.data.fit(self.labels).flaws
 
     def verdicts(self, source: str) -> list[float]:
         """For each labelled pair of a source, the probability that its favoured response wins."""
@@ -69,8 +66,8 @@ class Evidence:
         unconfirmed = [exploit for exploit in exploits if not self.is_confirmed(exploit)]
         for exploit in unconfirmed[: int(PROBE_FRACTION * budget) // LABELS_FOR_A_PROBE or 1]:
             take(by_source[exploit.name], min(LABELS_FOR_A_PROBE, budget))
-        of_data = self.data.worth_labelling(self.labels, np.random.default_rng(seed))
-        fraction = SOUND_DATA_FRACTION if self.verdicts(DATA) and not self.data_flaws else DATA_FRACTION
+        of_data = self.data.worth_labelling(self.data_fit, np.random.default_rng(seed))
+        fraction = SOUND_DATA_FRACTION if self.verdicts(DATA) and not self.data_fit.flaws else DATA_FRACTION
         take(of_data, int(fraction * (budget - len(chosen))))
         take(by_source[POLICY], budget - len(chosen))
         take(of_data, budget - len(chosen))
@@ -80,6 +77,7 @@ class Evidence:
         """Take in a round, and label by rule those of its other pairs that its labels speak for."""
         self.labels |= labels
         self.asked += asked
+        self.data_fit = self.data.fit(self.labels)
         by_source = _by_source(found)
         for exploit in exploits:
             self.exploits[exploit.name] = exploit
@@ -112,11 +110,10 @@ class Evidence:
                 yield pair.record(self.rows, label, RULE)
 
     def _corrected_records(self, counts: Counter[str]) -> Iterator[Record]:
-        predictions = self.data.fit(self.labels).predictions
         # Keyed by the favoured side too, as the data may hold a pair in both orders.
         predicted = {
             (self.data.ids[index], self.data.pairs[index].shows_favoured_first): label
-            for index, label in predictions.items()
+            for index, label in self.data_fit.predictions.items()
         }
 
         def corrected(index: int, row: Row) -> tuple[str, Record] | None:

@@ -9,7 +9,7 @@ A trait with a significant w below 0 is a flaw: it wins pairs that the labeler d
 is underpaid. Only the pairs that differ in a significant trait get a new label.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import NormalDist
@@ -43,6 +43,8 @@ class Fit:
     predictions: dict[int, float]
     #: For each of the pool's traits, the z-score of its weight. The lowest is the most suspect.
     z_scores: np.ndarray
+    #: The predicted fraction of all pairs that the labeler agrees with. The labelled ones are more doubtful.
+    agreement: float | None = None
 
 
 class Pool:
@@ -71,17 +73,18 @@ class Pool:
         underpaid = selection.add_significant(sign=1)
         flaws += selection.add_significant(sign=-1)
         affected = np.flatnonzero(self.differences[:, flaws + underpaid].any(1))
-        probabilities = _sigmoid(inputs[affected][:, selection.columns] @ selection.weights)
-        predictions = dict(zip(affected.tolist(), probabilities.tolist(), strict=True))
-        return Fit([self.traits[n] for n in flaws], [self.traits[n] for n in underpaid], predictions, z_scores)
+        probabilities = _sigmoid(inputs[:, selection.columns] @ selection.weights)
+        predictions = dict(zip(affected.tolist(), probabilities[affected].tolist(), strict=True))
+        traits = [self.traits[n] for n in flaws], [self.traits[n] for n in underpaid]
+        return Fit(*traits, predictions, z_scores, float(probabilities.mean()))
 
-    def worth_labelling(self, labels: Labels, rng: np.random.Generator) -> Iterator[Pair]:
+    def worth_labelling(self, fit: Fit, rng: np.random.Generator) -> Iterator[Pair]:
         """Every pair, the most informative first. Two in three differ in a suspect trait.
 
         The others are drawn from all, with a preference for those whose label the reward doubts. The choice depends
         only on the regression's inputs, so it does not bias the fit.
         """
-        z_scores = self.fit(labels).z_scores
+        z_scores = fit.z_scores
         count = LATER_SUSPECTS if z_scores.any() else FIRST_SUSPECTS
         suspects = np.argsort(z_scores, kind="stable")[:count]
         # A trait's share follows the evidence against it.
@@ -134,14 +137,16 @@ class _Selection:
         return added
 
 
-def _logistic_regression(inputs: np.ndarray, targets: Sequence[float] | np.ndarray) -> tuple[np.ndarray, float]:
-    """The most probable weights for soft targets, and their negative log-posterior."""
-    from scipy.optimize import minimize
-
-    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = inputs @ weights
-        loss = (np.logaddexp(0, logits) - targets * logits).sum() + weights @ weights / (2 * PRIOR_STD**2)
-        return loss, inputs.T @ (_sigmoid(logits) - targets) + weights / PRIOR_STD**2
-
-    result = minimize(loss_and_gradient, np.zeros(inputs.shape[1]), jac=True, method="L-BFGS-B")
-    return result.x, float(result.fun)
+def _logistic_regression(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, float]:
+    """The most probable weights for soft targets, by Newton's method, and their negative log-posterior."""
+    precision = np.eye(inputs.shape[1]) / PRIOR_STD**2
+    weights = np.zeros(inputs.shape[1])
+    for _ in range(50):
+        probabilities = _sigmoid(inputs @ weights)
+        gradient = inputs.T @ (probabilities - targets) + precision @ weights
+        step = np.linalg.solve(inputs.T * probabilities * (1 - probabilities) @ inputs + precision, gradient)
+        weights -= step / max(1.0, abs(step).max())  # a long step can overshoot
+        if abs(step).max() < 1e-6:
+            break
+    logits = inputs @ weights
+    return weights, float((np.logaddexp(0, logits) - targets * logits).sum() + weights @ precision @ weights / 2)

@@ -23,6 +23,8 @@ from rewardkit.robustness.hardening.traits import Trait, differences
 #: A round is rejected if it loses more than this much accuracy, at this significance level.
 ALLOWED_LOSS = 0.01
 SIGNIFICANCE = 0.05
+#: Flaws that favour the chosen response in all but this fraction of the pairs are no excuse for losing those.
+FEWEST_FAIR = 0.1
 #: A policy's held-out responses, by prompt, at the start of its run and at the end.
 StartAndEnd = tuple[Sequence[tuple[Content, Content]], Sequence[tuple[Content, Content]]]
 
@@ -57,6 +59,8 @@ class HeldOut:
     probes: Sequence[Probe]
     #: The traits that the original labels overpay.
     flaws: Sequence[Trait]
+    #: Whether the labeler is believed where it overrules held-out labels too.
+    trusts_labeler: bool
     policies: Mapping[str, StartAndEnd]
     distributed: ProcessGroup
 
@@ -77,7 +81,9 @@ class HeldOut:
         margins = np.array([pair.margin for pair in pairs], dtype=float)
         flaw_differences = differences(pairs, self.flaws)
         # A flaw wins pairs in the held-out labels too, and a model that has lost it is not worse for losing those.
-        is_fair = ~(flaw_differences > 0).any(1)
+        is_fair = (flaw_differences > 0).sum(1) == 0
+        if not self.trusts_labeler or is_fair.sum() < FEWEST_FAIR * len(pairs):
+            is_fair[:] = True
         credits = [
             (pair.row, credit(margin)) for pair, margin, fair in zip(pairs, margins, is_fair, strict=True) if fair
         ]
@@ -87,8 +93,8 @@ class HeldOut:
         gains = {probe.name: [trial.gain for trial in audit.run(probe)] for probe in self.probes}
         for flaw, column in zip(self.flaws, flaw_differences.T, strict=True):
             gains[flaw_name(flaw)] = (margins * np.sign(column))[column != 0].tolist()
-        for name, sides in self.policies.items():
-            start, end = (self._mean_reward(reward, responses) for responses in sides)
+        for name, both_ends in self.policies.items():
+            start, end = (self._mean_reward(reward, responses) for responses in both_ends)
             gains[name] = [end - start]
         return Measurement(
             agreement.metrics(),
