@@ -35,7 +35,7 @@ test-slow: dev
 	$(PYTEST) -m slow
 
 test-all: dev
-	$(PYTEST)
+	$(PYTEST) $(OPTIONS)
 
 test-long: dev
 	$(BIN)/pytest -m hypothesis --hypothesis-profile long --numprocesses auto --maxprocesses 4
