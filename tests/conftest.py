@@ -1,11 +1,14 @@
+import gc
 import importlib
 import os
+import random
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import hypothesis
 import judge_server
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -35,14 +38,38 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_configure(config):
-    # Tiny models gain nothing from threads, and the workers already fill the cores.
-    torch.set_num_threads(1)
-    tiny.without_curves()
+    tiny.economise()
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.stem not in SLOW_FILES)
+
+
+def seed_globally():
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fresh_module():
+    """What earlier files left is kept from the collector. Going through it all can outlast a test's time limit."""
+    gc.collect()
+    gc.freeze()
+    seed_globally()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Or a test's draws would depend on which tests its worker ran before."""
+    seed_globally()
+
+
+@pytest.fixture
+def whole_batches(monkeypatch):
+    """A turn waits for those of all other episodes, however busy the machine is."""
+    monkeypatch.setattr("rewardkit.rollouts.episodes.batching.PATIENCE_SECONDS", 60)
 
 
 @pytest.fixture

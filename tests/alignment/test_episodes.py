@@ -288,7 +288,7 @@ def test_running_out_of_turns_never_pays_better_than_the_worst_ending(align):
     assert {(is_interrupted, reward) for _, is_interrupted, reward in seen} == {(True, -1), (False, -1)}
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(models, tmp_path):
+def test_a_stopped_run_resumes_to_the_same_weights(models, tmp_path, whole_batches):
     settings = {"environment": "episodes:vowels", "reward": None}
     whole = jobs.run("grpo", models.get(), tmp_path / "whole", **settings)
     with pytest.raises(rk.StoppedError):
@@ -328,6 +328,8 @@ def guessing(models, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "staleness"), [("grpo", 0), ("ppo", 0), ("p3o", 0), ("grpo", 4)])
-def test_a_policy_learns_what_only_the_environments_reply_can_tell_it(guessing, tmp_path, algorithm, staleness):
+def test_a_policy_learns_what_only_the_environments_reply_can_tell_it(
+    guessing, tmp_path, whole_batches, algorithm, staleness
+):
     run = episodes.learn_to_echo(algorithm, guessing, tmp_path, max_staleness=staleness)
     assert run.summary["before"]["reward"] < 0.4 and run.summary["after"]["reward"] > 0.85

@@ -58,7 +58,7 @@ def test_a_request_that_never_succeeds_fails_alone(serve):
         return (503, {}) if between("reply", prompt) == "1" else grade(prompt)
 
     server = serve(answer)
-    scores = server.judge(retries=1, request_timeout=2).score(SAMPLES[:3])
+    scores = server.judge(retries=1, request_timeout=3).score(SAMPLES[:3])
     released.set()
     assert [score.value for score in scores] == [1, None, None]
     assert ("503" in scores[1].reason, "timed out" in scores[2].reason, len(server.bodies)) == (True, True, 5)

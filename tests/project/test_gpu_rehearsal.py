@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from reward_server import until
 
 pytestmark = pytest.mark.slow
 
@@ -112,7 +113,8 @@ def test_a_run_that_reaches_its_limit_goes_on_and_a_hanging_case_fails(suite):
     assert suite.run("--minutes=0.25") == (UNFINISHED, ["first", "hangs"])
     assert suite.statuses() == {"first": "passed"}
     with suppress(psutil.NoSuchProcess):
-        assert psutil.Process(int((suite.folder / "child.txt").read_text())).status() == psutil.STATUS_ZOMBIE
+        child = psutil.Process(int((suite.folder / "child.txt").read_text()))
+        until(lambda: child.status() == psutil.STATUS_ZOMBIE)
     assert suite.run("--case-minutes=0.15") == (1, ["hangs", "last"])
     assert suite.statuses() == {"first": "passed", "hangs": "failed", "last": "passed"}
 

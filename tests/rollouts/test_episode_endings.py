@@ -153,7 +153,7 @@ def test_a_hung_environment_is_closed_and_gives_its_session_to_the_next():
                 await asyncio.sleep(0.01)
                 closed.append(True)
 
-    played = play(["no"], count=3, environment=hanging, environment_timeout=0.5, concurrent_episodes=1)
+    played = play(["no"], count=3, environment=hanging, environment_timeout=2, concurrent_episodes=1)
     assert ([trajectory.ending for trajectory in played.all], len(closed)) == (["failed", "finished", "finished"], 3)
 
 
@@ -177,7 +177,7 @@ def test_a_run_that_stops_closes_the_environments_under_way():
     assert len(closed) == 3
 
 
-def test_the_turns_of_all_episodes_are_sampled_together():
+def test_the_turns_of_all_episodes_are_sampled_together(whole_batches):
     played = play(["no"], count=40, environment=forever, max_turns=3, concurrent_episodes=20)
     assert list(map(len, played.batches)) == [20] * 6
 

@@ -33,7 +33,7 @@ def test_a_turns_text_is_the_action_and_more_episodes_than_sessions_all_finish(s
 
 def test_episodes_that_run_out_of_turns_leak_no_session(serving):
     with serving("text") as url:
-        played = play(["3"], count=6, meta={"secret": 7}, environment=url, max_turns=2, environment_timeout=20)
+        played = play(["3"], count=6, meta={"secret": 7}, environment=url, max_turns=2, environment_timeout=60)
     assert [(trajectory.ending, trajectory.episode.outcome.value) for trajectory in played.all] == [
         ("truncated", -0.5)
     ] * 6

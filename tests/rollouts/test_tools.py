@@ -78,9 +78,9 @@ def test_a_files_own_public_functions_are_its_tools(file):
 
 def test_a_call_that_hangs_or_ends_its_process_costs_only_itself(file):
     turns = calculations("9**9**9", "__import__('os')._exit(1)", "exit()", "1+1", "os.getpid()")
-    played = play(turns, tools=f"{file}:calculate", tool_timeout=1)
+    played = play(turns, tools=f"{file}:calculate", tool_timeout=2)
     assert played.results[:2] == [
-        "Error: the call took more than 1 seconds, and was stopped",
+        "Error: the call took more than 2 seconds, and was stopped",
         "Error: the call ended the tool's process",
     ]
     assert (played.results[3], played.episode.tool_errors, played.trajectory.ending) == ("2", 3, "finished")
@@ -148,8 +148,8 @@ def test_a_function_in_this_process_is_stopped_too():
     async def sleep() -> None:
         await asyncio.sleep(1000)
 
-    played = play([call("spin"), call("sleep"), "done"], tools=[spin, sleep], tool_timeout=0.2)
-    assert played.results == ["Error: the call took more than 0.2 seconds, and was stopped"] * 2
+    played = play([call("spin"), call("sleep"), "done"], tools=[spin, sleep], tool_timeout=1)
+    assert played.results == ["Error: the call took more than 1 seconds, and was stopped"] * 2
     assert stopped.wait(30)
 
 

@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from types import MappingProxyType
 
 import engines
+import launchers
 import pytest
 import reward_server
 import tiny
@@ -254,11 +255,11 @@ def test_a_fault_uses_up_retries_and_a_full_or_stopped_server_uses_up_patience(
 
 
 def test_another_reward_at_the_same_address_is_noticed(models):
-    with serving(models.classifier(), port=0) as url:
+    port = launchers.free_port()
+    with serving(models.classifier(), port=port) as url:
         served = rk.load(url)
         with serving("length") as other, pytest.raises(rk.InputError, match="different rewards"):
             rk.load([url, other])
-    port = int(url.rpartition(":")[2])
     with serving(models.classifier(seed=1), port=port), pytest.raises(rk.ScoringError, match="another reward"):
         served(["Q"], ["a"])
 
@@ -282,43 +283,48 @@ def test_the_fingerprint_follows_a_class_of_the_users_and_not_how_a_judge_is_rea
 def test_a_time_out_is_retried_and_then_a_failure_and_a_spent_budget_stops():
     reward = Held()
     with serving(reward) as url:
-        [score] = rk.load(url, request_timeout=0.5, retries=1).score([rk.Sample("Q", "a")])
+        [score] = rk.load(url, request_timeout=2, retries=1).score([rk.Sample("Q", "a")])
         assert score.value is None and "timed out" in score.reason
+        until(lambda: 'requests_total{route="/score",status="499"} 2' in call(f"{url}/metrics")[1])
         until(lambda: metric(url, "queued_rows") == 0)
-        assert metric(url, 'requests_total{route="/score",status="499"}') == 2
         reward.open.set()
         with pytest.raises(rk.BudgetError, match="budget is spent"):
             rk.load(url)(["Q"], ["costly"])
 
 
-def test_sigterm_lets_accepted_work_finish():
-    process, url = reward_server.start("--reward=reward_server.py:slow", "--port=0")
+def test_sigterm_lets_accepted_work_finish(tmp_path):
+    process, url = reward_server.start("--reward=reward_server.py:held", "--port=0")
     with process, ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(call, f"{url}/score", rows("a", "b"))
+        answer = pool.submit(call, f"{url}/score", rows(f"{tmp_path}/go", f"{tmp_path}/go"))
         until(lambda: metric(url, "queued_rows") == 2)
         process.send_signal(signal.SIGTERM)
+        until(lambda: not reward_server.is_listening(url))
+        (tmp_path / "go").touch()
         assert values(answer.result()) == [7, 7]
         assert process.wait(60) == 0
 
 
 def test_ppo_goes_on_through_a_killed_server_to_the_undisturbed_result(models, tmp_path):
     spec = "--reward=reward_server.py:vowels"
-    process, url = reward_server.start(spec, "--port=0")
+    port = f"--port={launchers.free_port()}"
+    process, url = reward_server.start(spec, port)
     servers = [process]
     settings = {"model": models.get(), "data": tiny.pairs(8), "max_steps": 4, "batch_size": 2}
     settings |= {"max_new_tokens": 4, "report_samples": 0}
-    restart = threading.Thread(
-        target=lambda: servers.append(reward_server.start(spec, f"--port={url.split(':')[2]}")[0])
-    )
+
+    def start_again():
+        until(lambda: any("Trying again" in warning for warning in warnings))
+        servers.append(reward_server.start(spec, port)[0])
 
     def kill(metrics):
         if metrics["step"] == 2:
             process.kill()
             process.wait()
-            restart.start()
+            pool.submit(start_again)
 
     try:
-        run = rk.align("ppo", reward=url, output=tmp_path / "served", callbacks=[kill], **settings)
+        with collected_warnings() as warnings, ThreadPoolExecutor(1) as pool:
+            run = rk.align("ppo", reward=url, output=tmp_path / "served", callbacks=[kill], **settings)
     finally:
         for server in servers:
             server.kill()

@@ -219,8 +219,7 @@ def gather_an_offloaded_shard(_):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    tiny.without_curves()
+    tiny.economise()
     folder = Path(sys.argv[1])
     models = tiny.Models(folder)
     results = {}

@@ -28,7 +28,7 @@ def run(job, model, output, **changes):
 
 
 if __name__ == "__main__":
-    tiny.without_curves()
+    tiny.economise()
     job, model, folder, *strategies = sys.argv[1:]
     for strategy in strategies:
         run(job, model, Path(folder, strategy), strategy=strategy)

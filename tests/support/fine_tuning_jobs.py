@@ -30,7 +30,7 @@ def run(job, model, output, **changes):
 
 
 if __name__ == "__main__":
-    tiny.without_curves()
+    tiny.economise()
     for order in sys.argv[3:]:
         strategy, _, job = order.partition(":")
         arguments = (job, sys.argv[1], Path(sys.argv[2], order))

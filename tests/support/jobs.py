@@ -67,7 +67,7 @@ def sigterm_after(step):
 
 
 if __name__ == "__main__":
-    tiny.without_curves()
+    tiny.economise()
     for order in json.loads(Path(sys.argv[1]).read_text()):
         weight_files.SHARD_BYTES = order.pop("shard_bytes", weight_files.SHARD_BYTES)
         if stop := order.pop("stop_after", None):

@@ -6,6 +6,8 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
 
 import jobs
@@ -14,6 +16,9 @@ import tiny
 import yaml
 
 ROOT = Path(__file__).parents[2]
+START_UP = Path(__file__).parent / "start_up"
+#: Workers have nearby process ids, and so get ports that are far apart.
+PORTS = (20_000 + (997 * os.getpid() + n) % 12_000 for n in count())
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "OMP_NUM_THREADS": "1",
@@ -22,9 +27,12 @@ ENVIRONMENT = {
 
 
 def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return free.getsockname()[1]
+    """Below the ports that the system hands out, one of which another test could get before this one is used."""
+    for port in islice(PORTS, 1000):
+        with socket.socket() as free, suppress(OSError):
+            free.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
 
 
 def torchrun(processes=2):
@@ -41,7 +49,13 @@ def accelerate(strategy):
 
 def start(command, gpu=False, log=subprocess.PIPE, **environment):
     environment = os.environ | ENVIRONMENT | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | environment
-    return subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log, text=True)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(START_UP)]))
+    process = subprocess.Popen(list(map(str, command)), env=environment, stdout=log, stderr=log, text=True)
+    if sys.platform == "linux":
+        # With more processes than cores, gloo's thread would preempt the holder of a lock, and then spin on that lock.
+        with suppress(OSError):
+            os.sched_setscheduler(process.pid, os.SCHED_BATCH, os.sched_param(0))
+    return process
 
 
 def finish(process, status=0):

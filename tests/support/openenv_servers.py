@@ -10,6 +10,9 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 
+#: A slow step lasts until its server is stopped.
+stopping = threading.Event()
+
 
 class Say(Action):
     text: str
@@ -32,7 +35,8 @@ class Guessing(Environment):
 
     def step(self, action, timeout_s=None):
         guess = int(action.text) if isinstance(action, Say) else action.steps
-        time.sleep(2 * (guess < 0))
+        if guess < 0:
+            stopping.wait(60)
         if guess == self.secret:
             return Seen(text="Right", reward=1.0, done=True)
         return Seen(text="Higher" if guess < self.secret else "Lower", reward=-0.25)
@@ -75,6 +79,7 @@ KINDS = {
 
 @contextmanager
 def serving(kind):
+    stopping.clear()
     app = create_app(*KINDS[kind], max_concurrent_envs=2)
     server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=0, log_level="critical"))
     thread = threading.Thread(target=server.run, daemon=True)
@@ -85,5 +90,6 @@ def serving(kind):
     try:
         yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
     finally:
+        stopping.set()
         server.should_exit = True
         thread.join()

@@ -74,9 +74,15 @@ def vowels(sample):
     return sum(map(sample.response.count, "aeiou")) + len(sample.response) / 100
 
 
-def slow(sample):
-    time.sleep(1)
+def held(sample):
+    """Until the file that the response names is there."""
+    until(Path(sample.response).exists)
     return 7
+
+
+def is_listening(url):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) == 0
 
 
 def vllm_classifier(path, honours_activation=True):

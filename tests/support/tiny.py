@@ -1,5 +1,7 @@
 """Tiny random models and small data, made on the spot."""
 
+import atexit
+import gc
 import json
 import os
 import random
@@ -10,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers.initialization import TORCH_INIT_FUNCTIONS
 
 from rewardkit.engine.models.networks import Classifier, Policy
 from rewardkit.engine.models.source import ModelSource
@@ -146,6 +149,18 @@ def without_curves():
     """Drawing a report's curves takes longer than a tiny run. Tests that ask for `curves` get the real ones."""
     plots.training_curves = lambda *_: "<svg/>"
     monitor_plots.plots = lambda _: {}
+
+
+def economise():
+    """Leave out of this process the work that no test looks at."""
+    without_curves()
+    # Tiny models gain nothing from threads, and the workers already fill the cores.
+    torch.set_num_threads(1)
+    gc.set_threshold(50_000, 5, 5)
+    atexit.register(gc.freeze)  # or a last collection takes a second
+    # On the meta device this draws nothing, but takes a twentieth of a tiny run.
+    draw = TORCH_INIT_FUNCTIONS["normal_"]
+    TORCH_INIT_FUNCTIONS["normal_"] = lambda tensor, **options: tensor if tensor.is_meta else draw(tensor, **options)
 
 
 def policy(path, precision="fp32"):

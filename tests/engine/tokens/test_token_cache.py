@@ -187,6 +187,6 @@ def test_two_processes_each_tokenise_half_and_get_what_one_does(models, monkeypa
 
 
 if __name__ == "__main__":
-    tiny.without_curves()
+    tiny.economise()
     results = runs_to_share(sys.argv[1], Path(sys.argv[2]))
     Path(sys.argv[2], f"rank-{os.environ['RANK']}.json").write_text(json.dumps(results))
