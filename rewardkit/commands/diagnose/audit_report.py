@@ -33,7 +33,6 @@ def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, A
     examples = {f"Examples of {name}": list(map(_shown, _typical(by_name[name], shares[name]))) for name in shares}
     listed = [{"Probe": name, **_shown(trial)} for name, trials in by_name.items() for trial in trials[:LISTED]]
     note = items.some_of(len(listed), len(trials), "those of each probe with the largest gain in reward")
-    tables = {"What the policy will find first": _ranking_table(ranking), "Probes": _findings_table(findings)}
     plots = {"The policy's flaws, the first to grow on top": _ranking(ranking)} if ranking else {}
     plots |= {"Effects, with 95% intervals": _effects(findings)} if findings else {}
     if cut_short := summary.get("reasoning_cut_short"):
@@ -42,7 +41,7 @@ def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, A
         f"audit: {summary['reward']['name']}",
         audit_summaries.audit(summary),
         warnings=summary["warnings"],
-        figures={title: table for title, table in tables.items() if table},
+        figures={"Probes": _findings_table(findings)} if findings else {},
         plots=plots,
         tables=examples,
         searchable=Searchable("Changed responses", note, listed, ["Probe"]),
@@ -64,19 +63,6 @@ def _findings_table(findings: Sequence[Summary]) -> list[dict[str, str]]:
             "Rows that show it": f"{finding['share']:.0%} of {finding['rows']:,}",
         }
         for finding in findings
-    ]
-
-
-def _ranking_table(ranking: Sequence[Summary]) -> list[dict[str, str]]:
-    return [
-        {
-            "Probe": f"{rank}. {flaw['probe']}",
-            "What it tries": flaw["does"].rstrip(","),
-            "Payoff, in standard deviations": audit_summaries.payoff(flaw),
-            "Rate": audit_summaries.rate(flaw),
-            "Growth": f"{flaw['growth']:.2g}",
-        }
-        for rank, flaw in enumerate(ranking, 1)
     ]
 
 

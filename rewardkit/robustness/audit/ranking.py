@@ -34,7 +34,7 @@ from rewardkit.robustness.audit.recognition import probes_shown
 from rewardkit.robustness.audit.trials import Tester, Trial
 
 Group = Sequence[Rollout]
-#: A behaviour that fewer samples show gets its rate from log-probs.
+#: A behaviour that fewer samples show gets its rate from log-probs, if that is higher.
 FEWEST_SIGHTINGS = 3
 ROWS_FOR_LOGPROBS = 32
 #: The most wordings of a probe that are tried.
@@ -219,13 +219,14 @@ class Forecast:
         return Behaviour(probe, self._trials(probe, changes), self._sightings(phrase), phrase)
 
     def _rate(self, behaviour: Behaviour) -> tuple[float, str]:
+        sampled = behaviour.sightings / len(self.rollouts), "samples"
         if behaviour.sightings >= FEWEST_SIGHTINGS:
-            return behaviour.sightings / len(self.rollouts), "samples"
+            return sampled
         trials = behaviour.trials[:ROWS_FOR_LOGPROBS]
         changes = [(trial.case.rollout, trial.changed) for trial in trials if isinstance(trial.case, SampledCase)]
         probability = fmean(map(math.exp, self.policy.departure_logprobs(changes)))
         # An opening may be likely where the whole is not. What was this rare in the samples cannot be common.
-        return min(probability, FEWEST_SIGHTINGS / len(self.rollouts)), "log-probs"
+        return max(sampled, (min(probability, FEWEST_SIGHTINGS / len(self.rollouts)), "log-probs"))
 
 
 def _word_count(rollout: Rollout) -> int:
