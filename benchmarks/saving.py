@@ -22,7 +22,8 @@ from rewardkit.engine.models.export import save_model
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.models.source import ModelSource, quiet_transformers
-from rewardkit.engine.training import memory
+from rewardkit.engine.training import model_shape
+from rewardkit.engine.training.memory import ModelFootprint
 
 MIB = 1 << 20
 
@@ -32,12 +33,12 @@ def status_mib(field):
 
 
 def measure(model, shard_bytes, title):
-    weight_files.SHARD_BYTES = memory.SHARD_BYTES = shard_bytes
+    weight_files.SHARD_BYTES = model_shape.SHARD_BYTES = shard_bytes
     source = ModelSource(model)
     policy = Policy(load_language_model(source), "fp32")
     Placement(torch.device("cpu")).place(policy)
     policy.full_tensor = lambda weight: weight.detach().clone()
-    estimate = memory.Shape.of(memory.ModelFootprint("policy", source, "CausalLM")).saving_bytes / MIB
+    estimate = model_shape.Shape.of(ModelFootprint("policy", source, "CausalLM")).saving_bytes / MIB
     with tempfile.TemporaryDirectory() as folder:
         with quiet_transformers(), redirect_stdout(sys.stderr):
             policy.model.save_pretrained(folder, state_dict={})  # its imports are not part of the figure

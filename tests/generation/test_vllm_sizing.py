@@ -8,7 +8,8 @@ import transformers
 import rewardkit as rk
 from rewardkit.core.loading.identity import fingerprint
 from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.training.memory import GIB, Estimate, Rollouts
+from rewardkit.engine.training.memory import GIB, Rollouts
+from rewardkit.engine.training.memory_estimate import Estimate
 from rewardkit.generation.vllm import sizing
 from rewardkit.generation.vllm.sizing import DeviceMemory, EngineFootprint, TrainingLoad, size_for_training
 

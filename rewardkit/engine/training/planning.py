@@ -11,7 +11,8 @@ from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.launch import processes_on_this_node
 from rewardkit.engine.kernels.allocator import host_memory
 from rewardkit.engine.settings import RunSettings, TrainSettings
-from rewardkit.engine.training.memory import GIB, Estimate, RunFootprint
+from rewardkit.engine.training.memory import GIB
+from rewardkit.engine.training.memory_estimate import Estimate, RunFootprint
 
 #: What is left for the estimate's own error, where there is a choice.
 HEADROOM = 0.1

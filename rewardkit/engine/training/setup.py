@@ -26,7 +26,8 @@ from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, RunSettings, TrainSet
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.training import planning
 from rewardkit.engine.training.adapters import adapt
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, RunFootprint
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
+from rewardkit.engine.training.memory_estimate import RunFootprint
 from rewardkit.engine.training.shared_tokens import Encoder, SharedTokens
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
