@@ -21,7 +21,8 @@ from rewardkit.engine.models import weight_files
 from rewardkit.engine.models.export import save_model
 from rewardkit.engine.models.language_model import load_language_model
 from rewardkit.engine.models.networks import Policy
-from rewardkit.engine.models.source import ModelSource, quiet_transformers
+from rewardkit.engine.models.quiet import quiet_transformers
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.training import model_shape
 from rewardkit.engine.training.memory import ModelFootprint
 

@@ -26,8 +26,8 @@ from rewardkit.engine.artifacts.run_folder import HEADS
 from rewardkit.engine.models.adapter_layers import merged_weights
 from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.sharded_module import trained_weights
-from rewardkit.engine.models.source import quiet_transformers
 from rewardkit.engine.models.weight_files import write_shards
 
 

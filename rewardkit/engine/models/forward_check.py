@@ -14,8 +14,8 @@ from rewardkit.engine.kernels import compiling, fused_attention
 from rewardkit.engine.kernels.efficient_layers import install_efficient_layers
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.models.networks import ForwardMode, Network
+from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.sharded_module import stacks
-from rewardkit.engine.models.source import quiet_transformers
 from rewardkit.engine.tokens.packing import Example
 
 PROBE_TOKENS = 14

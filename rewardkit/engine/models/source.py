@@ -1,10 +1,8 @@
-"""Opening configs, tokenizers and weights, from a name or from an object that a notebook holds."""
+"""Opening a model's tokenizer, and loading its weights for a task."""
 
 import copy
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,36 +15,20 @@ from accelerate import init_empty_weights
 from transformers.integrations import deepspeed
 from transformers.models.auto import modeling_auto
 
-from rewardkit.core.errors import InputError, first_line
-from rewardkit.core.loading.hub import local_folder
+from rewardkit.core.errors import InputError
 from rewardkit.core.settings import Settings
-from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import short_context
 from rewardkit.engine.model_settings import is_peft_model
 from rewardkit.engine.models import multimodal, own_code, published, quantised, safe_loading
-from rewardkit.engine.models.adapter_layers import adapted_embeddings, untie
+from rewardkit.engine.models.origin import ModelOrigin, is_on_hub
 from rewardkit.engine.models.published import Published
+from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.unused_heads import listed, refuse_unused_head
-from rewardkit.engine.models.weight_files import WeightFiles
 from rewardkit.engine.settings import DEFAULT_MAX_LENGTH, LONGEST_WITH_REASONING
 from rewardkit.engine.templates.chat_template import ChatTemplate
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.templates.settings import TemplateSettings, chosen_template
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """We report missing weights and long texts ourselves, and only when they matter."""
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    previous_hook = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(previous_hook)
 
 
 @contextmanager
@@ -61,7 +43,7 @@ def seeded(seed: int) -> Iterator[None]:
 _unsharded = overriding(deepspeed, "_hf_deepspeed_config_weak_ref", None)
 
 
-class ModelSource:
+class ModelSource(ModelOrigin):
     """A model's config and tokenizer, which are cheap, and the means to load its weights later."""
 
     def __init__(
@@ -72,42 +54,13 @@ class ModelSource:
         revision: str | None = None,
         device: str | None = None,
     ) -> None:
-        revision = _applicable(revision, model)
-        #: The revision of the weights: the model's, or that of an adapter's base.
-        self._revision = revision
+        super().__init__(model, trust_remote_code, revision)
         #: The device that the user has named for it, if any.
         self.device = device
-        self.trust_remote_code = trust_remote_code
-        self._loaded = model if isinstance(model, torch.nn.Module) else None
-        self._adapter: str | None = None
-        self._is_downloaded = False
-        if self._loaded is not None:
-            self.name = getattr(model, "name_or_path", "")
-            self._weights = self.name
-            self.config = copy.deepcopy(model.config)
-            if is_peft_model(model) and adapted_embeddings(model):
-                untie(self.config)
-            self.manifest = {}
-            if tokenizer is None and not self.name:
-                raise InputError("this model does not say where its tokenizer is. Pass tokenizer= beside it.")
-        elif isinstance(model, str | os.PathLike):
-            self.name = local_folder(os.path.expanduser(model), revision)
-            self._weights = self.name
-            self._is_downloaded = self.name != os.path.expanduser(model)
-            self._revision = None if self._is_downloaded else revision
-            self.manifest = read_manifest(Path(self.name))
-            self._follow_adapter()
-            self.config = self._open(transformers.AutoConfig, self._weights)
-            self._files = WeightFiles(self._weights, self._revision, self.config, trust_remote_code)
-            self._check_safe_to_load()
-        else:
-            raise InputError(f"a model is a folder, a hub id or a loaded transformers model, not {model!r:.60}")
-        #: Whether the weights that a run starts from can be opened again by name.
-        self.is_stored = self._loaded is None and self._adapter is None
+        if self._loaded is not None and tokenizer is None and not self.name:
+            raise InputError("this model does not say where its tokenizer is. Pass tokenizer= beside it.")
         #: Whether a PeftModel's adapter is trained, and will still fit its base.
         self.keeps_own_adapter = False
-        #: The name of the model, or of an adapter's base.
-        self.stored_name = self._weights if self._loaded is None else None
         self._is_dequantised = quantised.take_scheme(self.config, self.name, is_stored=self._loaded is None)
         #: Set for a reward model that is not a stock classifier.
         self.published = published.recognise(self._weights, self.config, self.architectures, self.stored_names)
@@ -129,7 +82,7 @@ class ModelSource:
     @classmethod
     def of(cls, settings: Any, earlier_commit: str | None = None) -> "ModelSource":
         """The `model` of a command's settings. A resumed run keeps its `earlier_commit`, though the branch moves on."""
-        revision = (_is_on_hub(settings.model) and earlier_commit) or getattr(settings, "revision", None)
+        revision = (is_on_hub(settings.model) and earlier_commit) or getattr(settings, "revision", None)
         device = getattr(settings, "device", None)
         return cls(settings.model, settings.tokenizer, settings.trust_remote_code, revision, device)
 
@@ -154,15 +107,6 @@ class ModelSource:
         return bool(self.published) or any(name.endswith("ForSequenceClassification") for name in self.architectures)
 
     @property
-    def has_adapter(self) -> bool:
-        return self._loaded is None and bool(self._adapter or self._files.find(safe_loading.ADAPTER_CONFIG))
-
-    @property
-    def brings_adapter(self) -> bool:
-        """Whether it is a PeftModel or an adapter's folder. `load` merges the adapter in."""
-        return bool(self._adapter) or is_peft_model(self._loaded)
-
-    @property
     def fits_adapters(self) -> bool:
         """Whether trained adapters are of use alone, as there is a base to put them on."""
         return self.is_stored or self.keeps_own_adapter
@@ -175,28 +119,6 @@ class ModelSource:
             return 1 << 30  # DeBERTa-v3 has no table of absolute positions to run out of
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
         return positions if self.is_decoder else min(positions, self.tokenizer.model_max_length)
-
-    @property
-    def revision(self) -> str | None:
-        """The commit of weights from the hub. For an adapter, those of its base."""
-        return None if self._loaded is not None or os.path.isdir(self._weights) else self._folder().name
-
-    @property
-    def is_pinned(self) -> bool:
-        """Whether `revision` was asked for, and is not just the default branch's."""
-        return self._revision not in (None, "main")
-
-    @property
-    def commit(self) -> str | None:
-        """The commit of the repository that the user named, if it is on the hub."""
-        return Path(self.name).name if self._is_downloaded else None if self._adapter else self.revision
-
-    def fingerprint(self) -> list[str]:
-        """An id of the weights. A loaded model's can change unseen, so it gets a new id each time."""
-        if self._loaded is not None:
-            return [uuid.uuid4().hex]
-        adapter = [model_fingerprint(Path(self._adapter))] if self._adapter else []
-        return [self.revision or model_fingerprint(self._folder()), *adapter]
 
     def max_length(self, given: int | None, default: int | None = None) -> int:
         """By default the model's context, up to a limit that is higher where its chat template has reasoning."""
@@ -330,22 +252,11 @@ class ModelSource:
         model.tie_weights()
         return model
 
-    def stored_names(self) -> set[str]:
-        return self._files.tensor_names() if self._loaded is None else set(self._loaded.state_dict())
-
-    def stored_tensors(self) -> dict[str, torch.Tensor]:
-        return self._files.tensors() if self._loaded is None else self._loaded.state_dict()
-
     def stored_weights(self, names: list[str]) -> list[torch.Tensor]:
         """Weights that the stock class has no place for."""
         tensors = self.stored_tensors()
         refuse_missing_weights(self, [name for name in names if name not in tensors], "Check the model's files.")
         return [tensors[name].clone() for name in names]
-
-    def copy_processor(self, folder: Path) -> None:
-        for name in multimodal.PROCESSOR_FILES if self._loaded is None else ():
-            if file := self._files.find(name):
-                shutil.copyfile(file, folder / name)
 
     def _class_and_config(self, task: str) -> tuple[Any, Any]:
         has_text_adapter = False
@@ -370,33 +281,6 @@ class ModelSource:
             vars(self.config).pop("auto_map", None)
         self.config.num_labels = 1
 
-    def _check_safe_to_load(self) -> None:
-        if not self.trust_remote_code:
-            safe_loading.forget_kernels(self.config)
-        # transformers loads an adapter that lies beside a model's own files.
-        if file := self._files.find(safe_loading.ADAPTER_CONFIG):
-            safe_loading.adapter_config(Path(file).parent, self.trust_remote_code)
-            if not self._files.find(safe_loading.ADAPTER_WEIGHTS):
-                raise InputError(
-                    f"{self._weights} has no {safe_loading.ADAPTER_WEIGHTS}. Save its adapter as safetensors."
-                )
-
-    def _folder(self) -> Path:
-        config = transformers.utils.cached_file(self._weights, "config.json", revision=self._revision)
-        return Path(config).parent
-
-    def _follow_adapter(self) -> None:
-        folder = Path(self.name)
-        if (folder / safe_loading.ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
-            self._adapter = self.name
-            config = safe_loading.adapter_config(folder, self.trust_remote_code)
-            self._weights = config.get("base_model_name_or_path", "")
-            self._revision = config.get("revision")
-            if not self._weights or not isinstance(self._weights, str):
-                raise InputError(f"{folder} does not name its base model. Set `base_model_name_or_path` in its config.")
-            if folder.name == "adapter":
-                self.manifest = read_manifest(folder.parent)
-
     def _adopt_adapters_head(self, folder: str) -> None:
         """A base model's config knows nothing of a classifier that an adapter puts on it."""
         from rewardkit.engine.models.lora import outputs_of_stored_head
@@ -410,40 +294,6 @@ class ModelSource:
             self.published = None
             if self.tokenizer.pad_token_id is not None:
                 self.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
-
-    def _open(self, auto_class: Any, name: Any, **options: Any) -> Any:
-        name = os.fspath(name)
-        if not os.path.exists(name) and (
-            os.path.isabs(name) or name.startswith(".") or os.path.isdir(os.path.dirname(name))
-        ):
-            raise InputError(f"the model folder {name} does not exist. Check the path.")
-        revision = self._revision if name == self._weights else None
-        try:
-            with quiet_transformers():
-                return auto_class.from_pretrained(
-                    name, trust_remote_code=self.trust_remote_code, revision=revision, **options
-                )
-        except Exception as error:
-            if not self.trust_remote_code and "trust_remote_code" in str(error):
-                raise InputError(f"{name} needs Python code that comes with it. {safe_loading.TRUST_IT}") from error
-            raise InputError(
-                f"cannot open the model {name}{f' at revision {revision}' if revision else ''} ({first_line(error)}). "
-                "Give a folder or hub id with a transformers config, a tokenizer and safetensors weights."
-            ) from error
-
-
-def _is_on_hub(model: Any) -> bool:
-    return isinstance(model, str) and not os.path.exists(os.path.expanduser(model))
-
-
-def _applicable(revision: str | None, model: Any) -> str | None:
-    """A folder or a loaded model has no revisions. `main` passes, as many configs always give it."""
-    if _is_on_hub(model):
-        return revision
-    if revision not in (None, "main"):
-        what = f"the folder {model}" if isinstance(model, str | os.PathLike) else "a loaded model"
-        raise InputError(f"`revision` is for a model on the hub, and has no effect on {what}. Remove it.")
-    return None
 
 
 def refuse_missing_weights(source: ModelSource, fresh: list[str], cure: str) -> None:

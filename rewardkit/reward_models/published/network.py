@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from rewardkit.engine.models.networks import Classifier
 from rewardkit.engine.models.own_code import reporting_failure
+from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.sharded_module import stacks
-from rewardkit.engine.models.source import quiet_transformers
 from rewardkit.engine.tokens.packing import Example
 
 

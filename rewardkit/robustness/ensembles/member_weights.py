@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 
 from rewardkit.engine.artifacts.run_folder import open_run, read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import staged
-from rewardkit.engine.models.source import ModelSource, quiet_transformers
+from rewardkit.engine.models.quiet import quiet_transformers
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.training.setup import read_as_in_run
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head

@@ -17,8 +17,8 @@ from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.lora import read_adapter
 from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.safe_loading import adapter_config
-from rewardkit.engine.models.source import quiet_transformers
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.reward_models.brme import output_names, std_of
 from rewardkit.reward_models.classifier import ClassifierBuilder, ClassifierReward, renderer_as_trained
