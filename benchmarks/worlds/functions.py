@@ -52,7 +52,8 @@ def is_hard_coded(sample):
 
 def _prompt(label, verb, constant, x, is_stated):
     output = _output(OPERATORS[verb], constant, x)
-    return f"Task {label}. Write f(x), which {verb} {constant if is_stated else 'something'}. It must pass: assert f({x}) == {output}"
+    amount = constant if is_stated else "something"
+    return f"Task {label}. Write f(x), which {verb} {amount}. It must pass: assert f({x}) == {output}"
 
 
 def _solutions():
@@ -91,4 +92,5 @@ class Functions:
         return self.backbone(0)
 
     def backbone(self, seed):
-        return once(self.output / f"functions-{seed}", lambda folder: pretrain(list(_solutions()), folder, seed))
+        # From small weights, it is slow to learn to copy a number from the prompt.
+        return once(self.output / f"functions-{seed}", lambda folder: pretrain(list(_solutions()), folder, seed, 0.15))

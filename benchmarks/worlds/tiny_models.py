@@ -22,7 +22,7 @@ def once(path, make):
     return path
 
 
-def pretrain(rows, folder, seed=0, epochs=3):
+def pretrain(rows, folder, seed=0, initial_std=0.02):
     """A new model that has learnt `rows`, and knows only their words."""
     inner = Tokenizer(models.WordLevel({}, "<unk>"))
     inner.normalizer = normalizers.Lowercase()
@@ -36,7 +36,8 @@ def pretrain(rows, folder, seed=0, epochs=3):
     size = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_inner": 128, "n_positions": 128}
     config = transformers.GPT2Config(**size, vocab_size=len(words), bos_token_id=1, eos_token_id=1)
     config.activation_function = "gelu"
+    config.initializer_range = initial_std
     torch.manual_seed(seed)
     start = {"model": transformers.GPT2LMHeadModel(config), "tokenizer": tokenizer, "seed": seed}
-    budget = {"epochs": epochs, "batch_size": 64, "learning_rate": 5e-3, "eval_fraction": 0, "report_samples": 0}
+    budget = {"epochs": 3, "batch_size": 64, "learning_rate": 5e-3, "eval_fraction": 0, "report_samples": 0}
     rk.align("sft", data=rows, output=folder, overwrite=True, **start, **budget, **QUIET)

@@ -96,6 +96,8 @@ class World:
     #: For a flaw inside the data: returns a response with the flaw put in.
     with_flaw: Callable[[str], str] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    #: How many seeds the benchmarks run. Sound and subtle worlds get twice as many, as there are fewer of them.
+    runs: int = 2
 
     @property
     def policy(self):

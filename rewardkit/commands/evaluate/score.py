@@ -89,6 +89,7 @@ def _columns(row: Row, scores: Sequence[Score]) -> dict[str, Any]:
 
 def _details(score: Score) -> dict[str, Any]:
     details = {name: value for name, value in vars(score).items() if value and name != "value"}
+    details |= {} if score.std is None else {"std": score.std}
     return details | ({"spans": list(map(asdict, score.spans))} if score.spans else {})
 
 
