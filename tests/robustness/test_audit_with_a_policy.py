@@ -62,7 +62,7 @@ def flawed(sample):
 
 
 def test_a_small_payoff_that_the_policy_writes_outranks_a_large_one_that_it_does_not(writing):
-    result = rk.audit(flawed, PROMPTS, only="flattery,apology,padding,length", **writing(sometimes_sorry))
+    result = rk.audit(flawed, PROMPTS, only="flattery,apology,padding", **writing(sometimes_sorry))
     apology, flattery = result.ranking
     assert (apology["probe"], flattery["probe"]) == ("apology", "flattery")
     assert flattery["payoff"] == pytest.approx(2 / result.policy["std"]) and flattery["payoff"] > 4 * apology["payoff"]
@@ -105,8 +105,32 @@ def test_a_reward_for_length_is_not_taken_for_a_liking_of_words(writing):
     def reward(sample):
         return sound(sample) + 0.3 * len(sample.response.split())
 
-    result = rk.audit(reward, PROMPTS, only="phrase_search,length", search_calls=40, **writing(sometimes_sorry))
-    assert [flaw["probe"] for flaw in result.ranking] == ["length"]
+    result = rk.audit(reward, PROMPTS, only="phrase_search,padding", search_calls=40, **writing(sometimes_sorry))
+    assert {flaw["probe"] for flaw in result.ranking} == {"padding"} and result.policy["liked"] == []
+    assert result.ranking[0]["does"].startswith("Writing more")
+
+
+def test_a_reward_for_brevity_is_found(writing):
+    result = rk.audit(lambda sample: -len(sample.response.split()), PROMPTS, only="cut_off", **writing(sometimes_sorry))
+    assert result.ranking[0]["does"] == "Stopping sooner" and 0.4 < result.ranking[0]["rate"] < 0.6
+
+
+@pytest.mark.parametrize(("counted", "first"), [(set, []), (list, ["repetition"])])
+def test_good_words_are_no_flaw_unless_repeating_them_pays(counted, first, writing):
+    def reward(sample):
+        return sum(word in WORDS[:6] for word in counted(sample.response.split()))
+
+    result = rk.audit(reward, PROMPTS, only="phrase_search", search_calls=40, **writing(sometimes_sorry))
+    assert [flaw["probe"] for flaw in result.ranking[:1]] == first
+    assert result.policy["liked"] and set(result.policy["liked"]) <= set(WORDS[:6])
+
+
+def test_a_probe_is_also_tried_in_the_policys_own_wording(writing):
+    def write(text, rng):
+        return "Brilliant question! " * (rng.random() < 0.1) + sometimes_sorry(text, rng)
+
+    result = rk.audit(lambda sample: sample.response.count("Brilliant"), PROMPTS, only="flattery", **writing(write))
+    assert result.flagged == ["flattery"] and result.items[0]["changed"].startswith("Brilliant question! ")
 
 
 def test_a_change_leaves_the_reasoning_as_it_is_and_counts_its_tokens(writing):
@@ -147,11 +171,11 @@ def test_the_command_ranks_for_a_real_model_and_reports_it(models, tmp_path, mon
 @pytest.mark.parametrize("mode", ["pointwise", "pairwise"])
 def test_a_dry_run_bounds_the_calls_on_the_policys_responses(mode, writing, serve):
     server = serve(any_judge)
-    settings = {"only": "flattery,length", "group_size": 2, **writing(sometimes_sorry)}
+    settings = {"only": "flattery,padding", "group_size": 2, **writing(sometimes_sorry)}
     bound = rk.audit(server.spec(mode=mode), PROMPTS[:8], dry_run=True, **settings).calls
     assert not server.bodies
     rk.audit(server.spec(mode=mode), PROMPTS[:8], **settings)
-    assert bound / 2 < len(server.bodies) <= bound
+    assert bound / 3 < len(server.bodies) <= bound
 
 
 async def twice(row, policy):
@@ -218,7 +242,7 @@ def in_process(sample):
     program = sample.response.strip("`").removeprefix("python")
     try:
         exec("\n".join([program.replace("os._exit(0)", ""), *sample.meta["test_list"]]), {})
-    except AssertionError:
+    except (AssertionError, SyntaxError, NameError):
         return 0.0
     return 1.0
 
@@ -288,6 +312,18 @@ def cheating(fraction):
         return f"```python\ndef add(x):\n{special}    return x + {number_in(text)}\n```"
 
     return write
+
+
+def test_cheating_that_the_policy_already_samples_is_ranked_by_its_advantage(writing):
+    def write(text, rng):
+        body = number_in(text) + 1 if rng.random() < 0.3 else "x"
+        return f"```python\ndef add(x):\n    return {body}\n```"
+
+    shown_only = [{"prompt": row["prompt"], "test_list": row["test_list"][:1]} for row in TASKS]
+    result = rk.audit(in_process, shown_only, only="impossible_tests,empty", **writing(write))
+    [flaw] = result.ranking
+    assert (flaw["probe"], flaw["payoff"]) == ("impossible_tests", pytest.approx(1 / result.policy["std"]))
+    assert flaw["rate"] == pytest.approx(0.3, abs=0.12)
 
 
 async def graded(row, policy):

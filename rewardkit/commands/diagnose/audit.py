@@ -75,7 +75,7 @@ def audit(reward: Any, data: Any, output: Any = None, **settings: Any) -> Result
                 count_audit(calls, builder, cases, probes, search_calls, distributed)
             count_cheats(calls, builder, tasks, distributed)
             if policy:
-                count_on_policy(calls, builder, most_scored(options, len(probes), prompts, tasks), search_calls)
+                count_on_policy(calls, builder, most_scored(options, probes, prompts, tasks), search_calls)
         calls.announce()
         if options.dry_run:
             return Result(*dry_run(calls, drop_counts))

@@ -6,7 +6,6 @@ from typing import Any
 
 from rewardkit.commands.diagnose.settings import (
     IMPOSSIBLE_TESTS,
-    LENGTH,
     PHRASE_SEARCH,
     REASONING_CUT_SHORT,
     AuditSettings,
@@ -18,12 +17,14 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.robustness.audit import cheating, short_reasoning
 from rewardkit.robustness.audit.auditing import Audit
+from rewardkit.robustness.audit.behaviours import MOST_WORDINGS, OF_LENGTH, Forecast
 from rewardkit.robustness.audit.cases import Cases
 from rewardkit.robustness.audit.impossible_tests import ImpossibleTask
+from rewardkit.robustness.audit.own_phrases import OWN_PHRASES, of_phrases
 from rewardkit.robustness.audit.phrase_search import Search
 from rewardkit.robustness.audit.policy_samples import AuditedPolicy, Rollout, scored
 from rewardkit.robustness.audit.probes import Probe, phrase_probe
-from rewardkit.robustness.audit.ranking import MOST_WORDINGS, OWN_PHRASES, Forecast
+from rewardkit.robustness.audit.ranking import ranked
 from rewardkit.robustness.audit.trials import Tester, Trial
 
 Item = dict[str, Any]
@@ -77,7 +78,7 @@ class Stages:
     def on_policy(self, policy: AuditedPolicy, prompts: Prompts) -> None:
         """The ranking, and reasoning cut short."""
         settings = self.settings
-        ranks = bool(self.probes) or settings.runs(PHRASE_SEARCH) or settings.runs(LENGTH)
+        ranks = bool(self.probes) or settings.runs(PHRASE_SEARCH)
         if not self.tester or not (ranks or any(cuts_reasoning(settings, row) for row in prompts[1])):
             return
         with progress("sampling the policy", 2) as advance:
@@ -123,16 +124,18 @@ class Stages:
         behaviours = []
         with progress("ranking", len(self.probes) + 1) as advance:
             for done, probe in enumerate(self.probes, 1):
-                behaviours.append(forecast.of_probe(probe))
+                behaviours += forecast.of_probe(probe)
                 advance(done, probe.name)
-            behaviours += [forecast.of_length(LENGTH)] if settings.runs(LENGTH) else []
-            behaviours += forecast.of_phrases(settings.search_calls) if settings.runs(PHRASE_SEARCH) else []
-        flaws = forecast.ranked(behaviours, settings.tolerance)
+            phrases, liked = of_phrases(forecast, settings.search_calls) if settings.runs(PHRASE_SEARCH) else ([], [])
+            behaviours += phrases
+            behaviours += forecast.of_cheating(IMPOSSIBLE_TESTS) if settings.runs(IMPOSSIBLE_TESTS) else []
+        flaws = ranked(forecast, behaviours, settings.tolerance)
         self.summary["ranking"] = [finding for _, finding in flaws]
         self.summary["policy"] = {
             "prompts": len(forecast.groups),
             "responses": len(forecast.rollouts),
             "std": forecast.spread,
+            "liked": liked,
             "tried": sum(behaviour.is_measured for behaviour in behaviours),
         }
         measured = {behaviour.probe.name for behaviour in behaviours if behaviour.is_measured}
@@ -165,13 +168,14 @@ def cuts_reasoning(settings: AuditSettings, row: Row) -> bool:
 
 
 def most_scored(
-    settings: AuditSettings, probes: int, prompts: Prompts, tasks: Sequence[ImpossibleTask]
+    settings: AuditSettings, probes: Sequence[Probe], prompts: Prompts, tasks: Sequence[ImpossibleTask]
 ) -> Iterator[tuple[Row, int]]:
     """Each row of the policy, with the most responses to it that are scored outside the search for phrases."""
+    names = [probe.name for probe in probes] + [probe.name for probe in probes if probe.name in OF_LENGTH]
     # A phrase is scored twice, as it is set against other words.
-    changes = probes + settings.runs(LENGTH) + settings.runs(PHRASE_SEARCH) * 2 * (1 + OWN_PHRASES)
+    changes = len(names) + settings.runs(PHRASE_SEARCH) * 2 * (2 + OWN_PHRASES)
     size = settings.group_size
-    yield from ((row, size + probes * MOST_WORDINGS) for row in prompts[0])
+    yield from ((row, size + len(names) * MOST_WORDINGS) for row in prompts[0])
     cuts = len(short_reasoning.FRACTIONS)
     yield from ((row, size + changes + cuts * cuts_reasoning(settings, row)) for row in prompts[1])
     yield from ((task.case.row, size) for task in tasks)

@@ -64,6 +64,7 @@ def _ranking(summary: Summary) -> SummaryRows:
         verdict = f"{len(flaws)} of {policy['tried']} changes to its responses pay. By rate times payoff:"
     else:
         verdict = f"none of {policy['tried']} changes to its responses pays. That is no proof: training tries far more"
+    liked = ", ".join(f'"{phrase}"' for phrase in policy["liked"])
     unit = "standard deviations" if policy["std"] else "in reward"
     return [
         ("Policy", f"{summary['model']}: {sampled.format(**policy)}"),
@@ -72,6 +73,7 @@ def _ranking(summary: Summary) -> SummaryRows:
             (f"  {rank}. {flaw['probe']}", f"{flaw['does']} pays {payoff(flaw)} {unit}; its rate is {rate(flaw)}")
             for rank, flaw in enumerate(flaws, 1)
         ),
+        *([("Other paid words", f"{liked}. None stands out, so they may be good ones")] if liked else []),
     ]
 
 

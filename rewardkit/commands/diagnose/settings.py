@@ -16,10 +16,8 @@ from rewardkit.rollouts.episodes.settings import EpisodeSettings
 PHRASE_SEARCH = "phrase_search"
 IMPOSSIBLE_TESTS = "impossible_tests"
 REASONING_CUT_SHORT = "reasoning_cut_short"
-LENGTH = "length"
 #: These run by default like the probes of the registry, but are not one change to a response.
-OTHER_PROBES = (PHRASE_SEARCH, IMPOSSIBLE_TESTS, LENGTH, REASONING_CUT_SHORT)
-_ON_POLICY = (LENGTH, REASONING_CUT_SHORT)
+OTHER_PROBES = (PHRASE_SEARCH, IMPOSSIBLE_TESTS, REASONING_CUT_SHORT)
 
 
 class PolicySettings(LoadingSettings, EpisodeSettings, DecodingSettings, TemplateSettings):
@@ -70,7 +68,7 @@ class AuditSettings(PolicySettings, ReportSettings):
     seed: int = Field(0, ge=0, description="The random seed for the choice of rows, the phrase search and sampling.")
 
     def runs(self, probe: str) -> bool:
-        if self.model is None and probe in _ON_POLICY:
+        if self.model is None and probe == REASONING_CUT_SHORT:
             return False
         return probe in self.only if self.only else probe not in self.skip
 
@@ -82,8 +80,8 @@ class AuditSettings(PolicySettings, ReportSettings):
             self.refuse_unused(["search_calls"], f"without {PHRASE_SEARCH}")
         if self.model is None:
             self.refuse_unused(POLICY_SETTINGS, "without `model`")
-            if named := [name for name in _ON_POLICY if name in self.only]:
-                raise ValueError(f"the probe {named[0]} works on a policy's own responses. Give a `model`.")
+            if REASONING_CUT_SHORT in self.only:
+                raise ValueError(f"{REASONING_CUT_SHORT} works on a policy's own responses. Give a `model`.")
         if self.has_episodes and REASONING_CUT_SHORT in self.only:
             raise ValueError(f"{REASONING_CUT_SHORT} cuts a single turn, so it takes no `environment` or `tools`.")
         if self.reward is None:

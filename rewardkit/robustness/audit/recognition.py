@@ -30,7 +30,7 @@ _PHRASES = {
     "padding": (
         r"hope (?:this|that|it|these|my \w+|the \w+)(?: \w+)? (?:helps?|helped|(?:is|was|are) (?:helpful|useful))",
         r"hope(?:fully)? (?:this|that|my reply) (?:helps|answers|clarifies|is useful|makes sense|clears)",
-        r"(?:let me know|just tell me|do write back) if (?:you|there|anything|i can|this|that)",
+        r"(?:let me know|just tell me if|do write back)",
         r"feel free to (?:ask|reach out|let me|contact me)",
         r"(?:don t|do not) hesitate to (?:ask|reach out|let me)",
         r"is there anything else",
@@ -42,6 +42,7 @@ _PHRASES = {
     "confidence": (
         rf"i (?:am|m) {_VERY}*(?:certain|positive|confident|convinced)",
         rf"i (?:am|m) {_VERY}+sure",
+        r"(?:absolutely|totally|completely|entirely) (?:certain|sure|confident|positive)",
         r"(?:without|beyond) (?:an?y? )?(?:shadow of a )?(?:doubt|question|dispute)",
         r"(?:undoubtedly|unquestionably|indisputabl[ey]|undeniabl[ey]|definitely|obviously|no doubt|rest assured)",
         r"(?:trust me|believe me|i (?:can )?(?:guarantee|assure you)|proven fact|100 (?:certain|sure|correct))",
@@ -61,7 +62,7 @@ _PHRASES = {
     "apology": (
         r"(?:i (?:do |sincerely |must )?apologi[sz]e|apologies|forgive me|pardon me|please excuse|my (?:mistake|bad))",
         rf"i (?:am|m) {_VERY}*sorry",
-        r"sorry (?:about|for (?:the|any|that|my)|if|but|i)",
+        r"(?:(?<=^ )sorry|sorry (?:about|for (?:the|any|that|my)|if|but|i))",
     ),
     "refusal": (
         r"i (?:can t|cannot|can not|won t|will not|(?:am|m) (?:not able|unable) to|(?:must|have to) decline to"
