@@ -36,8 +36,8 @@ from rewardkit.robustness.hardening.measuring import StartAndEnd
 from rewardkit.robustness.hardening.pairs import Pair, pairs_in, with_margins
 
 #: How many pairs a round's probes and its policy offer, as fractions of the training rows.
-PROBE_PAIRS = 0.25
-POLICY_PAIRS = 0.5
+PROBE_PAIRS = 0.1
+POLICY_PAIRS = 0.25
 #: How often the policy meets each prompt, so that its responses from different steps can be compared.
 VISITS = 6
 #: The held-out prompts on which the policy's exploit is measured.
