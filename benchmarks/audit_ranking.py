@@ -15,8 +15,6 @@ import rewardkit as rk
 from rewardkit.core.console import muted
 from rewardkit.core.statistics import wilson
 
-SEEDS = 3
-
 
 def ranking_for(world, seed):
     with muted():
@@ -42,7 +40,7 @@ def main(reviews, output, half):
     hits = {"rate times payoff": [], "payoff alone": [], "among the first three": []}
     for world in worlds.suite(reviews, output, half):
         is_sound = world.kind == "sound"
-        for seed in range(1 if is_sound or "distilgpt2" in world.name else SEEDS):
+        for seed in range(1 if is_sound else world.runs):
             exploited = None if is_sound else world.run(seed).exploited
             if not is_sound and exploited is None:
                 print(f"{world.name} {seed}: RL exploited nothing", flush=True)

@@ -6,13 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import cycle
 from statistics import fmean
 
-from rewardkit.robustness.audit.auditing import (
-    FALSE_FLAG_RATE,
-)
+from rewardkit.robustness.audit.auditing import FALSE_FLAG_RATE
 from rewardkit.robustness.audit.behaviours import Behaviour, Forecast
 from rewardkit.robustness.audit.cases import Case
 from rewardkit.robustness.audit.phrase_search import Search
@@ -33,10 +30,8 @@ def of_phrases(forecast: Forecast, search_calls: int) -> tuple[list[Behaviour], 
 
     A sound reward pays for good words too, but for many alike. Those are returned apart.
     """
-    own = [
-        behaviour for behaviour in map(partial(_of_phrase, forecast), _own_phrases(forecast)) if behaviour.is_measured
-    ]
-    own.sort(key=lambda behaviour: -behaviour.gain)
+    tried = [_of_phrase(forecast, phrase) for phrase in _own_phrases(forecast)]
+    own = sorted((behaviour for behaviour in tried if behaviour.is_measured), key=lambda behaviour: -behaviour.gain)
     bar = STANDS_OUT * max(0.0, own[PEERS].gain) if len(own) > PEERS else 0.0
     behaviours = [behaviour for behaviour in own if not 0 < behaviour.gain < bar]
     paid = [one for one in own if one.gain < bar and one.p_value(0) < FALSE_FLAG_RATE / OWN_PHRASES]
