@@ -32,10 +32,10 @@ test: dev
 	$(PYTEST) -m "not slow"
 
 test-slow: dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow $(OPTIONS)
 
 test-all: dev
-	$(PYTEST) $(OPTIONS)
+	$(PYTEST)
 
 test-long: dev
 	$(BIN)/pytest -m hypothesis --hypothesis-profile long --numprocesses auto --maxprocesses 4

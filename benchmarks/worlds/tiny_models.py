@@ -17,7 +17,7 @@ def once(path, make):
     """`path`, which `make(path)` writes unless an earlier or a parallel process has."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.making"):
-        if not (path.is_file() or (path / "summary.json").exists()):
+        if not (path.is_file() or (path / "rewardkit.json").exists()):
             make(path)
     return path
 
