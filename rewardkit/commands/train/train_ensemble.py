@@ -145,10 +145,11 @@ def _save_distance(stages: Stages, reward: Any, folder: Path) -> Plain:
     from rewardkit.reward_models.distance import MAX_RESPONSES, distinct_responses, random_indices
     from rewardkit.reward_models.trainer import classifier_distance
 
+    settings: Any = stages.settings
     rows = (stages.rows[index] for index in random_indices(len(stages.rows), MAX_RESPONSES))
     judgements = (judgement for row in rows for judgement in row.judgements())
     # The members have counted the rows that are dropped.
-    samples = list(encode_rows(judgements, reward.renderer, DropCounts("", True), limits=stages.settings))
+    samples = list(encode_rows(judgements, reward.renderer, DropCounts("", True), limits=settings))
     distance = samples and classifier_distance(reward.network, distinct_responses(samples), DistributedContext())
     if distance and stages.group.is_main:
         save_heads(distance.to_store(), folder)
