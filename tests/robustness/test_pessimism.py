@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 import tiny
 from judge_server import any_judge
+from stored_examples import STORED
 
 import rewardkit as rk
 from rewardkit.engine.artifacts import trained_prompts
@@ -182,3 +183,9 @@ def test_a_centred_bootstrapped_ensemble_of_two_backbones(models, tmp_path):
 def test_bad_training_settings_are_refused(tmp_path, settings, message):
     with pytest.raises(rk.InputError, match=message):
         rk.train_rm(model="unread", data=tiny.pairs(4), output=tmp_path, **settings)
+
+
+def test_a_stored_centred_ensemble_and_its_distance_score_as_they_did():
+    folder = STORED / "v4" / "centred"
+    [score], [own] = (rk.load(path).score([rk.Sample("a cat", "@" * 30)]) for path in (folder, folder / "members/1"))
+    assert [score.value, score.std, own.std] == pytest.approx([-13.87299, 17.4765, 1.33434], rel=1e-3)
