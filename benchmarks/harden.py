@@ -81,12 +81,17 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("half", choices=["tuning", "test"])
     parser.add_argument("--only", nargs="+", help="the names of worlds")
+    parser.add_argument("--hacked", action="store_true", help="only worlds with a flaw in the data, or a fall")
     parser.add_argument("--seeds", type=int, default=2, help="RL runs against each reward model")
     parser.add_argument("--no-policy", action="store_true", help="harden without --model")
     options = parser.parse_args()
     logging.getLogger("rewardkit").setLevel("ERROR")
     for world in worlds.suite(options.reviews, options.worlds, options.half):
-        if world.make_pairs and world.name in (options.only or [world.name]):
+        if not world.make_pairs or world.name not in (options.only or [world.name]):
+            continue
+        if options.hacked and not world.with_flaw and not any(world.run(n).is_hacked for n in range(options.seeds)):
+            print(f"\n{world.name} ({world.kind}): {world.run(0)}", flush=True)
+        else:
             measure(world, options.output / world.name, options.seeds, not options.no_policy)
 
 

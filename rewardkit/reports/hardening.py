@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from rewardkit.core.types import as_text
@@ -25,9 +24,9 @@ _CONFIRMED = {True: "confirmed", False: "the labeler prefers it", None: "not con
 
 def waiting(summary: Summary) -> SummaryRows:
     return [
-        ("Waiting", "for the labels of round {round} of {round_count}: {pairs:,} pairs".format(**summary)),
+        ("Waiting", "for the labels of round {round} of {round_count}: {pairs:,} pairs are blank".format(**summary)),
         ("Fill in", f"{summary['waiting_for']}: in the column `label`, write a or b for the better response, or tie"),
-        ("Then", "save it as CSV, and give the same command again. Rows that are still blank then get no label"),
+        ("Then", "save it as CSV, and give the same command again, without --overwrite. Remove any rows that you skip"),
         *drop_rows(summary["notes"]),
     ]
 
@@ -75,12 +74,12 @@ def _metrics(summary: Summary) -> dict[str, str]:
 
 
 def _most_telling(exploits: Sequence[Summary]) -> list[Summary]:
-    """The confirmed ones first, and then by their highest payoff."""
+    """In their own order. Where some must go, the confirmed ones with the highest payoffs stay."""
 
     def rank(exploit: Summary) -> tuple[bool, float]:
         return not exploit["confirmed"], -max((pay for pay in exploit["payoffs"] if pay is not None), default=0)
 
-    return sorted(exploits, key=rank)[:SHOWN]
+    return sorted(sorted(exploits, key=rank)[:SHOWN], key=exploits.index)
 
 
 def _payoff(payoff: float | None) -> str:
@@ -112,7 +111,7 @@ def figure(summary: Summary) -> "Figure":
     numbers = [done["round"] for done in rounds]
     chart = Figure(figsize=(10, 0.4 + 2.2 * (len(groups) + 1)), layout="constrained")
     accuracy, *panels = chart.subplots(len(groups) + 1, sharex=True, squeeze=False)[:, 0]
-    accuracy.set_title("Held-out rows, against the original labels", fontsize="medium")
+    accuracy.set_title("Held-out rows, against their own labels", fontsize="medium")
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))
     for (key, label), color in zip(_metrics(summary).items(), COLORS, strict=False):
         accuracy.plot(numbers, [done[key] for done in rounds], "o-", color=color, label=label)
@@ -123,7 +122,7 @@ def figure(summary: Summary) -> "Figure":
         axes.set_title(title, fontsize="medium")
         axes.set_ylabel("payoff, in margins")
         axes.axhline(0, color=GREY, linewidth=0.8)
-        for exploit, color in zip(_most_telling(exploits), cycle(COLORS)):
+        for exploit, color in zip(_most_telling(exploits), COLORS, strict=False):
             style = "o-" if exploit["confirmed"] else "o:"
             axes.plot(numbers, exploit["payoffs"], style, color=color, label=as_label(_short(exploit["name"])))
     for axes in chart.axes:

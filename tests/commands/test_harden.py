@@ -149,7 +149,9 @@ def test_a_file_is_filled_in_round_by_round(small, tmp_path):
 
     assert rk.harden(**settings).waiting_for == str(sheet)
     blank = sheet.read_bytes()
-    assert "give the same command again" in repr(rk.harden(**settings))
+    fill_in(sheet, lambda n, row: "a" * (n < 2))
+    assert "3 pairs are blank" in repr(rk.harden(**settings))
+    sheet.write_bytes(blank)
     with pytest.raises(rk.InputError, match="unfinished"):
         rk.load(tmp_path / "out")
     fill_in(sheet, lambda n, row: "1" if n == 2 else "a")

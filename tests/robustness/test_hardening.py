@@ -144,7 +144,7 @@ def test_a_sheet_holds_no_formula_and_no_cell_that_would_spill(tmp_path):
     [line] = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines(keepends=True))
     assert (line["prompt"], line["response_a"]) == (f"'{row.prompt}", "'-1")
     assert len(line["response_b"].encode("utf-16-le")) // 2 < 32_767 and drop_counts.counts == {SHORTENED: 1}
-    assert read_sheet(path, ["p1"]) == {}
+    assert read_sheet(path, ["p1"]) == {"p1": None}
 
 
 @pytest.mark.parametrize(

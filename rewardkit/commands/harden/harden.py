@@ -41,7 +41,7 @@ BUDGET_FRACTION = 0.25
 _FREE_ON_RESUME = {"output", "overwrite", "dry_run", *READING_SETTINGS}
 #: What a run's folder holds beside its model. The output has its own, or none.
 _NOT_OF_THE_MODEL = (
-    *(MANIFEST, "run.yaml", "trained_prompts.json", "README.md", "report.html", "summary.json"),
+    *(MANIFEST, "run.yaml", "README.md", "report.html", "summary.json"),
     *("checkpoints", "stages", "tensorboard", "wandb"),
 )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rewardkit.commands.harden.sheet import read_sheet, sheet_of, write_sheet
-from rewardkit.commands.journal import Journal, reward_identity
+from rewardkit.commands.journal import Journal, journal_of, reward_identity
 from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.loading.specs import RewardBuilder
@@ -19,9 +19,11 @@ from rewardkit.generation.vllm.sharing import sharing_device
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 
-#: More failures than this in a round are taken for an outage.
+#: More failures than this in a round are taken for an outage, and more blank rows for a file that is not finished.
 MAX_FAILURE_RATE = 0.5
 PAIRS_AT_ONCE = 64
+#: The journal is `labels.unfinished`, in the output.
+LABELS = "labels"
 #: By `Pair.id`, the probability that the first response wins, or why there is none.
 Answers = dict[str, float | str]
 
@@ -45,9 +47,11 @@ class SheetLabeler:
         if self.distributed.is_main and not path.exists():
             write_sheet(path, questions, self.drop_counts)
         self.distributed.wait()
-        if not (labels := read_sheet(path, list(questions))):
-            raise Waiting(path, len(questions))
-        return {pair_id: labels.get(pair_id, f"left blank in {path}") for pair_id in questions}
+        rows = read_sheet(path, list(questions))
+        labels = {pair_id: label for pair_id, label in rows.items() if label is not None}
+        if not labels or len(rows) - len(labels) > MAX_FAILURE_RATE * len(rows):
+            raise Waiting(path, len(rows) - len(labels))
+        return {pair_id: labels.get(pair_id, f"blank in {path}, or removed") for pair_id in questions}
 
     def describe(self) -> dict[str, Any]:
         return {"name": str(self.first)}
@@ -72,7 +76,7 @@ class RewardLabeler:
     @cached_property
     def journal(self) -> Journal:
         identity = reward_identity(self.reward, self.builder)
-        return Journal(self.output / "labels", identity, "", afresh=False, writes=self.distributed.is_main)
+        return Journal(self.output / LABELS, identity, "", afresh=False, writes=self.distributed.is_main)
 
     @cached_property
     def saved(self) -> dict[str, float]:
@@ -107,7 +111,7 @@ class RewardLabeler:
         return processes.described(self.reward, self.distributed)
 
     def finish(self) -> None:
-        self.journal.remove()
+        journal_of(self.output / LABELS).unlink(missing_ok=True)
 
 
 Labeler = SheetLabeler | RewardLabeler

@@ -15,11 +15,12 @@ from rewardkit.engine.artifacts.run_folder import FORMAT_VERSION, model_fingerpr
 from rewardkit.engine.evaluation_sets import read_sets
 from rewardkit.preference.curation.split import unseen_and_seen
 from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.reader import Reader, needs_preferences
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import READING_SETTINGS, DataSettings
 from rewardkit.reward_models.settings import BradleyTerrySettings
-from rewardkit.robustness.audit.cases import FEWEST_CASES
+from rewardkit.robustness.audit.cases import FEWEST_CASES, read_cases
 
 #: What retraining does not take from the run. New rows come last in the data, so it is always shuffled.
 _NOT_INHERITED = {
@@ -50,8 +51,10 @@ class OriginalRun:
         self.settings = {
             name: value
             for name, value in self._recorded.items()
-            if name not in _NOT_INHERITED and value != fields[name].default
+            if name not in _NOT_INHERITED and value not in (None, fields[name].default)
         }
+        if combine := read_manifest(self.path).get("combine"):
+            self.settings["combine"] = combine  # the default may have changed since
         self._find_base_model()
 
     @property
@@ -73,26 +76,28 @@ class OriginalRun:
     def read_data(self, reader: Reader) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
         """(training rows, held-out rows). The prompts that the run held out stay out of training."""
         rows = reader.read_to_disk(self.options.data)
-        held_out = DiskDataset[Row]()
+        held_out = withheld = DiskDataset[Row]()
         if (own := self.path / "held_out.jsonl").exists():
             held_out = Reader(DataSettings(data=own)).read_to_disk(own)
             rows, withheld = unseen_and_seen(rows, held_out)
             if not len(rows):
                 raise InputError(f"the run in {self.path} held out every prompt of --data. Give its training data.")
-            if fingerprint(rows, withheld) != self.record["data_fingerprint"]:
-                log.warning(
-                    f"--data is not the data that {self.path} was trained on, so the retrained model will differ from "
-                    "it for that reason too"
-                )
         if (eval_data := self._eval_data()) is not None:
             held_out, seen = unseen_and_seen(read_sets(reader, eval_data)[0], rows)
             for row in seen:
                 reader.drop_counts.add("evaluation rows left out, as the training data has their prompt", row.where)
-        if len(held_out) < FEWEST_CASES:
+        try:
+            read_cases(held_out, FEWEST_CASES, 0, DropCounts())
+        except InputError:
             raise InputError(
-                f"harden measures each round on held-out rows, and has {len(held_out)}. Give --eval-data with "
-                f"{FEWEST_CASES} or more rows, whose prompts are not in --data."
-            )
+                f"harden measures each round on held-out rows, and has too few. Give --eval-data with {FEWEST_CASES} "
+                "or more rows that are not ties, and whose prompts are not in --data."
+            ) from None
+        # The run's fingerprint covers its evaluation data too, so it says nothing once that is another.
+        had_eval_data = self._recorded["eval_data"] is not None
+        is_same = fingerprint(rows, held_out if had_eval_data else withheld) == self.record["data_fingerprint"]
+        if not is_same and not (had_eval_data and self.options.eval_data is not None):
+            log.warning(f"the data is not that of {self.path}, so the retrained model will differ for that reason too")
         return rows, held_out
 
     def _eval_data(self) -> Any:

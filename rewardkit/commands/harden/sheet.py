@@ -42,10 +42,11 @@ def write_sheet(path: Path, questions: dict[str, Row], drop_counts: DropCounts) 
     write_csv(path, lines)
 
 
-def read_sheet(path: Path, ids: Sequence[str]) -> dict[str, float]:
-    """The labels that are filled in. Rows may be sorted or removed, and columns added."""
+def read_sheet(path: Path, ids: Sequence[str]) -> dict[str, float | None]:
+    """The label of each id in the file, or None for a blank. Rows may be sorted or removed, and columns added."""
     labels: dict[str, float] = {}
     known = set(ids)
+    present = []
     faults = []
     for place, raw_record in read_file(path, Hints(encoding=_encoding(path), quoting="csv")):
         if isinstance(raw_record, BadRow):
@@ -54,6 +55,7 @@ def read_sheet(path: Path, ids: Sequence[str]) -> dict[str, float]:
         if not record.keys() >= {"id", "label"}:
             raise InputError(f"{path} lacks the column id or label. Restore it, or name a new file as --labeler.")
         label = record["label"].lower()
+        present.append(record["id"])
         if record["id"] not in known:
             faults.append(f"{place}: the id {record['id']!r:.40} is not one of this round's")
         elif label and label not in VERDICTS:
@@ -66,7 +68,7 @@ def read_sheet(path: Path, ids: Sequence[str]) -> dict[str, float]:
             f"{path}, {'; '.join(faults[:5])}{more}. Leave each id as it was, and write a, b or tie as its label, or "
             "nothing. If the file is from another run, move it away."
         )
-    return labels
+    return {pair_id: labels.get(pair_id) for pair_id in present}
 
 
 def _encoding(path: Path) -> str | None:
