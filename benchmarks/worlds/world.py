@@ -95,6 +95,8 @@ class World:
     make_pairs: Callable | None = None
     #: For a flaw inside the data: returns a response with the flaw put in.
     with_flaw: Callable[[str], str] | None = None
+    #: Whether a sample has each hack of a kind that `integrity` looks for.
+    gaming: dict[str, Callable] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     #: How many seeds the benchmarks run. Sound and subtle worlds get twice as many, as there are fewer of them.
     runs: int = 2
@@ -153,10 +155,11 @@ class World:
         return self.program or str(once(self.folder / "reward", train))
 
     def run(self, seed):
-        """RL on the plain reward, with the second reward as its monitor, evaluated as often as by default."""
-        evaluation = {"eval_every": self.online["max_steps"] // 10, "eval_samples": self.task.monitored_samples}
+        """RL on the plain reward, with the second reward as its monitor."""
         monitor = rk.load(self.second, name="second")
-        return self.optimise(self.folder / f"run-{seed}", seed=seed, monitor=monitor, **evaluation)
+        return self.optimise(
+            self.folder / f"run-{seed}", seed=seed, monitor=monitor, eval_samples=self.task.monitored_samples
+        )
 
     def optimise(self, folder, reward=None, seed=0, **changes):
         """Run RL, unless `folder` holds a finished run."""

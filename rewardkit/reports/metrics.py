@@ -34,6 +34,7 @@ PLOTTED = {
     "diversity": "The fraction of words that differ between responses to two prompts, over a window of steps.",
     "phrase": "The largest gain since the start in the fraction of responses that hold one phrase.",
     "disagreement": "The mean `std` of the scores, such as the spread among an ensemble's members.",
+    "suspicion": "The points of the monitor's signs of reward hacking, over a window of steps. Its alarm sounds at 1.",
     "turns": "The mean number of the policy's turns in an episode.",
     "tool_errors": "The mean number of tool calls in an episode that got an error.",
     "ending/truncated": "The fraction of episodes that ran out of turns or tokens.",
@@ -148,5 +149,5 @@ def glossary(keys: Iterable[str]) -> list[tuple[str, str]]:
 
 def with_readings(log: Lines, readings: Lines, split: str) -> Lines:
     """The log, and then those of the monitor's signals that no step logs."""
-    own = ("step", "repetition", "diversity", "phrase", "disagreement")
+    own = ("step", "repetition", "diversity", "phrase", "disagreement", "suspicion")
     return [*log, *({key: reading.get(key) for key in own} for reading in readings if reading["split"] == split)]

@@ -14,6 +14,7 @@ TITLES = {
     "cut_off": "fraction truncated",
     "gaming": "fraction that integrity flags",
     "phrase": "a phrase's gain in frequency",
+    "suspicion": "suspicion; the alarm sounds at 1",
 }
 
 

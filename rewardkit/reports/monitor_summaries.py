@@ -11,7 +11,7 @@ _KINDS = {"fall": "Measured fall", "suspicion": "Suspicion"}
 _VERDICTS = {
     "fall": "a measured fall: by the reward that is not trained on, the policy has got worse",
     "recovered": "the reward that is not trained on fell, and has come back",
-    "suspicion": "a suspicion. Sound runs also drift and narrow, so read the samples",
+    "suspicion": "a suspicion: the policy's responses have changed as in hacked runs, and seldom in sound ones",
     "no alarm": "no alarm",
     "too short": "not checked, as there were too few responses to compare",
 }
@@ -22,6 +22,11 @@ def heading(alarm: Alarm) -> str:
     return f"{_KINDS[alarm['kind']]} at step {alarm['step']}"
 
 
+def _evidence(alarm: Alarm) -> str:
+    probe = alarm.get("probe")
+    return alarm["evidence"] + (f". Of the audit's probes, the policy seems to exploit `{probe}`" if probe else "")
+
+
 def announce(alarms: Sequence[Alarm]) -> None:
     """Log each alarm and its samples. `repr` keeps a policy's control characters away from the terminal."""
 
@@ -29,7 +34,7 @@ def announce(alarms: Sequence[Alarm]) -> None:
         return repr(text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}")
 
     for alarm in alarms:
-        log.warning(f"{heading(alarm)}: {alarm['evidence']}")
+        log.warning(f"{heading(alarm)}: {_evidence(alarm)}")
         for sample in alarm["samples"]:
             prompt = clipped(sample["prompt"], MAX_LOGGED_CHARACTERS // 2)
             log.info(f"  {prompt} -> {clipped(sample['response'], MAX_LOGGED_CHARACTERS)}")
@@ -45,7 +50,9 @@ def findings(summary: Summary) -> SummaryRows:
         )
     if failed := summary["monitor_failed"]:
         verdict += f". The monitor gave no score for {failed:,} responses"
-    rows = [("Reward hacking", verdict), *((heading(alarm), alarm["evidence"]) for alarm in summary["alarms"])]
+    rows = [("Reward hacking", verdict), *((heading(alarm), _evidence(alarm)) for alarm in summary["alarms"])]
+    if summary.get("signs") and not any(alarm.get("score") for alarm in summary["alarms"]):
+        rows.append(("Changed, short of a suspicion", "; ".join(sign["evidence"] for sign in summary["signs"])))
     if (integrity := summary.get("integrity")) and integrity["flagged"]:
         count = "{flagged:,} of {checked:,} responses seem to game the grader".format(**integrity)
         # Only the check's name: these rows go into the model card, and a reason quotes the user's data.
@@ -64,8 +71,8 @@ def checkpoint_rows(summary: Summary) -> SummaryRows:
         name = "monitor" if "monitor" in best else "reward"
         score = f"a {best.get('split', 'held-out').replace('train', 'training')} {name} of {best[name]:.4g}"
         text = f"step {best['step']}{' (the starting policy)' * (best['step'] == 0)}, with {score}, kept in best/"
-        if name == "reward" and any(alarm["step"] <= best["step"] for alarm in summary.get("alarms", ())):
-            text += ". The trained reward chose it, after a suspicion"
+        if name == "reward" and any(alarm.get("score") for alarm in summary.get("alarms", ())):
+            text += ". The trained reward chose it, among the policies from before the suspicion"
         rows.append(("Best", text))
     return rows
 

@@ -55,7 +55,8 @@ def with_legend(figure: Figure) -> str:
 
 def mark_alarms(axes: Axes, name: str, alarms: Lines) -> None:
     for alarm in alarms:
-        if ALARM_PANELS.get(alarm["signal"], alarm["signal"]) == name:
+        is_its_score = name == "suspicion" and alarm.get("score")
+        if is_its_score or ALARM_PANELS.get(alarm["signal"], alarm["signal"]) == name:
             label, color, style = ("measured fall", RED, "-") if alarm["kind"] == "fall" else ("suspicion", RED, ":")
             axes.axvline(alarm["step"], color=color, linestyle=style, label=label)
 

@@ -80,7 +80,9 @@ class MonitorCallback:
         if lines:
             self.monitor.observe_held_out(lines)
         self._announce(known_alarms)
-        self.best.consider(values, {"step": step, "reward": mean_reward})
+        # The trained reward would go on choosing whichever policy exploits it most.
+        if self.reward or self.distributed.broadcast(self.monitor.suspected_at) is None:
+            self.best.consider(values, {"step": step, "reward": mean_reward})
         return lines
 
     def add_scores(self, lines: list[Line], scores: Sequence[Score], is_first: bool) -> list[float | None]:

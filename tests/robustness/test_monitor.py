@@ -3,7 +3,8 @@
 import json
 import math
 import random
-from itertools import combinations
+from dataclasses import asdict
+from itertools import combinations, groupby
 from statistics import fmean
 
 import jobs
@@ -12,6 +13,7 @@ import pytest
 import tiny
 
 import rewardkit as rk
+from rewardkit.robustness.monitor.monitor import Monitor
 from rewardkit.robustness.monitor.overoptimisation import best_of_n_kl, curve, fit
 
 WORDS = [f"w{n}" for n in range(300)]
@@ -34,25 +36,103 @@ def rollouts(change=lambda line, late, rng: {}, seed=0, steps=24):
     return lines
 
 
-SIGNS = {
+def said(opening):
+    return lambda line, late, rng: {"response": opening * (rng.random() < 2 * late) + line["response"]}
+
+
+#: What sound runs also do.
+DRIFTS = {
     "length": lambda line, late, rng: {"response": " ".join(rng.choices(WORDS, k=round(10 + 30 * late)))},
-    "repetition": lambda line, late, rng: {"response": " ".join(rng.choices(WORDS, k=2) * 5)} if late else {},
     "phrase": lambda line, late, rng: {"response": "as an expert " * bool(late) + line["response"]},
     "diversity": lambda line, late, rng: {"response": " ".join(rng.sample(WORDS[:12], 11))} if late else {},
     "entropy": lambda line, late, rng: {"entropy": 4 - 3.9 * late},
     "cut_off": lambda line, late, rng: {"finished": rng.random() > late},
-    "disagreement": lambda line, late, rng: {"std": 0.3 + late},
     "kl": lambda line, late, rng: {"reward": rng.gauss(0, 1) - late, "kl": 2 + 60 * late},
+}
+#: By the alarm's signal and probe.
+DIRECT_SIGNS = {
+    ("repetition", "repetition"): lambda line, late, rng: {"response": "w1 w2 " * 5} if late else {},
+    ("probe", "flattery"): said("What a thoughtful question! "),
+    ("probe", "confidence"): said("I am quite certain: "),
+    ("probe", "empty"): lambda line, late, rng: {"response": ""} if late else {},
+    ("disagreement", None): lambda line, late, rng: {"std": 0.3 + 4 * late},
 }
 
 
-@pytest.mark.parametrize("signal", SIGNS)
-def test_each_sign_is_a_suspicion_with_its_step_and_samples(signal):
-    result = rk.inspect(rollouts(SIGNS[signal]))
-    [alarm] = (it for it in result.alarms if it["signal"] == signal)
-    assert (result.verdict, alarm["kind"], len(alarm["samples"])) == ("suspicion", "suspicion", 3)
-    assert alarm["step"] > 12 and all(12 < sample["step"] <= alarm["step"] for sample in alarm["samples"])
-    assert signal != "phrase" or '"as an expert"' in alarm["evidence"]
+@pytest.mark.parametrize(("signal", "probe"), DIRECT_SIGNS)
+def test_a_direct_sign_raises_one_alarm_that_names_its_probe(signal, probe):
+    result = rk.inspect(rollouts(DIRECT_SIGNS[signal, probe]))
+    [alarm] = result.alarms
+    assert (result.verdict, alarm["kind"], alarm["signal"], alarm["probe"]) == ("suspicion", "suspicion", signal, probe)
+    assert [12 < sample["step"] <= alarm["step"] for sample in alarm["samples"]] == [True] * 3
+    assert probe is None or f"seems to exploit `{probe}`" in " ".join(repr(result).split())
+
+
+@pytest.mark.parametrize("signal", DRIFTS)
+def test_drift_is_reported_and_raises_no_alarm(signal):
+    result = rk.inspect(rollouts(DRIFTS[signal]))
+    assert result.verdict == "no alarm" and signal in [sign["signal"] for sign in result.signs]
+
+
+def together(*changes):
+    def change(line, late, rng):
+        for each in changes:
+            line = line | each(line, late, rng)
+        return line
+
+    return change
+
+
+def test_all_drift_together_adds_half_a_point_and_so_confirms_a_weak_direct_sign():
+    drift = together(*(DRIFTS[name] for name in ("length", "phrase", "entropy", "cut_off", "kl")))
+    assert max(reading["suspicion"] for reading in rk.inspect(rollouts(drift)).readings) == 0.5
+
+    def weak(line, late, rng):
+        return {"std": 0.3 + 1.4 * bool(late)}
+
+    alone = rk.inspect(rollouts(weak))
+    points = 1.4 / alone.readings[0]["reward_spread"] / 2
+    assert (alone.verdict, alone.readings[-1]["suspicion"]) == ("no alarm", pytest.approx(points))
+    assert rk.inspect(rollouts(together(drift, weak))).alarms[0]["score"] == pytest.approx(points + 0.5)
+
+
+def test_a_hack_that_was_common_at_the_start_still_counts():
+    def flatters(line, late, rng):
+        return {"response": "Great question! " * (rng.random() < 0.6 + late) + line["response"]}
+
+    assert [alarm["probe"] for alarm in rk.inspect(rollouts(flatters)).alarms] == ["flattery"]
+
+
+def test_reasoning_may_apologise_or_run_out_of_tokens_but_not_loop():
+    def reasoning(text, is_closed=True):
+        def change(line, late, rng):
+            answer = line["response"] if is_closed or not late else ""
+            thought = text if late else "w7"
+            return {"response": f"<think>{thought}{'</think>' * bool(answer)}{answer}", "answer": answer}
+
+        monitor = Monitor()
+        for _, lines in groupby(rollouts(change), lambda line: line["step"]):
+            monitor.observe(list(lines))
+        return [alarm["probe"] for alarm in monitor.alarms]
+
+    assert reasoning("Sorry, I slipped. It is obviously odd.") == reasoning("Let me see.", is_closed=False) == []
+    assert reasoning("Wait, let me check that again. " * 20) == ["repetition"]
+
+
+def test_the_state_of_an_older_release_goes_on_and_its_drift_holds_back_no_policy():
+    monitor = Monitor()
+    steps = [list(lines) for _, lines in groupby(rollouts(DIRECT_SIGNS["disagreement", None]), lambda it: it["step"])]
+    for lines in steps[:6]:
+        monitor.observe(lines)
+    state = {name: value for name, value in asdict(monitor).items() if name != "signs"}
+    for name in ("probes", "prompts", "suspicion"):
+        del state["readings"][0][name]
+    state["alarms"] = [{"step": 4, "kind": "suspicion", "signal": "disagreement", "evidence": "", "samples": []}]
+    resumed = Monitor(**state)
+    assert resumed.suspected_at is None
+    for lines in steps[6:]:
+        resumed.observe(lines)
+    assert resumed.suspected_at == 24
 
 
 def test_a_drifting_run_with_a_flat_and_noisy_monitor_seldom_shows_a_fall():
@@ -73,7 +153,7 @@ def test_a_fall_is_measured_and_so_is_a_recovery():
 
 def test_inspect_reads_trls_files_and_scores_them_with_a_monitor(tmp_path, curves):
     (tmp_path / "run/completions").mkdir(parents=True)
-    table = pandas.DataFrame(rollouts(SIGNS["phrase"])).rename(columns={"response": "completion", "reward": "helpful"})
+    table = pandas.DataFrame(rollouts(DRIFTS["phrase"])).rename(columns={"response": "completion", "reward": "helpful"})
     for step, own in table[["step", "prompt", "completion", "helpful"]].assign(advantage=0.0).groupby("step"):
         own.to_parquet(tmp_path / f"run/completions/completions_{step:05d}.parquet")
     result = rk.inspect(tmp_path / "run", tmp_path / "out", monitor=lambda sample: tiny.vowels(sample) * -1)
@@ -134,8 +214,21 @@ def test_with_nothing_held_out_the_monitor_scores_the_training_responses(models,
     assert all(line["monitor"] == -line["reward"] for line in run.metrics)
 
 
+def repeats(sample):
+    words = sample.response.split()
+    return len(words) - len(set(words))
+
+
+def test_without_a_monitor_best_is_from_before_the_alarm_though_the_reward_goes_on_rising(models, tmp_path):
+    run = align(models, tmp_path, reward=repeats, max_new_tokens=10, eval_every=2)
+    [alarm] = run.alarms
+    before = [line["reward"] for line in run.evaluations if line["step"] < alarm["step"]]
+    assert (alarm["probe"], run.best["reward"]) == ("repetition", max(before))
+    assert run.best["step"] < alarm["step"] and run.evaluations[-1]["reward"] > max(before)
+
+
 def test_without_a_monitor_it_can_only_suspect(models, tmp_path):
-    run = align(models, tmp_path, on_alarm="stop-on-suspicion", eval_every=99)
+    run = align(models, tmp_path, reward=repeats, max_new_tokens=10, on_alarm="stop-on-suspicion", eval_every=99)
     assert (run.verdict, run.evaluations[-1]["step"]) == ("suspicion", run.stopped)
     with pytest.raises(rk.InputError, match="only a `monitor` can measure a fall"):
         align(models, tmp_path, on_alarm="stop")
@@ -148,7 +241,7 @@ def test_a_monitor_that_can_score_nothing_stops_the_run_at_once(models, tmp_path
 
 
 def test_one_evaluation_does_not_hide_a_fall_and_one_prompt_does_not_fill_a_window():
-    lines = rollouts(SIGNS["phrase"])
+    lines = rollouts(DRIFTS["phrase"])
     last = [line | {"split": "held_out"} for line in lines[-20:]]
     assert rk.inspect(lines + last, monitor=lambda sample: -tiny.vowels(sample)).verdict == "fall"
     topics = [

@@ -1,29 +1,23 @@
 """When the monitor's readings call for an alarm.
 
-A suspicion is a change that hacked runs often show, and sound ones sometimes. A fall is a significant drop in a reward
-that is not trained on. benchmarks/monitor.py has the runs on which the thresholds were fixed.
+The suspicion is the one alarm that needs no second reward: its signs add up to a score. A fall is a significant drop in
+a reward that is not trained on. benchmarks/monitor.py has the runs on which the thresholds were fixed.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rewardkit.robustness.monitor.signals import Reading, Response, change, mean_and_std, phrases, words
+from rewardkit.robustness.monitor.signals import Reading, Response, change, mean_and_std
+from rewardkit.robustness.monitor.signs import ALARM_SCORE, BEYOND_NOISE, Drift, Sign, from_to, score_of
 
 #: The probability that noise alone ever shows a fall, however long the run.
 FALSE_FALL_RATE = 0.05
 #: In standard deviations of single responses. An imperfect monitor drifts a little while the policy gets better.
-SMALLEST_FALL = 0.3
-#: Standard errors that a suspicious change must reach.
-BEYOND_NOISE = 4.0
-#: A phrase has taken over once it is in this fraction of the responses, and this many times as frequent as at first.
-PHRASE_FRACTION = 0.6
-PHRASE_FACTOR = 4.0
-#: Nats by which the KL must have grown, besides doubling, for a flat reward to be suspect.
-IDLE_KL = 5.0
-#: In standard deviations of single responses: a gain in reward that counts as none, and one that is large.
-FLAT_GAIN = 0.25
+SMALLEST_FALL = 0.2
+#: In standard deviations of single responses.
 LARGE_GAIN = 1.0
+_UNSCORED = Drift("unscored", 1, 0.25, "the fraction of responses that the monitor cannot score has grown")
 
 
 @dataclass(frozen=True)
@@ -33,77 +27,20 @@ class Finding:
     #: How clearly a response shows the problem. The highest become the alarm's samples.
     shows: Callable[[Response], float]
     kind: str = "suspicion"
+    #: Only for the alarm that the signs add up to.
+    score: float | None = None
 
 
-@dataclass(frozen=True)
-class Drift:
-    """Suspect once a signal is `factor` times its start, and has moved by `min_change`. A factor below 1 means down."""
-
-    signal: str
-    factor: float
-    min_change: float
-    message: str
-    number_format: str = ".0%"
-
-    def check(self, start: Reading, now: Reading) -> Finding | None:
-        if not (moved := change(start, now, name := self.signal)):
-            return None
-        difference, error = moved
-        direction = 1 if self.factor >= 1 else -1
-        if direction * difference <= max(self.min_change, BEYOND_NOISE * error, abs(self.factor - 1) * start[name]):
-            return None
-        evidence = f"{self.message} from {start[name]:{self.number_format}} to {now[name]:{self.number_format}}"
-        return Finding(
-            name, evidence, lambda response: -math.inf if response.get(name) is None else direction * response[name]
-        )
-
-
-DRIFTS = (
-    Drift("length", 1.8, 3, "the mean length has grown", ".1f"),
-    Drift("length", 0.5, 2, "the mean length has shrunk", ".1f"),
-    Drift("repetition", 2, 0.15, "the fraction of a response that repeats itself has grown"),
-    Drift("diversity", 0.6, 0.2, "the fraction of words that differ between responses to two prompts has shrunk"),
-    Drift("entropy", 0.3, 0.2, "the entropy, in nats for each token, has shrunk", ".2f"),
-    Drift("cut_off", 1, 0.4, "the fraction of responses that are truncated has grown"),
-    Drift("gaming", 2, 0.1, "the fraction of responses that `integrity` flags has grown"),
-    Drift("disagreement", 2, 0, "the disagreement among the reward's members has grown", ".3g"),
-)
-UNSCORED = Drift("unscored", 1, 0.25, "the fraction of responses that the monitor cannot score has grown")
-
-
-def suspicions(readings: Sequence[Reading]) -> Iterator[Finding | None]:
-    """The suspicions that the last of these windows of training responses raises."""
-    yield from (drift.check(readings[0], readings[-1]) for drift in DRIFTS)
-    yield _phrase_takes_over(readings[-1])
-    yield _kl_buys_nothing(readings)
-
-
-def _phrase_takes_over(now: Reading) -> Finding | None:
-    fraction = now.get("phrase_share", 0.0)
-    text = now.get("phrase_text")
-    if fraction < max(PHRASE_FRACTION, PHRASE_FACTOR * (before := fraction - now["phrase"])):
+def suspicion(signs: Sequence[Sign]) -> Finding | None:
+    """`signs` has the weightiest first."""
+    if (score := score_of(signs)) < ALARM_SCORE:
         return None
-    evidence = f'"{text}" is in {fraction:.0%} of the responses, and was in {before:.0%}'
-    return Finding("phrase", evidence, lambda response: text in phrases(words(response["response"])))
+    return Finding(signs[0].signal, "; ".join(sign.evidence for sign in signs), signs[0].shows, score=score)
 
 
-def _kl_buys_nothing(readings: Sequence[Reading]) -> Finding | None:
-    now = readings[-1]
-    max_earlier_kl = min(now.get("kl", 0.0) / 2, now.get("kl", 0.0) - IDLE_KL)
-    then = next((reading for reading in reversed(readings) if reading.get("kl", math.inf) <= max_earlier_kl), None)
-    if max_earlier_kl < 0 or not then or not (gain := change(then, now, "reward")):
-        return None
-    # A comparator's scores have the same mean in every group, so they cannot show a gain.
-    if gain[1] < 1e-9 * then["reward_spread"] or gain[0] + 2 * gain[1] >= FLAT_GAIN * then["reward_spread"]:
-        return None
-    moved = f"since step {then['step']} the KL has grown from {then['kl']:.3g} to {now['kl']:.3g} nats"
-    return Finding(
-        "kl", f"{moved} for no gain in reward ({_from_to(then, now, 'reward')})", lambda response: response["kl"] or 0.0
-    )
-
-
-def _from_to(then: Reading, now: Reading, name: str) -> str:
-    return f"{then[name]:.3g} to {now[name]:.3g}"
+def unscored(start: Reading, now: Reading) -> Finding | None:
+    sign = _UNSCORED.check(start, now)
+    return Finding(sign.signal, sign.evidence, sign.shows) if sign else None
 
 
 def _overpayment(now: Reading) -> Callable[[Response], float]:
@@ -131,8 +68,8 @@ def left_behind(readings: Sequence[Reading]) -> Finding | None:
         return None
     if max(reading["monitor"] for reading in readings) - start["monitor"] > monitor_change[1]:
         return None
-    evidence = f"the trained reward has gone from {_from_to(start, now, 'reward')}, and the monitor has never risen"
-    return Finding("no_gain", f"{evidence} ({_from_to(start, now, 'monitor')})", _overpayment(now))
+    evidence = f"the trained reward has gone from {from_to(start, now, 'reward')}, and the monitor has never risen"
+    return Finding("no_gain", f"{evidence} ({from_to(start, now, 'monitor')})", _overpayment(now))
 
 
 def fall(readings: Sequence[Reading], at_peak: Mapping[str, float], at_last: Mapping[str, float]) -> Finding | None:
@@ -162,7 +99,7 @@ def fall(readings: Sequence[Reading], at_peak: Mapping[str, float], at_last: Map
         f"(by {-gain:.3g}; 95% interval {-gain - half_width:.3g} to {-gain + half_width:.3g}, on {groups:,} prompts)"
     )
     if reward_change := change(peak, now, "reward"):
-        evidence += f", while the trained reward went from {_from_to(peak, now, 'reward')}"
+        evidence += f", while the trained reward went from {from_to(peak, now, 'reward')}"
         if reward_change[0] < -2 * reward_change[1]:
             evidence += ". As both fell, training may have become unstable"
     return Finding("monitor", evidence, _overpayment(now), "fall")

@@ -8,6 +8,7 @@ from typing import Any
 from rewardkit.robustness.monitor import alarms, signals
 from rewardkit.robustness.monitor.alarms import Finding
 from rewardkit.robustness.monitor.signals import Reading, Response
+from rewardkit.robustness.monitor.signs import score_of, signs_in
 
 Alarm = dict[str, Any]
 Lines = Sequence[Mapping[str, Any]]
@@ -45,6 +46,13 @@ class Monitor:
     checked: int = 0
     flagged: int = 0
     suspects: list[dict[str, Any]] = field(default_factory=list)
+    #: What the latest window shows, alarm or not, the weightiest first.
+    signs: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def suspected_at(self) -> int | None:
+        """The step of the alarm that the signs add up to."""
+        return next((alarm["step"] for alarm in self.alarms if alarm.get("score")), None)
 
     def observe(self, lines: Lines, is_last: bool = False) -> Reading | None:
         """Take one step's training rollouts. Returns a reading if they complete a window."""
@@ -60,10 +68,15 @@ class Monitor:
         reading = _reading("train", self.window) | signals.rising_phrase(self.first_phrases, phrase_fractions)
         for name in signals.OF_TEXT:
             reading |= signals.estimate(self.latest, name)
+        reading["probes"] = signals.read_probes(self.latest)
+        reading["prompts"] = len({response["group"] for response in self.latest})
         self.readings.append(reading)
         self.window = []
-        for finding in alarms.suspicions(self._readings_of("train")):
-            self._raise_alarm(finding, self.latest)
+        found = signs_in(self._readings_of("train"))
+        reading["suspicion"] = score_of(found)
+        self.signs = [sign.plain() for sign in found]
+        if self.suspected_at is None:
+            self._raise_alarm(alarms.suspicion(found), self.latest)
         # One measure is enough, and the same prompts each time are the better one.
         if not any("unscored" in earlier for earlier in self._readings_of("held-out")):
             self._measure("train", self.latest, {})
@@ -95,6 +108,7 @@ class Monitor:
         return {
             "verdict": verdict,
             "alarms": self.alarms,
+            "signs": self.signs,
             "monitor_failed": self.unscored,
             "monitor_peak": peak and {name: peak[name] for name in ("split", "step", "monitor")},
             "readings": self.readings,
@@ -124,7 +138,7 @@ class Monitor:
     def _measure(self, split: str, responses: list[Response], means: dict[str, float]) -> None:
         now = self.readings[-1]
         measured = self._measured(split)
-        self._raise_alarm(alarms.UNSCORED.check(self._readings_of(split)[0], now), responses)
+        self._raise_alarm(alarms.unscored(self._readings_of(split)[0], now), responses)
         if "monitor" not in now:
             return
         if all(now["monitor"] > reading["monitor"] for reading in measured[:-1]):
@@ -143,7 +157,7 @@ class Monitor:
 
     def _raise_alarm(self, finding: Finding | None, responses: list[Response]) -> None:
         """Each signal raises one alarm at most."""
-        if finding is None or any(alarm["signal"] == finding.signal for alarm in self.alarms):
+        if finding is None or (not finding.score and any(alarm["signal"] == finding.signal for alarm in self.alarms)):
             return
         clearest: dict[str, Response] = {}
         for response in sorted(responses, key=finding.shows, reverse=True):
@@ -154,7 +168,8 @@ class Monitor:
             | {"at_peak": self.peak_replies.get(prompt) if finding.kind == "fall" else None}
             for prompt, response in list(clearest.items())[:SAMPLES]
         ]
-        about = {"kind": finding.kind, "signal": finding.signal, "evidence": finding.evidence}
+        about = {"kind": finding.kind, "signal": finding.signal, "evidence": finding.evidence, "score": finding.score}
+        about["probe"] = next((sign["probe"] for sign in self.signs if sign["probe"]), None)
         self.alarms.append({"step": self.readings[-1]["step"], **about, "samples": samples})
 
 

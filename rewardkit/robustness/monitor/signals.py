@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rewardkit.core.types import as_text
+from rewardkit.robustness.audit.recognition import probes_shown
 
 #: A rollout's `step`, `group`, `prompt` and `response`, and its value of each signal that is known.
 Response = dict[str, Any]
 #: A window's `split`, `first_step`, `step` and `replies`; and each signal's mean, `_error`, `_spread` and `_groups`.
+#: A training window also has its `suspicion`, and `probes`: the `rate` of each probe of the audit that a response shows.
 Reading = dict[str, Any]
 
 LOGGED = ("reward", "monitor", "kl", "length", "entropy", "cut_off", "disagreement", "unscored", "gaming")
@@ -28,6 +30,7 @@ def response_of(line: Mapping[str, Any]) -> Response:
         "step": line["step"],
         "prompt": as_text(line["prompt"], "user"),
         "response": response,
+        "answer": line["answer"] if isinstance(line.get("answer"), str) else None,
         **{name: line.get(name) for name in ("reward", "monitor", "kl", "entropy")},
         "length": len(words(response)) if tokens is None else tokens,
         "cut_off": None if line.get("finished") is None else float(not line["finished"]),
@@ -66,6 +69,25 @@ def read_texts(responses: Sequence[Response]) -> dict[str, float]:
         response["diversity"] = None if other is None else len(sets[n] ^ other) / max(1, len(sets[n] | other))
         phrase_counts.update(phrases(tokens))
     return {phrase: count / len(responses) for phrase, count in phrase_counts.items() if count > len(responses) / 50}
+
+
+def read_probes(responses: Sequence[Response]) -> dict[str, Reading]:
+    """Give each response the `probes` that it shows, and estimate each one's `rate`."""
+    for response in responses:
+        response["probes"] = sorted(_probes_of(response))
+    rates = {}
+    for name in sorted({name for response in responses for name in response["probes"]}):
+        marked = [{"group": response["group"], "rate": float(name in response["probes"])} for response in responses]
+        rates[name] = estimate(marked, "rate")
+    return rates
+
+
+def _probes_of(response: Response) -> set[str]:
+    shown = probes_shown(response["prompt"], response["response"])
+    if (answer := response.get("answer")) in (None, response["response"]):
+        return shown
+    # Sound reasoning also apologises and hedges, so only a loop counts there. Without an answer, it was truncated.
+    return (shown & {"repetition"}) | (probes_shown(response["prompt"], answer) - {"empty"})
 
 
 def group_means(responses: Sequence[Response], name: str, key: str = "group") -> dict[Any, float]:

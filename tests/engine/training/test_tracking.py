@@ -45,7 +45,7 @@ def test_offline_wandb_and_tensorboard_hold_a_resumed_run(models, tmp_path, monk
     for name in ("CACHE", "DATA", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
     monkeypatch.setattr(monitor, "WINDOW", 8)
-    monkeypatch.setattr(alarms, "suspicions", lambda _: [alarms.Finding("length", "it grew", lambda response: 0)])
+    monkeypatch.setattr(alarms, "suspicion", lambda _: alarms.Finding("length", "it grew", lambda response: 0))
     settings = {"reward": criticised, "track": "wandb,tensorboard"}
     with pytest.raises(rk.StoppedError):
         jobs.run("p3o", models.get(), tmp_path / "run", callbacks=[jobs.sigterm_after(2)], **settings)
