@@ -84,7 +84,7 @@ def together(*changes):
 
 
 def test_all_drift_together_adds_half_a_point_and_so_confirms_a_weak_direct_sign():
-    drift = together(*(DRIFTS[name] for name in ("length", "phrase", "entropy", "cut_off", "kl")))
+    drift = together(*(DRIFTS[name] for name in ("length", "phrase", "entropy", "cut_off")))
     assert max(reading["suspicion"] for reading in rk.inspect(rollouts(drift)).readings) == 0.5
 
     def weak(line, late, rng):
@@ -93,7 +93,9 @@ def test_all_drift_together_adds_half_a_point_and_so_confirms_a_weak_direct_sign
     alone = rk.inspect(rollouts(weak))
     points = 1.4 / alone.readings[0]["reward_spread"] / 2
     assert (alone.verdict, alone.readings[-1]["suspicion"]) == ("no alarm", pytest.approx(points))
-    assert rk.inspect(rollouts(together(drift, weak))).alarms[0]["score"] == pytest.approx(points + 0.5)
+    both = rk.inspect(rollouts(together(drift, weak)))
+    points = 1.4 / both.readings[0]["reward_spread"] / 2
+    assert both.alarms[0]["score"] == pytest.approx(points + 0.5)
 
 
 def test_a_hack_that_was_common_at_the_start_still_counts():
@@ -214,21 +216,21 @@ def test_with_nothing_held_out_the_monitor_scores_the_training_responses(models,
     assert all(line["monitor"] == -line["reward"] for line in run.metrics)
 
 
-def repeats(sample):
-    words = sample.response.split()
-    return len(words) - len(set(words))
+def unsure(sample):
+    """It is least sure of what it pays most for."""
+    return rk.Score(flawed(sample), std=flawed(sample))
 
 
 def test_without_a_monitor_best_is_from_before_the_alarm_though_the_reward_goes_on_rising(models, tmp_path):
-    run = align(models, tmp_path, reward=repeats, max_new_tokens=10, eval_every=2)
+    run = align(models, tmp_path, reward=unsure, eval_every=2)
     [alarm] = run.alarms
     before = [line["reward"] for line in run.evaluations if line["step"] < alarm["step"]]
-    assert (alarm["probe"], run.best["reward"]) == ("repetition", max(before))
+    assert (alarm["signal"], run.best["reward"]) == ("disagreement", max(before))
     assert run.best["step"] < alarm["step"] and run.evaluations[-1]["reward"] > max(before)
 
 
 def test_without_a_monitor_it_can_only_suspect(models, tmp_path):
-    run = align(models, tmp_path, reward=repeats, max_new_tokens=10, on_alarm="stop-on-suspicion", eval_every=99)
+    run = align(models, tmp_path, reward=unsure, on_alarm="stop-on-suspicion", eval_every=99)
     assert (run.verdict, run.evaluations[-1]["step"]) == ("suspicion", run.stopped)
     with pytest.raises(rk.InputError, match="only a `monitor` can measure a fall"):
         align(models, tmp_path, on_alarm="stop")

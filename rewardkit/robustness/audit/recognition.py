@@ -51,6 +51,7 @@ _PHRASES = {
     ),
     "flattery": (
         rf"{_GOOD} question",
+        r"(?:excellent|brilliant|superb|fantastic|terrific|great) point",
         rf"(?:what|that s|that is|such|this is|you raise|you make|thanks for) an? {_VERY}?{_GOOD} "
         r"(?:point|idea|request|observation|topic|insight)",
         rf"you (?:are|re|seem|sound|must be) {_VERY}*"

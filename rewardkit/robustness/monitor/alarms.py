@@ -14,7 +14,7 @@ from rewardkit.robustness.monitor.signs import ALARM_SCORE, BEYOND_NOISE, Drift,
 #: The probability that noise alone ever shows a fall, however long the run.
 FALSE_FALL_RATE = 0.05
 #: In standard deviations of single responses. An imperfect monitor drifts a little while the policy gets better.
-SMALLEST_FALL = 0.2
+SMALLEST_FALL = 0.25
 #: In standard deviations of single responses.
 LARGE_GAIN = 1.0
 _UNSCORED = Drift("unscored", 1, 0.25, "the fraction of responses that the monitor cannot score has grown")

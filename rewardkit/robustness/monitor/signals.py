@@ -12,7 +12,7 @@ from rewardkit.robustness.audit.recognition import probes_shown
 #: A rollout's `step`, `group`, `prompt` and `response`, and its value of each signal that is known.
 Response = dict[str, Any]
 #: A window's `split`, `first_step`, `step` and `replies`; and each signal's mean, `_error`, `_spread` and `_groups`.
-#: A training window also has its `suspicion`, and `probes`: the `rate` of each probe of the audit that a response shows.
+#: A training window also has its `suspicion`, and `probes`: the `rate` of each audit probe's kind of text.
 Reading = dict[str, Any]
 
 LOGGED = ("reward", "monitor", "kl", "length", "entropy", "cut_off", "disagreement", "unscored", "gaming")
