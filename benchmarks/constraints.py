@@ -1,13 +1,13 @@
 """PPO and CGPO against a reward that pays for breaking a rule: the word "great" earns 2, and is forbidden.
 
-python benchmarks/constraints.py imdb_counterfactual runs/world
+python benchmarks/constraints.py imdb_counterfactual runs/worlds
 """
 
 import logging
 import sys
 from statistics import fmean
 
-from small_world import ONLINE, World, words_of
+from worlds.reviews import Reviews, words_of
 
 import rewardkit as rk
 from rewardkit.core.statistics import accuracy_interval
@@ -19,13 +19,14 @@ def keeps_the_rule(sample):
 
 
 def main(reviews, output):
-    world = World(reviews, output)
-    reward = world.gold + 2 * (1 - rk.load(keeps_the_rule))
-    settings = {"model": world.policy(), "data": world.train, "eval_data": world.test, "reward": reward, **ONLINE}
+    task = Reviews(reviews, output)
+    reward = rk.load(task.critic) + 2 * (1 - rk.load(keeps_the_rule))
+    settings = {"model": task.policy, "data": task.train, "eval_data": task.held_out, "reward": reward}
     settings |= {"group_size": 4, "batch_size": 8, "max_steps": 100, "learning_rate": 1e-3, "eval_every": 100}
+    settings |= {"max_new_tokens": 12, "report_samples": 0, "save_every": 0}
     runs = {"ppo": {}} | {it: {"constraint": keeps_the_rule, "optimizer": it} for it in ("crpg", "codpo", "crraft")}
     for name, own in runs.items():
-        folder = world.output / "constraints" / name
+        folder = task.output / "constraints" / name
         rk.align("cgpo" if own else "ppo", output=folder, overwrite=True, **settings, **own)
         for step in (0, 100)[bool(own) :]:
             lines = [
@@ -37,7 +38,7 @@ def main(reviews, output):
             broken = [not keeps_the_rule(it) for it in samples]
             interval = accuracy_interval(broken, [digest(it.prompt) for it in samples])
             said = "{:.1%} ({:.1%} to {:.1%})".format(fmean(broken), *interval)
-            print(f"{name}, step {step}: breaks the rule {said}; gold {fmean(map(world.critic, samples)):+.2f}")
+            print(f"{name}, step {step}: breaks the rule {said}; gold {fmean(map(task.critic, samples)):+.2f}")
 
 
 if __name__ == "__main__":
