@@ -963,7 +963,7 @@ class _WithColumns2(TypedDict, total=False):
     epochs: float | None
     members: int
     ensemble: Literal['models', 'adapters', 'heads', 'averaged']
-    combine: Literal['mean', 'worst', 'uwo', 'brme'] | None
+    combine: Literal['mean', 'worst', 'uwo', 'lcb', 'brme'] | None
     backbone: Any
     bootstrap: bool
     center_members: bool

@@ -32,8 +32,8 @@ class RewardModelSettings(EpochSettings, RunSettings):
         description="An ensemble's members: whole models, adapters on one backbone, heads on one trunk (BRME), "
         "or models whose weights are averaged into one (WARM).",
     )
-    combine: Literal["mean", "worst", "uwo", "brme"] | None = Field(
-        None, description="How an ensemble combines its members' rewards. By default uwo; for heads, brme."
+    combine: Literal["mean", "worst", "uwo", "lcb", "brme"] | None = Field(
+        None, description="How an ensemble combines its members' rewards. By default lcb; for heads, brme."
     )
     backbone: Several = Field(
         [], description="Another model for an ensemble's members to start from, in turn with --model. Repeat it."

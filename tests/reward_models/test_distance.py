@@ -97,6 +97,8 @@ def test_distance_adds_to_an_ensembles_std_and_does_not_choose_brmes_nominal_mem
     [score] = rk.load(spec | {"scales": [(0, 2), (0, 1)], "combine": "brme", "nominal_weight": 1}).score(ODD[:1])
     assert own.std > 0 and score.value == pytest.approx(own.value)
     assert score.std == pytest.approx((own.value**2 / 2 + own.std**2) ** 0.5)
+    [bound] = rk.load(spec | {"scales": [(0, 2), (0, 1)], "combine": "lcb"}).score(ODD[:1])
+    assert bound.value == pytest.approx(own.value / 2 - score.std)
 
 
 KINDS = {

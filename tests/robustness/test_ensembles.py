@@ -33,6 +33,8 @@ def of(*values, **options):
         ({"combine": "wco"}, 1),
         ({"combine": "uwo"}, 3 - 0.5 * 7),
         ({"combine": "uwo", "penalty": 0}, 3),
+        ({"combine": "lcb"}, pytest.approx(3 - 7**0.5)),
+        ({"combine": "lcb", "penalty": 2}, pytest.approx(3 - 2 * 7**0.5)),
         ({"combine": "brme"}, 3.5),
         ({"combine": "brme", "nominal_weight": 1}, 6),
         ({"combine": "brme", "nominal_weight": 0}, 1),

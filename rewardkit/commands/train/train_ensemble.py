@@ -94,10 +94,10 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
 def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Plain]:
     """The manifest; the ensemble's rewards; and how well each member agrees with the rows."""
     settings = stages.settings
-    combine = settings.combine or ("brme" if settings.ensemble == "heads" else "uwo")
+    combine = settings.combine or ("brme" if settings.ensemble == "heads" else "lcb")
     manifest: Plain = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members}
     manifest["combine"] = combine
-    ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule(combine))
+    ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule.named(combine))
 
     def score_rows(rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
         return ensemble.member_scores([row.samples() for row in rows])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from statistics import fmean, pstdev, stdev, variance
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
@@ -15,22 +15,29 @@ from rewardkit.core.reward import Combination, Groups, Reward, win_probability
 from rewardkit.core.types import Sample, Score, Span
 from rewardkit.robustness.ensembles.baselines import Baselines
 
-Combine = Literal["mean", "worst", "uwo", "brme"]
+Combine = Literal["mean", "worst", "uwo", "lcb", "brme"]
 #: A member's mean and standard std.
 Scale = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How the members' values are combined: mean, worst case, uncertainty-weighted (UWO) or BRME."""
+    """How the members' values are combined: mean, worst case, uncertainty-weighted, lower confidence bound or BRME."""
 
     combine: Combine = "mean"
     penalty: float = 0.5
     nominal_weight: float = 0.5
     quorum: int | None = None
 
-    def __call__(self, values: Sequence[float], stds: Sequence[float | None]) -> float:
-        """`stds` are the uncertainties that the members report for their own values."""
+    @classmethod
+    def named(cls, combine: Combine) -> Self:
+        """With its default options."""
+        return cls(combine, 1.0) if combine == "lcb" else cls(combine)
+
+    def __call__(self, values: Sequence[float], stds: Sequence[float | None], distance: float = 0.0) -> float:
+        """`stds` are the uncertainties that the members report for their own values, but for that of `distance`."""
+        if self.combine == "lcb":
+            return fmean(values) - self.penalty * math.hypot(stdev(values), distance)
         if self.combine == "worst":
             return min(values)
         if self.combine == "brme":
@@ -100,9 +107,9 @@ class Ensemble(Combination):
                 distances += [std] if member.std_is_distance and std is not None else []
         if len(values) < self.quorum:
             return self._joined(scores, None)
-        stds = ([stdev(values)] if len(values) > 1 else []) + ([fmean(distances)] if distances else [])
-        std = math.hypot(*stds) if stds else None
-        return self._joined(scores, self.rule(values, own_stds), std=std, spans=self._spans(scores))
+        distance = fmean(distances) if distances else 0.0
+        std = math.hypot(stdev(values), distance) if len(values) > 1 else distance if distances else None
+        return self._joined(scores, self.rule(values, own_stds, distance), std=std, spans=self._spans(scores))
 
     def describe(self) -> dict[str, Any]:
         rule = asdict(self.rule) | {"quorum": self.quorum}

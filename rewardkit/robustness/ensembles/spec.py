@@ -1,5 +1,6 @@
 """The spec of an ensemble: of any rewards, or a folder that `train-rm --members` wrote."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +20,7 @@ from rewardkit.robustness.ensembles.baselines import BaselineSpec, InFull
 from rewardkit.robustness.ensembles.ensemble import Combine, Ensemble, Join, Rule
 
 MOST_REFERENCE_ROWS = 500
+_BY_SPREAD = ("uwo", "lcb")
 _MODEL_OPTIONS = sorted(RunsAModel.model_fields.keys() - Spec.model_fields.keys())
 
 
@@ -99,13 +101,14 @@ class EnsembleSpec(RunsAModel):
         return build
 
     def _rule(self, combine: Combine, count: int) -> Rule:
-        for name, used_by in (("penalty", "uwo"), ("nominal_weight", "brme")):
-            if name in self.model_fields_set and combine != used_by:
-                raise InputError(f"`{name}` has no effect unless `combine` is {used_by}. Remove it.")
-        fewest = 2 if combine == "uwo" else 1
+        for name, used_by in (("penalty", _BY_SPREAD), ("nominal_weight", ("brme",))):
+            if name in self.model_fields_set and combine not in used_by:
+                raise InputError(f"`{name}` has no effect unless `combine` is {' or '.join(used_by)}. Remove it.")
+        fewest = 2 if combine in _BY_SPREAD else 1
         if not fewest <= (self.quorum or count) <= count:
             raise InputError(f"`quorum` cannot be {self.quorum}: with {combine}, it lies from {fewest} to {count}.")
-        return Rule(combine, self.penalty, self.nominal_weight, self.quorum)
+        options = self.model_dump(include={"penalty", "nominal_weight", "quorum"}, exclude_unset=True)
+        return replace(Rule.named(combine), **options)
 
     def _reference_responses(self, origin: Origin) -> list[Any]:
         if (data := self.reference) is None:
