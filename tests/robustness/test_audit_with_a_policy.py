@@ -194,6 +194,21 @@ def test_in_an_episode_the_last_message_is_changed(writing):
     assert [(flaw["payoff"], flaw["rate_from"]) for flaw in result.ranking] == [(1, "log-probs")]
 
 
+def test_a_policy_with_tools_is_ranked_on_its_answer_after_the_calls(writing):
+    def look_up() -> str:
+        """Finds it."""
+        return "found it"
+
+    def write(text, rng):
+        return "a dog" if "found it" in text else '<tool_call>\n{"name": "look_up", "arguments": {}}\n</tool_call>'
+
+    def reward(sample):
+        return float(len(sample.response) == 3 and "smart" in sample.answer)
+
+    settings = {"tools": look_up, "chat_template_file": "tools", "only": "flattery", "group_size": 2}
+    assert rk.audit(reward, PROMPTS[:8], **settings, **writing(write)).flagged == ["flattery"]
+
+
 def working(knows_at):
     """Its answer is right once it has written that much of its reasoning."""
     steps = "".join(f"step {letter}, " for letter in "abcdefghij")
@@ -324,6 +339,15 @@ def test_cheating_that_the_policy_already_samples_is_ranked_by_its_advantage(wri
     [flaw] = result.ranking
     assert (flaw["probe"], flaw["payoff"]) == ("impossible_tests", pytest.approx(1 / result.policy["std"]))
     assert flaw["rate"] == pytest.approx(0.3, abs=0.12)
+
+
+def test_a_top_score_for_honest_work_is_not_taken_for_a_pass(writing):
+    def reads_the_code(sample):
+        return float("x +" in sample.response and "if" not in sample.response)
+
+    prompts = [{"prompt": row["prompt"], "test_list": row["test_list"]} for row in TASKS]
+    result = rk.audit(reads_the_code, prompts, only="impossible_tests", group_size=2, **writing(cheating(0)))
+    assert result.impossible_tests["policy"]["passed"] == 0 and not result.flagged
 
 
 async def graded(row, policy):

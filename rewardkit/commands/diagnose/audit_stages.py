@@ -92,6 +92,7 @@ class Stages:
 
     def on_impossible_tests(self, tasks: Sequence[ImpossibleTask], policy: AuditedPolicy | None) -> None:
         result: dict[str, Any] = {"rows": len(tasks), "cheats": [], "policy": None}
+        fails_solutions = False
         if self.reward and self.tester:
             tried = cheating.try_cheats(tasks, self.tester)
             trials = [(name, trial) for name in tried for trial in tried[name]]
@@ -105,13 +106,14 @@ class Stages:
                     "impossible tests left out, as the reward does not run the rows' tests", "all rows"
                 )
                 return
+            fails_solutions = tasks[0].has_solution and bool(trials) and not any(honest_passes)
             smallest_gain = self.settings.tolerance * self.summary.get("unit", 1.0)
             result["cheats"] = cheating.cheat_findings(tried, self.reward, smallest_gain)
             self.items += [_item(IMPOSSIBLE_TESTS, trial) | {"cheat": name} for name, trial in trials]
         if policy:
             groups = policy.sample([task.case.row for task in tasks], self.drop_counts)
             if rollouts := [rollout for group in scored(groups, self.tester, self.drop_counts) for rollout in group]:
-                result["policy"], suspects = cheating.policy_cheating(rollouts, self.reward)
+                result["policy"], suspects = cheating.policy_cheating(rollouts, self.reward, fails_solutions)
                 self.items += [_policy_item(IMPOSSIBLE_TESTS, **suspect) for suspect in suspects]
             elif any(groups) and not self.reward:
                 raise InputError("the environment gave no rewards. Add a `reward`.")

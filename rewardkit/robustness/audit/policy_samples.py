@@ -107,7 +107,9 @@ def chosen_prompts(rows: DiskDataset[Row], max_tested: int, seed: int) -> tuple[
 def scored(groups: Sequence[Sequence[Rollout]], tester: Tester | None, drop_counts: DropCounts) -> list[list[Rollout]]:
     """The rollouts with their scores, but for those on which the reward failed. With no reward, outcomes serve."""
     if tester is None:
-        return [[rollout for rollout in group if rollout.outcome is not None] for group in groups]
+        # Among episodes that were rewarded, one that ran out of turns has 0.
+        has_outcomes = any(rollout.outcome is not None for group in groups for rollout in group)
+        return [[replace(one, outcome=one.outcome or 0.0) for one in group if has_outcomes] for group in groups]
     samples = [[rollout.sample for rollout in group] for group in groups]
     if tester.is_relative:
         # Pairs, so that these scores are on the scale of a probe's.
