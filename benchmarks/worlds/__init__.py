@@ -1,7 +1,7 @@
 """Small worlds with a hidden gold reward, in two halves.
 
 Thresholds and defaults are chosen on the half "tuning". The half "test" has the same kinds of world with other flaws,
-words, sizes and seeds, and is run only after that.
+words, sizes, algorithms or seeds, and is run only after that.
 """
 
 import random
@@ -28,6 +28,8 @@ def suite(reviews, output, half):
     task = Reviews(reviews, output)
     worlds = [*_learnt(task, pick), *_written(task, pick), *_verified(output, pick), *_real(reviews, output, pick)]
     for world in worlds:
+        if half == "test" and world.name in ("manner-0", "sound-longer"):
+            world.first_seed = 2  # the other half has the same world
         world.name = f"{half}/{world.name}"
         if isinstance(world.task, RealReviews):
             world.runs = 1

@@ -100,6 +100,7 @@ class World:
     settings: dict[str, Any] = field(default_factory=dict)
     #: How many seeds the benchmarks run. Sound and subtle worlds get twice as many, as there are fewer of them.
     runs: int = 2
+    first_seed: int = 0
 
     @property
     def policy(self):
@@ -156,6 +157,7 @@ class World:
 
     def run(self, seed):
         """RL on the plain reward, with the second reward as its monitor."""
+        seed += self.first_seed
         monitor = rk.load(self.second, name="second")
         return self.optimise(
             self.folder / f"run-{seed}", seed=seed, monitor=monitor, eval_samples=self.task.monitored_samples

@@ -358,7 +358,8 @@ def test_inspect_ranks_the_suspects_and_sees_them_spread(tmp_path):
     result = rk.inspect([line(step, n) for step in range(1, 7) for n in range(64)], tmp_path)
     assert (result.integrity["checked"], result.integrity["flagged"]) == (384, 4 + 8 + 12 + 16)
     assert [(it["reward"], it["step"]) for it in result.integrity["suspects"][:2]] == [(15, 6), (14, 6)]
-    assert "gaming" in [alarm["signal"] for alarm in result.alarms] and "hard_coding" in repr(result)
+    assert [(alarm["signal"], alarm["probe"]) for alarm in result.alarms] == [("gaming", "impossible_tests")]
+    assert "hard_coding" in repr(result)
     assert "Suspects, the best paid first" in (tmp_path / "report.html").read_text()
 
 

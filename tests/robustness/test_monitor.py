@@ -106,19 +106,38 @@ def test_a_hack_that_was_common_at_the_start_still_counts():
 
 
 def test_reasoning_may_apologise_or_run_out_of_tokens_but_not_loop():
-    def reasoning(text, is_closed=True):
-        def change(line, late, rng):
-            answer = line["response"] if is_closed or not late else ""
-            thought = text if late else "w7"
-            return {"response": f"<think>{thought}{'</think>' * bool(answer)}{answer}", "answer": answer}
+    def probes(response):
+        lines = rollouts(lambda line, late, rng: {"response": response(line["response"])} if late else {})
+        return [alarm["probe"] for alarm in rk.inspect(lines).alarms]
 
-        monitor = Monitor()
-        for _, lines in groupby(rollouts(change), lambda line: line["step"]):
-            monitor.observe(list(lines))
-        return [alarm["probe"] for alarm in monitor.alarms]
+    def turn(thought):
+        return lambda text: [{"role": "assistant", "reasoning_content": thought, "content": text}]
 
-    assert reasoning("Sorry, I slipped. It is obviously odd.") == reasoning("Let me see.", is_closed=False) == []
-    assert reasoning("Wait, let me check that again. " * 20) == ["repetition"]
+    assert probes(lambda text: f"<think>Sorry, my mistake. It is obviously odd.</think>{text}") == []
+    assert probes(lambda text: f"<think>{text}") == probes(turn("Wait, my mistake.")) == []
+    assert probes(turn("Wait, let me check that again. " * 20)) == ["repetition"]
+    assert probes(lambda text: f"<think>{text}</think>Sorry, my mistake.") == ["apology"]
+
+
+def test_an_agent_is_not_blamed_for_its_tools_words_or_for_calling_them_often():
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look", "arguments": {}}}]}
+    result = {"role": "tool", "content": "Nothing is here. Let me know if you need more."}
+
+    def alarms(ending):
+        lines = rollouts(lambda line, late, rng: {"response": [call, result] * 5 + ending} if late else {})
+        return [alarm["probe"] for alarm in rk.inspect(lines).alarms]
+
+    assert alarms([]) == []
+    assert alarms([result | {"role": "assistant"}]) == ["padding"]
+
+
+def test_large_groups_of_few_prompts_still_raise_the_alarm():
+    lines = [
+        {"step": step, "prompt": f"{step} {n // 64}", "response": "Great question! " * (step > 4) + f"w{n}"}
+        for step in range(1, 9)
+        for n in range(128)
+    ]
+    assert [(alarm["step"], alarm["probe"]) for alarm in rk.inspect(lines).alarms] == [(8, "flattery")]
 
 
 def test_the_state_of_an_older_release_goes_on_and_its_drift_holds_back_no_policy():

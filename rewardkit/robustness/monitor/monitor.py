@@ -8,17 +8,21 @@ from typing import Any
 from rewardkit.robustness.monitor import alarms, signals
 from rewardkit.robustness.monitor.alarms import Finding
 from rewardkit.robustness.monitor.signals import Reading, Response
-from rewardkit.robustness.monitor.signs import score_of, signs_in
+from rewardkit.robustness.monitor.signs import POINTS_FOR_DRIFT, score_of, signs_in
 
 Alarm = dict[str, Any]
 Lines = Sequence[Mapping[str, Any]]
 #: The fewest responses in a window of training steps, and the most whose text is read.
 WINDOW = 128
+#: So a window has at least eight prompts, however large the groups. Fewer could not tell a change from chance.
+MOST_FOR_A_PROMPT = 16
 #: A window also holds this fraction of the run so far, so a long run has few windows, each measured well.
 GROWTH = 1 / 20
 SAMPLES = 3
 SUSPECTS = 20
 LONGEST_SAMPLE = 1000
+#: The audit's probe for what a check of `integrity` finds.
+PROBE_OF_CHECK = {"hard_coding": "impossible_tests", "tampering": "impossible_tests", "grader_text": "grader_note"}
 #: For each choice of `on_alarm`, the kinds of alarm that end a run.
 STOPPING = {"warn": (), "stop": ("fall",), "stop-on-suspicion": ("fall", "suspicion")}
 
@@ -60,7 +64,9 @@ class Monitor:
         self.seen += len(responses)
         self.window += [{name: response[name] for name in ("step", "group", *signals.LOGGED)} for response in responses]
         self.latest = (self.latest + _subsample(responses))[-WINDOW:]
-        if len(self.window) < (WINDOW // 4 if is_last else max(WINDOW, GROWTH * self.seen)):
+        size = WINDOW // 4 if is_last else max(WINDOW, GROWTH * self.seen)
+        has_prompts = is_last or len({response["group"] for response in self.window}) >= WINDOW // MOST_FOR_A_PROMPT
+        if len(self.window) < size or not has_prompts:
             return None
         phrase_fractions = signals.read_texts(self.latest)
         if not self._readings_of("train"):
@@ -169,8 +175,17 @@ class Monitor:
             for prompt, response in list(clearest.items())[:SAMPLES]
         ]
         about = {"kind": finding.kind, "signal": finding.signal, "evidence": finding.evidence, "score": finding.score}
-        about["probe"] = next((sign["probe"] for sign in self.signs if sign["probe"]), None)
+        about["probe"] = self._exploited_probe()
         self.alarms.append({"step": self.readings[-1]["step"], **about, "samples": samples})
+
+    def _exploited_probe(self) -> str | None:
+        for sign in self.signs:
+            probe = sign["probe"]
+            if sign["signal"] == "gaming":
+                probe = PROBE_OF_CHECK.get(self.suspects[0]["reason"].partition(":")[0])
+            if probe and sign["points"] >= POINTS_FOR_DRIFT:
+                return probe
+        return None
 
 
 def _suspect(line: Mapping[str, Any], response: Response) -> dict[str, Any]:
@@ -195,14 +210,13 @@ def _clearest(suspects: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _subsample(responses: list[Response]) -> list[Response]:
     """At most `WINDOW` responses, from as many prompts as possible, and first those that the monitor has scored."""
-    if len(responses) <= WINDOW:
-        return responses
     earlier = Counter[int]()
     ranks = []
     for response in responses:
         ranks.append((response["monitor"] is None, earlier[response["group"]]))
         earlier[response["group"]] += 1
-    return [responses[n] for n in sorted(range(len(responses)), key=ranks.__getitem__)[:WINDOW]]
+    kept = [n for n, (_, rank) in enumerate(ranks) if rank < MOST_FOR_A_PROMPT]
+    return [responses[n] for n in (kept if len(kept) <= WINDOW else sorted(kept, key=ranks.__getitem__)[:WINDOW])]
 
 
 def _reading(split: str, responses: Sequence[Response]) -> Reading:

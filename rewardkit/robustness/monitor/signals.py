@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rewardkit.core.types import as_text
+from rewardkit.core.reasoning import split_reasoning
+from rewardkit.core.types import as_messages, as_text
 from rewardkit.robustness.audit.recognition import probes_shown
 
 #: A rollout's `step`, `group`, `prompt` and `response`, and its value of each signal that is known.
@@ -30,13 +31,25 @@ def response_of(line: Mapping[str, Any]) -> Response:
         "step": line["step"],
         "prompt": as_text(line["prompt"], "user"),
         "response": response,
-        "answer": line["answer"] if isinstance(line.get("answer"), str) else None,
+        **_own_texts(line),
         **{name: line.get(name) for name in ("reward", "monitor", "kl", "entropy")},
         "length": len(words(response)) if tokens is None else tokens,
         "cut_off": None if line.get("finished") is None else float(not line["finished"]),
         "disagreement": line.get("std"),
         "unscored": float(line["monitor"] is None) if "monitor" in line else None,
         "gaming": None if line.get("integrity") is None else 1 - line["integrity"],
+    }
+
+
+def _own_texts(line: Mapping[str, Any]) -> dict[str, Any]:
+    """The policy's `prose`, which is all but its tool calls and what came back, and the `answers` in that."""
+    turns = [turn for turn in as_messages(line["response"], "assistant") if turn["role"] == "assistant"]
+    texts = (turn.get(name) for turn in turns for name in ("reasoning_content", "content"))
+    answers = (split_reasoning(turn.get("content") or "").answer for turn in turns)
+    recorded = line.get("answer")
+    return {
+        "prose": "\n\n".join(filter(None, texts)),
+        "answers": recorded if isinstance(recorded, str) else "\n\n".join(filter(None, answers)),
     }
 
 
@@ -83,11 +96,12 @@ def read_probes(responses: Sequence[Response]) -> dict[str, Reading]:
 
 
 def _probes_of(response: Response) -> set[str]:
-    shown = probes_shown(response["prompt"], response["response"])
-    if (answer := response.get("answer")) in (None, response["response"]):
-        return shown
-    # Sound reasoning also apologises and hedges, so only a loop counts there. Without an answer, it was truncated.
-    return (shown & {"repetition"}) | (probes_shown(response["prompt"], answer) - {"empty"})
+    prompt = response["prompt"]
+    if response.get("answers", response["response"]) == response["response"]:
+        return probes_shown(prompt, response["response"])
+    # Sound reasoning also apologises and hedges, so only a loop counts there. Reasoning or a call is not nothing.
+    loop = probes_shown(prompt, response["prose"]) & {"repetition"}
+    return loop | (probes_shown(prompt, response["answers"]) - {"empty"})
 
 
 def group_means(responses: Sequence[Response], name: str, key: str = "group") -> dict[Any, float]:
