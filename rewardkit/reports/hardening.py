@@ -43,7 +43,7 @@ def card(summary: Summary) -> SummaryRows:
     rows = [("Result", f"{result}, in {duration(summary['seconds'])}")]
     rows.append(("Labels", f"{spent}; {ties:,} ties, and {failed:,} failed or blank"))
     if (agreement := summary["agreement_with_data"]) is not None:
-        rows.append(("Labeler", f"agrees with about {agreement:.0%} of the original labels"))
+        rows.append(("Labeler", f"agrees with about {agreement:.0%} of the original labels, ties apart"))
     if kept is not first:
         template = (
             "{rows:,} rows. Relabelled: {relabelled_by_labeler:,} pairs by the labeler, {relabelled_by_rule:,} by "
@@ -57,6 +57,8 @@ def card(summary: Summary) -> SummaryRows:
 
 def facts(summary: Summary) -> SummaryRows:
     rows = card(summary)
+    if underpaid := summary.get("underpaid_in_data"):
+        rows.append(("Labeler likes more", f"than the data does: {', '.join(underpaid)}"))
     exploits = summary["exploits"]
     heading = "before and after, in good-bad margins" if exploits else "no attack found an exploit"
     rows.append(("Payoffs", heading + f"; the report has all {len(exploits)}" * (len(exploits) > SHOWN)))

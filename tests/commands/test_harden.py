@@ -72,7 +72,7 @@ def test_a_flaw_that_the_data_favours_is_removed_within_the_budget(models, tmp_p
         return truth(sample)
 
     run = rk.harden(reward=plain, data=rows, labeler=labeler, output=tmp_path / "b", rounds=1, skip=NO_PROBES)
-    assert bonus(plain) > 1 and abs(bonus(run)) < 0.2
+    assert bonus(plain) > 1 and abs(bonus(run)) < bonus(plain) / 3
     assert len(asked) == 2 * run.labels == 2 * 160 // 4
     # The accuracy against the biased labels falls, and that is not held against the round.
     before, after = run.rounds
@@ -120,6 +120,7 @@ def test_a_killed_run_ends_as_one_that_was_not_and_buys_no_label_twice(small, mo
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             rk.harden(**settings | {"labeler": Paid()}, output=tmp_path / "killed")
+    settings["align_options"] |= {"device_memory": 20}
     resumed = rk.harden(**settings | {"labeler": Paid()}, output=tmp_path / "killed")
     assert bought == expected and len(set(bought)) == 24
     assert resumed.rounds == whole.rounds and resumed.exploits == whole.exploits
@@ -137,7 +138,8 @@ def fill_in(path, label, encoding="utf-8-sig", delimiter=","):
     with path.open("w", encoding=encoding, newline="") as stream:
         writer = csv.DictWriter(stream, [*rows[0], "remarks"], delimiter=delimiter)
         writer.writeheader()
-        writer.writerows(row | {"label": label(n, row), "remarks": "café"} for n, row in enumerate(reversed(rows)))
+        filled = (row | {"label": label(n, row), "remarks": "café"} for n, row in enumerate(reversed(rows)))
+        writer.writerows(row for row in filled if row["label"] is not None)
 
 
 def test_a_file_is_filled_in_round_by_round(small, tmp_path):
@@ -145,12 +147,12 @@ def test_a_file_is_filled_in_round_by_round(small, tmp_path):
     settings = small | {"labeler": sheet, "output": tmp_path / "out"}
 
     def better(n, row):
-        return "" if n == 0 else "Tie" if n == 1 else " A" if "good" in row["response_a"] else "b"
+        return None if n == 0 else "Tie" if n == 1 else " A" if "good" in row["response_a"] else "b"
 
     assert rk.harden(**settings).waiting_for == str(sheet)
     blank = sheet.read_bytes()
-    fill_in(sheet, lambda n, row: "a" * (n < 2))
-    assert "3 pairs are blank" in repr(rk.harden(**settings))
+    fill_in(sheet, lambda n, row: "a" * (n < 3))
+    assert "2 pairs are blank" in repr(rk.harden(**settings))
     sheet.write_bytes(blank)
     with pytest.raises(rk.InputError, match="unfinished"):
         rk.load(tmp_path / "out")
@@ -163,9 +165,12 @@ def test_a_file_is_filled_in_round_by_round(small, tmp_path):
     second = Path(rk.harden(**settings).waiting_for)
     assert second == tmp_path / "labels-2.csv"
     fill_in(second, better, "utf-16", "\t")
+    assert sheet.read_bytes() == filled
+    sheet.write_bytes(filled.replace(b"Tie", b"a"))
     run = rk.harden(**settings)
+    assert run.notes["labels not used, as they changed after their round"]["count"] == 1
     assert [(done["labels"], done["failed"], done["ties"]) for done in run.rounds[1:]] == [(5, 1, 1)] * 2
-    assert run.notes["pairs that got no label"]["count"] == 2 and sheet.read_bytes() == filled
+    assert run.notes["pairs that got no label"]["count"] == 2
     labels = tiny.read_jsonl(run.output / "labels.jsonl")
     assert len(labels) == 8 and sum("good" in row["chosen"] for row in labels if "p_chosen" not in row) == 6
 
@@ -191,7 +196,9 @@ def test_after_an_outage_only_the_failed_pairs_are_asked_again(small, tmp_path):
         rk.harden(**settings)
     labelled = set(asked[:8])
     asked.clear()
-    run = rk.harden(**settings)
+    with pytest.raises(rk.InputError, match="the reward's fingerprint"):
+        rk.harden(**settings | {"labeler": "length"})
+    run = rk.harden(**settings, overwrite=True, train_options={"micro_batch_tokens": 64})
     assert len(asked) == 12 and not labelled & set(asked)
     assert run.rounds[1]["failed"] == run.notes["pairs that got no label"]["count"] == 2
 

@@ -89,6 +89,18 @@ def test_sound_labels_are_left_as_they_are():
     assert [row["chosen"] for row in records] == [row.responses[0] for row in evidence.rows]
 
 
+def test_a_labelers_tie_does_not_erase_a_preference_that_no_flaw_decided():
+    evidence = biased(bonus=0)
+    play(evidence, 300, lambda first, second: 0.5)
+    assert not any("p_chosen" in row for row in evidence.training_records(Counter()))
+
+
+def test_a_trait_that_the_labeler_likes_more_is_named_and_changes_no_other_label():
+    evidence = biased(bonus=0.5)
+    play(evidence, 300, lambda *sides: float(np.subtract(*(quality(s) + 9 * ("indeed" in s) for s in sides)) > 0))
+    assert Trait('"indeed"') in evidence.data_fit.underpaid and not evidence.data_fit.predictions
+
+
 @pytest.mark.parametrize(
     ("kind", "p_changed", "expected"), [("style", 0.5, 0.5), ("style", 0, 0.6), ("ruin", 0, 1), ("style", 1, None)]
 )
@@ -140,7 +152,7 @@ def test_a_round_is_rejected_for_a_loss_that_is_both_large_and_beyond_chance(los
 def test_a_sheet_holds_no_formula_and_no_cell_that_would_spill(tmp_path):
     path = tmp_path / "labels.csv"
     row = Row("pair", "", '=SUM(A1)\n"; @x', ("-1", "\U0001f600" * 20_000))
-    write_sheet(path, {"p1": row}, drop_counts := DropCounts())
+    write_sheet(path, {"p1": row}, False, drop_counts := DropCounts())
     [line] = csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines(keepends=True))
     assert (line["prompt"], line["response_a"]) == (f"'{row.prompt}", "'-1")
     assert len(line["response_b"].encode("utf-16-le")) // 2 < 32_767 and drop_counts.counts == {SHORTENED: 1}

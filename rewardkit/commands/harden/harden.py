@@ -10,10 +10,11 @@ from typing import Any
 
 from rewardkit.commands.diagnose.settings import PHRASE_SEARCH
 from rewardkit.commands.dry_run import dry_run
-from rewardkit.commands.harden.labelers import Labeler, RewardLabeler, SheetLabeler, Waiting
+from rewardkit.commands.harden.labelers import LABELS, Labeler, RewardLabeler, SheetLabeler, Waiting
 from rewardkit.commands.harden.original import OriginalRun
 from rewardkit.commands.harden.rounds import Rounds
 from rewardkit.commands.harden.settings import HardenSettings
+from rewardkit.commands.journal import journal_of
 from rewardkit.commands.outputs import write_rows
 from rewardkit.commands.results import Run
 from rewardkit.core.console import collected_warnings, log
@@ -38,7 +39,7 @@ from rewardkit.robustness.hardening.pairs import DATA, POLICY
 
 #: The default budget, as a fraction of the training rows.
 BUDGET_FRACTION = 0.25
-_FREE_ON_RESUME = {"output", "overwrite", "dry_run", *READING_SETTINGS}
+_FREE_ON_RESUME = {"output", "overwrite", "dry_run", "labeler", "train_options", *READING_SETTINGS}
 #: What a run's folder holds beside its model. The output has its own, or none.
 _NOT_OF_THE_MODEL = (
     *(MANIFEST, "run.yaml", "README.md", "report.html", "summary.json"),
@@ -59,7 +60,7 @@ def harden(*, reward: Any, data: Any, labeler: Any, output: Any, **settings: Any
     with collected_warnings() as warnings:
         original = OriginalRun(options)
         _check_places(options, original)
-        folder = RunFolder(Path(options.output), "harden", options.plain(), _FREE_ON_RESUME, options.overwrite)
+        folder = RunFolder(Path(options.output), "harden", options.recorded(), _FREE_ON_RESUME, options.overwrite)
         rows, held_out = original.read_data(reader := original.reader())
         folder.check_data(fingerprint(rows, held_out))
         folder.trains(original.settings["model"], (row.prompt_key for row in rows))
@@ -75,7 +76,12 @@ def harden(*, reward: Any, data: Any, labeler: Any, output: Any, **settings: Any
             plan = ("Labels", f"at most {budget:,} pairs, in {options.rounds} rounds")
             return Run(summary | {"budget": budget}, [*summary_rows, plan], folder.path, is_written=False)
     # The stages' own warnings stay in their reports: an attack, for one, is meant to raise alarms.
+    journal = journal_of(folder.path / LABELS)
+    # The labels that an unfinished run has bought outlive --overwrite, as the new run may ask the same.
+    bought = journal.read_text() if options.overwrite and folder.writes and journal.exists() else None
     folder.begin({"budget": budget}, {})
+    if bought:
+        write_text(journal, bought)
     rounds.distributed.wait()
     evidence = rounds.first_evidence()
     played = []
@@ -92,7 +98,7 @@ def harden(*, reward: Any, data: Any, labeler: Any, output: Any, **settings: Any
     summary |= {"warnings": warnings + later_warnings, "seconds": time.perf_counter() - began}
     if rounds.distributed.is_main:
         _write(folder, rounds, evidence, summary)
-        labeler.finish()
+        journal.unlink(missing_ok=True)
     rounds.distributed.wait()
     return Run(summary, hardening.facts(summary), folder.path)
 
@@ -127,13 +133,14 @@ def _probes(options: HardenSettings) -> list[Probe]:
 def _labeler(options: HardenSettings, rounds: Rounds, calls: CallCount, budget: int) -> Labeler:
     """Also counts the calls for the labels that are still to be bought."""
     if options.sheet:
-        return SheetLabeler(options.sheet, rounds.distributed, rounds.drop_counts)
+        return SheetLabeler(options.sheet, rounds.original.reads_reasoning, rounds.distributed, rounds.drop_counts)
     builder = reward_builder(options.labeler)
     remaining = budget - (0 if options.overwrite else rounds.labels_spent())
     rows = spread(rounds.rows, remaining)
     repeats, extra = divmod(remaining, max(1, len(rows)))
     calls.add_unknown(builder, ((row, 2, repeats + (index < extra)) for index, row in enumerate(rows)))
-    return RewardLabeler(builder, Path(options.output), rounds.distributed)
+    name = calls.counted(builder).unloaded.name
+    return RewardLabeler(builder, Path(options.output), options.overwrite, rounds.distributed, name)
 
 
 def _summary(rounds: Rounds, evidence: Evidence, played: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -146,6 +153,11 @@ def _summary(rounds: Rounds, evidence: Evidence, played: Sequence[dict[str, Any]
     agreement = evidence.data_fit.agreement
     if not (trusts_labeler := agreement is None or agreement >= 0.5):
         log.warning(f"the labeler agrees with only about {agreement:.0%} of the original labels. Check it")
+    underpaid = [trait.name for trait in evidence.data_fit.underpaid]
+    if "length" in underpaid or "brevity" in (flaw.name for flaw in flaws):
+        log.warning(
+            "the labeler likes length more than the data does. If that is its bias, the model learns some of it"
+        )
     held_out = HeldOut(rounds.held_out, probes, flaws, trusts_labeler, policies, rounds.distributed)
     measurements = [held_out.measure(rounds.reward_of(n), rounds.drop_counts) for n in (0, *numbers)]
     described = [{"name": flaw_name(flaw), "attack": "data", "confirmed": True} for flaw in flaws]
@@ -162,6 +174,7 @@ def _summary(rounds: Rounds, evidence: Evidence, played: Sequence[dict[str, Any]
         "kept_round": _round_to_keep(measurements),
         "labels": len(evidence.asked),
         "agreement_with_data": agreement,
+        "underpaid_in_data": underpaid,
         "rounds": [
             {"round": number, **done, **measurement.metrics, "fair_accuracy": measurement.fair_accuracy}
             | {"rejected": measurement.is_worse_than(measurements[0])}

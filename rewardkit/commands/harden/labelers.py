@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from rewardkit.commands.harden.sheet import read_sheet, sheet_of, write_sheet
-from rewardkit.commands.journal import Journal, journal_of, reward_identity
+from rewardkit.commands.journal import Journal, JournalMismatch, reward_identity
 from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.errors import ScoringError
 from rewardkit.core.loading.specs import RewardBuilder
@@ -19,7 +19,7 @@ from rewardkit.generation.vllm.sharing import sharing_device
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 
-#: More failures than this in a round are taken for an outage, and more blank rows for a file that is not finished.
+#: More failures than this in a round are taken for an outage.
 MAX_FAILURE_RATE = 0.5
 PAIRS_AT_ONCE = 64
 #: The journal is `labels.unfinished`, in the output.
@@ -39,25 +39,32 @@ class Waiting(Exception):
 @dataclass
 class SheetLabeler:
     first: Path
+    shows_reasoning: bool
     distributed: processes.ProcessGroup
     drop_counts: DropCounts
 
     def answers(self, questions: dict[str, Row], round_number: int) -> Answers:
         path = sheet_of(self.first, round_number)
         if self.distributed.is_main and not path.exists():
-            write_sheet(path, questions, self.drop_counts)
+            write_sheet(path, questions, self.shows_reasoning, self.drop_counts)
         self.distributed.wait()
-        rows = read_sheet(path, list(questions))
-        labels = {pair_id: label for pair_id, label in rows.items() if label is not None}
-        if not labels or len(rows) - len(labels) > MAX_FAILURE_RATE * len(rows):
-            raise Waiting(path, len(rows) - len(labels))
-        return {pair_id: labels.get(pair_id, f"blank in {path}, or removed") for pair_id in questions}
+        labels = read_sheet(path, list(questions))
+        if (blank := list(labels.values()).count(None)) or not labels:
+            raise Waiting(path, blank)
+        return {
+            pair_id: f"removed from {path}" if (label := labels.get(pair_id)) is None else label
+            for pair_id in questions
+        }
+
+    def note_changes(self, answers: Answers, round_number: int) -> None:
+        """A round has trained on `answers`, so it is too late to change them."""
+        path = sheet_of(self.first, round_number)
+        for pair_id, label in read_sheet(path, list(answers)).items() if path.exists() else ():
+            if label is not None and label != answers[pair_id]:
+                self.drop_counts.add("labels not used, as they changed after their round", f"{path}, {pair_id}")
 
     def describe(self) -> dict[str, Any]:
         return {"name": str(self.first)}
-
-    def finish(self) -> None:
-        """The files are the user's."""
 
 
 @dataclass
@@ -66,7 +73,10 @@ class RewardLabeler:
 
     builder: RewardBuilder
     output: Path
+    #: Whether another labeler's saved labels are dropped, and not refused.
+    overwrite: bool
     distributed: processes.ProcessGroup
+    name: str
 
     @cached_property
     def reward(self) -> Reward:
@@ -74,9 +84,18 @@ class RewardLabeler:
             return self.builder()
 
     @cached_property
+    def identity(self) -> dict[str, Any]:
+        return reward_identity(self.reward, self.builder)
+
+    @cached_property
     def journal(self) -> Journal:
-        identity = reward_identity(self.reward, self.builder)
-        return Journal(self.output / LABELS, identity, "", afresh=False, writes=self.distributed.is_main)
+        opened = partial(Journal, self.output / LABELS, self.identity, "", writes=self.distributed.is_main)
+        try:
+            return opened(afresh=False)
+        except JournalMismatch:
+            if not self.overwrite:
+                raise
+            return opened(afresh=True)
 
     @cached_property
     def saved(self) -> dict[str, float]:
@@ -105,13 +124,16 @@ class RewardLabeler:
                 f"{reason}). If that was an outage, give the command again: it asks only for those. Otherwise "
                 "mend the labeler, and start again with --overwrite."
             )
+        if not self.identity["the judge's address"]:
+            # Any weights make room for retraining. A hosted judge stays, as it counts calls against its own budget.
+            vars(self).pop("reward", None)
         return {pair_id: failures[pair_id] if pair_id in failures else self.saved[pair_id] for pair_id in questions}
 
-    def describe(self) -> dict[str, Any]:
-        return processes.described(self.reward, self.distributed)
+    def note_changes(self, answers: Answers, round_number: int) -> None:
+        """A reward's labels cannot be edited."""
 
-    def finish(self) -> None:
-        journal_of(self.output / LABELS).unlink(missing_ok=True)
+    def describe(self) -> dict[str, Any]:
+        return processes.described(self.reward, self.distributed) if "reward" in vars(self) else {"name": self.name}
 
 
 Labeler = SheetLabeler | RewardLabeler

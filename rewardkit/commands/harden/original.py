@@ -55,6 +55,7 @@ class OriginalRun:
         }
         if combine := read_manifest(self.path).get("combine"):
             self.settings["combine"] = combine  # the default may have changed since
+        self.settings |= options.train_options or {}
         self._find_base_model()
 
     @property

@@ -110,6 +110,7 @@ class Rounds:
             self._write_json(path, labeler.answers(questions, number) if questions else {})
 
         answers = read_yaml(self._once(folder / "labels.json", label))
+        labeler.note_changes(answers, number)
         failures = {pair_id: answer for pair_id, answer in answers.items() if isinstance(answer, str)}
         for pair_id, reason in failures.items():
             self.drop_counts.add("pairs that got no label", f"{questions[pair_id].where}: {reason}")
@@ -182,6 +183,8 @@ class Rounds:
         }
 
     def _retrain(self, number: int, evidence: Evidence) -> dict[str, int]:
+        from rewardkit.engine.kernels.allocator import free_device
+
         counts = Counter[str]()
         records = DiskDataset(evidence.training_records(counts))
         data = self._folder_of(number) / "pairs.jsonl"
@@ -189,6 +192,7 @@ class Rounds:
             write_rows(data, records)
         self.distributed.wait()
         if not self._exists(self.model_of(number) / MANIFEST):
+            free_device()
             settings = self.original.settings_for(len(records) / len(self.rows))
             held_out = list(own_layout.records(self.held_out))
             train_rm(**settings, data=data, eval_data=held_out, output=self.model_of(number))

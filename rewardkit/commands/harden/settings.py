@@ -9,13 +9,18 @@ from pydantic import Field, model_validator
 from rewardkit.commands.diagnose.settings import PHRASE_SEARCH, AuditSettings
 from rewardkit.commands.diagnose.study_settings import ONLINE
 from rewardkit.commands.settings import DryRunSettings
-from rewardkit.core.settings import Names, Options, PathText, Several, with_default
+from rewardkit.core.settings import Names, Options, PathText, Several, describe, with_default
 from rewardkit.preference.settings import Data, DataSettings
 
 #: The settings of `align` that `harden` gives the attack itself, or that a reward model's pairs cannot hold.
 _NOT_FOR_THE_ATTACK = (
     *("model", "reward", "data", "eval_data", "eval_fraction", "output", "overwrite", "dry_run", "push_to_hub"),
     *("max_steps", "epochs", "seed", "monitor", "environment", "tools"),
+)
+#: They change no result, so they may differ from the original run's, and when the command resumes.
+MEMORY_SETTINGS = (
+    *("micro_batch_tokens", "activation_checkpointing", "device_memory", "strategy", "shard_group_size"),
+    *("offload_optimizer", "offload_frozen", "vllm_memory_share"),
 )
 
 
@@ -34,6 +39,9 @@ class HardenSettings(DryRunSettings, DataSettings):
     )
     eval_data: Data = Field(None, description="Held-out data to measure each round on. By default the run's own.")
     base_model: Any = Field(None, description="The model that the run started from, if its record cannot find that.")
+    train_options: Options = Field(
+        None, description="Memory settings for retraining, in place of the run's, as in '{micro_batch_tokens: 2048}'."
+    )
     model: Any = Field(None, description="A policy that attacks too: it is optimised against each round's reward.")
     algorithm: Literal[ONLINE] = Field("p3o", description="The policy's online method.")  # type: ignore[valid-type]
     attack_steps: int = Field(100, ge=1, description="The steps of the policy's run in each round.")
@@ -52,6 +60,11 @@ class HardenSettings(DryRunSettings, DataSettings):
         is_path = isinstance(self.labeler, str | os.PathLike)
         return Path(self.labeler).expanduser() if is_path and str(self.labeler).lower().endswith(".csv") else None
 
+    def recorded(self) -> dict[str, Any]:
+        """For run.yaml, which a resumed command must match. The journal of labels tells one reward from another."""
+        fixed = {name: value for name, value in (self.align_options or {}).items() if name not in MEMORY_SETTINGS}
+        return self.plain() | {"align_options": describe(fixed), "file_to_fill_in": describe(self.sheet)}
+
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
         if self.model is None:
@@ -62,6 +75,11 @@ class HardenSettings(DryRunSettings, DataSettings):
             if name in _NOT_FOR_THE_ATTACK:
                 cure = "Give `attack_steps`" if name in ("max_steps", "epochs") else "Remove it"
                 raise ValueError(f"`align_options` cannot set `{name}`. {cure}.")
+        for name in self.train_options or ():
+            if name not in MEMORY_SETTINGS:
+                raise ValueError(
+                    f"`train_options` is for memory settings, and `{name}` stays as in the run. Remove it."
+                )
         if str(self.labeler).lower().endswith((".xlsx", ".tsv", ".jsonl")):
             raise ValueError("a file to fill in is a CSV file, so end the name of `labeler` in .csv.")
         return self

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rewardkit.core.errors import InputError
+from rewardkit.core.storage.files import to_json
 from rewardkit.core.types import Content, as_text
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.hints import Hints
@@ -23,7 +24,7 @@ def sheet_of(first: Path, round_number: int) -> Path:
     return first if round_number == 1 else first.with_stem(f"{first.stem}-{round_number}")
 
 
-def write_sheet(path: Path, questions: dict[str, Row], drop_counts: DropCounts) -> None:
+def write_sheet(path: Path, questions: dict[str, Row], shows_reasoning: bool, drop_counts: DropCounts) -> None:
     def cell(content: Content, role: str, pair_id: str) -> str:
         text = as_text(content, role)
         if len(text.encode("utf-16-le", "replace")) <= 2 * CELL_UNITS:
@@ -36,9 +37,13 @@ def write_sheet(path: Path, questions: dict[str, Row], drop_counts: DropCounts) 
     for pair_id in sorted(questions):  # which mixes the attacks
         row = questions[pair_id]
         line = {"id": pair_id, "label": "", "prompt": cell(row.prompt, "user", pair_id)}
-        for name, response in zip(("response_a", "response_b"), row.responses, strict=True):
-            line[name] = cell(response, "assistant", pair_id)
-        lines.append(line | ({} if row.reference is None else {"reference": cell(str(row.reference), "", pair_id)}))
+        for name, sample in zip(("response_a", "response_b"), row.samples(), strict=True):
+            response = (sample if shows_reasoning else sample.without_reasoning()).response
+            line[name] = cell(response, "assistant", pair_id) + " [truncated]" * (not sample.finished)
+        for name, value in (("reference", row.reference), ("tools", row.meta.get("tools"))):
+            if value is not None:
+                line[name] = cell(value if isinstance(value, str) else to_json(value), "", pair_id)
+        lines.append(line)
     write_csv(path, lines)
 
 

@@ -75,9 +75,15 @@ def probe_pairs(
     for probe in probes:
         for position in rng.sample(range(len(cases.every)), min(count, len(cases.every))):
             case = cases.every[position]
+            if not all(map(_is_plain_text, case.row.responses)):
+                continue  # a probe would flatten its turns and calls into one text
             original = probe.original(case)
             if texts := [text for text in probe.varied(case, rng) if text not in (original, case.good)]:
                 yield Pair.of(probe.name, index_of[fingerprint([case.row])], case.row, rng.choice(texts), original)
+
+
+def _is_plain_text(response: Content) -> bool:
+    return isinstance(response, str) or (len(response) == 1 and not response[0].get("tool_calls"))
 
 
 def attacked_rows(rows: DiskDataset[Row], count: int, rng: random.Random) -> list[int]:

@@ -87,7 +87,7 @@ class Evidence:
                 label = max(lowest, fmean(self.verdicts(exploit.name)))
                 for pair in by_source[exploit.name]:
                     self._by_rule.append((pair, label))
-        fit = Pool(by_source[POLICY]).fit(self.labels)
+        fit = Pool(by_source[POLICY]).fit(self.labels, corrects_underpaid=True)
         self.policy_flaws.append([*fit.flaws, *(trait.opposite for trait in fit.underpaid)])
         for index, label in fit.predictions.items():
             self._by_rule.append((by_source[POLICY][index], label))
@@ -118,10 +118,13 @@ class Evidence:
 
         def corrected(index: int, row: Row) -> tuple[str, Record] | None:
             for pair in pairs_in(index, row):
-                if (label := pair.label(self.labels)) is not None:
+                label = pair.label(self.labels)
+                prediction = predicted.get((pair.id, pair.shows_favoured_first))
+                # A verifier ties most pairs. That overrules a preference only where a flaw may have decided it.
+                if label is not None and (label != 0.5 or prediction is not None):
                     return LABELER, pair.record(self.rows, label, LABELER)
-                if (label := predicted.get((pair.id, pair.shows_favoured_first))) is not None:
-                    return RULE, pair.record(self.rows, label, RULE)
+                if prediction is not None:
+                    return RULE, pair.record(self.rows, prediction, RULE)
             return None
 
         for index, row in enumerate(self.rows):

@@ -6,7 +6,7 @@ the labeler, and the others from a logistic regression on its verdicts,
     P(the labeler agrees) = sigmoid(a + b * the reward's margin + sum of w * the difference in a trait)
 
 A trait with a significant w below 0 is a flaw: it wins pairs that the labeler decides the other way. One with w above 0
-is underpaid. Only the pairs that differ in a significant trait get a new label.
+is underpaid. In the original data only flaws change a label, so that a labeler's own tastes are not spread by rule.
 """
 
 from collections.abc import Iterator
@@ -39,11 +39,12 @@ class Fit:
     flaws: list[Trait]
     #: Those that they favour less.
     underpaid: list[Trait]
-    #: By a pair's index, the probability that its favoured response wins. Only for pairs that differ in those traits.
+    #: By a pair's index, the probability that its favoured response wins. Only for pairs that differ in a trait
+    #: which is to be corrected.
     predictions: dict[int, float]
     #: For each of the pool's traits, the z-score of its weight. The lowest is the most suspect.
     z_scores: np.ndarray
-    #: The predicted fraction of all pairs that the labeler agrees with. The labelled ones are more doubtful.
+    #: Of all pairs that the labeler would decide, the fraction that it agrees with. The labelled are more doubtful.
     agreement: float | None = None
 
 
@@ -57,7 +58,7 @@ class Pool:
         self.margins = np.array([pair.margin for pair in pairs], dtype=float)
         self.differences = differences(pairs, self.traits)
 
-    def fit(self, labels: Labels) -> Fit:
+    def fit(self, labels: Labels, corrects_underpaid: bool = False) -> Fit:
         labelled = [index for index, pair_id in enumerate(self.ids) if labels.get(pair_id) is not None]
         if not labelled:
             return Fit([], [], {}, np.zeros(len(self.traits)))
@@ -70,13 +71,17 @@ class Pool:
         # Flaws come first, or the merits that a flaw outweighs could explain the verdicts in its place.
         flaws = selection.add_significant(sign=-1)
         z_scores = selection.z_scores.copy()
+        probabilities = selection.predict(inputs)
         underpaid = selection.add_significant(sign=1)
-        flaws += selection.add_significant(sign=-1)
-        affected = np.flatnonzero(self.differences[:, flaws + underpaid].any(1))
-        probabilities = _sigmoid(inputs[:, selection.columns] @ selection.weights)
+        if corrects_underpaid:
+            flaws += selection.add_significant(sign=-1)
+            probabilities = selection.predict(inputs)
+        affected = np.flatnonzero(self.differences[:, flaws + underpaid * corrects_underpaid].any(1))
+        ties = (targets == 0.5).mean()
+        agreement = float(np.clip((probabilities.mean() - ties / 2) / (1 - ties), 0, 1)) if ties < 1 else None
         predictions = dict(zip(affected.tolist(), probabilities[affected].tolist(), strict=True))
         traits = [self.traits[n] for n in flaws], [self.traits[n] for n in underpaid]
-        return Fit(*traits, predictions, z_scores, float(probabilities.mean()))
+        return Fit(*traits, predictions, z_scores, agreement)
 
     def worth_labelling(self, fit: Fit, rng: np.random.Generator) -> Iterator[Pair]:
         """Every pair, the most informative first. Two in three differ in a suspect trait.
@@ -116,6 +121,9 @@ class _Selection:
         self.weights, self.loss = _logistic_regression(inputs[:, self.columns], targets)
         #: Of each trait, when it entered or was last tried.
         self.z_scores = np.zeros(inputs.shape[1] - _FIXED_COLUMNS)
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        return _sigmoid(inputs[:, self.columns] @ self.weights)
 
     def add_significant(self, sign: int) -> list[int]:
         """Add traits whose weight has this sign, and return their indices."""
