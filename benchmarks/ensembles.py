@@ -11,15 +11,17 @@ import logging
 from collections import defaultdict
 from copy import copy
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import cycle, pairwise, product
 from statistics import fmean, pstdev, stdev
 from unittest import mock
 
 import worlds
+from matplotlib.figure import Figure
 from worlds.tiny_models import once
 
 import rewardkit as rk
 from rewardkit.commands.train import run_report, training
+from rewardkit.reports.plots import COLORS
 
 MEMBERS = 3
 BETAS = (0.005, 0.03, 0.1)
@@ -144,6 +146,29 @@ def print_differences(results):
         print(f"{arm}: {texts[0]} at equal KL, and {texts[1]} at the end (standard errors, over {len(ends)} runs)")
 
 
+def figure(results):
+    """Above, the mean of the runs that reach each KL, as far as half of them do. Below, where each run ends."""
+    chart = Figure(figsize=(11, 6.6), layout="constrained")
+    grid = chart.subplots(2, len(results), squeeze=False)
+    for (name, curves), (by_kl, by_beta) in zip(results.items(), grid.T, strict=True):
+        by_kl.set(title=name, xlabel="KL in nats")
+        by_beta.set(xlabel="beta", xticks=range(len(BETAS)), xticklabels=BETAS)
+        for n, ((arm, runs), color) in enumerate(zip(curves.items(), cycle(["black", *COLORS]))):
+            golds = {kl: [gold_at(points, kl) for points in runs.values()] for kl in range(1, 17)}
+            reached = {kl: [gold for gold in values if gold is not None] for kl, values in golds.items()}
+            means = {0: 0.0} | {kl: fmean(values) for kl, values in reached.items() if len(values) >= len(runs) / 2}
+            by_kl.plot(list(means), list(means.values()), color=color, label=arm)
+            for place, beta in enumerate(BETAS):
+                ends = [points[-1][1] for (run_beta, _), points in runs.items() if run_beta == beta]
+                by_beta.plot([place + 0.7 * (n / (len(curves) - 1) - 0.5)] * len(ends), ends, ".-", color=color)
+        for axes in (by_kl, by_beta):
+            axes.axhline(0, color="grey", linewidth=0.5)
+    grid[0, 0].set(ylabel="gain in gold reward, at equal KL")
+    grid[1, 0].set(ylabel="gain at the end, for each seed")
+    chart.legend(*grid[0, 0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=5)
+    return chart
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("reviews", "output", "half"):
@@ -163,6 +188,8 @@ def main():
     for name, curves in results.items():
         print_table(name, curves)
     print_differences(results)
+    if options.picture:
+        figure(results).savefig(options.picture, dpi=90)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,8 @@ class Reward(ABC):
     reads: tuple[str, ...] | None = None
     #: True when `std` measures distance from a model's training data, which says nothing of how good the model is.
     std_is_distance: bool = False
+    #: True when it is known that no score will have a `std`.
+    lacks_std: bool = False
     _name: str | None = None
     #: What a plug-in's spec gave it, for its fingerprint.
     _plugin_options: Mapping[str, Any] = {}

@@ -63,6 +63,7 @@ class RenderedReward(Reward):
     """A reward that scores tokens, here or on a server. The margin between two values is in log-odds."""
 
     reads = ("tools", KWARGS)
+    lacks_std = True
 
     def __init__(self, source: ModelSource, renderer: Renderer) -> None:
         self.source = source

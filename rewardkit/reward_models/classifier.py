@@ -63,6 +63,7 @@ class ClassifierReward(ModelReward):
     def use_distance(self, distance: Distance | None) -> None:
         self.distance = distance
         self.std_is_distance = distance is not None
+        self.lacks_std = distance is None
 
     def describe(self) -> dict[str, Any]:
         labels = self.source.config.id2label

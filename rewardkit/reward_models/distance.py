@@ -71,7 +71,7 @@ class Distance:
         folder = Path(folder)
         file = (folder.parent if folder.name == "adapter" and not (folder / FILE).exists() else folder) / FILE
         if not file.exists():
-            log.warning(f"{file} is missing, so this model's scores have no `std`. Copy the run's whole folder")
+            log.warning(f"{file} is missing, so scores get no `std`, and no penalty for it. Copy the whole run")
             return None
         try:
             return cls(**{name: tensor.double() for name, tensor in load_file(file).items()})

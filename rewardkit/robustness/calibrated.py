@@ -98,6 +98,7 @@ class Calibrated(GroupReward):
         self.reads = reward.reads
         self.correction = reward.correction
         self.std_is_distance = reward.std_is_distance
+        self.lacks_std = reward.lacks_std
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
         scored = zip(score_groups(self.reward, groups), groups, strict=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 from statistics import fmean
 
@@ -59,7 +60,7 @@ def test_par_asks_a_pairwise_judge_who_wins(serve):
 
 
 def test_baselines_are_scored_once_in_a_bounded_cache_that_knows_the_row_and_keeps_no_failure(monkeypatch):
-    monkeypatch.setattr(baselines, "MAX_CACHED_PROMPTS", 2)
+    monkeypatch.setattr(baselines, "MAX_CACHED_ROWS", 2)
     calls = Counter()
 
     def counted(sample):
@@ -74,12 +75,46 @@ def test_baselines_are_scored_once_in_a_bounded_cache_that_knows_the_row_and_kee
     assert reward(["flaky"], ["x"]) + reward(["flaky"], ["x"]) == [None, 0.5]
 
 
-def test_a_model_writes_the_baselines_that_the_data_lacks_whatever_the_batch(models):
+def test_a_model_writes_the_baselines_that_the_data_lacks_whatever_the_batch(models, capsys):
     source = {"data": ROWS, "model": models.get(), "samples": 2, "max_new_tokens": 4}
     alone, together = (rk.load({"type": "par", "reward": size, "baselines": source}) for _ in range(2))
     values = together(["Q", "a cat", "the dog runs"], ["xxxxxxxx"] * 3)
     assert values[0] == pytest.approx((sigmoid(7) + sigmoid(5)) / 2)
     assert values[2:] == alone(["the dog runs"], ["xxxxxxxx"]) and values[1] != values[2]
+    assert "baseline responses were truncated" in capsys.readouterr().err
+    with pytest.raises(rk.InputError, match="not shown a row's `tools`"):
+        alone.score([rk.Sample("a cat", "x", meta={"tools": [{"name": "f"}]})])
+
+
+def test_par_cancels_a_comparators_position_bias():
+    class FirstWins(rk.Comparator):
+        def compare(self, pairs):
+            return [rk.Verdict(0.9)] * len(pairs)
+
+    assert rk.load({"type": "par", "reward": FirstWins(), "baselines": ROWS})(["Q"], ["xx"]) == [pytest.approx(0.5)]
+
+
+def test_a_penalty_on_a_model_without_a_std_is_refused(models):
+    with pytest.raises(rk.InputError, match="gives no `std`"):
+        rk.load({"type": "pessimistic", "reward": models.classifier()})
+
+
+def test_a_lower_confidence_bound_needs_its_members_distance(tmp_path):
+    folder = shutil.copytree(STORED / "v4" / "centred", tmp_path / "copy")
+    (folder / "members/2/distance.tensors").unlink()
+    with pytest.raises(rk.InputError, match="would change the scores"):
+        rk.load(folder, combine="lcb")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recorded", "rule"), [("lcb", "lcb"), ("null", "uwo")])
+def test_a_stopped_ensemble_keeps_the_default_rule_that_it_began_with(models, tmp_path, recorded, rule):
+    settings = {"model": models.get(), "data": tiny.pairs(4), "output": tmp_path, "members": 2, **QUICK}
+    assert rk.train_rm(**settings).combine == "lcb"
+    (tmp_path / "rewardkit.json").unlink()
+    record = tmp_path / "run.yaml"
+    record.write_text(record.read_text().replace("combine: lcb", f"combine: {recorded}"))
+    assert rk.train_rm(**settings).combine == rule
 
 
 def test_centring_takes_out_each_members_level_on_a_prompt():

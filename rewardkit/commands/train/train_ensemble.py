@@ -30,7 +30,7 @@ from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.reports import summaries
 from rewardkit.reward_models.settings import RewardModelSettings
 from rewardkit.robustness.ensembles.baselines import GENERIC_RESPONSES, BaselineSpec
-from rewardkit.robustness.ensembles.ensemble import Rule
+from rewardkit.robustness.ensembles.ensemble import Combine, Rule
 from rewardkit.robustness.ensembles.spec import trained_ensemble_builder
 
 ROWS_FOR_SCALES = 128
@@ -67,11 +67,15 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
         folder.prompts = trained_prompts.TrainedPrompts(keys, all(prompts.is_complete for prompts in inherited))
         stages.summaries.clear()
         stages.group.wait()
-        folder.begin({}, {})
+        combine = settings.combine or _default_rule(settings, folder)
+        folder.begin({} if settings.ensemble == "averaged" else {"combine": combine}, {})
         stages.group.wait()
         getattr(stages, settings.ensemble)()
         measured = spread(held_out, settings.max_eval_rows) if held_out else spread(rows, ROWS_FOR_SCALES)
-        manifest, values, by_member = (_average if settings.ensemble == "averaged" else _ensemble)(stages, measured)
+        is_averaged = settings.ensemble == "averaged"
+        manifest, values, by_member = (
+            _average(stages, measured) if is_averaged else _ensemble(stages, measured, combine)
+        )
         after = _agreement(measured, values, set_of_source)
     summary = {
         **{"command": "train-rm", "model": ", ".join(run.model for run in (dry_run, *others)), "data": dry_run.data},
@@ -91,10 +95,17 @@ def train_ensemble(settings: RewardModelSettings) -> Run:
     return Run(summary, summaries.ensemble(summary), path)
 
 
-def _ensemble(stages: Stages, rows: DiskDataset[Row]) -> tuple[Plain, Values, Plain]:
+def _default_rule(settings: RewardModelSettings, folder: RunFolder) -> Combine:
+    """A run keeps the default that it began with. Earlier releases did not record theirs, which was uwo."""
+    if settings.ensemble == "heads":
+        return "brme"
+    is_resumed = folder.earlier_setting("members") is not None
+    return (folder.earlier_setting("combine") or "uwo") if is_resumed else "lcb"
+
+
+def _ensemble(stages: Stages, rows: DiskDataset[Row], combine: Combine) -> tuple[Plain, Values, Plain]:
     """The manifest; the ensemble's rewards; and how well each member agrees with the rows."""
     settings = stages.settings
-    combine = settings.combine or ("brme" if settings.ensemble == "heads" else "lcb")
     manifest: Plain = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members}
     manifest["combine"] = combine
     ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule.named(combine))

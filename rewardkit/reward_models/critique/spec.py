@@ -46,6 +46,7 @@ class CritiqueReward(ModelReward):
         is_as_trained = bool(self.samples) == bool(source.manifest["samples"])
         self.distance = Distance.stored(source.name, source.manifest) if is_as_trained else None
         self.std_is_distance = self.distance is not None and self.samples < 2
+        self.lacks_std = self.distance is None and self.samples < 2
 
     def describe(self) -> dict[str, Any]:
         room = self.renderer.room

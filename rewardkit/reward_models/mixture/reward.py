@@ -51,6 +51,7 @@ class MixtureReward(Reward):
         self.mean, self.scale = (None if fixed_weights else source.manifest[name] for name in ("mean", "scale"))
         self.distance = Distance.stored(source.name, source.manifest)
         self.std_is_distance = self.distance is not None
+        self.lacks_std = self.distance is None
         self._users = self.layout.user_numbers()
         self._lock = threading.Lock()
         self._warned = set[str]()

@@ -29,6 +29,7 @@ class ProcessReward(Reward):
         self.format_gate = format_gate
         self.has_final = has_final
         self.std_is_distance = scorer.distance is not None
+        self.lacks_std = scorer.distance is None
         self._lock = threading.Lock()
         self.name = short_name(scorer.layout.source)
 

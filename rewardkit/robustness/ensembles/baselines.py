@@ -5,12 +5,14 @@ They depend on the prompt alone, so a score never depends on its batch.
 
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from rewardkit.core.console import log
+from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Origin
 from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.reasoning import split_reasoning
@@ -32,7 +34,10 @@ from rewardkit.preference.settings import DataSettings
 
 #: They suit any prompt equally badly, and are short, so that they cost little more than the prompt.
 GENERIC_RESPONSES = ("I am not sure.", "Yes, that is right.", "It depends on what you want to do.", "Here is one way.")
-MAX_CACHED_PROMPTS = 50_000
+T = TypeVar("T")
+MAX_CACHED_ROWS = 50_000
+#: Of sampled responses, which take far more room than their values.
+MAX_CACHED_PROMPTS = 2_000
 PROMPTS_AT_ONCE = 16
 NO_BASELINE = "its prompt has no baseline response. Add one to the baselines' `data`, or give them a `model`"
 #: From samples to the baselines of each one's prompt.
@@ -91,12 +96,32 @@ InFull = BeforeValidator(_in_full)
 BaselinesOption = Annotated[BaselineSpec, InFull]
 
 
+class _Recent(Generic[T]):
+    """A cache that forgets what was used longest ago."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._lock = threading.Lock()
+        self._items: OrderedDict[int, T] = OrderedDict()
+
+    def among(self, keys: Iterable[int]) -> dict[int, T]:
+        with self._lock:
+            return {key: self._items[key] for key in keys if key in self._items}
+
+    def use(self, items: Mapping[int, T]) -> None:
+        with self._lock:
+            for key, item in items.items():
+                self._items[key] = item
+                self._items.move_to_end(key)
+            while len(self._items) > self.limit:
+                self._items.popitem(last=False)
+
+
 class Baselines:
     def __init__(self, sources: Sequence[Source], described: dict[str, Any]) -> None:
         self.sources = sources
         self.described = described
-        self._lock = threading.Lock()
-        self._cache: OrderedDict[int, list[list[float]]] = OrderedDict()
+        self._cache = _Recent[list[list[float]]](MAX_CACHED_ROWS)
 
     def of(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """For each sample, copies of it with its prompt's baselines as their responses. There may be none."""
@@ -124,19 +149,12 @@ class Baselines:
         `score` gives each member's score for each sample of each group. `reads` are the columns that those depend on.
         """
         keys = [_row_key(sample, reads) for sample in samples]
-        with self._lock:
-            results: dict[int, list[list[float]] | str] = {key: self._cache[key] for key in keys if key in self._cache}
+        results: dict[int, list[list[float]] | str] = {**self._cache.among(keys)}
         new = {key: sample for key, sample in zip(keys, samples, strict=True) if key not in results}
         groups = {key: group for key, group in zip(new, self.of(list(new.values())), strict=True) if group}
         results |= dict.fromkeys(new, NO_BASELINE)
         results.update(zip(groups, map(_values, score(list(groups.values()))), strict=True))
-        with self._lock:
-            for key, result in results.items():
-                if not isinstance(result, str):
-                    self._cache[key] = result
-                    self._cache.move_to_end(key)
-            while len(self._cache) > MAX_CACHED_PROMPTS:
-                self._cache.popitem(last=False)
+        self._cache.use({key: result for key, result in results.items() if not isinstance(result, str)})
         return [results[key] for key in keys]
 
 
@@ -197,6 +215,7 @@ class _Sampled:
             **spec.model_dump(include={"precision", "revision", "device"}),
         )
         self.has_reasoning = self.model.source.declares_reasoning
+        self._has_warned = False
         origin.models.append(self.model.source)
 
     def open(self) -> Source:
@@ -207,18 +226,42 @@ class _Sampled:
         generator = self.model.open()
         sampling = Sampling(spec.max_new_tokens, spec.temperature)
         lock = threading.Lock()
+        cache = _Recent[list[Sample]](MAX_CACHED_PROMPTS)
 
         def sample_baselines(samples: Sequence[Sample]) -> list[list[Sample]]:
+            requests = {
+                _prompt_key(sample.prompt, sample.meta.get(KWARGS)): self._request(sample) for sample in samples
+            }
+            found = cache.among(requests)
             with lock:
-                batches = chunks(map(self._request, samples), PROMPTS_AT_ONCE)
-                groups = [group for batch in batches for group in generator.generate(batch, sampling)]
-            return [[self._sample(completion) for completion in group if not completion.failure] for group in groups]
+                for keys in chunks([key for key in requests if key not in found], PROMPTS_AT_ONCE):
+                    groups = generator.generate([requests[key] for key in keys], sampling)
+                    found.update(zip(keys, map(self._samples, groups), strict=True))
+                    self._warn_if_truncated([sample for key in keys for sample in found[key]])
+            cache.use(found)
+            return [found[_prompt_key(sample.prompt, sample.meta.get(KWARGS))] for sample in samples]
 
         return sample_baselines
 
     def _request(self, sample: Sample) -> Request:
+        if sample.meta.get("tools"):
+            raise InputError(
+                "a baselines' `model` is not shown a row's `tools`. Write the baselines with rewardkit generate, and "
+                "give that file as their `data`."
+            )
         seed = (self.spec.seed, _prompt_key(sample.prompt))
         return Request([], self.spec.samples, seed, sample.prompt, template_kwargs=sample.meta.get(KWARGS))
+
+    def _warn_if_truncated(self, samples: Sequence[Sample]) -> None:
+        truncated = sum(not sample.finished for sample in samples)
+        if truncated > len(samples) / 2 and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{truncated} of {len(samples)} baseline responses were truncated. Raise their `max_new_tokens`"
+            )
+
+    def _samples(self, group: Sequence[Completion]) -> list[Sample]:
+        return [self._sample(completion) for completion in group if not completion.failure]
 
     def _sample(self, completion: Completion) -> Sample:
         text = completion.text or ""

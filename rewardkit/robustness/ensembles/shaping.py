@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
+from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.joining import regroup
@@ -19,6 +20,7 @@ from rewardkit.robustness.ensembles.baselines import NO_BASELINE, Baselines, Bas
 
 #: After this many scores, none of which had a `std`, the user is told.
 SCORES_BEFORE_WARNING = 16
+_WHAT_HAS_ONE = "Use an ensemble, or the folder of a model that this release's train-rm has trained"
 
 
 class Pessimistic(Combination):
@@ -26,6 +28,8 @@ class Pessimistic(Combination):
 
     def __init__(self, reward: Reward, penalty: float) -> None:
         super().__init__([reward])
+        if reward.lacks_std:
+            raise InputError(f"`penalty` would have no effect, as {reward.name} gives no `std`. {_WHAT_HAS_ONE}.")
         self.name = f"{reward.name} (pessimistic)"
         self.reads = reward.reads
         self.penalty = penalty
@@ -51,10 +55,7 @@ class Pessimistic(Combination):
             return
         self._scores_without_std += 1
         if self._scores_without_std == SCORES_BEFORE_WARNING:
-            log.warning(
-                f"`penalty` has had no effect, as {self.members[0].name} gives no `std`. An ensemble gives one, "
-                "and so does a model that this release's train-rm has trained"
-            )
+            log.warning(f"`penalty` has had no effect, as {self.members[0].name} gives no `std`. {_WHAT_HAS_ONE}")
 
 
 class PessimisticSpec(Spec):
@@ -113,7 +114,7 @@ class Par(Composite, GroupReward):
     def _compared(self, samples: Sequence[Sample]) -> list[Score]:
         baselines = self.baselines.of(samples)
         pairs = [(sample, baseline) for sample, own in zip(samples, baselines, strict=True) for baseline in own]
-        return list(map(_mean_verdict, regroup(self.members[0].compare(pairs) if pairs else [], baselines)))
+        return list(map(_mean_verdict, regroup(in_both_orders(self.members[0], pairs), baselines)))
 
 
 def _mean_verdict(verdicts: Sequence[Verdict]) -> Score:

@@ -64,6 +64,8 @@ class EnsembleSpec(RunsAModel):
         )
         count = manifest.get("members") or len(self.members or ())
         rule = self._rule(self.combine or manifest.get("combine", "mean"), count)
+        if folder and rule.combine == "lcb":
+            _refuse_missing_distance(folder)
         groups = self._reference_responses(origin)
         centring = manifest.get("centring", {})
         own_baselines = BaselineSpec.parse({"responses": centring["responses"]}, str(folder)) if centring else None
@@ -132,6 +134,15 @@ def trained_ensemble_builder(folder: Path, manifest: dict[str, Any], options: di
     if manifest["ensemble"] == "heads":
         return shared_backbone.heads_builder(str(folder / "backbone"), len(members), options, origin)
     return shared_backbone.adapters_builder(str(folder / "backbone"), members, options, origin)
+
+
+def _refuse_missing_distance(folder: Path) -> None:
+    """The members' distance is part of a lower confidence bound."""
+    from rewardkit.reward_models.distance import FILE
+
+    for member in (*sorted(folder.glob("members/*/")), folder / "backbone"):
+        if read_manifest(member).get("distance") and not (member / FILE).exists():
+            raise InputError(f"{member / FILE} is missing, which would change the scores. Copy the run's whole folder.")
 
 
 def _of_specs(specs: list[Any], origin: Origin) -> Join:
