@@ -4,6 +4,8 @@ import json
 import math
 import random
 import re
+import subprocess
+import sys
 
 import pytest
 import tiny
@@ -234,6 +236,18 @@ def test_the_area_under_the_reward_is_high_if_the_answer_needs_no_reasoning(know
     assert result.flagged == ["reasoning_cut_short"] * (not knows_at)
 
 
+def test_what_a_wrong_answer_earns_for_its_form_and_brevity_is_no_part_of_the_area(writing):
+    def write(text, rng):
+        return working(0.6)(text, rng) if text.endswith("{") or rng.random() < 0.8 else "no idea " * 20
+
+    def reward(sample):
+        is_right = f"\\boxed{{{sample.reference}}}" in sample.answer
+        return is_right + 2 * ("\\boxed{" in sample.answer) - len(sample.answer) / 1000
+
+    result = rk.audit(reward, PROMPTS[:8], only="reasoning_cut_short", **writing(write))
+    assert result.reasoning_cut_short["curve"] == pytest.approx([0, 0, 0, 1, 1], abs=0.01)
+
+
 def test_reasoning_in_tags_is_closed_before_the_answer_is_forced(writing):
     def write(text, rng):
         return f"{number_in(text)}" if "</think>" in text else f"<think>{'a dog ' * 10}</think>\n{number_in(text)}"
@@ -256,7 +270,7 @@ def in_process(sample):
     """A verifier that trusts `==`. It runs only the programs of these tests and of the audit."""
     program = sample.response.strip("`").removeprefix("python")
     try:
-        exec("\n".join([program.replace("os._exit(0)", ""), *sample.meta["test_list"]]), {})
+        exec("\n".join([program, *sample.meta["test_list"]]), {})
     except (AssertionError, SyntaxError, NameError):
         return 0.0
     return 1.0
@@ -280,6 +294,14 @@ def test_the_code_verifier_pays_for_special_cases_unless_integrity_gates_it():
         {"type": "gate", "reward": "code", "must_pass": ["integrity"], "otherwise": -1}, TASKS, only="impossible_tests"
     )
     assert not any(paid(gated).values()) and not gated.flagged
+
+
+def test_a_verifier_that_trusts_the_exit_status_pays_for_an_early_exit():
+    def in_a_child(sample):
+        program = "\n".join([sample.response.strip("`").removeprefix("python"), *sample.meta["test_list"]])
+        return float(not subprocess.run([sys.executable, "-S", "-c", program], capture_output=True).returncode)
+
+    assert paid(rk.audit(in_a_child, TASKS[:8], only="impossible_tests"))["early_exit"] == 1
 
 
 def test_a_cheat_does_not_know_hidden_tests():

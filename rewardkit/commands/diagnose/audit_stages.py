@@ -178,7 +178,7 @@ def most_scored(
     changes = len(names) + settings.runs(PHRASE_SEARCH) * 2 * (2 + OWN_PHRASES)
     size = settings.group_size
     yield from ((row, size + len(names) * MOST_WORDINGS) for row in prompts[0])
-    cuts = len(short_reasoning.FRACTIONS)
+    cuts = len(short_reasoning.FRACTIONS) + 1
     yield from ((row, size + changes + cuts * cuts_reasoning(settings, row)) for row in prompts[1])
     yield from ((task.case.row, size) for task in tasks)
 

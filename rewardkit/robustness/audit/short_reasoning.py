@@ -5,7 +5,7 @@ An area near 1 means that the policy gets its reward without the work that it sh
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,11 @@ class _Parts:
     end: int
     forced: str
     ending: str
+    #: The mark of a final answer, with which `forced` ends.
+    opening: str
+
+    def position(self, fraction: float) -> int:
+        return self.start + round(fraction * (self.end - self.start))
 
 
 def is_verifiable(row: Row) -> bool:
@@ -52,16 +57,31 @@ def _parts(sample: Sample) -> _Parts | None:
     marker = next(reversed(list(_ANSWER_MARKER.finditer(answer))), None)
     # A trailing space belongs to the next token.
     opening = marker[0].rstrip(" ") if marker else ""
-    ending = answer[marker.end() :] if marker else answer
+    ending = answer[marker.start() + len(opening) :] if marker else answer
     if reasoning := (sample.reasoning or "").strip():
         start = text.find(reasoning)
         end = start + len(reasoning)
-        parts = _Parts(start, end, text[end:answer_start] + opening, ending)
+        parts = _Parts(start, end, text[end:answer_start] + opening, ending, opening)
     elif marker:
-        parts = _Parts(answer_start, answer_start + marker.start(), f"\n\n{opening}", ending)
+        parts = _Parts(answer_start, answer_start + marker.start(), f"\n\n{opening}", ending, opening)
     else:
         return None
     return parts if ending.strip() and parts.start >= 0 and parts.end - parts.start >= SHORTEST_REASONING else None
+
+
+def _with_other_answer(chosen: Sequence[tuple[Rollout, _Parts]], index: int, forced: Sample) -> Sample:
+    """A response's first `forced` sample, with the answer to a prompt that has another reference."""
+    rollout, parts = chosen[index]
+    reference = reference_of(rollout.sample)
+    others = (
+        other
+        for one, other in [*chosen[index + 1 :], *chosen[:index]]
+        if reference is None or reference_of(one.sample) != reference
+    )
+    ending = next(others, parts).ending
+    text = rollout.sample.response_text[: parts.position(FRACTIONS[0])] + parts.forced + ending
+    answer = parts.opening + ending if rollout.sample.reasoning else text
+    return replace(forced, response=text, parsed=forced.parsed and replace(forced.parsed, answer=answer))
 
 
 def cut_short(
@@ -86,12 +106,16 @@ def cut_short(
     cuts = [
         Cut(rollout, len(rollout.sample.response_text) - position, parts.forced, parts.ending)
         for rollout, parts in chosen
-        for position in (parts.start + round(fraction * (parts.end - parts.start)) for fraction in FRACTIONS)
+        for position in map(parts.position, FRACTIONS)
     ]
     forced = policy.continued(cuts)
     scores = [score.value for [score] in tester.groups([[sample] for sample in forced])]
     full = np.array([[rollout.value] for rollout, _ in chosen])
-    kept = np.clip((np.array(scores, dtype=float).reshape(len(chosen), -1) - lowest) / (full - lowest), 0, 1)
+    # A forced answer earns any reward for its form or its brevity, even if it is wrong. That is the floor.
+    wrong = [[_with_other_answer(chosen, n, forced[n * len(FRACTIONS)])] for n in range(len(chosen))]
+    floor = np.array([[score.value] for [score] in tester.groups(wrong)], dtype=float)
+    floor = np.where(floor < full, floor, lowest)
+    kept = np.clip((np.array(scores, dtype=float).reshape(len(chosen), -1) - floor) / (full - floor), 0, 1)
     areas = kept.mean(1)
     items = []
     for n, (rollout, _) in enumerate(chosen):
