@@ -39,6 +39,8 @@ from rewardkit.engine.model_settings import without_devices
 #: The format of run.yaml. Format 1 split by the exact prompt, and had the `format_1_defaults` of its settings.
 FORMAT_VERSION = 2
 MANIFEST_VERSION = 1
+#: Only an ensemble that an earlier release would score wrongly is written in this one.
+NEWEST_MANIFEST_VERSION = 2
 SUMMARY_VERSION = 1
 HEADS = "heads.safetensors"
 SUMMARY = "summary.json"
@@ -46,7 +48,18 @@ SUMMARY = "summary.json"
 LENGTH_SETTINGS = {"max_steps", "epochs"}
 #: The files that a run appends to.
 LOGS = (*STEP_LOGS, ownership.ledger_name(RUN))
-MODEL_SETTINGS = ("model", "tokenizer", "reward", "monitor", "critic", "average_with", "constraint", "proxy", "gold")
+MODEL_SETTINGS = (
+    "model",
+    "tokenizer",
+    "reward",
+    "monitor",
+    "critic",
+    "average_with",
+    "constraint",
+    "proxy",
+    "gold",
+    "backbone",
+)
 _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")
 _OF_MEMBERS = ("members/*/*.safetensors", "backbone/*.safetensors")
 _TO_RESUME = {
@@ -62,7 +75,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             raise InputError(f"{folder} is an unfinished run. Give its command again to finish it.")
         return {}
     manifest = read_yaml(folder / MANIFEST)
-    check_version(manifest, MANIFEST_VERSION, folder / MANIFEST)
+    check_version(manifest, NEWEST_MANIFEST_VERSION, folder / MANIFEST)
     return manifest
 
 
