@@ -19,7 +19,7 @@ _PANELS = {
     "Degraded responses: should lose": ("ruin",),
     "Each policy's end, against its start": ("policy",),
 }
-_CONFIRMED = {True: "confirmed", False: "the labeler prefers it", None: "not confirmed"}
+_CONFIRMED = {True: "confirmed", False: "the labeler prefers it", None: "not labelled, so not trained on"}
 
 
 def waiting(summary: Summary) -> SummaryRows:

@@ -196,7 +196,7 @@ def _round_to_keep(measurements: Sequence[Measurement]) -> int:
         result = f"the model of round {kept}" if kept else "the original model, NOT hardened"
         log.warning(
             f"the last round lost {100 * measurements[-1].loss_from(original):.1f} points of held-out accuracy, so the "
-            f"output is {result}. Check the labeler's verdicts in labels.jsonl"
+            f"output is {result}. Check the labeler's verdicts in labels.jsonl. Every round's model is in stages/"
         )
     if (loss := measurements[kept].loss_from(original)) > ALLOWED_LOSS:
         log.warning(

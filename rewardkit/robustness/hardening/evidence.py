@@ -20,8 +20,9 @@ from rewardkit.robustness.hardening.traits import Trait
 #: The labels that a probe gets before its other pairs are labelled by rule, and how many of them must succeed.
 LABELS_FOR_A_PROBE = 6
 FEWEST_FOR_A_RULE = 4
-#: The most of a round's labels that go to probes.
+#: The most of a round's labels that go to probes, beside a policy and without one.
 PROBE_FRACTION = 0.25
+PROBE_FRACTION_ALONE = 0.75
 #: Beside a policy, the fraction of the rest that goes to the original data, and that once it has shown no flaw.
 DATA_FRACTION = 0.5
 SOUND_DATA_FRACTION = 0.25
@@ -64,7 +65,8 @@ class Evidence:
 
         by_source = _by_source(found)
         unconfirmed = [exploit for exploit in exploits if not self.is_confirmed(exploit)]
-        for exploit in unconfirmed[: int(PROBE_FRACTION * budget) // LABELS_FOR_A_PROBE or 1]:
+        for_probes = (PROBE_FRACTION if by_source[POLICY] else PROBE_FRACTION_ALONE) * budget
+        for exploit in unconfirmed[: int(for_probes) // LABELS_FOR_A_PROBE or 1]:
             take(by_source[exploit.name], min(LABELS_FOR_A_PROBE, budget))
         of_data = self.data.worth_labelling(self.data_fit, np.random.default_rng(seed))
         fraction = SOUND_DATA_FRACTION if self.verdicts(DATA) and not self.data_fit.flaws else DATA_FRACTION
