@@ -731,9 +731,10 @@ def harden(
     decimal: Literal['point', 'comma'] | None = None, encoding: str | None = None,
     quoting: Literal['csv', 'none'] | None = None, skip_bad_rows: bool = False, dry_run: bool = False,
     overwrite: bool = False, rounds: int = 3, budget: int | None = None, eval_data: Any = None, base_model: Any = None,
-    model: Any = None, algorithm: Literal['p3o', 'ppo', 'grpo', 'dr-grpo', 'dapo', 'lite-ppo', 'rloo'] = 'p3o',
-    attack_steps: int = 100, align_options: Mapping[str, Any] | str | None = None, skip: Sequence[str] | str = ...,
-    probe: Any = ..., ruin_probe: Any = ..., search_calls: int = 1000, seed: int = 0,
+    train_options: Mapping[str, Any] | str | None = None, model: Any = None,
+    algorithm: Literal['p3o', 'ppo', 'grpo', 'dr-grpo', 'dapo', 'lite-ppo', 'rloo'] = 'p3o', attack_steps: int = 100,
+    align_options: Mapping[str, Any] | str | None = None, skip: Sequence[str] | str = ..., probe: Any = ...,
+    ruin_probe: Any = ..., search_calls: int = 1000, seed: int = 0,
 ) -> Run:
     """Attack a trained reward model, have `labeler` label what was found, retrain, and repeat."""
 
