@@ -115,6 +115,15 @@ def test_a_stopped_ensemble_keeps_the_default_rule_that_it_began_with(models, tm
     record = tmp_path / "run.yaml"
     record.write_text(record.read_text().replace("combine: lcb", f"combine: {recorded}"))
     assert rk.train_rm(**settings).combine == rule
+    # An earlier release would take lcb for the mean.
+    assert json.loads((tmp_path / "rewardkit.json").read_text())["format_version"] == (2 if rule == "lcb" else 1)
+
+
+def test_a_backbone_in_the_output_is_not_overwritten(tmp_path):
+    folder = shutil.copytree(STORED / "v4" / "centred", tmp_path / "run")
+    with pytest.raises(rk.InputError, match="`backbone` lies in the output"):
+        options = {"members": 2, "backbone": folder / "members/2", "overwrite": True}
+        rk.train_rm(model="unread", data=tiny.pairs(4), output=folder, **options)
 
 
 def test_centring_takes_out_each_members_level_on_a_prompt():

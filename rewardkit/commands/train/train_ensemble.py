@@ -16,7 +16,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Origin, load
 from rewardkit.core.types import Score
 from rewardkit.engine.artifacts import trained_prompts
-from rewardkit.engine.artifacts.run_folder import RunFolder, read_manifest, write_manifest
+from rewardkit.engine.artifacts.run_folder import NEWEST_MANIFEST_VERSION, RunFolder, read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import processes
 from rewardkit.engine.evaluation_sets import of_set
@@ -108,6 +108,8 @@ def _ensemble(stages: Stages, rows: DiskDataset[Row], combine: Combine) -> tuple
     settings = stages.settings
     manifest: Plain = {"kind": "ensemble", "ensemble": settings.ensemble, "members": settings.members}
     manifest["combine"] = combine
+    if combine == "lcb" or settings.center_members:
+        manifest["format_version"] = NEWEST_MANIFEST_VERSION
     ensemble = trained_ensemble_builder(stages.path, manifest, stages.options, Origin())(Rule.named(combine))
 
     def score_rows(rows: Sequence[Row]) -> list[list[Sequence[Score]]]:
