@@ -30,7 +30,17 @@ STEPS_IN_A_POINT = 5
 KL_LEVELS = (2, 4, 8)
 ARMS = {
     "tuning": ["one model", "mean", "worst", "uwo", "lcb"],
-    "test": ["one model", "uwo", "lcb", "lcb, backbones", "distance penalty", "PAR", "RRM"],
+    "test": [
+        "one model",
+        "uwo",
+        "lcb",
+        "lcb, backbones",
+        "lcb, bootstrap",
+        "lcb, centred",
+        "distance penalty",
+        "PAR",
+        "RRM",
+    ],
 }
 
 
