@@ -162,7 +162,8 @@ def test_it_learns_to_write_and_to_score_and_loads_as_it_was(learnt):
     assert learnt.after["accuracy"] == 1
     assert fmean(score.value for score in scores) == pytest.approx(reward.mean, abs=1e-4)
     assert scores[0].value == pytest.approx(stock.read(rows[0]["chosen"], "yes", rows[0]["prompt"])[0], abs=1e-4)
-    assert not any(score.truncated or score.std for score in scores)
+    assert not any(score.truncated for score in scores)
+    assert min(score.std for score in scores) == 0
     assert "no cat" in (learnt.output / "report.html").read_text()
     assert {"With no critique", "With reference critiques"} <= {label for label, _ in learnt.findings}
 

@@ -42,10 +42,10 @@ class CritiqueReward(ModelReward):
         temperature = float(self.samples > 1) if spec.temperature is None else spec.temperature
         self.sampling = Sampling(renderer.room, temperature)
         self.generator = LocalGenerator(network, renderer.stop_ids)
-        # Its features after a critique are unlike those with none.
-        is_as_trained = bool(self.samples) == bool(source.manifest["samples"])
+        # It was measured after a greedy critique, or with none. Any other way would itself count as distance.
+        is_as_trained = self.samples == source.manifest["samples"] and not temperature
         self.distance = Distance.stored(source.name, source.manifest) if is_as_trained else None
-        self.std_is_distance = self.distance is not None and self.samples < 2
+        self.std_is_distance = self.distance is not None
         self.lacks_std = self.distance is None and self.samples < 2
 
     def describe(self) -> dict[str, Any]:
@@ -74,11 +74,10 @@ class CritiqueReward(ModelReward):
         truncated = sum(not critique.finished for critique in critiques)
         if not all(map(math.isfinite, rewards)):
             raise self._damaged()
-        stds = [stdev(rewards)] if len(rewards) > 1 else []
-        stds += [fmean(self.distance.stds(readings))] if self.distance else []
+        spread = stdev(rewards) if len(rewards) > 1 else None
         return Score(
             fmean(rewards),
-            std=math.hypot(*stds) if stds else None,
+            std=self.distance.stds(readings)[0] if self.distance else spread,
             parts={"critiques_cut_off": truncated} if truncated else {},
             critique=joined_critiques(map(self.renderer.text, critiques)),
             truncated=bool(truncated),
