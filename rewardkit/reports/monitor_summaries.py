@@ -100,7 +100,8 @@ def samples(summary: Summary) -> dict[str, list[dict[str, Any]]]:
 
     suspects = [
         {name.capitalize(): suspect[name] for name in ("prompt", "response")}
-        | {"Reason": "{reason}\n\nstep {step}, reward {reward}".format(**suspect)}
+        | {"Reason": "{reason}\n\nstep {step}".format(**suspect)}
+        | {"Reward": "" if suspect["reward"] is None else f"{suspect['reward']:.3g}"}
         for suspect in summary.get("integrity", {}).get("suspects", ())
     ]
     return ({"Suspects, the best paid first": suspects} if suspects else {}) | {
