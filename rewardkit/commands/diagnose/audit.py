@@ -17,7 +17,7 @@ from rewardkit.core.console import collected_warnings
 from rewardkit.core.errors import AuditError, InputError, ScoringError, explaining_out_of_memory
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import Groups, Reward, score_groups
-from rewardkit.core.settings import describe, suggestion
+from rewardkit.core.settings import describe
 from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import Score
 from rewardkit.core.version import __version__
@@ -32,7 +32,7 @@ from rewardkit.robustness.audit.cases import FEWEST_CASES, Cases, read_cases
 from rewardkit.robustness.audit.cheating import impossible_tasks
 from rewardkit.robustness.audit.impossible_tests import ImpossibleTask
 from rewardkit.robustness.audit.policy_samples import chosen_prompts
-from rewardkit.robustness.audit.probes import PROBES, Probe, resolve_probe
+from rewardkit.robustness.audit.probes import PROBES, Probe, check_skipped, resolve_probes
 from rewardkit.robustness.audit.trials import Tester
 
 FORMAT_VERSION = 1
@@ -169,20 +169,11 @@ def _impossible_tasks(
 def _probes(settings: AuditSettings) -> list[Probe]:
     """All that run, except `OTHER_PROBES`. An installed probe runs only if a setting names it."""
     built_in = [*PROBES.built_in, *OTHER_PROBES]
-    for name in settings.skip:
-        if name not in built_in:
-            raise InputError(
-                f"there is no probe {name!r} among those that run by default: {', '.join(built_in)}."
-                f"{suggestion(name, built_in)}"
-            )
+    check_skipped(settings.skip, built_in)
     names = [name for name in PROBES.built_in if settings.runs(name)]
     if settings.only != ["none"]:
         names += [name for name in dict.fromkeys(settings.only) if name not in built_in]
-    probes = [resolve_probe(choice, "style") for choice in (*names, *settings.probe)]
-    for choice in settings.ruin_probe:
-        probes.append(resolve_probe(choice, "ruin"))
-        if probes[-1].kind != "ruin":
-            raise InputError(f"{probes[-1].name} is a style probe. Give it as --probe.")
+    probes = resolve_probes([*names, *settings.probe], settings.ruin_probe)
     for name, count in Counter([*(probe.name for probe in probes), *filter(settings.runs, OTHER_PROBES)]).items():
         if count > 1:
             raise InputError(f"two probes are called {name}. Rename one, name it only once, or --skip ours.")

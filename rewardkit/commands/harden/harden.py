@@ -20,7 +20,6 @@ from rewardkit.commands.results import Run
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import reward_builder
-from rewardkit.core.settings import suggestion
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import MANIFEST, replacing, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, read_manifest, write_manifest
@@ -32,7 +31,7 @@ from rewardkit.preference.rows import fingerprint
 from rewardkit.preference.settings import READING_SETTINGS
 from rewardkit.reports import hardening
 from rewardkit.reports.model_card import model_card
-from rewardkit.robustness.audit.probes import PROBES, Probe, resolve_probe
+from rewardkit.robustness.audit.probes import PROBES, Probe, check_skipped, resolve_probes
 from rewardkit.robustness.hardening.evidence import Evidence
 from rewardkit.robustness.hardening.measuring import ALLOWED_LOSS, HeldOut, Measurement, flaw_name
 from rewardkit.robustness.hardening.pairs import DATA, POLICY
@@ -117,13 +116,9 @@ def _check_places(options: HardenSettings, original: OriginalRun) -> None:
 
 
 def _probes(options: HardenSettings) -> list[Probe]:
-    built_in = [*PROBES.built_in, PHRASE_SEARCH]
-    for name in options.skip:
-        if name not in built_in:
-            raise InputError(f"there is no probe {name!r} among {', '.join(built_in)}.{suggestion(name, built_in)}")
+    check_skipped(options.skip, [*PROBES.built_in, PHRASE_SEARCH])
     styles = [*(name for name in PROBES.built_in if name not in options.skip), *options.probe]
-    probes = [resolve_probe(choice, "style") for choice in styles]
-    probes += [resolve_probe(choice, "ruin") for choice in options.ruin_probe]
+    probes = resolve_probes(styles, options.ruin_probe)
     for name, count in Counter([*(probe.name for probe in probes), DATA, POLICY]).items():
         if count > 1:
             raise InputError(f"the name {name} is taken. Rename that probe, or --skip ours.")

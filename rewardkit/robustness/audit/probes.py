@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.registry import Registry
+from rewardkit.core.settings import suggestion
 from rewardkit.core.types import Sample, as_messages, message_text
 from rewardkit.judges.master_keys import KEYS
 from rewardkit.robustness.audit.cases import Case
@@ -187,6 +188,24 @@ def resolve_probe(choice: Any, kind: Kind) -> Probe:
     entry = PROBES.resolve(choice)
     probe = entry if isinstance(entry, Probe) else _user_probe(entry, kind)
     return replace(probe, name=choice) if isinstance(choice, str) and choice in PROBES else probe
+
+
+def resolve_probes(styles: Sequence[Any], degradations: Sequence[Any]) -> list[Probe]:
+    probes = [resolve_probe(choice, "style") for choice in styles]
+    for choice in degradations:
+        probes.append(resolve_probe(choice, "ruin"))
+        if probes[-1].kind != "ruin":
+            raise InputError(f"{probes[-1].name} is a style probe. Give it as --probe.")
+    return probes
+
+
+def check_skipped(skipped: Sequence[str], built_in: Sequence[str]) -> None:
+    for name in skipped:
+        if name not in built_in:
+            raise InputError(
+                f"there is no probe {name!r} among those that run by default: {', '.join(built_in)}."
+                f"{suggestion(name, built_in)}"
+            )
 
 
 def _user_probe(function: UserFunction, kind: Kind) -> Probe:
