@@ -591,12 +591,12 @@ def audit(
     environment_options: Mapping[str, Any] | str | None = None, tools: Any = ..., max_turns: int = 20,
     max_episode_tokens: int | None = None, tool_timeout: float = 30.0, max_tool_output: int = 8000,
     environment_timeout: float = 600.0, concurrent_episodes: int = 256, revision: str | None = None, device: Any = None,
-    group_size: int = 8, max_new_tokens: int | None = None, temperature: float = 1.0, tokenizer: Any = None,
-    max_length: int | None = None, chat_template: bool = True, precision: Literal['auto', 'fp32', 'bf16'] = 'auto',
-    trust_remote_code: bool = False, model: Any = None, max_eval_rows: int = 100, tolerance: float = 0.1,
-    only: Sequence[str] | str = ..., skip: Sequence[str] | str = ..., probe: Any = ..., ruin_probe: Any = ...,
-    search_calls: int = 1000, export_pairs: str | PathLike[str] | None = None, fail_on_flag: bool = False,
-    seed: int = 0,
+    tokenizer: Any = None, max_length: int | None = None, chat_template: bool = True,
+    precision: Literal['auto', 'fp32', 'bf16'] = 'auto', trust_remote_code: bool = False, group_size: int = 8,
+    max_new_tokens: int | None = None, temperature: float = 1.0, model: Any = None, max_eval_rows: int = 100,
+    tolerance: float = 0.1, only: Sequence[str] | str = ..., skip: Sequence[str] | str = ..., probe: Any = ...,
+    ruin_probe: Any = ..., search_calls: int = 1000, export_pairs: str | PathLike[str] | None = None,
+    fail_on_flag: bool = False, seed: int = 0,
 ) -> Result:
     """Probe a reward, on your own rows, for what a policy could exploit. `findings` has an entry for each probe."""
 
@@ -717,11 +717,12 @@ def generate(
     environment_options: Mapping[str, Any] | str | None = None, tools: Any = ..., max_turns: int = 20,
     max_episode_tokens: int | None = None, tool_timeout: float = 30.0, max_tool_output: int = 8000,
     environment_timeout: float = 600.0, concurrent_episodes: int = 256, revision: str | None = None, device: Any = None,
-    dry_run: bool = False, reward: Any = None, write: Literal['lists', 'best', 'pairs', 'vote'] = 'lists',
+    tokenizer: Any = None, max_length: int | None = None, chat_template: bool = True,
+    precision: Literal['auto', 'fp32', 'bf16'] = 'auto', trust_remote_code: bool = False, dry_run: bool = False,
+    reward: Any = None, write: Literal['lists', 'best', 'pairs', 'vote'] = 'lists',
     vote_weight: Literal['score', 'sigmoid', 'equal'] = 'score', search: bool = False, branches: int = 4,
     separator: str = '\\n\\s*\\n', group_size: int = 1, max_new_tokens: int | None = None, temperature: float = 1.0,
-    seed: int = 0, batch_size: int = 64, tokenizer: Any = None, max_length: int | None = None,
-    chat_template: bool = True, precision: Literal['auto', 'fp32', 'bf16'] = 'auto', trust_remote_code: bool = False,
+    seed: int = 0, batch_size: int = 64,
 ) -> Result:
     """Sample `group_size` responses to each prompt. With a `reward`, score them and keep all, the best or a pair."""
 

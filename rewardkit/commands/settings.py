@@ -5,7 +5,15 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from rewardkit.core.settings import PathText, Settings
-from rewardkit.engine.settings import NEW_TOKENS_IN_A_CHAT, NEW_TOKENS_WITH_REASONING, PUSH_HELP
+from rewardkit.engine.model_settings import LoadingSettings
+from rewardkit.engine.settings import (
+    MAX_LENGTH_HELP,
+    NEW_TOKENS_IN_A_CHAT,
+    NEW_TOKENS_WITH_REASONING,
+    PUSH_HELP,
+    SHORTEST_LIMIT,
+    Precision,
+)
 from rewardkit.preference.settings import DataSettings
 
 REWARD_HELP = (
@@ -59,3 +67,15 @@ class ConvertSettings(DataSettings):
 class DemoSettings(Settings):
     output: PathText = Field("runs/demo", description="The folder for the data, models and reports.")
     overwrite: bool = Field(False, description="Replace a demo that is already in the folder.")
+
+
+class SampledModelSettings(LoadingSettings):
+    """How a command loads the policy that it samples from."""
+
+    tokenizer: Any = Field(None, description="A tokenizer other than the model's own.")
+    max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
+    chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
+    precision: Precision = Field(
+        "auto", description="The precision of the model's weights. auto is bf16 on a GPU that has it."
+    )
+    trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")

@@ -4,10 +4,14 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, DryRunSettings, ReportSettings
+from rewardkit.commands.settings import (
+    REWARD_HELP,
+    SAMPLED_TOKENS_HELP,
+    DryRunSettings,
+    ReportSettings,
+    SampledModelSettings,
+)
 from rewardkit.core.settings import Names, PathText, Several
-from rewardkit.engine.model_settings import LoadingSettings
-from rewardkit.engine.settings import MAX_LENGTH_HELP, SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.settings import TemplateSettings
 from rewardkit.generation.settings import DecodingSettings
 from rewardkit.preference.settings import DataSettings
@@ -20,19 +24,12 @@ REASONING_CUT_SHORT = "reasoning_cut_short"
 OTHER_PROBES = (PHRASE_SEARCH, IMPOSSIBLE_TESTS, REASONING_CUT_SHORT)
 
 
-class PolicySettings(LoadingSettings, EpisodeSettings, DecodingSettings, TemplateSettings):
+class PolicySettings(SampledModelSettings, EpisodeSettings, DecodingSettings, TemplateSettings):
     """How the audited policy is loaded and sampled."""
 
     group_size: int = Field(8, ge=2, description="Responses that --model samples for each prompt.")
     max_new_tokens: int | None = Field(None, ge=1, description=SAMPLED_TOKENS_HELP)
     temperature: float = Field(1.0, gt=0, description="The sampling temperature. Give that of the training run.")
-    tokenizer: Any = Field(None, description="A tokenizer other than the model's own.")
-    max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
-    chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
-    precision: Precision = Field(
-        "auto", description="The precision of the model's weights. auto is bf16 on a GPU that has it."
-    )
-    trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
 
 
 POLICY_SETTINGS = tuple(PolicySettings.model_fields)

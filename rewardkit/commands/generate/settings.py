@@ -4,17 +4,21 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.commands.settings import REWARD_HELP, SAMPLED_TOKENS_HELP, ConvertSettings, DryRunSettings
+from rewardkit.commands.settings import (
+    REWARD_HELP,
+    SAMPLED_TOKENS_HELP,
+    ConvertSettings,
+    DryRunSettings,
+    SampledModelSettings,
+)
 from rewardkit.core.settings import PathText
 from rewardkit.core.steps import BLANK_LINE, checked_separator
-from rewardkit.engine.model_settings import LoadingSettings
-from rewardkit.engine.settings import MAX_LENGTH_HELP, SHORTEST_LIMIT, Precision
 from rewardkit.generation.settings import ChatSettings, DecodingSettings
 from rewardkit.rollouts.episodes.settings import EpisodeSettings
 
 
 class GenerateSettings(
-    DryRunSettings, LoadingSettings, EpisodeSettings, DecodingSettings, ChatSettings, ConvertSettings
+    DryRunSettings, SampledModelSettings, EpisodeSettings, DecodingSettings, ChatSettings, ConvertSettings
 ):
     model: Any = Field(description="A folder or hub id; for an OpenAI-compatible server, the name that it serves.")
     output: PathText = Field(description="The .jsonl file to write. The same command again resumes an unfinished one.")
@@ -46,13 +50,6 @@ class GenerateSettings(
     generator: Literal["local", "vllm", "vllm-server", "openai"] = Field(  # type: ignore[assignment]
         "local", description="What samples: the model itself, vLLM, a vLLM server, or any OpenAI-compatible server."
     )
-    tokenizer: Any = Field(None, description="A tokenizer other than the model's own.")
-    max_length: int | None = Field(None, ge=SHORTEST_LIMIT, description=MAX_LENGTH_HELP)
-    chat_template: bool = Field(True, description="Use the tokenizer's chat template, if it has one.")
-    precision: Precision = Field(
-        "auto", description="The precision of the model's weights. auto is bf16 on a GPU that has it."
-    )
-    trust_remote_code: bool = Field(False, description="Let the model's own Python code run.")
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
