@@ -1,7 +1,14 @@
+from .alignment.learners.language_model import LanguageModelLearner as LanguageModelLearner
+from .alignment.learners.learner import Learner as Learner
+from .alignment.learners.reward_model import Preference as Preference
+from .alignment.learners.reward_model import RewardModelLearner as RewardModelLearner
 from .alignment.losses import Pair as Pair
 from .alignment.offline.settings import DpoSettings as DpoSettings
+from .alignment.online.algorithm import OnlineAlgorithm as OnlineAlgorithm
+from .alignment.online.grpo import Grpo as Grpo
 from .alignment.online.grpo_settings import GrpoSettings as GrpoSettings
 from .alignment.online.policy_gradient import PolicyGradient as PolicyGradient
+from .alignment.online.policy_gradient import PolicySample as PolicySample
 from .alignment.online.settings import OnlineSettings as OnlineSettings
 from .alignment.online.settings import PolicyGradientSettings as PolicyGradientSettings
 from .alignment.policy_losses import Tokens as Tokens
@@ -16,6 +23,9 @@ from .core.loading.functions import batched as batched
 from .core.loading.specs import Origin as Origin
 from .core.loading.specs import Spec as Spec
 from .core.loading.specs import reward_builder as reward_builder
+from .core.settings import with_default as with_default
+from .engine.tokens.packing import Example as Example
+from .engine.training.algorithm import Loss as Loss
 from .reward_models.bradley_terry import BradleyTerryTrainer as BradleyTerryTrainer
 from .reward_models.settings import BradleyTerrySettings as BradleyTerrySettings
 from .robustness.audit.probes import degradation_probe as degradation_probe

@@ -20,6 +20,7 @@ GROUPS = {
     "Model and data": "config kind model revision tokenizer data eval_data output overwrite trust_remote_code",
     METHOD: "",
     "Episodes": " ".join(EPISODE_SETTINGS),
+    "A reward model that learns": "labeler label_budget label_replays reward_learning_rate",
     "Optimisation": "learning_rate batch_size epochs max_steps schedule min_rate_ratio warmup_steps warmup_ratio "
     "warmup_from_zero optim weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm lora_rank lora_alpha "
     "lora_targets lora_dropout router_aux_loss_coef shuffle seed",

@@ -148,6 +148,10 @@ class _WithEvalEvery2(TypedDict, total=False):
     eval_temperature: float | None
     max_failure_rate: float
     max_engine_gap: float
+    labeler: Any
+    label_budget: int | None
+    label_replays: int
+    reward_learning_rate: float | None
     average_with: Any
     average_share: float
     update_epochs: int
@@ -565,6 +569,7 @@ def align(
     max_episode_tokens: Any = ..., tool_timeout: Any = ..., max_tool_output: Any = ..., environment_timeout: Any = ...,
     concurrent_episodes: Any = ..., group_size: Any = ..., max_new_tokens: Any = ..., temperature: Any = ...,
     eval_samples: Any = ..., eval_temperature: Any = ..., max_failure_rate: Any = ..., max_engine_gap: Any = ...,
+    labeler: Any = ..., label_budget: Any = ..., label_replays: Any = ..., reward_learning_rate: Any = ...,
     average_with: Any = ..., average_share: Any = ..., update_epochs: Any = ..., monitor: Any = ...,
     on_alarm: Any = ..., cut_off_penalty: Any = ..., mask_truncated: Any = ..., doubt_weight: Any = ...,
     response_faults: Any = ..., minibatches: Any = ..., importance_cap: Any = ..., kl_target: Any = ...,

@@ -191,7 +191,10 @@ class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSett
         """By default base * min(1, sqrt(100M / weights)), and ten times that with LoRA."""
         if self.learning_rate is not None:
             return self.learning_rate
-        rate = self.base_learning_rate * min(1.0, (SMALL_MODEL / weights) ** 0.5) * (10 if self.lora_rank else 1)
+        return self.scaled_learning_rate(self.base_learning_rate, weights)
+
+    def scaled_learning_rate(self, base: float, weights: int) -> float:
+        rate = base * min(1.0, (SMALL_MODEL / weights) ** 0.5) * (10 if self.lora_rank else 1)
         return float(f"{rate:.2g}")
 
 

@@ -27,6 +27,8 @@ PLOTTED = {
     "reward_gap": "The margin: the implicit reward of the chosen response less that of the rejected, beta included.",
     "chosen_log_ratio": "log policy - log reference of the chosen response. Below 0, it has become less likely.",
     "value_loss": "The critic's loss against the returns, for each token.",
+    "reward_model/agreement": "The fraction of a step's new labels, ties aside, with which the reward agreed before it "
+    "trained on them. Near 0.5, it no longer tells the policy's responses apart as --labeler does.",
     "entropy": "The mean negative log-prob of a sampled token, in nats. Near 0, the policy no longer explores. "
     "Under --top-p or --top-k, that among the tokens which they keep.",
     "cut_off": "The fraction of responses that were truncated.",
@@ -60,6 +62,7 @@ ONLY_LOGGED = {
     "equal_groups": "The number of zero-variance groups, in which every response got the same reward.",
     "units": "The number of training samples (responses, pairs or groups) that the step gave.",
     "refill_prompts": "The number of further prompts that were sampled to replace zero-variance groups.",
+    "reward_model/labels": "The number of pairs that --labeler has been asked about so far.",
     "step_reward": "The mean sum of a response's step rewards.",
     "spans": "The mean number of spans, such as steps, that the reward scored in a response.",
     "policy_loss": "PPO's clipped loss for each token, without the critic's.",
@@ -97,6 +100,8 @@ _FAMILIES = {
     r"rmse/(.+)": "The root mean squared error of the part `{0}`, in its ratings' units.",
     r"no_critique/(.+)": "The {0} when the model scores with no critique.",
     r"reference_critique/(.+)": "The {0} when the model scores with the data's critiques.",
+    r"(\w+)/loss": "The loss of `{0}`, which is trained beside the policy.",
+    r"(\w+)/grad_norm": "The norm of the gradient of `{0}`, before it is clipped.",
 }
 _OF_A_SET = re.compile(r"sets/([^/]+)/(.+)")
 UNKNOWN = "Logged by a plug-in."

@@ -1,7 +1,9 @@
 """A sequence classifier as a reward: one trained here, or any stock one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -114,9 +116,25 @@ class ClassifierBuilder:
         precision = resolve_precision(self.spec.precision, device_of(source.device))
         model, fresh = source.load("SequenceClassification")
         refuse_missing_weights(source, fresh, _CHECK_IT)
+        if opener := _OPENER.get():
+            return opener(self, model)
         network = Classifier(model, precision, self.renderer.marks_response)
         place_for_scoring(network, source, self.renderer.max_length, self.spec.micro_batch_tokens)
         return ClassifierReward(source, network, self.renderer, self.weights)
+
+
+Opener = Callable[[ClassifierBuilder, Any], Reward]
+_OPENER: ContextVar[Opener | None] = ContextVar("opener", default=None)
+
+
+@contextmanager
+def opening_classifiers(opener: Opener) -> Iterator[None]:
+    """A classifier that is built inside, however deep in a spec, is handed to `opener` and not frozen."""
+    token = _OPENER.set(opener)
+    try:
+        yield
+    finally:
+        _OPENER.reset(token)
 
 
 def plugin_kind(source: ModelSource) -> str | None:

@@ -64,8 +64,20 @@ class BestPolicy:
             best = self.figures()
             if min(mean, measured) <= start_mean or (best and measured <= best[self.measure]):
                 return
-        manifest = {**policy_manifest(self.setup), "best": {**figures, self.measure: measured}}
-        self.setup.save(self.policy, self.folder, manifest)
+        self._keep({**figures, self.measure: measured})
+
+    def challenge(self, values: Values, holder: Values | None, figures: Mapping[str, Any]) -> bool:
+        """For a reward that changes. `holder` has the scores that it now gives the kept policy's responses."""
+        if holder is not None:
+            mean = mean_beside_start(values, holder)
+            holder_mean = mean_beside_start(holder, holder)
+            if mean is None or (holder_mean is not None and mean <= holder_mean):
+                return False
+        self._keep(figures)
+        return True
+
+    def _keep(self, figures: Mapping[str, Any]) -> None:
+        self.setup.save(self.policy, self.folder, {**policy_manifest(self.setup), "best": figures})
 
     def _start_values(self) -> Values:
         """A resumed run reads them back: the starting policy's rollouts are the first in the log."""

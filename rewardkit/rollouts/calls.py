@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rewardkit.core.loading.specs import RewardBuilder
-from rewardkit.engine.artifacts.run_files import checkpoints_in
+from rewardkit.engine.artifacts.run_files import checkpoints_in, step_of
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
@@ -24,15 +24,14 @@ def count_calls(
     held_out: Sequence[EncodedRow],
 ) -> None:
     schedule = Schedule(settings, len(prompts))
-    saved = [] if settings.overwrite else checkpoints_in(setup.folder.path / "checkpoints")
-    done = int(saved[-1].name.removeprefix("step-")) if saved else 0
+    done = steps_done(setup)
     # One comes first: before training, or on resuming if it was interrupted. One ends the run.
     evaluations = 2 + (schedule.steps - 1) // schedule.eval_every - done // schedule.eval_every
     group_size = settings.group_size
     eval_samples = settings.eval_samples or group_size
 
     def add_training(builder: RewardBuilder, size: int, count: int) -> None:
-        groups = ((row, size, count * visits) for row, visits in _visits(schedule, done, prompts))
+        groups = ((row, size, count * visits) for row, visits in visits_left(schedule, done, prompts))
         calls.add_unknown(builder, groups, "in training")
 
     if settings.opponents is None:
@@ -48,7 +47,13 @@ def count_calls(
         calls.add_unknown(builder, ((prompt.row, size, count * evaluations) for prompt in held_out), "in evaluations")
 
 
-def _visits(schedule: Schedule, done: int, prompts: DiskDataset[EncodedRow]) -> Iterator[tuple[Row, int]]:
+def steps_done(setup: Setup) -> int:
+    """Those that a run which is resumed has taken already."""
+    saved = [] if setup.settings.overwrite else checkpoints_in(setup.folder.path / "checkpoints")
+    return step_of(saved[-1]) if saved else 0
+
+
+def visits_left(schedule: Schedule, done: int, prompts: DiskDataset[EncodedRow]) -> Iterator[tuple[Row, int]]:
     """Each row that the remaining steps take, and how often. Whole epochs are multiplied, not walked."""
     length = schedule.steps_per_epoch
     first_whole = min(done + -done % length, schedule.steps)

@@ -14,11 +14,12 @@ from rewardkit.engine.evaluation_sets import of_set
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.preference.disk_dataset import chunks
+from rewardkit.rollouts.best_policy import Values
 from rewardkit.rollouts.monitoring import MonitorCallback
 from rewardkit.rollouts.records import Summary, gather_summaries, log_lines, statistics
 from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.scoring import score_samples, score_trajectories
-from rewardkit.rollouts.trajectory import Group, Trajectory, with_fields
+from rewardkit.rollouts.trajectory import Group, Trajectory, Turn, trajectories_of, with_fields
 
 
 class HeldOut:
@@ -32,9 +33,11 @@ class HeldOut:
         reward: Reward,
         monitor: MonitorCallback,
         sets: Mapping[str, range],
+        reward_moves: bool = False,
     ) -> None:
         """`sets` has the indices of each evaluation set's prompts, if there are several."""
         self.sets = sets
+        self.reward_moves = reward_moves
         self.sampler = sampler
         self.distributed = sampler.distributed
         self.prompts = prompts
@@ -46,6 +49,8 @@ class HeldOut:
         self.last_responses: list[list[Content]] = []
         #: For this process's prompts.
         self._first_responses: list[list[Any]] = []
+        #: If the reward moves, what it needs to score the responses of the policy in best/ again.
+        self._best_responses: list[dict[str, Any]] | None = None
 
     def evaluate(self, step: int) -> Metrics:
         if not self.prompts:
@@ -63,15 +68,47 @@ class HeldOut:
         metrics = self._figures(range(len(self.prompts)), summaries, values)
         for name, indices in self.sets.items():
             metrics |= of_set(name, self._figures(indices, summaries, values))
-        lines = self.monitor.on_evaluation(lines, values, step, metrics["reward"])
+        holder = self._scores_of_best(groups)
+        lines = self.monitor.on_evaluation(lines)
+        if self.monitor.chooses_best:
+            self._choose_best(groups, values, holder, {"step": step, "reward": metrics["reward"]})
         self.last_responses = list(chunks((line["response"] for line in lines), self.count))
         self.first_responses = self.first_responses or self.last_responses
         return metrics
 
+    def _scores_of_best(self, groups: list[Group]) -> Values | None:
+        """By the reward as it is now. Scores from an earlier step would favour whatever it has since learnt to see."""
+        if self._best_responses is None:
+            return None
+        home = self.distributed.local_range(len(self.prompts))
+        stored = iter(self._best_responses[home.start * self.count : home.stop * self.count])
+        earlier = [
+            replace(group, trajectories=[self._restored(trajectory, next(stored)) for trajectory in group.trajectories])
+            for group in groups
+        ]
+        scores = self._scores(self.reward, earlier, adds_outcomes=True)
+        return self.distributed.concatenate(score.value for score in scores)
+
+    def _choose_best(self, groups: list[Group], values: Values, holder: Values | None, figures: Metrics) -> None:
+        """`values` are those of the monitor reward, or else of the trained one."""
+        if self.monitor.reward or not self.reward_moves:
+            self.monitor.best.consider(values, figures)
+        elif self.monitor.best.challenge(values, holder, figures):
+            self._best_responses = self.distributed.concatenate(map(_stored, trajectories_of(groups)))
+
+    def _restored(self, trajectory: Trajectory, stored: dict[str, Any]) -> Trajectory:
+        earlier = self._with_response(trajectory, stored["response"])
+        earlier = replace(earlier, ending=stored["ending"], turns=(Turn(0, stored["length"], 0),), token_ids=[])
+        if earlier.episode and "outcome" in stored:
+            return replace(earlier, episode=replace(earlier.episode, outcome=Score(stored["outcome"])))
+        return earlier
+
     def state_dict(self) -> dict[str, Any]:
-        return {"first_replies": self.first_responses, "last_replies": self.last_responses}
+        best = {} if self._best_responses is None else {"best_responses": self._best_responses}
+        return {"first_replies": self.first_responses, "last_replies": self.last_responses, **best}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best_responses = state.get("best_responses")
         self.first_responses = state["first_replies"]
         self.last_responses = state["last_replies"]
         home = self.distributed.local_range(len(self.first_responses))
@@ -110,6 +147,12 @@ class HeldOut:
         assert trajectory.episode
         outcome = None if response else Score(None, "it failed before its first turn")
         return replace(earlier, episode=replace(trajectory.episode, outcome=outcome))
+
+
+def _stored(trajectory: Trajectory) -> dict[str, Any]:
+    outcome = trajectory.episode and trajectory.episode.outcome
+    stored = {"response": trajectory.response, "ending": trajectory.ending, "length": trajectory.length}
+    return stored | ({"outcome": outcome.value} if outcome else {})
 
 
 def _estimate(name: str, values: Sequence[float | None], prompt_keys: Sequence[int]) -> Metrics:

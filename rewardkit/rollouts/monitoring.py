@@ -71,19 +71,19 @@ class MonitorCallback:
         self._announce(known_alarms)
         return {} if values is None else {"monitor": mean_of_known(values), "monitor_failed": values.count(None)}
 
-    def on_evaluation(
-        self, lines: list[Line], values: Sequence[float | None], step: int, mean_reward: float | None
-    ) -> list[Line]:
-        """`values` are those of the monitor reward, or else of the trained one. Returns what `write_log` does."""
+    def on_evaluation(self, lines: list[Line]) -> list[Line]:
+        """Returns what `write_log` does."""
         lines = write_log(self.distributed, self.folder, lines)
         known_alarms = len(self.monitor.alarms)
         if lines:
             self.monitor.observe_held_out(lines)
         self._announce(known_alarms)
-        # The trained reward would go on choosing whichever policy exploits it most.
-        if self.reward or self.distributed.broadcast(self.monitor.suspected_at) is None:
-            self.best.consider(values, {"step": step, "reward": mean_reward})
         return lines
+
+    @property
+    def chooses_best(self) -> bool:
+        """After an alarm, the trained reward would go on choosing whichever policy exploits it most."""
+        return bool(self.reward) or self.distributed.broadcast(self.monitor.suspected_at) is None
 
     def add_scores(self, lines: list[Line], scores: Sequence[Score], is_first: bool) -> list[float | None]:
         """Put the monitor reward's scores into this process's lines, and return the values of all processes."""

@@ -1,6 +1,6 @@
 """The rollout source: prompts in, scored groups of trajectories out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
@@ -59,13 +59,18 @@ class RolloutSource:
         self.kl = KlControl(settings.kl_penalty.beta)
         self.counts = SampleCounts()
 
-    def collect(self, prompts: Sequence[EncodedRow], step: int) -> tuple[RolloutBatch, Metrics]:
+    def collect(
+        self, prompts: Sequence[EncodedRow], step: int, observers: Sequence[Callable[[list[Group]], None]] = ()
+    ) -> tuple[RolloutBatch, Metrics]:
+        """`observers` get the scored groups while the step has changed nothing, so they may call rewards that fail."""
         settings = self.settings
         groups, sampling_metrics = self.supply.take(prompts, step)
         table = gather_summaries(self.distributed, groups)
         summaries = list(chain.from_iterable(table))
         failures = [summary.score.reason or "" for summary in summaries if summary.score.value is None]
         self.counts.check_failures(failures, len(summaries), settings.max_failure_rate, settings.scorer_name)
+        for observe in observers:
+            observe(groups)
         monitored = self.monitor.on_rollouts(groups, step)
 
         # No reward can fail from here on, so the run's state may change.

@@ -36,10 +36,16 @@ JOBS = {
     "nash-md": ("nash-md", ONLINE),
 }
 
+#: For each recipe file that `align` takes: its algorithm, and settings under which all of its parts have work to do.
+#: A model is named by its role, as in "<classifier>".
+RECIPES = {
+    "labeler": ("grpo", {**ONLINE, "reward": "<classifier>", "labeler": "tiny:vowels", "label_budget": 16}),
+}
+
 
 def run(job, model, output, **changes):
     """Eleven rows in fives, so an epoch ends on one row. A large epsilon lets a wrongly scaled gradient show."""
-    command, settings = JOBS[job]
+    command, settings = (JOBS | RECIPES)[job]
     settings = dict(settings)
     rows = settings.pop("rows", tiny.pairs)
     settings = {

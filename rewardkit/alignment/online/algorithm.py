@@ -2,32 +2,25 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from rewardkit.alignment.advantages import drawn_by_rank
+from rewardkit.alignment.learners.learner import Learner
+from rewardkit.alignment.minibatches import SampleSize, minibatches
 from rewardkit.alignment.plugins import BoundFunction
 from rewardkit.alignment.policy import PolicyAlgorithm
 from rewardkit.alignment.policy_losses import importance_weights
-from rewardkit.engine.distributed.context import rebalanced
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.algorithm import Metrics, StepBatch, TrainingSample, Update
+from rewardkit.engine.training.algorithm import Metrics, StepBatch, TrainedModel, TrainingSample, Update
 from rewardkit.rollouts.sampling.sampler import RngStream, Sampler
 from rewardkit.rollouts.sharing import map_over_step
 from rewardkit.rollouts.source import RolloutBatch, RolloutSource
 from rewardkit.rollouts.trajectory import Group, Trajectory, under_loss_mask
-
-
-class _SampleSize(NamedTuple):
-    """What every process knows of a training sample."""
-
-    tokens: int
-    denominator: float
-    is_idle: bool
-    has_gradient: bool
 
 
 class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
@@ -43,6 +36,10 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         self.sampler = sampler
         #: The step in progress.
         self.batch = RolloutBatch([], beta=settings.kl_penalty.beta)
+        #: Further figures for this step's line of metrics.jsonl. Every process must set the same.
+        self.metrics: Metrics = {}
+        #: The other models that this run trains, by name.
+        self.learners: dict[str, Any] = {}
 
     @abstractmethod
     def training_samples(self, groups: list[Group]) -> Sequence[TrainingSample]:
@@ -57,14 +54,30 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         return False
 
     def prepare_step(self, batch: list[EncodedRow], step: int) -> StepBatch:
-        self.batch, metrics = self.source.collect(batch, step)
-        samples = self.training_samples(self.unmasked(self.batch.groups))
+        """All training samples are made before any model is updated. The policy then learns first."""
+        learners: list[Learner[Any]] = list(self.learners.values())
+        self.metrics = {}
+        for learner in learners:
+            learner.begin_step(step)
+        self.batch, metrics = self.source.collect(batch, step, [learner.observe for learner in learners])
+        is_waiting = any(learner.trains_alone(step) for learner in learners)
+        samples = [] if is_waiting else self.training_samples(self.unmasked(self.batch.groups))
         sizes = self.distributed.concatenate(
-            _SampleSize(sample.example.tokens, self.count(sample), self.is_idle(sample), self.has_gradient(sample))
+            SampleSize(sample.example.tokens, self.count(sample), self.is_idle(sample), self.has_gradient(sample))
             for sample in samples
         )
         self.source.counts.teaching_units += sum(size.has_gradient for size in sizes)
-        return StepBatch(self._updates(samples, sizes), metrics | {"units": len(sizes)})
+        updates = [self._updates(samples, sizes), *(learner.updates(self.batch.groups) for learner in learners)]
+        metrics |= {"units": len(sizes)} | self.metrics
+        for learner in learners:
+            metrics |= {f"{learner.name}/{key}": value for key, value in learner.metrics.items()}
+        return StepBatch(chain(*updates), metrics)
+
+    def trained_models(self, learning_rate: float) -> dict[str, TrainedModel]:
+        models = super().trained_models(learning_rate)
+        for name, learner in self.learners.items():
+            models[name] = TrainedModel(learner.network, learner.learning_rate)
+        return models
 
     def unmasked(self, groups: list[Group]) -> list[Group]:
         """Less the truncated responses, if those are left out of the loss."""
@@ -74,21 +87,12 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         finished = (group.where(lambda trajectory: trajectory.finished) for group in groups)
         return [group for group in finished if group.trajectories]
 
-    def _updates(self, samples: Sequence[TrainingSample], sizes: list[_SampleSize]) -> Iterator[Update[Any]]:
-        """Random minibatches of the whole step, each evened out by tokens."""
-        distributed = self.distributed
-        homes = distributed.ranges(len(samples))
-        held = dict(zip(homes[distributed.rank], samples, strict=True))
+    def _updates(self, samples: Sequence[TrainingSample], sizes: list[SampleSize]) -> Iterator[Update[Any]]:
         random = self.random(RngStream.MINIBATCHES)
+        count = self.settings.minibatch_count(len(sizes))
         for _ in range(self.settings.update_epochs):
-            order = random.permutation(len(sizes))
-            for minibatch in filter(len, np.array_split(order, self.settings.minibatch_count(len(sizes)))):
-                indices = minibatch.tolist()
-                active = [index for index in indices if not sizes[index].is_idle] or indices[:1]
-                at_home = [[n for n, index in enumerate(active) if index in home] for home in homes]
-                parts = rebalanced([sizes[index].tokens for index in active], at_home)
-                local_samples = distributed.redistribute(held, [[active[n] for n in part] for part in parts])
-                yield from self.updates_on(local_samples, sum(sizes[index].denominator for index in indices))
+            for local_samples, denominator in minibatches(self.distributed, samples, sizes, count, random):
+                yield from self.updates_on(local_samples, denominator)
 
     def updates_on(self, samples: list[TrainingSample], count: float) -> Iterator[Update[Any]]:
         """One optimiser step, on this process's part of a minibatch."""
@@ -127,8 +131,11 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         return self.source.evaluate(step)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self.source.state_dict()
+        learners = {name: learner.state_dict() for name, learner in self.learners.items()}
+        return super().state_dict() | self.source.state_dict() | ({"learners": learners} if learners else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.source.load_state_dict(state)
+        for name, learner in self.learners.items():
+            learner.load_state_dict(state["learners"][name])

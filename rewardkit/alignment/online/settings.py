@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rewardkit.alignment.learners.settings import LabelerSettings
 from rewardkit.alignment.settings import BETA_HELP, PolicySettings
 from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, Schedule, TrainSettings
 from rewardkit.generation.settings import FREE_ON_RESUME
@@ -102,7 +103,7 @@ class SamplingSettings(RolloutSettings, PolicySettings):
         return advice + ["another --vllm-memory-share"] * (self.generator == "vllm") + super().memory_advice()
 
 
-class OnlineSettings(SamplingSettings, RunSettings):
+class OnlineSettings(SamplingSettings, LabelerSettings, RunSettings):
     """The reward of a run, and its monitor."""
 
     trainer: ClassVar[str] = "rewardkit.alignment.online.trainer:OnlineTrainer"
@@ -121,6 +122,8 @@ class OnlineSettings(SamplingSettings, RunSettings):
     def _has_its_rewards(self) -> Self:
         if self.needs_reward and self.reward is None and self.environment is None:
             raise ValueError("this algorithm needs `reward`, or an `environment` that gives rewards.")
+        if self.labeler is not None and self.reward is None:
+            raise ValueError("`labeler` trains the reward model, so it needs one as `reward`.")
         if self.on_alarm == "stop" and self.monitor is None:
             raise ValueError("only a `monitor` can measure a fall. Give one, or set `on_alarm` to stop-on-suspicion.")
         return self

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from rewardkit.alignment.learners.learner import Learner
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.settings import OnlineSettings
 from rewardkit.alignment.policy import PolicyTrainer
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.loading.imports import imported
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import Reward
+from rewardkit.engine.artifacts.run_files import LEARNERS
 from rewardkit.engine.distributed.processes import described
 from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
 from rewardkit.engine.models.networks import Policy
@@ -35,7 +39,7 @@ from rewardkit.preference.rows import Row
 from rewardkit.reports import episode_summaries, monitor_summaries
 from rewardkit.reports.summaries import SummaryRows
 from rewardkit.rollouts.best_policy import policy_manifest
-from rewardkit.rollouts.calls import count_calls
+from rewardkit.rollouts.calls import count_calls, steps_done, visits_left
 from rewardkit.rollouts.controls import SampleCounts
 from rewardkit.rollouts.held_out import HeldOut
 from rewardkit.rollouts.monitoring import MonitorCallback
@@ -76,7 +80,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         self.monitor = None if settings.monitor is None else reward_builder(settings.monitor)
         self.averaged = open_averaged(setup, settings.average_with)
         policy, reference = self.policy_footprints()
-        further_models = self.further_models()
+        self.learners = self._checked_learners()
+        of_learners = [model for learner in self.learners for model in learner.footprints()]
+        further_models = [replace(model, is_second=True) for model in self.further_models() + of_learners]
         self.eval_samples = setup.automatic["eval_samples"] = settings.eval_samples or settings.group_size
         if not settings.dry_run:
             self.backend = Backend(settings, setup.source, setup.max_length, setup.distributed)
@@ -85,7 +91,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             self.backend.check_for_training(settings.temperature, settings.lora_rank if sends_adapters else None)
         count_calls(self.calls, setup, settings, self.reward, self.monitor, self.prompts, self.held_out)
         self.calls.announce()
-        models = [policy, *further_models, *reference, *held_rewards(self.reward, self.monitor)]
+        learning = [learner.footprints()[0].source for learner in self.learners if learner.moves_reward]
+        rewards = [model for model in held_rewards(self.reward, self.monitor) if model.source not in learning]
+        models = [policy, *further_models, *reference, *rewards]
         self.rollouts = self._largest_rollouts()
         self.requirements = MemoryRequirements(models, self.prompts, self._largest_update, self.rollouts)
 
@@ -96,26 +104,53 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         """Check any other trained models, before weights load."""
         return []
 
+    def _checked_learners(self) -> list[Learner[Any]]:
+        setup = self.setup
+        settings = self.settings
+        schedule = Schedule(settings, len(self.prompts))
+        learners = []
+        for name, learner_class in settings.learners().items():
+            if not name.isidentifier() or name in ("network", "critic"):
+                raise InputError(f"a learner cannot be called {name!r}. Name it as a variable, such as `verifier`.")
+            learner = imported(learner_class)(name, setup, settings, self.reward)
+            if learner.trains_alone(schedule.steps):
+                raise InputError(f"`{name}` trains alone for all {schedule.steps} steps. Shorten its warm-up.")
+            learner.plan(schedule, self.calls, visits_left(schedule, steps_done(setup), self.prompts))
+            learners.append(learner)
+        self.reward_moves = any(learner.moves_reward for learner in learners)
+        follows = settings.early_stopping_metric or ("reward" if settings.monitor is None else "monitor")
+        if self.reward_moves and settings.early_stopping and "reward" in follows:
+            raise InputError("early stopping cannot follow a reward that changes. Give a `monitor` for it to follow.")
+        return learners
+
     def build_algorithm(self, sampler: Sampler) -> OnlineAlgorithm[Any]:
         return self.algorithm_class(sampler, self.settings, self.functions)
 
     def load(self) -> OnlineAlgorithm[Any]:
         setup = self.setup
         settings = self.settings
-        reward = setup.build(self.reward)
+        learners = self.learners
+        del self.learners  # they are about to hold weights
+        build_reward = partial(setup.build, self.reward)
+        for learner in learners:
+            build_reward = partial(learner.build_reward, build_reward)
+        reward = build_reward()
         self.check_reward(reward)
         sampler = self._sampler(self.load_policy())
+        for learner in learners:
+            learner.load(sampler)
         monitor_reward = setup.build(self.monitor) if self.monitor else None
         steps = Schedule(settings, len(self.prompts)).steps
         monitor = MonitorCallback(setup, sampler.policy, monitor_reward, settings.on_alarm, steps, bool(self.held_out))
         shaped_reward = shaped(reward, settings.step_shaping)
         sets = {} if setup.pooled_sets is None else setup.pooled_sets.ranges
-        held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped_reward, monitor, sets)
+        held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped_reward, monitor, sets, self.reward_moves)
         scorer = self._early_scorer(shaped_reward, sampler)
         supply = setup.resources.enter_context(
             closing(GroupSupply(settings, sampler, shaped_reward, self.prompts, scorer))
         )
         algorithm = self.build_algorithm(sampler)
+        algorithm.learners = {learner.name: learner for learner in learners}
         algorithm.source = RolloutSource(supply, reward, monitor, held_out)
         rows = setup.held_out or setup.rows
         self.shown_prompts = prompts_to_show(rows, settings.report_samples, self.renderer, self._room_for)
@@ -134,7 +169,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         settings = self.settings
         if settings.opponents or not (settings.staleness or sampler.episodes or sampler.generator.servers):
             return None
-        if self.reward.models:
+        if self.reward.models or self.reward_moves:
             if settings.staleness:
                 log.warning("the reward has a model on this device, so it cannot score ahead. `rewardkit serve` can")
             return None
@@ -221,6 +256,11 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             + monitor_summaries.findings(summary)
             + monitor_summaries.checkpoint_rows(summary)
         )
+        for name, learner in algorithm.learners.items():
+            learner.save(self.setup.folder.path / LEARNERS / name)
+            figures = {"learning_rate": learner.learning_rate, **learner.summary()}
+            summary.setdefault("learners", {})[name] = figures
+            facts += [*learner.findings(), ("Also trained", f"{LEARNERS}/{name}")]
         return Outcome(
             policy_manifest(self.setup),
             summary,

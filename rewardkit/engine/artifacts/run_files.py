@@ -19,15 +19,18 @@ from rewardkit.engine.artifacts.staging import (
 )
 
 RECORD = "run.yaml"
-STEP_LOGS = ("metrics.jsonl", "evaluations.jsonl", "rollouts.jsonl", "alarms.jsonl")
+REWARD_LABELS = "reward_labels.jsonl"
+STEP_LOGS = ("metrics.jsonl", "evaluations.jsonl", "rollouts.jsonl", "alarms.jsonl", REWARD_LABELS)
+#: Each second learner is saved in a folder of its name, inside this one.
+LEARNERS = "learners"
 #: Where the final model is saved, before it moves up into the run's folder.
 FINAL_MODEL = ".model"
 
 # These match paths inside a run. Those of folders end in a slash.
 _STAGE = r"(members/\d+|backbone|stages/(sft|dpo|first|probe|proxy-\d+-seed-\d+))/"
-_MODEL = r"((best|\.?model)/)?(adapter/)?(additional_chat_templates/)?"
+_MODEL = rf"((best|\.?model|{LEARNERS}/\w+)/)?(adapter/)?(additional_chat_templates/)?"
 _CHECKPOINTS = r"checkpoints/(step-\d+/|adapter/|(features|tokens)/([0-9a-f]+/)?)?"
-_FOLDER = re.compile(rf"members/|stages/|({_STAGE})?({_MODEL}|{_CHECKPOINTS}|tensorboard/)")
+_FOLDER = re.compile(rf"members/|stages/|{LEARNERS}/|({_STAGE})?({_MODEL}|{_CHECKPOINTS}|tensorboard/)")
 _FEATURES = r"checkpoints/(features|tokens)/[0-9a-f]+/[0-9a-f]{32}\.(safetensors|tokens)"
 _LOG = "|".join(map(re.escape, STEP_LOGS))
 _OF_A_RUN = (

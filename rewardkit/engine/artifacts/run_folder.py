@@ -53,6 +53,7 @@ MODEL_SETTINGS = (
     "tokenizer",
     "reward",
     "monitor",
+    "labeler",
     "critic",
     "average_with",
     "constraint",

@@ -19,6 +19,9 @@ class TrainedPrompts:
     #: False if the model, or one that it started from, was trained here without a record. It may have seen others.
     is_complete: bool = True
 
+    def __or__(self, other: "TrainedPrompts") -> "TrainedPrompts":
+        return TrainedPrompts(self.keys | other.keys, self.is_complete and other.is_complete)
+
     def write(self, folder: Path) -> None:
         keys = [f"{key:016x}" for key in sorted(self.keys)]
         stored = {"format_version": FORMAT_VERSION, "complete": self.is_complete, "prompt_keys": keys}

@@ -20,16 +20,19 @@ from rewardkit.engine.settings import TrainSettings
 
 
 def adapt(
-    network: Network, settings: TrainSettings, source: ModelSource, heads: Sequence[str], is_critic: bool
+    network: Network, settings: TrainSettings, source: ModelSource, heads: Sequence[str], is_second: bool
 ) -> None:
-    """Give a network its adapters, if the run trains any. `heads` are trained in full. A critic's adapters are new."""
-    if source.brings_adapter and not settings.trains_own_adapter and not is_critic:
+    """Give a network its adapters, if the run trains any. `heads` are trained in full.
+
+    A second model, such as a critic, always gets new ones.
+    """
+    if source.brings_adapter and not settings.trains_own_adapter and not is_second:
         trained = "new adapters are trained on top" if settings.lora_rank else "the merged weights are trained"
         log.info(f"the model's adapter is merged in, and {trained}")
     if not settings.lora_rank:
         return
     with seeded(settings.seed):
-        if settings.trains_own_adapter and not is_critic:
+        if settings.trains_own_adapter and not is_second:
             _adopt(network, settings, source, list(heads))
         else:
             network.add_lora(
@@ -37,7 +40,7 @@ def adapt(
                 settings.lora_alpha or 2.0 * settings.lora_rank,
                 heads,
                 targets=settings.lora_targets,
-                is_strict=not is_critic,
+                is_strict=not is_second,
                 lora_dropout=settings.lora_dropout,
                 revision=source.revision if source.is_pinned else None,
             )

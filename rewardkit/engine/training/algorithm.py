@@ -40,6 +40,8 @@ class Update(Generic[TrainingSample]):
     steps_optimizer: bool = True
     #: False if the objective only reads `model`, and trains another.
     trains_model: bool = True
+    #: The name of a second learner, whose metrics are logged under it. Its learning rate is constant.
+    learner: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -134,15 +134,17 @@ class Loop:
         began = time.perf_counter()
         rate_factor = self.schedule.rate_factor(step)
         step_batch = self.algorithm.prepare_step(batch, step)
-        applied = []
+        applied: dict[str, list[float]] = defaultdict(list)
         pending: Counter[str] = Counter()
         for update in step_batch.updates:
             with lora_dropout(self.models, self.settings.seed, step):
                 pending.update(self.accumulate(update))
             if update.steps_optimizer:
-                applied.append({**pending, "grad_norm": self._step_optimizer(pending["loss"], step, rate_factor)})
+                norm = self._step_optimizer(update, pending["loss"], step, rate_factor)
+                for name, value in {**pending, "grad_norm": norm}.items():
+                    applied[f"{update.learner}/{name}" if update.learner else name].append(value)
                 pending.clear()
-        means = {name: fmean(metrics[name] for metrics in applied) for name in (applied[0] if applied else ())}
+        means = {name: fmean(values) for name, values in applied.items()}
         timing = {"learning_rate": self.learning_rate * rate_factor, "seconds": time.perf_counter() - began}
         return {"step": step, "loss": None, "grad_norm": None} | means | step_batch.metrics | timing
 
@@ -150,15 +152,18 @@ class Loop:
         """Add the update's gradient, and return its mean loss and metrics."""
         return self._accumulator(update)
 
-    def _step_optimizer(self, loss: float, step: int, rate_factor: float) -> float:
+    def _step_optimizer(self, update: Update[Any], loss: float, step: int, rate_factor: float) -> float:
         """Returns the gradient's norm."""
+        rate_factor = 1.0 if update.learner else rate_factor
         norm = math.hypot(*self.strategy.step(rate_factor)) if math.isfinite(loss) else math.nan
         if not math.isfinite(norm):
+            owner = f" in `{update.learner}`" if update.learner else ""
+            rate = "learning rate for it" if update.learner else "--learning-rate"
             raise TrainingError(
-                f"step {step} gave a loss of {loss:g} and a gradient norm of {norm:g}, and "
-                "was not applied. Start anew, with --overwrite and a lower --learning-rate or --precision fp32."
+                f"step {step} gave a loss of {loss:g} and a gradient norm of {norm:g}{owner}, and "
+                f"was not applied. Start anew, with --overwrite and a lower {rate} or --precision fp32."
             )
-        self.algorithm.network.version += 1
+        (update.model if update.learner else self.algorithm.network).version += 1
         return norm
 
     def _evaluate(self) -> Metrics:

@@ -30,6 +30,8 @@ class ModelFootprint:
     source: ModelSource
     task: str
     trained: bool = False
+    #: Whether it is trained beside the run's own model, as a critic is.
+    is_second: bool = False
 
     def is_on(self, device_type: str) -> bool:
         """Whether it shares a device with the run. Every process must give the same answer."""

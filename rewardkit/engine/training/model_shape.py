@@ -87,11 +87,11 @@ class Shape:
             matrix_sides=sum(_factored_size(weight) for weight in model.parameters()),
         )
         if settings and settings.lora_rank and footprint.trained:
-            shape._count_adapters(model, settings, is_critic=footprint.role == "critic")
+            shape._count_adapters(model, settings, footprint.is_second)
         return shape
 
-    def _count_adapters(self, model: Any, settings: TrainSettings, is_critic: bool) -> None:
-        if settings.trains_own_adapter and not is_critic:
+    def _count_adapters(self, model: Any, settings: TrainSettings, is_second: bool) -> None:
+        if settings.trains_own_adapter and not is_second:
             from rewardkit.engine.models.own_adapter import checked_config, counterparts
 
             checked_config(settings.model)
@@ -100,7 +100,7 @@ class Shape:
             copied = (model.get_submodule(name) for name, module in theirs.items() if not is_lora_layer(module))
             self.adapter_copies = sum(weight.numel() for module in copied for weight in module.parameters())
         else:
-            layers = list(chosen_layers(model, settings.lora_targets, is_strict=not is_critic).values())
+            layers = list(chosen_layers(model, settings.lora_targets, is_strict=not is_second).values())
         self.adapter_sides = sum(sum(layer.weight.shape) for layer in layers)
         linear = (layer for layer in layers if not isinstance(layer, nn.Embedding))
         self.adapter_inputs = sum(layer.weight.shape[isinstance(layer, nn.Linear)] for layer in linear)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from copy import copy
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
+from rewardkit.engine.artifacts import trained_prompts
 from rewardkit.engine.artifacts.run_folder import RunFolder, write_manifest
 from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
@@ -88,6 +90,7 @@ class Setup:
         self.memory: dict[str, Any] = {}
         #: Closed when the run ends, however it ends.
         self.resources = ExitStack()
+        self.is_for_second_model = False
 
     @cached_property
     def strategy(self) -> Strategy:
@@ -166,9 +169,22 @@ class Setup:
     def open(self, model: Any, tokenizer: Any = None) -> ModelSource:
         return ModelSource(model, tokenizer, self.settings.trust_remote_code)
 
+    def for_second_model(self, source: ModelSource, max_length: int) -> "Setup":
+        """The same run, whose `ready`, `save` and `manifest` are for another trained model. Call it while loading."""
+        other = copy(self)
+        other.strategy = self.strategy
+        other.placement = self.placement
+        other.source = source
+        other.max_length = max_length
+        other.chat_template = self.chat_template if source is self.source else source.uses_chat_template(self.settings)
+        other.is_for_second_model = True
+        return other
+
     def ready(self, role: str, network: Network, is_decoder: bool = True, fully_trained: Sequence[str] = ()) -> None:
         """Give a network its LoRA adapters, its device and its forward mode."""
-        adapt(network, self.settings, self.source, fully_trained, is_critic=role == "critic")
+        adapt(
+            network, self.settings, self.source, fully_trained, is_second=self.is_for_second_model or role == "critic"
+        )
         network.budget_override = self.settings.micro_batch_tokens
         network.limit_override = self.token_limit
         self.paths[role] = self.placement.checked(network, self.max_length, is_decoder, self.settings.shared_prefix)
@@ -199,7 +215,10 @@ class Setup:
         (save_adapter if is_adapter else save_model)(network, folder)
         if folder:
             self.source.tokenizer.save_pretrained(folder)
-            self.folder.prompts.write(folder)
+            prompts = self.folder.prompts
+            (prompts | trained_prompts.of_model(self.source.name) if self.is_for_second_model else prompts).write(
+                folder
+            )
             if network.towers and not is_adapter:
                 self.source.copy_processor(folder)
 

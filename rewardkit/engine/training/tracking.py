@@ -99,7 +99,7 @@ class Tracking:
                     "table", f"alarms/{alarm['signal']}", [fields | _row(line) for line in alarm["samples"]], step
                 )
                 self._each("alarm", f"{alarm['kind']}: {alarm['signal']}", alarm["evidence"], step)
-        else:
+        elif log_name in ("metrics.jsonl", "evaluations.jsonl"):
             prefix = "train" if log_name == "metrics.jsonl" else "held-out"
             numbers = {name: value for name, value in lines[0].items() if isinstance(value, Real) and name != "step"}
             self._each("numbers", {f"{prefix}/{name}": value for name, value in numbers.items()}, step)

@@ -58,6 +58,7 @@ class RngStream(IntEnum):
     OPPONENTS = 5
     REFILLS = 6
     PROBES = 7
+    LEARNERS = 8
 
 
 @dataclass(frozen=True)

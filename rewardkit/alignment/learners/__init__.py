@@ -1,0 +1,1 @@
+"""Models that are trained beside the policy, on its scored rollouts."""
