@@ -24,6 +24,7 @@ from .core.loading.specs import Origin as Origin
 from .core.loading.specs import Spec as Spec
 from .core.loading.specs import reward_builder as reward_builder
 from .core.settings import with_default as with_default
+from .engine.tokens.examples import EncodedRow as EncodedRow
 from .engine.tokens.packing import Example as Example
 from .engine.training.algorithm import Loss as Loss
 from .reward_models.bradley_terry import BradleyTerryTrainer as BradleyTerryTrainer
@@ -31,5 +32,6 @@ from .reward_models.settings import BradleyTerrySettings as BradleyTerrySettings
 from .robustness.audit.probes import degradation_probe as degradation_probe
 from .robustness.audit.probes import style_probe as style_probe
 from .rollouts.episodes.policy import EpisodePolicy as EpisodePolicy
+from .rollouts.sampling.sampler import Sampler as Sampler
 from .rollouts.trajectory import Group as Group
 from .rollouts.trajectory import Trajectory as Trajectory

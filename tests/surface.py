@@ -27,6 +27,8 @@ DOCUMENTED = {
     "Group": "rewards trajectories batch_rewards",
     "Trajectory": "reward score response length finished token_ids loss_mask turns old_logprobs ref_logprobs kl",
     "PolicyGradient": "training_samples policy_sample",
+    "Sampler": "encode respond score",
+    "EncodedRow": "row example",
     "Benchmark": "case",
     "BradleyTerryTrainer": "pair_loss",
 }

@@ -14,6 +14,7 @@ from rewardkit.alignment.minibatches import SampleSize, minibatches
 from rewardkit.alignment.plugins import BoundFunction
 from rewardkit.alignment.policy import PolicyAlgorithm
 from rewardkit.alignment.policy_losses import importance_weights
+from rewardkit.core.storage.files import digest
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics, StepBatch, TrainedModel, TrainingSample, Update
@@ -45,6 +46,10 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
     def training_samples(self, groups: list[Group]) -> Sequence[TrainingSample]:
         """What to learn from this process's groups. Every process calls it, even with none."""
 
+    def step_prompts(self, prompts: list[EncodedRow]) -> list[EncodedRow]:
+        """The prompts to sample, in place of the step's rows. Every process gets the same, and must return the same."""
+        return prompts
+
     def has_gradient(self, sample: TrainingSample) -> bool:
         """Whether the reward pushes the policy at all. A run warns if it never does."""
         return True
@@ -57,8 +62,10 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         """All training samples are made before any model is updated. The policy then learns first."""
         learners: list[Learner[Any]] = list(self.learners.values())
         self.metrics = {}
+        self.batch = RolloutBatch([], step, self.source.kl.beta)
         for learner in learners:
             learner.begin_step(step)
+        batch = self.step_prompts(batch)
         self.batch, metrics = self.source.collect(batch, step, [learner.observe for learner in learners])
         is_waiting = any(learner.trains_alone(step) for learner in learners)
         samples = [] if is_waiting else self.training_samples(self.unmasked(self.batch.groups))
@@ -114,8 +121,13 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
             old, sampled, cap=self.settings.max_importance_weight, masks=self.settings.staleness > 0
         )
 
-    def random(self, stream: RngStream) -> np.random.Generator:
-        return np.random.default_rng([self.settings.seed, stream, self.batch.step])
+    def stream(self, use: str) -> tuple[int, ...]:
+        """For a seed. It is the same on every process and after a resume, and differs for each step and `use`."""
+        return (RngStream.ALGORITHM, self.batch.step, digest(use))
+
+    def random(self, use: str | RngStream) -> np.random.Generator:
+        stream = self.stream(use) if isinstance(use, str) else (use, self.batch.step)
+        return np.random.default_rng([self.settings.seed, *stream])
 
     def picks_by_rank(self, groups: Sequence[Group], rank_filter: str) -> list[int]:
         """The index of one trajectory in each group."""

@@ -16,6 +16,7 @@ from rewardkit.core import event_loop
 from rewardkit.core.console import log
 from rewardkit.core.errors import GenerationError
 from rewardkit.core.joining import regroup
+from rewardkit.core.reward import Reward
 from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext, even_ranges
 from rewardkit.engine.kernels.logprobs import MaskReader
@@ -25,10 +26,12 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
+from rewardkit.preference.rows import Row
 from rewardkit.rollouts.episodes.session import Seat
 from rewardkit.rollouts.sampling.early_scoring import EarlyScorer
 from rewardkit.rollouts.sampling.pending import PendingBatch
 from rewardkit.rollouts.sampling.reference import Reference
+from rewardkit.rollouts.scoring import with_scores
 from rewardkit.rollouts.sharing import map_groups
 from rewardkit.rollouts.trajectory import (
     Ending,
@@ -59,6 +62,7 @@ class RngStream(IntEnum):
     REFILLS = 6
     PROBES = 7
     LEARNERS = 8
+    ALGORITHM = 9
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,32 @@ class Sampler:
     episodes: "EpisodeRunner | None" = None
     #: For held-out responses. None is that of `sampling`.
     eval_temperature: float | None = None
+
+    def encode(self, prompt: Content, row: Row) -> EncodedRow:
+        """Text or messages as a prompt for this model, with the reference and other columns of `row`.
+
+        One that leaves no room for a response loses its start, and has `example.is_truncated`.
+        """
+        example = self.renderer.encode_prompt(prompt, row.meta, self.sampling.max_new_tokens)
+        return EncodedRow(example, replace(row, prompt=prompt))
+
+    def respond(
+        self, prompts: Sequence[EncodedRow], count: int, stream: tuple[int, ...], logprobs: bool = False
+    ) -> list[Group]:
+        """A group of `count` responses, of one turn each, to each of this process's own prompts.
+
+        `stream` is from an algorithm's or a learner's `stream`. With `logprobs`, they are fit to be trained on.
+        """
+        writer = replace(self, episodes=None)
+        homes = self.distributed.ranges(len(prompts))
+        groups = writer.generate(self.distributed.concatenate(prompts), count, stream, stream[1] - 1, homes)
+        if logprobs:
+            return self.with_logprobs(groups, recomputes_old=self.policy.precision != "fp32", is_untrained=False)
+        return with_fields(groups, has_reference=repeat(False))
+
+    def score(self, groups: Sequence[Group], reward: Reward) -> list[Group]:
+        """This process's groups, in which each trajectory has its `score`."""
+        return with_scores(self.distributed, reward, groups)
 
     def generate(
         self,
@@ -157,7 +187,6 @@ class Sampler:
         An untrained policy is its own reference, which saves a pass. Without `measures_all`, the KL is only watched,
         and the reference reads one trajectory of each group.
         """
-        assert self.reference
         is_other_sampler = self.generator.is_engine or may_be_stale
         shifts: list[Tensor] | None = None
         if self.sampling.masks_vocabulary:
@@ -166,6 +195,8 @@ class Sampler:
             groups = with_fields(groups, old_logprobs=self.compute_logprobs(self.policy, groups))
         old = [trajectory.old_logprobs for trajectory in trajectories_of(groups)]
         groups = with_fields(groups, ref_logprobs=old, **({} if is_other_sampler else {"sampler_logprobs": old}))
+        if self.reference is None:
+            return with_fields(groups, has_reference=repeat(False))
         if is_untrained and self.reference.is_the_start:
             return groups
         if measures_all:
