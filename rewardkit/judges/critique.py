@@ -1,7 +1,6 @@
 """Written critiques of single responses, from any reward that can give them."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from rewardkit.core.joining import joined_critiques
 from rewardkit.core.reasoning import split_reasoning
@@ -10,9 +9,9 @@ from rewardkit.core.types import Sample, Score, as_messages
 from rewardkit.judges import prompts
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.judge import Judge
+from rewardkit.judges.own_prompts import JudgeAnswer, read_any_text
 from rewardkit.judges.prompts import as_shown_to_judge
 from rewardkit.judges.settings import JudgeSettings
-from rewardkit.judges.verdicts import read_prose
 from rewardkit.verifiers.references import reference_of
 
 INSTRUCTION = (
@@ -35,10 +34,7 @@ def critiques_by(reward: Reward, samples: Sequence[Sample]) -> list[Answer]:
     if isinstance(reward, Judge):
         # A verdict is not asked for, so a pairwise judge can critique a single response too.
         answers = reward.ask(samples, lambda sample: [_question(reward.settings, sample)])
-        return [
-            Answer(None, _without_reasoning(answer.text)) if answer.verdict else Answer(None, None, answer.reason)
-            for [answer] in answers
-        ]
+        return [Answer(None, *JudgeAnswer.of(answer)) for [answer] in answers]
     if isinstance(reward, Combination) and reward.relative:
         member_answers = zip(*(critiques_by(member, samples) for member in reward.members), strict=True)
         joined = [
@@ -65,16 +61,11 @@ def _question(settings: JudgeSettings, sample: Sample) -> Question:
     if template and "format" not in prompts.fields_in(template):
         template = None  # it asks for a verdict in its own words
     prompt = prompts.render(template or TEMPLATE, values, sample.meta, INSTRUCTION)
-    read = partial(read_prose, if_empty="the judge wrote nothing")
-    return Question(as_messages(prompt.text, "user"), read, template_kwargs=prompt.template_kwargs)
-
-
-def _without_reasoning(text: str | None) -> str:
-    return split_reasoning(text or "").answer.strip()
+    return Question(as_messages(prompt.text, "user"), read_any_text, template_kwargs=prompt.template_kwargs)
 
 
 def _from_score(score: Score) -> Answer:
-    text = _without_reasoning(score.critique)
+    text = split_reasoning(score.critique or "").answer.strip()
     if score.value is None or not text:
         return Answer(None, None, score.reason or "this reward gives no critique")
     if score.truncated:

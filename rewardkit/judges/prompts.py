@@ -91,7 +91,8 @@ CRITERIA = (
 )
 
 _FIELD = re.compile(r"\{\{ ?([a-z_]+|row\.[^{}]+?) ?\}\}|\{([a-z_]+|row\.[^{}]+)\}")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
+UNDECODABLE = "the text holds half of a Unicode character, which no model can read"
 _RESPONSES = {"response", "response_a", "response_b", "steps"}
 _FENCE = re.compile(r"<(\w+)>(\s*\{[^{}]+\}\s*)</\1>")
 
@@ -166,20 +167,32 @@ def render(
             if value is None:
                 raise CannotJudge(f"the template has {{{name}}}, and the row has no `{name.removeprefix('row.')}`")
             data[name] = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = _filled(template, data, {"format": instruction})
+    if undecodable := {name for name, value in {**data, "template": template}.items() if SURROGATE.search(value)}:
+        raise CannotJudge(UNDECODABLE, undecodable <= _RESPONSES)
+    # A rubric may well spell out a verdict, as it says how to give one.
+    return Prompt(text, tuple(text for name, text in data.items() if name != "rubric"), template_kwargs_of(meta))
+
+
+def fill_prompt(template: str, /, **values: str) -> str:
+    """`template` with each `{name}` replaced by its value. Other braces stay, and so does the text that is put in.
+
+    Write `<tag>{name}</tag>` around a user's text: if any value holds that closing tag, the tag gets a number.
+    """
+    if unused := values.keys() - fields_in(template):
+        raise InputError(f"the template lacks {{{min(unused)}}}. A field's name has lower-case letters and _ alone.")
+    return _filled(template, values, {})
+
+
+def _filled(template: str, data: Mapping[str, str], our_texts: Mapping[str, str]) -> str:
     all_data = "\n".join(data.values()).lower()
 
     def fenced(match: re.Match[str]) -> str:
         tag = next(tag for n in count() if f"</{(tag := match[1] + str(n or '')).lower()}>" not in all_data)
         return f"<{tag}>{match[2]}</{tag}>"
 
-    texts = data | {"format": instruction}
-    text = _FIELD.sub(lambda match: texts.get(match[1] or match[2], match[0]), _FENCE.sub(fenced, template))
-    if undecodable := {name for name, value in {**data, "template": template}.items() if _SURROGATE.search(value)}:
-        raise CannotJudge(
-            "the text holds half of a Unicode character, which no model can read", undecodable <= _RESPONSES
-        )
-    # A rubric may well spell out a verdict, as it says how to give one.
-    return Prompt(text, tuple(text for name, text in data.items() if name != "rubric"), template_kwargs_of(meta))
+    texts = {**data, **our_texts}
+    return _FIELD.sub(lambda match: texts.get(match[1] or match[2], match[0]), _FENCE.sub(fenced, template))
 
 
 def as_shown_to_judge(sample: Sample, show_reasoning: bool) -> Sample:
