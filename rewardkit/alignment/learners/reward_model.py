@@ -30,6 +30,7 @@ from rewardkit.reward_models.trainer import mean_and_scale
 from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.trajectory import Group
 
+KIND = "bradley-terry"
 ANCHOR_PROMPTS = 32
 ANCHORS_FOR_A_PROMPT = 4
 _ONE_MODEL = "one Bradley-Terry model or stock classifier, by its folder or hub id: alone, or in a sum, gate or by-task"
@@ -136,7 +137,7 @@ class RewardModelLearner(Learner[Preference]):
     def save(self, folder: Path) -> None:
         """It gives plain logits, as any reward model does."""
         renderer = self.reward.renderer
-        manifest = self.setup.manifest("model") | {"chat_template": renderer.chat, "input": renderer.input}
+        manifest = self.setup.manifest(KIND) | {"chat_template": renderer.chat, "input": renderer.input}
         if anchors := self.reward.anchors:
             manifest |= mean_and_scale(list(chain(*self.reward.logits(anchors.groups, self.distributed))))
         self.setup.save(self.network, folder, manifest)
@@ -147,7 +148,7 @@ def _trainable_model(reward: RewardBuilder) -> ModelSource:
     if len(sources) != 1:
         raise InputError(f"`reward` holds {len(sources)} reward models, and just one can learn. Give {_ONE_MODEL}.")
     (source,) = sources
-    if source.published or source.manifest.get("kind", "model") != "model" or "margin_scale" in source.manifest:
+    if source.published or source.manifest.get("kind", KIND) != KIND:
         raise InputError(f"{source.name} cannot go on learning from pairs. As `reward`, give {_ONE_MODEL}.")
     if source.device:
         raise InputError("a reward model that learns is held where the policy is. Remove its `device`.")
