@@ -32,14 +32,19 @@ class PairSample:
 
     trajectories: list[Trajectory]
     pairs: list[tuple[int, int]]
+    #: For each pair, the probability that chosen really is better.
+    probabilities: list[float]
 
     @classmethod
-    def of(cls, preferences: Sequence[Preference]) -> "PairSample":
+    def of(cls, preferences: Sequence[Preference], probabilities: Sequence[float] | None = None) -> "PairSample":
         used = {id(trajectory): trajectory for preference in preferences for trajectory in preference}
         indices = {key: index for index, key in enumerate(used)}
-        return cls(
-            list(used.values()), [(indices[id(chosen)], indices[id(rejected)]) for chosen, rejected in preferences]
-        )
+        pairs = [(indices[id(chosen)], indices[id(rejected)]) for chosen, rejected in preferences]
+        return cls(list(used.values()), pairs, [1.0] * len(pairs) if probabilities is None else list(probabilities))
+
+    def __post_init__(self) -> None:
+        if len(self.probabilities) != len(self.pairs) or not all(0 <= p <= 1 for p in self.probabilities):
+            raise ValueError(f"each of {len(self.pairs)} pairs needs a probability, and got {self.probabilities}")
 
     @property
     def example(self) -> Example:
@@ -84,14 +89,16 @@ class OnlineDpo(OnlineAlgorithm[PairSample]):
             for trajectory in trajectories
         ]
         ref_logps, lengths, rewards, weights = logps.new_tensor(stored)[indices].unbind(-1)
-        pair = Pair.of(logps[indices], ref_logps, lengths, logps.new_ones(len(pairs)), rewards[:, 0] - rewards[:, 1])
+        probabilities = logps.new_tensor([probability for sample in samples for probability in sample.probabilities])
+        pair = Pair.of(logps[indices], ref_logps, lengths, probabilities, rewards[:, 0] - rewards[:, 1])
         losses = self.pair_losses(pair, rewards[:, 0]) + self.penalties(responses, trajectories, indices)
         return Loss((losses * weights.prod(1)).sum(), {"reward_gap": self.batch.beta * pair.margin.sum().item()})
 
     def pair_losses(self, pair: Pair, chosen_rewards: Tensor) -> Tensor:
         rules = self.settings.pair_rules
         loss = self.functions["loss"].with_values(beta=self.batch.beta)
-        losses = pair_losses(loss, replace(pair, probability=pair.probability - rules.flip_rate))
+        smoothed = pair.probability - rules.flip_rate * (2 * pair.probability - 1)
+        losses = pair_losses(loss, replace(pair, probability=smoothed))
         return losses - rules.sft_weight * pair.chosen_logps / pair.chosen_length
 
     def penalties(
