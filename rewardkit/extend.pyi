@@ -29,6 +29,7 @@ from .engine.tokens.packing import Example as Example
 from .engine.training.algorithm import Loss as Loss
 from .judges.own_prompts import ask_judge as ask_judge
 from .judges.prompts import fill_prompt as fill_prompt
+from .preference.rows import Row as Row
 from .reward_models.bradley_terry import BradleyTerryTrainer as BradleyTerryTrainer
 from .reward_models.settings import BradleyTerrySettings as BradleyTerrySettings
 from .robustness.audit.probes import degradation_probe as degradation_probe

@@ -29,6 +29,9 @@ DOCUMENTED = {
     "PolicyGradient": "training_samples policy_sample",
     "Sampler": "encode respond score",
     "EncodedRow": "row example",
+    "Learner": "training_samples compute_loss count observe is_due trains_alone minibatch_count learning_rate "
+    "state_dict load_state_dict stream random",
+    "RewardModelLearner": "preference rewards",
     "Benchmark": "case",
     "BradleyTerryTrainer": "pair_loss",
 }

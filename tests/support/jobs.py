@@ -12,6 +12,7 @@ import tiny
 import rewardkit as rk
 from rewardkit.engine.models import weight_files
 
+RECIPE_FOLDER = Path(__file__).parents[2] / "alignment"
 ONLINE = {"reward": "tiny:vowels", "max_new_tokens": 3, "kl_target": 0.1, "kl_horizon": 50}
 LEAN = {"activation_checkpointing": True, "offload_optimizer": True}
 JOBS = {
@@ -39,6 +40,10 @@ JOBS = {
 #: For each recipe file that `align` takes: its algorithm, and settings under which all of its parts have work to do.
 #: A model is named by its role, as in "<classifier>".
 RECIPES = {
+    "dr-irl": (
+        f"{RECIPE_FOLDER}/dr_irl.py:DrIrl",
+        {**ONLINE, "reward": None, "reward_warmup": 1, "encoder": "<encoder>"},
+    ),
     "labeler": ("grpo", {**ONLINE, "reward": "<classifier>", "labeler": "tiny:vowels", "label_budget": 16}),
 }
 

@@ -4,6 +4,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterable
+from statistics import fmean
 from typing import Any
 
 from rewardkit.alignment.learners.reward_model import Preference, RewardModelLearner
@@ -32,8 +33,8 @@ Label = dict[str, Any]
 #: Only the newest labels are trained on again.
 REMEMBERED = 10_000
 PAIRS_IN_AN_UPDATE = 32
-#: A labeler's rate of failure is not judged on fewer pairs than this.
-ENOUGH_PAIRS = 16
+#: A labeler's rate of failure is that on this many pairs, or on a step's if those are more.
+RECENT = 32
 
 
 class LabelledRewardModel(RewardModelLearner):
@@ -48,6 +49,7 @@ class LabelledRewardModel(RewardModelLearner):
         #: The pairs that the labeler was asked about, and those for which it gave no label.
         self.asked = 0
         self.failed = 0
+        self.recent_failures: list[bool] = []
         self._answers: list[Label | str] = []
 
     def footprints(self) -> list[ModelFootprint]:
@@ -57,7 +59,7 @@ class LabelledRewardModel(RewardModelLearner):
         self.steps = schedule.steps
         if calls.counted(self.labeler_builder).has_judge:
             costs = [(calls.cost(self.labeler_builder, row, 2), count) for row, count in visits]
-            most_calls = sum(cost * count for cost, count in costs)
+            most_calls = sum(cost * count for cost, count in costs) * (1 + self.settings.refills)
             if costs and self.settings.label_budget:
                 most_calls = min(most_calls, self.settings.label_budget * max(costs)[0])
             calls.add_calls(most_calls, "for labels", is_bound=True)
@@ -70,13 +72,16 @@ class LabelledRewardModel(RewardModelLearner):
         scores = score_samples(self.distributed, self.labeler, pairs)
         self._answers = self.distributed.concatenate(map(self._answer, pairs, scores))
         reasons = [answer for answer in self._answers if isinstance(answer, str)]
-        asked = self.asked + len(self._answers)
-        failed = self.failed + len(reasons)
-        if reasons and asked >= ENOUGH_PAIRS and failed > self.settings.max_failure_rate * asked:
+        recent = self._recent_with_answers()
+        if reasons and len(recent) >= RECENT // 2 and fmean(recent) > self.settings.max_failure_rate:
             raise ScoringError(
-                f"the labeler failed on {failed:,} of {asked:,} pairs ({reasons[0]}). "
+                f"the labeler failed on {sum(recent):,} of the last {len(recent):,} pairs ({reasons[0]}). "
                 "Mend it, or raise --max-failure-rate."
             )
+
+    def _recent_with_answers(self) -> list[bool]:
+        failures = [isinstance(answer, str) for answer in self._answers]
+        return (self.recent_failures + failures)[-max(RECENT, len(failures)) :]
 
     def _pairs_to_label(self, groups: list[Group]) -> list[list[Sample]]:
         """The budget is spread evenly over the run. What a step cannot spend is left to the next."""
@@ -117,10 +122,11 @@ class LabelledRewardModel(RewardModelLearner):
         new = [answer for answer in self._answers if not isinstance(answer, str)]
         self.asked += len(self._answers)
         self.failed += len(self._answers) - len(new)
+        self.recent_failures = self._recent_with_answers()
         self.setup.folder.append(REWARD_LABELS, new)
         self.labels += new
         decided = [label["agreement"] for label in new if label["p_chosen"] > 0.5]
-        self.metrics = {"labels": self.asked, "agreement": sum(decided) / len(decided) if decided else None}
+        self.metrics = {"labels": self.asked, "agreement": fmean(decided) if decided else None}
         replays = self.random("replays").integers(
             len(self.labels) or 1, size=len(new) * (self.settings.label_replays - 1)
         )
@@ -135,12 +141,14 @@ class LabelledRewardModel(RewardModelLearner):
         return math.ceil(samples / PAIRS_IN_AN_UPDATE)
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"asked": self.asked, "failed": self.failed}
+        counts = {"asked": self.asked, "failed": self.failed, "recent_failures": self.recent_failures}
+        return super().state_dict() | counts
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.asked = state["asked"]
         self.failed = state["failed"]
+        self.recent_failures = state["recent_failures"]
         self.labels.clear()
         if self.asked > self.failed and self.distributed.is_main:
             with (self.setup.folder.path / REWARD_LABELS).open(encoding="utf-8") as lines:
