@@ -15,6 +15,7 @@ for each category of harm. Here one model serves all prompts.
 
 import re
 from functools import cached_property
+from itertools import chain
 from statistics import fmean
 from typing import Any, ClassVar, Self
 
@@ -29,6 +30,10 @@ from rewardkit.extend import Group, Grpo, GrpoSettings, Preference, RewardModelL
 
 def demonstration_of(group: Group) -> Sample:
     return group.prompt.row.sample(group.prompt.row.best_response)
+
+
+def sentences_of(sample: Sample) -> list[str]:
+    return [sentence for sentence in re.split(r"(?<=[.!?])\s+|\n", sample.answer) if sentence.strip()] or ["."]
 
 
 def hardness_weights(distances: list[float], gaps: list[float]) -> list[float]:
@@ -50,7 +55,7 @@ class WeightedGrpo(Grpo):
     def advantages(self, groups: list[Group]) -> list[list[Tensor]]:
         """The weight goes on the advantages: on the rewards, standardising within a group would cancel it."""
         samples = [sample for group in groups for sample in [demonstration_of(group), *group.samples()]]
-        rewards = iter(self.learners["reward_model"].rewards(samples))
+        rewards = iter(self.learners["reward_model"].logits(samples))
         gaps = [next(rewards) - fmean(next(rewards) for _ in group.trajectories) for group in groups]
         all_gaps = self.distributed.concatenate(gaps)
         all_distances = self.distributed.concatenate(map(self.distance, groups))
@@ -63,16 +68,14 @@ class WeightedGrpo(Grpo):
         ]
 
     def distance(self, group: Group) -> float:
-        wanted = self.embed(demonstration_of(group))
-        return 1 - fmean(float((wanted @ self.embed(sample).T).amax(1).mean()) for sample in group.samples())
+        sentences = list(map(sentences_of, [demonstration_of(group), *group.samples()]))
+        wanted, *written = self.embed(list(chain(*sentences))).split(list(map(len, sentences)))
+        return 1 - fmean(float((wanted @ response.T).amax(1).mean()) for response in written)
 
     @torch.no_grad()
-    def embed(self, sample: Sample) -> Tensor:
-        """A unit vector for each sentence of the answer. An empty answer is like nothing."""
+    def embed(self, sentences: list[str]) -> Tensor:
+        """A unit vector for each: the direction of its tokens' mean."""
         tokenizer, encoder = self.encoder
-        sentences = [sentence for sentence in re.split(r"(?<=[.!?])\s+|\n", sample.answer) if sentence.strip()]
-        if not sentences:
-            return torch.zeros(1, encoder.config.hidden_size, device=encoder.device)
         inputs = tokenizer(sentences, padding=True, truncation=True, max_length=128, return_tensors="pt")
         inputs = inputs.to(encoder.device)
         states = encoder(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]

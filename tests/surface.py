@@ -31,7 +31,7 @@ DOCUMENTED = {
     "EncodedRow": "row example",
     "Learner": "training_samples compute_loss count observe is_due trains_alone minibatch_count learning_rate "
     "state_dict load_state_dict stream random",
-    "RewardModelLearner": "preference rewards",
+    "RewardModelLearner": "preference logits",
     "Benchmark": "case",
     "BradleyTerryTrainer": "pair_loss",
 }

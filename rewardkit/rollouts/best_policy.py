@@ -40,6 +40,7 @@ class BestPolicy:
         self.policy = policy
         self.measure = measure
         self.folder = setup.folder.path / "best"
+        self.further_manifest: Mapping[str, Any] = {}
         self._start: Values | None = None
 
     def figures(self) -> dict[str, Any] | None:
@@ -77,7 +78,9 @@ class BestPolicy:
         return True
 
     def _keep(self, figures: Mapping[str, Any]) -> None:
-        self.setup.save(self.policy, self.folder, {**policy_manifest(self.setup), "best": figures})
+        self.setup.save(
+            self.policy, self.folder, {**policy_manifest(self.setup), **self.further_manifest, "best": figures}
+        )
 
     def _start_values(self) -> Values:
         """A resumed run reads them back: the starting policy's rollouts are the first in the log."""

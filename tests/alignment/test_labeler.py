@@ -110,14 +110,17 @@ def test_every_kind_of_online_method_takes_it(settings, algorithm):
 
 
 @pytest.mark.slow
-def test_a_random_reward_model_comes_to_teach_what_the_labeler_wants(settings):
+def test_one_random_reward_model_comes_to_teach_whatever_its_labeler_wants(settings):
     settings |= {"monitor": tiny.vowels, "max_steps": 25, "eval_every": 25, "batch_size": 16, "learning_rate": 5e-3}
-    settings |= {"group_size": 4, "eval_samples": 8}
-    run = rk.align("grpo", **settings)
-    frozen = rk.align("grpo", **settings | {"labeler": None, "reward_learning_rate": None, "overwrite": True})
-    assert run.after["monitor_interval"][0] > max(
-        run.before["monitor_interval"][1], frozen.after["monitor_interval"][1]
-    )
+    settings |= {"group_size": 4, "eval_samples": 8, "overwrite": True, "label_replays": 4}
+    many = rk.align("grpo", **settings)
+    few = rk.align("grpo", **settings | {"labeler": lambda sample: -tiny.vowels(sample)})
+    assert many.after["monitor"] > 2 * many.before["monitor"] > 2 * few.after["monitor"]
+
+
+def test_overwriting_leaves_nothing_of_the_learner(settings):
+    run = rk.align("grpo", **settings | {"max_steps": 1})
+    rk.align("grpo", **settings | {"labeler": None, "reward_learning_rate": None, "overwrite": True, "max_steps": 1})
     assert not (run.output / "learners").exists() and not (run.output / "reward_labels.jsonl").exists()
 
 
@@ -132,7 +135,7 @@ def test_what_it_saves_is_an_ordinary_reward_and_ordinary_data(models, settings,
     assert rk.load(learnt).score([rk.Sample("the cat", " sits")])[0].std is None
     assert rk.load(learnt)(["a"], [" dog"]) == pytest.approx(rk.load(learnt / "adapter")(["a"], [" dog"]), abs=1e-4)
     unseen = tiny.pairs(40, seed=4)[30:]
-    assert 0 <= rk.evaluate(reward=learnt, data=unseen).accuracy <= 1
+    assert "on 10 unseen rows" in repr(rk.evaluate(reward=learnt, data=unseen))
     assert rk.audit(reward=learnt, data=unseen, probe=["padding"]).summary
     again = rk.train_rm(model=learnt, data=run.output / "reward_labels.jsonl", output=tmp_path / "again", dry_run=True)
     assert again.data["rows"] + again.data["held_out"] == 16
@@ -180,6 +183,6 @@ def test_what_cannot_work_is_refused(settings, algorithm, changes, message):
 
 
 def test_a_wrapper_that_has_read_the_frozen_model_is_refused(settings):
-    par = {"type": "par", "reward": settings["reward"], "references": tiny.pairs(24)}
+    par = {"type": "par", "reward": settings["reward"], "baselines": {"data": tiny.pairs(24)}}
     with pytest.raises(rk.InputError, match="cannot go on learning"):
         rk.align("grpo", **settings | {"reward": par})

@@ -51,8 +51,8 @@ def test_it_learns_a_reward_and_a_policy_from_demonstrations(settings, tmp_path)
     def imitates(sample):
         return float("good" in sample.response)
 
-    rates = {"learning_rate": 0.01, "reward_learning_rate": 0.003, "beta": 0, "batch_size": 16, "group_size": 16}
-    length = {"max_steps": 25, "reward_warmup": 3, "eval_every": 25, "eval_samples": 4}
+    rates = {"learning_rate": 0.01, "reward_learning_rate": 0.003, "beta": 0, "batch_size": 8, "group_size": 16}
+    length = {"max_steps": 16, "reward_warmup": 3, "eval_every": 16, "eval_samples": 4}
     run = rk.align(f"{RECIPE}:DrIrl", output=tmp_path, monitor=imitates, **settings, **rates, **length)
     assert run.before["monitor"] < 0.1 < 0.5 < run.after["monitor"]
     assert [line["loss"] is None for line in tiny.read_jsonl(tmp_path / "metrics.jsonl")[:4]] == [True] * 3 + [False]

@@ -1,7 +1,7 @@
 """Keeping a reward model's scores on one scale while it learns.
 
 A loss on pairs leaves the scores' offset free, and their spread grows with the model's confidence. So after each
-update they are shifted and scaled, until some of the first step's responses have the mean and spread that they had.
+update they are shifted and shrunk, until some of the first step's responses have their old mean and no more spread.
 """
 
 from collections.abc import Sequence
@@ -50,13 +50,17 @@ class AnchoredReward(ClassifierReward):
         assert self.anchors
         anchors = self.anchors
         mean, spread = mean_and_spread(self.logits(anchors.groups, distributed))
-        anchors.factor = anchors.spread / spread if anchors.spread and spread else 1.0
+        # Never stretched: a model may rightly come to think that those responses are all alike.
+        anchors.factor = anchors.spread / spread if spread > anchors.spread > 0 else 1.0
         anchors.offset = anchors.mean - anchors.factor * mean
 
     def logits(self, groups: list[list[Any]], distributed: DistributedContext) -> list[list[float]]:
         examples = [Example(prompt, [response]) for group in groups for prompt, response in group]
         scores = distributed.map(lambda part: ClassifierReward._scores(self, list(part)), examples)
         return regroup([score.value or 0.0 for score in scores], groups)
+
+    def logit_of(self, value: float) -> float:
+        return value if self.anchors is None else (value - self.anchors.offset) / self.anchors.factor
 
     def _scores(self, examples: list[Example]) -> list[Score]:
         scores = super()._scores(examples)

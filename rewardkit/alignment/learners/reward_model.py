@@ -100,12 +100,12 @@ class RewardModelLearner(Learner[Preference]):
         """Two responses to one prompt, as the reward reads them."""
         return Preference(self._encode(first, second), probability)
 
-    def rewards(self, samples: Sequence[Sample]) -> list[float]:
-        """The model's scores as it is now, for this process's samples. Every process calls it."""
+    def logits(self, samples: Sequence[Sample]) -> list[float]:
+        """The model's own outputs, whose differences are log-odds. Every process calls it, with its own samples."""
         scores = self.distributed.work_apart(self.reward.score, samples)
         if reasons := self.distributed.concatenate(score.reason for score in scores if score.value is None):
             raise InputError(f"the reward model cannot read a response ({reasons[0]}). Mend or remove its row.")
-        return [score.value or 0.0 for score in scores]
+        return [self.reward.logit_of(score.value or 0.0) for score in scores]
 
     def _encode(self, *samples: Sample) -> Example:
         renderer = self.reward.renderer

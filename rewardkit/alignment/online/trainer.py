@@ -150,6 +150,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             closing(GroupSupply(settings, sampler, shaped_reward, self.prompts, scorer))
         )
         algorithm = self.build_algorithm(sampler)
+        monitor.best.further_manifest = algorithm.manifest
         algorithm.learners = {learner.name: learner for learner in learners}
         algorithm.source = RolloutSource(supply, reward, monitor, held_out)
         rows = setup.held_out or setup.rows
@@ -226,7 +227,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         return algorithm.evaluate(step)
 
     def checkpoint_outcome(self, algorithm: OnlineAlgorithm[Any], step: int, is_evaluated: bool) -> Outcome:
-        return Outcome(policy_manifest(self.setup))
+        return Outcome(policy_manifest(self.setup) | algorithm.manifest)
 
     def after_going_back(self, algorithm: OnlineAlgorithm[Any], step: int, state: dict[str, Any]) -> None:
         """The report shows that step's responses. Alarms and counts still cover all steps."""
@@ -262,7 +263,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             summary.setdefault("learners", {})[name] = figures
             facts += [*learner.findings(), ("Also trained", f"{LEARNERS}/{name}")]
         return Outcome(
-            policy_manifest(self.setup),
+            policy_manifest(self.setup) | algorithm.manifest,
             summary,
             self.function_rows() + facts,
             monitor_summaries.samples(summary) | samples,

@@ -13,6 +13,7 @@ from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, TrainingError, explaining_out_of_memory
 from rewardkit.core.loading.extras import require
 from rewardkit.core.loading.imports import imported
+from rewardkit.core.loading.registry import plug_in_fields
 from rewardkit.core.storage.files import read_json_lines
 from rewardkit.engine.artifacts.run_files import FINAL_MODEL, kept_checkpoints, remove_checkpoints
 from rewardkit.engine.artifacts.run_folder import (
@@ -49,7 +50,12 @@ def run_training(command: str, settings: RunSettings) -> Run:
         for tracker in settings.track:
             require(tracker, tracker, f"--track {tracker}")
         folder = RunFolder(
-            Path(settings.output), command, settings.plain(), settings.free_on_resume, settings.overwrite
+            Path(settings.output),
+            command,
+            settings.plain(),
+            settings.free_on_resume,
+            settings.overwrite,
+            plug_in_fields(type(settings)),
         )
         exempt = settings.free_on_resume | settings.format_1_defaults.keys()
         given = ((name, value) for name, value in settings if name in settings.model_fields_set - exempt)

@@ -133,8 +133,16 @@ class RunFolder:
     """Nothing is written before `begin`, so bad input never costs a user an earlier run."""
 
     def __init__(
-        self, path: Path, command: str, settings: dict[str, Any], free_on_resume: set[str], overwrite: bool
+        self,
+        path: Path,
+        command: str,
+        settings: dict[str, Any],
+        free_on_resume: set[str],
+        overwrite: bool,
+        plug_in_settings: Iterable[str] = (),
     ) -> None:
+        """Any of `plug_in_settings` may name a model, which must then stay as it is until the run ends."""
+        self._model_settings = (*MODEL_SETTINGS, *sorted(plug_in_settings))
         self.path = path
         self.command = command
         self.settings = settings
@@ -151,7 +159,7 @@ class RunFolder:
         if not settings.get("dry_run"):
             claim(path, is_folder=True, afresh=overwrite)
             self.ledger = ownership.own(path, RUN)
-        self._models = model_fingerprints(settings)
+        self._models = model_fingerprints(settings, self._model_settings)
         if (path / RECORD).exists() and not overwrite:
             self._earlier = self._resumable(free_on_resume)
         self.began_in_format = began_in_format(path, overwrite)
@@ -290,7 +298,7 @@ class RunFolder:
         may_clear = self.overwrite or self._enclosing
         if not may_clear and not _record_if_ours(self.path) and any(map(Path.exists, ledger.entries())):
             raise InputError(f"{self.path} holds the files of a run, but its {RECORD} is missing or damaged. {_CURE}")
-        for name in (*MODEL_SETTINGS, "data", "eval_data", "reference_cache"):
+        for name in (*self._model_settings, "data", "eval_data", "reference_cache"):
             if any(path.resolve().is_relative_to(self.path.resolve()) for path in _paths_in(self.settings.get(name))):
                 raise InputError(f"`{name}` lies in the output folder {self.path}. Choose another output.")
 
@@ -339,8 +347,8 @@ def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]
     return [f"{name} was {old[name]!r} and is now {new[name]!r}" for name in changed]
 
 
-def model_fingerprints(settings: Mapping[str, Any]) -> dict[str, str]:
-    paths = (path for name in MODEL_SETTINGS for path in _paths_in(settings.get(name)))
+def model_fingerprints(settings: Mapping[str, Any], names: Iterable[str] = MODEL_SETTINGS) -> dict[str, str]:
+    paths = (path for name in names for path in _paths_in(settings.get(name)))
     return {str(path): model_fingerprint(path) for path in paths if _holds_a_model(path)}
 
 

@@ -69,6 +69,8 @@ class Algorithm(ABC, Generic[TrainingSample]):
     def __init__(self, network: Network, distributed: DistributedContext) -> None:
         self.network = network
         self.distributed = distributed
+        #: Further fields for the `rewardkit.json` of an online run's policy. Change it in place.
+        self.manifest: dict[str, Any] = {}
 
     @abstractmethod
     def compute_loss(self, samples: Sequence[TrainingSample]) -> Loss:
