@@ -27,6 +27,7 @@ from .core.settings import with_default as with_default
 from .engine.tokens.examples import EncodedRow as EncodedRow
 from .engine.tokens.packing import Example as Example
 from .engine.training.algorithm import Loss as Loss
+from .judges.checklists import criteria_of as criteria_of
 from .judges.own_prompts import ask_judge as ask_judge
 from .judges.prompts import fill_prompt as fill_prompt
 from .preference.rows import Row as Row
@@ -35,6 +36,8 @@ from .reward_models.settings import BradleyTerrySettings as BradleyTerrySettings
 from .robustness.audit.probes import degradation_probe as degradation_probe
 from .robustness.audit.probes import style_probe as style_probe
 from .rollouts.episodes.policy import EpisodePolicy as EpisodePolicy
+from .rollouts.guidance import Task as Task
 from .rollouts.sampling.sampler import Sampler as Sampler
+from .rollouts.settings import TaskKind as TaskKind
 from .rollouts.trajectory import Group as Group
 from .rollouts.trajectory import Trajectory as Trajectory

@@ -27,7 +27,10 @@ DOCUMENTED = {
     "Group": "rewards trajectories batch_rewards",
     "Trajectory": "reward score response length finished token_ids loss_mask turns old_logprobs ref_logprobs kl",
     "PolicyGradient": "training_samples policy_sample",
-    "Sampler": "encode respond score",
+    "OnlineAlgorithm": "step_prompts hinted_prompts retry_prompts kept_retries derive_tasks progress stream random",
+    "Task": "kind prompt reference",
+    "TaskKind": "per_step reward",
+    "Sampler": "encode respond score has_chat_template",
     "EncodedRow": "row example",
     "Learner": "training_samples compute_loss count observe is_due trains_alone minibatch_count learning_rate "
     "state_dict load_state_dict stream random",

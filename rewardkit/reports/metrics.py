@@ -62,6 +62,7 @@ ONLY_LOGGED = {
     "equal_groups": "The number of zero-variance groups, in which every response got the same reward.",
     "units": "The number of training samples (responses, pairs or groups) that the step gave.",
     "refill_prompts": "The number of further prompts that were sampled to replace zero-variance groups.",
+    "too_long": "The number of hints, retries and derived tasks that were left out, as they did not fit max_length.",
     "reward_model/labels": "The number of pairs that --labeler has been asked about so far.",
     "step_reward": "The mean sum of a response's step rewards.",
     "spans": "The mean number of spans, such as steps, that the reward scored in a response.",
@@ -100,6 +101,10 @@ _FAMILIES = {
     r"rmse/(.+)": "The root mean squared error of the part `{0}`, in its ratings' units.",
     r"no_critique/(.+)": "The {0} when the model scores with no critique.",
     r"reference_critique/(.+)": "The {0} when the model scores with the data's critiques.",
+    r"(guided|discarded|task/.+)/responses": "The number of `{0}` responses: guided ones had a hint or a critique in "
+    "context, discarded ones are retries that were not kept, and a task was derived from an earlier rollout.",
+    r"(guided|discarded|task/.+)/reward": "The mean score of the `{0}` responses, which `reward` leaves out.",
+    r"(guided|discarded|task/.+)/failed": "The number of `{0}` responses that got no score.",
     r"(\w+)/loss": "The loss of `{0}`, which is trained beside the policy.",
     r"(\w+)/grad_norm": "The norm of the gradient of `{0}`, before it is clipped.",
 }

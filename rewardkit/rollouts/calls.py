@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.artifacts.run_files import checkpoints_in, step_of
@@ -11,6 +12,7 @@ from rewardkit.engine.training.setup import Setup
 from rewardkit.judges.counting import CallCount
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.rows import Row
+from rewardkit.rollouts.guidance import Guidance
 from rewardkit.rollouts.settings import RolloutSettings
 
 
@@ -22,6 +24,7 @@ def count_calls(
     monitor: RewardBuilder | None,
     prompts: DiskDataset[EncodedRow],
     held_out: Sequence[EncodedRow],
+    guidance: Guidance = Guidance(),  # noqa: B008
 ) -> None:
     schedule = Schedule(settings, len(prompts))
     done = steps_done(setup)
@@ -33,9 +36,19 @@ def count_calls(
     def add_training(builder: RewardBuilder, size: int, count: int) -> None:
         groups = ((row, size, count * visits) for row, visits in visits_left(schedule, done, prompts))
         calls.add_unknown(builder, groups, "in training")
+        add_further(builder, size, count * settings.added_prompts)
 
+    def add_further(builder: RewardBuilder, size: int, per_step: int) -> None:
+        """For prompts that keep the columns of some row, of their step or the one before, and may gain a reference."""
+        if per_step and calls.counted(builder).has_judge:
+            rows = (row for row, _ in visits_left(schedule, max(0, done - 1), prompts))
+            costs = (calls.cost(builder, replace(row, reference=row.reference or "0"), size) for row in rows)
+            calls.add_calls(max(costs, default=0) * per_step * (schedule.steps - done), "in training", is_bound=True)
+
+    for name, kind in settings.task_kinds.items():
+        add_further(guidance.task_rewards.get(name, reward), group_size, kind.per_step)
     if settings.opponents is None:
-        add_training(reward, group_size, 1 + settings.refills)
+        add_training(reward, group_size, 1 + settings.refills + guidance.has_retries)
     elif calls.counted(reward).stand_in.relative:
         add_training(reward, 2, group_size)
     else:

@@ -54,14 +54,16 @@ class Summary(NamedTuple):
     kl: float | None
     kl_k3: float
     episode: EpisodeSummary | None = None
+    is_guided: bool = False
+    task: str | None = None
 
 
 def gather_summaries(distributed: DistributedContext, groups: Sequence[Group]) -> list[list[Summary]]:
     """Of every process's groups, in the order of their prompts."""
-    return distributed.concatenate(list(map(_summary, group.trajectories)) for group in groups)
+    return distributed.concatenate([_summary(member, group.task) for member in group.trajectories] for group in groups)
 
 
-def _summary(trajectory: Trajectory) -> Summary:
+def _summary(trajectory: Trajectory, task: str | None) -> Summary:
     score = trajectory.score
     step_rewards = [span.reward for span in score.spans]
     reason = score.reason if score.value is None else None
@@ -76,6 +78,8 @@ def _summary(trajectory: Trajectory) -> Summary:
         kl=_kl(trajectory),
         kl_k3=float(k3(trajectory.old_logprobs, trajectory.ref_logprobs).sum()),
         episode=_episode_summary(trajectory),
+        is_guided=trajectory.is_guided,
+        task=task,
     )
 
 
@@ -123,6 +127,19 @@ def statistics(summaries: Sequence[Summary]) -> dict[str, Any]:
     return {name: mean_of_known(column) for name, column in values.items()} | {"failed": values["reward"].count(None)}
 
 
+def guided_statistics(summaries: Sequence[Summary], discarded: Sequence[Score]) -> dict[str, Any]:
+    """Of the responses that say nothing of how the policy does on its own."""
+    values = {"discarded": [score.value for score in discarded]} if discarded else {}
+    for summary in summaries:
+        if summary.task or summary.is_guided:
+            values.setdefault(f"task/{summary.task}" if summary.task else "guided", []).append(summary.score.value)
+    figures: dict[str, Any] = {}
+    for name, column in values.items():
+        figures |= {f"{name}/responses": len(column), f"{name}/reward": mean_of_known(column)}
+        figures[f"{name}/failed"] = column.count(None)
+    return figures
+
+
 def mean_of_known(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
@@ -137,6 +154,10 @@ def log_lines(
         for trajectory in group.trajectories:
             line = {"step": step, "split": split, "group": number, "prompt": group.prompt.row.prompt}
             line |= _response_fields(trajectory)
+            if trajectory.is_guided:
+                line["guided_prompt"] = trajectory.guided_prompt
+            if group.task:
+                line["derived_task"] = group.task
             if split == "train" and (staleness := trajectory.staleness(step)):
                 line["staleness"] = staleness
             if trajectory.episode:

@@ -1,7 +1,7 @@
 """What a rollout source is told. Each algorithm's settings answer the questions here in their own way."""
 
 import sys
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
@@ -27,6 +27,15 @@ class Opponents(NamedTuple):
     reference_fraction: float
     #: Whether a group has one opponent, which is the row's own response if it has one. If not, each response has one.
     is_baseline: bool = False
+
+
+class TaskKind(NamedTuple):
+    """A kind of task that an algorithm derives from its rollouts."""
+
+    #: The most that a step takes.
+    per_step: int
+    #: Anything that `reward` takes. None is the run's.
+    reward: Any = None
 
 
 class RolloutSettings(EpisodeSettings, DecodingSettings, GeneratorSettings, TrainSettings):
@@ -101,6 +110,16 @@ class RolloutSettings(EpisodeSettings, DecodingSettings, GeneratorSettings, Trai
     def refills(self) -> int:
         """How often a step may sample further prompts, to take the place of zero-variance groups."""
         return 0
+
+    @property
+    def added_prompts(self) -> int:
+        """How many more prompts the algorithm's `step_prompts` may return than it gets."""
+        return 0
+
+    @property
+    def task_kinds(self) -> dict[str, TaskKind]:
+        """By name, what the algorithm's `derive_tasks` may return."""
+        return {}
 
     @property
     def max_response_tokens(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from statistics import fmean
 from typing import Any
 
@@ -18,7 +18,7 @@ from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.rollouts.controls import KlControl, SampleCounts
 from rewardkit.rollouts.held_out import HeldOut
 from rewardkit.rollouts.monitoring import MonitorCallback
-from rewardkit.rollouts.records import Summary, gather_summaries, mean_of_known, statistics
+from rewardkit.rollouts.records import Summary, gather_summaries, guided_statistics, mean_of_known, statistics
 from rewardkit.rollouts.rewards import Rewards, RewardScale, with_lowest_rewards, without_surplus
 from rewardkit.rollouts.sampling.supply import GroupSupply
 from rewardkit.rollouts.step_rewards import MEAN_SPAN, last_tokens
@@ -56,6 +56,8 @@ class RolloutSource:
         # Taken now: by a checkpoint, its file may have been edited.
         self.reward_fingerprint = fingerprint(supply.reward, ())
         self.scale = RewardScale()
+        #: A task's rewards may be in other units.
+        self.task_scales = {kind: RewardScale() for kind in settings.task_kinds}
         self.kl = KlControl(settings.kl_penalty.beta)
         self.counts = SampleCounts()
 
@@ -67,19 +69,27 @@ class RolloutSource:
         groups, sampling_metrics = self.supply.take(prompts, step)
         table = gather_summaries(self.distributed, groups)
         summaries = list(chain.from_iterable(table))
-        failures = [summary.score.reason or "" for summary in summaries if summary.score.value is None]
-        self.counts.check_failures(failures, len(summaries), settings.max_failure_rate, settings.scorer_name)
+        own = [summary for summary in summaries if not (summary.task or summary.is_guided)]
+        outcomes = [(summary.task, summary.score) for summary in summaries]
+        outcomes += [(None, score) for score in self.supply.discarded]
+        culprit, failures, responses = self._worst_failures(outcomes)
+        self.counts.check_failures(failures, responses, settings.max_failure_rate, culprit)
         for observe in observers:
-            observe(groups)
+            observe([group for group in groups if not group.task])
         monitored = self.monitor.on_rollouts(groups, step)
 
         # No reward can fail from here on, so the run's state may change.
-        self.counts.observe_failures(failures, len(summaries), settings.max_failure_rate)
-        self._count(summaries, step)
-        rewards = self._rewards(table)
-        entropy = mean_of_known([summary.entropy for summary in summaries])
-        metrics = statistics(summaries) | monitored | {"entropy": entropy}
-        metrics |= self._reward_metrics(summaries, rewards) | {"beta": self.kl.beta} | sampling_metrics
+        self.counts.observe_failures(failures, responses, settings.max_failure_rate)
+        self.counts.replies += len(outcomes) - responses
+        self.counts.failed += sum(score.value is None for _, score in outcomes) - len(failures)
+        self._count(summaries)
+        self._check_answers(own, step)
+        by_task = groupby(table, lambda group: group[0].task)
+        rewards = [group for task, part in by_task for group in self._rewards(list(part), task)]
+        entropy = mean_of_known([summary.entropy for summary in own])
+        metrics = statistics(own) | monitored | {"entropy": entropy}
+        metrics |= self._reward_metrics(table, rewards) | {"beta": self.kl.beta} | sampling_metrics
+        metrics |= guided_statistics(summaries, self.supply.discarded)
         if settings.refills:
             rewards = without_surplus(rewards, len(prompts))
         groups = self._rewarded(groups, table, rewards)
@@ -97,6 +107,9 @@ class RolloutSource:
 
     def state_dict(self) -> dict[str, Any]:
         controls: dict[str, Any] = {"scale": asdict(self.scale), "kl": asdict(self.kl), "counts": asdict(self.counts)}
+        controls |= self.supply.state_dict()
+        if self.task_scales:
+            controls["task_scales"] = {kind: asdict(scale) for kind, scale in self.task_scales.items()}
         if self.sampler.episodes:
             controls["environment"] = self.sampler.episodes.source_digest
         return controls | self.held_out.state_dict() | self.monitor.state_dict() | {"reward": self.reward_fingerprint}
@@ -110,12 +123,23 @@ class RolloutSource:
         if self.sampler.episodes and state["environment"] != self.sampler.episodes.source_digest:
             log.warning("the environment or a tool has changed since the checkpoint. Earlier steps had the old one")
         self.scale = RewardScale(**state["scale"])
+        self.task_scales |= {kind: RewardScale(**scale) for kind, scale in state.get("task_scales", {}).items()}
+        self.supply.load_state_dict(state)
         self.kl = KlControl(**state["kl"])
         self.counts = SampleCounts(**state["counts"])
         self.monitor.load_state_dict(state)
         self.held_out.load_state_dict(state)
 
-    def _count(self, summaries: Sequence[Summary], step: int) -> None:
+    def _worst_failures(self, outcomes: Sequence[tuple[str | None, Score]]) -> tuple[str, list[str], int]:
+        """The name, failures and responses of the reward that fails most: the run's, or that of a kind of task."""
+        rewards = []
+        for task in dict.fromkeys(task for task, _ in outcomes):
+            scores = [score for own_task, score in outcomes if own_task == task]
+            name = f"the reward of `{task}` tasks" if task else self.settings.scorer_name
+            rewards.append((name, [score.reason or "" for score in scores if score.value is None], len(scores)))
+        return max(rewards, key=lambda reward: len(reward[1]) / reward[2])
+
+    def _count(self, summaries: Sequence[Summary]) -> None:
         counts = self.counts
         for summary in summaries:
             counts.cut_off += not summary.finished
@@ -125,6 +149,9 @@ class RolloutSource:
             counts.with_doubt += summary.score.value is not None and bool(summary.score.std)
             if summary.episode:
                 counts.observe_episode(summary.episode)
+
+    def _check_answers(self, summaries: Sequence[Summary], step: int) -> None:
+        counts = self.counts
         # Only from the start: a policy that comes to reason too long later on is the monitor's to report.
         counts.steps_without_answers += fmean(summary.is_truncated_in_reasoning for summary in summaries) >= NEARLY_ALL
         if step == counts.steps_without_answers == STEPS_WITHOUT_ANSWERS:
@@ -135,7 +162,7 @@ class RolloutSource:
                 "then start anew with --overwrite."
             )
 
-    def _rewards(self, table: list[list[Summary]]) -> Rewards:
+    def _rewards(self, table: list[list[Summary]], task: str | None) -> Rewards:
         """Each score's value, or the lowest for a response at fault; scaled; less the penalty for truncation."""
         rules = self.settings.reward_rules
         if rules is None:
@@ -147,7 +174,8 @@ class RolloutSource:
             rewards = with_lowest_rewards(scores, within_groups)
         if rules.scales:
             squares = sum(summary.squared_step_rewards for group in table for summary in group)
-            rewards = self.scale.standardise(rewards, within_groups, squares)
+            scale = self.task_scales[task] if task else self.scale
+            rewards = scale.standardise(rewards, within_groups, squares)
         penalised = [
             None if reward is None else reward - (0.0 if summary.finished else rules.truncation_penalty)
             for reward, summary in zip(chain.from_iterable(rewards), chain.from_iterable(table), strict=True)
@@ -161,11 +189,11 @@ class RolloutSource:
             return score
         return replace(score, value=score.value + self.counts.lowest_outcome)
 
-    def _reward_metrics(self, summaries: Sequence[Summary], rewards: Rewards) -> Metrics:
-        pairs = zip(summaries, chain.from_iterable(rewards), strict=True)
+    def _reward_metrics(self, table: list[list[Summary]], rewards: Rewards) -> Metrics:
+        pairs = zip(chain.from_iterable(table), chain.from_iterable(rewards), strict=True)
         penalised = sum(summary.score.value is None and reward is not None for summary, reward in pairs)
         penalised *= self.settings.reward_rules is not None
-        distinct = [len(set(group) - {None}) for group in rewards]
+        distinct = [len(set(own) - {None}) for own, group in zip(rewards, table, strict=True) if not group[0].task]
         self.counts.penalised += penalised
         self.counts.contests += sum(count > 1 for count in distinct)
         return {"penalised": penalised, "equal_groups": distinct.count(1)}

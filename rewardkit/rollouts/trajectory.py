@@ -95,6 +95,12 @@ class Trajectory:
     episode: Episode | None = None
     #: The tokens that top-k and top-p left it to choose from. The policy's log-probs are renormalised over those.
     vocabulary_mask: VocabularyMask | None = None
+    #: The prompt, with a hint or a critique, that it was sampled under. All else here is of the plain prompt.
+    guided_prompt: Content | None = None
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guided_prompt is not None
 
     @property
     def loss_mask(self) -> list[bool]:
@@ -167,6 +173,8 @@ class Group:
     #: For an advantage function: the rewards of all the step's groups, and the value above which a reward is a pass.
     batch_rewards: Sequence[float] = ()
     pass_mark: float = 0.5
+    #: The kind of task, if the prompt was derived from an earlier rollout.
+    task: str | None = None
 
     @property
     def rewards(self) -> list[float]:
@@ -189,6 +197,11 @@ class Group:
 
 def trajectories_of(groups: Iterable[Group]) -> list[Trajectory]:
     return [trajectory for group in groups for trajectory in group.trajectories]
+
+
+def unguided(groups: Iterable[Group]) -> list[Group]:
+    """What measures the policy: its responses to the run's own prompts, with no hint."""
+    return [group.where(lambda trajectory: not trajectory.is_guided) for group in groups if not group.task]
 
 
 def with_fields(groups: Sequence[Group], **columns: Iterable[Any]) -> list[Group]:

@@ -18,13 +18,14 @@ from rewardkit.core.storage.files import digest
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics, StepBatch, TrainedModel, TrainingSample, Update
+from rewardkit.rollouts.guidance import Guide
 from rewardkit.rollouts.sampling.sampler import RngStream, Sampler
 from rewardkit.rollouts.sharing import map_over_step
 from rewardkit.rollouts.source import RolloutBatch, RolloutSource
 from rewardkit.rollouts.trajectory import Group, Trajectory, under_loss_mask
 
 
-class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
+class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
     """Write `training_samples` and `compute_loss`. Both can be called without a `source`, as a test does."""
 
     source: RolloutSource
@@ -45,10 +46,6 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
     @abstractmethod
     def training_samples(self, groups: list[Group]) -> Sequence[TrainingSample]:
         """What to learn from this process's groups. Every process calls it, even with none."""
-
-    def step_prompts(self, prompts: list[EncodedRow]) -> list[EncodedRow]:
-        """The prompts to sample, in place of the step's rows. Every process gets the same, and must return the same."""
-        return prompts
 
     def has_gradient(self, sample: TrainingSample) -> bool:
         """Whether the reward pushes the policy at all. A run warns if it never does."""
@@ -74,7 +71,8 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
             for sample in samples
         )
         self.source.counts.teaching_units += sum(size.has_gradient for size in sizes)
-        updates = [self._updates(samples, sizes), *(learner.updates(self.batch.groups) for learner in learners)]
+        groups = [group for group in self.batch.groups if not group.task]
+        updates = [self._updates(samples, sizes), *(learner.updates(groups) for learner in learners)]
         metrics |= {"units": len(sizes)} | self.metrics
         for learner in learners:
             metrics |= {f"{learner.name}/{key}": value for key, value in learner.metrics.items()}
@@ -134,6 +132,11 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample]):
         random = self.random(RngStream.FILTER)
         rewards = [group.rewards for group in groups]
         return map_over_step(self.distributed, lambda every: drawn_by_rank(every, rank_filter, random), rewards)
+
+    @property
+    def progress(self) -> float:
+        """The fraction of the run's steps that were taken before this one."""
+        return (self.batch.step - 1) / self.source.supply.schedule.steps
 
     @property
     def has_stopped(self) -> bool:

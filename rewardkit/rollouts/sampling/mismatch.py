@@ -18,8 +18,9 @@ PROBE_TOKENS = 16
 
 
 def engine_metrics(distributed: DistributedContext, groups: Sequence[Group], limit: float, cap: float) -> Metrics:
-    """For groups that the trainer's own weights have sampled."""
-    mean, largest, capped = _mismatch(distributed, trajectories_of(groups), cap)
+    """For groups that the trainer's own weights have sampled. A guided response was sampled under another prompt."""
+    trajectories = [trajectory for trajectory in trajectories_of(groups) if not trajectory.is_guided]
+    mean, largest, capped = _mismatch(distributed, trajectories, cap)
     _check(mean, limit)
     return {"engine_gap": mean, "engine_gap_max": largest, "importance_capped": capped}
 

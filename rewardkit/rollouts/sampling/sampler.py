@@ -63,6 +63,7 @@ class RngStream(IntEnum):
     PROBES = 7
     LEARNERS = 8
     ALGORITHM = 9
+    GUIDANCE = 10
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ class Sampler:
     episodes: "EpisodeRunner | None" = None
     #: For held-out responses. None is that of `sampling`.
     eval_temperature: float | None = None
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.renderer.chat
 
     def encode(self, prompt: Content, row: Row) -> EncodedRow:
         """Text or messages as a prompt for this model, with the reference and other columns of `row`.
@@ -149,8 +154,12 @@ class Sampler:
         stream: tuple[int, ...],
         homes: Sequence[range] | None = None,
         scorer: EarlyScorer | None = None,
+        hints: Sequence[Sequence[EncodedRow]] = (),
     ) -> PendingBatch:
-        """Call it while `awake`. Servers go on sampling after it returns. A generator in this process has finished."""
+        """Call it while `awake`. Servers go on sampling after it returns. A generator in this process has finished.
+
+        `hints` has, for each prompt, those under which its first responses are sampled instead.
+        """
         distributed = self.distributed
         ranks_per_engine = 1 if self.episodes else self.generator.ranks_per_engine
         # Responses are dealt out, not prompts, so that a few large groups keep many processes busy.
@@ -159,11 +168,13 @@ class Sampler:
             own_prompts = distributed.local_range(len(prompts), ranks_per_engine)
             indices = range(own_prompts.start * count, own_prompts.stop * count)
         jobs = []
-        for number, run in groupby(indices, lambda index: index // count):
+        hints = hints or [()] * len(prompts)
+        for (number, hint), run in groupby(indices, lambda n: (n // count, min(n % count, len(hints[n // count])))):
             first, *others = run
             seed = (self.seed, *stream, number)
-            request = Request(prompts[number].example.prompt, 1 + len(others), seed, first=first % count, route=number)
-            jobs.append((prompts[number], request))
+            prompt = [*hints[number], prompts[number]][hint]
+            request = Request(prompt.example.prompt, 1 + len(others), seed, first=first % count, route=number)
+            jobs.append((prompt, request))
         pieces = self._start_episodes(jobs) if self.episodes else self._start_responses(jobs)
         if distributed.rank % ranks_per_engine:  # the first process of its engine has the same
             indices = range(0)

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from rewardkit.core.reward import Reward
-from rewardkit.core.types import Sample
+from rewardkit.core.types import Sample, Score
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.schedule import Schedule
@@ -47,6 +48,8 @@ class GroupSupply:
         self.prompts = prompts
         self.schedule = Schedule(settings, len(prompts))
         self.scorer = scorer
+        #: Of the responses that the last step sampled and did not return, on all processes.
+        self.discarded: Sequence[Score] = ()
         self._pending: dict[int, PendingBatch] = {}
 
     def take(self, prompts: Sequence[EncodedRow], step: int) -> tuple[list[Group], Metrics]:
@@ -78,6 +81,12 @@ class GroupSupply:
         for pending in self._pending.values():
             pending.wait_for_scores()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Batches that were under way are started again."""
+
     def close(self) -> None:
         if self.scorer:
             self.scorer.close()
@@ -99,14 +108,14 @@ class GroupSupply:
         samples = self._opponent_samples(opponents, pending.prompts, groups, step)
         return with_scores_against(self.distributed, self.reward, groups, samples, faults_lose)
 
-    def _with_logprobs(self, groups: list[Group], step: int) -> list[Group]:
+    def _with_logprobs(self, groups: list[Group], step: int, recomputes_old: bool = False) -> list[Group]:
         settings = self.settings
         sampler = self.sampler
         assert sampler.reference
         # In bf16, sampling rounds differently from training, and the first ratio must still be 1. With one update in
         # a step, old_logprobs = logprobs.detach(), so that pass is needed only where it also gives ref_logprobs.
         gives_reference = step == 1 and sampler.reference.is_the_start and settings.learns_from_reference
-        recomputes_old = sampler.policy.precision != "fp32" and (not settings.updates_once or gives_reference)
+        recomputes_old |= sampler.policy.precision != "fp32" and (not settings.updates_once or gives_reference)
         may_be_stale = settings.staleness > 0
         return sampler.with_logprobs(groups, recomputes_old, step == 1, settings.learns_from_reference, may_be_stale)
 
