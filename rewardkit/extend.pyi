@@ -19,6 +19,8 @@ from .benchmarks.records import Record as Record
 from .benchmarks.table import Statistic as Statistic
 from .benchmarks.table import WeightedRows as WeightedRows
 from .benchmarks.table import average as average
+from .commands.data.keep import keep_pairs as keep_pairs
+from .commands.train.train_judge import save_as_judge as save_as_judge
 from .core.loading.functions import batched as batched
 from .core.loading.specs import Origin as Origin
 from .core.loading.specs import Spec as Spec
@@ -27,6 +29,7 @@ from .core.settings import with_default as with_default
 from .engine.tokens.examples import EncodedRow as EncodedRow
 from .engine.tokens.packing import Example as Example
 from .engine.training.algorithm import Loss as Loss
+from .judges.candidates import Candidates as Candidates
 from .judges.checklists import criteria_of as criteria_of
 from .judges.own_prompts import ask_judge as ask_judge
 from .judges.prompts import fill_prompt as fill_prompt

@@ -36,6 +36,7 @@ DOCUMENTED = {
     "state_dict load_state_dict stream random",
     "RewardModelLearner": "preference logits",
     "Benchmark": "case",
+    "Candidates": "rows generate drop verify pass_rate",
     "BradleyTerryTrainer": "pair_loss",
 }
 

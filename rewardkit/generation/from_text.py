@@ -13,6 +13,7 @@ from rewardkit.engine.settings import LONGEST_FOR_REWARDS, NEW_TOKENS_WITH_REASO
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.generation.backends import Backend
+from rewardkit.generation.forced_continuation import generate_with_continuations
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.settings import ChatSettings
 
@@ -42,7 +43,8 @@ class FromText(Generator):
                 limit = max(sampling.max_new_tokens, min(self.reasoning_tokens, self.renderer.max_length - len(prompt)))
                 by_limit.setdefault(limit, {})[index] = request
         for limit, batch in by_limit.items():
-            sampled = self.generator.generate(list(batch.values()), replace(sampling, max_new_tokens=limit))
+            limited = replace(sampling, max_new_tokens=limit)
+            sampled = generate_with_continuations(self.generator, self.renderer, list(batch.values()), limited)
             for (index, request), group in zip(batch.items(), sampled, strict=True):
                 groups[index] = [replace(self._as_text(request, completion), limit=limit) for completion in group]
         return [groups[index] for index in range(len(requests))]
@@ -69,7 +71,6 @@ class FromText(Generator):
                 [(token_text(context, id), logprob) for id, logprob in top_tokens]
                 for context, top_tokens in zip(contexts, completion.alternatives, strict=True)
             ],
-            usage=(len(request.prompt), len(completion.ids)),
         )
 
 

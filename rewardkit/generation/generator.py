@@ -68,6 +68,7 @@ class Request:
     route: int | None = None  # requests with one route go to one server, which has cached what they share
     temperature: float | None = None  # in place of `Sampling`'s, for a held-out episode
     stop: tuple[str, ...] = ()  # besides `Sampling`'s, for one turn of an episode
+    continuations: tuple[str, ...] = ()  # words to force in turn where reasoning would end. Only `FromText` can
 
     def limited(self, sampling: Sampling) -> Sampling:
         """`sampling`, with what this request changes."""

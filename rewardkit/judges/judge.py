@@ -79,6 +79,7 @@ class Judge(Reward):
             weighted_by=form if settings.weighted else None,
             follow_up=_follow_up(settings, form),
             template_kwargs=prompt.template_kwargs,
+            continuations=settings.continuations,
         )
         return [replace(question, sample=n) for n in range(settings.samples)]
 
@@ -95,11 +96,13 @@ class Judge(Reward):
         answers = regroup(self.client.ask(list(chain.from_iterable(question_lists))), question_lists)
         return [failures.get(n, item_answers) for n, item_answers in enumerate(answers)]
 
+    def questions_about(self, group: Sequence[Sample]) -> list[Question]:
+        """The questions about a single response, or about two in the order in which they are shown."""
+        return self._questions(prompt_for(self.settings, group, self.settings.form), self.settings.form)
+
     def _judge(self, groups: Groups) -> list[Score]:
-        """One score for each group: a single response, or two in the order in which they are shown."""
-        form = self.settings.form
-        answers = self.ask(groups, lambda group: self._questions(prompt_for(self.settings, group, form), form))
-        return list(map(_mean_score, answers))
+        """One score for each group."""
+        return list(map(_mean_score, self.ask(groups, self.questions_about)))
 
 
 def _mean_score(answers: Sequence[Answer]) -> Score:

@@ -30,18 +30,19 @@ class JudgeAnswer(NamedTuple):
 def ask_judge(judge: Reward, questions: Sequence[Content], *, sample: int = 0) -> list[JudgeAnswer]:
     """One answer to each question, which is a text or a list of messages. `judge` is a loaded reward of type judge.
 
-    Its model, `system`, sampling, cache and budget apply, but not its own prompt. Another `sample` is another draw, at
-    a temperature above 0. Each process asks alone, so they may call this with different questions, or not at all.
+    Its model, `system`, sampling, `reflections`, cache and budget apply, but not its own prompt or `samples`. Another
+    `sample` is another draw, at a temperature above 0. Processes may ask different questions, or none.
     """
     if not isinstance(judge, Judge):
         name = judge.name if isinstance(judge, Reward) else f"{judge!r:.60}"
         raise InputError(f"{name} cannot be asked a question. Load a reward of type judge, with rewardkit.load.")
     if isinstance(questions, str):
         raise InputError("a judge is asked a list of questions, such as ask_judge(judge, ['Why?'])")
+    continuations = judge.settings.continuations
 
     def as_question(content: Content) -> list[Question]:
         if prompts.SURROGATE.search(as_text(content, "user")):
             raise prompts.CannotJudge(prompts.UNDECODABLE)
-        return [Question(as_messages(content, "user"), read_any_text, sample)]
+        return [Question(as_messages(content, "user"), read_any_text, sample, continuations=continuations)]
 
     return [JudgeAnswer.of(answer) for [answer] in judge.ask(questions, as_question)]

@@ -39,6 +39,8 @@ class JudgeSettings(Settings):
     structured: bool = False
     weighted: bool = False
     samples: int = Field(1, ge=1)
+    reflections: int = Field(0, ge=0)
+    reflection_word: str = Field("Wait,", pattern=r"\S")
 
     @field_validator("pattern")
     @classmethod
@@ -60,6 +62,8 @@ class JudgeSettings(Settings):
             self.refuse_unused(["criteria"], f"when `mode` is {self.mode}")
         for criterion in self.criteria or () if self.mode == "two-turn" else ():
             criterion.refuse_unused(["weight", "scale", "veto"], "when `mode` is two-turn")
+        if "reflections" not in self.model_fields_set:
+            self.refuse_unused(["reflection_word"], "without `reflections`")
         if self.structured:
             self.refuse_unused(["pattern", "labels"], "beside `structured`")
         if self.template is not None:
@@ -82,6 +86,10 @@ class JudgeSettings(Settings):
         if self.mode == "pointwise":
             return forms.scale(*self.scale)
         return forms.WINNER if self.mode in ("pairwise", "two-turn") else forms.YES_OR_NO
+
+    @property
+    def continuations(self) -> tuple[str, ...]:
+        return (self.reflection_word,) * self.reflections
 
     @property
     def compiled_pattern(self) -> re.Pattern[str] | None:

@@ -159,9 +159,14 @@ def _shows_system_prompt(renderer: Any) -> bool:
 
 class JudgeSpec(JudgeSettings, JudgeModelSpec):
     @model_validator(mode="after")
-    def _a_schema_can_be_enforced(self) -> Self:
+    def _the_generator_can_do_it(self) -> Self:
         if self.structured and not self.base_url:
             raise ValueError("`structured` needs a server that enforces a schema. Give `base_url`.")
+        if self.reflections and self.base_url:
+            raise ValueError(
+                "`reflections` continues the judge's own tokens, which a server of chat completions cannot do. "
+                "Remove `base_url` and load the model here, with `generator` local or vllm."
+            )
         return self
 
     def builder(self, origin: Origin) -> Builder:

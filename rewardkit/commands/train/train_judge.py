@@ -23,9 +23,11 @@ from rewardkit.core.loading.specs import load
 from rewardkit.core.storage.files import MANIFEST, read_yaml, replacing
 from rewardkit.core.storage.ownership import Ledger
 from rewardkit.core.types import Sample
+from rewardkit.engine.artifacts import trained_prompts
 from rewardkit.engine.artifacts.run_files import RECORD
 from rewardkit.engine.artifacts.run_folder import LOGS, RunFolder, read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import LOADED, RUN
+from rewardkit.engine.artifacts.trained_prompts import TrainedPrompts
 from rewardkit.engine.distributed import processes
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.engine.templates.options import KWARGS
@@ -63,6 +65,31 @@ def train_judge(*, model: Any, data: Any, output: Any, **settings: Any) -> Run:
     """
     parsed = JudgeTrainSettings.parse({"model": model, "data": data, "output": output, **settings}, "judge train")
     return published(parsed, lambda: _train(parsed))
+
+
+def save_as_judge(run: Any, data: Any, *, mode: str, template: str, max_new_tokens: int) -> None:
+    """Make the folder of a finished `align` run load as a judge with this prompt.
+
+    `data` holds the rows that the run's prompts were made from, so that `eval` and `audit` know them as trained on.
+    """
+    folder = Path(run)
+    JudgeSettings.parse({"mode": mode, "template": template}, "save_as_judge")
+    if not (folder / MANIFEST).exists():
+        raise InputError(f"{folder} is not a finished run. Give the `output` of one.")
+    rows = Reader(DataSettings.parse({"data": data}, "save_as_judge")).rows(data)
+    prompts = trained_prompts.of_model(folder) | TrainedPrompts(frozenset(row.prompt_key for row in rows))
+    group = processes.join()
+    group.wait()
+    if group.is_main:
+        prompts.write(folder)
+        _mark_as_judge(folder, {"mode": mode, "template": template, "max_new_tokens": max_new_tokens})
+    group.wait()
+
+
+def _mark_as_judge(run: Path, spec: dict[str, Any]) -> None:
+    manifest = read_manifest(run) | {"kind": "judge", "judge": spec}
+    for destination in filter(Path.exists, (run, run / "adapter")):
+        write_manifest(destination, manifest)
 
 
 def _train(settings: JudgeTrainSettings) -> Run:
@@ -184,9 +211,7 @@ class JudgeStages:
         if not (run / MANIFEST).exists():
             align(algorithm, data=data, output=run, **_for_stages(self.settings) | changes)
         if self.group.is_main:
-            manifest = read_manifest(run) | {"kind": "judge", "judge": self.spec}
-            for destination in filter(Path.exists, (run, run / "adapter")):
-                write_manifest(destination, manifest)
+            _mark_as_judge(run, self.spec)
         self.group.wait()
         done = read_yaml(run / "summary.json")
         self.summaries[algorithm] = {"model": done["model"], "steps": done["steps"], "check": self._check(run)}

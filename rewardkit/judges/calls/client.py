@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rewardkit.core.console import log
@@ -75,6 +76,12 @@ class JudgeClient:
                     answers[n] = answers[n].followed_by(second)
         return answers
 
+    def close(self) -> None:
+        """Let go of the model. Nothing can be asked after this."""
+        if self.generator:
+            self.generator.close()
+        self.generator = None
+
     def count(self, **amounts: int) -> None:
         with self._lock:
             self.usage.update(amounts)
@@ -84,8 +91,7 @@ class JudgeClient:
         # Only what a judge can set, so that a further sampling parameter leaves paid answers valid.
         sampling = {name: getattr(self.sampling, name) for name in ("max_new_tokens", "temperature", "alternatives")}
         fields = [self.identity, sampling, self.seed, question.sample, messages, question.schema]
-        kwargs = self._template_kwargs(question)
-        return key_of([*fields, kwargs] if kwargs else fields)
+        return key_of([*fields, *filter(None, [self._template_kwargs(question), question.continuations])])
 
     def _messages(self, question: Question) -> list[Message]:
         return [*as_messages(self.system or [], "system"), *question.messages]
@@ -171,7 +177,8 @@ class JudgeClient:
         # A seed is fixed by the question, and not by its place among others or by the server's address.
         seed = (self.seed, question.sample, digest(question.messages))
         kwargs = self._template_kwargs(question)
-        return Request([], 1, seed, self._messages(question), schema=question.schema, template_kwargs=kwargs)
+        request = Request([], 1, seed, self._messages(question), schema=question.schema, template_kwargs=kwargs)
+        return replace(request, continuations=question.continuations)
 
     def _complete(self, requests: Iterable[Request]) -> Iterator[tuple[int, Completion]]:
         """Every call goes through here. When the budget runs out, the calls in flight are still yielded."""

@@ -52,6 +52,7 @@ class Question:
     follow_up: FollowUp | None = None
     template_kwargs: Mapping[str, Any] | None = None  # the row's, for a judge whose chat template we render
     later_turns: int = 0  # the calls that its answer leads to, for counting them beforehand
+    continuations: tuple[str, ...] = ()  # as in Request
 
     def asked_again(self, text: str) -> "Question":
         """The follow-up turn, after the judge has answered `text`."""
@@ -62,7 +63,8 @@ class Question:
             answer = answer.replace(reasoning_format.closing_tag, "")
         answer = answer.strip() or "..."  # some servers refuse an empty turn
         turns = [{"role": "assistant", "content": answer}, {"role": "user", "content": self.follow_up.request}]
-        return replace(self, messages=[*self.messages, *turns], schema=self.follow_up.schema, follow_up=None)
+        messages = [*self.messages, *turns]
+        return replace(self, messages=messages, schema=self.follow_up.schema, follow_up=None, continuations=())
 
     def entry_for(self, completion: Completion) -> dict[str, Any]:
         """The cache entry of a finished completion: its text, and the top log-probs at its verdict."""
