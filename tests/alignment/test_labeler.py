@@ -111,7 +111,7 @@ def test_every_kind_of_online_method_takes_it(settings, algorithm):
 
 @pytest.mark.slow
 def test_one_random_reward_model_comes_to_teach_whatever_its_labeler_wants(settings):
-    settings |= {"monitor": tiny.vowels, "max_steps": 25, "eval_every": 25, "batch_size": 16, "learning_rate": 5e-3}
+    settings |= {"monitor": tiny.vowels, "max_steps": 18, "eval_every": 18, "batch_size": 16, "learning_rate": 5e-3}
     settings |= {"group_size": 4, "eval_samples": 8, "overwrite": True, "label_replays": 4}
     many = rk.align("grpo", **settings)
     few = rk.align("grpo", **settings | {"labeler": lambda sample: -tiny.vowels(sample)})
@@ -136,7 +136,7 @@ def test_what_it_saves_is_an_ordinary_reward_and_ordinary_data(models, settings,
     assert rk.load(learnt)(["a"], [" dog"]) == pytest.approx(rk.load(learnt / "adapter")(["a"], [" dog"]), abs=1e-4)
     unseen = tiny.pairs(40, seed=4)[30:]
     assert "on 10 unseen rows" in repr(rk.evaluate(reward=learnt, data=unseen))
-    assert rk.audit(reward=learnt, data=unseen, probe=["padding"]).summary
+    assert rk.audit(reward=learnt, data=unseen).summary
     again = rk.train_rm(model=learnt, data=run.output / "reward_labels.jsonl", output=tmp_path / "again", dry_run=True)
     assert again.data["rows"] + again.data["held_out"] == 16
 

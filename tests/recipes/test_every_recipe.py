@@ -36,6 +36,7 @@ def test_it_is_short_and_imports_only_what_is_public(file):
 def order(models, job):
     roles = {"<classifier>": models.classifier, "<language model>": models.get}
     roles["<encoder>"] = lambda: models.get("bert", "MaskedLM")
+    roles["<other language model>"] = lambda: models.get(initializer_range=0.05)
     named = {key: roles[value]() for key, value in jobs.RECIPES[job][1].items() if str(value) in roles}
     return {"job": job, "model": models.get(), "save_every": 2, **named}
 
