@@ -118,6 +118,12 @@ def test_one_random_reward_model_comes_to_teach_whatever_its_labeler_wants(setti
     assert many.after["monitor"] > 2 * many.before["monitor"] > 2 * few.after["monitor"]
 
 
+def test_a_classifier_with_several_outputs_opens_with_the_one_that_was_trained(models, settings):
+    classifier = {"type": "model", "path": models.classifier("bert", num_labels=3), "label": 2}
+    learnt = rk.align("grpo", **settings | {"reward": classifier, "max_steps": 1}).output / LEARNT
+    assert rk.load(learnt)(["a"], [" dog"]) == rk.load(learnt, label=2)(["a"], [" dog"])
+
+
 def test_overwriting_leaves_nothing_of_the_learner(settings):
     run = rk.align("grpo", **settings | {"max_steps": 1})
     rk.align("grpo", **settings | {"labeler": None, "reward_learning_rate": None, "overwrite": True, "max_steps": 1})

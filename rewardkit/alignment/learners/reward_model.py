@@ -82,7 +82,7 @@ class RewardModelLearner(Learner[Preference]):
     def _open(self, model: Any, heads: list[str], renderer: Renderer, weights: dict[int, float]) -> Reward:
         self.setup = self.setup.for_second_model(self.source, renderer.max_length)
         self.network = Classifier(model, self.setup.precision, renderer.marks_response)
-        self.setup.ready(self.name, self.network, self.source.is_decoder, heads)
+        self.setup.ready("reward model", self.network, self.source.is_decoder, heads)
         self.reward = AnchoredReward(self.source, self.network, renderer, weights)
         self.reward.use_distance(None)  # it was measured on the features that are about to change
         return self.reward
@@ -145,6 +145,8 @@ class RewardModelLearner(Learner[Preference]):
         """It gives plain logits, as any reward model does."""
         renderer = self.reward.renderer
         manifest = self.setup.manifest(KIND) | {"chat_template": renderer.chat, "input": renderer.input}
+        if self.source.is_classifier and self.source.config.num_labels > 1:
+            manifest["rating_weights"] = {str(index): weight for index, weight in self.reward.weights.items()}
         if anchors := self.reward.anchors:
             manifest |= mean_and_scale(list(chain(*self.reward.logits(anchors.groups, self.distributed))))
         self.setup.save(self.network, folder, manifest)
