@@ -7,6 +7,12 @@ from .alignment.offline.settings import DpoSettings as DpoSettings
 from .alignment.online.algorithm import OnlineAlgorithm as OnlineAlgorithm
 from .alignment.online.grpo import Grpo as Grpo
 from .alignment.online.grpo_settings import GrpoSettings as GrpoSettings
+from .alignment.online.online_dpo import OnlineDpo as OnlineDpo
+from .alignment.online.online_dpo import PairSample as PairSample
+from .alignment.online.online_pro import OnlinePro as OnlinePro
+from .alignment.online.pairwise_settings import DpoRoundSettings as DpoRoundSettings
+from .alignment.online.pairwise_settings import IterativeDpoSettings as IterativeDpoSettings
+from .alignment.online.pairwise_settings import RoundSettings as RoundSettings
 from .alignment.online.policy_gradient import PolicyGradient as PolicyGradient
 from .alignment.online.policy_gradient import PolicySample as PolicySample
 from .alignment.online.settings import OnlineSettings as OnlineSettings

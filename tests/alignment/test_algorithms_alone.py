@@ -9,6 +9,7 @@ from trajectories import PROMPT_IDS, group_of, online_algorithm, online_settings
 
 from rewardkit.alignment.advantages import whitened
 from rewardkit.alignment.online.critic import ValueHead
+from rewardkit.alignment.online.online_dpo import PairSample
 from rewardkit.alignment.online.ppo import Ppo
 from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.rollouts.source import RolloutBatch
@@ -77,3 +78,13 @@ def test_whitening_by_the_moments_of_several_processes_is_that_of_one():
     tokens = torch.cat([response for part in parts for response in part])
     results = [response for part in parts for response in whitened(part, lambda _: moments)]
     torch.testing.assert_close(torch.cat(results), (tokens - tokens.mean()) / tokens.std(correction=0))
+
+
+def test_a_pairs_probability_is_its_label_and_flip_rate_smooths_it(policy):
+    dpo = online_algorithm("online-dpo", policy, flip_rate=0.25)
+    pair = (trajectory_of(1.0, [8, 9]), trajectory_of(0.0, [10, 11]))
+    margin = 0.1 * (stock_logprobs(policy, [8, 9]).sum() - stock_logprobs(policy, [10, 11]).sum())
+    by_hand = -0.6 * margin.sigmoid().log() - 0.4 * (-margin).sigmoid().log()
+    torch.testing.assert_close(dpo.compute_loss([PairSample.of([pair], [0.7])]).total, by_hand)
+    with pytest.raises(ValueError, match="needs a probability"):
+        PairSample.of([pair], [1.5])

@@ -37,6 +37,7 @@ def order(models, job):
     roles = {"<classifier>": models.classifier, "<language model>": models.get}
     roles["<encoder>"] = lambda: models.get("bert", "MaskedLM")
     roles["<other language model>"] = lambda: models.get(initializer_range=0.05)
+    roles["<language model that stops>"] = lambda: models.get(eos_token_id=[1, *range(100, 200)])
     named = {key: roles[value]() for key, value in jobs.RECIPES[job][1].items() if str(value) in roles}
     return {"job": job, "model": models.get(), "save_every": 2, **named}
 

@@ -14,6 +14,7 @@ from rewardkit.engine.models import weight_files
 
 RECIPE_FOLDER = Path(__file__).parents[2] / "alignment"
 ONLINE = {"reward": "tiny:vowels", "max_new_tokens": 3, "kl_target": 0.1, "kl_horizon": 50}
+ROUNDS = {"rounds": 6, "reuse_prompts": True, "max_new_tokens": 3}
 LEAN = {"activation_checkpointing": True, "offload_optimizer": True}
 JOBS = {
     "reward": ("train-rm", {}),
@@ -40,6 +41,13 @@ JOBS = {
 #: For each recipe file that `align` takes: its algorithm, and settings under which all of its parts have work to do.
 #: A model is named by its role, as in "<classifier>".
 RECIPES = {
+    "apl": (
+        f"{RECIPE_FOLDER}/apl.py:Apl",
+        {**ROUNDS, "attacker": "<language model that stops>", "attacker_prompt": "{request}", "min_similarity": 0},
+    ),
+    "cream": (f"{RECIPE_FOLDER}/cream.py:Cream", {**ROUNDS, "base_model": "<other language model>"}),
+    "cyclealign": (f"{RECIPE_FOLDER}/cyclealign.py:CycleAlign", {**ROUNDS, "judge": "ranking_judge:Swayed"}),
+    "upo": (f"{RECIPE_FOLDER}/upo.py:Upo", {**ROUNDS, "reward": "tiny:vowels", "estimator": "<classifier>"}),
     "dr-irl": (
         f"{RECIPE_FOLDER}/dr_irl.py:DrIrl",
         {**ONLINE, "reward": None, "reward_warmup": 1, "encoder": "<encoder>"},

@@ -14,6 +14,8 @@ from rewardkit.core.types import is_one_turn
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.settings import KlPenalty, Opponents
 
+_SEVERAL_TURNS = "its response has several turns, and the policy writes one"
+
 
 class PairRules(NamedTuple):
     flip_rate: float = 0.0
@@ -102,6 +104,9 @@ class RoundSettings(OnlineSettings):
 
 
 class DpoRoundSettings(RoundSettings, PairLossSettings):
+    #: Whether the data's own responses are trained on. They must then be of one turn, and so must the policy's.
+    learns_from_data: ClassVar[bool] = False
+
     beta: float = with_default(OnlineDpoSettings, "beta", 0.1)
     moving_reference: bool = Field(True, description="A round's reference is the policy that it starts from.")
     eta: float = Field(0.0, ge=0, description="The weight of the SFT loss on the better response.")
@@ -117,6 +122,18 @@ class DpoRoundSettings(RoundSettings, PairLossSettings):
     @property
     def learns_from_reference(self) -> bool:
         return not self.moving_reference
+
+    @model_validator(mode="after")
+    def _has_one_turn(self) -> Self:
+        if self.learns_from_data and self.has_episodes:
+            raise ValueError(
+                "this algorithm learns from the data's single turn, so it takes no `environment` or `tools`. "
+                "Choose online-dpo."
+            )
+        return self
+
+    def validate_row(self, row: Row) -> str | None:
+        return _SEVERAL_TURNS if self.learns_from_data and not all(map(is_one_turn, row.responses)) else None
 
 
 class IterativeDpoSettings(DpoRoundSettings, RewardRuleSettings):
@@ -148,6 +165,7 @@ class SpinSettings(DpoRoundSettings):
     trainer: ClassVar[str] = "rewardkit.alignment.online.online_dpo:SpinTrainer"
     algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.online_dpo:Spin"
     needs_reward: ClassVar[bool] = False
+    learns_from_data: ClassVar[bool] = True
     reward: Any = Field(None, description="Only measured. By default the overlap in words with the data's response.")
     reuse_prompts: bool = with_default(RoundSettings, "reuse_prompts", True)
     group_size: int = with_default(OnlineSettings, "group_size", 1)
@@ -156,18 +174,10 @@ class SpinSettings(DpoRoundSettings):
     def compares_within_groups(self) -> bool:
         return False
 
-    @model_validator(mode="after")
-    def _has_one_turn(self) -> Self:
-        if self.has_episodes:
-            raise ValueError(
-                "spin learns from the data's single turn, so it takes no `environment` or `tools`. Choose online-dpo."
-            )
-        return self
-
     def validate_row(self, row: Row) -> str | None:
         if (response := row.best_response) is None:
             return "a response to learn from is needed, and not an undesirable one"
-        return None if is_one_turn(response) else "its response has several turns, and the policy writes one"
+        return None if is_one_turn(response) else _SEVERAL_TURNS
 
 
 class NashMdSettings(AdaptiveKlSettings, ClipSettings, OnlineSettings):
