@@ -20,6 +20,8 @@ class Tokens:
     advantages: Tensor
     #: For GEPO: the log of its group's expected probability under the sampler.
     group_logprob: float = 0.0
+    #: Whether it was sampled with a hint or a critique in context. The log-probs are those of the plain prompt.
+    is_guided: bool = False
 
     @property
     def ratio(self) -> Tensor:

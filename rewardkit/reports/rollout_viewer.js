@@ -111,7 +111,9 @@ function messageNodes(messages, policyClass = "") {
 function messageView(rollout, policyClass) {
   return [
     rollout.opening && [
-      element("div", "label", "The environment opened with this, in place of the prompt"),
+      element("div", "label", rollout.is_guided
+        ? "Sampled under this, and trained on the plain prompt"
+        : "The environment opened with this, in place of the prompt"),
       messageNodes(rollout.opening),
       element("div", "label", "Response"),
     ],

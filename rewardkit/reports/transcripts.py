@@ -34,7 +34,8 @@ def transcript(line: Line, settings: Mapping[str, Any], is_group_unscored: bool)
         "reason": _text(line.get("reason")),
         "critique": _text(line.get("critique")),
         "answer": None if line.get("answer") == response else _text(line.get("answer")),
-        "opening": as_messages(line.get("opening") or [], "user"),
+        "opening": as_messages(line.get("opening") or line.get("guided_prompt") or [], "user"),
+        "is_guided": "guided_prompt" in line,
         "messages": as_messages(response, "assistant"),
         "sequences": [{"pieces": _pieces(sequence)} for sequence in line.get("sequences") or ()],
     }

@@ -10,6 +10,7 @@ from typing import Any
 from rewardkit.engine.artifacts.run_folder import read_manifest
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.training.setup import Setup
+from rewardkit.robustness.monitor.signals import is_unguided
 
 Values = Sequence[float | None]
 
@@ -92,4 +93,4 @@ class BestPolicy:
     def _first_logged_values(self) -> Values:
         with (self.setup.folder.path / "rollouts.jsonl").open(encoding="utf-8") as log:
             _, lines = next(groupby(map(json.loads, log), itemgetter("step")))
-            return [line[self.measure] for line in lines]
+            return [line[self.measure] for line in lines if is_unguided(line)]

@@ -16,10 +16,11 @@ from rewardkit.engine.training.setup import Setup
 from rewardkit.reports import monitor_summaries
 from rewardkit.robustness.integrity.reward import Integrity, as_logged
 from rewardkit.robustness.monitor.monitor import STOPPING, Monitor
+from rewardkit.robustness.monitor.signals import is_unguided
 from rewardkit.rollouts.best_policy import BestPolicy
 from rewardkit.rollouts.records import Line, log_lines, mean_of_known, write_log
 from rewardkit.rollouts.scoring import score_samples, score_trajectories
-from rewardkit.rollouts.trajectory import Group
+from rewardkit.rollouts.trajectory import Group, unguided
 
 #: In each step, `integrity` reads the first responses of the first groups.
 CHECKED_GROUPS = 32
@@ -55,14 +56,16 @@ class MonitorCallback:
 
     def on_rollouts(self, groups: Sequence[Group], step: int) -> Metrics:
         """Call it before the step's update, while the policy is still the one that sampled."""
-        lines = log_lines(self.distributed, groups, step, "train", self.tokenizer)
+        logged = log_lines(self.distributed, groups, step, "train", self.tokenizer)
+        groups = unguided(groups)
+        lines = list(filter(is_unguided, logged))
         _check_integrity(groups, lines)
         values = None
         if self.reward and not self.has_held_out:
             score = partial(score_samples, self.distributed, self.reward)
             scores = score_trajectories(score, self.reward, groups, adds_outcomes=False)
             values = self.add_scores(lines, scores, is_first=step == 1)
-        lines = write_log(self.distributed, self.folder, lines)
+        lines = list(filter(is_unguided, write_log(self.distributed, self.folder, logged)))
         known_alarms = len(self.monitor.alarms)
         reading = (self.monitor.observe(lines, step == self.steps) or {}) if lines else {}
         window_mean = self.distributed.broadcast(reading.get("monitor"))

@@ -62,7 +62,6 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         self.batch = RolloutBatch([], step, self.source.kl.beta)
         for learner in learners:
             learner.begin_step(step)
-        batch = self.step_prompts(batch)
         self.batch, metrics = self.source.collect(batch, step, [learner.observe for learner in learners])
         is_waiting = any(learner.trains_alone(step) for learner in learners)
         samples = [] if is_waiting else self.training_samples(self.unmasked(self.batch.groups))

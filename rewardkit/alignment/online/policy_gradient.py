@@ -24,6 +24,7 @@ class PolicySample:
     ref_logprobs: Tensor
     advantages: Tensor
     group_logprob: float = 0.0
+    is_guided: bool = False
 
 
 class PolicyGradient(OnlineAlgorithm[PolicySample]):
@@ -36,7 +37,8 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         old = trajectory.old_logprobs
         importance = 1.0 if self.settings.has_own_denominator else self.importance_weights(trajectory, as_whole)
         weights = torch.as_tensor(trajectory.weight * importance)
-        return PolicySample(trajectory.example, old, trajectory.ref_logprobs, (weights * advantages).expand_as(old))
+        weighted = (weights * advantages).expand_as(old)
+        return PolicySample(trajectory.example, old, trajectory.ref_logprobs, weighted, is_guided=trajectory.is_guided)
 
     def has_gradient(self, sample: PolicySample) -> bool:
         return bool(sample.advantages.any())
@@ -51,7 +53,8 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         stored = torch.cat(columns).to(self.network.device).split(list(map(len, columns)))
         for sample, logprobs, table in zip(samples, responses, stored, strict=True):
             old, reference, advantages = table.T
-            yield Tokens(logprobs, self.old_logprobs(logprobs, old), reference, advantages, sample.group_logprob)
+            old = self.old_logprobs(logprobs, old)
+            yield Tokens(logprobs, old, reference, advantages, sample.group_logprob, sample.is_guided)
 
     def compute_loss(self, samples: Sequence[PolicySample]) -> Loss:
         results = [clipped(tokens, clip=self.settings.clip) for tokens in self.tokens_of(samples)]

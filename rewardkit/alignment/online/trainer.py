@@ -41,10 +41,12 @@ from rewardkit.reports.summaries import SummaryRows
 from rewardkit.rollouts.best_policy import policy_manifest
 from rewardkit.rollouts.calls import count_calls, steps_done, visits_left
 from rewardkit.rollouts.controls import SampleCounts
+from rewardkit.rollouts.guidance import Guidance
 from rewardkit.rollouts.held_out import HeldOut
 from rewardkit.rollouts.monitoring import MonitorCallback
 from rewardkit.rollouts.prompts import encode_prompts, prompts_to_show
 from rewardkit.rollouts.sampling.early_scoring import EarlyScorer
+from rewardkit.rollouts.sampling.guided import GuidedSupply
 from rewardkit.rollouts.sampling.reference import open_averaged, open_reference
 from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.sampling.supply import GroupSupply
@@ -67,6 +69,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         self.prompts = setup.encode(self._encode)
         self.held_out = list(setup.encode_held_out(self._encode))
         self.reward = self.reward_builder()
+        self.guidance = Guidance.of(self.algorithm_class, settings)
         self.episodes = None
         if settings.has_episodes:
             from rewardkit.rollouts.episodes.runner import EpisodeRunner
@@ -77,6 +80,8 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
                 "stale rollouts do not measure the policy that best/ would keep, so with --max-staleness a `monitor` "
                 "needs --eval-data or --eval-fraction."
             )
+        if self.guidance.changes_prompts and settings.monitor is not None and not self.held_out:
+            raise InputError("this algorithm changes its prompts, so a `monitor` needs --eval-data or --eval-fraction.")
         self.monitor = None if settings.monitor is None else reward_builder(settings.monitor)
         self.averaged = open_averaged(setup, settings.average_with)
         policy, reference = self.policy_footprints()
@@ -89,10 +94,11 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             # A base in 4 bits is not the one that vLLM holds, and an engine in fp32 has no kernels for adapters.
             sends_adapters = not settings.load_in_4bit and (settings.generator != "vllm" or setup.precision == "bf16")
             self.backend.check_for_training(settings.temperature, settings.lora_rank if sends_adapters else None)
-        count_calls(self.calls, setup, settings, self.reward, self.monitor, self.prompts, self.held_out)
+        count_calls(self.calls, setup, settings, self.reward, self.monitor, self.prompts, self.held_out, self.guidance)
         self.calls.announce()
         learning = [learner.footprints()[0].source for learner in self.learners if learner.moves_reward]
-        rewards = [model for model in held_rewards(self.reward, self.monitor) if model.source not in learning]
+        held = held_rewards(self.reward, self.monitor, *self.guidance.task_rewards.values())
+        rewards = [model for model in held if model.source not in learning]
         models = [policy, *further_models, *reference, *rewards]
         self.rollouts = self._largest_rollouts()
         self.requirements = MemoryRequirements(models, self.prompts, self._largest_update, self.rollouts)
@@ -145,12 +151,8 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         shaped_reward = shaped(reward, settings.step_shaping)
         sets = {} if setup.pooled_sets is None else setup.pooled_sets.ranges
         held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped_reward, monitor, sets, self.reward_moves)
-        scorer = self._early_scorer(shaped_reward, sampler)
-        supply = setup.resources.enter_context(
-            closing(GroupSupply(settings, sampler, shaped_reward, self.prompts, scorer))
-        )
         algorithm = self.build_algorithm(sampler)
-        monitor.best.further_manifest = algorithm.manifest
+        supply = setup.resources.enter_context(closing(self._supply(algorithm, shaped_reward)))
         algorithm.learners = {learner.name: learner for learner in learners}
         algorithm.source = RolloutSource(supply, reward, monitor, held_out)
         rows = setup.held_out or setup.rows
@@ -164,6 +166,14 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def _room_for(self) -> int:
         """An episode's prompt is never truncated: its turns get the room that is left."""
         return 1 if self.settings.has_episodes else self.settings.max_new_tokens
+
+    def _supply(self, algorithm: OnlineAlgorithm[Any], reward: Reward) -> GroupSupply:
+        parts = (self.settings, algorithm.sampler, reward, self.prompts)
+        if not self.guidance.is_used:
+            return GroupSupply(*parts, self._early_scorer(reward, algorithm.sampler))
+        builders = self.guidance.task_rewards.items()
+        rewards = {kind: shaped(self.setup.build(builder), self.settings.step_shaping) for kind, builder in builders}
+        return GuidedSupply(*parts, guide=algorithm, guidance=self.guidance, task_rewards=rewards)
 
     def _early_scorer(self, reward: Reward, sampler: Sampler) -> EarlyScorer | None:
         """None where all groups finish together, or where the reward needs the trainer's device."""
@@ -310,11 +320,20 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def _largest_update(self, batch: list[EncodedRow]) -> list[Example]:
         """As if every response ran to its limit."""
         settings = self.settings
+        if self.guidance.trains_on_new_prompts:
+            widest = replace(batch[0], example=Example([0] * self._prompt_room, []))
+            batch = [widest] * (len(batch) + self.guidance.added_prompts)
         count = math.ceil(len(batch) / settings.minibatch_count(len(batch)))
         longest = sorted(batch, key=lambda row: -row.example.tokens)[:count]
         responses = [[0] * self._response_room(longest[0].example.tokens)] * settings.group_size
+        responses *= 1 + self.guidance.has_retries
         samples = [responses] if self.algorithm_class.learns_from_groups else [[response] for response in responses]
         return [Example(row.example.prompt, sample) for row in longest for sample in samples]
+
+    @property
+    def _prompt_room(self) -> int:
+        """Only this bounds a prompt that the algorithm writes."""
+        return self.setup.max_length - self.settings.max_new_tokens
 
     def _response_room(self, prompt_tokens: int) -> int:
         """An environment's messages may fill all of the context."""
@@ -324,16 +343,18 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         settings = self.settings
         prompts = self.prompts
         tensor_parallel = settings.vllm_tensor_parallel
-        step_responses = max(
-            settings.rows_in_a_step(len(prompts)) * settings.group_size, len(self.held_out) * self.eval_samples
-        )
+        step_prompts = settings.rows_in_a_step(len(prompts)) + self.guidance.added_prompts
+        step_responses = max(step_prompts * settings.group_size, len(self.held_out) * self.eval_samples)
         responses = math.ceil(step_responses * tensor_parallel / self.setup.processes)
         # A batch is as wide as its longest prompt.
         lengths = [prompt.example.tokens for prompt in prompts.evenly_spaced(PROMPTS_MEASURED)]
         width = math.ceil(np.quantile(lengths, 1 - 1 / (1 + responses)))
+        width = self._prompt_room if self.guidance.is_used else width
         # A process's responses may begin in the middle of a group.
         straddles = responses % settings.group_size > 0
         prompt_tokens = min(responses, math.ceil(responses / settings.group_size) + straddles) * width
+        if self.guidance.has_hints or self.guidance.has_retries:  # each response has a prompt of its own
+            prompt_tokens = responses * width
         tokens = responses * (width + self._response_room(width))
         group_size = min(settings.group_size, responses)
         return Rollouts(responses, tokens, prompt_tokens, settings.generator, tensor_parallel, group_size)

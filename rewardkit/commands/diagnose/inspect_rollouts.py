@@ -24,6 +24,7 @@ from rewardkit.preference.rows import BadRow
 from rewardkit.preference.values.cells import decoded
 from rewardkit.preference.values.column_names import plain_name
 from rewardkit.preference.values.numerals import NumberReader
+from rewardkit.robustness.monitor.signals import is_unguided
 
 Line = dict[str, Any]
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -71,6 +72,9 @@ class Rollouts:
     def _read(self, run: Any, hints: Hints) -> Iterator[Line]:
         for source, records in sources(run, hints=hints):
             for place, record in records:
+                if isinstance(record, Mapping) and not is_unguided(record):
+                    self.drop_counts.add("left out as guided, or of a derived task", f"{source}, {place}")
+                    continue
                 try:
                     yield self._line(record) | {"where": f"{source}, {place}"}
                 except BadRow as error:

@@ -23,6 +23,11 @@ LONGEST_PHRASE = 3
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+|\S")
 
 
+def is_unguided(line: Mapping[str, Any]) -> bool:
+    """A response that had a hint, or answers a derived task, says nothing of how the policy does on its own."""
+    return line.get("guided_prompt") is None and line.get("derived_task") is None
+
+
 def response_of(line: Mapping[str, Any]) -> Response:
     """From a line of `rollouts.jsonl`. Only `step`, `prompt` and `response` must be there."""
     response = as_text(line["response"], "assistant")
