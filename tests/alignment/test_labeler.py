@@ -120,8 +120,9 @@ def test_one_random_reward_model_comes_to_teach_whatever_its_labeler_wants(setti
 
 def test_a_classifier_with_several_outputs_opens_with_the_one_that_was_trained(models, settings):
     classifier = {"type": "model", "path": models.classifier("bert", num_labels=3), "label": 2}
-    learnt = rk.align("grpo", **settings | {"reward": classifier, "max_steps": 1}).output / LEARNT
+    learnt = rk.align("grpo", **settings | {"reward": classifier, "max_steps": 1, "lora_rank": 2}).output / LEARNT
     assert rk.load(learnt)(["a"], [" dog"]) == rk.load(learnt, label=2)(["a"], [" dog"])
+    assert rk.load(learnt)(["a"], [" dog"]) == pytest.approx(rk.load(learnt / "adapter")(["a"], [" dog"]), abs=1e-4)
 
 
 def test_overwriting_leaves_nothing_of_the_learner(settings):

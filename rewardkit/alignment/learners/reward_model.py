@@ -146,7 +146,8 @@ class RewardModelLearner(Learner[Preference]):
         renderer = self.reward.renderer
         manifest = self.setup.manifest(KIND) | {"chat_template": renderer.chat, "input": renderer.input}
         if self.source.is_classifier and self.source.config.num_labels > 1:
-            manifest["rating_weights"] = {str(index): weight for index, weight in self.reward.weights.items()}
+            outputs = sorted(self.source.config.id2label.items())
+            manifest["rating_weights"] = {name: self.reward.weights.get(index, 0.0) for index, name in outputs}
         if anchors := self.reward.anchors:
             manifest |= mean_and_scale(list(chain(*self.reward.logits(anchors.groups, self.distributed))))
         self.setup.save(self.network, folder, manifest)
