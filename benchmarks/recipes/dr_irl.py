@@ -38,7 +38,8 @@ def compare(folder, seed):
     rows = demonstrations(world, folder)
     online = world.online | {"eval_every": 1000, "eval_samples": 8, "seed": seed, "report_samples": 0} | QUIET
     del online["algorithm"]
-    online |= {"model": world.policy, "data": rows, "eval_data": world.held_out, "overwrite": True}
+    held_out = [row | {"response": " ."} for row in world.held_out]  # only their prompts are read
+    online |= {"model": world.policy, "data": rows, "eval_data": held_out, "overwrite": True}
     prompts = rows[: WARM_UP * online["batch_size"]]
     starts = sampled(world, [{"prompt": row["prompt"]} for row in prompts], 4, folder / f"start-{seed}.jsonl", seed)
     pairs = [
