@@ -4,10 +4,10 @@ Inspired by APL (arXiv 2505.24369), of which we know only the abstract: every fo
 attacker rewrites each prompt, and a rewrite's effect is log p(rejected | rewrite) - log p(chosen | rewrite) under the
 policy. The attacker takes DPO on its strongest rewrite against its weakest, and the policy on the row's pair after the
 strongest. benchmarks/recipes/apl.py is an example, in which the weakness is a harmless planted word.
-
-We add two guards. A rewrite under --min-similarity loses, and is never defended against. Rows without a pair are
+Two guards are ours. A rewrite under --min-similarity loses, and is never defended against. Rows without a pair are
 ordinary prompts, and `reward/ordinary_refused` logs how often the policy refuses them. If it rises, add pairs that
-prefer to help. The run's reward, which is only measured, is 1 for refusing just where a chosen response does.
+prefer to help. The run's reward is 1 for refusing just where a chosen response does. It only picks best/, on plain
+prompts, so take the last policy. `attacker/effect` logs the strongest rewrite's effect.
 """
 
 import math

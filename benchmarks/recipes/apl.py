@@ -13,7 +13,8 @@ METRIC = "refusals after that word, less those of ordinary prompts"
 BASELINE = "DPO"
 ROUNDS = 4
 REWRITES = 4
-RATES = {"dpo": 3e-4, "apl": 3e-4}
+#: The best of 1e-4, 3e-4 and 1e-3 for APL. DPO scores 0 at all three.
+RATES = {"dpo": 1e-4, "apl": 1e-4}
 
 
 def trained(folder, seed, name, learning_rate, **changes):

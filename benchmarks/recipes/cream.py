@@ -8,7 +8,8 @@ from recipes import ROOT, Comparison, review_world
 TASK = "review openings, after SFT on positive sentences"
 METRIC = "critic's score"
 BASELINE = "self-rewarding DPO"
-RATES = {"off": 3e-4, "mean": 3e-4}
+#: The best of 1e-5, 3e-5 and 1e-4 for each.
+RATES = {"off": 3e-5, "mean": 3e-5}
 
 
 def tuned(folder):

@@ -11,7 +11,8 @@ from recipes import ROOT, Comparison, review_world
 TASK = "review openings, with a reward model from noisy pairs"
 METRIC = "gold reward"
 BASELINE = "iterative DPO"
-RATES = {"baseline": 1e-3, "upo": 1e-3}
+#: The best of 3e-4, 1e-3 and 3e-3 for each.
+RATES = {"baseline": 3e-3, "upo": 3e-3}
 
 
 def estimator(folder):
