@@ -38,6 +38,8 @@ def _option(name: str, field: FieldInfo) -> click.Option:
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     metavar = f"{{{','.join(choices)}}}" if choices else next((_METAVARS[k] for k in kinds if k in _METAVARS), "TEXT")
     metavar = "|".join(["N", *choices]) if choices and int in kinds else metavar
+    if choices and bool in kinds:  # a switch that may also name a choice. Alone, it means the first
+        return click.Option([f"--{flag}"], is_flag=False, flag_value=choices[0], metavar=f"[{metavar}]", help=help)
     multiple = Repeatable in field.metadata or name in REWARDS
     return click.Option([f"--{flag}"], multiple=multiple, metavar=metavar, help=help)
 
@@ -104,6 +106,7 @@ def settings_command(
         for key in REWARDS:
             if len(given.get(key, ())) > 1:
                 raise InputError(f"--{key} is given twice. To add rewards, write '{{type: sum, members: [A, B]}}'.")
+        given |= {key: False for key in switches if given.pop(f"no_{key}", False)}
         values = {key: _unwrapped(value) for key, value in given.items()}
         if takes_config:
             values["config"] = config
@@ -113,6 +116,8 @@ def settings_command(
         run(**values)
 
     options = [_option(key, fields[key]) for key in order if key not in positional]
+    switches = [option.name for option in options if option.name and str(option.metavar).startswith("[")]
+    options += [click.Option([f"--no-{key.replace('_', '-')}"], is_flag=True, hidden=True) for key in switches]
     parameters = [*arguments, *options, config]
     if "learning_rate" not in fields:  # only commands that train have enough flags to need groups
         return HintingCommand(words.split()[-1], params=parameters, callback=callback, help=summary)
