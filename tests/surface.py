@@ -23,9 +23,10 @@ MODULES = (
 DOCUMENTED = {
     "Pair": "chosen_logps rejected_logps ref_chosen_logps ref_rejected_logps chosen_length rejected_length "
     "reward_margin chosen_log_ratio rejected_log_ratio margin",
-    "Tokens": "logprobs old_logprobs ref_logprobs advantages ratio",
-    "Group": "rewards trajectories batch_rewards",
-    "Trajectory": "reward score response length finished token_ids loss_mask turns old_logprobs ref_logprobs kl",
+    "Tokens": "logprobs old_logprobs ref_logprobs advantages ratio is_guided",
+    "Group": "rewards trajectories batch_rewards task",
+    "Trajectory": "reward score response length finished token_ids loss_mask turns old_logprobs ref_logprobs kl "
+    "is_guided",
     "PolicyGradient": "training_samples policy_sample",
     "OnlineAlgorithm": "step_prompts hinted_prompts retry_prompts kept_retries derive_tasks progress stream random",
     "OnlineDpo": "preferences training_samples",

@@ -24,7 +24,7 @@ def count_calls(
     monitor: RewardBuilder | None,
     prompts: DiskDataset[EncodedRow],
     held_out: Sequence[EncodedRow],
-    guidance: Guidance = Guidance(),  # noqa: B008
+    guidance: Guidance,
 ) -> None:
     schedule = Schedule(settings, len(prompts))
     done = steps_done(setup)

@@ -127,9 +127,9 @@ def statistics(summaries: Sequence[Summary]) -> dict[str, Any]:
     return {name: mean_of_known(column) for name, column in values.items()} | {"failed": values["reward"].count(None)}
 
 
-def guided_statistics(summaries: Sequence[Summary], discarded: Sequence[Score]) -> dict[str, Any]:
+def guided_statistics(summaries: Sequence[Summary], discarded: Sequence[Summary]) -> dict[str, Any]:
     """Of the responses that say nothing of how the policy does on its own."""
-    values = {"discarded": [score.value for score in discarded]} if discarded else {}
+    values = {"discarded": [summary.score.value for summary in discarded]} if discarded else {}
     for summary in summaries:
         if summary.task or summary.is_guided:
             values.setdefault(f"task/{summary.task}" if summary.task else "guided", []).append(summary.score.value)

@@ -70,9 +70,8 @@ class RolloutSource:
         table = gather_summaries(self.distributed, groups)
         summaries = list(chain.from_iterable(table))
         own = [summary for summary in summaries if not (summary.task or summary.is_guided)]
-        outcomes = [(summary.task, summary.score) for summary in summaries]
-        outcomes += [(None, score) for score in self.supply.discarded]
-        culprit, failures, responses = self._worst_failures(outcomes)
+        sampled = [*summaries, *self.supply.discarded]
+        culprit, failures, responses = self._worst_failures(sampled)
         self.counts.check_failures(failures, responses, settings.max_failure_rate, culprit)
         for observe in observers:
             observe([group for group in groups if not group.task])
@@ -80,9 +79,9 @@ class RolloutSource:
 
         # No reward can fail from here on, so the run's state may change.
         self.counts.observe_failures(failures, responses, settings.max_failure_rate)
-        self.counts.replies += len(outcomes) - responses
-        self.counts.failed += sum(score.value is None for _, score in outcomes) - len(failures)
-        self._count(summaries)
+        self.counts.replies += len(sampled) - responses
+        self.counts.failed += sum(summary.score.value is None for summary in sampled) - len(failures)
+        self._count(sampled)
         self._check_answers(own, step)
         by_task = groupby(table, lambda group: group[0].task)
         rewards = [group for task, part in by_task for group in self._rewards(list(part), task)]
@@ -130,11 +129,11 @@ class RolloutSource:
         self.monitor.load_state_dict(state)
         self.held_out.load_state_dict(state)
 
-    def _worst_failures(self, outcomes: Sequence[tuple[str | None, Score]]) -> tuple[str, list[str], int]:
+    def _worst_failures(self, summaries: Sequence[Summary]) -> tuple[str, list[str], int]:
         """The name, failures and responses of the reward that fails most: the run's, or that of a kind of task."""
         rewards = []
-        for task in dict.fromkeys(task for task, _ in outcomes):
-            scores = [score for own_task, score in outcomes if own_task == task]
+        for task in dict.fromkeys(summary.task for summary in summaries):
+            scores = [summary.score for summary in summaries if summary.task == task]
             name = f"the reward of `{task}` tasks" if task else self.settings.scorer_name
             rewards.append((name, [score.reason or "" for score in scores if score.value is None], len(scores)))
         return max(rewards, key=lambda reward: len(reward[1]) / reward[2])

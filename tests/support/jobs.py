@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import guided_jobs
 import tiny
 
 import rewardkit as rk
@@ -52,6 +53,9 @@ RECIPES = {
         f"{RECIPE_FOLDER}/dr_irl.py:DrIrl",
         {**ONLINE, "reward": None, "reward_warmup": 1, "encoder": "<encoder>"},
     ),
+    "ruscarl": (f"{RECIPE_FOLDER}/ruscarl.py:RuscaRL", guided_jobs.RUSCARL),
+    "critique-grpo": (f"{RECIPE_FOLDER}/critique_grpo.py:CritiqueGrpo", guided_jobs.CRITIQUE),
+    "spark": (f"{RECIPE_FOLDER}/spark_coevolve.py:Spark", guided_jobs.SPARK),
     "labeler": ("grpo", {**ONLINE, "reward": "<classifier>", "labeler": "tiny:vowels", "label_budget": 16}),
 }
 

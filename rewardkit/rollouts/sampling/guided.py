@@ -19,6 +19,7 @@ from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.guidance import Guidance, Guide
+from rewardkit.rollouts.records import gather_summaries
 from rewardkit.rollouts.sampling.pending import PendingBatch
 from rewardkit.rollouts.sampling.sampler import RngStream
 from rewardkit.rollouts.sampling.supply import GroupSupply
@@ -106,8 +107,8 @@ class GuidedSupply(GroupSupply):
         retries = self.sampler.score(retries, self.reward)
         kept = self._each(lambda group, _: group.trajectories and self.guide.kept_retries(group.trajectories), retries)
         kept_ids = set(map(id, chain.from_iterable(kept)))
-        scores = (retry.score for retry in trajectories_of(retries) if id(retry) not in kept_ids)
-        self.discarded = self.distributed.concatenate(replace(score, critique=None, spans=()) for score in scores)
+        others = [group.where(lambda retry: id(retry) not in kept_ids) for group in retries]
+        self.discarded = list(chain.from_iterable(gather_summaries(self.distributed, others)))
         return [
             replace(group, trajectories=[*group.trajectories, *(replace(one, has_reference=True) for one in own)])
             for group, own in zip(groups, kept, strict=True)

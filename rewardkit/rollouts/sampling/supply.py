@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from rewardkit.core.reward import Reward
-from rewardkit.core.types import Sample, Score
+from rewardkit.core.types import Sample
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.generation.local.blend import BlendedGenerator
 from rewardkit.preference.disk_dataset import DiskDataset
+from rewardkit.rollouts.records import Summary
 from rewardkit.rollouts.sampling import mismatch
 from rewardkit.rollouts.sampling.early_scoring import EarlyScorer
 from rewardkit.rollouts.sampling.pending import PendingBatch
@@ -48,8 +49,8 @@ class GroupSupply:
         self.prompts = prompts
         self.schedule = Schedule(settings, len(prompts))
         self.scorer = scorer
-        #: Of the responses that the last step sampled and did not return, on all processes.
-        self.discarded: Sequence[Score] = ()
+        #: The responses that the last step sampled and did not return, on all processes.
+        self.discarded: Sequence[Summary] = ()
         self._pending: dict[int, PendingBatch] = {}
 
     def take(self, prompts: Sequence[EncodedRow], step: int) -> tuple[list[Group], Metrics]:
