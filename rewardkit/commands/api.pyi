@@ -985,6 +985,11 @@ class _WithTruncation(TypedDict, total=False):
 class _WithInput(TypedDict, total=False):
     input: Literal['pair', 'joined', 'response'] | None
 
+class _WithHead(TypedDict, total=False):
+    head: Literal['generative', 'classifier']
+    separator: str
+    aggregate: Literal['min', 'product', 'mean', 'last', 'final']
+
 class _TrainRmBradleyTerry(_WithColumns2, _WithShowReasoning, _WithTruncation, _WithInput, total=False):
     center_rewards: float
     freeze_backbone: bool
@@ -1017,11 +1022,11 @@ class _TrainRmCritique(_WithColumns2, _WithShowReasoning, total=False):
     own_critiques: float
     max_critique_tokens: int | None
 
-class _TrainRmProcess(_WithColumns2, total=False):
-    head: Literal['generative', 'classifier']
+class _TrainRmProcess(_WithColumns2, _WithHead, total=False):
     rationales: bool | None
-    separator: str
-    aggregate: Literal['min', 'product', 'mean', 'last', 'final']
+
+class _TrainRmValue(_WithColumns2, _WithHead, total=False):
+    loss: Literal['cross-entropy', 'squared']
 
 @overload
 def train_rm(
@@ -1066,6 +1071,14 @@ def train_rm(
 @overload
 def train_rm(
     *, model: Any = None, data: Any = None, output: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | Mapping[str, Any] | DataclassInstance | None = None, kind: Literal['value'],
+    **settings: Unpack[_TrainRmValue],
+) -> Run:
+    """Train a reward model of any `kind`. `settings` are the flags of `train-rm`, with underscores."""
+
+@overload
+def train_rm(
+    *, model: Any = None, data: Any = None, output: str | PathLike[str] | None = None,
     config: str | PathLike[str] | Mapping[str, Any] | DataclassInstance | None = None, kind: type[RewardModelSettings],
     columns: Any = ..., labels: Any = ..., decimal: Any = ..., encoding: Any = ..., quoting: Any = ...,
     skip_bad_rows: Any = ..., chat_template_file: Any = ..., chat_template_kwargs: Any = ..., revision: Any = ...,
@@ -1089,8 +1102,8 @@ def train_rm(
     rating_weights: Any = ..., stage: Any = ..., heads: Any = ..., attributes: Any = ..., context_column: Any = ...,
     user_column: Any = ..., train_backbone: Any = ..., feature_cache: Any = ..., head_learning_rate: Any = ...,
     router_entropy: Any = ..., consensus_rate: Any = ..., router_temperature: Any = ..., critique_weight: Any = ...,
-    own_critiques: Any = ..., max_critique_tokens: Any = ..., head: Any = ..., rationales: Any = ...,
-    separator: Any = ..., aggregate: Any = ..., **settings: Any,
+    own_critiques: Any = ..., max_critique_tokens: Any = ..., head: Any = ..., separator: Any = ...,
+    aggregate: Any = ..., rationales: Any = ..., loss: Any = ..., **settings: Any,
 ) -> Run:
     """Train a reward model of any `kind`. `settings` are the flags of `train-rm`, with underscores."""
 

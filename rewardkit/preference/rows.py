@@ -20,6 +20,10 @@ Records = Iterator[tuple[str, Any]]
 #: The layouts whose columns are called `chosen` and `rejected`.
 NAMED_SIDES = ("plain pairs", "chat pairs", "ShareGPT pairs", "whole transcripts", "texts that open alike")
 SCORED_SIDES = "two replies and their scores"
+#: The layout of steps whose numbers are the values of prefixes, and not verdicts.
+STEP_VALUES = "steps with values"
+#: The column of the raw text with which each of a row's responses begins, and which a policy goes on from.
+RESPONSE_PREFIX = "response_prefix"
 #: What these fields of a `Row` are called in the fingerprints that runs have stored.
 _STORED_NAMES = {"responses": "replies", "desirable": "liked"}
 
@@ -68,6 +72,13 @@ class Row:
     @property
     def subset(self) -> str:
         return self.source if self.meta.get("subset") in (None, "") else str(self.meta["subset"])
+
+    @property
+    def response_prefix(self) -> str | None:
+        """An empty one says only that the responses are raw text. Beside messages, it is an empty cell."""
+        prefix = self.meta.get(RESPONSE_PREFIX)
+        is_raw = isinstance(prefix, str) and (prefix or all(isinstance(response, str) for response in self.responses))
+        return prefix if is_raw else None
 
     @property
     def has_preference(self) -> bool:

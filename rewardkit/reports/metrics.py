@@ -24,6 +24,7 @@ PLOTTED = {
     "mae": "The mean absolute error of the scores, in the ratings' units.",
     "first_error_f1": "The harmonic mean of errors_found and clean_passed, as in ProcessBench.",
     "step_auc": "The probability that a right step gets a higher score than a wrong one.",
+    "value_rmse": "The root mean squared error of a value model's step values, against their targets.",
     "reward_gap": "The margin: the implicit reward of the chosen response less that of the rejected, beta included.",
     "chosen_log_ratio": "log policy - log reference of the chosen response. Below 0, it has become less likely.",
     "value_loss": "The critic's loss against the returns, for each token.",

@@ -4,7 +4,7 @@ from rewardkit.core.loading.registry import Registry, subclass_of
 from rewardkit.core.settings import Variants
 from rewardkit.reward_models.critique.settings import CritiqueSettings
 from rewardkit.reward_models.mixture.settings import MixtureSettings
-from rewardkit.reward_models.process.settings import ProcessSettings
+from rewardkit.reward_models.process.settings import ProcessSettings, ValueSettings
 from rewardkit.reward_models.regression.settings import RegressionSettings
 from rewardkit.reward_models.settings import BradleyTerrySettings, RewardModelSettings
 
@@ -14,6 +14,7 @@ _BUILT_IN: dict[str, type[RewardModelSettings]] = {
     "mixture": MixtureSettings,
     "critique": CritiqueSettings,
     "process": ProcessSettings,
+    "value": ValueSettings,
 }
 _REGISTRY = Registry[type[RewardModelSettings]](
     "kind of reward model",

@@ -27,6 +27,7 @@ COLUMNS = {
     "choice": {"reference": "B"},
 }
 TRAINING_ROWS = {"regression": tiny.rated_responses, "critique": tiny.critiqued_pairs, "process": tiny.labelled_steps}
+TRAINING_ROWS["value"] = tiny.labelled_steps
 BRIEF = {"max_steps": 1, "batch_size": 2, "save_every": 0}
 
 

@@ -52,7 +52,12 @@ def test_every_key_that_a_reward_model_logs_has_a_meaning(models, tmp_path, kind
     def ratings(count):
         return [{"prompt": f"Q{n}", "response": "a " * (n + 1), "rating": n} for n in range(count)]
 
-    makers = {"critique": tiny.critiqued_pairs, "process": tiny.labelled_steps, "regression": ratings}
+    makers = {
+        "critique": tiny.critiqued_pairs,
+        "process": tiny.labelled_steps,
+        "value": tiny.labelled_steps,
+        "regression": ratings,
+    }
     rows = makers.get(kind, tiny.pairs)(8)
     short = {"max_critique_tokens": 16} if kind == "critique" else {}
     run = rk.train_rm(

@@ -17,7 +17,7 @@ from rewardkit.preference.layouts.prompt_parts import refuse_left_out, refuse_me
 from rewardkit.preference.layouts.prompts import prompt_from_columns, required, separate
 from rewardkit.preference.layouts.step_layouts import Labels, Parsed, step_parser
 from rewardkit.preference.layouts.unfinished import unfinished_responses
-from rewardkit.preference.rows import SCORED_SIDES, BadRow, Row
+from rewardkit.preference.rows import RESPONSE_PREFIX, SCORED_SIDES, BadRow, Row
 from rewardkit.preference.values import labels, numerals
 from rewardkit.preference.values.cells import Cell
 from rewardkit.preference.values.column_names import plain_name
@@ -64,7 +64,17 @@ def parse(
         clashes = {name for name, value in meta.items() if layout_meta.get(name, value) != value}
         meta = {f"original_{name}" if name in clashes else name: value for name, value in meta.items()}
     unfinished = unfinished_responses(parsed.get("responses", ()), meta, parsed["layout"])
-    return Row(**parsed, meta=meta | layout_meta, source=source, place=place, unfinished=unfinished)
+    row = Row(**parsed, meta=meta | layout_meta, source=source, place=place, unfinished=unfinished)
+    _check_response_prefix(row)
+    return row
+
+
+def _check_response_prefix(row: Row) -> None:
+    if isinstance(cell := row.meta.get(RESPONSE_PREFIX), list | Mapping | int):
+        raise BadRow(f"`{RESPONSE_PREFIX}` is {cell!r:.40}. Give the text with which the responses begin.")
+    prefix = row.response_prefix
+    if prefix and not all(isinstance(response, str) and response.startswith(prefix) for response in row.responses):
+        raise BadRow(f"a response does not begin with `{RESPONSE_PREFIX}`. Give each as text, with that prefix first.")
 
 
 def _parser_for(fields: Fields, label_map: Labels, only_prompts: bool) -> Callable[[Fields, Labels], Parsed]:

@@ -9,7 +9,7 @@ from rewardkit.preference.layouts.columns import Record
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.preference.layouts.prompt_parts import NOT_IN_PROMPT, left_out
 from rewardkit.preference.layouts.unfinished import without_finished_lists
-from rewardkit.preference.rows import NAMED_SIDES, Row
+from rewardkit.preference.rows import NAMED_SIDES, STEP_VALUES, Row
 from rewardkit.preference.values.column_names import KNOWN_NAMES, plain_name
 
 
@@ -54,6 +54,8 @@ def _responses(row: Row) -> Iterator[Record]:
                 "p_chosen": None if pair.p_first == 1 else pair.p_first,
                 "margin": pair.margin or None,
             }
+    elif row.layout == STEP_VALUES:
+        yield {"completions": row.meta["steps"], "step_values": list(row.step_labels or ()), "label": row.desirable}
     elif row.step_labels is not None:
         step_labels = [bool(label) if label in (0, 1) else label for label in row.step_labels]
         rationales = row.rationales and list(row.rationales)

@@ -8,7 +8,7 @@ from rewardkit.core.types import Content
 from rewardkit.preference.layouts.columns import Fields, from_cell, key_for
 from rewardkit.preference.layouts.conversations import content
 from rewardkit.preference.layouts.prompts import prompt_from_columns, required
-from rewardkit.preference.rows import BadRow
+from rewardkit.preference.rows import STEP_VALUES, BadRow
 from rewardkit.preference.values import labels
 from rewardkit.preference.values.cells import decoded, text_of
 from rewardkit.preference.values.column_names import plain_name
@@ -22,12 +22,13 @@ _FIRST_STEP = "Step 1:"
 
 def step_parser(fields: Fields, has_responses: bool) -> Callable[[Fields, Labels], Parsed] | None:
     """The parser for a row of steps, or None. Beside a response, a column of steps is only metadata."""
+    listed = _valued if fields.filled("step_values") else _listed
     if _has_completions(fields) or (fields.is_mapped("steps") and fields.filled("steps")):
-        return _listed
+        return listed
     if has_responses:
         return None
     if isinstance(decoded(fields.peek("steps")), list):
-        return _listed
+        return listed
     question, rated = (from_cell(fields.record.get(key_for(fields.record, name))) for name in ("question", "label"))
     if isinstance(question, Mapping) and isinstance(rated, Mapping) and "steps" in rated:
         return _prm800k
@@ -37,7 +38,8 @@ def step_parser(fields: Fields, has_responses: bool) -> Callable[[Fields, Labels
 
 def _has_completions(fields: Fields) -> bool:
     is_named = plain_name(fields.column("responses")) == "completions" and not fields.is_mapped("responses")
-    return is_named and fields.filled("responses") and fields.filled("labels") and not fields.is_mapped("steps")
+    has_numbers = fields.filled("labels") or fields.filled("step_values")
+    return is_named and fields.filled("responses") and has_numbers and not fields.is_mapped("steps")
 
 
 def _row(
@@ -55,7 +57,8 @@ def _row(
         if len(values) > len(steps):
             raise BadRow(f"{len(steps)} steps have {len(values)} {name}. Give at most one for each.")
     texts = [_text(step, "steps") for step in steps]
-    usable = list(step_labels[: step_labels.index(0) + 1] if 0 in step_labels else step_labels)
+    has_error = 0 in step_labels and layout != STEP_VALUES  # a value may rise again after a 0
+    usable = list(step_labels[: step_labels.index(0) + 1] if has_error else step_labels)
     rationales = [None if reason in (None, "") else _text(reason, "rationales") for reason in reasons[: len(usable)]]
     return {
         "kind": "reply" if verdict is None else "thumb",
@@ -101,6 +104,18 @@ def _listed(fields: Fields, label_map: Labels) -> Parsed:
     verdict = implied if label is None else labels.is_desirable(label, label_map)
     layout = "labelled steps" if step_labels else "steps with no labels"
     return _row(layout, prompt, steps, step_labels, verdict, reasons)
+
+
+def _valued(fields: Fields, label_map: Labels) -> Parsed:
+    prompt = required(prompt_from_columns(fields), fields)
+    steps = fields.sequence("responses" if _has_completions(fields) else "steps") or []
+    values = [None if value is None or value != value else value for value in fields.sequence("step_values") or ()]
+    for value in values:
+        if value is not None and not (isinstance(value, int | float) and 0 <= value <= 1):
+            raise BadRow(f"a step's value is {value!r:.40}. Give null, or scale it to a number from 0 to 1.")
+    label = fields.take_filled("label")
+    verdict = None if label is None else labels.is_desirable(label, label_map)
+    return _row(STEP_VALUES, prompt, steps, [None if value is None else float(value) for value in values], verdict)
 
 
 def _step_label(step_label: Any, label_map: Labels) -> float | None:

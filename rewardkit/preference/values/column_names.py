@@ -28,6 +28,7 @@ SYNONYMS: dict[str, tuple[str, ...]] = {
     "rating": (),  # only the commands that read ratings look for it
     "steps": ("steps",),
     "labels": ("labels", "step_labels"),
+    "step_values": ("step_values",),
     "rationales": ("rationales",),
     "p_chosen": ("p_chosen",),
     "p_a": ("p_a",),

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -28,7 +28,7 @@ from rewardkit.reward_models.heads import head_names, label_config
 from rewardkit.reward_models.process.layout import QuestionLayout, Solution
 from rewardkit.reward_models.process.measures import StepAgreement
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
-from rewardkit.reward_models.process.settings import ProcessSettings
+from rewardkit.reward_models.process.settings import ProcessSettings, StepModelSettings
 from rewardkit.reward_models.process.verifying import StepScorer, Verdicts, step_scorer
 from rewardkit.reward_models.trainer import RewardModelTrainer, with_distance
 
@@ -44,6 +44,8 @@ class TrainingSample:
 
 class Process(Algorithm[TrainingSample]):
     """Cross-entropy on each labelled verdict, plus the mean of that on the tokens of its rationale."""
+
+    agreement_class: ClassVar[type[StepAgreement]] = StepAgreement
 
     def __init__(
         self, scorer: StepScorer, held_out: DiskDataset[tuple[Row, Solution | None]], distributed: DistributedContext
@@ -61,14 +63,18 @@ class Process(Algorithm[TrainingSample]):
         labels = [label for sample in samples for label in sample.labels]
         probability = right.new_tensor([label or 0.0 for label in labels])
         mask = right.new_tensor([label is not None for label in labels])
-        verdict = probability * right + (1 - probability) * wrong
+        losses = self.verdict_losses(wrong, right, probability)
         agrees = (right > wrong) == (probability >= 0.5)
-        return Loss(-(mask * verdict + rationale).sum(), {"accuracy": float(mask @ agrees.to(mask.dtype))})
+        return Loss((mask * losses - rationale).sum(), {"accuracy": float(mask @ agrees.to(mask.dtype))})
+
+    def verdict_losses(self, wrong: torch.Tensor, right: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """`wrong` and `right` are the log-probs of the two verdicts."""
+        return -(targets * right + (1 - targets) * wrong)
 
     def evaluate(self, step: int) -> Metrics:
         if not len(self.held_out):
             return {}
-        self.agreement = StepAgreement()
+        self.agreement = self.agreement_class()
         with self.scorer.awake():
             for chunk in chunks(self.held_out):
                 for (row, _), verdicts in zip(chunk, self.distributed.map(self._verdicts, chunk), strict=True):
@@ -155,16 +161,18 @@ def _with_new_head(source: ModelSource, seed: int) -> tuple[Any, list[str]]:
 
 
 class ProcessTrainer(RewardModelTrainer[Process]):
-    settings: ProcessSettings
+    settings: StepModelSettings
+    algorithm_class = Process
 
-    def __init__(self, setup: Setup, settings: ProcessSettings) -> None:
+    def __init__(self, setup: Setup, settings: StepModelSettings) -> None:
         super().__init__(setup, settings)
         source = setup.source
         is_generative = settings.head == "generative"
         if is_generative and not source.is_decoder:
             raise InputError(f"{source.name} is an encoder, and cannot write verdicts. Add --head classifier.")
         self.layout = layout = QuestionLayout(source, setup.chat_template, is_generative)
-        has_rationales = is_generative and settings.rationales is not False
+        rationales = settings.rationales if isinstance(settings, ProcessSettings) else False
+        has_rationales = is_generative and rationales is not False
         samples = setup.encode(partial(_training_samples, layout, setup.max_length, has_rationales))
         self.held_out = setup.encode_held_out(partial(_held_out, layout, setup.max_length))
         self.counts = counts = _label_counts(samples)
@@ -173,7 +181,7 @@ class ProcessTrainer(RewardModelTrainer[Process]):
             raise InputError(
                 f"{name}: the steps' labels do not differ, which teaches nothing. Give right and wrong steps."
             )
-        if settings.rationales and not counts["rationales"]:
+        if rationales and not counts["rationales"]:
             raise InputError(f"{name} has no `rationales` to learn from. Add that column, or remove --rationales.")
         if settings.aggregate == "final" and not counts["final"]:
             raise InputError(
@@ -184,7 +192,7 @@ class ProcessTrainer(RewardModelTrainer[Process]):
                 f"only {counts['rationales']:,} of {counts['steps']:,} labelled steps have a rationale, yet the model "
                 "will write one for every step. --no-rationales scores all steps in one pass"
             )
-        if is_generative:
+        if is_generative and isinstance(settings, ProcessSettings):
             setup.automatic["rationales"] = bool(counts["rationales"])
         task = "CausalLM" if is_generative else "TokenClassification"
         self.requirements = MemoryRequirements([ModelFootprint("reward model", source, task, trained=True)], samples)
@@ -201,19 +209,22 @@ class ProcessTrainer(RewardModelTrainer[Process]):
             network = VerdictClassifier(model, setup.precision)
         setup.ready("reward model", network, setup.source.is_decoder, heads)
         scorer = step_scorer(network, self.layout, setup.max_length, self.counts["longest"])
-        return Process(scorer, self.held_out, setup.distributed)
+        return self.algorithm_class(scorer, self.held_out, setup.distributed)
 
     def finish(self, algorithm: Process) -> Outcome:
         counts = self.counts
         manifest = self.manifest(**self.settings.model_dump(include={"head", "aggregate", "separator"}))
         manifest |= {"rationale_tokens": counts["longest"] or None, "has_final": bool(counts["final"])}
-        learnt = (
-            f"{counts['steps']:,} steps ({1 - counts['right'] / counts['steps']:.1%} wrong), "
-            f"{counts['rationales']:,} rationales and {counts['final']:,} final verdicts"
-        )
         # A run that resumes after its last step has evaluated nothing yet.
         if algorithm.agreement is None:
             algorithm.evaluate(0)
         measured = algorithm.agreement.facts() if algorithm.agreement else []
-        outcome = Outcome(manifest, facts=[*measured, ("Learnt from", learnt)])
+        outcome = Outcome(manifest, facts=[*measured, ("Learnt from", self.learnt_from())])
         return with_distance(outcome, algorithm.distance(self.requirements.data))
+
+    def learnt_from(self) -> str:
+        counts = self.counts
+        return (
+            f"{counts['steps']:,} steps ({1 - counts['right'] / counts['steps']:.1%} wrong), "
+            f"{counts['rationales']:,} rationales and {counts['final']:,} final verdicts"
+        )
