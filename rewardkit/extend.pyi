@@ -3,7 +3,12 @@ from .alignment.learners.learner import Learner as Learner
 from .alignment.learners.reward_model import Preference as Preference
 from .alignment.learners.reward_model import RewardModelLearner as RewardModelLearner
 from .alignment.losses import Pair as Pair
+from .alignment.offline.algorithm import OfflineAlgorithm as OfflineAlgorithm
 from .alignment.offline.settings import DpoSettings as DpoSettings
+from .alignment.offline.settings import OfflineSettings as OfflineSettings
+from .alignment.offline.settings import ValueSettings as ValueSettings
+from .alignment.offline.value import ValueAlgorithm as ValueAlgorithm
+from .alignment.offline.value import ValuedResponse as ValuedResponse
 from .alignment.online.algorithm import OnlineAlgorithm as OnlineAlgorithm
 from .alignment.online.grpo import Grpo as Grpo
 from .alignment.online.grpo_settings import GrpoSettings as GrpoSettings

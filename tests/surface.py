@@ -40,6 +40,11 @@ DOCUMENTED = {
     "Learner": "training_samples compute_loss count observe is_due trains_alone minibatch_count learning_rate "
     "state_dict load_state_dict stream random",
     "RewardModelLearner": "preference logits",
+    "OfflineAlgorithm": "select sample_losses logps ref_logps count",
+    "OfflineSettings": "uses_reference validate_row",
+    "ValueAlgorithm": "response_loss",
+    "ValuedResponse": "row step_ends values logprobs kl ref_logprobs",
+    "ValueSettings": "values_are_probabilities",
     "Benchmark": "case",
     "Candidates": "rows generate drop verify pass_rate",
     "BradleyTerryTrainer": "pair_loss",

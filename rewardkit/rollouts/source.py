@@ -14,6 +14,7 @@ from rewardkit.core.loading.identity import fingerprint, matches
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
 from rewardkit.engine.tokens.examples import EncodedRow
+from rewardkit.engine.tokens.spans import last_tokens
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.rollouts.controls import KlControl, SampleCounts
 from rewardkit.rollouts.held_out import HeldOut
@@ -21,7 +22,7 @@ from rewardkit.rollouts.monitoring import MonitorCallback
 from rewardkit.rollouts.records import Summary, gather_summaries, guided_statistics, mean_of_known, statistics
 from rewardkit.rollouts.rewards import Rewards, RewardScale, with_lowest_rewards, without_surplus
 from rewardkit.rollouts.sampling.supply import GroupSupply
-from rewardkit.rollouts.step_rewards import MEAN_SPAN, last_tokens
+from rewardkit.rollouts.step_rewards import MEAN_SPAN
 from rewardkit.rollouts.trajectory import Group, StepReward, Trajectory, with_fields
 
 NEARLY_ALL = 0.95

@@ -2,13 +2,10 @@
 
 import copy
 import math
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import pairwise
 from numbers import Integral
-from os.path import commonprefix
 from statistics import fmean, mean
 from typing import Any
 
@@ -16,8 +13,6 @@ from rewardkit.core.combinators import Gate
 from rewardkit.core.reward import GroupReward, Groups, Reward, Sum, score_groups, win_probability
 from rewardkit.core.types import Sample, Score, Span
 
-#: A character's bytes lie in at most this many tokens.
-BYTES_IN_A_CHARACTER = 4
 #: The part that holds the mean of a response's spans as the reward gave them.
 MEAN_SPAN = "mean_span"
 
@@ -121,29 +116,3 @@ def _fits(span: Any, length: int) -> bool:
         return False
     is_number = hasattr(span.reward, "__float__")
     return 0 <= span.start <= span.end <= length and is_number and math.isfinite(span.reward)
-
-
-def last_tokens(spans: Sequence[Span], ids: list[int], decode: Callable[[list[int]], str]) -> list[int]:
-    """For each span, the index in `ids` of the token that completes it.
-
-    Beginnings of the sampled ids are decoded: encoding the text again could give other tokens.
-    """
-    text = decode(ids)
-
-    @cache
-    def written(tokens: int) -> int:
-        # An unfinished character can garble the whole ones before it, so look back to where the last one ended.
-        most = 0
-        for count in range(tokens, max(0, tokens - BYTES_IN_A_CHARACTER), -1):
-            begun = decode(ids[:count])
-            most = max(most, len(begun) if text.startswith(begun) else len(commonprefix([begun, text])))
-            if not begun.endswith("\ufffd"):
-                break
-        return most
-
-    def end_of(span: Span) -> int:
-        # A blank after a step often belongs to the first token of the next.
-        step = text[span.start : span.end]
-        return span.start + len(step.rstrip() or step)
-
-    return [bisect_left(range(1, len(ids)), end_of(span), key=written) for span in spans]

@@ -8,10 +8,10 @@ import torch
 from trajectories import PROMPT_IDS, group_of, online_algorithm, online_settings, sampler_for, trajectory_of
 
 from rewardkit.alignment.advantages import whitened
-from rewardkit.alignment.online.critic import ValueHead
 from rewardkit.alignment.online.online_dpo import PairSample
 from rewardkit.alignment.online.ppo import Ppo
 from rewardkit.engine.models.networks import ForwardMode
+from rewardkit.engine.models.value_head import ValueHead
 from rewardkit.rollouts.source import RolloutBatch
 
 #: The policy wrote 8 and 9, a tool answered 10 and 11, and the policy wrote 12.

@@ -13,7 +13,8 @@ import rewardkit as rk
 from rewardkit.alignment.online import ppo
 from rewardkit.core.steps import split_steps
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
-from rewardkit.rollouts.step_rewards import Shaping, clip, delta, last_tokens, shaped
+from rewardkit.engine.tokens.spans import last_tokens
+from rewardkit.rollouts.step_rewards import Shaping, clip, delta, shaped
 
 PROMPTS = [{"prompt": row["prompt"], "reference": 7} for row in tiny.pairs(24)]
 

@@ -47,6 +47,8 @@ def spec_of(kind, models, server, folder, servers):
         return {"type": kind, "url": servers((serving if kind == "served" else vllm_classifier)(models.classifier()))}
     if kind == "metric":
         return rk.load(as_metric("length"), key="reward")
+    if kind == "value-head":
+        return rk.align("value_losses:Settings", model=policy, data=tiny.labelled_steps(4), output=folder, **BRIEF)
     if kind in KINDS.classes:
         return rk.train_rm(kind=kind, model=policy, data=TRAINING_ROWS.get(kind, tiny.pairs)(4), output=folder, **BRIEF)
     options = {

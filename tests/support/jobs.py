@@ -56,6 +56,8 @@ RECIPES = {
     "ruscarl": (f"{RECIPE_FOLDER}/ruscarl.py:RuscaRL", guided_jobs.RUSCARL),
     "critique-grpo": (f"{RECIPE_FOLDER}/critique_grpo.py:CritiqueGrpo", guided_jobs.CRITIQUE),
     "spark": (f"{RECIPE_FOLDER}/spark_coevolve.py:Spark", guided_jobs.SPARK),
+    "oreo": (f"{RECIPE_FOLDER}/oreo.py:Oreo", {"reward": "tiny:vowels", "beta": 0.5, "kl_weight": 1}),
+    "value-head": ("value_losses:Settings", {"rows": tiny.labelled_steps, "critic_learning_rate": 0.05}),
     "labeler": ("grpo", {**ONLINE, "reward": "<classifier>", "labeler": "tiny:vowels", "label_budget": 16}),
 }
 

@@ -72,9 +72,9 @@ class OfflineAlgorithm(PolicyAlgorithm[EncodedRow]):
     def renderer_for(cls, settings: Any, renderer: PolicyRenderer) -> PolicyRenderer:
         return WholeTextRenderer(renderer) if settings.whole_text else renderer
 
-    @abstractmethod
     def sample_losses(self, samples: Sequence[EncodedRow]) -> tuple[Tensor, Tensor]:
-        """Each sample's loss, and each response's implicit reward."""
+        """Each sample's loss, and each response's implicit reward. `compute_loss` and `evaluate` are made from it."""
+        raise NotImplementedError
 
     def logps(self, examples: Sequence[Example]) -> Tensor:
         return response_logprobs(self.network(examples), examples)

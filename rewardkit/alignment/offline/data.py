@@ -21,7 +21,9 @@ from rewardkit.preference.rows import Row
 from rewardkit.reports.summaries import usage
 
 
-def ordered_by(builder: RewardBuilder, setup: Setup, calls: CallCount) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
+def ordered_by(
+    builder: RewardBuilder, setup: Setup, calls: CallCount, drops_ties: bool = True
+) -> tuple[DiskDataset[Row], DiskDataset[Row]]:
     """The training and held-out rows in the reward's order. Its models are freed before the policy loads."""
     parts = ((setup.rows, setup.drop_counts), (setup.held_out, setup.held_out_drop_counts))
     for rows, _ in parts:
@@ -35,7 +37,9 @@ def ordered_by(builder: RewardBuilder, setup: Setup, calls: CallCount) -> tuple[
         )
         return train, held_out
     reward = setup.build(builder)
-    train, held_out = (_relabelled(rows, reward, setup.distributed, drop_counts) for rows, drop_counts in parts)
+    train, held_out = (
+        _relabelled(rows, reward, setup.distributed, drop_counts, drops_ties) for rows, drop_counts in parts
+    )
     for label, text in usage(described(reward, setup.distributed)):
         log.info(f"{label}: {text}")
     del reward
@@ -49,23 +53,23 @@ def _scored(row: Row, values: tuple[float, ...]) -> Row:
 
 
 def _relabelled(
-    rows: DiskDataset[Row], reward: Reward, distributed: DistributedContext, drop_counts: DropCounts
+    rows: DiskDataset[Row], reward: Reward, distributed: DistributedContext, drop_counts: DropCounts, drops_ties: bool
 ) -> DiskDataset[Row]:
     """The rows, with the reward's scores and order in place of their own."""
     scored = zip(rows, scores_of(reward, rows, len(rows), distributed), strict=True)
-    ordered = DiskDataset(filter(None, (_ordered(row, scores, drop_counts) for row, scores in scored)))
+    ordered = DiskDataset(filter(None, (_ordered(row, scores, drop_counts, drops_ties) for row, scores in scored)))
     if len(rows) and not len(ordered):
         raise ScoringError(f"the reward ordered none of the rows: {'; '.join(drop_counts.lines())}")
     return ordered
 
 
-def _ordered(row: Row, scores: list[Score], drop_counts: DropCounts) -> Row | None:
+def _ordered(row: Row, scores: list[Score], drop_counts: DropCounts, drops_ties: bool) -> Row | None:
     values = tuple(score.value for score in scores if score.value is not None)
     if len(values) < len(scores):
         reason = next(score.reason for score in scores if score.value is None)
         drop_counts.add("dropped, as the reward failed", f"{row.where}: {reason}")
         return None
-    if len(set(values)) == 1:
+    if drops_ties and len(set(values)) == 1:
         drop_counts.add("dropped, as the reward scores their replies alike", row.where)
         return None
     if any(score.truncated for score in scores):

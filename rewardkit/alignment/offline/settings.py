@@ -8,8 +8,10 @@ from rewardkit.alignment.plugins import PAIR_LOSSES, BoundFunction, Choice
 from rewardkit.alignment.settings import BETA_HELP, LOSS_OPTIONS_HELP, PAIR_LOSS_HELP, PolicySettings
 from rewardkit.core.loading.imports import import_ours
 from rewardkit.core.settings import Options, PathText
+from rewardkit.core.steps import BLANK_LINE
 from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, TrainSettings, TruncationSettings
 from rewardkit.preference.rows import Row
+from rewardkit.reward_models.process.settings import Separator
 
 PREFERENCE_LEARNING_RATE = 1e-5
 NEEDS_REWARDS = "rewards are needed, from chosen_score and rejected_score, from `scores`, or from --reward"
@@ -26,6 +28,8 @@ class OfflineSettings(PolicySettings, TruncationSettings, EpochSettings, RunSett
     trainer: ClassVar[str] = "rewardkit.alignment.offline.trainer:OfflineTrainer"
     base_learning_rate: ClassVar[float] = PREFERENCE_LEARNING_RATE
     uses_reference: ClassVar[bool] = False
+    #: Whether only the differences between the rewards of a row's responses matter.
+    compares_responses: ClassVar[bool] = True
     reward: Any = Field(
         None, description="A reward that decides which response is better, in place of the data's labels."
     )
@@ -280,3 +284,32 @@ class ALolSettings(OfflineSettings):
         if row.scores is None and self.reward is None:
             return NEEDS_REWARDS
         return None if len(row.responses) == 1 and self.reward is None else super().validate_row(row)
+
+
+class ValueSettings(OfflineSettings):
+    """Of an algorithm that trains a value head beside the policy. Give it a `ValueAlgorithm` as `algorithm_class`."""
+
+    trainer: ClassVar[str] = "rewardkit.alignment.offline.value:ValueTrainer"
+    compares_responses: ClassVar[bool] = False
+    #: Whether the head's output goes through a sigmoid, in the loss and in the saved reward.
+    values_are_probabilities: ClassVar[bool] = False
+    critic: Any = Field(
+        "shared",
+        description="Where the value head sits: shared (on the policy), policy (on a copy of it) or a model's path.",
+    )
+    critic_learning_rate: float | None = Field(
+        None, gt=0, description="The critic's learning rate. By default the policy's, or more for a bare head."
+    )
+    separator: Separator = Field(
+        BLANK_LINE,
+        description="A regular expression, at which a response is split into steps, unless its row has some.",
+    )
+
+    @model_validator(mode="after")
+    def _reads_whole_responses(self) -> Self:
+        unused = ["whole_text", "truncation", "max_prompt_length"]
+        self.refuse_unused(unused, "with a value head, which reads a response as it was sampled, and all of it")
+        return self
+
+    def validate_row(self, row: Row) -> str | None:
+        return None if row.responses else "a response is needed"

@@ -17,7 +17,7 @@ from rewardkit.core.loading.specs import reward_builder
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.memory import MemoryRequirements, Rollouts
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.generation.generator import Sampling
@@ -38,26 +38,36 @@ class OfflineTrainer(PolicyTrainer[OfflineAlgorithm]):
     def __init__(self, setup: Setup, settings: OfflineSettings) -> None:
         super().__init__(setup, settings)
         policy, reference = self.policy_footprints()
+        models = self.footprints(policy, reference)
         if settings.reward is None:
             self.refuse_idle_offloading(reference)
             rows = setup.rows
             held_out_rows = setup.held_out
         else:
-            rows, held_out_rows = ordered_by(reward_builder(settings.reward), setup, self.calls)
+            rows, held_out_rows = ordered_by(
+                reward_builder(settings.reward), setup, self.calls, settings.compares_responses
+            )
         self.rows_to_show = held_out_rows or rows
         self.samples = setup.encode(self._encode, rows)
         self.held_out = setup.encode_held_out(partial(self._encode, for_testing=True), held_out_rows)
         self.sampling = Sampling(min(SHOWN_TOKENS, setup.max_length // 2))
         shown = Rollouts(1, setup.max_length, setup.max_length)
-        self.requirements = MemoryRequirements([policy, *reference], self.samples, rollouts=shown)
+        self.requirements = MemoryRequirements(models, self.samples, rollouts=shown)
+
+    def footprints(self, policy: ModelFootprint, reference: list[ModelFootprint]) -> list[ModelFootprint]:
+        """Check any other models, before weights load."""
+        return [policy, *reference]
+
+    def build_algorithm(self, policy: Policy) -> OfflineAlgorithm:
+        arguments = (self.setup.distributed, self.settings, self.functions, self._reference(policy), self.held_out)
+        return self.algorithm_class(policy, *arguments)
 
     def load(self) -> OfflineAlgorithm:
         policy = self.load_policy()
-        arguments = (self.setup.distributed, self.settings, self.functions, self._reference(policy), self.held_out)
+        algorithm = self.build_algorithm(policy)
         # Only now is `report_samples` settled: the plan for memory may have turned it off.
         count = self.settings.report_samples
         self.shown_prompts = prompts_to_show(self.rows_to_show, count, self.renderer, self.sampling.max_new_tokens)
-        algorithm = self.algorithm_class(policy, *arguments)
         self.first_responses = self._sampler(policy).first_responses(self.shown_prompts)
         return algorithm
 

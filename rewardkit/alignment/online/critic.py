@@ -5,65 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rewardkit.alignment.online.settings import PpoSettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import ForwardMode, Network, Policy, before_each_token
+from rewardkit.engine.models.networks import ForwardMode, Policy
 from rewardkit.engine.models.published import ONLY_SCORE
-from rewardkit.engine.models.sharded_module import ShardedModule, shape_of
+from rewardkit.engine.models.sharded_module import shape_of
 from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.unused_heads import refuse_scoring_head
-from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.training.setup import Setup
 from rewardkit.reward_models.classifier import ClassifierBuilder, ClassifierReward
 
-RAW_UNITS = (0.0, 1.0)
 CHOICES = ("auto", "reward", "policy", "shared")
-
-
-class ValueHead(ShardedModule):
-    """In fp32. A new head starts at zero and reads normalised states, whose size differs widely between models."""
-
-    def __init__(self, width: int, trained: Tensor | None = None) -> None:
-        super().__init__()
-        self.in_features = width
-        self.normalises = trained is None
-        self.weight = nn.Parameter(torch.zeros(1, width) if trained is None else trained.detach().float().clone())
-        self.bias = nn.Parameter(torch.zeros(1))
-        #: The mean and standard deviation by which a trained head's output is standardised.
-        self.units: Sequence[float] = RAW_UNITS
-
-    def idle_pass(self) -> Tensor:
-        return self(torch.zeros(1, self.in_features, device=self.bias.device))
-
-    def forward(self, states: Tensor) -> Tensor:
-        states = states.float()
-        (mean, std) = self.units
-        states = nn.functional.layer_norm(states, states.shape[-1:]) if self.normalises else states
-        return (states @ self.weight[0].float() - mean) / std + self.bias.float()
-
-
-class Critic(Network):
-    """A trunk of its own under a value head."""
-
-    def __init__(self, trunk: Any, precision: str, head: ValueHead) -> None:
-        super().__init__(trunk, precision)
-        self.head = head
-
-    def forward(self, examples: Sequence[Example]) -> Tensor:
-        with self.autocast():
-            states = self.states(*before_each_token(examples))
-        return self.head(states)
-
-    def probe(self, examples: Sequence[Example]) -> Tensor:
-        """A head of zeros would pass the start-up check in any forward mode."""
-        with self.autocast():
-            return self.states(*before_each_token(examples)).float()
 
 
 @dataclass(frozen=True)
@@ -77,9 +35,7 @@ def choose_critic(setup: Setup, settings: PpoSettings, reward: RewardBuilder) ->
     """Settle where the critic comes from, with no weights loaded."""
     choice = settings.critic
     if not isinstance(choice, str) or choice not in CHOICES:
-        if isinstance(choice, str) and "/" not in choice and not os.path.exists(choice):
-            raise InputError(f"`critic` cannot be {choice!r}. Use {', '.join(CHOICES)}, a folder or an owner/name id.")
-        named = setup.open(choice, setup.source.tokenizer if isinstance(choice, nn.Module) else None)
+        named = open_named(setup, choice, CHOICES)
         return _usable(CriticChoice(named.name, named), setup)
     if choice in ("auto", "reward"):
         models = [
@@ -93,17 +49,28 @@ def choose_critic(setup: Setup, settings: PpoSettings, reward: RewardBuilder) ->
     return CriticChoice("policy", setup.source) if choice == "policy" else CriticChoice("shared", None)
 
 
+def open_named(setup: Setup, model: Any, choices: Sequence[str]) -> ModelSource:
+    """A critic that is none of the `choices`."""
+    if isinstance(model, str) and "/" not in model and not os.path.exists(model):
+        raise InputError(f"`critic` cannot be {model!r}. Use {', '.join(choices)}, a folder or an owner/name id.")
+    return setup.open(model, setup.source.tokenizer if isinstance(model, nn.Module) else None)
+
+
+def share_head(setup: Setup, policy: Policy, head: ValueHead) -> ValueHead:
+    if policy.forward_mode is ForwardMode.STOCK:
+        raise InputError("this policy's states cannot be read, so it cannot share a head. Use --critic policy.")
+    setup.paths["critic"] = "a head on the policy"
+    log.info("critic: a head on the policy")
+    setup.placement.place(head)
+    return head
+
+
 def open_critic(setup: Setup, settings: PpoSettings, choice: CriticChoice, policy: Policy) -> Critic | ValueHead:
     """A bare head is shared: it reads the policy's own states."""
     if settings.critic == "auto":
         setup.automatic["critic"] = choice.name
     if choice.source is None:
-        if policy.forward_mode is ForwardMode.STOCK:
-            raise InputError("this policy's states cannot be read, so it cannot share a head. Use --critic policy.")
-        setup.paths["critic"] = "a head on the policy"
-        log.info("critic: a head on the policy")
-        setup.placement.place(head := ValueHead(_width(policy.model)))
-        return head
+        return share_head(setup, policy, ValueHead(width_of(policy.model)))
     critic = _load(choice.source, setup, choice.factor)
     setup.ready("critic", critic)
     # Values must be in the units of the rewards that they predict. The reward's own are settled by its first scores.
@@ -125,16 +92,21 @@ def _why_unusable(source: ModelSource | None, setup: Setup) -> str | None:
         return "it is not a single model"
     if source.published in ONLY_SCORE:
         return "no stock class can hold its head"
+    if reason := why_not_alike(source, setup):
+        return reason
+    return "it has several outputs" if source.is_classifier and source.config.num_labels != 1 else None
+
+
+def why_not_alike(source: ModelSource, setup: Setup) -> str | None:
+    """Why a model cannot read the policy's own tokens."""
     if not source.is_decoder:
         return "it is not a decoder"
     if not setup.source.tokenizer.get_vocab().items() <= source.tokenizer.get_vocab().items():
         return "its vocabulary is not the policy's"
-    if source.is_classifier and source.config.num_labels != 1:
-        return "it has several outputs"
     return None if source.context >= setup.max_length else f"it reads only {source.context} tokens"
 
 
-def _width(model: Any) -> int:
+def width_of(model: Any) -> int:
     return shape_of(model.get_output_embeddings().weight)[1]
 
 
@@ -143,7 +115,7 @@ def _load(source: ModelSource, setup: Setup, factor: float) -> Critic:
         if source is not setup.source:
             refuse_scoring_head(source)
         model = load_language_model(source)
-        return Critic(model.base_model, setup.precision, ValueHead(_width(model)))
+        return Critic(model.base_model, setup.precision, ValueHead(width_of(model)))
     model, fresh = source.load("SequenceClassification")
     refuse_missing_weights(source, fresh, "Give a reward model or a language model as the critic.")
     return Critic(

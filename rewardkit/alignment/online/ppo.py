@@ -11,22 +11,20 @@ from torch import Tensor
 
 from rewardkit.alignment.advantages import gae, token_rewards, whitened
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
-from rewardkit.alignment.online.critic import RAW_UNITS, Critic, ValueHead, choose_critic, open_critic
+from rewardkit.alignment.online.critic import choose_critic, open_critic
 from rewardkit.alignment.online.settings import PpoSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
 from rewardkit.alignment.policy_losses import Tokens, clipped, value_loss
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
+from rewardkit.engine.models.value_head import BARE_HEAD_STEP, RAW_UNITS, Critic, ValueHead
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss, TrainedModel, Update
 from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of, under_loss_mask
-
-# Adam moves every weight by about the learning rate, so a head's output moves by about that times its width.
-BARE_HEAD_STEP = 0.2
 
 
 @dataclass(frozen=True, eq=False)

@@ -46,6 +46,7 @@ _NEED_OPTIONS = {
     "mixture": "rewardkit.reward_models.mixture.spec:MixtureSpec",
     "critique": "rewardkit.reward_models.critique.spec:CritiqueSpec",
     "process": "rewardkit.reward_models.process.spec:ProcessSpec",
+    "value-head": "rewardkit.reward_models.value_head:ValueHeadSpec",
     "implicit": "rewardkit.reward_models.implicit:ImplicitSpec",
     "ensemble": "rewardkit.robustness.ensembles.spec:EnsembleSpec",
     "pessimistic": "rewardkit.robustness.ensembles.shaping:PessimisticSpec",
@@ -74,7 +75,7 @@ _VERIFIERS = {
 SPEC_TYPES: Registry[Any] = Registry(
     "reward type", "rewardkit.rewards", _NEED_OPTIONS | _VERIFIERS, expected="a function, or a Reward or Spec subclass"
 )
-_TRAINED_HERE = ("model", "mixture", "critique", "process", "implicit", "ensemble")
+_TRAINED_HERE = ("model", "mixture", "critique", "process", "value-head", "implicit", "ensemble")
 _WITH_WEIGHTS = (*_TRAINED_HERE, "likelihood")
 _ON_A_SERVER = ("served", "vllm")
 _SCHEMES = ("http://", "https://")
@@ -291,7 +292,9 @@ def _trained_kind(path: Any, origin: Origin) -> str | None:
     if not isinstance(path, str | os.PathLike):
         return None
     file = Path(origin.locate(os.fspath(path)), MANIFEST)
-    return manifest.get("kind") if file.is_file() and isinstance(manifest := read_yaml(file), dict) else None
+    if not (file.is_file() and isinstance(manifest := read_yaml(file), dict)):
+        return None
+    return "value-head" if "value_head" in manifest else manifest.get("kind")  # a policy may carry one
 
 
 def _downloaded(fields: dict[str, Any], path: str) -> dict[str, Any]:

@@ -22,7 +22,7 @@ LOADED = re.compile(
     r"rewardkit\.json|trained_prompts\.json|(generation_|adapter_|tokenizer_)?config\.json"
     r"|(model(-\d+-of-\d+)?|adapter_model|heads|part-\d+)\.safetensors|model\.safetensors\.index\.json"
     r"|tokenizer\.(json|model)|chat_template\.(jinja|json)|vocab\.(json|txt)|merges\.txt"
-    r"|special_tokens_map\.json|added_tokens\.json|distance\.tensors"
+    r"|special_tokens_map\.json|added_tokens\.json|(distance|value_head)\.tensors"
 )
 # What makes a folder look finished or resumable is removed first.
 _FIRST = (MANIFEST, "config.json", "run.yaml", "checkpoints")

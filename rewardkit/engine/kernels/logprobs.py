@@ -1,7 +1,7 @@
 """Token log-probs without ever holding all the logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ CPU_LOGITS_AT_ONCE = 1 << 26
 GPU_LOGITS_AT_ONCE = 1 << 28
 #: How many logits a CPU has in fp32 at a time, so that they stay in its cache.
 WIDENED_AT_ONCE = 1 << 20
+#: A loss on whole distributions makes several fp32 copies of each, so its chunks are smaller by this factor.
+DISTRIBUTION_DIVISOR = 16
 
 
 def logits_at_once(device: str) -> int:
@@ -169,6 +171,44 @@ class MaskReader:
             self.masks.append(mask)
             within_mask = masked(logits, mask)
         return torch.cat([values.log_softmax(-1).gather(1, targets) for values in (within_mask, logits)], 1)
+
+
+class DistributionReader:
+    """For each row it gives a loss on whole distributions, and the target's log-prob under the policy and each teacher.
+
+    A teacher is its head, and its states for the same rows. Vocabulary masks are ignored.
+    """
+
+    def __init__(
+        self, teachers: Sequence[tuple[Callable[[Tensor], Tensor], Tensor]], loss: Callable[..., Tensor]
+    ) -> None:
+        self.teachers = teachers
+        self.loss = loss
+
+    def __call__(
+        self,
+        head: Callable[[Tensor], Tensor],
+        states: Tensor,
+        targets: Tensor,
+        temperature: float,
+        rows_at_once: int,
+        mask: VocabularyMask | None = None,
+    ) -> Tensor:
+        def chunk(states: Tensor, targets: Tensor, *teacher_states: Tensor) -> Tensor:
+            if states.is_cpu and len(earlier) > 3:
+                trim_heap()
+            logprobs = [_scaled(head(states), temperature).log_softmax(-1)]
+            for (teacher_head, _), rows in zip(self.teachers, teacher_states, strict=True):
+                # Models of one family pad their vocabulary to different sizes.
+                logits = teacher_head(rows)[:, : logprobs[0].shape[1]]
+                logprobs.append(_scaled(logits, temperature).log_softmax(-1))
+            of_targets = (table.gather(1, targets[:, None])[:, 0] for table in logprobs)
+            return torch.stack([self.loss(*logprobs).float(), *of_targets], 1)
+
+        columns = [states, targets, *(rows for _, rows in self.teachers)]
+        size = max(1, rows_at_once // DISTRIBUTION_DIVISOR)
+        *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
+        return torch.cat([*(checkpoint(chunk, *part, use_reentrant=False) for part in earlier), chunk(*last)])
 
 
 @torch.no_grad()

@@ -15,7 +15,14 @@ from rewardkit.engine.kernels import attention
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.engine.kernels.efficient_layers import EfficientLayers, install_efficient_layers
 from rewardkit.engine.kernels.fused_attention import Fused
-from rewardkit.engine.kernels.logprobs import MaskReader, cast_once, logits_at_once, token_entropies, token_logprobs
+from rewardkit.engine.kernels.logprobs import (
+    DistributionReader,
+    MaskReader,
+    cast_once,
+    logits_at_once,
+    token_entropies,
+    token_logprobs,
+)
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import fix_frequencies
 from rewardkit.engine.models.adapter_layers import adapters_at_start
@@ -28,7 +35,7 @@ from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 
 R = TypeVar("R")
 Sample = TypeVar("Sample", bound=HasExample)
-Output = Literal["log-probs", "states", "both", "entropy"]
+Output = Literal["log-probs", "states", "both", "entropy", "unprojected"]
 #: Positions in one sequence.
 Positions = slice | list[int]
 #: The defaults, where no memory plan sets them.
@@ -281,11 +288,18 @@ class Policy(Network):
     """
 
     def forward(
-        self, examples: Sequence[Example], temperature: float = 1.0, give: Output | MaskReader = "log-probs"
+        self,
+        examples: Sequence[Example],
+        temperature: float = 1.0,
+        give: Output | MaskReader | DistributionReader = "log-probs",
     ) -> Any:
         if give == "states":
             with self.autocast():
                 return self.states(*before_each_token(examples))
+        if give == "unprojected":
+            return self._unprojected(examples)
+        if isinstance(give, DistributionReader):
+            return self._read(examples, temperature, give)
         if isinstance(give, MaskReader):
             return self._read(examples, temperature, give)[0]
         values, states = self._read(examples, temperature, token_entropies if give == "entropy" else token_logprobs)
@@ -312,7 +326,7 @@ class Policy(Network):
             if self.forward_mode is ForwardMode.STOCK:
                 states = self.padded(*before_each_token(examples), lambda rows, **inputs: self.model(**inputs).logits)
                 head = nn.Identity()
-                if mask is None and not isinstance(measure, MaskReader):
+                if mask is None and not isinstance(measure, MaskReader | DistributionReader):
                     trained = []  # picking rows would copy the logits
             else:
                 states = self.states(*before_each_token(examples))
@@ -323,22 +337,36 @@ class Policy(Network):
             values = measure(head, states[indices], targets[indices], temperature, rows_at_once, mask)
             return values.new_zeros(len(targets), *values.shape[1:]).index_copy(0, indices, values), states
 
+    def _unprojected(self, examples: Sequence[Example]) -> tuple[Tensor, ...]:
+        """The states before each token, then the head's weight and any bias. In the stock mode, the logits alone."""
+        inputs = before_each_token(examples)
+        with self.autocast():
+            if self.forward_mode is ForwardMode.STOCK:
+                return (self.padded(*inputs, lambda rows, **inputs: self.model(**inputs).logits),)
+            states = self.states(*inputs)
+        head = self.model.get_output_embeddings()
+        if not isinstance(head, nn.Linear):
+            raise InputError("whole distributions cannot be read under an adapter on the output layer. Leave it out.")
+        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        # Sharded weights are freed as this pass ends, and these are used until the backward pass has.
+        return states, *(weight.detach().to(dtype, copy=self.is_sharded) for weight in head.parameters())
+
     @property
     def logit_rows_at_once(self) -> int:
         return max(1, logits_at_once(self.device.type) // self.text_config.vocab_size)
 
     def logits(self, states: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
-        return self._scaled_and_capped(head.forward(states) if self.is_sharded else head(states))
+        return self.scaled_and_capped(head.forward(states) if self.is_sharded else head(states))
 
     def _head_for_chunks(self) -> Callable[[Tensor], Tensor]:
         head = self.model.get_output_embeddings()
         if self.precision == "fp32" or type(head) is not nn.Linear or head.weight.dtype != torch.float32:
             return self.logits
         product = cast_once(head)
-        return lambda states: self._scaled_and_capped(product(states))
+        return lambda states: self.scaled_and_capped(product(states))
 
-    def _scaled_and_capped(self, logits: Tensor) -> Tensor:
+    def scaled_and_capped(self, logits: Tensor) -> Tensor:
         config = self.text_config
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         logits = logits if scale == 1 else logits * scale

@@ -32,6 +32,8 @@ class ModelFootprint:
     trained: bool = False
     #: Whether it is trained beside the run's own model, as a critic is.
     is_second: bool = False
+    #: Whether the policy's loss reads its whole distributions.
+    is_teacher: bool = False
 
     def is_on(self, device_type: str) -> bool:
         """Whether it shares a device with the run. Every process must give the same answer."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from rewardkit.engine.kernels.logprobs import logits_at_once
+from rewardkit.engine.kernels.logprobs import DISTRIBUTION_DIVISOR, logits_at_once
 from rewardkit.engine.settings import BUCKET_WEIGHTS, TrainSettings
 from rewardkit.engine.tokens.packing import Example, balanced_partition, pass_tokens, passes, response_tokens
 from rewardkit.engine.training.memory import BYTES_PER_LOGIT, GIB, MOST_WEIGHTS_COPIED, MemoryRequirements, Rollouts
@@ -18,6 +18,8 @@ GPU_RUNTIME = 1.5 * GIB
 SLACK = 1.1
 FOUR_BIT_BYTES = 0.516  # with its scales
 EIGHT_BIT_STATE_BYTES = 2 + 8 / 256  # two moments, with their scales
+#: The fp32 tables of a chunk's size that a loss on whole distributions holds for each model, with their gradients.
+DISTRIBUTION_COPIES = 6
 STEPS_SEARCHED = 200
 SAMPLES_SEARCHED = 4096
 
@@ -206,7 +208,18 @@ class Estimate:
             )
             head_bytes = (0 if settings.lora_rank else 4) + (2 if self.value_bytes == 2 else 0)
             parts["logits"] += head_bytes * shape.vocabulary * shape.width
-        return parts
+        return parts | {"teachers' distributions": self._teaching(response_tokens)}
+
+    def _teaching(self, response_tokens: int) -> float:
+        """Each teacher's states and a copy of its head, and one chunk of every model's distributions."""
+        teachers = [shape for model, shape in zip(self.needs.models, self.shapes, strict=True) if model.is_teacher]
+        if not teachers:
+            return 0
+        copies_head = self.value_bytes == 2 or self.strategy != "ddp"
+        states = sum(4 * response_tokens * shape.width for shape in teachers)
+        heads = sum(copies_head * self.value_bytes * shape.vocabulary * shape.width for shape in teachers)
+        chunk = min(response_tokens * self.shapes[0].vocabulary, logits_at_once(self.device) / DISTRIBUTION_DIVISOR)
+        return states + heads + 4 * DISTRIBUTION_COPIES * (1 + len(teachers)) * chunk
 
     def _sampling(self, rollouts: Rollouts) -> dict[str, float]:
         shape = self.shapes[0]

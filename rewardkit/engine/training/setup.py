@@ -21,7 +21,7 @@ from rewardkit.engine.distributed.context import DistributedContext, resolve_pre
 from rewardkit.engine.distributed.placement import Placement, placing_rewards
 from rewardkit.engine.distributed.strategies import Strategy, open_strategy
 from rewardkit.engine.evaluation_sets import PooledSets, rows_by_set
-from rewardkit.engine.models.export import save_adapter, save_model
+from rewardkit.engine.models.export import save_adapter, save_heads, save_model
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, RunSettings, TrainSettings
@@ -194,13 +194,20 @@ class Setup:
         with placing_rewards(self.placement):
             return reward()
 
-    def save(self, network: Network, folder: Path, manifest: dict[str, Any] | None = None) -> None:
+    def save(
+        self,
+        network: Network,
+        folder: Path,
+        manifest: dict[str, Any] | None = None,
+        heads: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
         """Stock weights, with any adapters merged in; and the adapters alone in `adapter/`. All processes call it."""
         with staged(folder) if self.distributed.is_main else nullcontext() as partial:
             if self._has_adapter(network):
                 self._write(network, partial and partial / "adapter", is_adapter=True)
             self._write(network, partial, is_adapter=False)
             if partial and manifest:
+                save_heads(heads or {}, partial)
                 write_manifest(partial, manifest)
 
     def write_for_checkpoint(self, network: Network, folder: Path | None) -> None:

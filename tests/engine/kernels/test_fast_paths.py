@@ -12,11 +12,11 @@ from scipy.stats import chisquare
 from stock_outputs import assert_equals_stock, checked, examples, with_uneven_norms
 
 import rewardkit as rk
-from rewardkit.alignment.online.critic import Critic
 from rewardkit.alignment.online.grpo import Grpo
 from rewardkit.alignment.online.ppo import Ppo
 from rewardkit.engine.kernels import attention, cpu_products, efficient_layers, logprobs
 from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.value_head import Critic
 from rewardkit.engine.tokens.packing import Example, grow_tree
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local.generator import LocalGenerator

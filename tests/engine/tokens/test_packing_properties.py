@@ -17,13 +17,14 @@ import rewardkit as rk
 from rewardkit.core.steps import locate_steps, split_steps, steps_of
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
+from rewardkit.engine.tokens.spans import last_tokens
 from rewardkit.judges import verdicts
 from rewardkit.judges.forms import WINNER, YES_OR_NO, scale
 from rewardkit.judges.steps.checks import JudgedSolution
 from rewardkit.judges.verdicts import Unreadable
 from rewardkit.reward_models.process.layout import QuestionLayout
 from rewardkit.reward_models.process.published import MathShepherd
-from rewardkit.rollouts.step_rewards import delta, last_tokens
+from rewardkit.rollouts.step_rewards import delta
 
 # Packing. With three tokens, sequences often begin alike.
 
