@@ -143,7 +143,7 @@ class HeldOut:
         """A stand-in for an earlier trajectory, of which only the response is kept."""
         earlier = replace(trajectory, response=response, ending="finished", turns=())
         if isinstance(response, str):
-            return replace(earlier, parsed=self.sampler.renderer.parse(trajectory.prompt_ids, response))
+            return replace(earlier, parsed=self.sampler.renderer.parse(trajectory.prompt_and_prefix[0], response))
         assert trajectory.episode
         outcome = None if response else Score(None, "it failed before its first turn")
         return replace(earlier, episode=replace(trajectory.episode, outcome=outcome))

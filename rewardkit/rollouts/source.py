@@ -214,7 +214,10 @@ class RolloutSource:
         return [group for group in rewarded if group.trajectories]
 
     def _step_rewards(self, group: Group, trajectory: Trajectory) -> tuple[StepReward, ...]:
+        """The steps of a prefix were given, and earn nothing."""
         spans = trajectory.score.spans
-        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, trajectory.prompt_ids)
-        positions = last_tokens(spans, trajectory.token_ids, decode) if spans else []
-        return tuple(StepReward(position, span.reward) for position, span in zip(positions, spans, strict=True))
+        prompt, prefix = trajectory.prompt_and_prefix
+        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, prompt)
+        positions = last_tokens(spans, [*prefix, *trajectory.token_ids], decode) if spans else []
+        placed = zip(positions, spans, strict=True)
+        return tuple(StepReward(at - len(prefix), span.reward) for at, span in placed if at >= len(prefix))

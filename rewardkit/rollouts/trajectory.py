@@ -97,6 +97,14 @@ class Trajectory:
     vocabulary_mask: VocabularyMask | None = None
     #: The prompt, with a hint or a critique, that it was sampled under. All else here is of the plain prompt.
     guided_prompt: Content | None = None
+    #: How many of the last `prompt_ids` are a `response_prefix`. `response` begins with it, and it carries no loss.
+    prefix_tokens: int = 0
+
+    @property
+    def prompt_and_prefix(self) -> tuple[list[int], list[int]]:
+        """The prompt's own tokens, and those of any prefix."""
+        seam = len(self.prompt_ids) - self.prefix_tokens
+        return self.prompt_ids[:seam], self.prompt_ids[seam:]
 
     @property
     def is_guided(self) -> bool:
@@ -152,9 +160,9 @@ class Trajectory:
         sample = replace(
             row.sample(self.response),
             finished=self.finished,
-            tokens=self.length or None,
+            tokens=self.prefix_tokens + self.length or None,
             parsed=self.parsed,
-            token_ids=self.token_ids or None,
+            token_ids=[*self.prompt_and_prefix[1], *self.token_ids] or None,
         )
         if self.episode is None:
             return sample

@@ -160,7 +160,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         return algorithm
 
     def _encode(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
-        return encode_prompts(rows, self.renderer, self._room_for, drop_counts)
+        return encode_prompts(rows, self.renderer, self._room_for, drop_counts, continues=True)
 
     @property
     def _room_for(self) -> int:

@@ -58,7 +58,7 @@ class Previewer:
             )
             return []
         room = self.settings.max_new_tokens or default_max_new_tokens(self.renderer)
-        return encode_prompts([row], self.renderer, room, drop_counts)
+        return encode_prompts([row], self.renderer, room, drop_counts, continues=True)
 
     def _items(self, sample: EncodedRow, row: Row) -> Iterator[Item]:
         """`row` is as it was read: `all_turns` keeps one response of it."""

@@ -22,6 +22,9 @@ class Quoting:
             return {self.quoted(key, but): self.quoted(item, but) for key, item in value.items()}
         return [self.quoted(item, but) for item in value] if isinstance(value, list | tuple) else value
 
+    def tokens_in(self, text: str) -> list[str]:
+        return self._any_token.findall(text)
+
     def pieces(self, text: str) -> list[tuple[str, bool]]:
         """Rendered text in order, with whether each piece is a token that was quoted."""
         parts = re.split(rf"{_MARK}x(\d+)x", text)

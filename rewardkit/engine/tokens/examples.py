@@ -1,7 +1,8 @@
 """Encoding rows for training, with a count of all that is truncated or dropped."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from rewardkit.core.errors import InputError, TemplateError
@@ -22,6 +23,8 @@ class EncodedRow:
 
     example: Example
     row: Row
+    #: How many of the prompt's last tokens are the row's `response_prefix`, which a sampled response goes on from.
+    prefix_tokens: int = field(default=0, kw_only=True)
 
 
 class _SharedRendering:
@@ -105,7 +108,9 @@ def encode_rows(
     shared = _SharedRendering(renderer)
     last_where = None
     for row in rows:
-        if (example := rendered(row, shared.render, drop_counts)) is None:
+        prefix = row.response_prefix
+        render = shared.render if prefix is None else partial(renderer.after_prefix, prefix)
+        if (example := rendered(row, render, drop_counts)) is None:
             continue
         if truncated := [index for index, response in enumerate(row.responses) if response in row.unfinished]:
             example = renderer.left_open(example, truncated)

@@ -102,6 +102,17 @@ class PolicyRenderer(DecoderRenderer):
         has_turns = self.chat and not all(map(is_one_turn, responses))
         return self.render(prompt, responses, meta) if has_turns else super().abridged(prompt, responses, meta)
 
+    def after_prefix(self, prefix: str, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        """The prefix joins the prompt, and so carries no loss. No template gets to trim or rewrite these texts."""
+        example = self.render(prompt, [], meta)
+        lead = "" if self.chat or isinstance(prompt, str) else " "
+        rests = (as_text(response, "assistant").removeprefix(prefix) for response in responses)
+        return replace(
+            example,
+            prompt=example.prompt + (self._raw_ids(lead + prefix) if prefix else []),
+            responses=[self._stopped(self._raw_ids(rest if prefix else lead + rest)) for rest in rests],
+        )
+
     def left_open(self, example: Example, truncated: Sequence[int]) -> Example:
         """With a stop token, a policy would learn to stop in the middle of a sentence."""
         responses = list(example.responses)
@@ -212,6 +223,17 @@ class PolicyRenderer(DecoderRenderer):
             return ids[: end + 1]
         after_calls = self._stops.after_calls if calls_tools else None
         return [*ids, self.stop_ids[0] if after_calls is None else after_calls]
+
+    def _raw_ids(self, text: str) -> Ids:
+        """A text as it was sampled. Of the control tokens, only those that set reasoning apart are kept as such."""
+        if self.chat:
+            tags = self.template.reasoning_format or THINK
+            marks = "".join([tags.opening_tag, tags.closing_tag, *tags.answer_headers, tags.answer_footer])
+            text = self.template.quoting.quoted(text, but=self.template.quoting.tokens_in(marks))
+        # GPT-2 has one token for a blank line that ends a text, and two for one that a word follows.
+        followed = self._continuing(f"{text}A")
+        is_apart = text[-1:].isspace() and followed[-1:] == self._continuing("A")
+        return followed[:-1] if is_apart else self._continuing(text)
 
     def _continuing(self, text: str) -> Ids:
         """Alone, a text may get a leading space from its tokenizer. After a control token, as here, it gets none."""

@@ -53,6 +53,10 @@ class Renderer(ABC):
         renderer._abridges = True
         return renderer.render(prompt, responses, meta)
 
+    def after_prefix(self, prefix: str, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        """As `abridged`, for responses that begin with `prefix`. A reward model reads them whole."""
+        return self.abridged(prompt, responses, meta)
+
     def fit(self, example: Example) -> Example:
         """Too long a text loses the start of its prompt, down to half the limit, and then the ends of its responses."""
         longest = max(map(len, example.responses), default=0)

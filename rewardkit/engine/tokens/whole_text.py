@@ -35,6 +35,10 @@ class WholeTextRenderer(PolicyRenderer):
         example = replace(example, prompt=example.prompt or self._start())
         return with_prompt_in_responses(example) if self.learns_prompt else example
 
+    def after_prefix(self, prefix: str, prompt: Content, responses: Sequence[Content], meta: Meta) -> Example:
+        example = super().after_prefix(prefix, prompt, responses, meta)
+        return with_prompt_in_responses(example) if self.learns_prompt and responses else example
+
 
 def with_prompt_in_responses(example: Example) -> Example:
     """Every token but the first, which nothing predicts, is then under the loss."""

@@ -17,7 +17,7 @@ from rewardkit.core.storage.files import digest, to_json
 from rewardkit.core.types import Content
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
-from rewardkit.preference.rows import Row
+from rewardkit.preference.rows import RESPONSE_PREFIX, Row
 from rewardkit.rollouts.guidance import Guidance, Guide
 from rewardkit.rollouts.records import gather_summaries
 from rewardkit.rollouts.sampling.pending import PendingBatch
@@ -55,7 +55,8 @@ class GuidedSupply(GroupSupply):
         rows = [Row("prompt", "task", **fields) for _, fields in tasks]
         #: For each of the step's prompts, its kind of task, or None.
         self._kinds = [*[None] * len(own), *(kind for kind, _ in tasks)]
-        groups, metrics = super().take([*own, *(self.sampler.encode(row.prompt, row) for row in rows)], step)
+        derived = (self.sampler.encode(row.prompt, row, row.response_prefix) for row in rows)
+        groups, metrics = super().take([*own, *derived], step)
         if self.guidance.has_tasks:
             self.queue = {str(step): tasks, str(step + 1): self._derived(groups)}
         too_long = sum(self.distributed.gather(self._too_long))
@@ -75,7 +76,7 @@ class GuidedSupply(GroupSupply):
         contents = [] if self._kinds[index] else self.guide.hinted_prompts(prompt, random)
         if len(contents) >= self.settings.group_size:
             raise InputError("`hinted_prompts` must leave one response of a group without a hint, to measure it by.")
-        return self._fitting(contents, prompt)
+        return self._fitting(contents, prompt, prompt.row.response_prefix)
 
     def _scored(self, pending: PendingBatch, step: int) -> list[Group]:
         if self.settings.opponents:
@@ -118,7 +119,7 @@ class GuidedSupply(GroupSupply):
         contents = [] if group.task else self.guide.retry_prompts(group, random)
         if len(contents) > self.settings.group_size:
             raise InputError(f"`retry_prompts` gave {len(contents)} prompts for a group. Give at most `group_size`.")
-        return self._fitting(contents, group.prompt)
+        return self._fitting(contents, group.prompt, group.prompt.row.response_prefix)
 
     def _derived(self, groups: list[Group]) -> list[QueuedTask]:
         """Where there are too many of a kind, a random choice of them."""
@@ -134,16 +135,17 @@ class GuidedSupply(GroupSupply):
         for task in [] if group.task else self.guide.derive_tasks(group, random):
             if task.kind not in self.settings.task_kinds:
                 raise InputError(f"`derive_tasks` gave a task of the kind {task.kind!r}. Add it to `task_kinds`.")
-            if self._fitting([task.prompt], group.prompt):
+            if self._fitting([task.prompt], group.prompt, task.response_prefix):
                 reference = row.reference if task.reference is None else task.reference
                 origin = {"source": row.source, "place": f"a `{task.kind}` task from {row.place}"}
-                fields = {"prompt": task.prompt, "reference": reference, "meta": row.meta, **origin}
+                meta = row.meta | {RESPONSE_PREFIX: task.response_prefix}
+                fields = {"prompt": task.prompt, "reference": reference, "meta": meta, **origin}
                 queued.append((task.kind, json.loads(to_json(fields))))
         return queued
 
-    def _fitting(self, contents: Iterable[Content], plain: EncodedRow) -> list[EncodedRow]:
+    def _fitting(self, contents: Iterable[Content], plain: EncodedRow, prefix: str | None) -> list[EncodedRow]:
         """A prompt that lost its start might have lost its hint or its question, so none is truncated."""
-        prompts = [self.sampler.encode(content, plain.row) for content in contents]
+        prompts = [self.sampler.encode(content, plain.row, prefix) for content in contents]
         if any(prompt.example.omits_text for prompt in prompts) and not plain.example.omits_text:
             raise InputError(f"{plain.row.where}: the chat template leaves out the added text. Put it in a user turn.")
         self._too_long += sum(prompt.example.is_truncated for prompt in prompts)

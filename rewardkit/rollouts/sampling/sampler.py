@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rewardkit.core import event_loop
 from rewardkit.core.console import log
-from rewardkit.core.errors import GenerationError
+from rewardkit.core.errors import GenerationError, InputError
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Content, as_text
@@ -26,8 +26,9 @@ from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.preference.rows import Row
+from rewardkit.preference.rows import RESPONSE_PREFIX, Row
 from rewardkit.rollouts.episodes.session import Seat
+from rewardkit.rollouts.prompts import with_prefix
 from rewardkit.rollouts.sampling.early_scoring import EarlyScorer
 from rewardkit.rollouts.sampling.pending import PendingBatch
 from rewardkit.rollouts.sampling.reference import Reference
@@ -86,13 +87,16 @@ class Sampler:
     def has_chat_template(self) -> bool:
         return self.renderer.chat
 
-    def encode(self, prompt: Content, row: Row) -> EncodedRow:
+    def encode(self, prompt: Content, row: Row, response_prefix: str | None = None) -> EncodedRow:
         """Text or messages as a prompt for this model, with the reference and other columns of `row`.
 
-        One that leaves no room for a response loses its start, and has `example.is_truncated`.
+        Responses go on from `response_prefix`, and not from the row's own. A prompt that leaves no room for a
+        response loses its start, and has `example.is_truncated`.
         """
-        example = self.renderer.encode_prompt(prompt, row.meta, self.sampling.max_new_tokens)
-        return EncodedRow(example, replace(row, prompt=prompt))
+        meta = {name: value for name, value in row.meta.items() if name != RESPONSE_PREFIX}
+        row = replace(row, prompt=prompt, meta=meta | ({RESPONSE_PREFIX: response_prefix} if response_prefix else {}))
+        example = (self.renderer.render if response_prefix else self.renderer.abridged)(prompt, [], row.meta)
+        return with_prefix(example, row, response_prefix, self.renderer, self.sampling.max_new_tokens)
 
     def respond(
         self, prompts: Sequence[EncodedRow], count: int, stream: tuple[int, ...], logprobs: bool = False
@@ -160,6 +164,8 @@ class Sampler:
 
         `hints` has, for each prompt, those under which its first responses are sampled instead.
         """
+        if self.episodes and (continued := next((prompt for prompt in prompts if prompt.prefix_tokens), None)):
+            raise InputError(f"{continued.row.where}: an episode cannot go on from a `{RESPONSE_PREFIX}`. Remove it.")
         distributed = self.distributed
         ranks_per_engine = 1 if self.episodes else self.generator.ranks_per_engine
         # Responses are dealt out, not prompts, so that a few large groups keep many processes busy.
@@ -261,12 +267,18 @@ class Sampler:
         unread = torch.empty(0)
         groups = []
         for prompt, response in zip(prompts, responses, strict=True):
-            ids = self.renderer.response_after(prompt.row.prompt, response, prompt.row.meta)
+            row = prompt.row
+            if prompt.prefix_tokens:
+                [ids] = self.renderer.after_prefix(
+                    row.response_prefix or "", row.prompt, [response], row.meta
+                ).responses
+            else:
+                ids = self.renderer.response_after(row.prompt, response, row.meta)
             turns = (Turn(0, len(ids[:limit]), 0),)
             ending: Ending = "finished" if len(ids) <= limit else "truncated"
             text = as_text(response, "assistant")
             trajectory = Trajectory(prompt.example.prompt, ids[:limit], turns, ending, text, unread, unread, unread)
-            groups.append(Group(prompt, [trajectory]))
+            groups.append(Group(prompt, [replace(trajectory, prefix_tokens=prompt.prefix_tokens)]))
         finished = self.distributed.concatenate(trajectory.finished for trajectory in trajectories_of(groups))
         if truncated := finished.count(False):
             log.warning(
@@ -335,7 +347,10 @@ class Sampler:
         if completion.failure:
             raise GenerationError(f"{prompt.row.where}: {completion.failure}")
         prompt_ids = prompt.example.prompt
-        text = self.sampling.stop.trimmed(self.renderer.decode(prompt.row.prompt, prompt_ids, completion.ids))
+        seam = len(prompt_ids) - prompt.prefix_tokens
+        decode = partial(self.renderer.decode, prompt.row.prompt, prompt_ids[:seam])
+        prefix = decode(prompt_ids[seam:]) if prompt.prefix_tokens else ""
+        text = prefix + self.sampling.stop.trimmed(decode([*prompt_ids[seam:], *completion.ids])[len(prefix) :])
         logprobs = torch.tensor(completion.logprobs)
         version = policy_version if completion.policy_version is None else completion.policy_version
         return Trajectory(
@@ -347,6 +362,7 @@ class Sampler:
             sampler_logprobs=logprobs,
             old_logprobs=logprobs,
             ref_logprobs=logprobs,
-            parsed=self.renderer.parse(prompt_ids, text),
+            parsed=self.renderer.parse(prompt_ids[:seam], text),
+            prefix_tokens=prompt.prefix_tokens,
             vocabulary_mask=completion.vocabulary_mask,
         )
