@@ -152,6 +152,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         sets = {} if setup.pooled_sets is None else setup.pooled_sets.ranges
         held_out = HeldOut(sampler, self.held_out, self.eval_samples, shaped_reward, monitor, sets, self.reward_moves)
         algorithm = self.build_algorithm(sampler)
+        monitor.best.further_manifest = algorithm.manifest
         supply = setup.resources.enter_context(closing(self._supply(algorithm, shaped_reward)))
         algorithm.learners = {learner.name: learner for learner in learners}
         algorithm.source = RolloutSource(supply, reward, monitor, held_out)
