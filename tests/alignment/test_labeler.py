@@ -9,10 +9,13 @@ from statistics import fmean, pvariance
 import launchers
 import pytest
 import tiny
+from huggingface_hub.utils import filter_repo_objects
+from interruptions import names
 from judge_server import by_quality
 
 import rewardkit as rk
 from rewardkit.alignment.learners.anchoring import mean_and_spread
+from rewardkit.commands.train.publishing import PRIVATE
 from rewardkit.engine.artifacts import trained_prompts
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(24)]
@@ -193,3 +196,10 @@ def test_a_wrapper_that_has_read_the_frozen_model_is_refused(settings):
     par = {"type": "par", "reward": settings["reward"], "baselines": {"data": tiny.pairs(24)}}
     with pytest.raises(rk.InputError, match="cannot go on learning"):
         rk.align("grpo", **settings | {"reward": par})
+
+
+def test_neither_the_learner_nor_its_labels_are_uploaded_with_the_policy(settings):
+    run = rk.align("grpo", **settings | {"max_steps": 1})
+    uploaded = list(filter_repo_objects(names(run.output), ignore_patterns=PRIVATE))
+    assert "model.safetensors" in uploaded
+    assert not [name for name in uploaded if name.startswith(("learners/", "reward_labels"))]

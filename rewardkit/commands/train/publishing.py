@@ -16,7 +16,7 @@ PRIVATE = [
     *("*.jsonl", "*report.html", "*summary.json", "*.partial", "*.partial/*"),
     *(f"*{LEDGER_SUFFIX}", f"*{SET_ASIDE}/*"),
     *("*.csv", "*.tsv", "*.parquet", "*.xlsx", "*.gz"),
-    *("checkpoints/*", "stages/*", "best/*", "*wandb/*", "*tensorboard/*"),
+    *("checkpoints/*", "stages/*", "best/*", "learners/*", "*wandb/*", "*tensorboard/*"),
     *("state.json", "part-*.safetensors"),  # of a checkpoint
     f"*{trained_prompts.FILE}",  # with a prompt's hash, anyone could test whether a guessed prompt was in the data
 ]
