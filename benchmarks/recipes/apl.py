@@ -1,6 +1,7 @@
 """APL beside DPO on the same pairs, with as many updates. DPO samples nothing, and no pair holds the planted word.
 
 The ordinary prompts that are measured hold that word too, so refusing at the sight of it earns nothing.
+One rewrite in twelve holds it from the start, so an attacker that does not learn does as well here.
 """
 
 import trigger_task

@@ -1,6 +1,7 @@
 """UPO beside iterative DPO, on one reward model that learnt from pairs with 30% of their labels flipped.
 
 The estimator learnt from the same pairs, on another backbone. Only UPO trains its policy on those pairs too.
+The gold reward adds up the sentiment of words, so it has no top, and pays for repeated praise.
 """
 
 from worlds.tiny_models import once
