@@ -1,7 +1,9 @@
+from .alignment.advantages import whitened as whitened
 from .alignment.learners.language_model import LanguageModelLearner as LanguageModelLearner
 from .alignment.learners.learner import Learner as Learner
 from .alignment.learners.reward_model import Preference as Preference
 from .alignment.learners.reward_model import RewardModelLearner as RewardModelLearner
+from .alignment.learners.step_verifier import StepVerifier as StepVerifier
 from .alignment.losses import Pair as Pair
 from .alignment.offline.algorithm import OfflineAlgorithm as OfflineAlgorithm
 from .alignment.offline.settings import DpoSettings as DpoSettings
@@ -20,6 +22,7 @@ from .alignment.online.pairwise_settings import IterativeDpoSettings as Iterativ
 from .alignment.online.pairwise_settings import RoundSettings as RoundSettings
 from .alignment.online.policy_gradient import PolicyGradient as PolicyGradient
 from .alignment.online.policy_gradient import PolicySample as PolicySample
+from .alignment.online.policy_gradient import require_binary_scores as require_binary_scores
 from .alignment.online.settings import OnlineSettings as OnlineSettings
 from .alignment.online.settings import PolicyGradientSettings as PolicyGradientSettings
 from .alignment.policy_losses import Tokens as Tokens
@@ -40,6 +43,7 @@ from .core.settings import with_default as with_default
 from .engine.tokens.examples import EncodedRow as EncodedRow
 from .engine.tokens.packing import Example as Example
 from .engine.training.algorithm import Loss as Loss
+from .generation.generator import Sampling as Sampling
 from .judges.candidates import Candidates as Candidates
 from .judges.checklists import criteria_of as criteria_of
 from .judges.own_prompts import ask_judge as ask_judge

@@ -86,7 +86,15 @@ class ImplicitSpec(FrozenPolicySpec):
 
 
 def _record_of(policy: ModelSource) -> dict[str, Any]:
-    """The `run.yaml` of a policy that was trained here, with the run's `folder`; otherwise empty."""
+    """The `run.yaml` of a policy that was trained here, with the run's `folder`; otherwise empty.
+
+    A model that was trained as an implicit reward has the same facts in its manifest.
+    """
+    if policy.manifest.get("kind") == "implicit":
+        start = policy.manifest.get("reference") or {"model": "<an object>"}
+        settings = {**start, "beta": policy.manifest.get("beta"), "tokenizer": policy.name}
+        fingerprints = {start["model"]: start.get("fingerprint")}
+        return {"settings": settings, "model_fingerprints": fingerprints, "folder": Path(policy.name).absolute()}
     if policy.manifest.get("kind") != "policy":
         return {}
     folder = Path(policy.name).absolute()

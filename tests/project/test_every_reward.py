@@ -63,6 +63,7 @@ def spec_of(kind, models, server, folder, servers):
         "corrected": {"reward": "exact", "false_negative": 0.1},
         "likelihood": {"model": policy},
         "implicit": {"path": models.get(seed=1), "reference": policy},
+        "self-reward": {"path": policy, "token": "<pad>", "offset": -6},
         "ensemble": {"members": [models.classifier(), server.spec(), "length"], "combine": "uwo"},
         "calibrated": {"reward": models.classifier(), "temperature": 2, "length_slope": 0.1},
         "pessimistic": {"reward": {"type": "ensemble", "members": [models.classifier(), "length"]}},

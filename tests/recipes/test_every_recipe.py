@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import checking
 import jobs
 import launchers
 import pytest
@@ -38,6 +39,8 @@ def order(models, job):
     roles["<encoder>"] = lambda: models.get("bert", "MaskedLM")
     roles["<other language model>"] = lambda: models.get(initializer_range=0.05)
     roles["<language model that stops>"] = lambda: models.get(eos_token_id=[1, *range(100, 200)])
+    roles["<step checker>"] = lambda: checking.step_checker(models.folder)
+    roles["<terse model>"] = lambda: checking.terse_model(models)
     named = {key: roles[value]() for key, value in jobs.RECIPES[job][1].items() if str(value) in roles}
     return {"job": job, "model": models.get(), "save_every": 2, **named}
 

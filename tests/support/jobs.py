@@ -42,6 +42,17 @@ JOBS = {
 #: For each recipe file that `align` takes: its algorithm, and settings under which all of its parts have work to do.
 #: A model is named by its role, as in "<classifier>".
 RECIPES = {
+    "prime": (f"{RECIPE_FOLDER}/prime.py:Prime", {**ONLINE, "beta": 0.05, "reward": "checking:is_even"}),
+    "laser": (
+        f"{RECIPE_FOLDER}/laser.py:Laser",
+        {**ONLINE, "reward": "checking:is_even", "model": "<terse model>", "learning_rate": 0.005}
+        | {"beta": 0.05, "reward_token": "<pad>", "reward_scale": 1, "blend_after": 1},
+    ),
+    "tango": (
+        f"{RECIPE_FOLDER}/tango.py:Tango",
+        {**ONLINE, "reward": "checking:is_even", "group_size": 3, "marks_decay": 0.5}
+        | {"verifier": "<step checker>", "verifier_tokens": 2, "verifier_warmup": 1, "verifier_every": 2},
+    ),
     "apl": (
         f"{RECIPE_FOLDER}/apl.py:Apl",
         {**ROUNDS, "attacker": "<language model that stops>", "attacker_prompt": "{request}", "min_similarity": 0},
@@ -68,7 +79,6 @@ def run(job, model, output, **changes):
     settings = dict(settings)
     rows = settings.pop("rows", tiny.pairs)
     settings = {
-        "model": model,
         "data": rows(11),
         "eval_data": rows(5, seed=1),
         "output": output,
@@ -81,6 +91,7 @@ def run(job, model, output, **changes):
         "max_grad_norm": 0.5,
         **({} if command == "train-rm" else {"report_samples": 1}),
         **settings,
+        "model": model,
         **changes,
     }
     return rk.train_rm(**settings) if command == "train-rm" else rk.align(command, **settings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from rewardkit.alignment.learners.learner import Learner
 from rewardkit.core.loading.specs import RewardBuilder
+from rewardkit.engine.artifacts.run_folder import model_fingerprint
 from rewardkit.engine.models.export import set_stop_ids
-from rewardkit.engine.models.language_model import load_language_model, renderer_for
+from rewardkit.engine.models.language_model import check_room, load_language_model, renderer_for
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.models.sharded_module import trained_weights
+from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import TrainingSample
 from rewardkit.engine.training.memory import ModelFootprint
@@ -21,7 +24,7 @@ from rewardkit.generation.generator import Sampling
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.rollouts.sampling.reference import open_reference
 from rewardkit.rollouts.sampling.sampler import Sampler
-from rewardkit.rollouts.trajectory import under_loss_mask
+from rewardkit.rollouts.trajectory import Group, under_loss_mask, with_fields
 
 
 class LanguageModelLearner(Learner[TrainingSample]):
@@ -34,7 +37,12 @@ class LanguageModelLearner(Learner[TrainingSample]):
         self.source = setup.source if self.model is None else setup.open(self.model)
         is_copy = self.source is setup.source
         max_length = setup.max_length if is_copy else min(self.source.context, setup.max_length)
-        self.renderer = renderer_for(self.source, max_length, setup.chat_template if is_copy else True)
+        chat_template = setup.chat_template if is_copy else self.source.uses_chat_template(settings)
+        self.renderer = renderer_for(self.source, max_length, chat_template)
+        check_room(self.sampling().max_new_tokens, max_length)
+        # With LoRA, a model is its own reference.
+        self._borrows_reference = is_copy and not settings.lora_rank and settings.average_with is None
+        self._start = _origin(self.source, settings.model if is_copy else self.model)
 
     @property
     def model(self) -> Any:
@@ -42,7 +50,7 @@ class LanguageModelLearner(Learner[TrainingSample]):
         return None
 
     def footprints(self) -> list[ModelFootprint]:
-        holds_reference = self.has_reference and not self.settings.lora_rank
+        holds_reference = self.has_reference and not (self.settings.lora_rank or self._borrows_reference)
         reference = [ModelFootprint(f"{self.name}'s reference", self.source, "CausalLM")] * holds_reference
         return [ModelFootprint(self.name, self.source, "CausalLM", trained=True), *reference]
 
@@ -53,6 +61,11 @@ class LanguageModelLearner(Learner[TrainingSample]):
         self.network = Policy(load_language_model(self.source), self.setup.precision)
         set_stop_ids(self.network.model, renderer.stop_ids, renderer.tokenizer.bos_token_id)
         self.setup.ready(self.name, self.network)
+        reference = None
+        if self.has_reference:
+            reference = (
+                policy_sampler.reference if self._borrows_reference else open_reference(self.setup, self.network)
+            )
         #: Samples from this model and reads its log-probs, as the policy's does for the policy.
         self.sampler = replace(
             policy_sampler,
@@ -60,7 +73,7 @@ class LanguageModelLearner(Learner[TrainingSample]):
             generator=LocalGenerator(self.network, renderer.stop_ids),
             renderer=renderer,
             sampling=self.sampling(),
-            reference=open_reference(self.setup, self.network) if self.has_reference else None,
+            reference=reference,
             episodes=None,
         )
 
@@ -72,6 +85,14 @@ class LanguageModelLearner(Learner[TrainingSample]):
         """For a loss: the log-probs of each response's tokens, with a gradient."""
         return under_loss_mask(self.network(examples, self.sampler.sampling.temperature), examples)
 
+    def reread(self, groups: list[Group]) -> list[Group]:
+        """The policy's groups, with this model's log-probs as `old_logprobs` and its reference's as `ref_logprobs`.
+
+        They are over the whole vocabulary, which must be the policy's.
+        """
+        unmasked = with_fields(groups, vocabulary_mask=repeat(None))
+        return self.sampler.with_logprobs(unmasked, recomputes_old=True, is_untrained=self.step == 1)
+
     def copy_policy(self) -> None:
         """Take the policy's weights as they are now."""
         strategy = self.setup.strategy
@@ -82,7 +103,16 @@ class LanguageModelLearner(Learner[TrainingSample]):
 
     def manifest(self) -> dict[str, Any]:
         """The fields of its `rewardkit.json`. `kind` decides which reward it opens as."""
-        return self.setup.manifest("policy")
+        return self.setup.manifest("policy") | ({"reference": self._start} if self.has_reference else {})
 
     def save(self, folder: Path) -> None:
         self.setup.save(self.network, folder, self.manifest())
+
+
+def _origin(source: ModelSource, model: Any) -> dict[str, Any] | None:
+    """Where a model can be opened again. One that was given as an object cannot."""
+    if not isinstance(model, str | Path):
+        return None
+    if (folder := Path(model).expanduser()).is_dir():
+        return {"model": str(folder.resolve()), "fingerprint": model_fingerprint(folder)}
+    return {"model": str(model), "revision": source.commit or source.revision}

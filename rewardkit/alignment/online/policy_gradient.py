@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,11 @@ from torch import Tensor
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.settings import ClipSettings
 from rewardkit.alignment.policy_losses import Tokens, clipped
+from rewardkit.core.errors import InputError
+from rewardkit.core.types import Span
+from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.spans import last_tokens
 from rewardkit.engine.training.algorithm import Loss
 from rewardkit.rollouts.scoring import win_reward
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of
@@ -40,6 +45,16 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         weighted = (weights * advantages).expand_as(old)
         return PolicySample(trajectory.example, old, trajectory.ref_logprobs, weighted, is_guided=trajectory.is_guided)
 
+    def read_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+        """`logprobs` with no gradient, for any number of examples with one response each. Every process calls it."""
+        read = partial(OnlineAlgorithm.logprobs, self)
+        return self.distributed.work_apart(partial(self.network.infer, read), examples)
+
+    def last_tokens(self, group: Group, trajectory: Trajectory, spans: Sequence[Span]) -> list[int]:
+        """For each span of a response's text, the index of the sampled token that completes it."""
+        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, trajectory.prompt_ids)
+        return last_tokens(spans, trajectory.token_ids, decode)
+
     def has_gradient(self, sample: PolicySample) -> bool:
         return bool(sample.advantages.any())
 
@@ -60,6 +75,17 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         results = [clipped(tokens, clip=self.settings.clip) for tokens in self.tokens_of(samples)]
         fractions = torch.stack([is_clipped.float().mean() for _, is_clipped in results])
         return Loss(torch.stack([losses.sum() for losses, _ in results]).sum(), {"clipped": fractions.sum().item()})
+
+
+def require_binary_scores(groups: Sequence[Group], distributed: DistributedContext) -> None:
+    """For a method that takes a score to mean wrong or right. Every process calls it."""
+    with distributed.failing_together():
+        for group in groups:
+            if others := {trajectory.score.value for trajectory in group.trajectories} - {0, 1, None}:
+                raise InputError(
+                    f"{group.prompt.row.where}: the reward gave {others.pop():g}, and this method needs 0 for a wrong "
+                    "response and 1 for a right one. Give a verifier alone as --reward."
+                )
 
 
 class NashMd(PolicyGradient):

@@ -48,6 +48,7 @@ _NEED_OPTIONS = {
     "process": "rewardkit.reward_models.process.spec:ProcessSpec",
     "value-head": "rewardkit.reward_models.value_head:ValueHeadSpec",
     "implicit": "rewardkit.reward_models.implicit:ImplicitSpec",
+    "self-reward": "rewardkit.reward_models.self_reward:SelfRewardSpec",
     "ensemble": "rewardkit.robustness.ensembles.spec:EnsembleSpec",
     "pessimistic": "rewardkit.robustness.ensembles.shaping:PessimisticSpec",
     "par": "rewardkit.robustness.ensembles.shaping:ParSpec",
@@ -75,7 +76,8 @@ _VERIFIERS = {
 SPEC_TYPES: Registry[Any] = Registry(
     "reward type", "rewardkit.rewards", _NEED_OPTIONS | _VERIFIERS, expected="a function, or a Reward or Spec subclass"
 )
-_TRAINED_HERE = ("model", "mixture", "critique", "process", "value-head", "implicit", "ensemble")
+_TRAINED_HERE = ("model", "mixture", "critique", "process", "value-head", "implicit", "self-reward", "ensemble")
+_JUDGES = ("judge", "step-judge")
 _WITH_WEIGHTS = (*_TRAINED_HERE, "likelihood")
 _ON_A_SERVER = ("served", "vllm")
 _SCHEMES = ("http://", "https://")
@@ -294,7 +296,9 @@ def _trained_kind(path: Any, origin: Origin) -> str | None:
     file = Path(origin.locate(os.fspath(path)), MANIFEST)
     if not (file.is_file() and isinstance(manifest := read_yaml(file), dict)):
         return None
-    return "value-head" if "value_head" in manifest else manifest.get("kind")  # a policy may carry one
+    if "self_reward" in manifest:  # a policy may carry one, or a value head
+        return "self-reward"
+    return "value-head" if "value_head" in manifest else manifest.get("kind")
 
 
 def _downloaded(fields: dict[str, Any], path: str) -> dict[str, Any]:
@@ -321,9 +325,9 @@ def _typed_builder(fields: dict[str, Any], origin: Origin) -> RewardBuilder:
         return _plugin_type_builder(kind, fields, origin)
     if kind in _TRAINED_HERE and isinstance(fields.get("path"), str):
         fields = _downloaded(fields, origin.locate(fields["path"]))
-    if kind == "model" and (trained := _trained_kind(fields.get("path"), origin)) in (*_TRAINED_HERE, "judge"):
+    if kind == "model" and (trained := _trained_kind(fields.get("path"), origin)) in (*_TRAINED_HERE, *_JUDGES):
         kind = str(trained)
-        if kind == "judge":
+        if kind in _JUDGES:
             fields["model"] = fields.pop("path")
     spec = SPEC_TYPES[kind].parse(fields, f"a reward of type {kind}")
     if kind in _ON_A_SERVER and output_lock.is_dry_run():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Literal, Self
 
@@ -15,6 +16,7 @@ from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import BLANK_LINE, Place, checked_separator, steps_of
 from rewardkit.core.types import Sample, Score, Span
+from rewardkit.engine.artifacts.run_folder import read_manifest
 from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.prompts import CannotJudge, template_kwargs_of
@@ -56,8 +58,20 @@ class StepJudgeSpec(JudgeModelSpec):
         return self
 
     def builder(self, origin: Origin) -> Builder:
-        build_client = self.client_builder(origin)
-        return lambda: StepJudge(self, build_client())
+        spec = self._as_trained(self.located_model(origin))
+        build_client = spec.client_builder(origin)
+        return lambda: StepJudge(spec, build_client())
+
+    def _as_trained(self, model: Any) -> Self:
+        """A verifier that was trained here checks once by default, and its value is its final verdict."""
+        manifest = read_manifest(Path(model)) if isinstance(model, str) else {}
+        if manifest.get("kind") != "step-judge":
+            return self
+        # No other setting is taken from a model's folder: it could name a server, a key or a file.
+        trained = {"max_new_tokens": manifest.get("max_new_tokens", self.max_new_tokens)}
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        defaults = {"aggregate": "final"} | ({} if given.keys() & {"vote", "quorum"} else {"samples": 1})
+        return self.parse(defaults | trained | given, "a reward of type step-judge")
 
 
 @dataclass(frozen=True)
