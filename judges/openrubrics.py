@@ -127,8 +127,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(rk.train_judge(data=file, output=flags.output / "judge", dpo=False, **training))
     (flags.output / "openrubrics.py").write_bytes(Path(__file__).read_bytes())
     members = {name: {"type": "judge", "model": name} for name in ("writer", "judge")}
-    (flags.output / "reward.yaml").write_text(json.dumps({"type": "openrubrics.py:OpenRubrics", **members}))
-    print(f"The reward is {flags.output / 'reward.yaml'}. To train writer/ or judge/ again, remove that folder.")
+    if not (reward := flags.output / "reward.yaml").exists():  # it may have been edited
+        reward.write_text(json.dumps({"type": "openrubrics.py:OpenRubrics", **members}, indent=1))
+    print(f"The reward is {reward}. To train writer/ or judge/ again, remove that folder.")
 
 
 if __name__ == "__main__":
