@@ -5,6 +5,7 @@ from dataclasses import replace
 import checking
 import jobs
 import pytest
+import tiny
 import torch
 from trajectories import PROMPT_IDS
 

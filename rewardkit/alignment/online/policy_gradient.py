@@ -51,9 +51,10 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         return self.distributed.work_apart(partial(self.network.infer, read), examples)
 
     def last_tokens(self, group: Group, trajectory: Trajectory, spans: Sequence[Span]) -> list[int]:
-        """For each span of a response's text, the index of the sampled token that completes it."""
-        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, trajectory.prompt_ids)
-        return last_tokens(spans, trajectory.token_ids, decode)
+        """For each span of a response's text, the index of the sampled token that completes it: -1 within a prefix."""
+        prompt, prefix = trajectory.prompt_and_prefix
+        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, prompt)
+        return [max(-1, at - len(prefix)) for at in last_tokens(spans, [*prefix, *trajectory.token_ids], decode)]
 
     def has_gradient(self, sample: PolicySample) -> bool:
         return bool(sample.advantages.any())
