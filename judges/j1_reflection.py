@@ -49,6 +49,8 @@ def train(algorithm: str, rows: list[dict[str, Any]], run: Path, flags: argparse
 def measure(judge: Path, data: Any, **options: Any) -> dict[str, float]:
     """A pair with no verdict counts as wrong, and in `failed`. `tokens` are all that the judge wrote."""
     result = rk.evaluate(reward={"type": "judge", "model": str(judge), **options}, data=data)
+    if result.score is None:
+        raise rk.InputError("the judge was trained on every prompt of --eval-data. Give other pairs.")
     return {"accuracy": result.score, "failed": result.failed, "tokens": result.reward["usage"]["completion_tokens"]}
 
 

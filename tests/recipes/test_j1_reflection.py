@@ -58,6 +58,8 @@ def test_it_learns_to_reflect_and_the_result_opens_as_a_judge(tmp_path, stand_in
     assert reflecting["tokens"] > plain["tokens"]
     assert rk.audit(reward=judge, data=unseen[:8], only="padding").summary
     assert [item["seen"] for item in rk.evaluate(reward=judge, data=[rows[0], unseen[0]]).items] == [True, False]
+    with pytest.raises(rk.InputError, match="trained on every prompt"):
+        recipe.measure(judge, rows[:2])
 
     pair = [tuple(rk.Sample(unseen[0]["prompt"], unseen[0][side]) for side in ("chosen", "rejected"))]
     options = [{}, {"generator": "vllm"}, {"weighted": True}]
