@@ -1,6 +1,7 @@
 from .alignment.advantages import whitened as whitened
 from .alignment.learners.language_model import LanguageModelLearner as LanguageModelLearner
 from .alignment.learners.learner import Learner as Learner
+from .alignment.learners.mask_model import MaskModel as MaskModel
 from .alignment.learners.reward_model import Preference as Preference
 from .alignment.learners.reward_model import RewardModelLearner as RewardModelLearner
 from .alignment.learners.step_verifier import StepVerifier as StepVerifier
@@ -12,6 +13,7 @@ from .alignment.offline.settings import ValueSettings as ValueSettings
 from .alignment.offline.value import ValueAlgorithm as ValueAlgorithm
 from .alignment.offline.value import ValuedResponse as ValuedResponse
 from .alignment.online.algorithm import OnlineAlgorithm as OnlineAlgorithm
+from .alignment.online.distill import Distill as Distill
 from .alignment.online.grpo import Grpo as Grpo
 from .alignment.online.grpo_settings import GrpoSettings as GrpoSettings
 from .alignment.online.online_dpo import OnlineDpo as OnlineDpo
@@ -23,8 +25,10 @@ from .alignment.online.pairwise_settings import RoundSettings as RoundSettings
 from .alignment.online.policy_gradient import PolicyGradient as PolicyGradient
 from .alignment.online.policy_gradient import PolicySample as PolicySample
 from .alignment.online.policy_gradient import require_binary_scores as require_binary_scores
+from .alignment.online.settings import DistillSettings as DistillSettings
 from .alignment.online.settings import OnlineSettings as OnlineSettings
 from .alignment.online.settings import PolicyGradientSettings as PolicyGradientSettings
+from .alignment.online.settings import PpoSettings as PpoSettings
 from .alignment.policy_losses import Tokens as Tokens
 from .benchmarks.base import Benchmark as Benchmark
 from .benchmarks.cases import Answer as Answer

@@ -26,7 +26,7 @@ DOCUMENTED = {
     "Tokens": "logprobs old_logprobs ref_logprobs advantages ratio is_guided",
     "Group": "rewards trajectories batch_rewards task prompt has_variance",
     "Trajectory": "reward score response length finished token_ids loss_mask turns old_logprobs ref_logprobs kl "
-    "is_guided sample",
+    "is_guided sample span_rewards",
     "PolicyGradient": "training_samples policy_sample",
     "OnlineAlgorithm": "step_prompts hinted_prompts retry_prompts kept_retries derive_tasks progress stream random",
     "OnlineDpo": "preferences training_samples",
@@ -48,6 +48,9 @@ DOCUMENTED = {
     "Grpo": "advantages last_tokens read_logprobs logprobs compute_loss count is_idle state_dict load_state_dict",
     "LanguageModelLearner": "model has_reference sampling logprobs reread copy_policy manifest",
     "StepVerifier": "verify",
+    "Distill": "token_losses",
+    "DistillSettings": "teachers",
+    "MaskModel": "kept_tokens model copy_policy begin_step",
     "Benchmark": "case",
     "Candidates": "rows generate drop verify pass_rate",
     "BradleyTerryTrainer": "pair_loss",

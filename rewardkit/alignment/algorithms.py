@@ -41,6 +41,7 @@ ALGORITHMS = Registry[type[PolicySettings]](
         "rejection-sampling": pairwise.RejectionSamplingSettings,
         "nash-md": pairwise.NashMdSettings,
         "cgpo": pairwise.CgpoSettings,
+        "distill": online.DistillSettings,
     },
     subclass_of(PolicySettings),
     "a subclass of one of the settings classes in rewardkit.extend",

@@ -42,7 +42,7 @@ GROUPS = {
 MAIN_FLAGS = (
     "config model data eval_data output learning_rate batch_size max_steps lora_rank dry_run group_size "
     "max_new_tokens beta reward loss advantage critic rounds optimizer variant eta flip_rate all_turns per_token "
-    "liked_weight disliked_weight"
+    "liked_weight disliked_weight teacher jsd_beta"
 )
 
 

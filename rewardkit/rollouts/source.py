@@ -7,6 +7,8 @@ from itertools import chain, groupby
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from rewardkit.core.console import log
 from rewardkit.core.errors import TrainingError
 from rewardkit.core.joining import regroup
@@ -14,7 +16,7 @@ from rewardkit.core.loading.identity import fingerprint, matches
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
 from rewardkit.engine.tokens.examples import EncodedRow
-from rewardkit.engine.tokens.spans import last_tokens
+from rewardkit.engine.tokens.spans import last_tokens, rewards_by_token
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.rollouts.controls import KlControl, SampleCounts
 from rewardkit.rollouts.held_out import HeldOut
@@ -22,7 +24,7 @@ from rewardkit.rollouts.monitoring import MonitorCallback
 from rewardkit.rollouts.records import Summary, gather_summaries, guided_statistics, mean_of_known, statistics
 from rewardkit.rollouts.rewards import Rewards, RewardScale, with_lowest_rewards, without_surplus
 from rewardkit.rollouts.sampling.supply import GroupSupply
-from rewardkit.rollouts.step_rewards import MEAN_SPAN
+from rewardkit.rollouts.step_rewards import CUSTOM, MEAN_SPAN
 from rewardkit.rollouts.trajectory import Group, StepReward, Trajectory, with_fields
 
 NEARLY_ALL = 0.95
@@ -210,6 +212,9 @@ class RolloutSource:
             weight=(weight for index in home for weight in weights[index]),
             step_rewards=(self._step_rewards(group, member) for group in groups for member in group.trajectories),
         )
+        if (shaping := self.settings.step_shaping) and shaping.label == CUSTOM:
+            by_token = (self._span_rewards(group, member) for group in groups for member in group.trajectories)
+            groups = with_fields(groups, span_rewards=by_token)
         rewarded = (group.where(lambda trajectory: trajectory.reward is not None) for group in groups)
         return [group for group in rewarded if group.trajectories]
 
@@ -221,3 +226,9 @@ class RolloutSource:
         positions = last_tokens(spans, [*prefix, *trajectory.token_ids], decode) if spans else []
         placed = zip(positions, spans, strict=True)
         return tuple(StepReward(at - len(prefix), span.reward) for at, span in placed if at >= len(prefix))
+
+    def _span_rewards(self, group: Group, trajectory: Trajectory) -> torch.Tensor:
+        prompt, prefix = trajectory.prompt_and_prefix
+        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, prompt)
+        rewards = rewards_by_token(trajectory.score.spans, [*prefix, *trajectory.token_ids], decode)
+        return torch.tensor(rewards[len(prefix) :])

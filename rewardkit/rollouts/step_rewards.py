@@ -15,6 +15,8 @@ from rewardkit.core.types import Sample, Score, Span
 
 #: The part that holds the mean of a response's spans as the reward gave them.
 MEAN_SPAN = "mean_span"
+#: The label of a shaping that leaves the spans to a user's advantage.
+CUSTOM = "custom"
 
 
 def clip(scores: Sequence[float], threshold: float) -> list[float]:

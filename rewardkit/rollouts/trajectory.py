@@ -87,6 +87,8 @@ class Trajectory:
     #: The score as it is trained on: scaled, less any penalty. None leaves the trajectory out.
     reward: float | None = None
     step_rewards: tuple[StepReward, ...] = ()
+    #: With `--step-rewards custom`: for each token, the reward of the score's span that it lies in, or 0.
+    span_rewards: Tensor | None = None
     #: Below 1 for a score with a high uncertainty.
     weight: float = 1.0
     #: Where each sequence begins in `token_ids`. Each follows the prompt by itself: when a template or an environment

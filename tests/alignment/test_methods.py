@@ -59,7 +59,7 @@ def test_offline_methods_learn_to_prefer_the_chosen_response(models, tmp_path, a
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        *((name, {}) for name in ONLINE if name not in ("ppo", "p3o", "cgpo")),
+        *((name, {}) for name in ONLINE if name not in ("ppo", "p3o", "cgpo", "distill")),
         ("grpo", {"entropy_share": 0.5, "rank_filter": "best-worst", "ratio": "sequence"}),
         ("ppo", {"rank_filter": "best-worst"}),
     ],
@@ -74,8 +74,8 @@ def test_online_methods_raise_their_reward(align, algorithm, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ONLINE)
-def test_every_online_method_takes_groups_of_two_and_leaves_out_failures(align, algorithm):
-    own = {"constraint": lambda it: True} if algorithm == "cgpo" else {}
+def test_every_online_method_takes_groups_of_two_and_leaves_out_failures(align, models, algorithm):
+    own = {"cgpo": {"constraint": lambda it: True}, "distill": {"teacher": models.get(seed=1)}}.get(algorithm, {})
     run = align(
         algorithm, data=PAIRS[:48], group_size=2, max_failure_rate=0.9, **own,
         reward=lambda it: None if len(it.response) % 4 == 0 else tiny.vowels(it),

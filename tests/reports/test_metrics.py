@@ -40,6 +40,8 @@ def test_every_key_that_an_algorithm_logs_has_a_meaning(models, tmp_path, algori
     settings = {"data": rows[:4], "eval_data": rows[4:], "max_steps": 1, "report_samples": 0}
     if issubclass(ALGORITHMS[algorithm], OnlineSettings):
         settings |= {"reward": tiny.vowels, "monitor": "length", "max_new_tokens": 2, "group_size": 2}
+    if algorithm == "distill":
+        settings["teacher"] = models.get(seed=1)
     if algorithm == "cgpo":
         settings["constraint"] = lambda sample: True
     run = rk.align(algorithm, model=models.get(), output=tmp_path, **settings)

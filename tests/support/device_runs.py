@@ -69,7 +69,8 @@ def order(name):
         is_online = "group_size" in ALGORITHMS[name].model_fields
         online = {"reward": None if name == "spin" else "tiny:vowels", "max_new_tokens": 3}
         jobs.JOBS[name] = (name, online if is_online else {"rows": scored_pairs})
-        return {"job": name, "model": models.get(), **({"constraint": "length"} if name == "cgpo" else {})}
+        own = {"cgpo": {"constraint": "length"}, "distill": {"teacher": models.get(seed=1)}}
+        return {"job": name, "model": models.get(), **own.get(name, {})}
     return {
         "encoder": {"job": "reward", "model": models.get("bert", "MaskedLM")},
         "plain-path": {"job": "p3o", "model": models.get("bloom")},

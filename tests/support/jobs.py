@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import factual_jobs
 import guided_jobs
 import tiny
 
@@ -69,6 +70,17 @@ RECIPES = {
     "spark": (f"{RECIPE_FOLDER}/spark_coevolve.py:Spark", guided_jobs.SPARK),
     "oreo": (f"{RECIPE_FOLDER}/oreo.py:Oreo", {"reward": "tiny:vowels", "beta": 0.5, "kl_weight": 1}),
     "value-head": ("value_losses:Settings", {"rows": tiny.labelled_steps, "critic_learning_rate": 0.05}),
+    "distill": ("distill", {"teacher": "<other language model>", "max_new_tokens": 3, "lora_rank": 2}),
+    "aligndistil": (
+        f"{RECIPE_FOLDER}/aligndistil.py:AlignDistil",
+        {"teacher": "<other language model>", "reverse_teacher": "<language model>", "max_new_tokens": 3},
+    ),
+    "nlpo": (
+        f"{RECIPE_FOLDER}/nlpo.py:Nlpo",
+        {**ONLINE, "top_p": 0.001, "min_tokens": 3, "refresh_every": 2, "update_epochs": 1},
+    ),
+    "fspo": (f"{RECIPE_FOLDER}/fspo.py:Fspo", factual_jobs.FSPO),
+    "gepo": (f"{RECIPE_FOLDER}/gepo.py:Gepo", {"rows": factual_jobs.groups, "beta": 1}),
     "labeler": ("grpo", {**ONLINE, "reward": "<classifier>", "labeler": "tiny:vowels", "label_budget": 16}),
 }
 

@@ -38,6 +38,12 @@ def online_settings(name, **settings):
     return ALGORITHMS[name].parse(required | settings, name)
 
 
+def recipe_algorithm(recipe, policy, **settings):
+    """`recipe` is a settings class."""
+    parsed = recipe.parse({"model": "", "data": "", "output": "", "max_new_tokens": 8} | settings, "the recipe")
+    return parsed.algorithm_class(sampler_for(policy), parsed, parsed.bind_functions())
+
+
 def online_algorithm(name, policy, **settings):
     parsed = online_settings(name, **settings)
     return import_ours(parsed.algorithm_class)(sampler_for(policy), parsed, parsed.bind_functions())

@@ -16,6 +16,7 @@ from rewardkit.engine.training.algorithm import Loss, Metrics, TrainingSample, U
 from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
+from rewardkit.generation.generator import Generator
 from rewardkit.judges.counting import CallCount
 from rewardkit.preference.rows import Row
 from rewardkit.reports.summaries import SummaryRows
@@ -57,6 +58,10 @@ class Learner(ABC, Generic[TrainingSample]):
     @abstractmethod
     def load(self, policy_sampler: Sampler) -> None:
         """Set `network`."""
+
+    def policy_generator(self, generator: Generator) -> Generator:
+        """What samples the policy's responses. `generator` is the one that the settings name."""
+        return generator
 
     @property
     def learning_rate(self) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor
 from rewardkit.alignment.offline.algorithm import OfflineAlgorithm
 from rewardkit.alignment.offline.settings import ValueSettings
 from rewardkit.alignment.offline.trainer import OfflineTrainer
-from rewardkit.alignment.online.critic import open_named, share_head, why_not_alike
+from rewardkit.alignment.policy import open_named_critic, share_head
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.artifacts.run_files import LEARNERS
@@ -76,6 +76,9 @@ class ValueAlgorithm(OfflineAlgorithm):
         cls, settings: Any, rows: Iterable[Row], renderer: PolicyRenderer, drop_counts: DropCounts, for_testing: bool
     ) -> Iterator[EncodedRow]:
         for row in cls.select(settings, rows, drop_counts):
+            if row.response_prefix:
+                drop_counts.bad_row(f"{row.where}: a value head learns whole responses. Remove `response_prefix`.")
+                continue
             [sample] = row.samples()
             example = rendered(row, lambda *_: encode_steps(renderer, sample, settings.separator), drop_counts)  # noqa: B023
             if example and example.tokens - 1 > renderer.max_length:
@@ -91,7 +94,7 @@ class ValueAlgorithm(OfflineAlgorithm):
         examples: list[Any] = [sample.example for sample in samples]
         if self.teachers:
             table, states = read_with_teachers(self.network, self.teachers, examples, kl_divergence)
-            table = table[:, [1, 0, 2]]
+            table = table[:, [1, 0, 2]]  # in the order of the fields
         else:
             logprobs, states = self.network(examples, give="both")
             table = logprobs[:, None]
@@ -99,7 +102,7 @@ class ValueAlgorithm(OfflineAlgorithm):
         values = values.sigmoid() if self.settings.values_are_probabilities else values
         parts = zip(samples, examples, by_response(values, examples), by_response(table, examples), strict=True)
         for sample, example, own_values, own_table in parts:
-            yield ValuedResponse(sample.row, list(example.step_ends), own_values, *own_table[:-1].T)
+            yield ValuedResponse(sample.row, list(example.step_ends), own_values, *own_table[:-1].unbind(1))
 
     def compute_loss(self, samples: Sequence[EncodedRow]) -> Loss:
         responses = list(self.responses(samples))
@@ -139,8 +142,8 @@ class ValueTrainer(OfflineTrainer):
         setup = self.setup
         choice = self.settings.critic
         #: The model under the head, as it starts.
-        self.trunk = setup.source if choice in CHOICES else open_named(setup, choice, CHOICES)
-        if reason := "it is a classifier" if self.trunk.is_classifier else why_not_alike(self.trunk, setup):
+        self.trunk = setup.source if choice in CHOICES else open_named_critic(setup, choice, CHOICES)
+        if reason := "it is a classifier" if self.trunk.is_classifier else setup.why_not_alike(self.trunk):
             raise InputError(f"`{self.trunk.name}` cannot be the critic: {reason}. Use --critic policy or shared.")
         critic = [ModelFootprint("critic", self.trunk, "", trained=True, is_second=True)] * (choice != "shared")
         teacher = [ModelFootprint("reference", setup.source, "CausalLM", is_teacher=True)]

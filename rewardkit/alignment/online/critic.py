@@ -1,18 +1,14 @@
 """PPO's critic: a value before each token that the policy writes."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
-
 from rewardkit.alignment.online.settings import PpoSettings
-from rewardkit.core.console import log
+from rewardkit.alignment.policy import open_named_critic, share_head
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import ForwardMode, Policy
+from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.models.sharded_module import shape_of
 from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
@@ -35,7 +31,7 @@ def choose_critic(setup: Setup, settings: PpoSettings, reward: RewardBuilder) ->
     """Settle where the critic comes from, with no weights loaded."""
     choice = settings.critic
     if not isinstance(choice, str) or choice not in CHOICES:
-        named = open_named(setup, choice, CHOICES)
+        named = open_named_critic(setup, choice, CHOICES)
         return _usable(CriticChoice(named.name, named), setup)
     if choice in ("auto", "reward"):
         models = [
@@ -47,22 +43,6 @@ def choose_critic(setup: Setup, settings: PpoSettings, reward: RewardBuilder) ->
         if choice == "reward" or not _why_unusable(source, setup):
             return _usable(CriticChoice("reward", source, models[0].weights.get(0, 1.0) if models else 1.0), setup)
     return CriticChoice("policy", setup.source) if choice == "policy" else CriticChoice("shared", None)
-
-
-def open_named(setup: Setup, model: Any, choices: Sequence[str]) -> ModelSource:
-    """A critic that is none of the `choices`."""
-    if isinstance(model, str) and "/" not in model and not os.path.exists(model):
-        raise InputError(f"`critic` cannot be {model!r}. Use {', '.join(choices)}, a folder or an owner/name id.")
-    return setup.open(model, setup.source.tokenizer if isinstance(model, nn.Module) else None)
-
-
-def share_head(setup: Setup, policy: Policy, head: ValueHead) -> ValueHead:
-    if policy.forward_mode is ForwardMode.STOCK:
-        raise InputError("this policy's states cannot be read, so it cannot share a head. Use --critic policy.")
-    setup.paths["critic"] = "a head on the policy"
-    log.info("critic: a head on the policy")
-    setup.placement.place(head)
-    return head
 
 
 def open_critic(setup: Setup, settings: PpoSettings, choice: CriticChoice, policy: Policy) -> Critic | ValueHead:
@@ -92,18 +72,9 @@ def _why_unusable(source: ModelSource | None, setup: Setup) -> str | None:
         return "it is not a single model"
     if source.published in ONLY_SCORE:
         return "no stock class can hold its head"
-    if reason := why_not_alike(source, setup):
+    if reason := setup.why_not_alike(source):
         return reason
     return "it has several outputs" if source.is_classifier and source.config.num_labels != 1 else None
-
-
-def why_not_alike(source: ModelSource, setup: Setup) -> str | None:
-    """Why a model cannot read the policy's own tokens."""
-    if not source.is_decoder:
-        return "it is not a decoder"
-    if not setup.source.tokenizer.get_vocab().items() <= source.tokenizer.get_vocab().items():
-        return "its vocabulary is not the policy's"
-    return None if source.context >= setup.max_length else f"it reads only {source.context} tokens"
 
 
 def width_of(model: Any) -> int:

@@ -16,7 +16,7 @@ from rewardkit.alignment.settings import LOSS_OPTIONS_HELP
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.settings import Options, with_default
-from rewardkit.rollouts.step_rewards import Shaping
+from rewardkit.rollouts.step_rewards import CUSTOM, Shaping
 
 #: A built-in name, or anything else that `ADVANTAGES` resolves.
 Advantage = Literal["group-std", "group-mean", "leave-one-out", "batch-std", "signed", "gigpo"] | Any
@@ -119,8 +119,10 @@ class GrpoSettings(GroupSettings):
     entropy_share: float = Field(
         1.0, gt=0, le=1, description="Train on this fraction of a step's tokens: those of the highest entropy."
     )
-    step_rewards: Literal["off", "step-augmented", "selective", "capo", "progress"] = Field(
-        "off", description="How a score's spans, one for each step, enter the advantages."
+    step_rewards: Literal["off", "step-augmented", "selective", "capo", "progress", "custom"] = Field(
+        "off",
+        description="How a score's spans, one for each step, enter the advantages. "
+        "custom leaves them to your own --advantage, as `trajectory.span_rewards`.",
     )
     step_threshold: float = Field(0.5, description="A step whose span has a lower reward than this is wrong.")
     step_weight: float | None = Field(
@@ -136,9 +138,12 @@ class GrpoSettings(GroupSettings):
             "off": ["step_threshold", "step_weight", "spans_replace_value"],
             "selective": ["step_weight"],
             "progress": ["step_threshold"],
+            "custom": ["step_threshold", "step_weight"],
             "capo": ["advantage", "advantage_options"],
         }
         self.refuse_unused(unused.get(self.step_rewards, ()), f"when `step_rewards` is {self.step_rewards}")
+        if self.step_rewards == CUSTOM and self._has_built_in_advantage and isinstance(self.algorithm_class, str):
+            raise ValueError("no built-in advantage reads custom `step_rewards`. Give your own as `advantage`.")
         if self.step_rewards == "step-augmented" and (self.step_weight or 0) > 1:
             raise ValueError("with step-augmented, `step_weight` is the steps' fraction of the reward: at most 1.")
         if self.has_episodes and self.step_rewards != "off":
@@ -195,7 +200,7 @@ class GrpoSettings(GroupSettings):
         if self.step_rewards == "off":
             return None
         # Clip leaves a wrong step below 0, whatever weight a sum then gives it.
-        clips = self.step_rewards != "progress"
+        clips = self.step_rewards not in ("progress", CUSTOM)
         return Shaping(
             clips, False, self.step_threshold, replaces_value=self.spans_replace_value, label=self.step_rewards
         )

@@ -145,6 +145,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         sampler = self._sampler(self.load_policy())
         for learner in learners:
             learner.load(sampler)
+            sampler = replace(sampler, generator=learner.policy_generator(sampler.generator))
         monitor_reward = setup.build(self.monitor) if self.monitor else None
         steps = Schedule(settings, len(self.prompts)).steps
         monitor = MonitorCallback(setup, sampler.policy, monitor_reward, settings.on_alarm, steps, bool(self.held_out))

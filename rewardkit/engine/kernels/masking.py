@@ -17,9 +17,12 @@ def kept_tokens(logits: Tensor, top_k: int, top_p: float) -> Tensor:
     As in transformers and vLLM, `top_p` is a fraction of the probability that `top_k` leaves. Tokens that tie with
     the last kept one are kept too, so the result does not depend on the order of a sort.
     """
+    is_possible = ~logits.isneginf()
+    if top_p == 1 and top_k >= logits.shape[1]:
+        return is_possible
     blocks = logits.split(max(1, SORTED_AT_ONCE // logits.shape[1]))
     cutoffs = torch.cat([_lowest_kept_logit(block, top_k, top_p) for block in blocks])
-    return ~(logits < cutoffs)  # NaN is kept, for the check of the log-probs to find
+    return is_possible & ~(logits < cutoffs)  # NaN is kept, for the check of the log-probs to find
 
 
 def _lowest_kept_logit(logits: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from os.path import commonprefix
 
@@ -35,3 +36,18 @@ def last_tokens(spans: Sequence[Span], ids: list[int], decode: Callable[[list[in
         return span.start + len(step.rstrip() or step)
 
     return [bisect_left(range(1, len(ids)), end_of(span), key=written) for span in spans]
+
+
+def rewards_by_token(spans: Sequence[Span], ids: list[int], decode: Callable[[list[int]], str]) -> list[float]:
+    """For each token, the reward of the span that it lies in, or 0. Where spans overlap, the later one counts.
+
+    A span's tokens run from the one that completes its first character, blanks aside, to the one that completes it.
+    """
+    text = decode(ids)
+    spans = [span for span in spans if text[span.start : span.end].strip()]
+    openings = [replace(span, end=span.end - len(text[span.start : span.end].lstrip()) + 1) for span in spans]
+    places = last_tokens([*openings, *spans], ids, decode)
+    rewards = [0.0] * len(ids)
+    for span, first, last in zip(spans, places, places[len(spans) :], strict=False):
+        rewards[first : last + 1] = [span.reward] * (last + 1 - first)
+    return rewards

@@ -169,6 +169,26 @@ class Setup:
     def open(self, model: Any, tokenizer: Any = None) -> ModelSource:
         return ModelSource(model, tokenizer, self.settings.trust_remote_code)
 
+    def why_not_alike(self, source: ModelSource) -> str | None:
+        """Why a model cannot read the policy's own tokens."""
+        if not source.is_decoder:
+            return "it is not a decoder"
+        if not self.source.tokenizer.get_vocab().items() <= source.tokenizer.get_vocab().items():
+            return "its vocabulary is not the policy's"
+        return None if source.context >= self.max_length else f"it reads only {source.context} tokens"
+
+    def open_alike(self, model: Any, role: str) -> ModelSource:
+        """A language model that reads the policy's own tokens, and has a logit for each of the policy's."""
+        source = self.open(model, self.source.tokenizer if isinstance(model, torch.nn.Module) else None)
+        reason = "it is a classifier" if source.is_classifier else self.why_not_alike(source)
+        if not reason and source.config.get_text_config().vocab_size < self.source.config.get_text_config().vocab_size:
+            reason = "it has fewer logits than the policy"
+        if reason:
+            raise InputError(
+                f"`{source.name}` cannot be {role}: {reason}. Give a language model of the policy's family."
+            )
+        return source
+
     def for_second_model(self, source: ModelSource, max_length: int) -> "Setup":
         """The same run, whose `ready`, `save` and `manifest` are for another trained model. Call it while loading."""
         other = copy(self)

@@ -13,7 +13,7 @@ from rewardkit.generation.local.decoding import Decoder
 from rewardkit.generation.local.generator import LocalGenerator
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     """One model's decoder, the weight of its logits, and the context in which its forward pass runs."""
 
     weight: float
@@ -21,26 +21,26 @@ class _Member(NamedTuple):
     context: Callable[[], AbstractContextManager[None]]
 
 
-class _Blend:
+class Blend:
     """A decoder whose logits are a weighted sum of its members'."""
 
-    def __init__(self, members: list[_Member]) -> None:
+    def __init__(self, members: list[Member]) -> None:
         self.members = members
         self.has_fixed_shapes = any(member.decoder.has_fixed_shapes for member in members)
-        self.logits = self._blended()
+        self.logits = self.combined()
 
     def step(self, tokens: Tensor) -> None:
         for member in self.members:
             with member.context():
                 member.decoder.step(tokens)
-        self.logits = self._blended()
+        self.logits = self.combined()
 
     def select(self, rows: Tensor) -> None:
         for member in self.members:
             member.decoder.select(rows)
         self.logits = self.logits[rows]
 
-    def _blended(self) -> Tensor:
+    def combined(self) -> Tensor:
         return torch.stack([member.weight * member.decoder.logits.float() for member in self.members]).sum(0)
 
 
@@ -67,12 +67,12 @@ class BlendedGenerator(LocalGenerator):
 
     def start(self, prompts: Sequence[Ids]) -> Decoder:
         members = (
-            [_Member(1 - self.reference_weight, super().start(prompts), nullcontext)]
+            [Member(1 - self.reference_weight, super().start(prompts), nullcontext)]
             if self.reference_weight < 1
             else []
         )
         if self.reference_weight > 0:
             context = self.reference.policy.without_adapters
             with context():
-                members.append(_Member(self.reference_weight, self.reference.start(prompts), context))
-        return _Blend(members)
+                members.append(Member(self.reference_weight, self.reference.start(prompts), context))
+        return Blend(members)
