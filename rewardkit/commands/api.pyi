@@ -199,7 +199,7 @@ class _WithAdvantage(TypedDict, total=False):
     ratio: Literal['token', 'sequence', 'gepo']
     kl_term: Literal['weighted-k3', 'k3', 'reward']
     entropy_share: float
-    step_rewards: Literal['off', 'step-augmented', 'selective', 'capo', 'progress']
+    step_rewards: Literal['off', 'step-augmented', 'selective', 'capo', 'progress', 'custom']
     step_threshold: float
     step_weight: float | None
 
@@ -321,6 +321,10 @@ class _AlignCgpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithEta, _WithClip, _
     constraint: Any
     optimizer: Literal['crpg', 'codpo', 'crraft']
     kl_limit: float
+
+class _AlignDistill(_WithColumns, _WithSaveEvery, _WithEvalEvery2, total=False):
+    teacher: Any
+    jsd_beta: float
 
 @overload
 def align(
@@ -542,6 +546,14 @@ def align(
 
 @overload
 def align(
+    algorithm: Literal['distill'], *, model: Any = None, data: Any = None, output: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | Mapping[str, Any] | DataclassInstance | None = None,
+    **settings: Unpack[_AlignDistill],
+) -> Run:
+    """Train a policy by an algorithm such as "dpo", "ppo" or "grpo". `settings` are its flags, with underscores."""
+
+@overload
+def align(
     algorithm: type[PolicySettings], *, model: Any = None, data: Any = None, output: str | PathLike[str] | None = None,
     config: str | PathLike[str] | Mapping[str, Any] | DataclassInstance | None = None, columns: Any = ...,
     labels: Any = ..., decimal: Any = ..., encoding: Any = ..., quoting: Any = ..., skip_bad_rows: Any = ...,
@@ -582,7 +594,7 @@ def align(
     advantage_options: Any = ..., averaging: Any = ..., ratio: Any = ..., kl_term: Any = ..., entropy_share: Any = ...,
     top_reward: Any = ..., top_factor: Any = ..., trust_weight: Any = ..., rounds: Any = ..., reuse_prompts: Any = ...,
     moving_reference: Any = ..., reference_share: Any = ..., constraint: Any = ..., optimizer: Any = ...,
-    kl_limit: Any = ..., **settings: Any,
+    kl_limit: Any = ..., teacher: Any = ..., jsd_beta: Any = ..., **settings: Any,
 ) -> Run:
     """Train a policy by an algorithm such as "dpo", "ppo" or "grpo". `settings` are its flags, with underscores."""
 

@@ -98,7 +98,7 @@ class ValueAlgorithm(OfflineAlgorithm):
         else:
             logprobs, states = self.network(examples, give="both")
             table = logprobs[:, None]
-        values = self.critic(examples if isinstance(self.critic, Critic) else states)
+        values = self.critic(examples) if isinstance(self.critic, Critic) else self.critic(states)
         values = values.sigmoid() if self.settings.values_are_probabilities else values
         parts = zip(samples, examples, by_response(values, examples), by_response(table, examples), strict=True)
         for sample, example, own_values, own_table in parts:

@@ -66,7 +66,8 @@ class MinusLoss(Reward):
         for sample in samples:
             row = Row("prompt", "", sample.prompt, meta=dict(sample.meta))
             prompt = algorithm.sampler.encode(sample.prompt, row, row.response_prefix)
-            examples.append(replace(prompt.example, responses=[list(sample.token_ids or ())]))
+            sampled = list(sample.token_ids or ())[prompt.prefix_tokens :]
+            examples.append(replace(prompt.example, responses=[sampled]))
         losses = algorithm.network.infer(lambda batch: algorithm.response_losses(batch).tolist(), examples)
         return [Score(-loss) for loss in losses]
 
