@@ -70,7 +70,7 @@ RECIPES = {
     "spark": (f"{RECIPE_FOLDER}/spark_coevolve.py:Spark", guided_jobs.SPARK),
     "oreo": (f"{RECIPE_FOLDER}/oreo.py:Oreo", {"reward": "tiny:vowels", "beta": 0.5, "kl_weight": 1}),
     "value-head": ("value_losses:Settings", {"rows": tiny.labelled_steps, "critic_learning_rate": 0.05}),
-    "distill": ("distill", {"teacher": "<other language model>", "max_new_tokens": 3, "lora_rank": 2}),
+    "oreo-lora": (f"{RECIPE_FOLDER}/oreo.py:Oreo", {"reward": "tiny:vowels", "critic": "shared", "lora_rank": 2}),
     "aligndistil": (
         f"{RECIPE_FOLDER}/aligndistil.py:AlignDistil",
         {"teacher": "<other language model>", "reverse_teacher": "<language model>", "max_new_tokens": 3},
