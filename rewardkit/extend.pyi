@@ -60,6 +60,9 @@ from .robustness.audit.probes import style_probe as style_probe
 from .rollouts.episodes.policy import EpisodePolicy as EpisodePolicy
 from .rollouts.guidance import Task as Task
 from .rollouts.sampling.sampler import Sampler as Sampler
+from .rollouts.search.tree import SearchNode as SearchNode
+from .rollouts.search.tree import SearchTree as SearchTree
+from .rollouts.search.tree import read_trees as read_trees
 from .rollouts.settings import TaskKind as TaskKind
 from .rollouts.trajectory import Group as Group
 from .rollouts.trajectory import Trajectory as Trajectory

@@ -736,10 +736,14 @@ def generate(
     environment_timeout: float = 600.0, concurrent_episodes: int = 256, revision: str | None = None, device: Any = None,
     tokenizer: Any = None, max_length: int | None = None, chat_template: bool = True,
     precision: Literal['auto', 'fp32', 'bf16'] = 'auto', trust_remote_code: bool = False, dry_run: bool = False,
-    reward: Any = None, write: Literal['lists', 'best', 'pairs', 'vote'] = 'lists',
-    vote_weight: Literal['score', 'sigmoid', 'equal'] = 'score', search: bool = False, branches: int = 4,
-    separator: str = '\\n\\s*\\n', group_size: int = 1, max_new_tokens: int | None = None, temperature: float = 1.0,
-    seed: int = 0, batch_size: int = 64,
+    search: Literal['beam', 'mcts'] | bool = False, beam_width: int | None = None, branches: int = 4,
+    separator: str = '\\n\\s*\\n', step_tokens: int | None = None, max_depth: int | None = None,
+    token_budget: int | None = None, simulations: int = 32, exploration: float = 1.25, rollouts: int = 0,
+    verifier: Any = None, select: Any = 'puct', evaluate: Any = 'score', backup: Any = 'mean',
+    prefix_cache_tokens: int | None = None, reward: Any = None,
+    write: Literal['lists', 'best', 'pairs', 'vote', 'trees', 'values', 'step-pairs', 'prefixes'] | str | Callable[..., Any] = 'lists',
+    vote_weight: Literal['score', 'sigmoid', 'equal'] = 'score', group_size: int = 1, max_new_tokens: int | None = None,
+    temperature: float = 1.0, seed: int = 0, batch_size: int = 64,
 ) -> Result:
     """Sample `group_size` responses to each prompt. With a `reward`, score them and keep all, the best or a pair."""
 

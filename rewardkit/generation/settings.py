@@ -59,6 +59,10 @@ class DecodingSettings(Settings):
         return bool(self.top_k) or self.top_p < 1
 
     @property
+    def stops_at_text(self) -> bool:
+        return bool(self.stop)
+
+    @property
     def needs_sampler_masks(self) -> bool:
         """Whether only the sampler can say which tokens it kept, as the trainer's weights have moved on."""
         return False

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rewardkit.commands.generate.job import Job, Prompts
-from rewardkit.commands.generate.search import Response
+from rewardkit.commands.generate.search import Response, Searcher
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.saved_work import SavedWork
 from rewardkit.core.console import muted
@@ -35,26 +35,48 @@ class _CountingJob(Job):
 
 
 def count_generation(
-    calls: CallCount, settings: GenerateSettings, prompts: Prompts, saved: SavedWork, builder: RewardBuilder | None
+    calls: CallCount,
+    settings: GenerateSettings,
+    prompts: Prompts,
+    saved: SavedWork,
+    builder: RewardBuilder | None,
+    searcher: Searcher | None,
 ) -> None:
     view = saved.read_only_view(calls, builder)
     incomplete: list[tuple[Row, int]] = []
 
     def rehearse(reward: Reward | None) -> None:
-        job = _CountingJob(settings, prompts, view, reward, None)
+        job = _CountingJob(settings, prompts, view, reward, None, searcher=searcher)
         job.incomplete = incomplete
         no_generator: Any = None
         job.run(no_generator)
 
+    # Which verifier and rules grew the saved trees is known only once they are loaded, so the count is a bound.
     is_hosted = settings.generator == "openai"
     if builder and calls.counted(builder).has_judge:
         calls.add(builder, rehearse, saved.distributed)
-        size = settings.group_size
-        # A search scores its candidates at each step, and a step has at least one token.
-        groups = [(size, 1), (size * settings.branches, (settings.max_new_tokens or 0) * settings.search)]
-        calls.add_unknown(builder, ((row, *group) for row, _ in incomplete for group in groups if group[1]))
+        calls.add_unknown(builder, ((row, *group) for row, _ in incomplete for group in _scored_groups(settings)))
     elif is_hosted:
         with muted():
             rehearse(None)
+    if searcher and searcher.verifier_builder:
+        groups = ((row, *group) for row, _ in prompts for group in _scored_groups(settings))
+        calls.add_unknown(searcher.verifier_builder, groups)
     if is_hosted:
         calls.add_calls(sum(missing for _, missing in incomplete), f"to {settings.model}")
+
+
+def _scored_groups(settings: GenerateSettings) -> list[tuple[int, int]]:
+    """The most that is scored for one prompt, as (size of a group, number of such groups)."""
+    if not settings.search:
+        return [(settings.group_size, 1)]
+    candidates = settings.branches * (1 + settings.rollouts)
+    if settings.search == "mcts":
+        steps = (candidates, settings.simulations)
+    else:
+        # A step has at least one token.
+        steps = (
+            candidates * (settings.beam_width or settings.group_size),
+            settings.max_depth or settings.max_new_tokens or 0,
+        )
+    return [steps, (settings.group_size + 1, 1)]

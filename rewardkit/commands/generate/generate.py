@@ -10,6 +10,7 @@ from rewardkit.commands.generate.calls import count_generation
 from rewardkit.commands.generate.job import Job, Prompts, fields_of
 from rewardkit.commands.generate.records import output_records
 from rewardkit.commands.generate.sampling_defaults import BASE_NEW_TOKENS, MEMORY_ADVICE, Stage, set_default_new_tokens
+from rewardkit.commands.generate.search import Searcher
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.outputs import read_rows, rows_file, write_rows
 from rewardkit.commands.results import Result
@@ -32,7 +33,8 @@ from rewardkit.reports import episode_summaries, summaries
 def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     """Sample `group_size` responses to each prompt. With a `reward`, score them and keep all, the best or a pair.
 
-    `search=True` has the reward guide each step, and `write="vote"` picks a response by a vote on the final answers.
+    `search="beam"` or `"mcts"` has the reward guide each step, and `write="vote"` picks a response by a vote on the
+    final answers.
     """
     stage: Stage = settings.pop("_stage", Stage())  # given by `winrate` and `study`
     config = GenerateSettings.parse({"model": model, "data": data, "output": output, **settings}, "generate")
@@ -46,6 +48,7 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         set_default_new_tokens(config, BASE_NEW_TOKENS)
     saved = SavedWork(config, rows, distributed, fields_of)
     builder = None if config.reward is None else reward_builder(config.reward)
+    searcher = Searcher(config) if config.search else None
     if config.temperature == 0 and (config.group_size > 1 or config.search):
         log.warning("at `temperature` 0 all responses to a prompt are the same")
     if config.base_url and not config.has_episodes:
@@ -67,15 +70,17 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         encoded = enumerate(sampler.prompts(rows, reader.drop_counts, room_for=1 if runner else 0))
         open_generator = sampler.open
         prompts = DiskDataset((row, Request(ids, config.group_size, (config.seed, n))) for n, (row, ids) in encoded)
-    count_generation(calls, config, prompts, saved, builder)
+    count_generation(calls, config, prompts, saved, builder, searcher)
     calls.announce()
     if config.dry_run:
         return Result(*dry_run(calls, reader.drop_counts))
     with explaining_out_of_memory(GenerationError, MEMORY_ADVICE):
         with sharing_device(not config.base_url):
             reward = builder() if builder else None
+            if searcher and reward and sampler:
+                searcher.load(reward, sampler)
         saved.use_reward(reward, builder)
-        job = Job(config, prompts, saved, reward, sampler, runner)
+        job = Job(config, prompts, saved, (searcher and searcher.verifier) or reward, sampler, runner, searcher)
         with (
             closing(open_generator()) as generator,
             runner.opened(generator, job.sampling) if runner else nullcontext(),
@@ -88,6 +93,10 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
                 raise
 
     summary: dict[str, Any] = {"reward": processes.described(reward, distributed)} if reward else {}
+    if searcher and sampler:
+        summary["model_tokens"] = sampler.model_tokens()
+    if searcher and searcher.verifier:
+        summary["verifier"] = processes.described(searcher.verifier, distributed)
     if distributed.is_main:
         summary |= {"prompts": len(prompts), **dict.fromkeys(("replies", "cut_off", "failed", "unscored"), 0)}
         summary["written"] = write_rows(path, output_records(job, summary, reader.drop_counts, stage.counts_tokens))
@@ -101,6 +110,10 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         saved.finish(retryable, "responses or scores")
     summary = distributed.broadcast(summary)
     summary_rows = episode_summaries.rows(summary.get("episodes")) + summaries.generation(summary)
+    if searcher:
+        through_model = f"; {summary['model_tokens']:,} went through the model" if summary["model_tokens"] else ""
+        summary_rows.insert(1, ("Searched", f"{summary['search_tokens']:,} tokens were sampled{through_model}"))
+        summary_rows += summaries.usage(summary.get("verifier"))
     return Result(summary, summary_rows, path, lambda: read_rows(path))
 
 

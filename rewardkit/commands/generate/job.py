@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from rewardkit.commands.generate import episodes
-from rewardkit.commands.generate.search import Response, Search
+from rewardkit.commands.generate.search import Response, Searcher
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.commands.saved_work import Fields, SavedWork, may_be_an_outage
 from rewardkit.core.console import log, progress
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Prompts = DiskDataset[tuple[Row, Request]]
 #: Responses in each of the two trials of a reward: on the first prompts and, if it scores none, on others.
 TRIAL_RESPONSES = 16
-_SCORE_FIELDS = ("score", "reason", "read_in_part", "last_step", "rescore")
+_SCORE_FIELDS = ("score", "reason", "read_in_part", "last_step", "rescore")  # old journals have last_step
 #: These follow from a response's text, so they are not saved.
 _DERIVED_FIELDS = ("parsed", "written")
 #: Warn if this fraction of the first batch is truncated inside its reasoning.
@@ -61,6 +61,7 @@ class Job:
     """Samples and scores `group_size` responses to each prompt, and saves them in `saved`.
 
     A row is saved as {"0": response, "1": response, "scores": {"0": score, "1": score}, "reward": reward id}.
+    A search adds "search": its tree, its identity, and its count of responses, which may be below `group_size`.
     """
 
     def __init__(
@@ -71,7 +72,9 @@ class Job:
         reward: Reward | None,
         sampler: "Sampler | None",
         runner: "EpisodeRunner | None" = None,
+        searcher: Searcher | None = None,
     ) -> None:
+        self.searcher = searcher
         self.runner = runner
         self.settings = settings
         self.prompts = prompts
@@ -155,7 +158,8 @@ class Job:
     def _group(self, fields: Fields) -> list[Response]:
         """The saved responses, with any scores that the current reward gave."""
         scores = fields.get("scores", {}) if self.saved.has_current_reward(fields) else {}
-        numbers = [number for number in map(str, range(self.settings.group_size)) if number in fields]
+        count = fields.get("search", {}).get("responses", self.settings.group_size)
+        numbers = [number for number in map(str, range(count)) if number in fields]
         return [fields[number] | scores.get(number, {}) for number in numbers]
 
     def _parsed_group(self, number: int) -> list[Response]:
@@ -185,15 +189,19 @@ class Job:
     def _missing(self, fields: Fields) -> list[int]:
         """The numbers of the row's responses that must still be sampled."""
         numbers = range(self.settings.group_size)
-        if self.settings.search and not self.saved.has_current_reward(fields):
-            return list(numbers)  # another reward chose these steps
+        if self.searcher:
+            search = fields.get("search", {})
+            is_current = self.saved.has_current_reward(fields) and search.get("identity") == self.searcher.identity
+            # Searches were once saved without their trees.
+            lacks_tree = self.searcher.export is not None and not search
+            return [] if is_current and not lacks_tree and not fields["0"].get("retry") else list(numbers)
         return [number for number in numbers if fields.get(str(number), {"retry": True}).get("retry")]
 
     def _complete(self, rows: list[int], generator: Generator) -> list[list[Response]]:
         """Sample and score what these rows lack, and return their responses."""
         missing = self.distributed.broadcast({row: self._missing(self.saved.get(row)) for row in rows})
         missing = {row: numbers for row, numbers in missing.items() if numbers}
-        if self.settings.search and missing:
+        if self.searcher and missing:
             self._search(list(missing))
         elif self.runner:
             self._play(missing)
@@ -239,12 +247,12 @@ class Job:
         self.saved.put({row: fields_of(group) for row, group in zip(rows, groups, strict=True)})
 
     def _search(self, rows: list[int]) -> None:
-        assert self.sampler and self.reward
-        groups = Search(self.settings, self.sampler, self._score)([self.prompts[row] for row in rows])
-        if self.reward.relative:  # each was scored beside other candidates
-            groups = [[response | {"score": None} for response in group] for group in groups]
-        reward = {"reward": self.saved.reward_id}
-        self.saved.put({row: fields_of(group) | reward for row, group in zip(rows, groups, strict=True)})
+        assert self.searcher
+        updates = {}
+        for row, (group, tree) in zip(rows, self.searcher([self.prompts[row] for row in rows]), strict=True):
+            search = {"tree": tree.plain(), "identity": self.searcher.identity, "responses": len(group)}
+            updates[row] = fields_of(group) | {"reward": self.saved.reward_id, "search": search}
+        self.saved.put(updates)
 
     def _response(self, number: int, completion: Completion) -> Response:
         row, request = self.prompts[number]
@@ -292,6 +300,5 @@ def _scored(reward: Reward, rows: Sequence[tuple[Row, list[Response]]]) -> list[
     for (_, group), scores in zip(to_score, score_groups(reward, samples), strict=True):
         for response, score in zip(group, scores, strict=True):
             response |= {"score": score.value, "reason": score.reason, "read_in_part": bool(score.truncated)}
-            response["last_step"] = score.spans[-1].reward if score.spans else None
             response["rescore"] = may_be_an_outage(score)
     return [group for _, group in rows]

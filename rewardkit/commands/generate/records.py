@@ -1,7 +1,7 @@
 """The rows that `generate` writes: all responses, the best, a pair, or the winner of a vote."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -16,6 +16,7 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.sampled import TOKENS
 from rewardkit.reports import episode_summaries
+from rewardkit.rollouts.search.tree import SearchTree
 from rewardkit.verifiers.math.voting import final_answer
 
 #: If more than this fraction is truncated at a limit that the user set, they want continuations of that length.
@@ -44,7 +45,7 @@ def output_records(
         raise InputError(f"the environment gave no rewards, and `write` is {settings.write}. Add a `reward`.")
     is_fixed_length = settings.write in ("best", "pairs") and _is_fixed_length(job)
     total_score = 0.0
-    for row, group in job.groups():
+    for number, (row, group) in enumerate(job.groups()):
         if settings.has_episodes:
             episodes.count(counts.setdefault("episodes", episode_summaries.totals({}, 0, 0)), group)
         row, responses = episodes.as_seen(row, [response for response in group if not response["failure"]])
@@ -65,22 +66,44 @@ def output_records(
                 drop_counts.add("replies that the reward read in part", row.where)
             for note, reason in response.get("notes", ()):
                 drop_counts.add(note, f"{row.where}: {reason}" if reason else row.where)
+        tree = job.saved.get(number).get("search", {}).get("tree") if job.searcher else None
+        if job.searcher:
+            counts["search_tokens"] = counts.get("search_tokens", 0) + (tree["tokens"] if tree else 0)
+        if job.searcher and job.searcher.export and tree:
+            yield from _exported(
+                job.searcher.export, SearchTree.from_plain(replace(row, responses=()), tree), drop_counts
+            )
+            continue
         if settings.write == "lists":
             fields = _listed(responses, has_reward) if responses else None
         elif settings.write != "vote":
-            fields = _ranked(scored, settings.write, is_fixed_length, row.where, drop_counts)
+            fields = _ranked(scored, str(settings.write), is_fixed_length, row.where, drop_counts)
         elif has_reward:
             fields = _voted(scored, settings.vote_weight, row.where, drop_counts)
         else:
             fields = _voted(responses, "equal", row.where, drop_counts)
         if not fields:
-            drop_counts.add(f"prompts left out, with no {_LACKING[settings.write]}", row.where)
+            drop_counts.add(f"prompts left out, with no {_LACKING[str(settings.write)]}", row.where)
             continue
+        if tree:
+            fields["search_tokens"] = tree["tokens"]
         if counts_tokens:
             fields[TOKENS] = [response.get("tokens") for response in responses]
         yield own_layout.record(replace(row, responses=()), fields)
     if has_reward and counts["replies"] > counts["unscored"]:
         counts["mean"] = total_score / (counts["replies"] - counts["unscored"])
+
+
+def _exported(export: Callable[[SearchTree], Any], tree: SearchTree, drop_counts: DropCounts) -> list[dict[str, Any]]:
+    result = export(tree)
+    records = list(result) if isinstance(result, Iterable) else [result]
+    if not all(isinstance(record, dict) for record in records):
+        raise InputError(
+            f"`write` returned {result!r:.60}. Make it return a list of rows, such as `tree.record` makes."
+        )
+    if not records:
+        drop_counts.add("prompts left out, as their trees gave no row", tree.row.where)
+    return records
 
 
 def _has_outcomes(job: Job) -> bool:

@@ -2,7 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeVar
 
 from rewardkit.commands.generate.sampling_defaults import BASE_NEW_TOKENS, Stage, set_default_new_tokens
@@ -17,11 +19,14 @@ from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
+from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.generation.settings import DecodingSettings
+from rewardkit.generation.stop_strings import StopStrings
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.sampled import written
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.prompts import encode_prompts
+from rewardkit.rollouts.search.settings import SearchSettings
 
 Ids = list[int]
 K = TypeVar("K")
@@ -34,6 +39,7 @@ class Sampler:
         """`settings` are those of `generate` or `data label-steps`. An unset `max_new_tokens` is filled in there."""
         stage = stage or Stage()
         self.settings = settings
+        self.searches = isinstance(settings, SearchSettings) and bool(settings.search)
         self.distributed = distributed
         context = DistributedContext()
         self.source = source = ModelSource.of(settings)
@@ -51,6 +57,10 @@ class Sampler:
             if isinstance(settings, DecodingSettings)
             else Sampling(settings.max_new_tokens, settings.temperature)
         )
+        self.stop_ids = self.renderer.stop_ids
+        if self.searches:
+            # Its requests stop at the end of a step. A copy, as a fast tokenizer fails when two threads use it.
+            self.sampling = replace(self.sampling, stop=StopStrings(tokenizer=deepcopy(source.tokenizer)))
         self.backend = Backend(settings, source, self.max_length, context)
 
     def prompts(self, rows: Iterable[Row], drop_counts: DropCounts, room_for: int = 0) -> Iterator[tuple[Row, Ids]]:
@@ -62,19 +72,34 @@ class Sampler:
         is_local = self.settings.generator == "local"
         policy = open_for_sampling(self.source, self.precision, self.max_length) if is_local else None
         self.generator = self.backend.open(self.renderer.stop_ids, self.precision, policy)
+        if self.searches and isinstance(self.generator, LocalGenerator):
+            self.generator.cache_prefixes(self.settings.prefix_cache_tokens)
         return self.generator
 
-    def sample(self, requests: dict[K, Request], max_new_tokens: int) -> dict[K, list[Completion]]:
-        """The completions for each request. The processes divide the work, and all get every completion."""
-        sampling = replace(self.sampling, max_new_tokens=max_new_tokens)
-
-        def work(shard: Sequence[Request]) -> list[list[Completion]]:
-            return self.generator.generate(shard, sampling)
-
-        groups = (
-            self.distributed.map(work, list(requests.values()), self.generator.ranks_per_engine) if requests else []
+    def model_tokens(self) -> int | None:
+        """The tokens that have gone through the model on all processes, which all call this. vLLM does not say."""
+        return (
+            sum(self.distributed.gather(self.generator.model_tokens))
+            if isinstance(self.generator, LocalGenerator)
+            else None
         )
-        return dict(zip(requests, groups, strict=True))
+
+    def sample(self, requests: dict[K, Request], max_new_tokens: int) -> dict[K, list[Completion]]:
+        """The completions for each request. The processes divide the work by route, and all get every completion."""
+        sampling = replace(self.sampling, max_new_tokens=max_new_tokens)
+        ranks_per_engine = self.generator.ranks_per_engine
+        shards: list[list[K]] = [[] for _ in range(self.distributed.size // ranks_per_engine)]
+        for number, (name, request) in enumerate(requests.items()):
+            shards[(number if request.route is None else request.route) % len(shards)].append(name)
+
+        def work(own: Sequence[list[K]]) -> list[list[list[Completion]]]:
+            return [
+                self.generator.generate([requests[name] for name in names], sampling) if names else [] for names in own
+            ]
+
+        groups = self.distributed.map(work, shards, ranks_per_engine) if requests else []
+        completions = dict(zip(chain(*shards), chain(*groups), strict=True))
+        return {name: completions[name] for name in requests}
 
     def text(self, row: Row, prompt: Ids, response: Ids) -> str:
         return self.renderer.decode(row.prompt, prompt, response)
@@ -89,10 +114,9 @@ class Sampler:
         # Without a template to put its tags back, a text is written as it continues its prompt.
         return {"parsed": parsed, "written": written(parsed) if parsed and self.declares_reasoning else text}
 
-    def sample_of(self, row: Row, prompt: Ids, ids: Ids) -> Sample:
-        """The sample that a reward gets for a finished response."""
-        text = self.text(row, prompt, ids)
-        return replace(row.sample(text), finished=True, tokens=len(ids), parsed=self.renderer.parse(prompt, text))
+    def sample_of(self, row: Row, prompt: Ids, text: str, tokens: int, finished: bool) -> Sample:
+        """The sample that a reward gets for a sampled text."""
+        return replace(row.sample(text), finished=finished, tokens=tokens, parsed=self.renderer.parse(prompt, text))
 
     def ids_before(self, sample: Sample, row: Row, prompt: Ids, start: int) -> Ids:
         """The tokens with which this model would have written `sample.response_text[:start]`."""

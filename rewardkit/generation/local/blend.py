@@ -27,6 +27,7 @@ class Blend:
     def __init__(self, members: list[Member]) -> None:
         self.members = members
         self.has_fixed_shapes = any(member.decoder.has_fixed_shapes for member in members)
+        self.prefilled = members[0].decoder.prefilled
         self.logits = self.combined()
 
     def step(self, tokens: Tensor) -> None:

@@ -12,6 +12,7 @@ from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.packing import Ids, grow_tree
 from rewardkit.generation.local.cuda_graphs import Replay, can_replay
 from rewardkit.generation.local.kv_cache import Continuation, KvCache, Prefill
+from rewardkit.generation.local.prefix_cache import PrefixCache
 
 #: A longer extension is run in chunks, as its mask has a row for each new token.
 MAX_CHUNK_TOKENS = 256
@@ -22,6 +23,8 @@ class Decoder(Protocol):
     logits: Tensor
     #: Whether a change in the number of rows is costly, as it needs a new CUDA graph.
     has_fixed_shapes: bool
+    #: How many tokens went through the model to read the prompts, padding included.
+    prefilled: int
 
     def step(self, tokens: Tensor) -> None:
         """Add one token to each row."""
@@ -30,19 +33,30 @@ class Decoder(Protocol):
         """Go on with these rows, which may repeat."""
 
 
-def start_decoding(policy: Policy, prompts: Sequence[Ids]) -> Decoder:
-    return (CachedDecoder if policy.shares_prefixes else StockDecoder)(policy, prompts)
+def start_decoding(policy: Policy, prompts: Sequence[Ids], prefixes: PrefixCache | None = None) -> Decoder:
+    return CachedDecoder(policy, prompts, prefixes) if policy.shares_prefixes else StockDecoder(policy, prompts)
 
 
 class CachedDecoder:
     """For the shared-prefix forward mode: prompts are prefilled as one tree, and no step waits for the device."""
 
-    def __init__(self, policy: Policy, prompts: Sequence[Ids]) -> None:
+    def __init__(self, policy: Policy, prompts: Sequence[Ids], prefixes: PrefixCache | None = None) -> None:
         self.policy = policy
         self.has_fixed_shapes = can_replay(policy)
-        self.cache = KvCache(list(map(len, prompts)), policy.device)
         self._replay: Replay | None = None
         tree = grow_tree(prompts)
+        self.prefilled = len(tree.ids)
+        # A prompt's last token is always run, for its logits.
+        slots = [prefixes.find(prompt[:-1]) if prefixes else [] for prompt in prompts]
+        rests = [prompt[len(held) :] for prompt, held in zip(prompts, slots, strict=True)]
+        if prefixes and (padded := len(rests) * max(map(len, rests))) < self.prefilled:
+            self.prefilled = padded
+            self.cache = KvCache(list(map(len, slots)), policy.device)
+            prefixes.fill(self.cache, slots)
+            self.logits = torch.zeros((), device=policy.device)
+            self.extend(rests)
+            return
+        self.cache = KvCache(list(map(len, prompts)), policy.device)
         ids, positions, layout = policy.tree_inputs(tree)
         ends = ids.new_tensor([places[-1] for places in tree.places])
         self.logits = policy.logits(policy.through(ids, positions, Prefill(self.cache, layout, tree.places), ends))
@@ -109,6 +123,7 @@ class StockDecoder:
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=policy.device)
         self._mask = ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        self.prefilled = ids.numel()
         self.logits = self._forward(ids)
 
     def step(self, tokens: Tensor) -> None:

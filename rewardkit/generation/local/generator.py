@@ -16,10 +16,11 @@ from rewardkit.engine.models.export import sampling_weights, stock_copy
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.packing import Ids
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
-from rewardkit.engine.training.memory import sampling_batch_size
+from rewardkit.engine.training.memory import CACHED_PER_TRAINED_TOKEN, sampling_batch_size
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
-from rewardkit.generation.local.decoding import Decoder, start_decoding
+from rewardkit.generation.local.decoding import CachedDecoder, Decoder, start_decoding
 from rewardkit.generation.local.decoding_weights import arranged_for_decoding
+from rewardkit.generation.local.prefix_cache import PrefixCache
 
 #: Shorter responses do not repay rearranging the weights.
 MIN_TOKENS_TO_ARRANGE = 8
@@ -32,6 +33,17 @@ class LocalGenerator(Generator):
         self.policy = policy
         self.stop_ids = set(stop_ids)
         self._sampling_policy = policy
+        self._prefixes: PrefixCache | None = None
+        #: All that have gone through the model, padding included.
+        self.model_tokens = 0
+
+    def cache_prefixes(self, tokens: int | None) -> None:
+        """From now on, keep the keys and values of up to that many tokens. The weights must not change after this."""
+        capacity = CACHED_PER_TRAINED_TOKEN * self.policy.token_budget // 2 if tokens is None else tokens
+        self._prefixes = PrefixCache(capacity) if capacity else None
+
+    def close(self) -> None:
+        self._prefixes = None
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -72,11 +84,12 @@ class LocalGenerator(Generator):
 
     def start(self, prompts: Sequence[Ids]) -> Decoder:
         """A decoder that has prefilled these prompts."""
-        return start_decoding(self._sampling_policy, prompts)
+        return start_decoding(self._sampling_policy, prompts, self._prefixes)
 
     def _sample(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """Decode one batch. The host waits for the device only once for each token, to learn what was drawn."""
         decoder = self.start([request.prompt for request in requests])
+        self.model_tokens += decoder.prefilled
         device = decoder.logits.device
         draws = torch.from_numpy(np.concatenate([_uniform_draws(request, sampling) for request in requests])).to(device)
         stops = torch.tensor(list(self.stop_ids), dtype=torch.long, device=device)
@@ -99,6 +112,11 @@ class LocalGenerator(Generator):
             if kept is not None and sampling.wants_masks:
                 _record_masks(rows, kept)
             ended = [row for row in rows if row is not None and row.ends(self.stop_ids)]
+            if ended and self._prefixes and isinstance(decoder, CachedDecoder):
+                places = range(len(rows)) if prompt_rows is None else prompt_rows.tolist()
+                leaving = ((place, row) for place, row in zip(places, rows, strict=True) if row and row.has_ended)
+                # The newest token has not been through the model.
+                self._prefixes.keep(decoder.cache, {n: row.prompt + row.completion.ids[:-1] for n, row in leaving})
             rows = [None if row is None or row.has_ended else row for row in rows]
             unfinished = sum(row is not None for row in rows)
             if not unfinished:
@@ -116,6 +134,7 @@ class LocalGenerator(Generator):
                 draws, tokens, is_finished = (values[active] for values in (draws, tokens, is_finished))
                 rows = [row for row in rows if row is not None]
             decoder.step(tokens)
+            self.model_tokens += len(rows)
         return regroup([response.result() for response in responses], [range(request.count) for request in requests])
 
 

@@ -47,7 +47,7 @@ class VllmEngine(Generator):
         self._adapter: LoRARequest | None = None
         self._version: int | None = None
         # Without a tokenizer it samples on past a stop string, and the rest is thrown away.
-        self._has_tokenizer = isinstance(settings, DecodingSettings) and bool(settings.stop)
+        self._has_tokenizer = isinstance(settings, DecodingSettings) and settings.stops_at_text
         options: dict[str, Any] = {
             "tensor_parallel_size": settings.vllm_tensor_parallel,
             "generation_config": "vllm",

@@ -7,13 +7,13 @@ from step_server import finds_bad
 from tokenizers import AddedToken
 
 import rewardkit as rk
-from rewardkit.commands.generate import search
 from rewardkit.commands.generate.sampling import Sampler
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.core.types import Span
 from rewardkit.engine.distributed.processes import SingleProcess
 from rewardkit.generation.generator import Completion
 from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.rollouts.search import growing
 
 PROMPTS = [{"prompt": f"Q{n}"} for n in range(40)]
 STEPS = 5
@@ -45,7 +45,7 @@ def coin(monkeypatch):
         begun = [tokenizer.decode(request.prompt).rpartition("assistant\n")[2] for request in requests]
         assert all(not text or text.endswith(".\n\n") for text in begun)
         return [
-            [complete(prefix, seed, sampling.max_new_tokens) for seed in request.seeds()]
+            [complete(prefix, seed, request.limited(sampling).max_new_tokens) for seed in request.seeds()]
             for prefix, request in zip(begun, requests, strict=True)
         ]
 
@@ -84,7 +84,7 @@ def test_the_newest_step_breaks_ties_and_a_blind_or_failing_reward_is_shown(gene
     assert blind.notes["steps chosen blindly, as all candidates tied"]["count"] == 3 * STEPS
     failing = generate("failing", reward=lambda sample: None if "bad" in sample.response else -5, **usual)
     assert (failing.mean, failing.unscored) == (-5, 0)
-    assert failing.notes["candidate steps not scored, and ranked last"]["count"] > 3 * STEPS
+    assert failing.notes["candidate steps not scored, and ranked last"]["count"] == 3 * STEPS
 
 
 def test_a_comparator_can_guide_a_search(generate, coin):
@@ -99,12 +99,12 @@ def test_a_comparator_can_guide_a_search(generate, coin):
 
 @pytest.mark.parametrize("options", [{}, {"family": "gpt2", "template": None}])
 def test_a_real_search_keeps_its_limits_and_depends_on_no_batch(generate, models, monkeypatch, options):
-    monkeypatch.setattr(search, "STRIDE", 5)
+    monkeypatch.setattr(growing, "STRIDE", 5)
     seen = []
     original = LocalGenerator.generate
 
     def spy(self, requests, sampling):
-        seen.extend(len(request.prompt) + sampling.max_new_tokens for request in requests)
+        seen.extend(len(request.prompt) + request.limited(sampling).max_new_tokens for request in requests)
         return original(self, requests, sampling)
 
     monkeypatch.setattr(LocalGenerator, "generate", spy)
@@ -117,7 +117,9 @@ def test_a_real_search_keeps_its_limits_and_depends_on_no_batch(generate, models
     for row in together.items:
         assert row["scores"] == [tiny.vowels(rk.Sample("", text)) for text in row["responses"]]
     assert (together.replies, together.cut_off) == (6, 6)
-    assert together.mean > generate("plain", **usual).mean
+    usual |= {"data": PROMPTS[:24]}
+    searching |= {"separator": "[b-d]"}  # the reward does not read a separator at the end, so it must be no vowel
+    assert generate("many", **usual, **searching).mean > generate("plain", **usual).mean + 0.3
 
 
 def test_a_prefix_has_the_tokens_that_it_has_in_the_whole_response(models):

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from rewardkit.commands.data.steps.solutions import Solution
 from rewardkit.commands.saved_work import may_be_an_outage
 from rewardkit.core.reward import Reward, passes, score_groups
-from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score
-from rewardkit.generation.generator import Request
 from rewardkit.judges.steps.labels import COMPARING_METHODS, LABEL_FROM_PROBS, StepLabels
+from rewardkit.rollouts.search.growing import Expansion, Grower, Growth
+from rewardkit.rollouts.search.scoring import verify
+from rewardkit.rollouts.search.tree import SearchNode, SearchTree
 
 if TYPE_CHECKING:
     from rewardkit.commands.generate.sampling import Sampler
@@ -86,34 +87,32 @@ class RolloutLabeller:
     def _add_pass_rates(self, states: Sequence[_State]) -> None:
         """Add each solution's next pass rate."""
         settings = self.sampler.settings
-        jobs = []
-        for state in states:
-            if len(state.pass_rates) == len(state.solution.spans) and state.solution.truncated_at is None:
+        expansions = {}
+        for number, state in enumerate(states):
+            solution = state.solution
+            if len(state.pass_rates) == len(solution.spans) and solution.truncated_at is None:
                 state.pass_rates.append(float(bool(state.result.final)))  # nothing is left to roll out
                 continue
-            prefix = self._prefix_ids(state.solution, len(state.pass_rates))
+            prefix = SearchNode(ids=self._prefix_ids(solution, len(state.pass_rates)))
             state.pass_rates.append(None)
-            ids = state.solution.prompt + prefix
-            if len(ids) + settings.max_new_tokens > self.sampler.max_length:
+            limit = len(prefix.ids) + settings.max_new_tokens
+            if len(solution.prompt) + limit > self.sampler.max_length:
                 state.result.notes.append(("steps after which max_length leaves no room for a rollout", None))
             else:
-                # Solutions that begin alike get the same rollouts, and so the same labels.
-                jobs.append((state, prefix, Request(ids, self.samples, (settings.seed, digest(ids)))))
-        groups = self.sampler.sample({request.seed: request for _, _, request in jobs}, settings.max_new_tokens)
-        samples = []
-        for state, prefix, request in jobs:
-            finished = (prefix + rollout.ids for rollout in groups[request.seed] if rollout.finished)
-            samples.append([self.sampler.sample_of(state.solution.row, state.solution.prompt, ids) for ids in finished])
-        for (state, _, request), scores in zip(jobs, self._verified(samples), strict=True):
-            group = groups[request.seed]
-            truncated = sum(not rollout.finished and not rollout.failure for rollout in group)
-            notes = state.result.notes
-            notes += [("rollouts not generated, and left out", rollout.failure) for rollout in group if rollout.failure]
-            notes += [("rollouts not verified, and left out", score.reason) for score in scores if score.value is None]
-            notes += [("rollouts cut off at max_new_tokens, which do not pass", None)] * truncated
-            state.had_outage |= any(map(may_be_an_outage, scores))
-            if passed := [passes(self.verifier, score.value) for score in scores if score.value is not None]:
-                state.pass_rates[-1] = fmean(passed + [False] * truncated)
+                # The seed is the same for all, so solutions that begin alike get the same rollouts and labels.
+                growth = Growth(SearchTree(solution.row, prefix), solution.prompt, (settings.seed,), number, limit)
+                expansions[number] = Expansion(growth, prefix, self.samples)
+        drawn = Grower(self.sampler).sample(list(expansions.values()), "rollouts")
+        verify(
+            self.verifier, self.sampler, {growth: drawn[node] for growth, node, _ in expansions.values()}, "rollouts"
+        )
+        for number, (growth, prefix, _) in expansions.items():
+            state = states[number]
+            state.result.notes += growth.notes
+            state.had_outage |= any(map(may_be_an_outage, growth.scores.values()))
+            verified = [rollout for rollout in drawn[prefix] if rollout.correct is not None]
+            if any(rollout.finished for rollout in verified):
+                state.pass_rates[-1] = fmean(bool(rollout.correct) for rollout in verified)
 
     def _prefix_ids(self, solution: Solution, count: int) -> list[int]:
         """The tokens of the first `count` steps and the separator after them, so that a rollout begins a new step."""
