@@ -38,7 +38,7 @@ DOCUMENTED = {
     "Sampler": "encode respond score has_chat_template from_data policy reference",
     "EncodedRow": "row example",
     "Learner": "training_samples compute_loss count observe is_due trains_alone minibatch_count learning_rate "
-    "state_dict load_state_dict stream random build_reward moves_reward network",
+    "state_dict load_state_dict stream random log build_reward moves_reward network",
     "RewardModelLearner": "preference logits",
     "OfflineAlgorithm": "select sample_losses logps ref_logps count",
     "OfflineSettings": "uses_reference validate_row",

@@ -11,6 +11,7 @@ from rewardkit.alignment.minibatches import SampleSize, minibatches
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import digest
+from rewardkit.engine.artifacts.run_files import LEARNER_LOG
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.training.algorithm import Loss, Metrics, TrainingSample, Update
 from rewardkit.engine.training.memory import ModelFootprint
@@ -108,6 +109,11 @@ class Learner(ABC, Generic[TrainingSample]):
 
     def random(self, use: str) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, *self.stream(use)])
+
+    def log(self, lines: Iterable[dict[str, Any]]) -> None:
+        """Add this process's lines to learners.jsonl. Not in `observe`, which may be repeated."""
+        heading = {"step": self.step, "learner": self.name}
+        self.setup.folder.append(LEARNER_LOG, [heading | line for line in self.distributed.concatenate(lines)])
 
     def updates(self, groups: list[Group]) -> Iterator[Update[Any]]:
         """The training samples are made at once, and the updates as the loop takes them."""

@@ -20,7 +20,8 @@ from rewardkit.engine.artifacts.staging import (
 
 RECORD = "run.yaml"
 REWARD_LABELS = "reward_labels.jsonl"
-STEP_LOGS = ("metrics.jsonl", "evaluations.jsonl", "rollouts.jsonl", "alarms.jsonl", REWARD_LABELS)
+LEARNER_LOG = "learners.jsonl"
+STEP_LOGS = ("metrics.jsonl", "evaluations.jsonl", "rollouts.jsonl", "alarms.jsonl", REWARD_LABELS, LEARNER_LOG)
 #: Each second learner is saved in a folder of its name, inside this one.
 LEARNERS = "learners"
 #: Where the final model is saved, before it moves up into the run's folder.
