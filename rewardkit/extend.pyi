@@ -38,6 +38,8 @@ from .benchmarks.table import Statistic as Statistic
 from .benchmarks.table import WeightedRows as WeightedRows
 from .benchmarks.table import average as average
 from .commands.data.keep import keep_pairs as keep_pairs
+from .commands.stages import read_prompts as read_prompts
+from .commands.stages import run_stage as run_stage
 from .commands.train.train_judge import save_as_judge as save_as_judge
 from .core.loading.functions import batched as batched
 from .core.loading.specs import Origin as Origin

@@ -1,0 +1,42 @@
+import pytest
+import tiny
+
+import rewardkit as rk
+from rewardkit.extend import read_prompts, run_stage
+
+
+def test_a_finished_stage_is_skipped_unless_it_would_come_out_otherwise(tmp_path):
+    calls = []
+
+    def command(output, **settings):
+        calls.append(settings)
+        output.write_text("done")
+
+    model = tmp_path / "model"
+    model.mkdir()
+    (model / "config.json").write_text("{}")
+    output = tmp_path / "round/rows.jsonl"
+    settings = {"model": model, "data": [{"prompt": "Q"}], "reward": len}
+    assert run_stage(command, output, **settings) == output
+    assert run_stage(command, output, **settings, micro_batch_tokens=64) == output
+    for change in ({"seed": 1}, {"data": [{"prompt": "R"}]}, {"reward": max}):
+        with pytest.raises(rk.InputError, match=f"another `{next(iter(change))}`"):
+            run_stage(command, output, **settings | change)
+    (model / "config.json").write_text('{"trained": "again"}')
+    with pytest.raises(rk.InputError, match="another `model`"):
+        run_stage(command, output, **settings)
+    assert calls == [settings]
+
+    output.unlink()
+    run_stage(command, output, **settings)
+    assert len(calls) == 2
+
+
+def test_a_stage_with_no_rows_is_refused(tmp_path):
+    with pytest.raises(rk.InputError, match="gave it no rows"):
+        run_stage(rk.align, tmp_path / "run", data=[])
+
+
+def test_prompts_are_read_from_any_layout(tmp_path):
+    file = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"task": "Q", "reference": "4", "level": 2}])
+    assert read_prompts(file, columns={"prompt": "task"}) == [{"prompt": "Q", "reference": "4", "level": 2}]

@@ -1,0 +1,52 @@
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import tree_tasks
+
+import rewardkit as rk
+from rewardkit.extend import read_trees
+
+recipe = tree_tasks.recipe("alphamath")
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_loss_is_nll_on_right_solutions_and_the_squared_error_of_tanh(is_right):
+    heads = torch.tensor([9.0, 0.5, 9.0, -1.0])
+    row = SimpleNamespace(desirable=is_right, meta={"q_values": [(0.2 + 1) / 2, None, (-1 + 1) / 2]})
+    logprobs = torch.tensor([-1.0, -2.0, -6.0])
+    response = SimpleNamespace(row=row, logprobs=logprobs, values=(2 * heads).sigmoid(), step_ends=[1, 2, 3])
+    loss = recipe.JointLoss.response_loss(SimpleNamespace(settings=SimpleNamespace(value_weight=0.1)), response)
+    error = ((math.tanh(0.5) - 0.2) ** 2 + (math.tanh(-1) + 1) ** 2) / 2
+    assert loss.total.item() == pytest.approx(3 * is_right + 0.1 * error)
+
+
+def test_each_solution_holds_the_q_of_all_its_steps():
+    tree, _ = tree_tasks.tree(
+        ("a", {"value": 0.5}),
+        ("b", {"value": -0.5}),
+        ("bx", {"value": 1, "correct": True}),
+        ("ax", {"value": 1, "correct": True}),
+        ("ay", {"value": -1, "correct": False, "finished": False}),
+    )
+    rows = [(row["response"], row["label"], row["finished"], row["q_values"]) for row in recipe.solutions(tree, 1)]
+    assert rows == [("a\n\nx", True, True, [0.75, 1]), ("a\n\ny", False, False, [0.75, 0])]
+
+
+@pytest.mark.slow
+def test_it_learns_and_its_head_guides_the_next_search(tmp_path_factory, tmp_path):
+    run = tmp_path / "run"
+    policy = tree_tasks.POLICY | {"value_weight": 1, "critic_learning_rate": 0.02, "max_steps": 20}
+    recipe.main(tree_tasks.arguments(tmp_path_factory, run, policy=policy))
+    assert tree_tasks.probability_of_success(run / "round-2/policy") > 0.6
+    tree_tasks.assert_values_the_right_turn(run / "round-1/policy")
+
+    # Q by hand: in the first round an unfinished step is worth 0.
+    for tree in read_trees(run / "round-1/trees.jsonl"):
+        for node in tree.root.children:
+            wins = sum(leaf.samples * (1 if leaf.correct else -1) for leaf in tree.leaves if node in leaf.path)
+            assert node.value == pytest.approx(wins / node.visits)
+    step = next(read_trees(run / "round-2/trees.jsonl")).root.children[0]
+    [score] = rk.load(run / "round-1/policy").score([rk.Sample("Q0", step.text.strip(), finished=False)])
+    assert step.estimate == pytest.approx(2 * score.value - 1, abs=1e-4)
