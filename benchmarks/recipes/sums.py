@@ -20,6 +20,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from worlds.tiny_models import QUIET, once
 
 import rewardkit as rk
+from recipes import Arm
 
 STEPS = 3
 SLIP = 0.25
@@ -113,3 +114,12 @@ def sampled(model, held_out, count=1, temperature=1.0):
 def accuracy(model, count=4, temperature=1.0):
     """The fraction of right answers among `count` samples for each held-out problem."""
     return fmean(map(verifier, sampled(model, rows("test"), count, temperature)))
+
+
+def trained(algorithm, folder, name, seed, **settings):
+    """The `Arm` of an online run from the policy, which is kept in a folder of this `name`."""
+    data = random.Random(seed).sample(rows(), settings["max_steps"] * settings["batch_size"])
+    start = {"model": policy(folder), "data": data, "reward": verifier, "seed": seed, "micro_batch_tokens": 4096}
+    output = folder / "runs" / f"{name}-{seed}"
+    rk.align(algorithm, output=output, overwrite=True, **start, **ONLINE, **settings)
+    return Arm(accuracy(output), len(data) * settings["group_size"])
