@@ -40,7 +40,9 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     config = GenerateSettings.parse({"model": model, "data": data, "output": output, **settings}, "generate")
     calls = CallCount(config.dry_run)
     path = rows_file(config.output, config.data, config.overwrite)
-    reader = Reader(config, only_prompts=True)
+    reader = Reader(
+        config, _has_no_prefix if config.has_episodes or config.generator == "openai" else None, only_prompts=True
+    )
     rows = reader.read_to_disk(config.data)
     distributed = processes.join()
     stage = stage.resuming(path, config.overwrite)
@@ -61,7 +63,7 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     else:
         from rewardkit.commands.generate.sampling import Sampler
 
-        sampler = Sampler(config, distributed, stage)
+        sampler = Sampler(config, distributed, stage, continues=True)
         if config.has_episodes:
             from rewardkit.rollouts.episodes.runner import EpisodeRunner
 
@@ -115,6 +117,14 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         summary_rows.insert(1, ("Searched", f"{summary['search_tokens']:,} tokens were sampled{through_model}"))
         summary_rows += summaries.usage(summary.get("verifier"))
     return Result(summary, summary_rows, path, lambda: read_rows(path))
+
+
+def _has_no_prefix(row: Row) -> str | None:
+    return (
+        "an episode or an OpenAI-compatible server cannot go on from its `response_prefix`"
+        if row.response_prefix
+        else None
+    )
 
 
 def _hosted_prompts(settings: GenerateSettings, rows: DiskDataset[Row]) -> tuple[Prompts, Callable[[], Generator]]:

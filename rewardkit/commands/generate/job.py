@@ -166,8 +166,8 @@ class Job:
         group = self._group(self.saved.get(number))
         if self.sampler is None or self.runner:
             return group
-        prompt = self.prompts[number][1].prompt
-        return [response | self.sampler.parts(prompt, response["text"]) for response in group]
+        row, request = self.prompts[number]
+        return [response | self.sampler.parts(row, request.prompt, response["text"]) for response in group]
 
     def _check_room_to_answer(self, groups: list[list[Response]]) -> None:
         """Warn if `max_new_tokens` leaves no room to answer. This checks the first batch, while stopping is cheap."""
@@ -257,7 +257,8 @@ class Job:
     def _response(self, number: int, completion: Completion) -> Response:
         row, request = self.prompts[number]
         text = self.sampler.text(row, request.prompt, completion.ids) if self.sampler else completion.text
-        text = text and self.sampling.stop.trimmed(text)
+        prefix = row.response_prefix or ""  # in which a stop string ends nothing
+        text = text and prefix + self.sampling.stop.trimmed(text.removeprefix(prefix))
         extras = {
             "tokens": len(completion.ids) or completion.tokens,
             "reasoning": completion.reasoning,

@@ -35,8 +35,14 @@ K = TypeVar("K")
 class Sampler:
     """Encodes prompts, samples and decodes. Creating one checks the settings, and `open` loads the weights."""
 
-    def __init__(self, settings: Any, distributed: ProcessGroup, stage: Stage | None = None) -> None:
-        """`settings` are those of `generate` or `data label-steps`. An unset `max_new_tokens` is filled in there."""
+    def __init__(
+        self, settings: Any, distributed: ProcessGroup, stage: Stage | None = None, continues: bool = False
+    ) -> None:
+        """`settings` are those of `generate` or `data label-steps`. An unset `max_new_tokens` is filled in there.
+
+        With `continues`, a prompt's tokens end with its row's `response_prefix`, and a response's text begins with it.
+        """
+        self.continues = continues
         stage = stage or Stage()
         self.settings = settings
         self.searches = isinstance(settings, SearchSettings) and bool(settings.search)
@@ -65,7 +71,9 @@ class Sampler:
 
     def prompts(self, rows: Iterable[Row], drop_counts: DropCounts, room_for: int = 0) -> Iterator[tuple[Row, Ids]]:
         """Each row with its prompt tokens. A prompt that leaves no room for a response is truncated, and counted."""
-        encoded = encode_prompts(rows, self.renderer, room_for or self.settings.max_new_tokens, drop_counts)
+        encoded = encode_prompts(
+            rows, self.renderer, room_for or self.settings.max_new_tokens, drop_counts, self.continues
+        )
         return ((encoded_row.row, encoded_row.example.prompt) for encoded_row in encoded)
 
     def open(self) -> Generator:
@@ -101,22 +109,37 @@ class Sampler:
         completions = dict(zip(chain(*shards), chain(*groups), strict=True))
         return {name: completions[name] for name in requests}
 
+    def prefix(self, row: Row) -> str:
+        return row.response_prefix or "" if self.continues else ""
+
     def text(self, row: Row, prompt: Ids, response: Ids) -> str:
-        return self.renderer.decode(row.prompt, prompt, response)
+        if not (prefix := self.prefix(row)):
+            return self.renderer.decode(row.prompt, prompt, response)
+        # Some tokenizers drop a leading space from the first token that they decode.
+        lead, longer = (self.renderer.decode(row.prompt, [], prompt[-1:] + ids) for ids in ([], response))
+        return prefix + longer.removeprefix(lead)
 
     @property
     def declares_reasoning(self) -> bool:
         return self.renderer.chat and self.renderer.template.reasoning_format is not None
 
-    def parts(self, prompt: Ids, text: str) -> dict[str, Any]:
+    def parts(self, row: Row, prompt: Ids, text: str) -> dict[str, Any]:
         """A sampled text as rewards get it, `parsed`, and as a file holds it, `written`."""
+        if self.prefix(row):
+            # A file holds it as raw text, which begins with the prefix.
+            return {
+                "parsed": self.renderer.parse(self.renderer.render(row.prompt, [], row.meta).prompt, text),
+                "written": text,
+            }
         parsed = self.renderer.parse(prompt, text)
         # Without a template to put its tags back, a text is written as it continues its prompt.
         return {"parsed": parsed, "written": written(parsed) if parsed and self.declares_reasoning else text}
 
     def sample_of(self, row: Row, prompt: Ids, text: str, tokens: int, finished: bool) -> Sample:
         """The sample that a reward gets for a sampled text."""
-        return replace(row.sample(text), finished=finished, tokens=tokens, parsed=self.renderer.parse(prompt, text))
+        return replace(
+            row.sample(text), finished=finished, tokens=tokens, parsed=self.parts(row, prompt, text)["parsed"]
+        )
 
     def ids_before(self, sample: Sample, row: Row, prompt: Ids, start: int) -> Ids:
         """The tokens with which this model would have written `sample.response_text[:start]`."""

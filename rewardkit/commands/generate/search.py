@@ -15,7 +15,7 @@ from rewardkit.preference.rows import Row
 from rewardkit.rollouts.search.engine import Search
 from rewardkit.rollouts.search.growing import Growth
 from rewardkit.rollouts.search.rules import Rules
-from rewardkit.rollouts.search.tree import EXPORTS, SearchTree
+from rewardkit.rollouts.search.tree import EXPORTS, SearchNode, SearchTree
 
 if TYPE_CHECKING:
     from rewardkit.commands.generate.sampling import Sampler
@@ -57,12 +57,10 @@ class Searcher:
         """Each prompt's scored responses, the first of which holds the search's "notes", and its tree."""
         settings = self.settings
         assert settings.max_new_tokens
-        growths = [
-            Growth(
-                SearchTree(row, separator=settings.separator), request.prompt, request.seed, n, settings.max_new_tokens
-            )
-            for n, (row, request) in enumerate(prompts)
-        ]
+        growths = []
+        for route, (row, request) in enumerate(prompts):
+            tree = SearchTree(row, SearchNode(text=row.response_prefix or ""), separator=settings.separator)
+            growths.append(Growth(tree, request.prompt, request.seed, route, settings.max_new_tokens))
         self.search.run(growths, settings.beam_width or settings.group_size)
         return [(self._responses(growth), growth.tree) for growth in growths]
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from rewardkit.preference.layouts import own_layout
 from rewardkit.preference.layouts.columns import Record
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.preference.readers.formats import read_file
-from rewardkit.preference.rows import Row
+from rewardkit.preference.rows import RESPONSE_PREFIX, Row
 
 FORMAT_VERSION = 1
 
@@ -60,8 +60,8 @@ class SearchNode:
 
     @property
     def step(self) -> str:
-        """The text that it adds to its parent's."""
-        return self.text[len(os.path.commonprefix([self.parent.text, self.text])) :] if self.parent else ""
+        """The text that it adds to its parent's. The root's is the row's `response_prefix`, if it has one."""
+        return self.text[len(os.path.commonprefix([self.parent.text, self.text])) :] if self.parent else self.text
 
 
 _STORED_FIELDS = [
@@ -85,7 +85,10 @@ class SearchTree:
 
     def record(self, **columns: Any) -> Record:
         """A row of data: the prompt, `columns`, and the reference and other columns of the row that was searched."""
-        return own_layout.record(self.row, columns)
+        meta = dict(self.row.meta)
+        if columns.keys() & {RESPONSE_PREFIX, "completions"}:
+            meta.pop(RESPONSE_PREFIX, None)  # these begin with it
+        return own_layout.record(replace(self.row, meta=meta), columns)
 
     def value_targets(self) -> list[Record]:
         """Rows of steps, labelled with their nodes' values. Each node is labelled once, however many paths share it."""
@@ -150,7 +153,7 @@ class SearchTree:
     def from_plain(cls, row: Row, plain: dict[str, Any]) -> Self:
         nodes: list[SearchNode] = []
         for entry in plain["nodes"]:
-            node = SearchNode(**{name: entry[name] for name in _STORED_FIELDS})
+            node = SearchNode(text=entry["step"], **{name: entry[name] for name in _STORED_FIELDS})
             if entry["parent"] is not None:
                 node.parent = parent = nodes[entry["parent"]]
                 node.text = parent.text[: entry["start"]] + entry["step"]
