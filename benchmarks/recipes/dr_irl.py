@@ -1,6 +1,7 @@
 """A demonstration is the best of 16 responses by the gold reward. The data is Counterfactually-Augmented IMDb.
 
-The baseline trains a reward model once, on demonstrations against the starting policy, and runs GRPO on it.
+The baseline trains a reward model once, on each demonstration against two responses by the starting policy. That is
+as many as the recipe samples in its warm-up.
 """
 
 from worlds.tiny_models import QUIET, once
@@ -12,8 +13,8 @@ from rewardkit.core.storage.files import read_json_lines
 TASK = "reviews, from 400 demonstrations"
 METRIC = "gold, in SD"
 BASELINE = "GRPO on a frozen reward model"
-WARM_UP = 20
-STEPS = 80
+WARM_UP = 25
+STEPS = 75
 
 
 def sampled(world, prompts, count, file, seed):
@@ -40,11 +41,10 @@ def compare(folder, seed):
     del online["algorithm"]
     held_out = [row | {"response": " ."} for row in world.held_out]  # only their prompts are read
     online |= {"model": world.policy, "data": rows, "eval_data": held_out, "overwrite": True}
-    prompts = rows[: WARM_UP * online["batch_size"]]
-    starts = sampled(world, [{"prompt": row["prompt"]} for row in prompts], 4, folder / f"start-{seed}.jsonl", seed)
+    starts = sampled(world, [{"prompt": row["prompt"]} for row in rows], 2, folder / f"start-{seed}.jsonl", seed)
     pairs = [
         {"prompt": row["prompt"], "chosen": row["response"], "rejected": response}
-        for row, start in zip(prompts, starts, strict=True)
+        for row, start in zip(rows, starts, strict=True)
         for response in start["responses"]
         if response.strip()
     ]

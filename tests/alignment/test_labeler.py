@@ -203,3 +203,12 @@ def test_neither_the_learner_nor_its_labels_are_uploaded_with_the_policy(setting
     uploaded = list(filter_repo_objects(names(run.output), ignore_patterns=PRIVATE))
     assert "model.safetensors" in uploaded
     assert not [name for name in uploaded if name.startswith(("learners/", "reward_labels"))]
+
+
+def test_an_extension_needs_labels_to_spend(settings):
+    settings |= {"keep_checkpoints": 1, "max_steps": 2, "label_budget": 4}
+    rk.align("grpo", **settings)
+    with pytest.raises(rk.InputError, match="has spent 4 labels"):
+        rk.align("grpo", **settings | {"max_steps": 4})
+    run = rk.align("grpo", **settings | {"max_steps": 4, "label_budget": 8})
+    assert [line["reward_model/labels"] for line in lines_of(run, "metrics.jsonl")] == [2, 4, 6, 8]

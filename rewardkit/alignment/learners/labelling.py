@@ -10,13 +10,14 @@ from typing import Any
 from rewardkit.alignment.learners.reward_model import Preference, RewardModelLearner
 from rewardkit.alignment.learners.settings import LabelerSettings
 from rewardkit.core.console import log
-from rewardkit.core.errors import ScoringError
+from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.margins import credit
 from rewardkit.core.reward import win_probability
-from rewardkit.core.storage.files import to_json
+from rewardkit.core.storage.files import read_yaml, to_json
 from rewardkit.core.types import Sample, Score
 from rewardkit.engine.artifacts.run_files import REWARD_LABELS
+from rewardkit.engine.artifacts.run_folder import SUMMARY
 from rewardkit.engine.distributed.processes import described
 from rewardkit.engine.training.memory import ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
@@ -45,6 +46,8 @@ class LabelledRewardModel(RewardModelLearner):
     def __init__(self, name: str, setup: Setup, settings: LabelerSettings, reward: RewardBuilder) -> None:
         super().__init__(name, setup, settings, reward)
         self.labeler_builder = reward_builder(settings.labeler)
+        if settings.labeler == settings.monitor:
+            log.warning("the monitor is also the labeler, so it cannot show a flaw that the labels teach")
         self.labels: deque[Label] = deque(maxlen=REMEMBERED)
         #: The pairs that the labeler was asked about, and those for which it gave no label.
         self.asked = 0
@@ -57,6 +60,13 @@ class LabelledRewardModel(RewardModelLearner):
 
     def plan(self, schedule: Schedule, calls: CallCount, visits: Iterable[tuple[Row, int]]) -> None:
         self.steps = schedule.steps
+        folder = self.setup.folder
+        if folder.finished_steps is not None and self.settings.label_budget:
+            spent = read_yaml(folder.path / SUMMARY)["learners"][self.name]["labels"]
+            if spent >= self.settings.label_budget:
+                raise InputError(
+                    f"the finished run has spent {spent:,} labels. To extend it, raise --label-budget too."
+                )
         if calls.counted(self.labeler_builder).has_judge:
             costs = [(calls.cost(self.labeler_builder, row, 2), count) for row, count in visits]
             most_calls = sum(cost * count for cost, count in costs) * (1 + self.settings.refills)

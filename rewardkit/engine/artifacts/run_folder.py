@@ -45,7 +45,7 @@ SUMMARY_VERSION = 1
 HEADS = "heads.safetensors"
 SUMMARY = "summary.json"
 #: The settings that may differ when a finished run is extended.
-LENGTH_SETTINGS = {"max_steps", "epochs"}
+LENGTH_SETTINGS = {"max_steps", "epochs", "label_budget"}
 #: The files that a run appends to.
 LOGS = (*STEP_LOGS, ownership.ledger_name(RUN))
 MODEL_SETTINGS = (
