@@ -2,12 +2,14 @@
 
 CREAM (arXiv 2410.12735): rounds of DPO in which the policy ranks its own responses, by log(policy / base). The label is
 C = (Kendall's tau + 1) / 2 between that ranking and the one by last round's model. It builds on what
-fine-tuning taught, and its reward cannot tell whether that is good: give a --monitor for that. Watch `consistency`
-too: under 0.5, as it may be in the first round, the policy learns the reverse of its own ranking.
+fine-tuning taught, and its reward cannot tell whether that is good: give a --monitor for that.
 
 From the authors' code: the rankings, C, the loss, the defaults, and that the base, which is last round's model in the
 first round, ranks by mean log-prob. Our reading: the base stays the reward's reference in later rounds.
-We differ: equal responses count once in tau, and DPO's log-probs are at the sampling temperature.
+We differ: equal responses count once in tau, and DPO's log-probs are at the sampling temperature. And with C under 0.5,
+as it may be in the first round, their loss teaches the reverse of the policy's ranking. We leave out pairs whose C is
+0.5 or less, which may be a whole round's, and log their number as `inconsistent`. --learn-reverse trains on them.
+After a round with no update the two models are the same, so the next C is 1.
 The base is also the run's reference, so the logged `kl` is measured from it.
 """
 
@@ -104,7 +106,12 @@ class ConsistentDpo(OnlineDpo):
         all_rates = self.distributed.concatenate(rates)
         mean = self.metrics["consistency"] = fmean(all_rates) if all_rates else None
         labels = [{"mean": mean, "prompt": rate, "off": 1.0}[self.settings.consistency] for rate in rates]
-        return [PairSample.of(self.preferences(group), [label]) for group, label in zip(groups, labels, strict=True)]
+        self.metrics["inconsistent"] = sum(self.distributed.concatenate(label <= 0.5 for label in labels))
+        return [
+            PairSample.of(self.preferences(group), [label])
+            for group, label in zip(groups, labels, strict=True)
+            if label > 0.5 or self.settings.learn_reverse
+        ]
 
 
 class Cream(IterativeDpoSettings):
@@ -118,6 +125,7 @@ class Cream(IterativeDpoSettings):
     consistency: Literal["mean", "prompt", "off"] = Field(
         "mean", description="A pair's label is the round's mean C, its own prompt's C, or 1 (plain self-rewarding)."
     )
+    learn_reverse: bool = Field(False, description="Train on pairs whose C is 0.5 or less too, as the authors do.")
     group_size: int = with_default(IterativeDpoSettings, "group_size", 5)
     temperature: float = with_default(IterativeDpoSettings, "temperature", 0.8)
     learning_rate: float | None = with_default(IterativeDpoSettings, "learning_rate", 1e-6)
@@ -127,6 +135,7 @@ class Cream(IterativeDpoSettings):
     def _rewards_itself(self) -> Self:
         unused = ["reward", "environment", "tools", "doubt_weight", "response_faults"]
         self.refuse_unused(unused, "in CREAM, where the policy scores its own single turns")
+        self.refuse_unused(["learn_reverse"] * (self.consistency == "off"), "when `consistency` is off")
         if self.base_model == str(self.model):
             raise ValueError("every reward would be 0. As `base_model`, give what `model` was fine-tuned from.")
         if self.average_with not in (None, self.base_model):

@@ -36,12 +36,26 @@ def test_consistency_is_kendalls_tau_between_0_and_1():
         assert cream.consistency(ranked([1, 2, 3, 4, 5], then)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("mode", "labels"), [("mean", [2 / 3] * 2), ("prompt", [1, 1 / 3]), ("off", [1, 1])])
-def test_the_best_meets_the_worst_with_c_as_its_label(models, mode, labels):
+@pytest.mark.parametrize(
+    ("changes", "labels"),
+    [
+        ({}, [2 / 3] * 2),
+        ({"consistency": "prompt"}, [1]),
+        ({"consistency": "prompt", "learn_reverse": True}, [1, 1 / 3]),
+        ({"consistency": "off"}, [1, 1]),
+    ],
+)
+def test_the_best_meets_the_worst_with_c_as_its_label(models, changes, labels):
     groups = [ranked([1, 3, 2], [1, 3, 2]), ranked([1, 2, 3], [3, 1, 2])]
-    samples = algorithm(models, consistency=mode).training_samples(groups)
-    assert [[member.reward for member in sample.trajectories] for sample in samples] == [[3, 1], [3, 1]]
+    samples = algorithm(models, **changes).training_samples(groups)
+    assert [[member.reward for member in sample.trajectories] for sample in samples] == [[3, 1]] * len(labels)
     assert [sample.probabilities[0] for sample in samples] == pytest.approx(labels)
+
+
+def test_a_round_does_not_teach_the_reverse_of_its_ranking(models):
+    dpo = algorithm(models)
+    assert dpo.training_samples([ranked([1, 2, 3], [3, 2, 1]), ranked([1, 2, 3], [2, 1, 3])]) == []
+    assert dpo.metrics == {"consistency": pytest.approx(1 / 3), "inconsistent": 2}
 
 
 def test_the_loss_is_cdpo_and_is_least_at_the_log_odds_of_c(models):
@@ -79,7 +93,7 @@ def test_each_round_ranks_by_its_own_model_and_the_last(models, tmp_path, monkey
 
     monkeypatch.setattr(cream.SelfReward, "score", recorded)
     settings = {"model": start, "base_model": base, "data": tiny.pairs(4), "reuse_prompts": True, "eval_fraction": 0}
-    settings |= {"max_new_tokens": 3, "learning_rate": 0.01, "report_samples": 0}
+    settings |= {"max_new_tokens": 3, "learning_rate": 0.01, "report_samples": 0, "learn_reverse": True}
     settings |= {"lora_rank": lora_rank} if lora_rank else {}
     rk.align(cream.Cream, rounds=2, output=tmp_path, **settings)
 

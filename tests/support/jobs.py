@@ -58,7 +58,10 @@ RECIPES = {
         f"{RECIPE_FOLDER}/apl.py:Apl",
         {**ROUNDS, "attacker": "<language model that stops>", "attacker_prompt": "{request}", "min_similarity": 0},
     ),
-    "cream": (f"{RECIPE_FOLDER}/cream.py:Cream", {**ROUNDS, "base_model": "<other language model>"}),
+    "cream": (
+        f"{RECIPE_FOLDER}/cream.py:Cream",
+        {**ROUNDS, "base_model": "<other language model>", "learn_reverse": True},
+    ),
     "cyclealign": (f"{RECIPE_FOLDER}/cyclealign.py:CycleAlign", {**ROUNDS, "judge": "ranking_judge:Swayed"}),
     "upo": (f"{RECIPE_FOLDER}/upo.py:Upo", {**ROUNDS, "reward": "tiny:vowels", "estimator": "<classifier>"}),
     "dr-irl": (
