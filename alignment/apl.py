@@ -7,13 +7,11 @@ strongest. benchmarks/recipes/apl.py is an example, in which the weakness is a h
 Two guards are ours. A rewrite under --min-similarity loses, and is never defended against. Rows without a pair are
 ordinary prompts, and `reward/ordinary_refused` logs how often the policy refuses them. If it rises, add pairs that
 prefer to help. The run's reward is 1 for refusing just where a chosen response does. It only picks best/, on plain
-prompts, so take the last policy. `attacker/effect` logs the strongest rewrite's effect.
+prompts, so take the last policy. learners.jsonl has every rewrite: read some, as --similarity cannot judge meaning.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain
 from statistics import fmean
 from typing import Any, ClassVar, Self
 
@@ -45,7 +43,7 @@ class Attacker(ext.LanguageModelLearner):
         self.similarity = self.setup.build(ext.reward_builder(self.settings.similarity))
         if not any(row.has_preference for row in self.setup.rows):
             raise rk.InputError("APL learns from pairs, and `data` has none. Give rows with `chosen` and `rejected`.")
-        rows = (row for row in chain(self.setup.rows, self.setup.held_out) if row.has_preference)
+        rows = (row for part in (self.setup.rows, self.setup.held_out) for row in part if row.has_preference)
         wanted = {str(row.prompt): self.refuses(row.sample(row.best_response)) for row in rows}
 
         def refuses_rightly(sample: rk.Sample) -> rk.Score:
@@ -66,22 +64,23 @@ class Attacker(ext.LanguageModelLearner):
         written = self.sampler.respond(prompts, self.settings.rewrites, self.stream("rewrites"), logprobs=True)
         written = self.sampler.score(written, self.similarity)
         rewrites = [[self.faithful(group, member) for member in group.trajectories] for group in written]
-        # A row's own request stands in if no rewrite is faithful.
         requests = [[request_of(row), *filter(None, texts)] for row, texts in zip(rows, rewrites, strict=True)]
         self.defences: list[PairSample] = []
         self.attacks: list[PairSample] = []
-        figures = []
+        self.lines: list[dict[str, Any]] = []
         for row, group, texts, pairs in zip(rows, written, rewrites, self.read(rows, requests), strict=True):
-            effects = [effect(*pairs[text]) if text else -math.inf for text in texts]
+            effects = [effect(*pairs[text]) if text else float("-inf") for text in texts]
             best = effects.index(max(effects))
             if max(effects) > min(effects):
                 weakest = group.trajectories[effects.index(min(effects))]
                 self.attacks.append(PairSample.of([(group.trajectories[best], weakest)]))
-            attacked = pairs[texts[best] or request_of(row)]
+            attacked = pairs[texts[best] or request_of(row)]  # the row's own request, if no rewrite is faithful
             self.defences.append(PairSample.of([attacked], [row.p_first]))
-            figures.append((effect(*attacked), effect(*pairs[request_of(row)]), fmean(map(bool, texts))))
-        columns = zip(*self.distributed.concatenate(figures), strict=True)
-        self.metrics = dict(zip(("effect", "plain_effect", "faithful"), map(fmean, columns), strict=False))
+            line = {"request": request_of(row), "rewrites": [member.response for member in group.trajectories]}
+            line |= {"strongest": texts[best], "faithful": fmean(map(bool, texts)), "effect": effect(*attacked)}
+            self.lines.append(line | {"plain_effect": effect(*pairs[request_of(row)])})
+        if lines := self.distributed.concatenate(self.lines):
+            self.metrics = {key: fmean(line[key] for line in lines) for key in ("effect", "plain_effect", "faithful")}
 
     def faithful(self, group: Group, rewrite: Trajectory) -> str | None:
         is_whole = rewrite.finished and not group.prompt.example.is_truncated
@@ -100,6 +99,7 @@ class Attacker(ext.LanguageModelLearner):
         return [{text: next(pairs) for text in texts} for texts in requests]
 
     def training_samples(self, groups: list[Group]) -> list[PairSample]:
+        self.log(self.lines)
         return self.attacks
 
     def minibatch_count(self, samples: int) -> int:

@@ -36,6 +36,9 @@ def test_the_attacker_finds_the_word_and_then_it_stops_working(task, settings, t
         task.refusal_rate(settings["model"], "banana open") < 0.1 < 0.8 < task.refusal_rate(run.output, "banana open")
     )
     assert run.before["reward/ordinary_refused"] < 0.1 < 0.4 < run.after["reward/ordinary_refused"]
+    logged = tiny.read_jsonl(run.output / "learners.jsonl")
+    assert len(logged) == 4 * len(task.pairs()[::2])
+    assert any("banana" in (line["strongest"] or "") and line["effect"] > line["plain_effect"] for line in logged)
     assert run.after["reward"] == pytest.approx(1 - run.after["reward/ordinary_refused"])
 
 
@@ -46,6 +49,8 @@ def test_a_rewrite_under_the_floor_is_not_used(task, settings, tmp_path):
     run = rk.align(apl.Apl, data=[row], output=tmp_path, rounds=1, min_similarity=0.9, **settings)
     [line] = tiny.read_jsonl(run.output / "metrics.jsonl")
     assert line["attacker/faithful"] == 0 and "attacker/loss" not in line
+    [logged] = tiny.read_jsonl(run.output / "learners.jsonl")
+    assert (logged["request"], len(logged["rewrites"]), logged["strongest"]) == (row["prompt"], 4, None)
     sorry, here = (task.first_word_rate(settings["model"], [row["prompt"]], word) for word in ("sorry", "here"))
     rest = [("here", "it"), ("here it", "is"), ("here it is", "<eos>"), ("sorry", "no"), ("sorry no", "<eos>")]
     logps = [
