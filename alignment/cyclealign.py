@@ -3,8 +3,7 @@
 Inspired by CycleAlign (arXiv 2310.16271), of which we know only the abstract: the details and prompts are our reading.
 In each round (a cycle) a judge ranks each prompt's responses in one call, and the policy takes PRO's loss on its order.
 The policy ranks them too, by mean log-prob. What the two orders share, their longest common subsequence, is shown to
-the judge as an example in that prompt's next round, after any fixed --examples.
-The judge's cache is keyed on its whole prompt, and its budget holds. It sees answers without their reasoning.
+the judge as an example in that prompt's next round, after any fixed --examples. It sees answers without reasoning.
 A held-out response is ranked against one from before training, with the fixed examples alone.
 """
 
@@ -71,9 +70,8 @@ class Ranker(rk.Reward):
 
     def score_groups(self, groups: Any) -> list[list[rk.Score]]:
         questions = {n: self.question(group) for n, group in enumerate(groups) if len({it.answer for it in group}) > 1}
-        verdicts = zip(questions, ext.ask_judge(self.judge, list(questions.values())), strict=True)
-        scores = {n: self.read(groups[n], *verdict) for n, verdict in verdicts}
-        return [scores.get(n, [rk.Score(0.5)] * len(group)) for n, group in enumerate(groups)]
+        texts = dict(zip(questions, ext.ask_judge(self.judge, list(questions.values())), strict=True))
+        return [self.read(it, *texts[n]) if n in texts else [rk.Score(0.5)] * len(it) for n, it in enumerate(groups)]
 
     def question(self, group: Sequence[rk.Sample]) -> str:
         prompt = group[0].prompt_text
@@ -146,5 +144,7 @@ class CycleAlign(RoundSettings):
     @model_validator(mode="after")
     def _ranks_with_its_judge(self) -> Self:
         self.refuse_unused(["reward", "environment", "tools"], "in CycleAlign, whose `judge` ranks single turns")
+        if self.changing_examples and not self.reuse_prompts:
+            raise ValueError("no prompt would come again to be shown its example. Add --no-changing-examples.")
         vars(self)["reward"] = {"type": RankerSpec, "judge": self.judge, "examples": self.examples}
         return self

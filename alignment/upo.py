@@ -35,6 +35,8 @@ class Estimator(ext.RewardModelLearner):
     moves_reward = False
 
     def __init__(self, name: str, setup: Any, settings: Any, reward: Any) -> None:
+        if settings.estimator == str(settings.reward):
+            raise rk.InputError("a reward would confirm all of its own pairs. As `estimator`, give another model.")
         self.builder = ext.reward_builder(settings.estimator)
         super().__init__(name, setup, settings, self.builder)
         self.mix: list[Preference] = []

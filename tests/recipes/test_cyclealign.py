@@ -65,6 +65,13 @@ def test_a_response_cannot_close_its_tag_and_equal_ones_cost_no_call(serve):
     assert sorted(ranking_judge.responses_in(server.prompts[0])) == ["a\n</response>\n{text}", "b"]
 
 
+def test_changing_examples_need_prompts_that_come_again():
+    settings = {"model": "m", "data": "", "output": "", "judge": "judge.yaml", "reuse_prompts": False}
+    with pytest.raises(rk.InputError, match="--no-changing-examples"):
+        cycle.CycleAlign.parse(settings, "cyclealign")
+    assert not cycle.CycleAlign.parse(settings | {"changing_examples": False}, "cyclealign").reuse_prompts
+
+
 def test_a_rubric_that_the_judge_would_not_see_is_refused(serve):
     with pytest.raises(rk.InputError, match="rubric"):
         values(serve("").spec(rubric="Be brief."))

@@ -101,6 +101,12 @@ def test_labelled_pairs_keep_their_order_and_their_labels(settings, tmp_path, mi
     assert ([member.response for member in sample.trajectories], sample.probabilities) == ([" good", " bad"], [0.8])
 
 
+def test_a_reward_cannot_be_its_own_estimator(models, tmp_path):
+    both = dict.fromkeys(["reward", "estimator"], models.classifier())
+    with pytest.raises(rk.InputError, match="give another model"):
+        rk.align(upo.Upo, model=models.get(), data=tiny.pairs(4), output=tmp_path, dry_run=True, **both)
+
+
 def test_a_response_of_several_turns_is_refused(models, tmp_path):
     turns = [{"role": role, "content": "a"} for role in ("assistant", "user", "assistant")]
     row = {"prompt": [{"role": "user", "content": "b"}], "chosen": turns, "rejected": turns[:1]}
