@@ -24,7 +24,7 @@ from torch import Tensor
 from rewardkit import InputError, Reward, Sample, Score, Span
 from rewardkit.extend import Group, Grpo, GrpoSettings, Origin, Row, Spec, reward_builder, with_default
 
-SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|[\u3002\uff01\uff1f]|$)", re.MULTILINE)
+SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|[\u3002\uff01\uff1f]|(?=[ \t\r]*$))", re.MULTILINE)
 
 
 def reasoning_sentences(sample: Sample) -> list[tuple[int, int]]:

@@ -47,7 +47,7 @@ def test_a_supported_token_gains_and_another_loses(recipe, models, rewards, sign
     ("response", "evidence", "signs"),
     [
         ("<think>\nA cat. A dog!\n</think>\nA cat.", "A cat.", {"A cat.": 1, "A dog!": -1}),
-        ("It is 3.5 m. A dog\nA cat.", ["A cat.", "A dog"], {"It is 3.5 m.": -1, "A dog": 1}),
+        ("It is 3.5 m. A dog \nA cat.", ["A cat.", "A dog"], {"It is 3.5 m.": -1, "A dog": 1}),
         ("A cat. A dog.", "", {}),
     ],
 )
