@@ -64,6 +64,8 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
             learner.begin_step(step)
         self.batch, metrics = self.source.collect(batch, step, [learner.observe for learner in learners])
         is_waiting = any(learner.trains_alone(step) for learner in learners)
+        if is_waiting or self.is_warming_up:
+            self.source.kl.beta = self.batch.beta  # a KL of 0 is then no reason to lower it
         samples = [] if is_waiting else self.training_samples(self.unmasked(self.batch.groups))
         sizes = self.distributed.concatenate(
             SampleSize(sample.example.tokens, self.count(sample), self.is_idle(sample), self.has_gradient(sample))
@@ -82,6 +84,11 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         for name, learner in self.learners.items():
             models[name] = TrainedModel(learner.network, learner.learning_rate)
         return models
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether only a critic learns in this step."""
+        return False
 
     def unmasked(self, groups: list[Group]) -> list[Group]:
         """Less the truncated responses, if those are left out of the loss."""

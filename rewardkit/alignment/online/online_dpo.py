@@ -55,6 +55,11 @@ def reward_of(trajectory: Trajectory) -> float:
     return trajectory.reward or 0.0
 
 
+def _known_reward(trajectory: Trajectory) -> float:
+    """A response from the data has none, which a loss must not take for a tie."""
+    return torch.nan if trajectory.reward is None else trajectory.reward
+
+
 class OnlineDpo(OnlineAlgorithm[PairSample]):
     """arXiv 2402.04792. In rounds, the RLHF Workflow (arXiv 2405.07863), or reasoning RPO (arXiv 2404.19733)."""
 
@@ -85,7 +90,7 @@ class OnlineDpo(OnlineAlgorithm[PairSample]):
         ]
         indices = torch.tensor(pairs, device=logps.device)
         stored = [
-            (self._ref_logp(trajectory), trajectory.length, reward_of(trajectory), trajectory.weight)
+            (self._ref_logp(trajectory), trajectory.length, _known_reward(trajectory), trajectory.weight)
             for trajectory in trajectories
         ]
         ref_logps, lengths, rewards, weights = logps.new_tensor(stored)[indices].unbind(-1)

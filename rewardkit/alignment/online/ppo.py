@@ -122,7 +122,7 @@ class Ppo(OnlineAlgorithm[PpoSample]):
             values: dict[PpoSample, Tensor] = {}
             yield Update(self.critic, partial(self._critic_loss, values), samples, count, steps_optimizer=False)
             samples = self._with_advantages(samples, [values[sample] for sample in samples])
-        yield Update(self.network, self.compute_loss, samples, count, trains_model=self._trains_policy)
+        yield Update(self.network, self.compute_loss, samples, count, trains_model=not self.is_warming_up)
 
     def count(self, sample: PpoSample) -> float:
         return len(sample.old_logprobs)
@@ -135,7 +135,7 @@ class Ppo(OnlineAlgorithm[PpoSample]):
             for sample in samples
         ]
         stored, old_values, advantages, returns = torch.cat(columns, 1).to(self.network.device)
-        with torch.set_grad_enabled(self._trains_policy):
+        with torch.set_grad_enabled(not self.is_warming_up):
             outputs, states = self.network(examples, settings.temperature, "both")
         logprobs = _joined(outputs, examples)
         old = self.old_logprobs(logprobs, stored)
@@ -163,8 +163,8 @@ class Ppo(OnlineAlgorithm[PpoSample]):
         return self.critic(examples if isinstance(self.critic, Critic) else self.network(examples, give="states"))
 
     @property
-    def _trains_policy(self) -> bool:
-        return self.batch.step > self.settings.critic_warmup
+    def is_warming_up(self) -> bool:
+        return self.batch.step <= self.settings.critic_warmup
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"value_units": self.head.units}

@@ -121,6 +121,10 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             learner = imported(learner_class)(name, setup, settings, self.reward)
             if learner.trains_alone(schedule.steps):
                 raise InputError(f"`{name}` trains alone for all {schedule.steps} steps. Shorten its warm-up.")
+            if settings.early_stopping and learner.trains_alone(2 * schedule.eval_every):
+                raise InputError(
+                    f"early stopping would count steps in which `{name}` trains alone. Raise --eval-every."
+                )
             learner.plan(schedule, self.calls, visits_left(schedule, steps_done(setup), self.prompts))
             learners.append(learner)
         self.reward_moves = any(learner.moves_reward for learner in learners)
