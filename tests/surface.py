@@ -53,7 +53,7 @@ DOCUMENTED = {
     "MaskModel": "kept_tokens model copy_policy begin_step",
     "SearchNode": "parent children rollouts path depth text step response tokens prior samples ended finished score "
     "step_scores outcome correct estimate visits total value",
-    "SearchTree": "row root nodes leaves tokens record step_pair value_targets step_pairs prefixes",
+    "SearchTree": "row root nodes leaves tokens separator record step_pair value_targets step_pairs prefixes",
     "Benchmark": "case",
     "Candidates": "rows generate drop verify pass_rate",
     "BradleyTerryTrainer": "pair_loss",

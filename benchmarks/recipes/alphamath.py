@@ -5,9 +5,9 @@ from recipes import tree_task
 TASK = tree_task.TASK
 METRIC = tree_task.METRIC
 BASELINE = "rejection sampling"
-TRAINING = tree_task.POLICY | {"learning_rate": 1e-3, "epochs": 2}
+TRAINING = tree_task.POLICY | {"learning_rate": 1e-3, "epochs": 5}
 
 
 def compare(folder, seed):
-    flags = {"search": {"simulations": 6}, "policy": TRAINING}
+    flags = {"search": {"simulations": 6}, "solutions": 1, "policy": TRAINING}
     return tree_task.comparison("alphamath", folder, seed, flags, tree_task.REJECTION_SAMPLING)

@@ -8,7 +8,7 @@ from recipes import tree_task
 TASK = tree_task.TASK
 METRIC = tree_task.METRIC
 BASELINE = "DPO"
-TRAINING = tree_task.POLICY | {"learning_rate": 3e-4, "epochs": 2, "beta": 0.5}
+TRAINING = tree_task.POLICY | {"learning_rate": 3e-4, "epochs": 5, "beta": 0.5}
 
 
 def indifferent(sample):

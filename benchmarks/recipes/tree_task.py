@@ -27,8 +27,8 @@ SAMPLING = {"max_new_tokens": sums.MAX_NEW_TOKENS}
 TRAINING = {"batch_size": 16, "eval_fraction": 0, **QUIET}
 POLICY = {"report_samples": 0, **TRAINING}
 VALUE = {"head": "classifier", "learning_rate": 1e-3, "epochs": 2, **TRAINING}
-REJECTION_SAMPLING = {"algorithm": "sft", "learning_rate": 1e-3, "epochs": 2}
-DPO = {"algorithm": "dpo", "learning_rate": 3e-4, "epochs": 2, "beta": 0.5}
+REJECTION_SAMPLING = {"algorithm": "sft", "learning_rate": 1e-3, "epochs": 5}
+DPO = {"algorithm": "dpo", "learning_rate": 3e-4, "epochs": 5, "beta": 0.5}
 
 
 def demonstration(prompt, rng):
@@ -82,9 +82,9 @@ def searched(name, folder, seed, output, **flags):
 
 
 def right_responses(row):
-    """Rejection sampling, with as many as the recipes keep. A response that is drawn twice counts twice."""
+    """Rejection sampling keeps one for a prompt, as the recipes do here."""
     right = [response for response, score in zip(row["responses"], row["scores"], strict=True) if score]
-    return [{"prompt": row["prompt"], "response": response} for response in right[:4]]
+    return [{"prompt": row["prompt"], "response": response} for response in right[:1]]
 
 
 def response_pairs(row):
