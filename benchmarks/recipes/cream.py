@@ -8,7 +8,7 @@ from recipes import ROOT, Comparison, review_world
 TASK = "review openings, after SFT on positive sentences"
 METRIC = "critic's score"
 BASELINE = "self-rewarding DPO"
-#: The best of 1e-5, 3e-5 and 1e-4 for each.
+#: The best of 1e-5, 3e-5 and 1e-4 for each. That of CREAM was chosen with --learn-reverse.
 RATES = {"off": 3e-5, "mean": 3e-5}
 
 
