@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rewardkit.core.errors import ScoringError
 from rewardkit.core.types import Content, Sample, winner
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.judge import Judge
-from rewardkit.judges.own_prompts import ask_judge
+from rewardkit.judges.own_prompts import JudgeAnswer, whole_answers
 from rewardkit.judges.prompts import as_shown_to_judge
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 
 #: `prompt`, the texts `chosen` and `rejected`, the place in the data as `row`, and the columns that steps add.
 PairRow = dict[str, Any]
+Traces = list[dict[str, Any]]
+#: The fraction of a step's rows that may be lost to failed requests. Those would stay lost, once the rest are written.
+MOST_LOST = 0.05
 _PICKS = {"first": "A", "second": "B", "tie": None}
 
 
@@ -43,7 +47,9 @@ class Candidates:
 
     def generate(self, column: str, question: Callable[[PairRow], Content]) -> None:
         """Ask `question(row)` about each row, and put the answer into its `column`."""
-        answers = self.map_rows("writing", lambda rows: ask_judge(self.judge, list(map(question, rows))), self.rows)
+        whole = self.map_rows("writing", lambda rows: whole_answers(self.judge, list(map(question, rows))), self.rows)
+        self._stop_at_outage([[answer] for answer in whole])
+        answers = list(map(JudgeAnswer.of, whole))
         for n, (row, answer) in enumerate(zip(self.rows, answers, strict=True)):
             # Placeholders differ, so that each later question counts as a call.
             row[column] = answer.text or (f"({column} {n})" if self.is_counting else None)
@@ -59,18 +65,36 @@ class Candidates:
 
         Each gains `traces`: for each question its `prompt` messages, the whole `response` and the right `verdict`.
         """
-        results = self.map_rows("verifying", self._judged, self.rows)
+        results = self._verified("verifying", self.rows)
         for row, (_, traces) in zip(self.rows, results, strict=True):
             row["traces"] = traces
         self._drop([reason for reason, _ in results])
 
     def pass_rate(self, rows: Sequence[PairRow]) -> float:
         """The fraction of `rows` that `verify` would keep, as a control. It is 0 if there are none."""
-        results = self.map_rows("verifying a control", self._judged, list(rows))
+        results = self._verified("verifying a control", list(rows))
         return sum(reason is None for reason, _ in results) / max(len(rows), 1)
 
-    def _judged(self, rows: Sequence[PairRow]) -> list[tuple[str | None, list[dict[str, Any]]]]:
+    def _verified(self, title: str, rows: list[PairRow]) -> list[tuple[str | None, Traces]]:
         """For each row, why it fails if it does, and its traces."""
+        results = self.map_rows(title, self._judged, rows)
+        self._stop_at_outage([answers for answers, _ in results])
+        return [(_fault(answers, self._labels), traces) for answers, traces in results]
+
+    def _stop_at_outage(self, answers_by_row: Sequence[Sequence[Answer]]) -> None:
+        lost = [reason for reason in map(_outage, answers_by_row) if reason]
+        if len(lost) > MOST_LOST * len(answers_by_row) and not self.is_counting:
+            raise ScoringError(
+                f"the judge could not be asked about {len(lost):,} of {len(answers_by_row):,} pairs ({lost[0]}). "
+                "Mend that, and give the same command again. The answers so far are saved."
+            )
+
+    @property
+    def _labels(self) -> list[str]:
+        """The right verdict on each of a row's questions."""
+        return [label for label in "AB" for _ in range(self.judge.settings.samples)]
+
+    def _judged(self, rows: Sequence[PairRow]) -> list[tuple[list[Answer], Traces]]:
         asked: dict[int, list[Question]] = {}
 
         def questions(n: int) -> list[Question]:
@@ -80,14 +104,13 @@ class Candidates:
             asked[n] = [replace(question, follow_up=None) for question in in_both_orders]
             return asked[n]
 
-        labels = [label for label in "AB" for _ in range(self.judge.settings.samples)]
         results = []
         for n, answers in enumerate(self.judge.ask(range(len(rows)), questions)):
             traces = [
                 {"prompt": question.messages, "response": answer.text, "verdict": label}
-                for question, answer, label in zip(asked.get(n, ()), answers, labels, strict=False)
+                for question, answer, label in zip(asked.get(n, ()), answers, self._labels, strict=False)
             ]
-            results.append((_fault(answers, labels), traces))
+            results.append((answers, traces))
         return results
 
     def _drop(self, reasons: Sequence[str | None]) -> None:
@@ -100,6 +123,12 @@ class Candidates:
                 self.drop_counts.add(f"dropped, as {kind}", ": ".join(filter(None, [row["row"], details])))
                 self.dropped.append(row | {"dropped": reason})
         self.rows = [row for row, reason in zip(self.rows, reasons, strict=True) if not reason]
+
+
+def _outage(answers: Sequence[Answer]) -> str | None:
+    """Why a request failed, if neither the row nor what the judge wrote was the cause."""
+    failed = (answer for answer in answers if not (answer.verdict or answer.response_fault or answer.is_unreadable))
+    return next((answer.reason for answer in failed), None)
 
 
 def _fault(answers: Sequence[Answer], labels: Sequence[str]) -> str | None:

@@ -33,6 +33,10 @@ def ask_judge(judge: Reward, questions: Sequence[Content], *, sample: int = 0) -
     Its model, `system`, sampling, `reflections`, cache and budget apply, but not its own prompt or `samples`. Another
     `sample` is another draw, at a temperature above 0. Processes may ask different questions, or none.
     """
+    return list(map(JudgeAnswer.of, whole_answers(judge, questions, sample)))
+
+
+def whole_answers(judge: Reward, questions: Sequence[Content], sample: int = 0) -> list[Answer]:
     if not isinstance(judge, Judge):
         name = judge.name if isinstance(judge, Reward) else f"{judge!r:.60}"
         raise InputError(f"{name} cannot be asked a question. Load a reward of type judge, with rewardkit.load.")
@@ -45,4 +49,4 @@ def ask_judge(judge: Reward, questions: Sequence[Content], *, sample: int = 0) -
             raise prompts.CannotJudge(prompts.UNDECODABLE)
         return [Question(as_messages(content, "user"), read_any_text, sample, continuations=continuations)]
 
-    return [JudgeAnswer.of(answer) for [answer] in judge.ask(questions, as_question)]
+    return [answer for [answer] in judge.ask(questions, as_question)]

@@ -78,6 +78,27 @@ def test_no_answer_is_bought_twice(server, tmp_path):
             run(steps, **change)
 
 
+@pytest.mark.parametrize("failing", ["wrong", "note on wrong", "other"], ids=["writing", "verifying", "control"])
+def test_an_outage_stops_the_run_and_loses_no_row(server, tmp_path, failing):
+    def run():
+        return keep_pairs(ROWS[:2], tmp_path / "kept.jsonl", server.spec(mode="pairwise"), steps)
+
+    def is_lost(text):
+        return text == failing if failing == "wrong" else f"\n{failing}\n" in text
+
+    server.answer = lambda texts: (503, {}) if is_lost(texts[0]) else teacher(texts)
+    with pytest.raises(rk.ScoringError, match="could not be asked about"):
+        run()
+    lost = sum(is_lost(body["messages"][0]["content"]) for body in server.bodies)
+    server.answer = teacher
+    result = run()
+    assert result.figures == {"control": 1 / 2}
+    assert [row["dropped"] for row in tiny.read_jsonl(tmp_path / "kept.jsonl.dropped.jsonl")] == [
+        "no verdict matches the label"
+    ]
+    assert len(server.bodies) == lost + 2 + 4 + 4
+
+
 def test_keeping_nothing_is_an_error(server, tmp_path):
     with pytest.raises(rk.ScoringError, match="none of the 2 pairs was kept: 1 dropped, as"):
         keep_pairs(ROWS[1:3], tmp_path / "kept.jsonl", server.spec(mode="pairwise"), steps)
