@@ -1,6 +1,6 @@
 """Tokens through the policy, and seconds, for a search of depth 8 with and without reuse of its prefixes' KV cache.
 
-python benchmarks/search_reuse.py [--search mcts] [--beam-width 2] [--branches 2] [--step-tokens 32]
+python benchmarks/search_reuse.py [--search mcts] [--beam-width 2] [--branches 2 4] [--step-tokens 32]
 
 The guide is a rule, so no reward model's tokens are in the count. The seconds are those spent sampling.
 """
@@ -56,16 +56,18 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--search", default="beam")
     parser.add_argument("--beam-width", type=int)
-    parser.add_argument("--branches", type=int, default=4)
+    parser.add_argument("--branches", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--step-tokens", type=int, default=16)
     settings = vars(parser.parse_args())
     # Steps of one length, so that the depth is known.
     settings |= {"separator": "<never>", "max_new_tokens": DEPTH * settings["step_tokens"], "precision": "fp32"}
-    with tempfile.TemporaryDirectory() as folder:
-        without, expected = measure(Path(folder), "no reuse", prefix_cache_tokens=0, **settings)
-        reusing, texts = measure(Path(folder), "reuse", **settings)
-    verdict = "the same" if texts == expected else "DIFFERENT"
-    print(f"{without / reusing:.2f} times fewer tokens; the samples are {verdict}")
+    for branches in settings.pop("branches"):
+        print(f"{branches} branches")
+        with tempfile.TemporaryDirectory() as folder:
+            without, expected = measure(Path(folder), "no reuse", branches=branches, prefix_cache_tokens=0, **settings)
+            reusing, texts = measure(Path(folder), "reuse", branches=branches, **settings)
+        verdict = "the same" if texts == expected else "DIFFERENT"
+        print(f"{without / reusing:.2f} times fewer tokens; the samples are {verdict}")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ class Sampling:
     def of(cls, settings: Any, tokenizer: Any, wants_masks: bool = False) -> Self:
         """From a command's `DecodingSettings`."""
         # An agent may bring strings of its own. A copy, as a fast tokenizer fails when two threads use it.
-        own_tokenizer = deepcopy(tokenizer) if settings.stop or settings.has_episodes else None
+        own_tokenizer = deepcopy(tokenizer) if settings.stops_at_text or settings.has_episodes else None
         return cls(
             settings.max_new_tokens,
             settings.temperature,

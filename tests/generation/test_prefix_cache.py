@@ -2,11 +2,13 @@
 
 import pytest
 import tiny
+import torch
+from scipy.stats import chisquare
 from stock_outputs import WINDOWED, checked
 
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local import kv_cache
-from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.generation.local.generator import LocalGenerator, _draw
 
 PROMPTS = [list(range(70, 90)), [70, 71, *range(100, 110)]]
 
@@ -51,3 +53,17 @@ def test_each_token_goes_through_the_model_once(models):
     decoded = 4 * 2 * 3 * 4
     assert grown(policy, None)[0].model_tokens == prompts + decoded + 3 * 2
     assert grown(policy, 0)[0].model_tokens == 4 * prompts + decoded + 2 * (5 + 10 + 15)
+
+
+def test_a_searchs_draws_follow_the_distribution_and_survive_rounding():
+    random = torch.Generator().manual_seed(0)
+    uniform = torch.rand(20_000, dtype=torch.float64, generator=random)
+    probabilities = torch.tensor([0.5, 0.3, 0.15, 0.04, 0.01], dtype=torch.float64)
+    tokens, _, _ = _draw(probabilities.log().expand(20_000, -1), uniform, Sampling(1), by_gumbel=True)
+    assert chisquare(tokens.bincount(), 20_000 * probabilities).pvalue > 0.001
+    tokens, _, _ = _draw(probabilities.log().expand(20_000, -1), uniform, Sampling(1, top_k=2), by_gumbel=True)
+    assert set(tokens.tolist()) == {0, 1}
+    logits = torch.randn(200, 5000, generator=random)
+    rounded = logits + 1e-4 * torch.randn(200, 5000, generator=random)
+    first, second = (_draw(values, uniform[:200], Sampling(1), by_gumbel=True)[0] for values in (logits, rounded))
+    assert (first != second).sum() <= 1

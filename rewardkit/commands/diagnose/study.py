@@ -37,6 +37,7 @@ from rewardkit.preference.reader import Reader
 from rewardkit.preference.rows import Row, fingerprint
 from rewardkit.preference.settings import DataSettings
 from rewardkit.robustness.monitor.overoptimisation import best_of_n_kl, mean_curve
+from rewardkit.rollouts.search.settings import SearchSettings
 
 Points = list[dict[str, float]]
 _OF_THE_STUDY = {"proxy", "gold", "algorithm", "seeds", "best_of", "output", "overwrite", "dry_run"}
@@ -198,7 +199,8 @@ class Study:
 
     def _samples(self, seed: int) -> DiskDataset[Row]:
         if not (path := self.path / f"samples-{seed}.jsonl").exists():
-            shared = {name: self.given[name] for name in self.given.keys() & GenerateSettings.model_fields}
+            names = GenerateSettings.model_fields.keys() - SearchSettings.model_fields  # an algorithm may have its own
+            shared = {name: self.given[name] for name in self.given.keys() & names}
             changes = {"seed": seed, "group_size": self.settings.best_of, "max_new_tokens": self.new_tokens}
             prompts = [own_layout.record(row, {}) for row in self.prompts]
             sampling = {name: value for name, value in shared.items() if name not in _NOT_FOR_SAMPLING}

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
@@ -21,7 +20,6 @@ from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.generation.settings import DecodingSettings
-from rewardkit.generation.stop_strings import StopStrings
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.sampled import written
 from rewardkit.preference.rows import Row
@@ -45,7 +43,6 @@ class Sampler:
         self.continues = continues
         stage = stage or Stage()
         self.settings = settings
-        self.searches = isinstance(settings, SearchSettings) and bool(settings.search)
         self.distributed = distributed
         context = DistributedContext()
         self.source = source = ModelSource.of(settings)
@@ -64,9 +61,6 @@ class Sampler:
             else Sampling(settings.max_new_tokens, settings.temperature)
         )
         self.stop_ids = self.renderer.stop_ids
-        if self.searches:
-            # Its requests stop at the end of a step. A copy, as a fast tokenizer fails when two threads use it.
-            self.sampling = replace(self.sampling, stop=StopStrings(tokenizer=deepcopy(source.tokenizer)))
         self.backend = Backend(settings, source, self.max_length, context)
 
     def prompts(self, rows: Iterable[Row], drop_counts: DropCounts, room_for: int = 0) -> Iterator[tuple[Row, Ids]]:
@@ -80,7 +74,8 @@ class Sampler:
         is_local = self.settings.generator == "local"
         policy = open_for_sampling(self.source, self.precision, self.max_length) if is_local else None
         self.generator = self.backend.open(self.renderer.stop_ids, self.precision, policy)
-        if self.searches and isinstance(self.generator, LocalGenerator):
+        searches = isinstance(self.settings, SearchSettings) and self.settings.search
+        if searches and isinstance(self.generator, LocalGenerator):
             self.generator.cache_prefixes(self.settings.prefix_cache_tokens)
         return self.generator
 

@@ -34,6 +34,7 @@ class LocalGenerator(Generator):
         self.stop_ids = set(stop_ids)
         self._sampling_policy = policy
         self._prefixes: PrefixCache | None = None
+        self._draws_by_gumbel = False
         #: All that have gone through the model, padding included.
         self.model_tokens = 0
 
@@ -41,6 +42,8 @@ class LocalGenerator(Generator):
         """From now on, keep the keys and values of up to that many tokens. The weights must not change after this."""
         capacity = CACHED_PER_TRAINED_TOKEN * self.policy.token_budget // 2 if tokens is None else tokens
         self._prefixes = PrefixCache(capacity) if capacity else None
+        # A cache rounds otherwise than a prefill, and that must not change what is drawn.
+        self._draws_by_gumbel = True
 
     def close(self) -> None:
         self._prefixes = None
@@ -107,7 +110,7 @@ class LocalGenerator(Generator):
         )
         for position in range(sampling.max_new_tokens):
             logits = decoder.logits if prompt_rows is None else decoder.logits[prompt_rows]
-            tokens, logprobs, kept = _draw(logits, draws[:, position], batch_sampling)
+            tokens, logprobs, kept = _draw(logits, draws[:, position], batch_sampling, self._draws_by_gumbel)
             _record(rows, tokens, logprobs, logits, sampling.alternatives)
             if kept is not None and sampling.wants_masks:
                 _record_masks(rows, kept)
@@ -170,15 +173,21 @@ def _uniform_draws(request: Request, sampling: Sampling) -> np.ndarray:
     return np.random.default_rng(request.seed).random(shape)[request.first :]
 
 
-def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor | None]:
+def _draw(
+    logits: Tensor, uniform: Tensor, sampling: Sampling, by_gumbel: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """For each row: a token, its log-prob, and which tokens top-k and top-p kept, if either is set.
 
     It samples by the inverse CDF, which is quicker than `multinomial` and needs one random number for a token.
+    But a rounding error moves every edge of the CDF, past any draw among the unlikely tokens. The Gumbel-max trick
+    takes longer, and changes its draw only at a near tie.
     """
     logits = logits.float() / (sampling.temperature or 1)
     kept = kept_tokens(logits, sampling.top_k, sampling.top_p) if sampling.masks_vocabulary else None
     logprobs = (logits if kept is None else logits.masked_fill(~kept, -math.inf)).log_softmax(-1)
-    if sampling.temperature:
+    if sampling.temperature and by_gumbel:
+        tokens = (logprobs + _gumbel_noise(uniform, logits.shape[1])).argmax(-1, keepdim=True)
+    elif sampling.temperature:
         cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
         tokens = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
         tokens = tokens.clamp(max=logits.shape[1] - 1)  # NaN lies past the end
@@ -188,6 +197,17 @@ def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, 
     else:
         tokens = logprobs.argmax(-1, keepdim=True)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], kept
+
+
+def _gumbel_noise(uniform: Tensor, width: int) -> Tensor:
+    """(rows, width). Each row is a function of its number in `uniform`, by the SplitMix64 hash in signed integers."""
+    bits = (uniform * 2**53).long()[:, None] + torch.arange(1, width + 1, device=uniform.device) * -0x61C8864680B583EB
+    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15)):
+        bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
+        bits *= factor
+    # A float is finest near 0, so the small numbers are made to win.
+    fractions = (bits.float().abs() / 2**63).clamp(2**-63, 1 - 2**-24)
+    return -(-(-fractions).log1p()).log()
 
 
 def _record(rows: list[_Response | None], tokens: Tensor, logprobs: Tensor, logits: Tensor, top_k: int) -> None:

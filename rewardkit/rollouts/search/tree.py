@@ -171,6 +171,7 @@ def read_trees(path: str | os.PathLike[str]) -> Iterator[SearchTree]:
         if not isinstance(plain, dict) or "nodes" not in plain:
             raise InputError(f"{path}, {place} holds no search tree. Make the file with `generate --write trees`.")
         check_version(plain, FORMAT_VERSION, path)
+        record.pop("search_tokens", None)
         yield SearchTree.from_plain(parse(record, {}, {}, str(path), place, only_prompts=True), plain)
 
 
@@ -178,7 +179,7 @@ EXPORTS = Registry[Any](
     "export of a search tree",
     "rewardkit.search_exports",
     {
-        "trees": lambda tree: [tree.record(tree=tree.plain())],
+        "trees": lambda tree: [tree.record(search_tokens=tree.tokens, tree=tree.plain())],
         "values": SearchTree.value_targets,
         "step-pairs": SearchTree.step_pairs,
         "prefixes": SearchTree.prefixes,

@@ -108,6 +108,18 @@ def test_each_prompt_stays_with_one_vllm_server(models, tmp_path):
     assert all(0 < row["search_tokens"] <= 30 for row in result.items)
 
 
+@pytest.mark.parametrize("generator", ["local", "vllm"])
+def test_sampling_stops_at_a_separator_so_no_token_is_wasted(models, stand_in_vllm, tmp_path, generator):
+    settings = {"search": "beam", "separator": "a", "generator": generator, "max_new_tokens": 40, "write": "trees"}
+    result = rk.generate(model=models.get(), data=DATA, output=tmp_path / "out.jsonl", reward=chance, **settings)
+    trees = list(read_trees(result.output))
+    nodes = [node for tree in trees for node in tree.nodes]
+    kept = sum(node.samples * (node.tokens - node.parent.tokens) for node in nodes)
+    steps = sum(node.samples for node in nodes if not node.ended)
+    # A token that begins the next step too is left to that one.
+    assert steps and kept <= result.search_tokens <= kept + steps
+
+
 def test_work_that_was_saved_without_trees_resumes(models, tmp_path):
     def reward(sample):
         if sample.prompt == "Q1?" and not stopped:

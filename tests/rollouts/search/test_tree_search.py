@@ -145,7 +145,7 @@ def test_a_step_ends_after_its_tokens_and_the_last_runs_to_the_end(search, monke
     nodes = by_letters(search(max_depth=2, write="trees"))
     assert [node.depth for node in nodes.values() if node.finished] == [2] * 4
     monkeypatch.undo()
-    result = search(reward=tiny.vowels, search="beam", step_tokens=4, max_new_tokens=10, write="trees")
+    result = search(reward=tiny.vowels, search="beam", beam_width=4, step_tokens=4, max_new_tokens=10, write="trees")
     [tree] = read_trees(result.output)
     assert {node.tokens - node.parent.tokens for node in tree.nodes} <= {1, 2, 3, 4}
     assert max(node.tokens for node in tree.nodes) == 10
