@@ -33,7 +33,7 @@ DOCUMENTED = {
     "OnlinePro": "training_samples",
     "PairSample": "of trajectories probabilities example",
     "DpoRoundSettings": "learns_from_data",
-    "Task": "kind prompt reference response_prefix",
+    "Task": "kind prompt reference",
     "TaskKind": "per_step reward",
     "Sampler": "encode respond score has_chat_template from_data policy reference",
     "EncodedRow": "row example",

@@ -22,8 +22,6 @@ class Task(NamedTuple):
     prompt: Content
     #: None keeps the row's.
     reference: Any = None
-    #: Raw text that its responses go on from. It carries no loss, and the reward reads it as their beginning.
-    response_prefix: str | None = None
 
 
 class Guide:

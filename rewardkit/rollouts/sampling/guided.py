@@ -17,7 +17,7 @@ from rewardkit.core.storage.files import digest, to_json
 from rewardkit.core.types import Content
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
-from rewardkit.preference.rows import RESPONSE_PREFIX, Row
+from rewardkit.preference.rows import Row
 from rewardkit.rollouts.guidance import Guidance, Guide
 from rewardkit.rollouts.records import gather_summaries
 from rewardkit.rollouts.sampling.pending import PendingBatch
@@ -55,8 +55,7 @@ class GuidedSupply(GroupSupply):
         rows = [Row("prompt", "task", **fields) for _, fields in tasks]
         #: For each of the step's prompts, its kind of task, or None.
         self._kinds = [*[None] * len(own), *(kind for kind, _ in tasks)]
-        derived = (self.sampler.encode(row.prompt, row, row.response_prefix) for row in rows)
-        groups, metrics = super().take([*own, *derived], step)
+        groups, metrics = super().take([*own, *(self.sampler.encode(row.prompt, row) for row in rows)], step)
         if self.guidance.has_tasks:
             self.queue = {str(step): tasks, str(step + 1): self._derived(groups)}
         too_long = sum(self.distributed.gather(self._too_long))
@@ -135,11 +134,10 @@ class GuidedSupply(GroupSupply):
         for task in [] if group.task else self.guide.derive_tasks(group, random):
             if task.kind not in self.settings.task_kinds:
                 raise InputError(f"`derive_tasks` gave a task of the kind {task.kind!r}. Add it to `task_kinds`.")
-            if self._fitting([task.prompt], group.prompt, task.response_prefix):
+            if self._fitting([task.prompt], group.prompt, prefix=None):
                 reference = row.reference if task.reference is None else task.reference
                 origin = {"source": row.source, "place": f"a `{task.kind}` task from {row.place}"}
-                meta = row.meta | {RESPONSE_PREFIX: task.response_prefix}
-                fields = {"prompt": task.prompt, "reference": reference, "meta": meta, **origin}
+                fields = {"prompt": task.prompt, "reference": reference, "meta": row.meta, **origin}
                 queued.append((task.kind, json.loads(to_json(fields))))
         return queued
 
