@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from rewardkit.reports.metrics import Lines, evaluation_sets, of_set, plotted_keys
 
@@ -187,6 +187,25 @@ def best_of_n(rewards: Mapping[str, Lines], baselines: Sequence[str]) -> str:
             axes.plot(sizes, [point[name] for point in first], linestyle=style, color="#444444", label=as_label(name))
     axes.set_xticks(sizes, list(map(str, sizes)))
     axes.xaxis.set_minor_locator(NullLocator())
+    figure.legend(frameon=False, loc="outside right center", fontsize="small")
+    return as_svg(figure)
+
+
+def against_tokens(curves: Mapping[str, Lines]) -> str:
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="tokens sampled for a prompt", ylabel="accuracy", xscale="log")
+    colors = iter(COLORS)
+    for name, points in curves.items():
+        tokens, accuracy = ([point[key] for point in points] for key in ("tokens", "accuracy"))
+        if name == "oracle":
+            axes.plot(tokens, accuracy, color=GREY, linestyle=":", label="any sample is right")
+            continue
+        axes.plot(tokens, accuracy, "o-" if len(points) > 1 else "D", color=(color := next(colors)), label=name)
+        axes.vlines(tokens, *zip(*(point["interval"] for point in points), strict=True), color=color, alpha=0.5)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(frameon=False, loc="outside right center", fontsize="small")
     return as_svg(figure)
 

@@ -16,6 +16,7 @@ from rewardkit.benchmarks.reading import BenchmarkReader
 from rewardkit.benchmarks.user_data import UserData
 from rewardkit.commands.dry_run import dry_run
 from rewardkit.commands.evaluate import summaries
+from rewardkit.commands.evaluate.policy import evaluate_policy
 from rewardkit.commands.evaluate.scoring import CaseScorer, count_cases
 from rewardkit.commands.evaluate.settings import EvalSettings
 from rewardkit.commands.outputs import evaluation_folder, write_rows
@@ -40,8 +41,13 @@ AnyMeasurement = Measurement | RatingMeasurement
 
 
 def evaluate(reward: Any = None, data: Any = None, output: Any = None, **settings: Any) -> Result:
-    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preferences or ratings."""
+    """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preferences or ratings.
+
+    With a policy as `model`, measure its accuracy against sampled tokens: greedy, by vote, best-of-n and with search.
+    """
     options = EvalSettings.parse({"reward": reward, "data": data, "output": output, **settings}, "eval")
+    if options.model is not None:
+        return evaluate_policy(options)
     benchmark = _benchmark(options)
     calls = CallCount(options.dry_run)
     inputs = [*parts_of(options.data), *parts_of(options.recorded)]
