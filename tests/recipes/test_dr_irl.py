@@ -70,3 +70,20 @@ def test_it_learns_a_reward_and_a_policy_from_demonstrations(settings, tmp_path)
 def test_a_row_needs_a_demonstration(settings, tmp_path):
     with pytest.raises(rk.InputError, match="a response to learn from is needed"):
         rk.align(f"{RECIPE}:DrIrl", output=tmp_path, **settings | {"data": [{"prompt": "the cat"}]})
+
+
+@pytest.mark.parametrize("algorithm", [f"{RECIPE}:DrIrl", "ppo"], ids=["learner", "critic"])
+def test_beta_does_not_adapt_while_the_policy_waits(settings, tmp_path, algorithm):
+    if algorithm == "ppo":
+        del settings["encoder"]
+    warm_up = {"critic_warmup": 2, "reward": tiny.vowels} if algorithm == "ppo" else {"reward_warmup": 2}
+    adaptive = {"beta": 0.04, "kl_target": 1, "kl_horizon": 10, "max_steps": 4, "batch_size": 2, "eval_every": 4}
+    rk.align(algorithm, output=tmp_path, **settings, **warm_up, **adaptive)
+    *waiting, last = (line["beta"] for line in tiny.read_jsonl(tmp_path / "metrics.jsonl"))
+    assert waiting == [0.04] * 3 and last < 0.04
+
+
+def test_early_stopping_may_not_count_the_warm_up(settings, tmp_path):
+    stopping = {"early_stopping": 2, "eval_every": 1, "monitor": tiny.vowels, "max_steps": 20}
+    with pytest.raises(rk.InputError, match="early stopping would count"):
+        rk.align(f"{RECIPE}:DrIrl", output=tmp_path, **settings, **stopping)
