@@ -168,6 +168,11 @@ class Search:
         estimates = [self.rules.apply("evaluate", node) if is_scored(node) else None for node in nodes]
         for node, estimate in zip(nodes, self.sampler.distributed.broadcast(estimates), strict=True):
             node.estimate = estimate
+        if self.verifier and self.verifier.bounds and self.settings.evaluate == "score":
+            low, high = self.verifier.bounds
+            for growth, group in children.items():
+                if any(node.estimate is not None and not low <= node.estimate <= high for node in group):
+                    growth.notes.append(("steps that the reward scored outside the verifier's range", None))
 
     def _roll_out(self, children: Frontier) -> Frontier:
         expansions = [
@@ -177,7 +182,7 @@ class Search:
             if not node.ended
         ]
         drawn = self.grower.sample(expansions, "rollouts")
-        rollouts = defaultdict(list)
+        rollouts: dict[Growth, list[SearchNode]] = defaultdict(list)
         for growth, node, _ in expansions:
             node.rollouts = drawn[node]
             rollouts[growth] += node.rollouts

@@ -98,6 +98,7 @@ def test_a_verifier_values_the_leaves_and_the_guide_the_rest(search):
     assert nodes["b"].value == pytest.approx((0.3 + 0.05 + 0.55 + 1) / 7)
     [row] = search(verifier=is_best, group_size=2).items
     assert (list(map(letters, row["responses"])), row["scores"]) == (["bba", "aab"], [1, 0])
+    assert "steps that the reward scored outside the verifier's range" in search(verifier="math", reward="length").notes
     with pytest.raises(rk.GenerationError, match="candidate steps not scored"):
         search(verifier=is_best, reward=lambda sample: None)
 
