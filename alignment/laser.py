@@ -53,6 +53,11 @@ class LaserAlgorithm(Grpo):
         if self.token_id is None or self.token_id in self.sampler.renderer.stop_ids:
             raise InputError("`reward_token` must be one of the tokenizer's special tokens, and not a stop token.")
 
+    def prepare_step(self, *arguments: Any) -> Any:
+        if self.settings.blend_weight and self.settings.blend_after >= self.steps:
+            raise InputError(f"the run ends at step {self.steps}. Lower `blend_after`, or set `blend_weight` to 0.")
+        return super().prepare_step(*arguments)
+
     def token_logprobs(self, responses: list[Trajectory]) -> list[float]:
         """The reward token's log-prob after each response, with no gradient."""
         examples = [Example(response.prompt_ids + response.token_ids, [[self.token_id]]) for response in responses]

@@ -7,7 +7,8 @@ from the PRM before its update, and the defaults. Their learning rates at 7B are
 the model's size, in that ratio. We differ in two ways: the PRM takes one update in a step, and filtered prompts are not
 replaced unless you give --drop-equal-groups --max-refills N.
 
-OUTPUT/learners/prm opens as an `implicit` reward, whose score is the logit that it was trained on.
+OUTPUT/learners/prm opens as an `implicit` reward, whose score is the logit that it was trained on. The reward
+reads a whole text and a stop token, so the two differ for a truncated response, and for one with a given prefix.
 """
 
 from collections.abc import Sequence

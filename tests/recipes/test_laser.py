@@ -15,6 +15,7 @@ from rewardkit.core.loading.imports import import_source
 LASER = import_source(str(jobs.RECIPE_FOLDER / "laser.py"))
 PAD = 4
 TOKEN = {"reward_token": "<pad>", "reward_scale": 0.5}
+UNBLENDED = {**TOKEN, "blend_weight": 0}
 
 
 def stock_logprob(model, ids):
@@ -59,6 +60,11 @@ def test_the_blend_by_hand(models, self_rewards, blend_after, expected):
     assert [float(tokens[0]) for tokens in advantages] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_run_that_ends_before_the_blend_is_refused(models, tmp_path):
+    with pytest.raises(rk.InputError, match="Lower `blend_after`"):
+        rk.align(LASER.Laser, model=models.get(), output=tmp_path, **checking.BRIEF, **TOKEN)
+
+
 def test_a_token_whose_self_reward_cannot_reach_1_is_refused(models):
     laser = checking.algorithm_of(LASER.Laser, models.get(), reward_token="<pad>")
     with pytest.raises(rk.InputError, match="cannot reach 1"):
@@ -83,7 +89,7 @@ def test_the_saved_policy_gives_the_self_rewards_that_it_trained_with(models, tm
         return advantages(self, groups)
 
     monkeypatch.setattr(LASER.LaserAlgorithm, "advantages", spy)
-    settings = {**checking.BRIEF, **TOKEN, "model": checking.terse_model(models), "temperature": 0.8}
+    settings = {**checking.BRIEF, **UNBLENDED, "model": checking.terse_model(models), "temperature": 0.8}
     short = rk.align(LASER.Laser, output=tmp_path / "short", max_steps=2, **settings)
     rk.align(LASER.Laser, output=tmp_path / "long", max_steps=3, **settings)
     samples, rewards = zip(*seen, strict=True)
@@ -93,14 +99,21 @@ def test_the_saved_policy_gives_the_self_rewards_that_it_trained_with(models, tm
 
 @pytest.mark.slow
 def test_it_learns_to_answer(models, tmp_path):
-    settings = {**checking.LEARNING, **TOKEN, "max_steps": 12}
+    settings = {**checking.LEARNING, **UNBLENDED, "max_steps": 12}
     checking.assert_learnt(rk.align(LASER.Laser, model=checking.terse_model(models), output=tmp_path, **settings))
 
 
 @pytest.mark.slow
 def test_it_learns_to_score_itself(models, tmp_path):
     """With no advantages, it goes on making mistakes to learn from."""
-    settings = {**checking.LEARNING, **TOKEN, "positive_weight": 0, "negative_weight": 0, "minibatches": 4, "beta": 0.1}
+    settings = {
+        **checking.LEARNING,
+        **UNBLENDED,
+        "positive_weight": 0,
+        "negative_weight": 0,
+        "minibatches": 4,
+        "beta": 0.1,
+    }
     run = rk.align(LASER.Laser, model=checking.terse_model(models), output=tmp_path, error_weight=1, **settings)
     right, wrong = rk.load(run.output).score([rk.Sample("red", " cat"), rk.Sample("red", " dog")])
     assert right.value > 0.5 > wrong.value
@@ -108,6 +121,6 @@ def test_it_learns_to_score_itself(models, tmp_path):
 
 @pytest.mark.slow
 def test_the_best_policy_is_a_self_reward_too(models, tmp_path):
-    settings = {**checking.LEARNING, **TOKEN, "max_steps": 6, "eval_data": tiny.pairs(8, seed=1)}
+    settings = {**checking.LEARNING, **UNBLENDED, "max_steps": 6, "eval_data": tiny.pairs(8, seed=1)}
     run = rk.align(LASER.Laser, model=checking.terse_model(models), output=tmp_path, **settings)
     assert rk.load(run.output / "best").describe()["offset"] == rk.load(run.output).describe()["offset"]

@@ -90,6 +90,8 @@ def test_the_saved_verifier_is_asked_as_in_training_and_sees_no_reference(models
     changes = {"model": start, "verifier": None, "data": rows, "batch_size": 1, "group_size": 2, "verifier_warmup": 0}
     run = rk.align(TANGO.Tango, output=tmp_path / "run", max_steps=1, **checking.BRIEF | settings | changes)
     assert any("could be read" in warning for warning in run.warnings)
+    [message] = tiny.read_jsonl(run.output / "learners.jsonl")[0]["prompt"]
+    assert "<step n=1>" in message["content"]
     trained = [request.prompt for request in prompts[1:]]
     assert trained and not any("zebra" in tiny.tokenizer().decode(prompt) for prompt in trained)
     prompts.clear()

@@ -13,6 +13,8 @@ from rewardkit.judges.steps.checks import JudgedSolution
 from rewardkit.judges.verdicts import Unreadable
 from rewardkit.rollouts.trajectory import Group, Trajectory
 
+CHECKS_LOGGED = 2
+
 
 @dataclass(frozen=True)
 class Check:
@@ -46,6 +48,9 @@ class StepVerifier(LanguageModelLearner[TrainingSample]):
         checks: list[list[Check]] = [[] for _ in cases]
         for n, group in zip(asked, answers, strict=True):
             checks[n] = [_read(*cases[n][:2], trajectory) for trajectory in group.trajectories]
+        home = self.distributed.ranges(len(answers))[self.distributed.rank]
+        shown = answers[: max(0, CHECKS_LOGGED - home.start)]
+        self.log({"prompt": group.prompt.row.prompt, "response": group.trajectories[0].response} for group in shown)
         too_long = sum(self.distributed.concatenate(prompt.example.is_truncated for _, _, prompt in cases))
         readable = self.distributed.concatenate(check.final is not None for several in checks for check in several)
         self.metrics |= {"too_long": too_long, "readable": sum(readable) / len(readable) if readable else None}
@@ -53,7 +58,7 @@ class StepVerifier(LanguageModelLearner[TrainingSample]):
             self._warn_once(f"some responses are too long for `{self.name}` to check. Raise --max-length")
         if readable and not any(readable):
             self._warn_once(
-                f"no check by `{self.name}` could be read. Give it more tokens, or teach it the format first"
+                f"no check by `{self.name}` could be read: see learners.jsonl. Give it more tokens, or teach it the format"
             )
         return checks
 

@@ -45,6 +45,11 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         weighted = (weights * advantages).expand_as(old)
         return PolicySample(trajectory.example, old, trajectory.ref_logprobs, weighted, is_guided=trajectory.is_guided)
 
+    @property
+    def steps(self) -> int:
+        """How many the whole run takes."""
+        return self.source.supply.schedule.steps
+
     def read_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
         """`logprobs` with no gradient, for any number of examples with one response each. Every process calls it."""
         read = partial(OnlineAlgorithm.logprobs, self)
