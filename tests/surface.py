@@ -45,7 +45,8 @@ DOCUMENTED = {
     "ValueAlgorithm": "response_loss",
     "ValuedResponse": "row step_ends values logprobs kl ref_logprobs",
     "ValueSettings": "values_are_probabilities",
-    "Grpo": "prepare_step steps advantages last_tokens read_logprobs logprobs compute_loss count is_idle state_dict load_state_dict",
+    "Grpo": "prepare_step steps advantages last_tokens read_logprobs logprobs compute_loss count is_idle "
+    "state_dict load_state_dict",
     "LanguageModelLearner": "model has_reference sampling logprobs reread copy_policy manifest",
     "StepVerifier": "verify",
     "Distill": "token_losses",

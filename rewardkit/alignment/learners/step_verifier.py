@@ -58,7 +58,7 @@ class StepVerifier(LanguageModelLearner[TrainingSample]):
             self._warn_once(f"some responses are too long for `{self.name}` to check. Raise --max-length")
         if readable and not any(readable):
             self._warn_once(
-                f"no check by `{self.name}` could be read: see learners.jsonl. Give it more tokens, or teach it the format"
+                f"no check by `{self.name}` could be read: see learners.jsonl. It needs more tokens, or the format"
             )
         return checks
 
