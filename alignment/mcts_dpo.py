@@ -47,7 +47,7 @@ class SelfEvaluation(rk.Reward):
         return [rk.Score(score.value, score.reason) for score in self.model.score(list(map(self.question, samples)))]
 
     def question(self, sample: rk.Sample) -> rk.Sample:
-        reference = "None is known." if sample.reference is None else str(sample.reference)
+        reference = str(sample.meta.get("answer", "None is known.") if sample.reference is None else sample.reference)
         text = fill_prompt(QUESTION, problem=sample.prompt_text, reference=reference, attempt=sample.response_text)
         return rk.Sample("Check this attempt at a problem.", text)
 

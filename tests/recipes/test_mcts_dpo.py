@@ -62,6 +62,7 @@ def test_the_policy_scores_a_step_by_its_own_yes_against_no(tmp_path_factory):
     sample = rk.Sample("right", "Plan: left\n\nPlan: right", "left left", finished=False)
     question = reward.question(sample)
     assert "<reference>\nleft left\n</reference>" in question.response
+    assert "#### 4" in reward.question(rk.Sample("Q", "A", meta={"answer": "#### 4"})).response
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([tokenizer.encode(f"{question.prompt} {question.response} <reply>")])
     logits = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits[0, -1]
