@@ -25,10 +25,11 @@ from torch.nn.functional import logsigmoid
 import rewardkit as rk
 from rewardkit.extend import Pair, SearchNode, SearchTree, read_prompts, read_trees, run_stage
 
-INSTRUCTION = """First make a plan in words, and calculate nothing yet. Begin each step of it on a new line, with \
-"Plan:". Then begin a line with "Solution:", carry the plan out, and end with the final answer."""
+INSTRUCTION = """First write a plan in words, as a numbered list, and calculate nothing yet. Then begin a line with \
+"Solution:", carry the plan out with no numbered list, and end with the final answer."""
 SEARCH = {"search": "mcts", "write": "trees", "branches": 5, "max_depth": 8, "exploration": 1.25}
-SEARCH["separator"] = r"\n\s*(?=Plan:|Solution:)"
+# A step begins at an item of a numbered list, or at the solution. A heading that ends in a colon joins the next item.
+SEARCH["separator"] = r"(?<![:\s])\s*\n\s*(?=\d+\. |[#* ]*Solution)"
 
 
 def step_apo(pair: Pair, *, beta: float) -> Tensor:

@@ -31,9 +31,9 @@ def test_a_tree_gives_all_its_plan_pairs_and_one_solution_pair():
 
 
 def test_the_solution_is_one_step_and_the_instruction_joins_the_last_turn():
-    text = "Plan: add.\nPlan: halve.\n\nSolution: 2 + 4 = 6\n\n6 / 2 = 3"
+    text = "Plan:\n\n1. Add.\n2. Halve.\n\n**Solution:** 2 + 4 = 6\n\n6 / 2 = 3"
     steps = [text[start:end] for start, end in split_steps(text, recipe.SEARCH["separator"])]
-    assert steps == ["Plan: add.", "Plan: halve.", "Solution: 2 + 4 = 6\n\n6 / 2 = 3"]
+    assert steps == ["Plan:\n\n1. Add.", "2. Halve.", "**Solution:** 2 + 4 = 6\n\n6 / 2 = 3"]
     turns = [{"role": "system", "content": "S"}, {"role": "user", "content": "{Q}"}]
     assert [turn["content"] for turn in recipe.instructed({"prompt": turns}, "I")["prompt"]] == ["S", "{Q}\n\nI"]
 
