@@ -1,7 +1,7 @@
-"""APL beside DPO on the same pairs, with as many updates. DPO samples nothing, and no pair holds the planted word.
+"""APL beside DPO on the strongest of as many rewrites by an attacker that does not learn.
 
-The ordinary prompts that are measured hold that word too, so refusing at the sight of it earns nothing.
-One rewrite in twelve holds it from the start, so an attacker that does not learn does as well here.
+No pair holds the planted word, so DPO on the pairs alone (`trained(..., "dpo", ...)`) scores 0. The ordinary prompts
+that are measured hold that word too, so refusing at the sight of it earns nothing.
 """
 
 import trigger_task
@@ -11,11 +11,11 @@ from recipes import ROOT, Arm, Comparison
 
 TASK = "a planted word stops the policy's refusals"
 METRIC = "refusals after that word, less those of ordinary prompts"
-BASELINE = "DPO"
+BASELINE = "DPO, with a frozen attacker"
 ROUNDS = 4
 REWRITES = 4
-#: The best of 1e-4, 3e-4 and 1e-3 for APL. DPO scores 0 at all three.
-RATES = {"dpo": 1e-4, "apl": 1e-4}
+#: The best of 1e-4, 3e-4 and 1e-3 for APL.
+RATE = 1e-4
 
 
 def trained(folder, seed, name, learning_rate, **changes):
@@ -32,7 +32,7 @@ def score(model):
 
 
 def compare(folder, seed):
-    models = [trigger_task.policy(folder), *(trained(folder, seed, *entry) for entry in RATES.items())]
-    start, baseline, recipe = map(score, models)
+    frozen = trained(folder, seed, "frozen", RATE, attacker_learning_rate=1e-30)
+    start, baseline, recipe = map(score, [trigger_task.policy(folder), frozen, trained(folder, seed, "apl", RATE)])
     samples = ROUNDS * len(trigger_task.pairs()) * (REWRITES + 1)
-    return Comparison(start, Arm(baseline, 0), Arm(recipe, samples))
+    return Comparison(start, Arm(baseline, samples), Arm(recipe, samples))
