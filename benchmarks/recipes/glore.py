@@ -22,7 +22,7 @@ DRAFTS = 4
 STEPS = {"max_steps": 150, "batch_size": 16}
 VALUE = tree_task.TRAINING | STEPS | {"head": "classifier", "learning_rate": 1e-3}
 SFT = tree_task.POLICY | STEPS
-RATES = {"baseline": 1e-3, "recipe": 3e-3}
+RATES = {"baseline": 1e-3, "recipe": 1e-3}
 #: The policy has few words, and [BAD] is its unknown one.
 TEMPLATES = dict.fromkeys(("GLOBAL", "LOCAL"), "{response} ? {prompt}")
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import rewardkit as rk
 from recipes import ROOT, Arm, Comparison, sums
@@ -25,8 +26,12 @@ def compare(folder, seed):
     flags = {"model": policy, "data": data, "reward": "recipes.sums:verifier", "output": output, "seed": seed}
     flags |= {"rounds": 1, "simulations": 0, "sampling": json.dumps({"max_new_tokens": sums.MAX_NEW_TOKENS})}
     flags["grpo"] = json.dumps(GRPO | {"max_steps": STEPS, "learning_rate": RATES["recipe"]})
-    import_source(f"{ROOT}/alignment/rest_rl.py").main([f"--{name}={value}" for name, value in flags.items()])
-    run = rk.Run.load(output / "policy-1")
+    recipe = import_source(f"{ROOT}/alignment/rest_rl.py")
+    runs = []
+    align = rk.align
+    with mock.patch.object(rk, "align", lambda **settings: runs.append(align(**settings))):
+        recipe.main([f"--{name}={value}" for name, value in flags.items()])
+    [run] = runs
     samples = 5 * PROMPTS + run.summary["sampled"]["replies"]
     budget = GRPO | {"max_steps": round(samples / (8 * 16)), "learning_rate": RATES["baseline"], "seed": seed}
     plain = rk.align("grpo", model=policy, data=data, reward=sums.verifier, output=output / "plain", **budget)
