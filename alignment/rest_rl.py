@@ -95,10 +95,13 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> None:
     flags = parse(arguments)
     policy = flags.model
+    export: Any = partial(training_prompts, flags=flags)
+    # A stage knows a function by its name, and must notice if one of these has changed.
+    export.__name__ = str([flags.min_std, flags.min_reward, flags.prefix_fraction, flags.decay, flags.separator])
     for number in range(1, flags.rounds + 1):
         seed = {"seed": flags.seed + 1000 * number}
         # A search of depth 1 samples whole responses, and keeps their raw text, reasoning included.
-        whole = {"search": "beam", "max_depth": 1, "write": partial(training_prompts, flags=flags)}
+        whole = {"search": "beam", "max_depth": 1, "write": export}
         prompts = searched(flags.output / f"prompts-{number}.jsonl", policy, flags, **whole, **seed)
         limit = {name: value for name, value in flags.sampling.items() if name == "max_new_tokens"}
         settings = {"model": policy, "reward": flags.reward, "group_size": 8, **limit, **seed, **flags.grpo}

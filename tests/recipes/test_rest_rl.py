@@ -36,6 +36,16 @@ def test_a_prompt_stays_if_its_rewards_differ_and_gains_prefixes_if_the_best_is_
     assert len(set(prompts(("a\nb\n\nc\nd\ne\nf\n", 1.0, 1), ("c", 0.0, 4)))) == 1 + 3
 
 
+def test_on_a_hard_prompt_fewer_groups_have_equal_rewards():
+    def all_equal(prefix):
+        """Of 8 responses, if each of six lines is right half of the time."""
+        right = 0.5 ** (6 - (prefix or "").count("\n"))
+        return right**8 + (1 - right) ** 8
+
+    trained = prompts(("a\nb\nc\nd\ne\nf", 1.0, 1), ("z", 0.0, 4))
+    assert fmean(map(all_equal, trained)) < all_equal(None) - 0.1
+
+
 def test_a_reward_outside_0_to_1_is_refused():
     with pytest.raises(rk.InputError, match="from 0 to 1"):
         prompts(("a", 2.0, 5))
