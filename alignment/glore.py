@@ -131,7 +131,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.add_argument(f"--{name}", type=json.loads, default={}, help=f"Settings of `{command}`, as JSON.")
     flags = parser.parse_args(arguments)
     value = {"command": rk.train_rm, "kind": "value", "separator": SEPARATOR} | flags.value
-    sft = {"command": rk.align, "algorithm": "sft"} | flags.sft
+    template = {name: setting for name, setting in flags.sampling.items() if name.startswith("chat_template")}
+    sft = {"command": rk.align, "algorithm": "sft"} | template | flags.sft
     for name, rows in training_data(flags).items():
         run_stage(
             output=flags.output / name, **{"model": flags.model, "data": rows} | (value if "orm" in name else sft)

@@ -30,6 +30,8 @@ import rewardkit as rk
 from rewardkit.extend import SearchNode, SearchTree, run_stage
 
 OPEN_CHILDREN = 3
+#: Of --sampling. A prefix must be continued under the template that it was sampled with.
+FOR_GRPO_TOO = ("max_new_tokens", "max_length", "chat_template", "chat_template_file", "chat_template_kwargs")
 
 
 def draw_prefixes(response: str, flags: argparse.Namespace) -> list[str]:
@@ -103,8 +105,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # A search of depth 1 samples whole responses, and keeps their raw text, reasoning included.
         whole = {"search": "beam", "max_depth": 1, "write": export}
         prompts = searched(flags.output / f"prompts-{number}.jsonl", policy, flags, **whole, **seed)
-        limit = {name: value for name, value in flags.sampling.items() if name == "max_new_tokens"}
-        settings = {"model": policy, "reward": flags.reward, "group_size": 8, **limit, **seed, **flags.grpo}
+        shared = {name: value for name, value in flags.sampling.items() if name in FOR_GRPO_TOO}
+        settings = {"model": policy, "reward": flags.reward, "group_size": 8, **shared, **seed, **flags.grpo}
         policy = run_stage(rk.align, flags.output / f"policy-{number}", algorithm="grpo", data=prompts, **settings)
     print(f"The policy is {policy}.")
     if flags.simulations:

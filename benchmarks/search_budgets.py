@@ -10,15 +10,13 @@ import sys
 from pathlib import Path
 
 import torch
-from recipes import sums
+from recipes import sums, tree_task
 from worlds.tiny_models import QUIET, once
 
 import rewardkit as rk
 
 TUNING = 200
 SOLUTIONS = 4
-#: A weak process model, and a better one.
-EPOCHS = (1, 3)
 SEARCH = {"budgets": [2, 4, 8], "branches": 4, "max_new_tokens": sums.MAX_NEW_TOKENS, "batch_size": 256}
 
 
@@ -43,9 +41,11 @@ def main(output, split="test"):
     torch.set_num_threads(1)
     folder = Path(output)
     rows = sums.rows("test")[:TUNING] if split == "tuning" else sums.rows("test")[TUNING:]
-    for epochs in EPOCHS:
-        models = {"model": sums.policy(folder), "reward": process_model(folder, epochs), "verifier": sums.verifier}
-        print(rk.evaluate(data=rows, output=folder / f"budgets-{split}-{epochs}", overwrite=True, **models, **SEARCH))
+    # Greedy decoding undoes random slips, but not wrong habits.
+    cases = {"slips-weak": (sums, 1), "slips": (sums, 3), "habits": (tree_task, 3)}
+    for name, (task, epochs) in cases.items():
+        models = {"model": task.policy(folder), "reward": process_model(folder, epochs), "verifier": sums.verifier}
+        print(rk.evaluate(data=rows, output=folder / f"budgets-{split}-{name}", overwrite=True, **models, **SEARCH))
 
 
 if __name__ == "__main__":
