@@ -2,6 +2,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+import real_templates
 import torch
 import tree_tasks
 
@@ -39,7 +40,7 @@ def test_it_learns_and_its_head_guides_the_next_search(tmp_path_factory, tmp_pat
     run = tmp_path / "run"
     policy = tree_tasks.POLICY | {"value_weight": 1, "critic_learning_rate": 0.02, "max_steps": 20}
     recipe.main(tree_tasks.arguments(tmp_path_factory, run, policy=policy))
-    assert tree_tasks.probability_of_success(run / "round-2/policy") > 0.6
+    assert tree_tasks.probability(run / "round-2/policy") > 0.6
     tree_tasks.assert_values_the_right_turn(run / "round-1/policy")
 
     # Q by hand: in the first round an unfinished step is worth 0.
@@ -50,3 +51,20 @@ def test_it_learns_and_its_head_guides_the_next_search(tmp_path_factory, tmp_pat
     step = next(read_trees(run / "round-2/trees.jsonl")).root.children[0]
     [score] = rk.load(run / "round-1/policy").score([rk.Sample("Q0", step.text.strip(), finished=False)])
     assert step.estimate == pytest.approx(2 * score.value - 1, abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("template", "opening"), [("qwen3", "<think>\n"), ("deepseek_r1_distill", "")])
+def test_the_head_reads_steps_inside_reasoning_as_it_learnt_them(tmp_path, template, opening):
+    tree, nodes = tree_tasks.tree(("a", {}), ("ab", {}), ("abc", {"value": 1, "correct": True}))
+    for node, step in zip(tree.nodes, [f"{opening}One.\n\n", "Two.\n</think>\n\n", "It is 3."], strict=True):
+        node.text = node.parent.text + step
+    [row] = recipe.solutions(tree, 1)
+    model = real_templates.saved_model(template, tmp_path / "start")
+    settings = tree_tasks.POLICY | {"max_steps": 2}
+    reward = rk.load(rk.align(recipe.AlphaMath, model=model, data=[row], output=tmp_path / "run", **settings))
+    [as_trained] = reward.score([rk.Sample("Q", row["response"], meta={"response_prefix": ""})])
+    as_searched = reward.score(
+        [rk.Sample("Q", node.text.strip(), finished=node.finished) for node in nodes.values()][1:]
+    )
+    assert [score.value for score in as_searched] == pytest.approx([span.reward for span in as_trained.spans], abs=1e-5)

@@ -44,6 +44,8 @@ def test_it_learns(tmp_path_factory, tmp_path):
     stages = {"sft": tree_tasks.POLICY, "value": tree_tasks.VALUE}
     stages["policy"] = tree_tasks.POLICY | {"beta": 1, "learning_rate": 1e-3}
     recipe.main(tree_tasks.arguments(tmp_path_factory, run, instruction="", rounds=1, **stages))
-    assert tree_tasks.probability_of_success(run / "round-1/policy") > 0.6
-    assert rk.Run.load(run / "round-1/policy").metrics[0]["loss"] > math.log(2) + 0.1  # as the values are its margins
+    assert tree_tasks.probability(run / "round-1/sft") > 0.6
+    first, *_, last = rk.Run.load(run / "round-1/policy").metrics
+    assert first["loss"] > math.log(2) + 0.1  # as the values are its margins
+    assert last["reward_gap"] > 0.5
     tree_tasks.assert_values_the_right_turn(run / "round-1/value")

@@ -71,6 +71,10 @@ def test_the_policy_scores_a_step_by_its_own_yes_against_no(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_it_learns(tmp_path_factory, tmp_path):
-    recipe.main(tree_tasks.arguments(tmp_path_factory, tmp_path / "run", policy=tree_tasks.POLICY | {"beta": 1}))
-    assert tree_tasks.probability_of_success(tmp_path / "run/round-2/policy") > 0.5
+def test_it_learns_to_prefer_the_right_turn_at_each_step(tmp_path_factory, tmp_path):
+    """The odds start at 2 to 3. They are what DPO moves: it may also lower both turns' probabilities."""
+    policy = tree_tasks.POLICY | {"beta": 0.3, "learning_rate": 1e-3}
+    recipe.main(tree_tasks.arguments(tmp_path_factory, tmp_path / "run", policy=policy, rounds=1))
+    trained = tmp_path / "run/round-1/policy"
+    for wrong in ("Plan: right \n\n Solution: left", "Plan: left \n\n Solution: right"):
+        assert tree_tasks.probability(trained) > 2 * tree_tasks.probability(trained, wrong)

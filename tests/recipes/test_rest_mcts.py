@@ -45,5 +45,5 @@ def test_it_learns_and_goes_on_for_another_round(tmp_path_factory, tmp_path):
     run = tmp_path / "run"
     recipe.main(tree_tasks.arguments(tmp_path_factory, run, value=tree_tasks.VALUE, rounds=1))
     recipe.main(tree_tasks.arguments(tmp_path_factory, run, value=tree_tasks.VALUE))
-    assert tree_tasks.probability_of_success(run / "round-2/policy") > 0.6
+    assert tree_tasks.probability(run / "round-2/policy") > 0.6
     tree_tasks.assert_values_the_right_turn(run / "round-1/value")

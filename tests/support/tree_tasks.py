@@ -79,9 +79,9 @@ def arguments(folders, output, **flags):
 
 
 @torch.no_grad()
-def probability_of_success(folder):
-    """0.16 at the start."""
-    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(f"Q <reply> {RIGHT} <eos>")])
+def probability(folder, response=RIGHT):
+    """At the start, the right response has 0.16."""
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(f"Q <reply> {response} <eos>")])
     logprobs = transformers.AutoModelForCausalLM.from_pretrained(folder)(ids).logits.log_softmax(-1)
     return logprobs[0, 1:-1].gather(1, ids[0, 2:, None]).sum().exp().item()
 
