@@ -52,7 +52,7 @@ def accuracy_among(method: str, group: Sequence[Attempt], n: int) -> float:
 
 
 def _vote(voters: Sequence[Attempt]) -> float:
-    votes = Counter(attempt.answer for attempt in voters if attempt.answer is not None)
+    votes = Counter[str | None](attempt.answer for attempt in voters if attempt.answer is not None)
     most = max(votes.values(), default=0)
     return fmean(attempt.is_right for attempt in voters if votes[attempt.answer] == most)
 
