@@ -1,6 +1,8 @@
 """For a script of several commands, which goes on where it stopped."""
 
-from collections.abc import Callable
+import hashlib
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,15 @@ _MAY_CHANGE = TrainSettings.free_on_resume | FREE_ON_RESUME
 def run_stage(command: Callable[..., Result], output: Path, **settings: Any) -> Path:
     """Call `command`, such as `rk.generate`, and print its result, unless the file or run `output` is finished.
 
-    If it was finished with other settings, rows or models, it is refused. All processes call this.
+    If it was finished with other settings, rows, files or models, it is refused. All processes call this.
     """
     if isinstance(settings.get("data"), list) and not settings["data"]:
         raise InputError(f"the stage before {output} gave it no rows. Give more or easier prompts, or sample more.")
     described = {name: describe(value) for name, value in settings.items() if name not in _MAY_CHANGE}
-    digests = {name: digest([value, model_fingerprints(described, [name])]) for name, value in described.items()}
+    digests = {
+        name: digest([value, model_fingerprints(described, [name]), *_file_digests(value)])
+        for name, value in described.items()
+    }
     note = output.with_name(f".{output.name}.stage")
     if output.is_file() or (output / MANIFEST).exists():
         earlier = read_yaml(note) if note.exists() else digests
@@ -41,6 +46,17 @@ def run_stage(command: Callable[..., Result], output: Path, **settings: Any) -> 
     if is_main_process():
         print(result)
     return output
+
+
+def _file_digests(setting: Any) -> Iterator[str]:
+    """Of each file that a setting names, as a path or as `file.py:name`. A row's texts name none."""
+    if isinstance(setting, list) or (isinstance(setting, dict) and "prompt" not in setting):
+        for item in setting.values() if isinstance(setting, dict) else setting:
+            yield from _file_digests(item)
+    elif isinstance(setting, str):
+        for path in filter(os.path.isfile, map(os.path.expanduser, (setting, setting.rpartition(":")[0]))):
+            with open(path, "rb") as file:
+                yield hashlib.file_digest(file, "blake2b").hexdigest()
 
 
 def read_prompts(data: Any, **settings: Any) -> list[dict[str, Any]]:

@@ -32,6 +32,21 @@ def test_a_finished_stage_is_skipped_unless_it_would_come_out_otherwise(tmp_path
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize(("name", "value"), [("data", "{}"), ("reward", "{}:score")])
+def test_a_finished_stage_is_refused_once_a_file_that_it_read_has_changed(tmp_path, name, value):
+    def command(output, **settings):
+        output.write_text("done")
+
+    file = tmp_path / "input"
+    settings = {"output": tmp_path / "rows.jsonl", name: value.format(file)}
+    for _ in range(2):
+        file.write_text("first")
+        run_stage(command, **settings)
+    file.write_text("other")
+    with pytest.raises(rk.InputError, match=f"another `{name}`"):
+        run_stage(command, **settings)
+
+
 def test_a_stage_with_no_rows_is_refused(tmp_path):
     with pytest.raises(rk.InputError, match="gave it no rows"):
         run_stage(rk.align, tmp_path / "run", data=[])
