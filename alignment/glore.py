@@ -100,7 +100,6 @@ def training_data(flags: argparse.Namespace) -> dict[str, list[Record]]:
 
 
 def refine(flags: argparse.Namespace, sorm: rk.Reward, orm: rk.Reward) -> Iterator[Record]:
-    """The two rewards are given a prompt and a response, and nothing else."""
     rows = [row for row in sample("eval-draft", flags.model, flags.eval_data, flags, temperature=0) if row["drafts"]]
     found = [{"drafts": row.pop("drafts"), "right": row.pop("right")} for row in rows]
     drafts = [rk.Sample(row["prompt"], own["drafts"][0]) for row, own in zip(rows, found, strict=True)]
@@ -129,7 +128,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--completions", type=int, default=8, help="K, the completions from each step (8).")
     for name, command in (("sampling", "generate"), ("value", "train-rm --kind value"), ("sft", "align sft")):
         parser.add_argument(f"--{name}", type=json.loads, default={}, help=f"Settings of `{command}`, as JSON.")
-    flags = parser.parse_args(arguments)
+    if (flags := parser.parse_args(arguments)).sampling.keys() & {"base_url", "columns", "top_p", "top_k"}:
+        parser.error("--sampling also serves the greedy refiners, so it takes no base_url, columns, top_p or top_k")
     value = {"command": rk.train_rm, "kind": "value", "separator": SEPARATOR} | flags.value
     template = {name: setting for name, setting in flags.sampling.items() if name.startswith("chat_template")}
     sft = {"command": rk.align, "algorithm": "sft"} | template | flags.sft

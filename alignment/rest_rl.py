@@ -91,6 +91,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     flags = parser.parse_args(arguments)
     if flags.decay <= 0 or flags.prefix_fraction < 0 or (flags.value and not flags.simulations):
         parser.error("--decay must be above 0, --prefix-fraction at least 0, and --value needs --simulations")
+    if "base_url" in flags.sampling:
+        parser.error("a server would keep the first weights. In --sampling, use the generator vllm")
     return flags
 
 

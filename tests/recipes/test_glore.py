@@ -86,3 +86,9 @@ def test_it_mends_wrong_drafts_and_its_models_are_rewards(tmp_path):
     pairs = [{"prompt": f"Q{number}", "chosen": line_task.RIGHT, "rejected": "5\n5\n5"} for number in range(30, 38)]
     assert rk.evaluate(reward=output / "sorm", data=pairs).score == 1
     assert rk.audit(reward=output / "orm", data=pairs).summary["reward"]["name"] == "orm"
+
+
+def test_a_server_is_refused_as_it_would_not_hold_the_refiners(capsys):
+    with pytest.raises(SystemExit):
+        line_task.run("glore", model="m", data="d", eval_data="e", reward="r", output="o", sampling={"base_url": "u"})
+    assert "takes no base_url" in capsys.readouterr().err

@@ -85,3 +85,9 @@ def test_it_learns_from_prefixes_and_its_value_model_is_a_reward(tmp_path):
     pairs = [{"prompt": f"R{number}", "chosen": line_task.RIGHT, "rejected": "5\n5\n5"} for number in range(8)]
     assert rk.evaluate(reward=output / "value", data=pairs).pairs == 8
     assert rk.audit(reward=output / "value", data=pairs).summary["reward"]["name"] == "value"
+
+
+def test_a_server_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        recipe.parse([*REQUIRED, '--sampling={"base_url": "u"}'])
+    assert "first weights" in capsys.readouterr().err

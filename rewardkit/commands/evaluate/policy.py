@@ -15,7 +15,7 @@ from rewardkit.commands.evaluate.settings import STEP_SETTINGS, EvalSettings, Sa
 from rewardkit.commands.evaluate.token_curves import Attempt, Attempts
 from rewardkit.commands.generate.generate import generate
 from rewardkit.commands.generate.sampling_defaults import Stage
-from rewardkit.commands.journal import reward_identity
+from rewardkit.commands.journal import journal_of, reward_identity
 from rewardkit.commands.outputs import evaluation_folder, read_rows
 from rewardkit.commands.results import Result
 from rewardkit.commands.seen_prompts import run_of, seen_in
@@ -38,6 +38,7 @@ from rewardkit.preference.reader import Reader
 from rewardkit.preference.readers.sources import parts_of
 from rewardkit.preference.rows import Row
 from rewardkit.verifiers.math.voting import final_answer
+from rewardkit.verifiers.references import reference_of
 
 FORMAT_VERSION = 1
 NUMBER = "row_number"
@@ -89,7 +90,7 @@ def evaluate_policy(settings: EvalSettings) -> Result:
     job.distributed.wait()
     if folder and job.distributed.is_main:
         token_curves.write(folder, summary, items)
-        ownership.remove(job.files)
+        ownership.remove([*job.files, *map(journal_of, job.files)])
     job.distributed.wait()
     return Result(summary, token_curves.summary_rows(summary), folder or None, lambda: items)
 
@@ -148,7 +149,7 @@ class _Job:
         """Each row's verified responses. One that could not be sampled or verified is wrong, and is counted."""
         key = self.distributed.broadcast(digest([self.identity, self._sampling, options]))
         self.files.append(path := self.folder / f"samples-{key:016x}.jsonl")
-        if self.distributed.broadcast(self.settings.overwrite or not path.exists()):
+        if self.distributed.broadcast(self.settings.overwrite or not path.exists() or journal_of(path).exists()):
             log.info(f"sampling: {name}")
             result = self.generate(
                 path, self.guide if is_guided else None, overwrite=self.settings.overwrite, **options
@@ -158,7 +159,9 @@ class _Job:
         records = {record[NUMBER]: record for record in read_rows(path)}
         count = 1 if "search" in options else options.get("group_size", 1)  # a search answers with its best
         groups = self._verified(name, [records.get(n, {}) for n in range(len(self.rows))], count)
-        return [group + [Attempt()] * (count - len(group)) for group in groups]
+        # What a failed one sampled is not known, and it must not look cheap.
+        failed = Attempt(round(fmean([attempt.tokens for group in groups for attempt in group] or [0])))
+        return [group + [failed] * (count - len(group)) for group in groups]
 
     def _verified(self, name: str, records: Sequence[dict[str, Any]], count: int) -> Attempts:
         samples = [
@@ -184,7 +187,9 @@ class _Job:
                     )
                 is_right = verdict.value is not None and passes(self.verifier, verdict.value)
                 score = record["scores"][n] if "scores" in record else None
-                groups[-1].append(Attempt(tokens, sample.response, is_right, score, final_answer(sample.answer)))
+                # With no reference, as for code, a vote would go by whatever numbers a response mentions.
+                answer = None if reference_of(sample) is None else final_answer(sample.answer)
+                groups[-1].append(Attempt(tokens, sample.response, is_right, score, answer))
         return groups
 
 

@@ -13,14 +13,13 @@ import numpy as np
 from rewardkit.benchmarks.best_of_n import expected_best_of_n
 from rewardkit.commands.evaluate.summaries import percent, points
 from rewardkit.commands.outputs import write_rows
+from rewardkit.core.console import log
 from rewardkit.core.statistics import accuracy_interval, mean_interval
 from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import Content
 from rewardkit.preference.rows import Row
 from rewardkit.reports import exports
 from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, usage
-
-BASELINES = ("majority vote", "best-of-n")
 
 
 class Attempt(NamedTuple):
@@ -65,6 +64,12 @@ def measure(
     length = mean_tokens(pool) / len(pool[0])
     items: list[dict[str, Any]] = [{"source": row.source, "place": row.place, "prompt": row.prompt} for row in rows]
     curves: dict[str, list[dict[str, Any]]] = {}
+    answered = fmean(attempt.answer is not None for group in pool for attempt in group)
+    baselines = ("majority vote", "best-of-n") if answered >= 0.5 else ("best-of-n",)
+    if answered < 0.5:
+        log.warning(
+            f"no majority vote is measured, as {answered:.0%} of the samples have a reference and a final answer"
+        )
 
     @cache
     def among(method: str, n: int) -> np.ndarray:
@@ -89,9 +94,9 @@ def measure(
     add_attempts("greedy", 1, greedy)
     differences = []
     for n in sorted({1, *budgets, len(pool[0])}):
-        for method in (*BASELINES, "oracle"):
+        for method in (*baselines, "oracle"):
             add(method, n, n * length, among(method, n))
-        if n in budgets:
+        if n in budgets and "majority vote" in baselines:
             gains = among("best-of-n", n) - among("majority vote", n)
             differences.append(difference("best-of-n", "majority vote", n, gains))
     for n, groups in searches.items():
@@ -99,7 +104,7 @@ def measure(
         # A baseline spends the same on average if it draws the whole number below, or that above, at random.
         draws = min(max(mean_tokens(groups) / length, 1), len(pool[0]))
         below = math.floor(draws)
-        for method in BASELINES:
+        for method in baselines:
             at_equal = (1 - draws + below) * among(method, below) + (draws - below) * among(method, math.ceil(draws))
             differences.append(difference("search", method, n, credits - at_equal))
     return {"budgets": list(budgets), "curves": curves, "differences": differences}, items
@@ -126,7 +131,10 @@ def write(folder: Path, summary: Summary, items: Sequence[dict[str, Any]]) -> No
     settings = {"verifier": summary["verifier"]["name"], **summary["sampling"], "rewardkit": summary["rewardkit"]}
     drawn = {"Accuracy against tokens, with 95% intervals": plots.against_tokens(summary["curves"])}
     write_rows(folder / "items.jsonl", items)
-    report = page(title, lines, warnings=summary["warnings"], plots=drawn, settings=settings, plots_first=True)
+    table = {"Figures": [{"Measure": name, "Result": text} for name, text in lines[1:]]}
+    report = page(
+        title, lines[:1], warnings=summary["warnings"], plots=drawn, figures=table, settings=settings, plots_first=True
+    )
     write_text(folder / "report.html", report)
     exports.write_markdown(folder / "summary.md", title, lines, summary["warnings"], {})
     figures = [{"method": method, **point} for method, curve in summary["curves"].items() for point in curve]

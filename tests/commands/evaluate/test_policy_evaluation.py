@@ -63,10 +63,11 @@ def test_each_method_against_a_hand_count():
 
 def test_search_is_compared_at_the_tokens_that_it_spent():
     rows = [Row("prompt", "prompts", prompt) for prompt in "ab"]
-    pool = [[Attempt(10, "", True, 1.0), Attempt(10, "", False, 0.0)]] * 2
+    pool = [[Attempt(10, "", True, 1.0, "4"), Attempt(10, "", False, 0.0, "5")]] * 2
     searches = {2: [[Attempt(10, "", True)], [Attempt(20, "", True)]]}
     figures, _ = token_curves.measure(rows, [[Attempt(10)]] * 2, pool, searches, [2])
-    gain = figures["differences"][-1]
+    *_, over_vote, gain = figures["differences"]
+    assert (over_vote["baseline"], over_vote["difference"]) == ("majority vote", 0.5)
     # 15 tokens buy one response or two equally often, which are right 50% and 100% of the time.
     assert (gain["method"], gain["baseline"], gain["tokens"], gain["difference"]) == ("search", "best-of-n", 15, 0.25)
 
@@ -106,6 +107,7 @@ def test_every_sampled_token_is_counted_and_the_report_has_the_plot(evaluate, sa
     # This model writes on past its step, so the search spent more than four responses, and more were sampled.
     assert curves["best-of-n"][-1]["tokens"] >= curves["search"][0]["tokens"] > curves["best-of-n"][1]["tokens"]
     assert curves["best-of-n"] == curves["oracle"]
+    assert "majority vote" not in curves  # free text has no final answer
     assert "Search less best-of-n" in str(result)
     assert "Accuracy against tokens" in (tmp_path / "eval" / "report.html").read_text()
     assert json.loads((tmp_path / "eval" / "summary.json").read_text())["rows"] == len(result.items) == len(ROWS)
