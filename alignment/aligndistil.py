@@ -10,6 +10,9 @@ trained from START: D by DPO, and R by DPO with chosen and rejected swapped. Wit
 The loss and its defaults are from the authors' code. The learning rate falls with the model's size, to their 1e-6 at
 10B weights. This is their form on the policy's own samples; they also have one on fixed responses.
 For R, add `--columns chosen=rejected,rejected=chosen` to the command that trained D.
+
+Where the teachers differ much, the target goes to tokens that neither would write, and the loss does not show it. The
+default extrapolation ruined our tiny model, and 3 did not. So give a --reward to watch.
 """
 
 from typing import Any, ClassVar

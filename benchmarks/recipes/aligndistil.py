@@ -3,19 +3,21 @@
 from worlds.tiny_models import once
 
 import rewardkit as rk
-from recipes import ROOT, Arm, Comparison, oreo, scored_sums, sums
+from recipes import ROOT, Arm, Comparison, scored_sums, sums
 
-TASK = "chains of sums, with DPO teachers"
+TASK = "chains of sums, with lightly trained DPO teachers"
 METRIC = "accuracy"
 BASELINE = "distillation from DPO"
 PROMPTS = 2048
-SETTINGS = {"distill": {"learning_rate": 3e-4}, "aligndistil": {"learning_rate": 3e-4}}
+#: Near their start, as the paper's are. At 1e-3 the two disagree so much that the extrapolated target is nonsense.
+TEACHERS = {"learning_rate": 5e-5, "beta": 0.5}
+SETTINGS = {"distill": {"learning_rate": 3e-4}, "aligndistil": {"learning_rate": 3e-4, "extrapolation": 3}}
 
 
 def teacher(folder, seed, better):
     policy = sums.policy(folder)
-    settings = {"model": policy, "batch_size": 32, "seed": seed, **scored_sums.OFFLINE, **oreo.SETTINGS["dpo"]}
-    path = folder / "runs" / f"aligndistil-teacher-{better}-{seed}"
+    settings = {"model": policy, "batch_size": 32, "seed": seed, **scored_sums.OFFLINE, **TEACHERS}
+    path = folder / "runs" / f"aligndistil-near-teacher-{better}-{seed}"
     return once(path, lambda path: rk.align("dpo", data=scored_sums.pairs(policy, better), output=path, **settings))
 
 

@@ -13,7 +13,7 @@ from recipes import ROOT, Arm, Comparison, scored_sums, sums
 TASK = "chains of sums with equivalent wordings, from fixed samples"
 METRIC = "accuracy"
 BASELINE = "DPO"
-SETTINGS = {"dpo": {"learning_rate": 1e-4, "beta": 0.5}, "gepo": {"learning_rate": 1e-4, "beta": 0.5}}
+SETTINGS = {"dpo": {"learning_rate": 1e-3, "beta": 0.5}, "gepo": {"learning_rate": 1e-3, "beta": 0.5}}
 
 
 def policy(folder):

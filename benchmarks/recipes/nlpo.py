@@ -14,7 +14,7 @@ from rewardkit.core.storage.files import read_json_lines
 TASK = "review openings, on a reward that ignores fluency"
 METRIC = "critic's score"
 BASELINE = "PPO"
-SETTINGS = {"ppo": {"learning_rate": 1e-3}, "nlpo": {"learning_rate": 1e-3}}
+SETTINGS = {"ppo": {"learning_rate": 1e-3}, "nlpo": {"learning_rate": 2.5e-3}}
 
 
 def measured(folder, model):

@@ -6,7 +6,7 @@ from recipes import ROOT, Arm, Comparison, scored_sums, sums
 TASK = "chains of sums, from fixed samples"
 METRIC = "accuracy"
 BASELINE = "DPO"
-SETTINGS = {"dpo": {"learning_rate": 1e-4, "beta": 0.5}, "oreo": {"learning_rate": 3e-4, "beta": 0.1}}
+SETTINGS = {"dpo": {"learning_rate": 1e-3, "beta": 0.5}, "oreo": {"learning_rate": 1e-3, "beta": 0.03}}
 
 
 def arm(folder, seed, name, **settings):
