@@ -14,7 +14,7 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reasoning import THINK
 from rewardkit.core.reward import Reward
-from rewardkit.core.steps import steps_of
+from rewardkit.core.steps import BLANK_LINE, steps_of
 from rewardkit.core.types import Content, Sample, Score, Span, is_one_turn
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
@@ -25,6 +25,7 @@ from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.rendering import plain_ids
 from rewardkit.engine.tokens.spans import last_tokens
 from rewardkit.reward_models.base import RenderedReward, deduplicated, protocol, short_name, unrendered
 from rewardkit.reward_models.process.settings import Separator
@@ -109,6 +110,9 @@ class ValueHeadReward(Reward):
         self.name = short_name(source)
         self._lock = threading.Lock()
         self.separator = head["separator"]
+        is_merged = len(plain_ids(renderer.tokenizer, ".\n\n")) == 1
+        #: Where a step's last token may hold the blank line too, as in Qwen, a prefix is read with that line.
+        self.step_closing = "\n\n" if is_merged and self.separator == BLANK_LINE else ""
         self.bounds = (0.0, 1.0) if head["probabilities"] else None
 
     def describe(self) -> dict[str, Any]:
@@ -125,6 +129,8 @@ class ValueHeadReward(Reward):
         ]
 
     def _encode(self, sample: Sample) -> SteppedResponse | Score:
+        if self.step_closing and not sample.finished and isinstance(sample.response, str) and sample.response.strip():
+            sample = replace(sample, response=sample.response.rstrip() + self.step_closing)
         try:
             example = encode_steps(self.renderer, sample, self.separator)
         except InputError as error:

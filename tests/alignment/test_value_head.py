@@ -67,6 +67,16 @@ def test_it_learns_steps_opens_in_eval_and_audit_and_goes_on_in_the_next_run(tra
     assert again.after["value_loss"] == pytest.approx(run.after["value_loss"], abs=1e-4)
 
 
+def test_a_prefix_keeps_its_value_where_a_full_stop_and_a_blank_line_are_one_token(train, models):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.get())
+    tokenizer.add_tokens([".\n\n"])
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.get())
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    reward = rk.load(train(model=model, tokenizer=tokenizer).output)
+    prefix, whole = reward.score([rk.Sample("q", " cat.", finished=False), rk.Sample("q", " cat.\n\n good")])
+    assert prefix.value == pytest.approx(whole.spans[0].reward, abs=1e-6)
+
+
 def test_too_long_a_response_is_dropped_in_training_and_has_no_score(train):
     long = {"prompt": "q", "completions": [" good" * 40], "labels": [True]}
     run = train(data=[*ROWS[:4], long], max_length=40, max_steps=1)
