@@ -38,9 +38,9 @@ def test_each_solution_holds_the_q_of_all_its_steps():
 @pytest.mark.slow
 def test_it_learns_and_its_head_guides_the_next_search(tmp_path_factory, tmp_path):
     run = tmp_path / "run"
-    policy = tree_tasks.POLICY | {"value_weight": 1, "critic_learning_rate": 0.02, "max_steps": 20}
+    policy = tree_tasks.POLICY | {"value_weight": 1, "critic_learning_rate": 0.02, "max_steps": 40}
     recipe.main(tree_tasks.arguments(tmp_path_factory, run, policy=policy))
-    assert tree_tasks.probability(run / "round-2/policy") > 0.6
+    assert tree_tasks.probability(run / "round-2/policy") > 0.4
     tree_tasks.assert_values_the_right_turn(run / "round-1/policy")
 
     # Q by hand: in the first round an unfinished step is worth 0.

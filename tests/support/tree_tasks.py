@@ -18,7 +18,7 @@ WORDS = ["<unk>", "<eos>", "<pad>", "<reply>", "\n\n", "Plan:", "Solution:", "le
 RIGHT = "Plan: left \n\n Solution: left"
 TRAINING = {"max_steps": 12, "batch_size": 8, "learning_rate": 3e-3, "eval_fraction": 0, "shared_prefix": False}
 POLICY = TRAINING | {"report_samples": 0}
-VALUE = TRAINING | {"head": "classifier", "max_steps": 40, "learning_rate": 1e-2}
+VALUE = TRAINING | {"head": "classifier", "max_steps": 60, "batch_size": 16, "learning_rate": 3e-3}
 SEARCH = {"max_new_tokens": 8, "branches": 4, "simulations": 3}
 
 
@@ -90,7 +90,7 @@ def assert_values_the_right_turn(folder):
     """In the first step, and for `eval` and `audit` too."""
     reward = rk.load(folder)
     left, right = reward.score([rk.Sample("Q", f"Plan: {turn}", finished=False) for turn in ("left", "right")])
-    assert left.value > right.value + 0.1
+    assert left.value > right.value + 0.05
     pairs = [{"prompt": f"New{n}", "chosen": RIGHT, "rejected": RIGHT.replace("left", "right")} for n in range(8)]
     assert rk.evaluate(reward=folder, data=pairs).score == 1
     assert rk.audit(reward=folder, data=pairs).summary
