@@ -107,7 +107,6 @@ def test_every_sampled_token_is_counted_and_the_report_has_the_plot(evaluate, sa
     # This model writes on past its step, so the search spent more than four responses, and more were sampled.
     assert curves["best-of-n"][-1]["tokens"] >= curves["search"][0]["tokens"] > curves["best-of-n"][1]["tokens"]
     assert curves["best-of-n"] == curves["oracle"]
-    assert "majority vote" not in curves  # free text has no final answer
     assert "Search less best-of-n" in str(result)
     assert "Accuracy against tokens" in (tmp_path / "eval" / "report.html").read_text()
     assert json.loads((tmp_path / "eval" / "summary.json").read_text())["rows"] == len(result.items) == len(ROWS)
@@ -129,6 +128,12 @@ def test_a_truncated_response_is_wrong(evaluate):
     result = evaluate(verifier=lambda _: 1.0, max_new_tokens=2, search="none")
     assert {point["accuracy"] for curve in result.curves.values() for point in curve} == {0}
     assert result.notes["samples: truncated, and counted as wrong"]["count"] == 4 * len(ROWS)
+
+
+def test_there_is_no_vote_without_a_reference(evaluate):
+    result = evaluate(data=[{"prompt": "Q"}], search="none")
+    assert list(result.curves) == ["greedy", "best-of-n", "oracle"]
+    assert any("no majority vote" in warning for warning in result.warnings)
 
 
 def test_a_dry_run_samples_nothing(evaluate, sampled):
