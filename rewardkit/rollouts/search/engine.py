@@ -187,6 +187,9 @@ class Search:
             node.rollouts = drawn[node]
             rollouts[growth] += node.rollouts
             growth.ended += node.rollouts
+            if not self.verifier:  # which counts them itself
+                note = ("rollouts truncated at max_new_tokens, and scored as they are", None)
+                growth.notes += [note for rollout in node.rollouts if not rollout.finished]
         return rollouts
 
     def _back_up(self, growth: Growth, new: SearchNode) -> None:

@@ -103,6 +103,11 @@ def test_a_verifier_values_the_leaves_and_the_guide_the_rest(search):
         search(verifier=is_best, reward=lambda sample: None)
 
 
+def test_truncated_rollouts_are_counted_without_a_verifier_too(search):
+    result = search(reward=lambda sample: float(sample.finished), rollouts=3, simulations=1, max_new_tokens=5)
+    assert result.notes["rollouts truncated at max_new_tokens, and scored as they are"]["count"] == 6
+
+
 def test_rollouts_value_a_step_and_the_reward_then_reads_only_whole_responses(search):
     result = search(reward=is_best, rollouts=4, simulations=1, write="trees")
     nodes = by_letters(result)
