@@ -42,6 +42,8 @@ def untrained_value(sample: rk.Sample) -> float:
 
 def evaluate(node: SearchNode) -> float:
     """A truncated solution is wrong."""
+    if node.path[0].parent.text:
+        raise rk.InputError("AlphaMath learns whole solutions. Remove the data's `response_prefix`.")
     return 2 * (node.correct if node.ended else node.score) - 1
 
 

@@ -56,7 +56,7 @@ def solutions(tree: SearchTree, most: int) -> list[dict[str, Any]]:
     """The right paths of the highest mean value."""
     leaves = [leaf for leaf in tree.leaves if leaf.correct]
     leaves.sort(key=lambda leaf: fmean(node.value for node in leaf.path), reverse=True)
-    return [tree.record(response=leaf.text, response_prefix="") for leaf in leaves[:most]]
+    return [tree.record(response=leaf.text, response_prefix=tree.root.text) for leaf in leaves[:most]]
 
 
 def step_pairs(tree: SearchTree) -> list[dict[str, Any]]:

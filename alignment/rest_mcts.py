@@ -85,7 +85,7 @@ def solutions(tree: SearchTree, most: int) -> list[dict[str, Any]]:
     """The right solutions that were sampled most often."""
     ended = [end for node in tree.nodes for end in [node, *node.rollouts] if end.correct]
     counts = Counter(end.text for end in ended for _ in range(end.samples))
-    return [tree.record(response=text, response_prefix="") for text, _ in counts.most_common(most)]
+    return [tree.record(response=text, response_prefix=tree.root.text) for text, _ in counts.most_common(most)]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -35,6 +35,13 @@ def test_each_solution_holds_the_q_of_all_its_steps():
     assert rows == [("a\n\nx", True, True, [0.75, 1]), ("a\n\ny", False, False, [0.75, 0])]
 
 
+def test_a_search_from_a_prefix_is_refused_at_its_first_step():
+    tree, nodes = tree_tasks.tree(("a", {"score": 0.5}))
+    tree.root.text = "A flawed start. "
+    with pytest.raises(rk.InputError, match="response_prefix"):
+        recipe.evaluate(nodes["a"])
+
+
 @pytest.mark.slow
 def test_it_learns_and_its_head_guides_the_next_search(tmp_path_factory, tmp_path):
     run = tmp_path / "run"

@@ -38,6 +38,13 @@ def test_the_solution_is_one_step_and_the_instruction_joins_the_last_turn():
     assert [turn["content"] for turn in recipe.instructed({"prompt": turns}, "I")["prompt"]] == ["S", "{Q}\n\nI"]
 
 
+def test_a_prefix_that_the_search_went_on_from_is_not_imitated():
+    tree, nodes = tree_tasks.tree(("a", {"correct": True}))
+    tree.root.text = "A flawed start. "
+    nodes["a"].text = "A flawed start. A good end."
+    assert [row["response_prefix"] for row in recipe.solutions(tree, 1)] == ["A flawed start. "]
+
+
 @pytest.mark.slow
 def test_it_learns(tmp_path_factory, tmp_path):
     run = tmp_path / "run"

@@ -40,6 +40,13 @@ def test_selection_the_look_ahead_and_the_backup():
     assert recipe.evaluate(SearchNode(score=0.2, step_scores=[0.9, 0.2], rollouts=[rollout])) == pytest.approx(0.4)
 
 
+def test_a_prefix_that_the_search_went_on_from_is_not_imitated():
+    tree, nodes = tree_tasks.tree(("a", {"correct": True}))
+    tree.root.text = "A flawed start. "
+    nodes["a"].text = "A flawed start. A good end."
+    assert [row["response_prefix"] for row in recipe.solutions(tree, 1)] == ["A flawed start. "]
+
+
 @pytest.mark.slow
 def test_it_learns_and_goes_on_for_another_round(tmp_path_factory, tmp_path):
     run = tmp_path / "run"
