@@ -84,13 +84,14 @@ class SupportSpec(Spec):
 
 
 def flipped(advantages: Tensor, signs: Tensor) -> Tensor:
-    if not torch.isin(signs.abs(), torch.tensor([0.0, 1.0])).all():
-        raise InputError("--reward gives spans of its own, which would count as evidence. Use one that has none.")
     return torch.where(signs * advantages >= 0, advantages, -advantages)
 
 
 class FactualGrpo(Grpo):
     def advantages(self, groups: list[Group]) -> list[list[Tensor]]:
+        parts = {name for group in groups for member in group.trajectories for name in member.score.parts}
+        if any(self.distributed.concatenate(name.endswith("mean_span") for name in parts - {"support/mean_span"})):
+            raise InputError("--reward gives spans of its own, which would count as evidence. Use one that has none.")
         return [
             [flipped(own, member.span_rewards) for own, member in zip(advantages, group.trajectories, strict=True)]
             for advantages, group in zip(super().advantages(groups), groups, strict=True)

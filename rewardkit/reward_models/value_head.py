@@ -1,5 +1,6 @@
 """A value head that `align` trained, as a reward: the value of a response's prefix after each of its steps."""
 
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reasoning import THINK
 from rewardkit.core.reward import Reward
-from rewardkit.core.steps import BLANK_LINE, steps_of
+from rewardkit.core.steps import steps_of
 from rewardkit.core.types import Content, Sample, Score, Span, is_one_turn
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
@@ -110,9 +111,7 @@ class ValueHeadReward(Reward):
         self.name = short_name(source)
         self._lock = threading.Lock()
         self.separator = head["separator"]
-        is_merged = len(plain_ids(renderer.tokenizer, ".\n\n")) == 1
-        #: Where a step's last token may hold the blank line too, as in Qwen, a prefix is read with that line.
-        self.step_closing = "\n\n" if is_merged and self.separator == BLANK_LINE else ""
+        self.step_closing = next((text for text in ("\n", "\n\n") if re.fullmatch(self.separator, text)), "")
         self.bounds = (0.0, 1.0) if head["probabilities"] else None
 
     def describe(self) -> dict[str, Any]:
@@ -129,8 +128,6 @@ class ValueHeadReward(Reward):
         ]
 
     def _encode(self, sample: Sample) -> SteppedResponse | Score:
-        if self.step_closing and not sample.finished and isinstance(sample.response, str) and sample.response.strip():
-            sample = replace(sample, response=sample.response.rstrip() + self.step_closing)
         try:
             example = encode_steps(self.renderer, sample, self.separator)
         except InputError as error:
@@ -139,7 +136,17 @@ class ValueHeadReward(Reward):
             return Score(
                 None, f"it has {example.tokens - 1:,} tokens, more than max_length ({limit:,})", response_fault=True
             )
-        return example
+        return example if sample.finished else self._closed(example)
+
+    def _closed(self, prefix: SteppedResponse) -> SteppedResponse:
+        """In Qwen and Llama 3 a full stop and the line breaks after it are one token, at which a step was trained."""
+        tokenizer = self.renderer.tokenizer
+        [ids] = prefix.responses
+        last = tokenizer.decode(ids[-2:-1])
+        merged = plain_ids(tokenizer, last + self.step_closing)
+        if len(merged) > 1 or not last[-1:].strip() or tokenizer.decode(merged) != last + self.step_closing:
+            return prefix
+        return replace(prefix, responses=[[*ids[:-2], *merged, 0]])
 
     def _values(self, examples: list[Example]) -> list[list[float]]:
         values = self.network(examples).double()

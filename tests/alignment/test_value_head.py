@@ -68,7 +68,8 @@ def test_it_learns_steps_opens_in_eval_and_audit_and_goes_on_in_the_next_run(tra
 
 
 def test_a_prefix_keeps_its_value_where_a_full_stop_and_a_blank_line_are_one_token(train, models):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(models.get())
+    """Llama 3's template trims a response, so the line cannot just be added to the text."""
+    tokenizer = real_templates.tokenizer("llama3")
     tokenizer.add_tokens([".\n\n"])
     model = transformers.AutoModelForCausalLM.from_pretrained(models.get())
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)

@@ -94,3 +94,12 @@ def test_rows_need_the_column_and_a_built_in_advantage_reads_no_spans(models, tm
         rk.align(f"{RECIPE}:Fspo", data=tiny.pairs(2), entailment=is_stated, **settings)
     with pytest.raises(rk.InputError, match="Give your own as `advantage`"):
         rk.align("grpo", data=tiny.pairs(2), step_rewards="custom", **settings)
+
+
+def test_a_reward_with_spans_of_its_own_is_refused(models, tmp_path):
+    def stepped(sample):
+        return rk.Score(1, spans=[rk.Span(0, 0, 1)])
+
+    settings = {"model": models.get(), "data": factual_jobs.with_evidence(2), "max_new_tokens": 2, "report_samples": 0}
+    with pytest.raises(rk.InputError, match="spans of its own"):
+        rk.align(f"{RECIPE}:Fspo", reward=stepped, entailment=is_stated, output=tmp_path, **settings)
