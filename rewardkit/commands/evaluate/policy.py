@@ -15,9 +15,10 @@ from rewardkit.commands.evaluate.settings import STEP_SETTINGS, EvalSettings, Sa
 from rewardkit.commands.evaluate.token_curves import Attempt, Attempts
 from rewardkit.commands.generate.generate import generate
 from rewardkit.commands.generate.sampling_defaults import Stage
-from rewardkit.commands.journal import journal_of, reward_identity
-from rewardkit.commands.outputs import evaluation_folder, read_rows
+from rewardkit.commands.journal import Journal, journal_of, reward_identity
+from rewardkit.commands.outputs import SCORES, evaluation_folder, read_rows
 from rewardkit.commands.results import Result
+from rewardkit.commands.saved_work import may_be_an_outage
 from rewardkit.commands.seen_prompts import run_of, seen_in
 from rewardkit.core.console import collected_warnings, log, muted
 from rewardkit.core.errors import InputError, ScoringError
@@ -25,12 +26,12 @@ from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.reward import passes, score_groups
 from rewardkit.core.settings import describe
 from rewardkit.core.storage import ownership
-from rewardkit.core.storage.files import digest
+from rewardkit.core.storage.files import digest, read_yaml, write_json
 from rewardkit.core.version import __version__
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
 from rewardkit.engine.distributed import processes
 from rewardkit.engine.templates.options import KWARGS
-from rewardkit.generation.settings import GeneratorSettings
+from rewardkit.generation.settings import FREE_ON_RESUME, GeneratorSettings
 from rewardkit.generation.vllm.sharing import sharing_device
 from rewardkit.preference.curation import split
 from rewardkit.preference.layouts.sampled import TOKENS
@@ -44,10 +45,14 @@ FORMAT_VERSION = 1
 NUMBER = "row_number"
 #: The columns that a chat template reads. Any other might give the answer away, so the guide gets none.
 PROMPT_COLUMNS = ("tools", KWARGS)
+_MAY_CHANGE = FREE_ON_RESUME | {"output", "overwrite", "dry_run", "batch_size"}
 
 
 def evaluate_policy(settings: EvalSettings) -> Result:
     folder = settings.output and evaluation_folder(settings.output, parts_of(settings.data), settings.overwrite)
+    # It exists only beside a finished evaluation in which something failed, and lets the same command try that again.
+    fixed = {name: value for name, value in settings.plain().items() if name not in _MAY_CHANGE}
+    retry = folder and Journal(folder / SCORES, fixed, "", settings.overwrite, writes=True)
     with collected_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         job = _Job(settings, folder or None, scratch)
         budgets = sorted(set(settings.budgets))
@@ -88,9 +93,15 @@ def evaluate_policy(settings: EvalSettings) -> Result:
         "rewardkit": __version__,
     }
     job.distributed.wait()
-    if folder and job.distributed.is_main:
+    if folder and retry and job.distributed.is_main:
         token_curves.write(folder, summary, items)
-        ownership.remove([*job.files, *map(journal_of, job.files)])
+        if job.had_outage:
+            retry.add([])
+            retry.outlive_output()
+            log.warning("if the failures were an outage, give the command again, without --overwrite, to retry them")
+        else:
+            retry.remove()
+            ownership.remove(job.files)
     job.distributed.wait()
     return Result(summary, token_curves.summary_rows(summary), folder or None, lambda: items)
 
@@ -104,6 +115,7 @@ class _Job:
         self.scratch = Path(self.distributed.broadcast(scratch))
         self.folder = folder if folder and isinstance(settings.model, str | os.PathLike) else self.scratch
         self.files: list[Path] = []
+        self.had_outage = False
         self.builders = [reward_builder(settings.reward), reward_builder(settings.verifier)]
         reader = Reader(settings, _needs_no_prefix, only_prompts=True)
         self.drop_counts = reader.drop_counts
@@ -147,15 +159,22 @@ class _Job:
 
     def attempts(self, name: str, is_guided: bool = True, **options: Any) -> Attempts:
         """Each row's verified responses. One that could not be sampled or verified is wrong, and is counted."""
-        key = self.distributed.broadcast(digest([self.identity, self._sampling, options]))
-        self.files.append(path := self.folder / f"samples-{key:016x}.jsonl")
+        sampling = {name: value for name, value in self._sampling.items() if name not in _MAY_CHANGE}
+        key = self.distributed.broadcast(digest([self.identity, sampling, options]))
+        path = self.folder / f"samples-{key:016x}.jsonl"
+        notes_file = path.with_suffix(".notes.json")  # so that a resumed job still reports what went wrong
+        self.files += [path, notes_file]
         if self.distributed.broadcast(self.settings.overwrite or not path.exists() or journal_of(path).exists()):
             log.info(f"sampling: {name}")
             result = self.generate(
                 path, self.guide if is_guided else None, overwrite=self.settings.overwrite, **options
             )
-            for reason, note in result.notes.items():
-                self.drop_counts.counts[f"{name}: {reason}"] += note["count"]
+            if self.distributed.is_main:
+                write_json(notes_file, result.notes)
+        notes = read_yaml(notes_file) if self.distributed.is_main and notes_file.exists() else {}
+        for reason, note in self.distributed.broadcast(notes).items():
+            self.drop_counts.counts[f"{name}: {reason}"] += note["count"]
+        self.had_outage |= journal_of(path).exists()
         records = {record[NUMBER]: record for record in read_rows(path)}
         count = 1 if "search" in options else options.get("group_size", 1)  # a search answers with its best
         groups = self._verified(name, [records.get(n, {}) for n in range(len(self.rows))], count)
@@ -172,6 +191,7 @@ class _Job:
         given = [verdict for group in verdicts for verdict in group]
         if given and all(verdict.value is None and not verdict.response_fault for verdict in given):
             raise ScoringError(f"the verifier failed on every response: {given[0].reason}")
+        self.had_outage |= any(map(may_be_an_outage, given))
         groups: Attempts = []
         for row, record, group, scores in zip(self.rows, records, samples, verdicts, strict=True):
             groups.append([])

@@ -115,13 +115,37 @@ def test_every_sampled_token_is_counted_and_the_report_has_the_plot(evaluate, sa
 
 @pytest.mark.slow
 def test_a_stopped_evaluation_samples_nothing_twice(evaluate, sampled, tmp_path, monkeypatch):
+    settings = {"output": tmp_path, "reward": lambda _: 0.5}
     with monkeypatch.context() as patch:
         patch.setattr(token_curves, "measure", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            evaluate(output=tmp_path)
+            evaluate(**settings)
     sampled.clear()
-    assert evaluate(output=tmp_path).rows == len(ROWS)
+    resumed = evaluate(**settings)
+    assert resumed.rows == len(ROWS)
+    assert "search 4: steps chosen blindly, as all candidates tied" in resumed.notes
     assert not sampled
+
+
+@pytest.mark.parametrize("failing", ["reward", "verifier"])
+def test_the_same_command_retries_what_failed_in_an_outage(evaluate, sampled, tmp_path, failing):
+    outage = tmp_path / "outage"
+
+    def flaky(sample):
+        return rk.Score(None, "timed out") if sample.prompt == "Q1" and outage.exists() else all_good(sample)
+
+    settings = {"output": tmp_path / "eval", "data": ROWS[:3], "search": "none", failing: flaky}
+    outage.touch()
+    assert evaluate(**settings).notes
+    outage.unlink()
+    with pytest.raises(rk.InputError, match="seed"):
+        evaluate(**settings, seed=1)
+    sampled.clear()
+    retried = evaluate(**settings, batch_size=2)
+    assert not sampled and not retried.notes
+    assert not [*retried.output.glob("samples-*"), *retried.output.glob("*.unfinished")]
+    with pytest.raises(rk.InputError, match="holds an evaluation"):
+        evaluate(**settings)
 
 
 def test_a_truncated_response_is_wrong(evaluate):
