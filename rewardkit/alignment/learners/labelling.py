@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any
 
 from rewardkit.alignment.learners.reward_model import Preference, RewardModelLearner
-from rewardkit.alignment.learners.settings import LabelerSettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
@@ -41,9 +40,7 @@ RECENT = 32
 class LabelledRewardModel(RewardModelLearner):
     """A pair is a group's highest-scoring response, towards which the policy is being pushed, and one of the others."""
 
-    settings: LabelerSettings
-
-    def __init__(self, name: str, setup: Setup, settings: LabelerSettings, reward: RewardBuilder) -> None:
+    def __init__(self, name: str, setup: Setup, settings: Any, reward: RewardBuilder) -> None:
         super().__init__(name, setup, settings, reward)
         self.labeler_builder = reward_builder(settings.labeler)
         if settings.labeler == settings.monitor:
