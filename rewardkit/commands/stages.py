@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rewardkit.commands.journal import journal_of
 from rewardkit.commands.results import Result
 from rewardkit.core.console import is_main_process, log
-from rewardkit.core.errors import InputError
+from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.settings import describe
 from rewardkit.core.storage.files import MANIFEST, digest, read_yaml, write_json
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
@@ -19,6 +20,8 @@ from rewardkit.preference.reader import Reader
 from rewardkit.preference.settings import DataSettings
 
 _MAY_CHANGE = TrainSettings.free_on_resume | FREE_ON_RESUME
+#: An outage may cost a stage this fraction of its responses.
+MAX_LOST_FRACTION = 0.05
 
 
 def run_stage(command: Callable[..., Result], output: Path, **settings: Any) -> Path:
@@ -34,7 +37,8 @@ def run_stage(command: Callable[..., Result], output: Path, **settings: Any) -> 
         for name, value in described.items()
     }
     note = output.with_name(f".{output.name}.stage")
-    if output.is_file() or (output / MANIFEST).exists():
+    journal = journal_of(output)
+    if (output.is_file() and not journal.exists()) or (output / MANIFEST).exists():
         earlier = read_yaml(note) if note.exists() else digests
         if changed := sorted(name for name, _ in earlier.items() ^ digests.items()):
             raise InputError(f"{output} was made with another `{changed[0]}`. Remove it, or choose another output.")
@@ -43,8 +47,15 @@ def run_stage(command: Callable[..., Result], output: Path, **settings: Any) -> 
     if is_main_process():
         write_json(note, digests)
     result = command(output=output, **settings)
+    summary = getattr(result, "summary", {})
+    if summary.get("retryable", 0) > MAX_LOST_FRACTION * summary.get("replies", 0):
+        raise ScoringError(
+            f"{summary['retryable']:,} of the {summary['replies']:,} responses in {output} failed, or got no score. "
+            "Mend the cause and give the command again: it tries only those."
+        )
     if is_main_process():
         print(result)
+        journal.unlink(missing_ok=True)  # later stages will be made from the file as it is
     return output
 
 

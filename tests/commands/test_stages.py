@@ -47,6 +47,26 @@ def test_a_finished_stage_is_refused_once_a_file_that_it_read_has_changed(tmp_pa
         run_stage(command, **settings)
 
 
+def test_an_outage_stops_the_script_which_then_asks_again(models, tmp_path):
+    output = tmp_path / "rows.jsonl"
+    settings = {"model": models.get(), "data": tiny.pairs(8), "max_new_tokens": 2, "reward": Flaky()}
+    with pytest.raises(rk.ScoringError, match="2 of the 8 responses"):
+        run_stage(rk.generate, output, **settings)
+    run_stage(rk.generate, output, **settings)
+    assert [row["scores"] for row in tiny.read_jsonl(output)] == [[1]] * 8
+    run_stage(rk.generate, output, **settings)
+    assert Flaky.calls == 10
+
+
+class Flaky(rk.Reward):
+    calls = 0
+
+    def score(self, samples):
+        numbers = range(Flaky.calls, Flaky.calls + len(samples))
+        Flaky.calls += len(samples)
+        return [rk.Score(None, "the server is down") if number < 2 else rk.Score(1) for number in numbers]
+
+
 def test_a_stage_with_no_rows_is_refused(tmp_path):
     with pytest.raises(rk.InputError, match="gave it no rows"):
         run_stage(rk.align, tmp_path / "run", data=[])

@@ -108,8 +108,8 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
         if not summary["written"]:
             log.warning(f"no row was written: {'; '.join(reader.drop_counts.lines())}")
         responses = (response for _, group in job.groups() for response in group)
-        retryable = sum(bool(response.get("outage") or response.get("rescore")) for response in responses)
-        saved.finish(retryable, "responses or scores")
+        summary["retryable"] = sum(bool(response.get("outage") or response.get("rescore")) for response in responses)
+        saved.finish(summary["retryable"], "responses or scores")
     summary = distributed.broadcast(summary)
     summary_rows = episode_summaries.rows(summary.get("episodes")) + summaries.generation(summary)
     if searcher:
