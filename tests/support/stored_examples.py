@@ -1,6 +1,6 @@
 """A tiny example of each stored format. As a script, it writes tests/stored/NAME, which then never changes.
 
-cd tests/support && python stored_examples.py v3
+cd tests/support && python stored_examples.py v6 [--learners-and-trees]
 """
 
 import json
@@ -17,6 +17,7 @@ import tiny
 from judge_server import completion
 
 import rewardkit as rk
+from rewardkit.extend import read_trees
 from rewardkit.generation.hosted.endpoint import Endpoint
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -77,12 +78,32 @@ def judged(saying):
         return values(JUDGE)
 
 
-def make():
+def labelled(callback):
+    reward = {"reward": "base-reward", "labeler": "tiny:vowels", "label_replays": 2, "reward_learning_rate": 0.01}
+    settings = {**STEPS, **SAMPLED, **reward, "group_size": 2, "save_every": 1, "callbacks": [callback]}
+    return rk.align("grpo", data="pairs.jsonl", output="unfinished-labelling", **settings)
+
+
+def make_base():
     vocabulary = tiny.tokenizer(pad="<pad>")
     tiny.model("llama", vocabulary, max_position_embeddings=2048, **SMALLEST).save_pretrained("base")
     vocabulary.save_pretrained("base")
     for name, rows in {"pairs": tiny.pairs, "critiqued": tiny.critiqued_pairs, "steps": tiny.labelled_steps}.items():
         tiny.write_jsonl(Path(f"{name}.jsonl"), rows(4))
+
+
+def make_learners_and_trees():
+    make_base()
+    train("reward", output="base-reward", lora_rank=None)
+    rk.align("value_losses:Settings", data="steps.jsonl", output="value-head", report_samples=0, **STEPS)
+    search = {"search": "mcts", "simulations": 2, "branches": 2, "step_tokens": 2, "max_new_tokens": 4}
+    rk.generate(model="base", data="pairs.jsonl", output="trees.jsonl", reward="tiny:vowels", write="trees", **search)
+    with suppress(SystemExit):
+        labelled(stop)
+
+
+def make():
+    make_base()
     for name in TRAINED:
         train(name)
     dpo("policy")
@@ -115,6 +136,13 @@ def resumed_run():
     return [[metrics["step"], metrics["loss"], metrics["beta"]] for metrics in steps], weights
 
 
+def resumed_labelling():
+    steps = []
+    run = labelled(steps.append)
+    figures = [[metrics[name] for name in ("step", "reward", "reward_model/loss")] for metrics in steps]
+    return figures, values(run.output / "learners/reward_model")
+
+
 def resumed_sampling():
     items = generate(reward := Counting()).items
     return [row["responses"] for row in items], reward.calls
@@ -130,8 +158,16 @@ def trained_judge():
     return described["mode"], described["rubric"]
 
 
+LEARNERS_AND_TREES = {
+    "checkpoint with a learner": resumed_labelling,
+    "value head": partial(values, "value-head"),
+    "trees": lambda: [
+        [node.text, node.visits, node.value] for tree in read_trees("trees.jsonl") for node in tree.nodes
+    ],
+}
 #: Each opens something stored, and gives what must stay the same.
 OUTCOMES = {
+    **LEARNERS_AND_TREES,
     **{name: partial(values, name) for name in (*TRAINED, "reward/adapter", "calibrated.yaml")},
     "policy": partial(values, {"type": "implicit", "path": "policy"}),
     "judge": trained_judge,
@@ -154,9 +190,11 @@ if __name__ == "__main__":
     folder = STORED.absolute() / sys.argv[1]
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         tiny.without_curves()
-        make()
+        is_part = "--learners-and-trees" in sys.argv
+        (make_learners_and_trees if is_part else make)()
+        names = LEARNERS_AND_TREES.keys() if is_part else OUTCOMES.keys() - LEARNERS_AND_TREES.keys() - ONLY_IN_V1
         shutil.copytree(os.curdir, folder, ignore=shutil.ignore_patterns("report.html", "README.md"))
         for file in (*folder.rglob("*.json"), *folder.rglob("*.yaml")):
             file.write_text(file.read_text().replace(os.getcwd(), "/moved"))
-        expected = {name: outcome() for name, outcome in OUTCOMES.items() if name not in ONLY_IN_V1}
+        expected = {name: outcome() for name, outcome in OUTCOMES.items() if name in names}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")

@@ -1,0 +1,164 @@
+format_version: 2
+began_in_format: 2
+id: f7added1c439
+command: align grpo
+settings:
+  data: pairs.jsonl
+  columns: {}
+  labels: {}
+  decimal: null
+  encoding: null
+  quoting: null
+  skip_bad_rows: false
+  chat_template_file: null
+  chat_template_kwargs: null
+  model: base
+  revision: null
+  tokenizer: null
+  trust_remote_code: false
+  lora_rank: null
+  lora_alpha: null
+  lora_targets: []
+  lora_dropout: 0.0
+  load_in_4bit: false
+  optim: adamw
+  weight_decay: 0.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 1.0e-08
+  max_grad_norm: 1.0
+  eval_data: null
+  eval_fraction: null
+  eval_every: 10
+  max_eval_rows: 64
+  early_stopping: null
+  early_stopping_metric: null
+  save_every: 1
+  keep_checkpoints: 0
+  track: []
+  callbacks:
+  - <function stop>
+  output: unfinished-labelling
+  overwrite: false
+  max_steps: 2
+  batch_size: 2
+  learning_rate: 0.01
+  schedule: constant
+  warmup_steps: 0
+  warmup_ratio: null
+  warmup_from_zero: false
+  min_rate_ratio: 0.0
+  router_aux_loss_coef: null
+  max_length: 2048
+  chat_template: true
+  template_date: '2027-01-01'
+  precision: fp32
+  shared_prefix: true
+  micro_batch_tokens: null
+  strategy: auto
+  shard_group_size: null
+  activation_checkpointing: false
+  device_memory: null
+  offload_optimizer: false
+  token_cache: null
+  dry_run: false
+  shuffle: true
+  seed: 0
+  plan_processes: null
+  plan_device: null
+  push_to_hub: null
+  epochs: null
+  report_samples: 0
+  offload_frozen: false
+  generator: local
+  base_url: null
+  api_key_env: null
+  request_timeout: 600.0
+  concurrency: 64
+  vllm_tensor_parallel: 1
+  vllm_memory_share: null
+  top_p: 1.0
+  top_k: null
+  stop: []
+  include_stop: false
+  environment: null
+  environment_options: null
+  tools: []
+  max_turns: 20
+  max_episode_tokens: null
+  tool_timeout: 30.0
+  max_tool_output: 8000
+  environment_timeout: 600.0
+  concurrent_episodes: 256
+  group_size: 2
+  max_new_tokens: 4
+  temperature: 1.0
+  eval_samples: 2
+  eval_temperature: null
+  max_failure_rate: 0.5
+  max_engine_gap: 0.3
+  labeler: tiny:vowels
+  label_budget: null
+  label_replays: 2
+  reward_learning_rate: 0.01
+  average_with: null
+  average_share: 0.5
+  update_epochs: 1
+  reward: base-reward
+  monitor: null
+  on_alarm: warn
+  cut_off_penalty: 0.0
+  mask_truncated: false
+  doubt_weight: 0.0
+  response_faults: lowest
+  beta: 0.04
+  minibatches: 2
+  clip: 0.2
+  importance_cap: 2.0
+  kl_target: null
+  kl_horizon: 1000
+  scale_rewards: false
+  max_staleness: 0
+  clip_high: null
+  drop_equal_groups: false
+  max_refills: 0
+  rank_filter: null
+  overlong_share: 0.0
+  positive_weight: 1.0
+  negative_weight: 1.0
+  advantage: group-std
+  advantage_options: null
+  loss: clipped
+  loss_options: null
+  averaging: sequence
+  ratio: token
+  kl_term: weighted-k3
+  entropy_share: 1.0
+  step_rewards: 'off'
+  step_threshold: 0.5
+  step_weight: null
+  spans_replace_value: false
+left_open:
+  max_length: null
+  precision: auto
+  template_date: null
+  eval_samples: null
+  eval_every: null
+steps: 2
+strategy: one process
+paths:
+  reward model: shared-prefix path
+  policy: shared-prefix path
+memory: micro-batches of 1,024 tokens; activation checkpointing off; about 0.60 GiB
+  of 23.54 GiB
+data_fingerprint: 5ab405101c0e679b67d037a01928c07e
+model_fingerprints:
+  base: 10d9ec48a2291c1b6a0be37c6ce5f866
+  base-reward: 97a3ec3d088757060650cdbd2dad41f9
+versions:
+  rewardkit: 0.2.0.dev0
+  python: 3.11.17
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
+  accelerate: 1.16.0
+  peft: 0.22.0
