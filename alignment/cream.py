@@ -45,6 +45,7 @@ class LastRound(LanguageModelLearner):
     """It follows the policy, one round behind, and takes no gradient."""
 
     moves_reward = True
+    has_loss = False
     is_base = True
 
     def build_reward(self, build: Callable[[], rk.Reward]) -> rk.Reward:

@@ -82,3 +82,13 @@ def test_teachers_are_checked_and_planned_for(models, tmp_path):
         rk.align("distill", teacher=models.classifier(), **settings)
     with pytest.raises(rk.InputError, match="needs `teacher`"):
         rk.align("distill", **settings)
+
+
+def test_a_teacher_that_stops_with_another_token_is_refused(models, tmp_path):
+    teacher = tmp_path / "teacher"
+    vocabulary = tiny.tokenizer()
+    vocabulary.eos_token = "<pad>"
+    tiny.model("llama", vocabulary).save_pretrained(teacher)
+    vocabulary.save_pretrained(teacher)
+    with pytest.raises(rk.InputError, match="would learn never to stop"):
+        rk.align("distill", model=models.get(), teacher=teacher, data=PROMPTS[:4], output=tmp_path / "run")

@@ -212,3 +212,9 @@ def test_an_extension_needs_labels_to_spend(settings):
         rk.align("grpo", **settings | {"max_steps": 4})
     run = rk.align("grpo", **settings | {"max_steps": 4, "label_budget": 8})
     assert [line["reward_model/labels"] for line in lines_of(run, "metrics.jsonl")] == [2, 4, 6, 8]
+
+
+def test_a_learner_that_had_nothing_to_learn_from_is_reported(settings):
+    run = rk.align("grpo", **settings | {"labeler": lambda sample: None, "max_steps": 1})
+    assert run.learners["reward_model"]["trained_on"] == 0
+    assert "`reward_model` never had anything to learn from, so it is saved as it began" in run.warnings

@@ -95,7 +95,7 @@ def test_each_round_ranks_by_its_own_model_and_the_last(models, tmp_path, monkey
     settings = {"model": start, "base_model": base, "data": tiny.pairs(4), "reuse_prompts": True, "eval_fraction": 0}
     settings |= {"max_new_tokens": 3, "learning_rate": 0.01, "report_samples": 0, "learn_reverse": True}
     settings |= {"lora_rank": lora_rank} if lora_rank else {}
-    rk.align(cream.Cream, rounds=2, output=tmp_path, **settings)
+    rk.align(cream.Cream, rounds=2, output=tmp_path, keep_checkpoints="all", **settings)
 
     def logp(model, example):
         ids = torch.tensor(example.prompt + example.responses[0])
@@ -105,7 +105,7 @@ def test_each_round_ranks_by_its_own_model_and_the_last(models, tmp_path, monkey
     (first, first_score), (second, second_score) = scored
     assert first_score.value == pytest.approx(logp(start, first) - logp(base, first), abs=1e-4)
     assert first_score.parts["last_round"] == pytest.approx(logp(base, first) / len(first.responses[0]), abs=1e-4)
-    after_one_round = tmp_path / "learners" / "last_round"
+    after_one_round = tmp_path / "checkpoints" / "step-1"
     assert second_score.value == pytest.approx(logp(after_one_round, second) - logp(base, second), abs=1e-4)
     assert second_score.parts["last_round"] == pytest.approx(logp(start, second) - logp(base, second), abs=1e-4)
     assert abs(second_score.value - second_score.parts["last_round"]) > 1e-3

@@ -166,8 +166,6 @@ class LabelledRewardModel(RewardModelLearner):
         return {"labels": self.asked, "failed": self.failed, "labeler": described(self.labeler, self.distributed)}
 
     def findings(self) -> SummaryRows:
-        if self.asked == self.failed:
-            log.warning("the labeler gave no label, so the reward model has not changed")
         budget = f" of a budget of {self.settings.label_budget:,}" if self.settings.label_budget else ""
         return [("Labels", f"{self.asked:,} pairs{budget}, of which {self.failed:,} failed; in {REWARD_LABELS}")]
 

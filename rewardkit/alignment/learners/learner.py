@@ -34,6 +34,8 @@ class Learner(ABC, Generic[TrainingSample]):
     network: Network
     #: Whether the run's reward changes as this learns.
     moves_reward = False
+    #: False for a model that only follows the policy. It is checkpointed, but not saved at the end.
+    has_loss = True
 
     def __init__(self, name: str, setup: Setup, settings: Any, reward: RewardBuilder) -> None:
         self.name = name
@@ -42,6 +44,8 @@ class Learner(ABC, Generic[TrainingSample]):
         self.distributed = setup.distributed
         #: The step in progress.
         self.step = 0
+        #: The training samples of all steps and processes so far.
+        self.trained_on = 0
         #: Figures for this step's line of metrics.jsonl, logged as `name/key`. Every process must set the same.
         self.metrics: Metrics = {}
 
@@ -121,6 +125,7 @@ class Learner(ABC, Generic[TrainingSample]):
         sizes = self.distributed.concatenate(
             SampleSize(sample.example.tokens, self.count(sample)) for sample in samples
         )
+        self.trained_on += len(sizes)
         count = max(1, self.minibatch_count(len(sizes)))
         parts = minibatches(self.distributed, samples, sizes, count, self.random("minibatches"))
         return (Update(self.network, self.compute_loss, *part, learner=self.name) for part in parts)

@@ -19,6 +19,8 @@ from rewardkit.rollouts.trajectory import Group
 class MaskModel(LanguageModelLearner[Any]):
     """`--top-k` and `--top-p` apply to this model's distribution. It has no loss: only `copy_policy` changes it."""
 
+    has_loss = False
+
     def __init__(self, name: str, setup: Setup, settings: Any, reward: RewardBuilder) -> None:
         super().__init__(name, setup, settings, reward)
         if self.model is not None:

@@ -152,7 +152,9 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         return self.source.evaluate(step)
 
     def state_dict(self) -> dict[str, Any]:
-        learners = {name: learner.state_dict() for name, learner in self.learners.items()}
+        learners = {
+            name: learner.state_dict() | {"trained_on": learner.trained_on} for name, learner in self.learners.items()
+        }
         return super().state_dict() | self.source.state_dict() | ({"learners": learners} if learners else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -160,3 +162,4 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         self.source.load_state_dict(state)
         for name, learner in self.learners.items():
             learner.load_state_dict(state["learners"][name])
+            learner.trained_on = state["learners"][name].get("trained_on", 0)

@@ -11,6 +11,7 @@ from torch import Tensor
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.settings import DistillSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
+from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
@@ -80,6 +81,12 @@ class DistillTrainer(OnlineTrainer):
 
     def further_models(self) -> list[ModelFootprint]:
         self.sources = [self.setup.open_alike(model, "a teacher") for model in self.settings.teachers]
+        for source in self.sources:
+            if set(source.stop_ids()).isdisjoint(self.renderer.stop_ids):
+                raise InputError(
+                    f"{source.name} ends a response with other tokens than the policy, which would learn never to "
+                    "stop. Choose a teacher with the policy's chat template, or first tune the policy on the teacher's."
+                )
         return [ModelFootprint("teacher", source, "CausalLM", is_teacher=True) for source in self.sources]
 
     def check_reward(self, reward: Reward) -> None:

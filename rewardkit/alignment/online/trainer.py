@@ -274,8 +274,12 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             + monitor_summaries.checkpoint_rows(summary)
         )
         for name, learner in algorithm.learners.items():
+            if not learner.has_loss:
+                continue
+            if not learner.trained_on:
+                log.warning(f"`{name}` never had anything to learn from, so it is saved as it began")
             learner.save(self.setup.folder.path / LEARNERS / name)
-            figures = {"learning_rate": learner.learning_rate, **learner.summary()}
+            figures = {"learning_rate": learner.learning_rate, "trained_on": learner.trained_on, **learner.summary()}
             summary.setdefault("learners", {})[name] = figures
             facts += [*learner.findings(), ("Also trained", f"{LEARNERS}/{name}")]
         return Outcome(
