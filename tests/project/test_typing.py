@@ -115,7 +115,7 @@ def test_the_functions_have_the_settings_of_the_commands():
     commands = {words: command for words, command in every_command() if not words.startswith("align ")}
     assert len(commands) == len(api.FUNCTIONS) - 1 and set(api.FUNCTIONS) <= set(rk.__all__)
     for words, command in commands.items():
-        flags = {parameter.name for parameter in command.params} - {"config"}
+        flags = {parameter.name for parameter in command.params if not getattr(parameter, "hidden", False)} - {"config"}
         assert flags in keywords, words
 
 
