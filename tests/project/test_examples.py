@@ -78,7 +78,9 @@ def test_recipes(workspace, stand_in_vllm, recipe):
 def test_documented_examples(workspace, page, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "mine", raising=False)
-    blocks = re.findall(r"```(\w+)\n(.*?)```", workspace((ROOT / page).read_text()), re.DOTALL)
+    details = ROOT / "docs/details" / Path(page).name
+    text = (ROOT / page).read_text() + (details.read_text() if details.exists() else "")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", workspace(text), re.DOTALL)
     names = {}
     if Path(page).stem in AFTER_THE_README:
         small = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "pairs.jsonl", "max_steps": 1}
@@ -102,7 +104,11 @@ def test_documented_examples(workspace, page, monkeypatch):
                 run(line)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         file = page.parent / (target or page.name)
