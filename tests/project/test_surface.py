@@ -1,5 +1,6 @@
 """A program that was written against a release keeps working, and the reference says what there is."""
 
+import re
 import runpy
 from importlib import metadata
 from pathlib import Path
@@ -34,6 +35,18 @@ def test_the_commands_are_installed():
     assert {it.name for it in metadata.distribution("rewardkit").entry_points} >= {"rewardkit", "train-rm", "align"}
 
 
-def test_the_reference_is_what_the_settings_say():
-    written = runpy.run_path(str(DOCS / "write_reference.py"))["reference"]()
-    assert (DOCS / "reference.md").read_text() == written, "Run: python docs/write_reference.py"
+@pytest.fixture(scope="module")
+def reference():
+    return runpy.run_path(str(DOCS / "write_reference.py"))["pages"]()
+
+
+def test_the_reference_is_what_the_source_says(reference):
+    files = [DOCS / "reference.md", *DOCS.glob("reference/*")]
+    written = {file.relative_to(DOCS).as_posix(): file.read_text() for file in files}
+    assert written == reference, "Run: python docs/write_reference.py"
+
+
+def test_the_reference_has_each_documented_member_under_its_class(reference):
+    sections = dict(re.findall(r"^### class `(\w+)`$(.*?)(?=^#)", reference["reference/extend.md"] + "#", re.M | re.S))
+    for name, members in surface.DOCUMENTED.items():
+        assert re.findall(r"^- `(\w+)", sections[name], re.M) == members.split()
