@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --n
 CORE_TESTS := tests/engine/models tests/engine/kernels tests/engine/training/test_memory_planning.py \
 	tests/generation/test_decoding.py tests/generation/test_sampling.py tests/alignment/test_offline.py
 
-.PHONY: install dev benchmark benchmark-gpu demo test test-slow test-all test-long test-oldest test-gpu test-vllm lint
+.PHONY: install dev benchmark benchmark-gpu demo docs test test-slow test-all test-long test-oldest test-gpu test-vllm lint
 
 install: .venv/.installed
 dev: .venv/.dev
@@ -27,6 +27,9 @@ dev: .venv/.dev
 
 demo: install
 	$(BIN)/rewardkit demo --output runs/demo --overwrite
+
+docs: dev
+	$(BIN)/mkdocs build --strict
 
 test: dev
 	$(PYTEST) -m "not slow"

@@ -21,7 +21,7 @@ RECIPES = sorted(str(file.relative_to(ROOT)) for folder in FOLDERS for file in (
 PAGES = ["README.md", *(f"docs/{it.name}" for it in sorted((ROOT / "docs").glob("*.md")))]
 # They have no example, or their commands need public data, are about installing, or never end.
 NOT_RUN = ("results", "performance", "architecture", "development", "serving", "faults", "reference", "families")
-PAGES = [page for page in PAGES if Path(page).stem not in NOT_RUN]
+PAGES = [page for page in PAGES if Path(page).stem not in ("index", *NOT_RUN)]
 #: Pages that go on from the README's runs.
 AFTER_THE_README = ("rewards", "choosing-a-reward", "evaluation", "hacking", "elsewhere")
 
@@ -85,7 +85,7 @@ def test_documented_examples(workspace, page, monkeypatch):
     if Path(page).stem in AFTER_THE_README:
         small = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "data": "pairs.jsonl", "max_steps": 1}
         rk.train_rm(output="runs/reward", **small)
-        rk.align("p3o", output="runs/policy", reward="length", max_new_tokens=4, **small)
+        rk.align("grpo", output="runs/policy", reward="length", max_new_tokens=4, **small)
     assert blocks
     for language, block in blocks:
         if block.startswith("# mine.py\n"):

@@ -68,7 +68,9 @@ def errors(tmp_path_factory):
     folder = tmp_path_factory.mktemp("typing")
     programs = {"calls.py": OPENING + "\n".join(RIGHT + WRONG)}
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+        details = ROOT / "docs/details" / page.name
+        text = page.read_text() + (details.read_text() if details.exists() else "")
+        blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
         programs[f"page_{page.stem.replace('-', '_')}.py"] = "\n".join(["import rewardkit as rk", *blocks])
     for name, text in (programs | {"mypy.ini": CONFIG}).items():
         (folder / name).write_text(text)
