@@ -80,11 +80,14 @@ def with_folders_listed(nav, files):
     if isinstance(nav, dict):
         return {title: with_folders_listed(entry, files) for title, entry in nav.items()}
     if nav.endswith("/"):
-        return sorted(file.src_uri for file in files.documentation_pages() if file.src_uri.startswith(nav))
+        pages = [file for file in files.documentation_pages() if file.src_uri.startswith(nav)]
+        return [file.src_uri for file in sorted(pages, key=lambda file: file.content_string.lower())]  # by title
     return nav
 
 
 def on_files(files, config):
+    if guide := files.get_file_from_path("search.md"):
+        guide.dest_uri = "search-guide.html"  # search.html is the theme's page of results
     site = Site(files, config)
     pages = files.documentation_pages()
     for path in site.docs.glob("*.ipynb"):

@@ -16,6 +16,7 @@ FILES = {
     "launch/nodes.sh": "torchrun",
     "recipes/prime.py": "rewards[0](sample)",
     "docs/details/data.md": "# Data: details\n\n## Rules",
+    "docs/search.md": "# Search over steps",
     "docs/tour.ipynb": json.dumps({"cells": CELLS}),
 }
 
@@ -26,7 +27,7 @@ def built(folder, index, **more):
         (folder / name).write_text(text)
     for name in ("mkdocs.yml", "docs/site_hooks.py"):
         shutil.copy(ROOT / name, folder / name)
-    nav = ["index.md", "tour.md", {"Details": "details/"}, {"Files": "repository/"}]
+    nav = ["index.md", "tour.md", "search.md", {"Details": "details/"}, {"Files": "repository/"}]
     build(load_config(str(folder / "mkdocs.yml"), nav=nav))
     site = folder / "build/site"
     return {file.relative_to(site).as_posix(): file.read_text() for file in site.rglob("*.html")}
@@ -42,6 +43,12 @@ def test_links_that_work_in_the_repository_work_on_the_site(tmp_path):
     assert 'href="../details/data.html#rules"' in pages["repository/CHANGELOG.html"]
     assert "torchrun" in pages["repository/launch/nodes.sh.html"]
     assert "second" in pages["tour.html"] and (tmp_path / "build/site/tour.ipynb").exists()
+
+
+def test_the_guide_to_search_does_not_replace_the_page_of_search_results(tmp_path):
+    pages = built(tmp_path, "[a](search.md)")
+    assert "mkdocs-search-results" in pages["search.html"]
+    assert '<a href="search-guide.html">a</a>' in pages["index.html"] and "search-guide.html" in pages
 
 
 @pytest.mark.parametrize(
