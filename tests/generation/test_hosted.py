@@ -295,7 +295,10 @@ def test_a_generator_works_from_threads_inside_an_event_loop_and_after_a_fork():
 
 
 @pytest.mark.slow
-def test_ctrl_c_does_not_wait_for_the_server():
+def test_ctrl_c_does_not_wait_for_the_server(request):
+    # A shell starts a background job with this signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     released = threading.Event()
 
     def answer(body):
