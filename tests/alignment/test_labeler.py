@@ -39,16 +39,16 @@ def scores_of(reward, lines):
 
 def test_the_first_loss_is_bradley_terrys_on_the_logged_labels(settings):
     run = rk.align("grpo", **settings, label_replays=1)
-    labels = lines_of(run, "reward_labels.jsonl", step=1)
+    labels = lines_of(run, "reward_labels.jsonl", step=1, p_chosen=1)
     frozen = rk.load(settings["reward"])
     losses = []
     for label in labels:
         chosen, rejected = (rk.Sample(label["prompt"], label[side]) for side in ("chosen", "rejected"))
-        assert (tiny.vowels(chosen) > tiny.vowels(rejected)) == (label["p_chosen"] == 1)
+        assert tiny.vowels(chosen) > tiny.vowels(rejected)
         margin = frozen.score([chosen])[0].value - frozen.score([rejected])[0].value
-        assert label["p_chosen"] == 0.5 or label["agreement"] == (margin > 0)
-        losses.append(math.log1p(math.exp(-margin)) + (1 - label["p_chosen"]) * margin)
-    assert len(labels) == 4
+        assert label["agreement"] == (margin > 0)
+        losses.append(math.log1p(math.exp(-margin)))
+    assert len(labels) > 1
     assert lines_of(run, "metrics.jsonl")[0]["reward_model/loss"] == pytest.approx(fmean(losses), abs=1e-5)
 
 
@@ -113,12 +113,15 @@ def test_every_kind_of_online_method_takes_it(settings, algorithm):
 
 
 @pytest.mark.slow
-def test_one_random_reward_model_comes_to_teach_whatever_its_labeler_wants(settings):
-    settings |= {"monitor": tiny.vowels, "max_steps": 18, "eval_every": 18, "batch_size": 16, "learning_rate": 5e-3}
-    settings |= {"group_size": 4, "eval_samples": 8, "overwrite": True, "label_replays": 4}
-    many = rk.align("grpo", **settings)
-    few = rk.align("grpo", **settings | {"labeler": lambda sample: -tiny.vowels(sample)})
-    assert many.after["monitor"] > 2 * many.before["monitor"] > 2 * few.after["monitor"]
+def test_one_random_reward_model_comes_to_teach_whatever_its_verifier_wants(settings):
+    def is_a_word(sample):
+        return float(sample.response.isascii() and sample.response.strip().isalnum())
+
+    settings |= {"monitor": is_a_word, "max_steps": 20, "eval_every": 20, "batch_size": 16, "learning_rate": 0.01}
+    settings |= {"max_new_tokens": 1, "group_size": 8, "eval_samples": 16, "overwrite": True, "label_replays": 4}
+    words = rk.align("grpo", **settings | {"labeler": is_a_word})
+    others = rk.align("grpo", **settings | {"labeler": lambda sample: 1 - is_a_word(sample)})
+    assert words.after["monitor"] > 0.8 > words.before["monitor"] > 0.1 > others.after["monitor"]
 
 
 def test_a_classifier_with_several_outputs_opens_with_the_one_that_was_trained(models, settings):
@@ -218,3 +221,9 @@ def test_a_learner_that_had_nothing_to_learn_from_is_reported(settings):
     run = rk.align("grpo", **settings | {"labeler": lambda sample: None, "max_steps": 1})
     assert run.learners["reward_model"]["trained_on"] == 0
     assert "`reward_model` never had anything to learn from, so it is saved as it began" in run.warnings
+
+
+def test_ties_leave_the_reward_model_as_it_is(settings):
+    run = rk.align("grpo", **settings | {"labeler": lambda sample: 1, "max_steps": 2})
+    assert tiny.largest_difference(run.output / LEARNT, settings["reward"]) == 0
+    assert run.learners["reward_model"]["tied"] == len(lines_of(run, "reward_labels.jsonl")) == 8

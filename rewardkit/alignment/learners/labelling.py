@@ -46,9 +46,10 @@ class LabelledRewardModel(RewardModelLearner):
         if settings.labeler == settings.monitor:
             log.warning("the monitor is also the labeler, so it cannot show a flaw that the labels teach")
         self.labels: deque[Label] = deque(maxlen=REMEMBERED)
-        #: The pairs that the labeler was asked about, and those for which it gave no label.
+        #: The pairs that the labeler was asked about, those for which it gave no label, and its ties.
         self.asked = 0
         self.failed = 0
+        self.tied = 0
         self.recent_failures: list[bool] = []
         self._answers: list[Label | str] = []
 
@@ -126,17 +127,17 @@ class LabelledRewardModel(RewardModelLearner):
 
     def training_samples(self, groups: list[Group]) -> list[Preference]:
         """The new labels, and earlier ones at random, so that each is trained on about `label_replays` times."""
-        new = [answer for answer in self._answers if not isinstance(answer, str)]
+        labelled = [answer for answer in self._answers if not isinstance(answer, str)]
+        new = list(filter(_has_a_winner, labelled))
         self.asked += len(self._answers)
-        self.failed += len(self._answers) - len(new)
+        self.failed += len(self._answers) - len(labelled)
+        self.tied += len(labelled) - len(new)
         self.recent_failures = self._recent_with_answers()
-        self.setup.folder.append(REWARD_LABELS, new)
+        self.setup.folder.append(REWARD_LABELS, labelled)
         self.labels += new
-        decided = [label["agreement"] for label in new if label["p_chosen"] > 0.5]
-        self.metrics = {"labels": self.asked, "agreement": fmean(decided) if decided else None}
-        replays = self.random("replays").integers(
-            len(self.labels) or 1, size=len(new) * (self.settings.label_replays - 1)
-        )
+        self.metrics = {"labels": self.asked, "agreement": fmean(label["agreement"] for label in new) if new else None}
+        replay_count = len(new) * (self.settings.label_replays - 1)
+        replays = self.random("replays").integers(len(self.labels) or 1, size=replay_count)
         labels = new + [self.labels[index] for index in replays]
         return [self._preference(labels[index]) for index in self.distributed.local_range(len(labels))]
 
@@ -148,26 +149,39 @@ class LabelledRewardModel(RewardModelLearner):
         return math.ceil(samples / PAIRS_IN_AN_UPDATE)
 
     def state_dict(self) -> dict[str, Any]:
-        counts = {"asked": self.asked, "failed": self.failed, "recent_failures": self.recent_failures}
+        counts = {
+            "asked": self.asked,
+            "failed": self.failed,
+            "tied": self.tied,
+            "recent_failures": self.recent_failures,
+        }
         return super().state_dict() | counts
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.asked = state["asked"]
         self.failed = state["failed"]
+        self.tied = state.get("tied", 0)
         self.recent_failures = state["recent_failures"]
         self.labels.clear()
         if self.asked > self.failed and self.distributed.is_main:
             with (self.setup.folder.path / REWARD_LABELS).open(encoding="utf-8") as lines:
-                self.labels += map(json.loads, lines)
+                self.labels += filter(_has_a_winner, map(json.loads, lines))
         self.labels = self.distributed.broadcast(self.labels)
 
     def summary(self) -> dict[str, Any]:
-        return {"labels": self.asked, "failed": self.failed, "labeler": described(self.labeler, self.distributed)}
+        counts = {"labels": self.asked, "failed": self.failed, "tied": self.tied}
+        return counts | {"labeler": described(self.labeler, self.distributed)}
 
     def findings(self) -> SummaryRows:
         budget = f" of a budget of {self.settings.label_budget:,}" if self.settings.label_budget else ""
-        return [("Labels", f"{self.asked:,} pairs{budget}, of which {self.failed:,} failed; in {REWARD_LABELS}")]
+        unused = f"{self.tied:,} tied and {self.failed:,} failed, and were not trained on"
+        return [("Labels", f"{self.asked:,} pairs{budget}; {unused}. They are in {REWARD_LABELS}")]
+
+
+def _has_a_winner(label: Label) -> bool:
+    """A verifier ties any two right answers. Training on that would erase all else that the reward model knows."""
+    return label["p_chosen"] > 0.5
 
 
 def _distinct_by_score(group: Group) -> list[Sample]:
