@@ -58,6 +58,7 @@ DOCUMENTED = {
     "Benchmark": "case",
     "Candidates": "rows generate drop verify pass_rate",
     "BradleyTerryTrainer": "pair_loss",
+    "EpisodePolicy": "chat sample",
 }
 
 

@@ -18,11 +18,17 @@ from rewardkit.reward_models.losses import logistic
 class Pair:
     """A batch of preference pairs. Every tensor is (pairs,), and log-probs are summed over a response's tokens."""
 
+    #: The policy's log-prob of each chosen response.
     chosen_logps: Tensor
+    #: The policy's log-prob of each rejected response.
     rejected_logps: Tensor
+    #: The reference model's log-prob of each chosen response.
     ref_chosen_logps: Tensor
+    #: The reference model's log-prob of each rejected response.
     ref_rejected_logps: Tensor
+    #: The number of tokens in each chosen response.
     chosen_length: Tensor
+    #: The number of tokens in each rejected response.
     rejected_length: Tensor
     probability: Tensor  # that chosen really is better: 1, or less for a soft label or a tie
     reward_margin: Tensor  # chosen's reward less rejected's; NaN where they are not known
@@ -35,10 +41,12 @@ class Pair:
 
     @property
     def chosen_log_ratio(self) -> Tensor:
+        """`chosen_logps - ref_chosen_logps`."""
         return self.chosen_logps - self.ref_chosen_logps
 
     @property
     def rejected_log_ratio(self) -> Tensor:
+        """`rejected_logps - ref_rejected_logps`."""
         return self.rejected_logps - self.ref_rejected_logps
 
     @property

@@ -14,9 +14,13 @@ from rewardkit.rollouts.records import LARGEST_LOG_RATIO
 class Tokens:
     """The tokens that the policy wrote in one response. Every tensor is (tokens,); only `logprobs` has a gradient."""
 
+    #: Each token's log-prob under the current policy.
     logprobs: Tensor
+    #: Each token's log-prob under the policy before this batch's updates.
     old_logprobs: Tensor
+    #: Each token's log-prob under the reference model.
     ref_logprobs: Tensor
+    #: Each token's advantage.
     advantages: Tensor
     #: For GEPO: the log of its group's expected probability under the sampler.
     group_logprob: float = 0.0

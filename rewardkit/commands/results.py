@@ -20,7 +20,9 @@ class Result:
     Only commands make one.
     """
 
+    #: The command's results, by key.
     summary: dict[str, Any]
+    #: The path that the command wrote to, if any.
     output: Path | None
 
     def __init__(
@@ -65,6 +67,7 @@ class Result:
 class Run(Result):
     """A training run. It stands for its folder wherever a path is taken: `rk.load(run)`."""
 
+    #: The run's folder.
     output: Path
 
     def __init__(

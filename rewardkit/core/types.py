@@ -55,13 +55,21 @@ class Sample:
     `token_ids` are the policy's own, for a response that was sampled in training.
     """
 
+    #: The prompt, as text or as a list of messages.
     prompt: Content
+    #: The response, as text or as a list of messages.
     response: Content
+    #: The correct answer, for rewards that need one.
     reference: Any = None
+    #: The other columns of the data row.
     meta: Mapping[str, Any] = field(default_factory=dict)
+    #: False if the response was truncated.
     finished: bool = True
+    #: The response's length in tokens as it was sampled, if known.
     tokens: int | None = None
+    #: The response split into reasoning and answer, if its policy's chat template has reasoning.
     parsed: ParsedResponse | None = None
+    #: The policy's token ids, for a response that was sampled in training.
     token_ids: Sequence[int] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -78,10 +86,12 @@ class Sample:
 
     @property
     def prompt_text(self) -> str:
+        """The prompt as text, even if it was given as messages."""
         return as_text(self.prompt, "user")
 
     @property
     def response_text(self) -> str:
+        """The response as text, even if it was given as messages."""
         return as_text(self.response, "assistant")
 
     @property
@@ -131,8 +141,11 @@ def on_one_prompt(samples: Sequence[Sample]) -> Sequence[Sample]:
 class Span:
     """A reward for the characters `response_text[start:end]`."""
 
+    #: The index of the span's first character in `response_text`.
     start: int
+    #: The index after the span's last character.
     end: int
+    #: The reward for this span.
     reward: float
 
 
@@ -145,13 +158,21 @@ class Score:
     group. A failure of the row or of the infrastructure is left out of training.
     """
 
+    #: The reward, or None if the sample could not be scored.
     value: float | None
+    #: Why the sample could not be scored, or why it got this value.
     reason: str | None = None
+    #: The uncertainty of the value, as a standard deviation, if the reward has one.
     std: float | None = None
+    #: Named sub-scores, such as the value of each member of a sum.
     parts: Mapping[str, float | None] = field(default_factory=dict)
+    #: Rewards for pieces of the response, such as the steps of a solution.
     spans: Sequence[Span] = ()
+    #: The text that a judge or a critique model wrote about the response.
     critique: str | None = None
+    #: True if the reward read only part of the text, or its own critique was truncated.
     truncated: bool = False
+    #: True if scoring failed in a way that the response may have caused.
     response_fault: bool = False
 
     def __post_init__(self) -> None:
@@ -184,13 +205,21 @@ class Verdict:
     `truncated` says that the reward read only part of one of them.
     """
 
+    #: The probability that the first response wins, or None if the comparison failed.
     probability: float | None
+    #: Why the comparison failed, if it did.
     reason: str | None = None
+    #: The winner in each order that was tried, named as in the pair that was given.
     orders: Sequence[Winner | None] = ()
+    #: The uncertainty of the probability, as a standard deviation, if the reward has one.
     std: float | None = None
+    #: Named sub-scores, such as the probability from each member of a panel.
     parts: Mapping[str, float | None] = field(default_factory=dict)
+    #: The text that a judge wrote about the two responses.
     critique: str | None = None
+    #: True if the comparison failed in a way that one of the responses may have caused.
     response_fault: bool = False
+    #: True if the reward read only part of one of the responses.
     truncated: bool = False
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ class TrainingState:
     """The run, as a `Callback` sees it. Only the training loop makes one."""
 
     def __init__(self, step: int, steps: int, output: Path, tokenizer: Any, fetch_model: Callable[[], Any]) -> None:
+        """Only the training loop calls this."""
         #: The steps that are done, and the steps that are planned.
         self.step = step
         self.steps = steps

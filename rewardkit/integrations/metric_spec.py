@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+from pydantic import Field
+
 from rewardkit.core.errors import InputError, ScoringError, first_line
 from rewardkit.core.loading.extras import require
 from rewardkit.core.loading.functions import failed_score
@@ -15,12 +17,12 @@ from rewardkit.verifiers.references import reference_of
 
 
 class MetricSpec(Spec):
-    path: Any
-    config_name: str | None = None
-    #: Which of the metric's results is the value.
-    key: str | None = None
-    #: Further arguments of its `compute`.
-    options: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
+    """A metric of the `evaluate` library, used as a reward."""
+
+    path: Any = Field(description="The metric's name or path, as `evaluate.load` takes it.")
+    config_name: str | None = Field(None, description="The metric's configuration, as `evaluate.load` takes it.")
+    key: str | None = Field(None, description="Which of the metric's results is the value.")
+    options: dict[str, Any] = Field({}, description="Further arguments of the metric's `compute`.")
 
     def builder(self, origin: Origin) -> Builder:
         if not isinstance(self.path, str):

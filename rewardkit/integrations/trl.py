@@ -170,6 +170,7 @@ class HackingMonitor(TrainerCallback):
         monitor: Any = None,
         on_alarm: Literal["warn", "stop", "stop-on-suspicion"] = "warn",
     ) -> None:
+        """Takes what `reward_function` returned, which the trainer must also be given."""
         if not isinstance(trained, RewardFunction):
             raise InputError("give the monitor what reward_function(...) returned, and give the trainer the same.")
         if on_alarm not in STOPPING:
@@ -196,6 +197,7 @@ class HackingMonitor(TrainerCallback):
         return self._monitor.summary()["verdict"]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **others: Any) -> None:
+        """Starts the monitor, with the earlier rollouts if the run is resumed."""
         self._model = model
         self._state = state
         self._monitor = Monitor()
@@ -212,11 +214,13 @@ class HackingMonitor(TrainerCallback):
             self._observe(list(lines))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        """Logs the step's responses, and checks them for reward hacking."""
         self.on_evaluate(args, state, control)
         if not self._monitor.seen:
             raise InputError("the monitor saw no response. Give the trainer the same reward function as the monitor.")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        """Logs the responses that were scored since the last call, and checks them for reward hacking."""
         if self._model is None or not self._waiting:
             return
         lines = gather_object(self._waiting)
@@ -231,6 +235,7 @@ class HackingMonitor(TrainerCallback):
             control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        """Stops monitoring when training ends."""
         self._model = None
 
     def _record(self, samples: list[Sample], scores: list[Score], ids: Any) -> None:

@@ -36,6 +36,7 @@ def pair_rows(rows: Iterable[Row], show_reasoning: bool, drop_counts: DropCounts
 class Candidates:
     """The `rows` that are still kept. Only `keep_pairs` makes one."""
 
+    #: The pairs that have not been dropped.
     rows: list[PairRow]
     judge: Judge
     #: Shares work on rows between the processes, under a title.

@@ -52,8 +52,12 @@ class Cascade(Combination):
 
 
 class CascadeSpec(Spec):
-    members: list[Any] = Field(min_length=2)
-    appeal: bool = False
+    """Tries several rewards in order, and passes on to the next the responses that one cannot score."""
+
+    members: list[Any] = Field(
+        min_length=2, description="The specs of the rewards, in the order in which they are tried."
+    )
+    appeal: bool = Field(False, description="Whether responses that do not pass a member also go on to the next.")
 
     def builder(self, origin: Origin) -> Builder:
         members = [reward_builder(member, origin) for member in self.members]

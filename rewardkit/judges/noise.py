@@ -89,10 +89,14 @@ class Corrected(Combination):
 
 
 class CorrectedSpec(Spec):
-    reward: Any
-    method: Literal["backward", "forward"] = "backward"
-    false_positive: float = Field(0.0, ge=0, lt=1)
-    false_negative: float = Field(ge=0, lt=1)
+    """A binary reward, corrected for its known false positive and false negative rates."""
+
+    reward: Any = Field(description="The spec of the noisy binary reward.")
+    method: Literal["backward", "forward"] = Field(
+        "backward", description="The correction: `backward` is unbiased, and `forward` needs only `false_negative`."
+    )
+    false_positive: float = Field(0.0, ge=0, lt=1, description="The probability that a wrong response passes.")
+    false_negative: float = Field(ge=0, lt=1, description="The probability that a correct response fails.")
 
     @model_validator(mode="after")
     def _is_better_than_chance(self) -> Self:

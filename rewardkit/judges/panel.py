@@ -101,9 +101,11 @@ class PairwisePanel(Panel, Comparator):
 
 
 class PanelSpec(Spec):
-    members: list[Any] = Field(min_length=2)
-    combine: Literal["mean", "median"] = "mean"
-    quorum: int | None = Field(None, ge=1)
+    """Combines the scores or verdicts of several judges."""
+
+    members: list[Any] = Field(min_length=2, description="The specs of the judges.")
+    combine: Literal["mean", "median"] = Field("mean", description="How the members' values become one.")
+    quorum: int | None = Field(None, ge=1, description="How many members must give a value, by default all.")
 
     def builder(self, origin: Origin) -> Builder:
         if (quorum := self.quorum or len(self.members)) > len(self.members):

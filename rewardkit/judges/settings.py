@@ -26,21 +26,42 @@ _REQUIRED_FIELDS = {
 
 
 class JudgeSettings(Settings):
-    mode: Literal["pointwise", "pairwise", "reference", "checklist", "two-turn"] = "pointwise"
-    rubric: str | None = Field(None, min_length=1)
-    criteria: list[Criterion] | None = Field(None, min_length=1)
-    column: str | None = None
-    scale: Scale = (1, 5)
-    reasoning: bool = True
-    show_reasoning: bool = False
-    template: str | None = None
-    pattern: str | None = None
-    labels: dict[Any, Any] | None = None
-    structured: bool = False
-    weighted: bool = False
-    samples: int = Field(1, ge=1)
-    reflections: int = Field(0, ge=0)
-    reflection_word: str = Field("Wait,", pattern=r"\S")
+    mode: Literal["pointwise", "pairwise", "reference", "checklist", "two-turn"] = Field(
+        "pointwise",
+        description="Whether the judge rates a response, compares two, or checks one against a reference or criteria.",
+    )
+    rubric: str | None = Field(
+        None, min_length=1, description="What the judge should look for, by default the row's `rubric`."
+    )
+    criteria: list[Criterion] | None = Field(
+        None,
+        min_length=1,
+        description="The criteria of a checklist or two-turn judge, by default the row's `criteria`.",
+    )
+    column: str | None = Field(
+        None, description="A column with each row's rubric or criteria, which are added to the spec's."
+    )
+    scale: Scale = Field((1, 5), description="The lowest and highest rating of a pointwise judge.")
+    reasoning: bool = Field(True, description="Whether the judge is asked to explain before it gives its verdict.")
+    show_reasoning: bool = Field(
+        False, description="Whether the judge sees a response's reasoning as well as its answer."
+    )
+    template: str | None = Field(
+        None, description="Your own prompt for the judge, with fields such as `{prompt}` and `{response}`."
+    )
+    pattern: str | None = Field(None, description="A regular expression whose one group captures the verdict.")
+    labels: dict[Any, Any] | None = Field(
+        None, description="A mapping from the judge's own words to the verdicts that they stand for."
+    )
+    structured: bool = Field(False, description="Whether the server is asked to enforce a JSON schema on the verdict.")
+    weighted: bool = Field(
+        False, description="Whether the value is the expected verdict under the judge's token probabilities."
+    )
+    samples: int = Field(1, ge=1, description="The number of verdicts to sample and average for each question.")
+    reflections: int = Field(
+        0, ge=0, description="How many times the judge is made to continue its reasoning (budget forcing)."
+    )
+    reflection_word: str = Field("Wait,", pattern=r"\S", description="The text that starts each of the `reflections`.")
 
     @field_validator("pattern")
     @classmethod

@@ -42,21 +42,32 @@ GeneratorSource = tuple[Callable[[], Generator], Callable[[], Mapping[str, Any]]
 class JudgeModelSpec(LoadingSettings, ChatSettings, Spec):
     """The settings that every kind of judge shares: its model, sampling, cache and budget."""
 
-    model: Any
-    system: str | None = Field(None, pattern=r"\S")
-    samples: int = Field(1, ge=1)
-    generator: Literal["local", "vllm", "openai"] = "local"  # type: ignore[assignment]
-    temperature: float | None = Field(None, ge=0)
-    max_new_tokens: int = Field(512, ge=1)
-    seed: int = Field(0, ge=0)
-    cache: PathText | None = None
-    budget_calls: int | None = Field(None, ge=1)
-    budget_tokens: int | None = Field(None, ge=1)
-    request_timeout: float = Field(120.0, gt=0)
-    tokenizer: Any = None
-    max_length: int | None = Field(None, ge=SHORTEST_LIMIT)
-    precision: Precision = "auto"
-    trust_remote_code: bool = False
+    model: Any = Field(description="The judge's folder or hub id, or its name on the server.")
+    system: str | None = Field(None, pattern=r"\S", description="A system prompt for the judge.")
+    samples: int = Field(1, ge=1, description="The number of verdicts to sample for each question.")
+    generator: Literal["local", "vllm", "openai"] = Field(
+        "local",
+        description="Where the judge runs: in this process, in vLLM, or on the OpenAI-compatible server at `base_url`.",
+    )  # type: ignore[assignment]
+    temperature: float | None = Field(
+        None, ge=0, description="The sampling temperature: by default 0 for one sample, and 1 for several."
+    )
+    max_new_tokens: int = Field(512, ge=1, description="The most tokens that the judge may generate in one call.")
+    seed: int = Field(0, ge=0, description="The seed for sampling from the judge.")
+    cache: PathText | None = Field(
+        None, description="A folder that keeps the judge's responses, so that no call is repeated."
+    )
+    budget_calls: int | None = Field(None, ge=1, description="The budget of calls to the judge, which needs a `cache`.")
+    budget_tokens: int | None = Field(
+        None, ge=1, description="The budget of prompt and completion tokens, which needs a `cache`."
+    )
+    request_timeout: float = Field(120.0, gt=0, description="Seconds to wait for the server to answer one request.")
+    tokenizer: Any = Field(None, description="A tokenizer to use in place of the model's own.")
+    max_length: int | None = Field(
+        None, ge=SHORTEST_LIMIT, description="The context length, in tokens, of a judge that is not on a server."
+    )
+    precision: Precision = Field("auto", description="The floating-point precision in which the model runs.")
+    trust_remote_code: bool = Field(False, description="Whether to run Python code that comes with the model.")
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], owner: str) -> Self:
@@ -158,6 +169,8 @@ def _shows_system_prompt(renderer: Any) -> bool:
 
 
 class JudgeSpec(JudgeSettings, JudgeModelSpec):
+    """A language model that is prompted to rate or compare responses."""
+
     @model_validator(mode="after")
     def _the_generator_can_do_it(self) -> Self:
         if self.structured and not self.base_url:

@@ -158,6 +158,8 @@ def _refuse_unused_settings(
 
 
 class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
+    """Trains a Bradley-Terry reward model."""
+
     settings: BradleyTerrySettings
 
     def __init__(self, setup: Setup, settings: BradleyTerrySettings) -> None:

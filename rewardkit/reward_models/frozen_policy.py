@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from rewardkit.core.joining import regroup
@@ -28,7 +29,7 @@ def response_logprobs(token_logprobs: Tensor, examples: Sequence[Example]) -> Te
 
 
 class FrozenPolicySpec(RunsAModel):
-    tokenizer: Any = None
+    tokenizer: Any = Field(None, description="A tokenizer to use in place of the model's own.")
 
     def open(self, source: ModelSource, max_length: int) -> Policy:
         device = device_of(source.device)

@@ -54,11 +54,19 @@ def _logprobs(network: Policy, examples: list[Example]) -> list[float]:
 
 
 class ImplicitSpec(FrozenPolicySpec):
-    path: Any
-    reference: Any = None
-    reference_revision: str | None = None
-    beta: float | None = Field(None, gt=0)
-    chat_template: bool | None = None
+    """A policy's implicit reward: beta * (log p(response) - log p_ref(response))."""
+
+    path: Any = Field(description="The trained policy's folder or hub id.")
+    reference: Any = Field(
+        None, description="The reference model, by default the one that the policy's run started from."
+    )
+    reference_revision: str | None = Field(
+        None, description="The branch, tag or commit of the reference model on the hub."
+    )
+    beta: float | None = Field(
+        None, gt=0, description="The factor on the log-ratio, by default the `beta` of the policy's run if it had one."
+    )
+    chat_template: bool | None = Field(None, description="Whether to format the text with the chat template.")
 
     def builder(self, origin: Origin) -> Builder:
         policy = self.source(self.path, origin, self.tokenizer)

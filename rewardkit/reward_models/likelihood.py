@@ -107,8 +107,10 @@ def _gain(reasoned: float, direct: float, omits_text: bool) -> Score:
 
 
 class LikelihoodSpec(FrozenPolicySpec):
-    model: Any
-    cue: str = Field("The answer is", min_length=1)
+    """How much a response's reasoning raises the probability of the reference answer (RLPR)."""
+
+    model: Any = Field(description="The language model's folder or hub id.")
+    cue: str = Field("The answer is", min_length=1, description="The text that comes just before the reference answer.")
 
     def builder(self, origin: Origin) -> Builder:
         source = self.source(self.model, origin, self.tokenizer)

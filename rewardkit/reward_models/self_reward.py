@@ -20,11 +20,13 @@ from rewardkit.reward_models.frozen_policy import FrozenPolicySpec
 class SelfRewardSpec(FrozenPolicySpec):
     """scale * (log p(token | prompt, response, stop token) - offset). The defaults are in the model's manifest."""
 
-    path: Any
-    token: str | None = None
-    offset: float | None = None
-    scale: float = Field(0.1, gt=0)
-    temperature: float = Field(1.0, gt=0)
+    path: Any = Field(description="The policy's folder or hub id.")
+    token: str | None = Field(None, description="The token whose log-prob after the response gives the reward.")
+    offset: float | None = Field(None, description="The constant that is subtracted from the token's log-prob.")
+    scale: float = Field(0.1, gt=0, description="The factor on the log-prob, after `offset` is subtracted.")
+    temperature: float = Field(
+        1.0, gt=0, description="The softmax temperature at which the token's log-prob is computed."
+    )
 
     def builder(self, origin: Origin) -> Builder:
         source = self.source(self.path, origin, self.tokenizer)

@@ -108,6 +108,8 @@ class OutcomeSettings(RewardModelSettings):
 
 
 class BradleyTerrySettings(TruncationSettings, OutcomeSettings):
+    """The settings for training a Bradley-Terry reward model."""
+
     trainer: ClassVar[Any] = "rewardkit.reward_models.bradley_terry:BradleyTerryTrainer"
     center_rewards: float = Field(
         0.0, ge=0, description="The weight of a loss that keeps each pair's rewards near zero."

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 
 
 class RunsAModel(LoadingSettings, TemplateSettings, Spec):
-    max_length: int | None = Field(None, ge=SHORTEST_LIMIT)
-    precision: Precision = "auto"
-    micro_batch_tokens: int | None = Field(None, ge=1)
-    trust_remote_code: bool = False
+    max_length: int | None = Field(
+        None, ge=SHORTEST_LIMIT, description="The most tokens that the model reads of a prompt and its response."
+    )
+    precision: Precision = Field("auto", description="The floating-point precision in which the model runs.")
+    micro_batch_tokens: int | None = Field(None, ge=1, description="The token budget of one forward pass.")
+    trust_remote_code: bool = Field(False, description="Whether to run Python code that comes with the model.")
 
     def source(self, model: Any, origin: Origin, tokenizer: Any = None) -> "ModelSource":
         from rewardkit.engine.distributed.context import device_of
@@ -36,13 +38,24 @@ class RunsAModel(LoadingSettings, TemplateSettings, Spec):
 
 
 class ModelSpec(RunsAModel):
-    path: Any
-    tokenizer: Any = None
-    label: str | int | None = None
-    weights: dict[str | int, float] | None = Field(None, min_length=1)
-    input: Literal["pair", "joined", "response"] | None = None
-    chat_template: bool | None = None
-    normalize_reward: bool | None = None
+    """A reward model that scores a response with a classification or regression head."""
+
+    path: Any = Field(description="The model's folder or hub id.")
+    tokenizer: Any = Field(None, description="A tokenizer to use in place of the model's own.")
+    label: str | int | None = Field(
+        None, description="The name or index of the output to use, if the model has several."
+    )
+    weights: dict[str | int, float] | None = Field(
+        None, min_length=1, description="A weight for each output, by name or index, for a weighted sum of them."
+    )
+    input: Literal["pair", "joined", "response"] | None = Field(
+        None,
+        description="What an encoder reads: prompt and response as two segments, as one text, or the response alone.",
+    )
+    chat_template: bool | None = Field(None, description="Whether to format the text with the chat template.")
+    normalize_reward: bool | None = Field(
+        None, description="Whether to normalise an OpenRLHF model's score by its stored mean and standard deviation."
+    )
 
     @model_validator(mode="after")
     def _one_way_to_read_the_head(self) -> Self:

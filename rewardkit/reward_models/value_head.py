@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -161,8 +162,12 @@ class ValueHeadReward(Reward):
 
 
 class ValueHeadSpec(RunsAModel):
-    path: Any
-    separator: Separator | None = None
+    """A value model that was trained beside a policy, used as a reward."""
+
+    path: Any = Field(description="The folder that the training run named as `Value model`.")
+    separator: Separator | None = Field(
+        None, description="The regular expression that splits a response into steps, by default as in training."
+    )
 
     def builder(self, origin: Origin) -> Builder:
         source = self.source(self.path, origin)

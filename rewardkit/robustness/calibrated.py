@@ -119,14 +119,23 @@ class Calibrated(GroupReward):
 
 
 class CalibratedSpec(Spec):
-    format_version: int = FORMAT_VERSION
-    reward: Any
-    #: Each member's mean and standard deviation, if the reward is an ensemble.
-    scales: list[tuple[float, float]] | None = None
-    temperature: float = Field(1.0, gt=0)
-    length_slope: float = 0.0
-    length_shape: Shape = "words"
-    usual_length: float = Field(0.0, ge=0)
+    """A reward with the corrections for temperature and length that `calibrate` fitted."""
+
+    format_version: int = Field(FORMAT_VERSION, description="The version of the calibration file's format.")
+    reward: Any = Field(description="The spec of the reward to correct.")
+    scales: list[tuple[float, float]] | None = Field(
+        None, description="Each member's mean and standard deviation, if the reward is an ensemble."
+    )
+    temperature: float = Field(1.0, gt=0, description="What the value is divided by, after the correction for length.")
+    length_slope: float = Field(
+        0.0, description="The reward that is subtracted for each unit of length above `usual_length`."
+    )
+    length_shape: Shape = Field(
+        "words", description="The function of the word count in which the correction for length is linear."
+    )
+    usual_length: float = Field(
+        0.0, ge=0, description="The length, in words, at which the correction for length is zero."
+    )
 
     def builder(self, origin: Origin) -> Builder:
         if self.format_version > FORMAT_VERSION:

@@ -19,6 +19,7 @@ class Task(NamedTuple):
 
     #: A key of the settings' `task_kinds`.
     kind: str
+    #: The task's prompt, as text or as a list of messages.
     prompt: Content
     #: None keeps the row's.
     reference: Any = None

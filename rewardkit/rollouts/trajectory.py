@@ -70,6 +70,7 @@ class Trajectory:
     prompt_ids: list[int]
     #: All that follows the prompt. Tokens outside `turns` were put there by something other than the policy.
     token_ids: list[int]
+    #: The turns in which the policy generated tokens.
     turns: tuple[Turn, ...]
     ending: Ending
     #: What rewards read: text, or messages.
@@ -83,6 +84,7 @@ class Trajectory:
     #: If not, the reference has not read it, and `ref_logprobs` is `old_logprobs`.
     has_reference: bool = True
     parsed: ParsedResponse | None = None
+    #: The `Score` that the reward gave the response.
     score: Score = field(default_factory=lambda: Score(None))
     #: The score as it is trained on: scaled, less any penalty. None leaves the trajectory out.
     reward: float | None = None
@@ -110,6 +112,7 @@ class Trajectory:
 
     @property
     def is_guided(self) -> bool:
+        """Whether the response was sampled from a guided prompt, such as one with a hint."""
         return self.guided_prompt is not None
 
     @property
@@ -176,7 +179,9 @@ class Trajectory:
 class Group:
     """The trajectories that were sampled for one prompt."""
 
+    #: The prompt's data row, with its token ids.
     prompt: EncodedRow
+    #: The rollouts that were sampled for the prompt.
     trajectories: Sequence[Trajectory]
     #: Where the algorithm sets responses against others from outside the group.
     opponent_scores: Sequence[Score] = ()
@@ -188,10 +193,12 @@ class Group:
 
     @property
     def rewards(self) -> list[float]:
+        """The rewards of the trajectories that have one."""
         return [trajectory.reward for trajectory in self.trajectories if trajectory.reward is not None]
 
     @property
     def has_variance(self) -> bool:
+        """False for a zero-variance group, whose rewards are all equal."""
         return len(set(self.rewards)) > 1
 
     @property

@@ -25,6 +25,8 @@ _ENVELOPE_BYTES = 100
 
 
 class ServedSpec(RemoteSpec):
+    """A reward that runs on one or more `rewardkit serve` servers."""
+
     def builder(self, origin: Origin) -> Builder:
         servers = Servers(self, TOKEN_VARIABLE)
         first, *others = infos = list(map(_info, servers.endpoints))

@@ -32,7 +32,7 @@ MAX_CONNECTIONS = 1000
 
 
 class RemoteSpec(Spec):
-    url: Names = Field(min_length=1)
+    url: Names = Field(min_length=1, description="The server's address, or a list of servers of the same reward.")
     api_key_env: str | None = Field(None, description="The environment variable that holds the servers' key.")
     request_timeout: float = Field(300, gt=0, description="Seconds to wait for a server to answer one request.")
     retries: int = Field(2, ge=0, description="Retries of a request after a time-out or a server error.")

@@ -27,15 +27,28 @@ class VllmSpec(RemoteSpec, TemplateSettings):
 
     path: Any = Field(None, description="The model's config and tokenizer. By default, what the server loaded.")
     model: str | None = Field(None, description="The model's name on the server. By default, its only model.")
-    tokenizer: Any = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    max_length: int | None = None
-    label: str | int | None = None
-    weights: dict[str | int, float] | None = None
-    input: EncoderInput | None = None
-    chat_template: bool | None = None
-    normalize_reward: bool | None = None
+    tokenizer: Any = Field(None, description="A tokenizer to use in place of the model's own.")
+    revision: str | None = Field(
+        None, description="The branch, tag or commit of the model's config and tokenizer on the hub."
+    )
+    trust_remote_code: bool = Field(False, description="Whether to run Python code that comes with the model.")
+    max_length: int | None = Field(
+        None, description="The most tokens that the model reads of a prompt and its response."
+    )
+    label: str | int | None = Field(
+        None, description="The name or index of the output to use, if the model has several."
+    )
+    weights: dict[str | int, float] | None = Field(
+        None, description="A weight for each output, by name or index, for a weighted sum of them."
+    )
+    input: EncoderInput | None = Field(
+        None,
+        description="What an encoder reads: prompt and response as two segments, as one text, or the response alone.",
+    )
+    chat_template: bool | None = Field(None, description="Whether to format the text with the chat template.")
+    normalize_reward: bool | None = Field(
+        None, description="Whether to normalise an OpenRLHF model's score by its stored mean and standard deviation."
+    )
 
     @model_validator(mode="after")
     def _is_a_valid_model_spec(self) -> Self:

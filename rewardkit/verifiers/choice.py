@@ -14,6 +14,8 @@ from rewardkit.verifiers.references import first_column, required_reference
 
 
 class Choice(Verifier):
+    """1 if the response picks the correct option of a multiple-choice question, and otherwise 0."""
+
     kind: ClassVar[str] = "choice"
     reference_is: Literal["letter", "index", "text"] | None = Field(
         None, description="Whether an ambiguous reference is a letter, an index from 0, or an option's text."

@@ -22,6 +22,8 @@ KINDS_COLUMN = "instruction_id_list"
 
 
 class Instructions(Verifier):
+    """Checks that the response follows the row's verifiable instructions, as in IFEval."""
+
     kind: ClassVar[str] = "instructions"
     loose: bool = Field(
         False, description="IFEval's loose mode: also try without the first line, last line or asterisks."

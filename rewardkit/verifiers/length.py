@@ -20,7 +20,7 @@ class Length(Verifier):
     """
 
     kind: ClassVar[str] = "length"
-    unit: Literal["words", "characters"] = "words"
+    unit: Literal["words", "characters"] = Field("words", description="The unit in which length is counted.")
     min: int | None = Field(None, ge=0, description="The shortest response that passes.")
     max: int | None = Field(None, ge=1, description="The longest response that passes.")
     buffer: int | None = Field(

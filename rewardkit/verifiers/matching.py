@@ -57,6 +57,8 @@ class _BestMatch(Verifier):
 
 
 class Exact(_BestMatch):
+    """1 if the normalised answer equals a reference, and otherwise 0."""
+
     kind: ClassVar[str] = "exact"
 
     def similarity(self, answer: list[str], reference: list[str]) -> float:
@@ -64,6 +66,8 @@ class Exact(_BestMatch):
 
 
 class F1(_BestMatch):
+    """The word-level F1 between the normalised answer and its closest reference."""
+
     kind: ClassVar[str] = "f1"
 
     def similarity(self, answer: list[str], reference: list[str]) -> float:
@@ -71,6 +75,8 @@ class F1(_BestMatch):
 
 
 class Regex(Verifier):
+    """1 if the answer matches a regular expression, and otherwise 0."""
+
     kind: ClassVar[str] = "regex"
     pattern: str | None = Field(
         None, description="A regular expression to find in the answer. By default the row's `pattern`."

@@ -23,6 +23,8 @@ _NO_REASONING = "the response does not begin with reasoning"
 
 
 class Json(Verifier):
+    """1 if the answer is JSON that fits the schema, if there is one, and otherwise 0."""
+
     kind: ClassVar[str] = "json"
     # pydantic keeps the name `schema` for itself.
     schema_: dict[str, Any] | PathText | None = Field(
@@ -65,6 +67,8 @@ class Json(Verifier):
 
 
 class Think(Verifier):
+    """1 if the response has well-formed reasoning and then an answer, and otherwise 0."""
+
     kind: ClassVar[str] = "think"
     opened_in_prompt: bool = Field(
         False, description="The text was sampled elsewhere from a prompt that ended with <think>, so lacks that tag."

@@ -263,7 +263,7 @@ def test_lora_micro_batches_and_resuming_change_nothing(models, tmp_path):
 
 def test_binary_feedback_whose_critiques_give_the_label_away_is_refused(models, tmp_path):
     up, down = ({"prompt": "Q", "response": response, "label": response == "good"} for response in ("good", "bad"))
-    with pytest.raises(rk.InputError, match="0% of thumbs up and 100% of thumbs down"):
+    with pytest.raises(rk.InputError, match="0% of desirable and 100% of undesirable responses"):
         train(models.get(), tmp_path, [up, down | {"critique": "no"}], learning_rate=0)
     balanced = [up, up | {"critique": "yes"}, down, down | {"critique": "no"}]
     run = train(models.get(), tmp_path, balanced, learning_rate=0)

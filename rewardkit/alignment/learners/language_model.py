@@ -28,6 +28,8 @@ from rewardkit.rollouts.trajectory import Group, under_loss_mask, with_fields
 
 
 class LanguageModelLearner(Learner[TrainingSample]):
+    """A learner whose network is a language model."""
+
     network: Policy
     #: Whether `sampler` has a reference: this model as it began.
     has_reference = False

@@ -31,6 +31,7 @@ class Learner(ABC, Generic[TrainingSample]):
     The constructor loads no weights, as a dry run ends after it.
     """
 
+    #: The model that the learner trains.
     network: Network
     #: Whether the run's reward changes as this learns.
     moves_reward = False
@@ -104,6 +105,7 @@ class Learner(ABC, Generic[TrainingSample]):
         return 1
 
     def begin_step(self, step: int) -> None:
+        """Sets the step number and clears the metrics, at the start of each step."""
         self.step = step
         self.metrics = {}
 
@@ -112,6 +114,7 @@ class Learner(ABC, Generic[TrainingSample]):
         return (RngStream.LEARNERS, self.step, digest([self.name, use]))
 
     def random(self, use: str) -> np.random.Generator:
+        """A random generator for the RNG stream named `use`, seeded from the run's seed."""
         return np.random.default_rng([self.settings.seed, *self.stream(use)])
 
     def log(self, lines: Iterable[dict[str, Any]]) -> None:

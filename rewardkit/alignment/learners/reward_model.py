@@ -38,6 +38,8 @@ _ONE_MODEL = "one Bradley-Terry model or stock classifier, by its folder or hub 
 
 @dataclass(frozen=True)
 class Preference:
+    """A pair of encoded responses, with the probability that the first is better."""
+
     #: A prompt with two responses.
     example: Example
     #: The probability that the first is better.

@@ -27,6 +27,8 @@ class Check:
 
 
 class StepVerifier(LanguageModelLearner[TrainingSample]):
+    """A learner whose language model verifies the steps of responses."""
+
     _warnings: tuple[str, ...] = ()
 
     def verify(self, groups: list[Group], count: int, logprobs: bool = False) -> list[list[Check]]:

@@ -43,6 +43,8 @@ def response_lengths(examples: Sequence[Example]) -> list[int]:
 
 
 class OfflineAlgorithm(PolicyAlgorithm[EncodedRow]):
+    """The base class of algorithms that train a policy on a fixed dataset."""
+
     def __init__(
         self,
         policy: Policy,
@@ -77,9 +79,11 @@ class OfflineAlgorithm(PolicyAlgorithm[EncodedRow]):
         raise NotImplementedError
 
     def logps(self, examples: Sequence[Example]) -> Tensor:
+        """The policy's log-prob of each response, summed over its tokens."""
         return response_logprobs(self.network(examples), examples)
 
     def ref_logps(self, examples: Sequence[Example]) -> Tensor:
+        """The reference model's summed log-prob of each response, or zeros if there is no reference."""
         if self.reference is None:
             return torch.zeros(len(response_lengths(examples)), device=self.network.device)
         return self.reference(examples).to(self.network.device)

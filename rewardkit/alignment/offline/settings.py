@@ -25,8 +25,11 @@ RPO_DEFAULTS = {
 
 
 class OfflineSettings(PolicySettings, TruncationSettings, EpochSettings, RunSettings):
+    """The settings that all offline algorithms share."""
+
     trainer: ClassVar[str] = "rewardkit.alignment.offline.trainer:OfflineTrainer"
     base_learning_rate: ClassVar[float] = PREFERENCE_LEARNING_RATE
+    #: Whether the loss needs a reference model's log-probs.
     uses_reference: ClassVar[bool] = False
     #: Whether only the differences between the rewards of a row's responses matter.
     compares_responses: ClassVar[bool] = True

@@ -39,6 +39,7 @@ FOLDER = f"{LEARNERS}/value"
 class ValuedResponse:
     """One response. Its tokens end with the stop token, unless it was truncated."""
 
+    #: The data row that the response comes from.
     row: Row
     #: For each step, how many tokens there are up to its end.
     step_ends: list[int]
@@ -48,6 +49,7 @@ class ValuedResponse:
     logprobs: Tensor
     #: These two need `uses_reference`. The KL from the reference is exact, over the vocabulary, at each token.
     kl: Any = None
+    #: Each token's log-prob under the reference model, if the algorithm uses one.
     ref_logprobs: Any = None
 
 

@@ -130,6 +130,7 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         return (RngStream.ALGORITHM, self.batch.step, digest(use))
 
     def random(self, use: str | RngStream) -> np.random.Generator:
+        """A random generator for the RNG stream `use` at this step, seeded from the run's seed."""
         stream = self.stream(use) if isinstance(use, str) else (use, self.batch.step)
         return np.random.default_rng([self.settings.seed, *stream])
 

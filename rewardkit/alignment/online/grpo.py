@@ -32,6 +32,8 @@ ROUNDING_STEPS = 8
 
 
 class Grpo(PolicyGradient):
+    """Group relative policy optimisation (GRPO), whose advantages compare the responses to one prompt."""
+
     settings: GroupSettings
 
     def training_samples(self, groups: list[Group]) -> list[PolicySample]:

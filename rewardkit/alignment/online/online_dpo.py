@@ -30,6 +30,7 @@ Preference = tuple[Trajectory, Trajectory]
 class PairSample:
     """A prompt's responses, each once, and the indices of (chosen, rejected) in each pair of them."""
 
+    #: The responses that the pairs compare, each once.
     trajectories: list[Trajectory]
     pairs: list[tuple[int, int]]
     #: For each pair, the probability that chosen really is better.
@@ -37,6 +38,7 @@ class PairSample:
 
     @classmethod
     def of(cls, preferences: Sequence[Preference], probabilities: Sequence[float] | None = None) -> "PairSample":
+        """Builds a sample from (chosen, rejected) pairs of trajectories, whose probabilities default to 1."""
         used = {id(trajectory): trajectory for preference in preferences for trajectory in preference}
         indices = {key: index for index, key in enumerate(used)}
         pairs = [(indices[id(chosen)], indices[id(rejected)]) for chosen, rejected in preferences]
@@ -48,6 +50,7 @@ class PairSample:
 
     @property
     def example(self) -> Example:
+        """The token ids of all the trajectories, as one example."""
         return joined([trajectory.example for trajectory in self.trajectories])
 
 

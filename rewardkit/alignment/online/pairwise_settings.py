@@ -104,6 +104,8 @@ class RoundSettings(OnlineSettings):
 
 
 class DpoRoundSettings(RoundSettings, PairLossSettings):
+    """The settings of an algorithm that trains with a DPO loss in rounds."""
+
     #: Whether the data's own responses are trained on. They must then be of one turn, and so must the policy's.
     learns_from_data: ClassVar[bool] = False
 

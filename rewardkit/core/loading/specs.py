@@ -145,6 +145,8 @@ class RewardBuilder:
 
 
 class Spec(Settings):
+    """The base class of reward specs, whose fields are the options of one `type`."""
+
     name: str | None = Field(None, description="What the reward is called in parts and reports.")
 
     @abstractmethod
@@ -153,7 +155,9 @@ class Spec(Settings):
 
 
 class FunctionSpec(Spec):
-    path: str
+    """A reward from your own Python code."""
+
+    path: str = Field(description="The function, as `file.py:name` or `module:name`.")
 
     def builder(self, origin: Origin) -> Builder:
         if not self.path.rpartition(":")[0]:
@@ -162,8 +166,10 @@ class FunctionSpec(Spec):
 
 
 class SumSpec(Spec):
-    members: list[Any] = Field(min_length=1)
-    weights: list[float] | None = None
+    """The weighted sum of several rewards."""
+
+    members: list[Any] = Field(min_length=1, description="The specs of the rewards to add up.")
+    weights: list[float] | None = Field(None, description="A weight for each member, 1 by default.")
 
     def builder(self, origin: Origin) -> Builder:
         weights = [1.0] * len(self.members) if self.weights is None else self.weights
@@ -174,10 +180,14 @@ class SumSpec(Spec):
 
 
 class GateSpec(Spec):
-    reward: Any
-    must_pass: list[Any] = Field(min_length=1)
-    otherwise: float
-    threshold: float | None = None
+    """A reward for responses that pass every check, and a fixed value for the rest."""
+
+    reward: Any = Field(description="The spec of the reward for responses that pass.")
+    must_pass: list[Any] = Field(min_length=1, description="The specs of the checks that a response must pass.")
+    otherwise: float = Field(description="The value of a response that fails a check.")
+    threshold: float | None = Field(
+        None, description="The lowest score that passes a check, in place of the middle of the check's range."
+    )
 
     def builder(self, origin: Origin) -> Builder:
         reward = reward_builder(self.reward, origin)
@@ -188,9 +198,13 @@ class GateSpec(Spec):
 
 
 class ByTaskSpec(Spec):
-    rewards: dict[str | bool | int, Any] = Field(min_length=1)
-    column: str = "task"
-    otherwise: Any = None
+    """Scores each row with the reward for its task."""
+
+    rewards: dict[str | bool | int, Any] = Field(
+        min_length=1, description="A spec, or a constant value, for each task."
+    )
+    column: str = Field("task", description="The column that names a row's task.")
+    otherwise: Any = Field(None, description="The spec or constant value for tasks that `rewards` does not list.")
 
     def builder(self, origin: Origin) -> Builder:
         rewards = {str(task): _builder_or_constant(spec, origin) for task, spec in self.rewards.items()}
@@ -218,6 +232,7 @@ def load(spec: Any, **options: Any) -> Reward:
 
 
 def reward_builder(spec: Any, origin: Origin | None = None, options: Mapping[str, Any] | None = None) -> RewardBuilder:
+    """Checks a spec, and returns the `RewardBuilder` that builds its reward."""
     origin = (origin or Origin()).deeper()
     options = options or {}
     if isinstance(spec, str | os.PathLike):

@@ -21,7 +21,9 @@ E = TypeVar("E", bound=Example)
 class EncodedRow:
     """A sample for offline training: a pair with its better response first, or a single response."""
 
+    #: The row as token ids.
     example: Example
+    #: The data row that was encoded.
     row: Row
     #: How many of the prompt's last tokens are the row's `response_prefix`, which a sampled response goes on from.
     prefix_tokens: int = field(default=0, kw_only=True)

@@ -37,16 +37,28 @@ VOTES: dict[str, Callable[[float], float]] = {
 
 
 class StepJudgeSpec(JudgeModelSpec):
-    samples: int = Field(4, ge=1)
-    quorum: int | None = Field(None, ge=1)
-    vote: Literal["intersection", "majority", "union", "share"] = "majority"
-    aggregate: Aggregate = "min"
-    format_gate: bool = False
-    separator: str = BLANK_LINE
-    rubric: str | None = Field(None, min_length=1)
-    reasoning: bool = True
-    show_reference: bool = False
-    max_new_tokens: int = Field(2048, ge=1)
+    """A language model that is prompted to verify each step of a response."""
+
+    samples: int = Field(4, ge=1, description="The number of verifications of each response.")
+    quorum: int | None = Field(
+        None, ge=1, description="How many verifications must be readable: by default half, rounded up."
+    )
+    vote: Literal["intersection", "majority", "union", "share"] = Field(
+        "majority", description="How the verifications' verdicts on a step become its score."
+    )
+    aggregate: Aggregate = Field(
+        "min", description="How the step scores become one value, or `final` for the vote on the final answer."
+    )
+    format_gate: bool = Field(
+        False,
+        description="Whether a response scores 0 unless it has one boxed answer and ends with its one `<answer>` "
+        "block.",
+    )
+    separator: str = Field(BLANK_LINE, description="The regular expression that splits a response into steps.")
+    rubric: str | None = Field(None, min_length=1, description="What else the judge should look for.")
+    reasoning: bool = Field(True, description="Whether the judge is asked to explain its verdicts.")
+    show_reference: bool = Field(False, description="Whether the judge sees the row's reference answer.")
+    max_new_tokens: int = Field(2048, ge=1, description="The most tokens in one verification.")
 
     @model_validator(mode="after")
     def _a_vote_can_be_held(self) -> Self:

@@ -88,11 +88,19 @@ class CritiqueReward(ModelReward):
 
 
 class CritiqueSpec(RunsAModel):
-    path: PathText
-    samples: int | None = Field(None, ge=0)
-    temperature: float | None = Field(None, ge=0)
-    seed: int = Field(0, ge=0)
-    max_critique_tokens: int | None = Field(None, ge=1)
+    """A reward model that writes a critique of a response, and then scores it."""
+
+    path: PathText = Field(description="The folder of a model from `train-rm --kind critique`.")
+    samples: int | None = Field(
+        None, ge=0, description="The number of critiques for each response, or 0 to score without one."
+    )
+    temperature: float | None = Field(
+        None, ge=0, description="The sampling temperature: by default 0 for one critique, and 1 for several."
+    )
+    seed: int = Field(0, ge=0, description="The seed for sampling critiques.")
+    max_critique_tokens: int | None = Field(
+        None, ge=1, description="The most tokens in one critique, by default as in training."
+    )
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:

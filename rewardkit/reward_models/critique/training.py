@@ -105,8 +105,8 @@ def _loss_config(
         up, down = (critiqued[desirable] / label_counts[desirable] for desirable in (True, False))
         if abs(up - down) > MAX_COVERAGE_DIFFERENCE and settings.own_critiques < 1 and setup.folder.began_in_format > 1:
             raise InputError(
-                f"{up:.0%} of thumbs up and {down:.0%} of thumbs down have a critique, so having one gives the label "
-                "away. Write the rest with `rewardkit data critique`, or add --own-critiques 1."
+                f"{up:.0%} of desirable and {down:.0%} of undesirable responses have a critique, so having one gives "
+                "the label away. Write the rest with `rewardkit data critique`, or add --own-critiques 1."
             )
     # A head that was never trained on critiques could not use one.
     generates = bool(critiqued or settings.own_critiques)

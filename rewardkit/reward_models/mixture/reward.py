@@ -101,7 +101,7 @@ class MixtureReward(Reward):
     def _user(self, sample: Sample) -> int:
         user = text_in(sample.meta, self.layout.user_column) if self.user is None else str(self.user)
         if self.layout.user_column and not self._users.get(user):
-            self._warn_once(f"some samples have no `{self.layout.user_column}` that it knows, and get no leaning")
+            self._warn_once(f"some samples have no `{self.layout.user_column}` that it knows, and get no per-user bias")
         return self._users.get(user, 0)
 
     def _warn_once(self, warning: str) -> None:

@@ -30,16 +30,36 @@ _LAYOUT_OPTIONS = ("step_tag", "good", "bad")
 
 
 class ProcessSpec(RunsAModel):
-    path: Any
-    aggregate: Aggregate | None = None
-    separator: Separator | None = None
-    format_gate: bool = False
-    rationale_tokens: int | None = Field(None, ge=1)
-    layout: Literal["qwen", "trl", "math-shepherd", "rlhflow"] | None = None
-    step_tag: str | None = Field(None, min_length=1)
-    good: str | None = Field(None, min_length=1)
-    bad: str | None = Field(None, min_length=1)
-    tokenizer: Any = None
+    """A process reward model, which scores each step of a response."""
+
+    path: Any = Field(description="The model's folder or hub id.")
+    aggregate: Aggregate | None = Field(
+        None, description="How the step scores become one value: by default as in training, or else `min`."
+    )
+    separator: Separator | None = Field(
+        None, description="The regular expression that splits steps: by default as in training, or else a blank line."
+    )
+    format_gate: bool = Field(
+        False,
+        description="Whether a response scores 0 unless it has one boxed answer and ends with its one `<answer>` "
+        "block.",
+    )
+    rationale_tokens: int | None = Field(
+        None, ge=1, description="The most tokens in one step's rationale, by default as in training."
+    )
+    layout: Literal["qwen", "trl", "math-shepherd", "rlhflow"] | None = Field(
+        None, description="The input format of a process reward model that was trained elsewhere."
+    )
+    step_tag: str | None = Field(
+        None, min_length=1, description="The text that marks the end of a step, in place of the layout's own."
+    )
+    good: str | None = Field(
+        None, min_length=1, description="The token that means a correct step, in place of the layout's own."
+    )
+    bad: str | None = Field(
+        None, min_length=1, description="The token that means a wrong step, in place of the layout's own."
+    )
+    tokenizer: Any = Field(None, description="A tokenizer to use in place of the model's own.")
 
     def builder(self, origin: Origin) -> Builder:
         source = self.source(self.path, origin, self.tokenizer)

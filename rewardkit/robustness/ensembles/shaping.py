@@ -59,8 +59,10 @@ class Pessimistic(Combination):
 
 
 class PessimisticSpec(Spec):
-    reward: Any
-    penalty: float = Field(1.0, gt=0)
+    """A reward's value minus `penalty` times its standard deviation."""
+
+    reward: Any = Field(description="The spec of a reward whose scores have a `std`.")
+    penalty: float = Field(1.0, gt=0, description="How many standard deviations to subtract.")
 
     def builder(self, origin: Origin) -> Builder:
         reward = reward_builder(self.reward, origin)
@@ -127,9 +129,13 @@ def _mean_verdict(verdicts: Sequence[Verdict]) -> Score:
 
 
 class ParSpec(Spec):
-    reward: Any
-    baselines: BaselinesOption
-    temperature: float | None = Field(None, gt=0)
+    """Preference as reward (PAR): the mean probability that a response beats its prompt's baseline responses."""
+
+    reward: Any = Field(description="The spec of the reward that scores the response and the baselines.")
+    baselines: BaselinesOption = Field(description="The responses with which each response is compared.")
+    temperature: float | None = Field(
+        None, gt=0, description="What the reward margin is divided by before the sigmoid."
+    )
 
     def builder(self, origin: Origin) -> Builder:
         reward = reward_builder(self.reward, origin)

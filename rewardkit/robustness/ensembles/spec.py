@@ -25,16 +25,37 @@ _MODEL_OPTIONS = sorted(RunsAModel.model_fields.keys() - Spec.model_fields.keys(
 
 
 class EnsembleSpec(RunsAModel):
-    members: list[Any] | None = Field(None, min_length=2)
-    path: PathText | None = None
-    combine: Combine | None = None
-    penalty: float = Field(Rule.penalty, ge=0)
-    nominal_weight: float = Field(Rule.nominal_weight, ge=0, le=1)
-    quorum: int | None = Field(None, ge=1)
-    reference: Any = None
-    scales: list[tuple[float, PositiveFloat]] | None = None
-    #: False turns off those that a trained ensemble has.
-    baselines: Annotated[BaselineSpec | Literal[False] | None, InFull] = None
+    """Combines several reward models into one value, with their disagreement as its uncertainty."""
+
+    members: list[Any] | None = Field(
+        None, min_length=2, description="The specs of the members, if no `path` is given."
+    )
+    path: PathText | None = Field(None, description="The folder of an ensemble from `train-rm --members N`.")
+    combine: Combine | None = Field(
+        None, description="How the members' values become one: by default as in training, or else `mean`."
+    )
+    penalty: float = Field(
+        Rule.penalty,
+        ge=0,
+        description="The weight of the variance in `uwo`, or of the standard deviation in `lcb`, where the default "
+        "is 1.",
+    )
+    nominal_weight: float = Field(
+        Rule.nominal_weight,
+        ge=0,
+        le=1,
+        description="The weight of the nominal member in `brme`, with the rest on the lowest member.",
+    )
+    quorum: int | None = Field(None, ge=1, description="How many members must give a value, by default all.")
+    reference: Any = Field(None, description="Data on which each member's mean and standard deviation are measured.")
+    scales: list[tuple[float, PositiveFloat]] | None = Field(
+        None, description="Each member's mean and standard deviation, by which its values are standardised."
+    )
+    baselines: Annotated[BaselineSpec | Literal[False] | None, InFull] = Field(
+        None,
+        description="Responses that centre each member's values on each prompt, or false to turn off a trained "
+        "ensemble's.",
+    )
 
     @field_validator("combine", mode="before")
     @classmethod

@@ -71,12 +71,14 @@ class RngStream(IntEnum):
 class Sampler:
     """Every process calls each method, and gets the groups whose home it is."""
 
+    #: The policy that is being trained.
     policy: Policy
     generator: Generator
     renderer: PolicyRenderer
     sampling: Sampling
     distributed: DistributedContext
     seed: int
+    #: The reference model, or None if the run has none.
     reference: Reference | None = None
     #: With one, each response is an episode.
     episodes: "EpisodeRunner | None" = None
@@ -85,6 +87,7 @@ class Sampler:
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether prompts are formatted with a chat template."""
         return self.renderer.chat
 
     def encode(self, prompt: Content, row: Row, response_prefix: str | None = None) -> EncodedRow:

@@ -24,20 +24,26 @@ FORMAT_VERSION = 1
 class SearchNode:
     """A response up to the end of a step."""
 
+    #: The node that this one continues, or None for the root.
     parent: "SearchNode | None" = field(default=None, repr=False)
     text: str = ""  # as sampled, with the separator after its last step
     ids: list[int] = field(default_factory=list, repr=False)  # only during the search
+    #: The nodes that continue this one.
     children: list["SearchNode"] = field(default_factory=list, repr=False)
     rollouts: list["SearchNode"] = field(default_factory=list, repr=False)  # completions to the end of the response
     response: Content | None = field(default=None, repr=False)  # if it has ended: as a data file holds it
+    #: The response's length in tokens, up to the end of this step.
     tokens: int = 0
     prior: float = 1.0  # exp of the mean log-prob of its step's tokens
     samples: int = 1  # how often its step was drawn
+    #: Whether the response ends here, by finishing or by being truncated.
     ended: bool = False
     finished: bool = False  # ended, and not truncated
     score: float | None = None  # the guiding reward's
+    #: The reward of each span in the score from the guiding reward.
     step_scores: list[float] = field(default_factory=list)
     outcome: float | None = None  # the verifier's
+    #: Whether the response's answer is correct, or None if that is not known.
     correct: bool | None = None
     estimate: float | None = None  # what `evaluate` gave when the node was made
     visits: int = 0  # its `samples`, and those of all nodes below it
@@ -56,6 +62,7 @@ class SearchNode:
 
     @property
     def depth(self) -> int:
+        """The number of steps from the root to this node."""
         return len(self.path)
 
     @property
@@ -73,14 +80,18 @@ _STORED_FIELDS = [
 class SearchTree:
     """All that a search found for one row."""
 
+    #: The data row whose prompt was searched.
     row: Row
+    #: The node that the search starts from, which holds any `response_prefix` of the row.
     root: SearchNode = field(default_factory=SearchNode)
     nodes: list[SearchNode] = field(default_factory=list, repr=False)  # all but the root, parents first
     tokens: int = 0  # all that were sampled
+    #: The regular expression that splits a response into steps.
     separator: str = BLANK_LINE
 
     @property
     def leaves(self) -> list[SearchNode]:
+        """The nodes at which a response has ended."""
         return [node for node in self.nodes if node.ended]
 
     def record(self, **columns: Any) -> Record:

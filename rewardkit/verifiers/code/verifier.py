@@ -40,6 +40,8 @@ _SANDBOX_HINT = (
 
 
 class Code(Verifier):
+    """Runs the response's code in a sandbox, and scores it by the row's tests."""
+
     kind: ClassVar[str] = "code"
     timeout: float = Field(10, gt=0, le=86400, description="CPU seconds for all unit tests, or for one input or call.")
     memory_mb: int = Field(1024, ge=64, description="Megabytes of memory for one run of the program.")

@@ -19,6 +19,8 @@ _WORKERS = Workers("rewardkit.verifiers.math.grading:grade", warm_up=[r"\frac{(x
 
 
 class Math(Verifier):
+    """1 if the response's final answer is mathematically equivalent to the reference, and otherwise 0."""
+
     kind: ClassVar[str] = "math"
     timeout: float = Field(
         5, gt=0, le=86400, description="CPU seconds to check one response. After that it is left unscored."
