@@ -1,6 +1,6 @@
 """Each recipe beside its plain baseline, at equal samples, on a tiny task where its mechanism should matter.
 
-python benchmarks/recipe_table.py --output /tmp/recipes [prime tango ...]
+python benchmarks/recipe_table.py --output runs/recipes [prime tango ...]
 
 A finished comparison is read back from the output. Settings were chosen on seeds from 100 up.
 """

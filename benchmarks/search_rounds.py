@@ -1,6 +1,6 @@
 """Greedy accuracy on held-out chains of sums after each round of search and training, with no step labels.
 
-python benchmarks/search_rounds.py --output /tmp/recipes [alphamath rest_mcts]
+python benchmarks/search_rounds.py --output runs/recipes [alphamath rest_mcts]
 
 It shares its runs with recipe_table.py. Intervals are 95%: over problems for one seed, and over seeds for their mean.
 """

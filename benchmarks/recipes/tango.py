@@ -1,6 +1,6 @@
 """Tango beside GRPO, and whether its verifier finds first errors without ever seeing a step label.
 
-    cd benchmarks && python -m recipes.tango --output /tmp/recipes [--way marks]
+    cd benchmarks && python -m recipes.tango --output runs/recipes [--way marks]
 
 The verifier starts as the policy, and first learns the format of a check. There its marks are drawn at random, whatever
 the solution, and its final verdict follows those marks and not the truth. Before its mark on "5 +1 = 0" it writes:
