@@ -111,15 +111,24 @@ def token_logprobs(
     """log p(target) in fp32 for each row of `states`. With a `mask`, p is renormalised over the tokens in that."""
 
     def chunk(states: Tensor, targets: Tensor, mask: VocabularyMask | None) -> Tensor:
-        if states.is_cpu and len(earlier) > 3:
-            trim_heap()  # each chunk's gradient for the head may leave a hole in it
         logits = head(states) if mask is None else masked(head(states), mask)
         return _TargetLogprobs.apply(logits, targets, temperature)
 
-    *earlier, last = _chunks(states, targets, mask, rows_at_once)
+    return _chunk_by_chunk(chunk, _chunks(states, targets, mask, rows_at_once))
+
+
+def _chunk_by_chunk(read: Callable[..., Tensor], chunks: Sequence[Sequence[Any]]) -> Tensor:
+    """`read(states, ...)` for each chunk, joined. Only one chunk's logits are held at a time."""
+    *earlier, last = chunks
+
+    def read_chunk(states: Tensor, *others: Any) -> Tensor:
+        if states.is_cpu and len(earlier) > 3:
+            trim_heap()  # each chunk's gradient for the head may leave a hole in it
+        return read(states, *others)
+
     # The backward pass recomputes earlier chunks. It needs the last one first, so that one is saved.
-    recomputed = [checkpoint(chunk, *part, use_reentrant=False) for part in earlier]
-    return torch.cat([*recomputed, chunk(*last)])
+    recomputed = [checkpoint(read_chunk, *part, use_reentrant=False) for part in earlier]
+    return torch.cat([*recomputed, read_chunk(*last)])
 
 
 def _chunks(
@@ -195,8 +204,6 @@ class DistributionReader:
         mask: VocabularyMask | None = None,
     ) -> Tensor:
         def chunk(states: Tensor, targets: Tensor, *teacher_states: Tensor) -> Tensor:
-            if states.is_cpu and len(earlier) > 3:
-                trim_heap()
             logprobs = [_scaled(head(states), temperature).log_softmax(-1)]
             for (teacher_head, _), rows in zip(self.teachers, teacher_states, strict=True):
                 # Models of one family pad their vocabulary to different sizes.
@@ -207,8 +214,7 @@ class DistributionReader:
 
         columns = [states, targets, *(rows for _, rows in self.teachers)]
         size = max(1, rows_at_once // DISTRIBUTION_DIVISOR)
-        *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
-        return torch.cat([*(checkpoint(chunk, *part, use_reentrant=False) for part in earlier), chunk(*last)])
+        return _chunk_by_chunk(chunk, list(zip(*(column.split(size) for column in columns), strict=True)))
 
 
 @torch.no_grad()
