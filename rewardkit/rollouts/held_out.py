@@ -68,7 +68,7 @@ class HeldOut:
         metrics = self._figures(range(len(self.prompts)), summaries, values)
         for name, indices in self.sets.items():
             metrics |= of_set(name, self._figures(indices, summaries, values))
-        holder = self._scores_of_best(groups)
+        holder = self._scores_of_best(groups) if self.monitor.chooses_best else None
         lines = self.monitor.on_evaluation(lines)
         if self.monitor.chooses_best:
             self._choose_best(groups, values, holder, {"step": step, "reward": metrics["reward"]})
