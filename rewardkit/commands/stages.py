@@ -15,13 +15,12 @@ from rewardkit.core.storage.files import MANIFEST, digest, read_yaml, write_json
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.generation.settings import FREE_ON_RESUME
+from rewardkit.judges.candidates import MOST_LOST
 from rewardkit.preference.layouts.own_layout import record
 from rewardkit.preference.reader import Reader
 from rewardkit.preference.settings import DataSettings
 
 _MAY_CHANGE = TrainSettings.free_on_resume | FREE_ON_RESUME
-#: An outage may cost a stage this fraction of its responses.
-MAX_LOST_FRACTION = 0.05
 
 
 def run_stage(command: Callable[..., Result], output: Path, **settings: Any) -> Path:
@@ -48,7 +47,7 @@ def run_stage(command: Callable[..., Result], output: Path, **settings: Any) -> 
         write_json(note, digests)
     result = command(output=output, **settings)
     summary = getattr(result, "summary", {})
-    if summary.get("retryable", 0) > MAX_LOST_FRACTION * summary.get("replies", 0):
+    if summary.get("retryable", 0) > MOST_LOST * summary.get("replies", 0):
         raise ScoringError(
             f"{summary['retryable']:,} of the {summary['replies']:,} responses in {output} failed, or got no score. "
             "Mend the cause and give the command again: it tries only those."

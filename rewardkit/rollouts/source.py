@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import chain, groupby
 from statistics import fmean
 from typing import Any
-
-import torch
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import TrainingError
@@ -16,7 +13,6 @@ from rewardkit.core.loading.identity import fingerprint, matches
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
 from rewardkit.engine.tokens.examples import EncodedRow
-from rewardkit.engine.tokens.spans import last_tokens, rewards_by_token
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.rollouts.controls import KlControl, SampleCounts
 from rewardkit.rollouts.held_out import HeldOut
@@ -213,7 +209,7 @@ class RolloutSource:
             step_rewards=(self._step_rewards(group, member) for group in groups for member in group.trajectories),
         )
         if (shaping := self.settings.step_shaping) and shaping.label == CUSTOM:
-            by_token = (self._span_rewards(group, member) for group in groups for member in group.trajectories)
+            by_token = (self.sampler.span_rewards(group, member) for group in groups for member in group.trajectories)
             groups = with_fields(groups, span_rewards=by_token)
         rewarded = (group.where(lambda trajectory: trajectory.reward is not None) for group in groups)
         return [group for group in rewarded if group.trajectories]
@@ -221,14 +217,5 @@ class RolloutSource:
     def _step_rewards(self, group: Group, trajectory: Trajectory) -> tuple[StepReward, ...]:
         """The steps of a prefix were given, and earn nothing."""
         spans = trajectory.score.spans
-        prompt, prefix = trajectory.prompt_and_prefix
-        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, prompt)
-        positions = last_tokens(spans, [*prefix, *trajectory.token_ids], decode) if spans else []
-        placed = zip(positions, spans, strict=True)
-        return tuple(StepReward(at - len(prefix), span.reward) for at, span in placed if at >= len(prefix))
-
-    def _span_rewards(self, group: Group, trajectory: Trajectory) -> torch.Tensor:
-        prompt, prefix = trajectory.prompt_and_prefix
-        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, prompt)
-        rewards = rewards_by_token(trajectory.score.spans, [*prefix, *trajectory.token_ids], decode)
-        return torch.tensor(rewards[len(prefix) :])
+        placed = zip(self.sampler.last_tokens(group, trajectory, spans), spans, strict=True)
+        return tuple(StepReward(position, span.reward) for position, span in placed if position >= 0)

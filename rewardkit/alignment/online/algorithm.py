@@ -141,9 +141,14 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         return map_over_step(self.distributed, lambda every: drawn_by_rank(every, rank_filter, random), rewards)
 
     @property
+    def steps(self) -> int:
+        """How many the whole run takes."""
+        return self.source.supply.schedule.steps
+
+    @property
     def progress(self) -> float:
         """The fraction of the run's steps that were taken before this one."""
-        return (self.batch.step - 1) / self.source.supply.schedule.steps
+        return (self.batch.step - 1) / self.steps
 
     @property
     def has_stopped(self) -> bool:

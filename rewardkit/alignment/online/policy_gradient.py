@@ -14,7 +14,6 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.types import Span
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.tokens.spans import last_tokens
 from rewardkit.engine.training.algorithm import Loss
 from rewardkit.rollouts.scoring import win_reward
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of
@@ -45,11 +44,6 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
         weighted = (weights * advantages).expand_as(old)
         return PolicySample(trajectory.example, old, trajectory.ref_logprobs, weighted, is_guided=trajectory.is_guided)
 
-    @property
-    def steps(self) -> int:
-        """How many the whole run takes."""
-        return self.source.supply.schedule.steps
-
     def read_logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
         """`logprobs` with no gradient, for any number of examples with one response each. Every process calls it."""
         read = partial(OnlineAlgorithm.logprobs, self)
@@ -57,9 +51,7 @@ class PolicyGradient(OnlineAlgorithm[PolicySample]):
 
     def last_tokens(self, group: Group, trajectory: Trajectory, spans: Sequence[Span]) -> list[int]:
         """For each span of a response's text, the index of the sampled token that completes it: -1 within a prefix."""
-        prompt, prefix = trajectory.prompt_and_prefix
-        decode = partial(self.sampler.renderer.decode, group.prompt.row.prompt, prompt)
-        return [max(-1, at - len(prefix)) for at in last_tokens(spans, [*prefix, *trajectory.token_ids], decode)]
+        return self.sampler.last_tokens(group, trajectory, spans)
 
     def has_gradient(self, sample: PolicySample) -> bool:
         return bool(sample.advantages.any())

@@ -17,13 +17,14 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import GenerationError, InputError
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
-from rewardkit.core.types import Content, as_text
+from rewardkit.core.types import Content, Span, as_text
 from rewardkit.engine.distributed.context import DistributedContext, even_ranges
 from rewardkit.engine.kernels.logprobs import MaskReader
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.spans import last_tokens, rewards_by_token
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.preference.rows import RESPONSE_PREFIX, Row
@@ -118,6 +119,21 @@ class Sampler:
     def score(self, groups: Sequence[Group], reward: Reward) -> list[Group]:
         """This process's groups, in which each trajectory has its `score`."""
         return with_scores(self.distributed, reward, groups)
+
+    def last_tokens(self, group: Group, trajectory: Trajectory, spans: Sequence[Span]) -> list[int]:
+        """For each span of a response's text, the index of the sampled token that completes it: -1 within a prefix."""
+        positions = last_tokens(spans, *self._ids_and_decoder(group, trajectory)) if spans else []
+        return [max(-1, position - trajectory.prefix_tokens) for position in positions]
+
+    def span_rewards(self, group: Group, trajectory: Trajectory) -> Tensor:
+        """For each sampled token, the reward of the score's span that it lies in, or 0."""
+        rewards = rewards_by_token(trajectory.score.spans, *self._ids_and_decoder(group, trajectory))
+        return torch.tensor(rewards[trajectory.prefix_tokens :])
+
+    def _ids_and_decoder(self, group: Group, trajectory: Trajectory) -> tuple[list[int], Callable[[list[int]], str]]:
+        """Of the whole response, with any prefix."""
+        prompt, prefix = trajectory.prompt_and_prefix
+        return [*prefix, *trajectory.token_ids], partial(self.renderer.decode, group.prompt.row.prompt, prompt)
 
     def generate(
         self,
