@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
@@ -26,6 +26,20 @@ class _Log(logging.LoggerAdapter[logging.Logger]):
 
 
 log = _Log(logging.getLogger("rewardkit"))
+
+
+class WarnOnce:
+    """Gives each warning once. A run, reward or client holds its own, so that the next in the process warns again."""
+
+    def __init__(self) -> None:
+        self._given: set[Hashable] = set()
+
+    def __call__(self, message: str, key: Hashable = None) -> None:
+        """Messages with one `key` count as the same warning. One that is `muted` does not count as given."""
+        key = message if key is None else key
+        if key not in self._given and not _is_muted.get():
+            self._given.add(key)
+            log.warning(message)
 
 
 def is_main_process() -> bool:
