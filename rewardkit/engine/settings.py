@@ -27,6 +27,8 @@ NEW_TOKENS = 128
 NEW_TOKENS_IN_A_CHAT = 512
 NEW_TOKENS_WITH_REASONING = 8192
 SMALL_MODEL = 1e8
+#: Above this many weights, default learning rates move from what suits our own runs towards the published recipes.
+LARGE_MODEL = 4e8
 MAX_LENGTH_HELP = (
     f"Tokens in a prompt and one response. By default the model's context, up to {DEFAULT_MAX_LENGTH:,}, "
     f"or {LONGEST_WITH_REASONING:,} if its chat template has reasoning."
@@ -52,6 +54,8 @@ class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSett
     trainer: ClassVar[Any]
     #: The default learning rate for a model of up to 100 million weights.
     base_learning_rate: ClassVar[float] = 5e-5
+    #: The fraction of the scaled base rate that the published recipes use for models of billions of weights.
+    large_model_factor: ClassVar[float] = 1.0
     default_router_aux_loss_coef: ClassVar[float] = 0.001
     #: These change nothing in the result but its rounding, so they may differ when a run is resumed.
     free_on_resume: ClassVar[set[str]] = {
@@ -188,12 +192,19 @@ class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSett
         return max(math.ceil(steps / 4), 10)
 
     def learning_rate_for(self, weights: int) -> float:
-        """By default base * min(1, sqrt(100M / weights)), and ten times that with LoRA."""
+        if self.learning_rate is not None:
+            return self.learning_rate
+        factor = min(1.0, max(self.large_model_factor, LARGE_MODEL / weights))
+        return self.scaled_learning_rate(factor * self.base_learning_rate, weights)
+
+    def critic_rate_for(self, weights: int) -> float:
+        """As for the policy, but with no `large_model_factor`: published recipes train a critic faster."""
         if self.learning_rate is not None:
             return self.learning_rate
         return self.scaled_learning_rate(self.base_learning_rate, weights)
 
     def scaled_learning_rate(self, base: float, weights: int) -> float:
+        """base * min(1, sqrt(100M / weights)), and ten times that with LoRA."""
         rate = base * min(1.0, (SMALL_MODEL / weights) ** 0.5) * (10 if self.lora_rank else 1)
         return float(f"{rate:.2g}")
 
