@@ -1,8 +1,10 @@
 """Every recipe and documented example runs, with tiny models in place of the real ones."""
 
 import re
+import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -24,12 +26,33 @@ NOT_RUN = ("results", "performance", "architecture", "development", "serving", "
 PAGES = [page for page in PAGES if Path(page).stem not in ("index", *NOT_RUN)]
 #: Pages that go on from the README's runs.
 AFTER_THE_README = ("rewards", "choosing-a-reward", "evaluation", "hacking", "elsewhere")
+#: Flags that keep a tutorial's test short, by the start of the command. A later flag overrides an earlier one.
+TUTORIAL_FLAGS = {
+    "align grpo": "--max-new-tokens=4",
+}
 
 
 @pytest.fixture
-def workspace(models, tmp_path, monkeypatch, serve):
-    """A folder in which the hub ids of the examples are paths to tiny models. Gives what redirects their server."""
+def empty_folder(models, tmp_path, monkeypatch):
+    """A folder in which the hub ids of the examples are paths to tiny models, and which holds nothing else."""
     monkeypatch.chdir(tmp_path)
+    stand_ins = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": models.get(max_position_embeddings=1024),
+        "HuggingFaceTB/SmolLM2-360M-Instruct": models.get(max_position_embeddings=1024),
+        "Qwen/Qwen2.5-7B-Instruct": models.get(),
+        "meta-llama/Llama-3.3-70B-Instruct": models.get(),
+        demo.POLICY: models.get("gpt2", template=None),
+        demo.BACKBONE: models.get("bert", "MaskedLM"),
+        demo.RATER: models.classifier("bert", num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}),
+    }
+    for name, path in stand_ins.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(path)
+
+
+@pytest.fixture
+def workspace(empty_folder, models, monkeypatch, serve):
+    """Adds the recipes and the files that the guides assume. Gives what redirects their server."""
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, folder)
     redirected = partial(
@@ -38,18 +61,8 @@ def workspace(models, tmp_path, monkeypatch, serve):
     monkeypatch.setenv("MISTRAL_API_KEY", "for the stand-in")
     for recipe in Path("judges").glob("*.yaml"):
         recipe.write_text(redirected(recipe.read_text()))
-    stand_ins = {
-        "HuggingFaceTB/SmolLM2-135M-Instruct": models.get(max_position_embeddings=1024),
-        "Qwen/Qwen2.5-7B-Instruct": models.get(),
-        "meta-llama/Llama-3.3-70B-Instruct": models.get(),
-        "runs/reward-7b": models.classifier(),
-        demo.POLICY: models.get("gpt2", template=None),
-        demo.BACKBONE: models.get("bert", "MaskedLM"),
-        demo.RATER: models.classifier("bert", num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}),
-    }
-    for name, path in stand_ins.items():
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).symlink_to(path)
+    Path("runs").mkdir()
+    Path("runs/reward-7b").symlink_to(models.classifier())
     tiny.write_jsonl(Path("pairs.jsonl"), tiny.pairs(200))
     Path("votes.csv").write_text("ask,left,right,vote\nQ,yes,no,1\nR,no,yes,2\nS,no,yes,0\n")
     return redirected
@@ -102,6 +115,36 @@ def test_documented_examples(workspace, page, monkeypatch):
         for line in block.replace("\\\n", " ").splitlines() if language == "sh" else ():
             if line.startswith(("rewardkit ", "train-rm ", "align ")):
                 run(line)
+
+
+def run_tutorial_line(line):
+    if line.startswith(("rewardkit ", "train-rm ", "align ")):
+        flags = [flags for start, flags in TUTORIAL_FLAGS.items() if line.startswith(start)]
+        run(shlex.join(shlex.split(line, comments=True) + shlex.split(" ".join(flags))))
+    elif script := re.fullmatch(r"python (\w+\.py)", line):
+        runpy.run_path(script[1], run_name="__main__")  # in this process, which has already imported torch
+    else:
+        subprocess.run(line, shell=True, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda page: page.stem)
+def test_tutorials(empty_folder, page, monkeypatch):
+    """Every block but those of `text` is run or saved, in order, as by a reader who starts with no files."""
+    monkeypatch.syspath_prepend(Path.cwd())
+    blocks = re.findall(r"^ *```(\w*)\n(.*?)```", page.read_text(), re.DOTALL | re.MULTILINE)
+    names = {}
+    assert blocks
+    for language, block in blocks:
+        if name := re.match(r"# (\w+\.(?:py|yaml))\n", block):
+            Path(name[1]).write_text(block)
+        elif language == "python":
+            exec(block, names)
+        elif language == "sh":
+            for line in block.replace("\\\n", " ").splitlines():
+                run_tutorial_line(line.strip())
+        else:
+            assert language == "text", f"this block is neither run nor saved:\n{block}"
 
 
 @pytest.mark.parametrize(
