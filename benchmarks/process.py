@@ -1,15 +1,11 @@
 """Process reward models beside Bradley-Terry, on the same backbone and the same number of solutions.
 
-python benchmarks/process.py task runs/process
-python benchmarks/process.py processbench runs/processbench mr_gsm8k/processed_test.json.gz processbench/gsm8k.json
+python benchmarks/process.py runs/process
 
 Models that are already in the folder are measured and not trained again.
 """
 
-import gzip
-import json
 import random
-import re
 import sys
 from pathlib import Path
 
@@ -31,7 +27,6 @@ SLIP = 0.25
 # With few mistakes to learn from, a rationale learns to copy its step and not to check it.
 SLIP_IN_TRAINING = 0.5
 TASK_BUDGET = {"learning_rate": 3e-3, "shared_prefix": False, "eval_fraction": 0, "save_every": 0}
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def backbone(folder):
@@ -137,31 +132,5 @@ def task(output):
         print(rk.evaluate(reward, list(candidates(TESTED))))
 
 
-def processbench(output, train, test):
-    """Trains on MR-GSM8K's solutions to the questions that ProcessBench's GSM8K part does not hold."""
-    folder = Path(output)
-    tested = json.loads(Path(test).read_text())
-    asked = [set(re.findall(r"\w+", row["problem"].lower())) for row in tested]
-
-    def is_tested(row):
-        words = set(re.findall(r"\w+", row["problem"].lower()))
-        return any(len(words & other) > 0.6 * len(words | other) for other in asked)
-
-    rows = [row for row in json.loads(gzip.decompress(Path(train).read_bytes())) if not is_tested(row)]
-    questions = sorted({row["problem"] for row in rows})
-    kept_back = set(random.Random(0).sample(questions, len(questions) // 7))
-    spare, rows = ([row for row in rows if (row["problem"] in kept_back) == side] for side in (True, False))
-    print(f"{len(rows)} rows to train on, {len(spare)} to choose the threshold, {len(tested)} to test")
-    budget = {"model": ENCODER, "data": rows, "eval_fraction": 0, "batch_size": 8, "learning_rate": 1e-4}
-    rewards = {
-        "process": trained(folder / "process", kind="process", head="classifier", **budget),
-        "Bradley-Terry": Prefixes(trained(folder / "bradley-terry", **budget)),
-    }
-    for name, reward in rewards.items():
-        threshold = best_threshold(reward, spare)
-        result = rk.evaluate(reward, test, benchmark="processbench", threshold=threshold)
-        print(f"== {name}, threshold {threshold:.3f}", result, sep="\n")
-
-
 if __name__ == "__main__":
-    {"task": task, "processbench": processbench}[sys.argv[1]](*sys.argv[2:])
+    task(*sys.argv[1:])
