@@ -40,6 +40,7 @@ class AlignDistil(DistillSettings):
 
     algorithm_class: ClassVar[Any] = Extrapolate
     base_learning_rate: ClassVar[float] = 1e-5
+    large_model_factor: ClassVar[float] = 1.0
 
     teacher: Any = Field(description="The model that DPO trained from --model.")
     reverse_teacher: Any = Field(description="The model that DPO trained from --model, on swapped labels.")

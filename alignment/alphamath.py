@@ -76,6 +76,7 @@ class AlphaMath(ValueSettings):
     algorithm_class: ClassVar[Any] = JointLoss
     values_are_probabilities: ClassVar[bool] = True
     base_learning_rate: ClassVar[float] = 1e-4
+    large_model_factor: ClassVar[float] = 1.0
     value_weight: float = Field(0.01, gt=0, description="The weight of the value loss.")
 
 

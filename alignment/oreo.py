@@ -55,6 +55,7 @@ class Oreo(ValueSettings):
     algorithm_class: ClassVar[Any] = SoftBellman
     uses_reference: ClassVar[bool] = True
     base_learning_rate: ClassVar[float] = 5e-6
+    large_model_factor: ClassVar[float] = 1.0
 
     critic: Any = with_default(ValueSettings, "critic", "policy")
     batch_size: int = with_default(ValueSettings, "batch_size", 128)

@@ -14,6 +14,7 @@ from rewardkit.preference.rows import Row
 from rewardkit.reward_models.process.settings import Separator
 
 PREFERENCE_LEARNING_RATE = 1e-5
+PREFERENCE_LARGE_MODEL_FACTOR = 0.5
 NEEDS_REWARDS = "rewards are needed, from chosen_score and rejected_score, from `scores`, or from --reward"
 #: (beta, eta), as each variant's authors set them.
 RPO_DEFAULTS = {
@@ -29,6 +30,7 @@ class OfflineSettings(PolicySettings, TruncationSettings, EpochSettings, RunSett
 
     trainer: ClassVar[str] = "rewardkit.alignment.offline.trainer:OfflineTrainer"
     base_learning_rate: ClassVar[float] = PREFERENCE_LEARNING_RATE
+    large_model_factor: ClassVar[float] = PREFERENCE_LARGE_MODEL_FACTOR
     #: Whether the loss needs a reference model's log-probs.
     uses_reference: ClassVar[bool] = False
     #: Whether only the differences between the rewards of a row's responses matter.
@@ -78,6 +80,7 @@ class SftSettings(OfflineSettings):
 
     algorithm_class: ClassVar[Any] = "rewardkit.alignment.offline.algorithm:Sft"
     base_learning_rate: ClassVar[float] = 1e-4
+    large_model_factor: ClassVar[float] = 1.0
     default_router_aux_loss_coef: ClassVar[float] = TrainSettings.default_router_aux_loss_coef
     all_turns: bool = Field(False, description="Learn the assistant's turns in the prompt too, as in a whole dialogue.")
     prompt_loss: bool = Field(False, description="Learn every token of the conversation, the user's included.")
@@ -207,6 +210,7 @@ class OrpoSettings(OfflineSettings):
 
     algorithm_class: ClassVar[Any] = "rewardkit.alignment.offline.orpo:Orpo"
     base_learning_rate: ClassVar[float] = 3e-5
+    large_model_factor: ClassVar[float] = 1.0
     beta: float = Field(0.1, gt=0, description="The weight of the odds-ratio loss, which the paper calls lambda.")
     prompt_loss: bool = Field(False, description="Take the SFT loss on the prompt too, as TRL does.")
 

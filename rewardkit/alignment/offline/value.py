@@ -162,7 +162,7 @@ class ValueTrainer(OfflineTrainer):
         else:
             algorithm.critic = Critic(load_trunk(self.trunk), setup.precision, self._head(self.trunk))
             setup.ready("critic", algorithm.critic)
-            usual_rate = settings.learning_rate_for(algorithm.critic.weight_count)
+            usual_rate = settings.critic_rate_for(algorithm.critic.weight_count)
         algorithm.critic_rate = setup.automatic["critic_learning_rate"] = settings.critic_learning_rate or usual_rate
         return algorithm
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.alignment.offline.settings import PREFERENCE_LEARNING_RATE, CdpoSettings
+from rewardkit.alignment.offline.settings import PREFERENCE_LARGE_MODEL_FACTOR, PREFERENCE_LEARNING_RATE, CdpoSettings
 from rewardkit.alignment.online.settings import AdaptiveKlSettings, ClipSettings, OnlineSettings, RewardRuleSettings
 from rewardkit.alignment.plugins import PAIR_LOSSES, BoundFunction, Choice
 from rewardkit.alignment.settings import BETA_HELP, LOSS_OPTIONS_HELP, PAIR_LOSS_HELP
@@ -84,6 +84,7 @@ class RoundSettings(OnlineSettings):
     """Of an algorithm that samples for many prompts at once, and then trains on them for many updates."""
 
     base_learning_rate: ClassVar[float] = PREFERENCE_LEARNING_RATE
+    large_model_factor: ClassVar[float] = PREFERENCE_LARGE_MODEL_FACTOR
     rounds: int = Field(3, ge=1, description="Rounds, or fewer if prompts run out. Each is one step of the run.")
     reuse_prompts: bool = Field(False, description="Every round takes all the prompts, and not a part of its own.")
     batch_size: int = Field(16, ge=1, description="Prompts in one update, over all processes.")
@@ -158,6 +159,7 @@ class RejectionSamplingSettings(RoundSettings, RewardRuleSettings):
 
     algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.rejection_sampling:RejectionSampling"
     base_learning_rate: ClassVar[float] = 1e-4
+    large_model_factor: ClassVar[float] = 1.0
     group_size: int = with_default(RoundSettings, "group_size", 8)
 
 

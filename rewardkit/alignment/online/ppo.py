@@ -70,7 +70,7 @@ class Ppo(OnlineAlgorithm[PpoSample]):
         self.critic_goes_first = isinstance(critic, Critic) and settings.updates_once and not settings.has_episodes
         if isinstance(critic, Critic):
             self.head = critic.head
-            usual_rate = settings.learning_rate_for(critic.weight_count)
+            usual_rate = settings.critic_rate_for(critic.weight_count)
         else:
             self.head = critic
             usual_rate = BARE_HEAD_STEP / critic.in_features

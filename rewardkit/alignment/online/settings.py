@@ -35,6 +35,7 @@ class SamplingSettings(RolloutSettings, PolicySettings):
         "max_new_tokens": 128,
     }
     base_learning_rate: ClassVar[float] = 3e-5
+    large_model_factor: ClassVar[float] = 0.25
     needs_held_out: ClassVar[set[str]] = TrainSettings.needs_held_out | {"eval_samples", "eval_temperature"}
 
     eval_every: int | None = Field(
