@@ -17,9 +17,10 @@ from rewardkit.preference.rows import Row
 from rewardkit.rollouts.search.tree import SearchNode, SearchTree
 
 Ids = list[int]
-#: A generator stops at a text, and not at a pattern. So a step is sampled in pieces of this length, and then cut.
+#: A generator can stop at a string, but not at a regular expression. So a step is sampled in pieces of this many
+#: tokens, and then cut at its separator.
 STRIDE = 48
-#: Where a text stands for the pattern, little is sampled in vain.
+#: Pieces can be longer if a stop string matches the separator, as few tokens are then sampled past a step's end.
 STRIDE_WITH_STOP = 256
 Purpose = Literal["candidate steps", "rollouts", "last steps", "endings"]
 
@@ -52,6 +53,12 @@ class Growth:
     ended: list[SearchNode] = field(default_factory=list)  # the whole responses to choose from
     scores: dict[SearchNode, Score] = field(default_factory=dict)  # the verifier's, or else the guiding reward's
     notes: list[tuple[str, str | None]] = field(default_factory=list)
+    #: Every sample and score that the search went without. After an outage, it may have taken another path.
+    failures: list[Score] = field(default_factory=list)
+
+    def record_failure(self, note: str, failure: Score) -> None:
+        self.notes.append((note, failure.reason))
+        self.failures.append(failure)
 
 
 class Expansion(NamedTuple):
@@ -101,7 +108,8 @@ class Grower:
                         piece.expansion, 1, ids, piece.logprobs + completion.logprobs, (*piece.path, number)
                     )
                     if completion.failure:
-                        growth.notes.append((f"{purpose} not generated, and left out", completion.failure))
+                        failure = Score(None, completion.failure, response_fault=completion.content_fault)
+                        growth.record_failure(f"{purpose} not generated, and left out", failure)
                     elif node := self._node(longer, request, completion, purpose):
                         drawn[parent][longer.path] = node
                     else:
@@ -126,7 +134,7 @@ class Grower:
                 growth.is_spent = True
                 continue
             prompt = growth.prompt + piece.ids
-            # Stored rollouts are found by their seed, which has always come from the tokens alone.
+            # `data label-steps` finds its saved rollouts by their seed, which must depend on the tokens alone.
             draw = prompt if purpose == "rollouts" and not piece.path else [prompt, purpose, piece.path]
             request = Request(prompt, piece.samples, (*growth.seed, digest(draw)), route=growth.route)
             requests.append((piece, replace(request, max_new_tokens=room, stop=self.stop if is_step else ())))

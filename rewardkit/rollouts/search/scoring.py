@@ -20,7 +20,7 @@ def guide(reward: Reward, sampler: Sampler, nodes: NewNodes) -> None:
         node.score = score.value
         node.step_scores = [span.reward for span in score.spans]
         if score.value is None:
-            growth.notes.append(("candidate steps not scored, and ranked last", score.reason))
+            growth.record_failure("candidate steps not scored, and ranked last", score)
 
 
 def verify(verifier: Reward, sampler: Sampler, nodes: NewNodes, noun: str) -> None:
@@ -37,7 +37,7 @@ def verify(verifier: Reward, sampler: Sampler, nodes: NewNodes, noun: str) -> No
     for growth, node, score in _scored(verifier, sampler, finished):
         node.outcome = score.value
         if score.value is None:
-            growth.notes.append((f"{noun} not verified, and left out", score.reason))
+            growth.record_failure(f"{noun} not verified, and left out", score)
         else:
             node.correct = passes(verifier, score.value)
 
