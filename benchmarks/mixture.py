@@ -143,7 +143,7 @@ def main():
         "hard", few, first, stage=2, user_column="group", router_temperature=1e-3
     )
     results = {name: credits(run, test) for name, run in runs.items()}
-    results["Longer reply"] = np.array([credit(len(it["chosen"].split()) - len(it["rejected"].split())) for it in test])
+    results["Longer response"] = np.array([credit(len(it["chosen"].split()) - len(it["rejected"].split())) for it in test])
     if options.task != "raters":
         apart = results[f"A head for each group, from its {FEW} pairs"] = np.zeros(len(test))
         for n, (group, rows) in enumerate(groups.items()):

@@ -62,7 +62,7 @@ def main():
         results[name] = credits(rk.load(given.output / name), test)
         show(name, results[name], accuracy_interval(results[name], prompts))
     longer = [credit(len(row["chosen"].split()) - len(row["rejected"].split())) for row in test]
-    show("longer reply", longer, accuracy_interval(longer, prompts))
+    show("longer response", longer, accuracy_interval(longer, prompts))
     gains = [ours - plain for ours, plain in zip(results["crm"], results["plain"], strict=True)]
     show("crm less plain", gains, mean_interval(gains, prompts))
     print(f"{len(test):,} pairs; the intervals resample their {len(set(prompts))} prompts")

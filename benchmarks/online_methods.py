@@ -44,7 +44,7 @@ def main():
     given = parser.parse_args()
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="KL, nats", ylabel="reward (log-odds of positive)")
-    axes.set_title("Lines: training replies, smoothed. Dots: unseen openings at the end", fontsize="medium")
+    axes.set_title("Lines: training responses, smoothed. Dots: unseen openings at the end", fontsize="medium")
     print("| Method | Positive | Reward | Gain | KL, nats |\n|---|---|---|---|---|")
     for method, color in zip(given.methods, COLORS, strict=False):
         folder = trained(method, read_json_lines(given.openings), given)
