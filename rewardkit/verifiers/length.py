@@ -63,6 +63,9 @@ class Length(Verifier):
 def _assistant_text(sample: Sample) -> str:
     """Without the results of tools, for which a penalty on length would teach a policy not to call them."""
     turns = as_messages(sample.response, "assistant")
+    if sample.parsed and sample.parsed.reasoning and sample.parsed.answer == sample.response_text:
+        # A server gives a response's reasoning apart from its text.
+        turns = [{"role": "assistant", "content": sample.parsed.answer, "reasoning_content": sample.parsed.reasoning}]
     return "\n".join(message_text(turn) for turn in turns if turn["role"] == "assistant")
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import rewardkit as rk
 from rewardkit.core.errors import InputError
+from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.verifiers import schemas
 from rewardkit.verifiers.references import NO_REFERENCE
 
@@ -381,6 +382,16 @@ def test_length_bounds_and_overlong_penalty():
 def test_length_counts_each_character_of_an_unspaced_script_as_a_word():
     assert rk.load("length")(["p"], ["我不知道 at all"]) == [6]
     assert value({"type": "length", "max": 10}, "我不知道" * 50) == 0
+
+
+@pytest.mark.parametrize(("answer", "words"), [("It is 4.", 13), ("", 10)])
+def test_length_and_repetition_count_the_reasoning_that_a_server_gives_apart(answer, words):
+    reasoning = " ".join(["hm so"] * 5)
+    served = rk.Sample("p", answer, parsed=ParsedResponse(reasoning, answer, is_closed=bool(answer)))
+    saved = rk.Sample("p", [{"role": "assistant", "content": answer, "reasoning_content": reasoning}])
+    assert [score.value for score in rk.load("length").score([served, saved])] == [words, words]
+    as_served, as_saved = rk.load("repetition").score([served, saved])
+    assert as_served.value == as_saved.value < 0.5
 
 
 def test_verifiers_declare_their_bounds():
