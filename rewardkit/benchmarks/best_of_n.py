@@ -9,8 +9,8 @@ import numpy as np
 
 from rewardkit.benchmarks.cases import Answer, ItemMetrics
 
-#: A vote or a tournament is averaged over at max_n this many draws, sampled at random if there are more.
-MOST_DRAWS = 512
+#: A vote or a tournament is averaged over at most this many draws, sampled at random if there are more.
+MAX_DRAWS = 512
 CURVES = ("reward", "majority vote", "oracle", "random")
 
 
@@ -87,6 +87,6 @@ def _mean_of_winners(standing: np.ndarray, true_scores: np.ndarray) -> float:
 @lru_cache(maxsize=64)
 def _draws(responses: int, n: int) -> np.ndarray:
     """(draws, responses): whether each response is drawn."""
-    if math.comb(responses, n) <= MOST_DRAWS:
+    if math.comb(responses, n) <= MAX_DRAWS:
         return np.array([[index in drawn for index in range(responses)] for drawn in combinations(range(responses), n)])
-    return np.random.default_rng(0).permuted(np.tile(np.arange(responses) < n, (MOST_DRAWS, 1)), axis=1)
+    return np.random.default_rng(0).permuted(np.tile(np.arange(responses) < n, (MAX_DRAWS, 1)), axis=1)

@@ -32,9 +32,7 @@ def records(
 
 
 def _files(name: str, patterns: Sequence[str]) -> list[Path]:
-    """The data files that a path or pattern names. Empty for a hub id, a named sheet, or a folder that `datasets`
-    saved.
-    """
+    """The data files that a path or pattern names. Empty for a hub id, a named sheet or a saved data set."""
     path = Path(name)
     if not path.exists():
         matches = sorted(glob.glob(name, recursive=True)) if glob.has_magic(name) else []

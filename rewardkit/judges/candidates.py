@@ -16,7 +16,7 @@ from rewardkit.preference.rows import Row
 #: `prompt`, the texts `chosen` and `rejected`, the place in the data as `row`, and the columns that steps add.
 PairRow = dict[str, Any]
 Traces = list[dict[str, Any]]
-#: The fraction of a step's rows that may be lost to failed requests. Those would stay lost, once the rest are written.
+#: A step stops if requests fail on more than this fraction of its rows: a finished output is never filled in later.
 MOST_LOST = 0.05
 _PICKS = {"first": "A", "second": "B", "tie": None}
 
@@ -39,7 +39,7 @@ class Candidates:
     #: The pairs that have not been dropped.
     rows: list[PairRow]
     judge: Judge
-    #: Shares work on rows between the processes, under a title.
+    #: Given a progress title, a function and rows: splits the rows between the processes, and gathers the results.
     map_rows: Callable[[str, Callable[[Sequence[PairRow]], Sequence[Any]], list[PairRow]], list[Any]]
     drop_counts: DropCounts
     #: While calls are only counted, no row is dropped.

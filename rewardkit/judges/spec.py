@@ -30,7 +30,7 @@ from rewardkit.judges.settings import JudgeSettings
 
 TOP_LOGPROBS = 20  # the most that OpenAI's and vLLM's servers give
 BATCH_SIZES = {"local": 32, "vllm": 1024}
-#: The default of rewardkit 0.1.0, so the fingerprints that it stored have no entry for this value.
+#: Left out of a judge's description, as stored fingerprints have no entry for this value.
 _FIRST_VLLM_MEMORY_SHARE = 0.3
 _LOCAL_MODEL_SETTINGS = ("tokenizer", "max_length", "precision", "trust_remote_code", "revision", "device")
 #: The only settings that a model folder may store for its judge. Others could name a server, a key, a file or code.

@@ -12,7 +12,7 @@ MAX_ROW_SIZE = 32_000_000
 MAX_TEXT_BYTES = 4_000_000
 #: Bytes in all of a row's responses, each with the prompt, as a model reads them.
 MAX_LIST_BYTES = 64_000_000
-#: A batch is full once it has this many responses, or LARGEST_ROW bytes of text.
+#: A batch is full once it has this many responses, or MAX_ROW_SIZE bytes of text.
 MAX_BATCH_RESPONSES = 8192
 #: Bytes in all the pairs of one list, for a command that works on pairs and keeps them on disk.
 MAX_PAIRS_BYTES = 2_000_000_000
@@ -64,8 +64,7 @@ def excess_of(prompt: Content, responses: Sequence[Content]) -> str | None:
     if sum(sizes) > MAX_LIST_BYTES:
         return (
             f"a row's responses, each counted with the prompt, have at most {MAX_LIST_BYTES / 1e6:g} MB, "
-            "and these have "
-            f"{sum(sizes):,} bytes. Split the row."
+            f"and these have {sum(sizes):,} bytes. Split the row."
         )
     return None
 

@@ -137,10 +137,10 @@ def _with_distinct_responses(samples: Iterable[EncodedRow], drop_counts: DropCou
         responses = len(sample.example.responses)
         distinct = len(set(map(tuple, sample.example.responses)))
         if distinct == 1 < responses:
-            drop_counts.add("dropped, as all their replies are the same once encoded", sample.row.where)
+            drop_counts.add("dropped, as all their responses are the same once encoded", sample.row.where)
             continue
         if distinct < responses:
-            drop_counts.add("with some replies that are the same once encoded", sample.row.where)
+            drop_counts.add("with some responses that are the same once encoded", sample.row.where)
         yield sample
 
 

@@ -102,7 +102,7 @@ class Likelihood(Reward):
 
 def _gain(reasoned: float, direct: float, omits_text: bool) -> Score:
     parts = {"with_reasoning": reasoned, "without_reasoning": direct}
-    # In this order, max passes a NaN on.
+    # max returns a NaN only as its first argument, and a NaN must not become a reward of 0.
     return Score(max(reasoned - direct, 0.0), parts=parts, truncated=omits_text)
 
 

@@ -1,4 +1,4 @@
-"""The losses on pairs, rankings and binary feedback. Every tensor has one entry for each pair or response."""
+"""The losses on pairs, rankings, binary feedback and ratings."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -47,7 +47,10 @@ def row_loss(
 def refuse_one_sided_feedback(desirable: Collection[bool | None], source: str) -> None:
     """`desirable` holds each row's binary label, or None for a pair."""
     if set(desirable) in ({True}, {False}):
-        raise InputError(f"{source}: every thumb points the same way, which teaches nothing. Add the other kind.")
+        raise InputError(
+            f"{source}: all binary feedback has the same label, which teaches nothing. "
+            "Give both desirable and undesirable responses."
+        )
 
 
 def class_weights(desirable: int, undesirable: int) -> dict[bool, float]:
@@ -69,6 +72,12 @@ def plackett_luce(rewards: Tensor, places: Sequence[int]) -> Tensor:
     is_worse = place[None] > place[:, None]
     remaining = is_worse + is_tied * is_tied.triu().sum(1, keepdim=True) / is_tied.sum(1, keepdim=True)
     return ((rewards + remaining.log()).logsumexp(1) - rewards).sum()
+
+
+def rating_loss(rewards: Tensor, ratings: Tensor) -> Tensor:
+    """The mean squared error over a response's ratings. Both are (responses, heads), with NaN for no rating."""
+    is_rated = ~ratings.isnan()
+    return ((rewards - ratings.nan_to_num()) ** 2 * is_rated).sum(-1) / is_rated.sum(-1).clamp(min=1)
 
 
 def correlation(first: Tensor, second: Tensor) -> Tensor:

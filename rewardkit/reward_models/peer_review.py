@@ -66,7 +66,7 @@ class PeerReview(Algorithm[EncodedRow]):
         self.counts = state
 
     def summary_row(self) -> tuple[str, str]:
-        text = "{left_out:,} of {seen:,} examples were left out as doubtful; both models doubted {doubted_by_both:,}"
+        text = "{left_out:,} of {seen:,} examples were left out as suspect; both models suspected {doubted_by_both:,}"
         return "Peer review", text.format(**self.counts)
 
     def _suspects(self, learner: "BradleyTerry", batch: list[EncodedRow], fraction: float) -> set[int]:

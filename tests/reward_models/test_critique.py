@@ -107,7 +107,7 @@ def test_a_critique_of_one_side_is_learnt_but_cannot_give_the_label_away(models,
     run, loss, stock = first_step(models, tmp_path, rows)
     gap = stock.read("good", "")[0] - stock.read("bad", "")[0]
     assert loss == pytest.approx(stock.read("bad", "no cat")[1] + softplus(-gap), abs=1e-4)
-    assert run.data["notes"]["with a critique of one reply only"]["count"] == 1
+    assert run.data["notes"]["with a critique of one response only"]["count"] == 1
 
 
 def test_the_second_stage_scores_its_own_critiques_and_still_learns_the_references(models, tmp_path):
@@ -216,7 +216,7 @@ def test_what_is_truncated_is_counted(models, learnt, tmp_path):
     assert score.parts == {"critiques_cut_off": 1}
     assert rk.load(learnt).score([rk.Sample("Q", " cat" * 300)])[0].truncated
     run = train(models.get(), tmp_path, critiqued(3), max_critique_tokens=1, dry_run=True)
-    assert run.data["notes"]["with a critique cut to max_critique_tokens"]["count"] == 3
+    assert run.data["notes"]["with a critique truncated to max_critique_tokens"]["count"] == 3
     assert run.memory["sampling"]["rollout cache"] > 0
 
 
@@ -282,7 +282,7 @@ def test_binary_feedback_whose_critiques_give_the_label_away_is_refused(models, 
         ({"prompt": "Q", "ranked": ["a", "b"], "critiques": ["x"]}, {}, "one text for each"),
         (PAIR, {"critique_weight": 2}, "`critique_weight` has no effect"),
         (PAIR | CRITIQUES, {"max_critique_tokens": 250}, "leaves no room"),
-        ({"prompt": "Q", "response": "a", "label": True}, {}, "every thumb points the same way"),
+        ({"prompt": "Q", "response": "a", "label": True}, {}, "all binary feedback has the same label"),
     ],
 )
 def test_bad_input_is_refused(models, tmp_path, row, settings, message):

@@ -16,8 +16,9 @@ from scipy.optimize import minimize
 from torch.nn.functional import logsigmoid
 
 import rewardkit as rk
+from rewardkit.reward_models.losses import rating_loss
 from rewardkit.reward_models.mixture.backbone import Backbone
-from rewardkit.reward_models.mixture.losses import entropy, mixture_loss, rating_loss, router_targets
+from rewardkit.reward_models.mixture.losses import entropy, mixture_loss, router_targets
 
 # One pair. Its heads give the first response chances of 0.8 and 0.25, and have weights of 0.4 and 0.6.
 GAPS = torch.tensor([[4, 1 / 3]]).log()
@@ -132,7 +133,7 @@ def test_stage_1_finds_both_preferences_and_routes_by_the_prompt(first):
     }
     assert not any("collapsed" in warning for warning in first.warnings)
     report = (first.output / "report.html").read_text()
-    assert "What each head prefers" in report and "Where each head parts most" in report
+    assert "What each head prefers" in report and "Where each head differs most" in report
 
 
 def test_stage_2_learns_contexts_and_leaves_heads_and_backbone_alone(first, by_context):

@@ -22,7 +22,7 @@ class RewardBench2(Benchmark):
     title = "RewardBench 2"
     has_totals = True
     read = staticmethod(rewardbench_files.read)
-    ties = "replies that share the top score share the credit"
+    ties = "responses that share the top score share the credit"
     failures = "wrong, but 0.25 for an LLM judge"
     hub = ("allenai/reward-bench-2:test",)
     id_columns = ("subset", "id")

@@ -26,14 +26,14 @@ _SIGN = 1 << 63  # SQLite's integers are signed
 class Lengths:
     prompt: int
     responses: list[int]
-    cut: bool
+    is_truncated: bool
     erased: bool  # whether different responses became identical once encoded
 
 
 def measure_words(row: Row, limit: int) -> Lengths:
     prompt = word_count(row.prompt)
     responses = [word_count(response) for response in row.responses]
-    return Lengths(prompt, responses, cut=prompt + max(responses, default=0) > limit, erased=False)
+    return Lengths(prompt, responses, is_truncated=prompt + max(responses, default=0) > limit, erased=False)
 
 
 def inspect(rows: Iterable[Row], measure: Callable[[Row], Lengths | None]) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _inspect(
         response_lengths.update(lengths.responses)
         responses = response_keys(row)
         words = list(map(word_count, row.responses))
-        flags = (lengths.cut, lengths.erased, len(set(responses)) < len(responses), 0 in words)
+        flags = (lengths.is_truncated, lengths.erased, len(set(responses)) < len(responses), 0 in words)
         for name, is_flagged in zip(flagged, flags, strict=True):
             flag_counts[name] += is_flagged
             if is_flagged and len(flagged[name]) < EXAMPLES:

@@ -66,7 +66,7 @@ class _Attribute:
             "rmse": np.sqrt(weights @ (scores - ratings) ** 2),
         }
 
-    def facts(self) -> dict[str, Any]:
+    def descriptive_statistics(self) -> dict[str, Any]:
         ratings = np.asarray(self.ratings)
         return {
             "scored": len(ratings),
@@ -117,7 +117,9 @@ class RatingAgreement:
                 result[f"{name}_interval"] = list(percentiles(resampled, prompts)) if has_interval else None
             return result
 
-        attributes = {name: estimates(name) | attribute.facts() for name, attribute in self._attributes.items()}
+        attributes = {
+            name: estimates(name) | attribute.descriptive_statistics() for name, attribute in self._attributes.items()
+        }
         return {**estimates(None), "scored": len(self), "prompts": prompts, "attributes": attributes}
 
     def _statistics(self, weights: np.ndarray) -> dict[str | None, Statistics]:

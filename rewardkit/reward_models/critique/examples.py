@@ -50,9 +50,9 @@ def training_samples(
         references = [renderer.critique(text) if text else None for text in encoded.row.meta[columns.LISTED]]
         given = list(filter(None, references))
         if not all(critique.finished for critique in given):
-            drop_counts.add("with a critique cut to max_critique_tokens", encoded.row.where)
+            drop_counts.add("with a critique truncated to max_critique_tokens", encoded.row.where)
         if len(given) < len(references) and not for_testing:
-            drop_counts.add("with a critique of one reply only" if given else "with no critique", encoded.row.where)
+            drop_counts.add("with a critique of one response only" if given else "with no critique", encoded.row.where)
         # If one side alone were scored with a critique, having one would give the label away.
         scored_critiques = given if len(given) == len(references) else [NO_CRITIQUE] * len(references)
         sample = TrainingSample(encoded.row, encoded.example, references, encoded.example)

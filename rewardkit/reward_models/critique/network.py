@@ -50,7 +50,7 @@ class CritiqueNetwork(Policy):
             for n, response in enumerate(example.responses):
                 mask = example.loss_mask[n] if example.loss_mask else [True] * len(response)
                 start = [*mask, True].index(True)
-                # One more token, which is never learnt: the state before it is that of the response's last.
+                # A dummy token is appended, with no loss, so that the state at the response's last token is computed.
                 ends.append(Example(example.prompt + response[:start], [[*response[start:], 0]]))
                 masks.append([*mask[start:], False])
         logprobs, states = self._read(ends, temperature=1.0)

@@ -69,7 +69,7 @@ class Heads(ShardedModule):
         return rewards, (linear(hidden, weights["gates"], weights["gate_bias"]) + BIAS_GAIN * biases).log_softmax(-1)
 
     def read(self, features: Features, inputs: Sequence[Inputs]) -> tuple[Tensor, Tensor]:
-        """Rewards, (readings, 2, heads), with zeros for a second response that is not there; and log-weights.
+        """Rewards, (inputs, 2, heads), with zeros for a second response that is not there; and log-weights.
 
         Equal texts are read once, so that rounding cannot break their tie.
         """

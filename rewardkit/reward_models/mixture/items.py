@@ -43,7 +43,7 @@ class Layout:
 class Item:
     """A pair with its better response first, or a response with binary feedback or with ratings."""
 
-    example: Example  # only its size is used, to cut micro-batches
+    example: Example  # only its size is used, to form micro-batches
     inputs: Inputs
     row: Row
     ratings: Ratings  # standardised
@@ -102,7 +102,7 @@ def encode_items(
         user = text_in(row.meta, layout.user_column)
         prompt, context_text, is_truncated = router.encode(row.prompt, context, row.meta)
         notes = {
-            "with a prompt or context cut for the router": is_truncated,
+            "with a prompt or context truncated for the router": is_truncated,
             f"with no `{layout.context_column}`": layout.context_column and not context,
             f"with no `{layout.user_column}` known to the router": layout.user_column and not users.get(user),
         }

@@ -19,9 +19,3 @@ def entropy(log_weights: Tensor) -> Tensor:
 def router_targets(margins: Tensor, log_weights: Tensor, probability: Tensor, temperature: float) -> Tensor:
     """The router's weights, moved towards the heads that explain each pair. At a temperature of 1, the posterior."""
     return (log_weights - logistic(margins, probability[:, None]) / temperature).softmax(-1)
-
-
-def rating_loss(rewards: Tensor, ratings: Tensor) -> Tensor:
-    """The mean squared error over a response's ratings. Both are (responses, heads), with NaN for no rating."""
-    is_rated = ~ratings.isnan()
-    return ((rewards - ratings.nan_to_num()) ** 2 * is_rated).sum(-1) / is_rated.sum(-1).clamp(min=1)

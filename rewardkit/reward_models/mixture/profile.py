@@ -67,21 +67,21 @@ class HeadProfile:
             )
         return f"the heads have collapsed into one: {fault}. {_CURE}"
 
-    def facts(self) -> SummaryRows:
-        facts = [("Heads", f"{len(self.heads)}, described on {len(self.predictions):,} {self.rows} examples")]
+    def summary_rows(self) -> SummaryRows:
+        rows = [("Heads", f"{len(self.heads)}, described on {len(self.predictions):,} {self.rows} examples")]
         for head in self.heads:
             parts = [f"{_shown(key, head[key])} {words}" for key, words in _PHRASES.items() if head[key] is not None]
-            facts.append((f"  {head['head']}", "; ".join(parts)))
+            rows.append((f"  {head['head']}", "; ".join(parts)))
         if alike := [self._names(cluster) for cluster in self.clusters if len(cluster) > 1]:
-            facts.append(("Distinct tastes", f"{len(self.clusters)}, as these heads are alike: {'; '.join(alike)}"))
-        return facts
+            rows.append(("Distinct tastes", f"{len(self.clusters)}, as these heads are alike: {'; '.join(alike)}"))
+        return rows
 
     def tables(self) -> dict[str, Table]:
         return {
             "What each head prefers": [
                 {key.replace("_", " "): _shown(key, value) for key, value in head.items()} for head in self.heads
             ],
-            "Where each head parts most from the others": list(self._disagreements()),
+            "Where each head differs most from the others": list(self._disagreements()),
             "Weights by context": list(self._groups(self.layout.context_column)),
             "Weights by user": list(self._groups(self.layout.user_column)),
         }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Pairs, Reward, failed_verdict
 from rewardkit.core.types import Sample, Score, Verdict
@@ -54,7 +54,7 @@ class MixtureReward(Reward):
         self.lacks_std = self.distance is None
         self._users = self.layout.user_numbers()
         self._lock = threading.Lock()
-        self._warned = set[str]()
+        self._warn_once = WarnOnce()
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
         with self._lock, torch.no_grad():
@@ -95,19 +95,17 @@ class MixtureReward(Reward):
     def _context(self, sample: Sample) -> str | None:
         context = self.context or text_in(sample.meta, self.layout.context_column)
         if self.layout.context_column and not context:
-            self._warn_once(f"some samples have no `{self.layout.context_column}`, and are routed without one")
+            self._warn_once(
+                f"{self.name}: some samples have no `{self.layout.context_column}`, and are routed without one"
+            )
         return context
 
     def _user(self, sample: Sample) -> int:
         user = text_in(sample.meta, self.layout.user_column) if self.user is None else str(self.user)
         if self.layout.user_column and not self._users.get(user):
-            self._warn_once(f"some samples have no `{self.layout.user_column}` that it knows, and get no per-user bias")
+            column = self.layout.user_column
+            self._warn_once(f"{self.name}: some samples have no `{column}` that it knows, and get no per-user bias")
         return self._users.get(user, 0)
-
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self._warned:
-            self._warned.add(warning)
-            log.warning(f"{self.name}: {warning}")
 
     def _outputs(self, inputs: list[Inputs]) -> list[tuple[list[float], list[float], float | None]]:
         """The heads' rewards, their weights, and the `std`."""

@@ -17,14 +17,14 @@ from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics, StepBa
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.preference.curation.agreement import Agreement
 from rewardkit.preference.disk_dataset import DiskDataset, chunks
-from rewardkit.preference.rows import Row
+from rewardkit.preference.rows import Ratings, Row
 from rewardkit.reward_models.distance import random_indices
+from rewardkit.reward_models.losses import rating_loss
 from rewardkit.reward_models.mixture.backbone import Backbone, Text
 from rewardkit.reward_models.mixture.cache import FeatureCache
-from rewardkit.reward_models.mixture.columns import Ratings
 from rewardkit.reward_models.mixture.heads import Heads
 from rewardkit.reward_models.mixture.items import Item, Layout
-from rewardkit.reward_models.mixture.losses import entropy, mixture_loss, rating_loss, router_targets
+from rewardkit.reward_models.mixture.losses import entropy, mixture_loss, router_targets
 from rewardkit.reward_models.mixture.settings import MixtureSettings
 
 MAX_PREDICTIONS = 2000
@@ -77,7 +77,7 @@ class Stage1(Algorithm[Item]):
         return super().trained_models(learning_rate) | {"heads": heads}
 
     def prepare_step(self, batch: list[Item], step: int) -> StepBatch:
-        """Cached items cost next to nothing, so they need no cutting into micro-batches."""
+        """Cached items cost next to nothing, so they need no splitting into micro-batches."""
         items = [replace(item, example=Example([0], [[]])) for item in batch] if self.cache else batch
         return super().prepare_step(items, step)
 

@@ -94,7 +94,7 @@ class MixtureTrainer(RewardModelTrainer[Stage1]):
         outcome = Outcome(
             self.manifest(input=self.renderer.input, **scale, **asdict(data.layout)),
             {"heads": profile.heads},
-            profile.facts(),
+            profile.summary_rows(),
             profile.tables(),
             algorithm.heads.to_store(self.setup.strategy.full_tensor),
         )

@@ -37,7 +37,7 @@ RAW: Normalisation = (0.0, 1.0)
 
 
 class PublishedReward(ModelReward):
-    """Not a `ClassifierReward`: a critic or an export that is made from one reads other tokens, through one matrix."""
+    """Not a `ClassifierReward`, as critics and exports assume that those have our rendering and a linear head."""
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ from rewardkit.reports import rating_summaries
 from rewardkit.reports.summaries import evaluated_on
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head
-from rewardkit.reward_models.mixture.losses import rating_loss
+from rewardkit.reward_models.losses import rating_loss
 from rewardkit.reward_models.regression.head import RatingNetwork, fit_head
 from rewardkit.reward_models.regression.settings import RegressionSettings
 from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
