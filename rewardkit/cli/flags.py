@@ -72,7 +72,8 @@ class _VariantsCommand(GroupedCommand):
         key = self.variants.key
         chooser = click.Command(None, params=[click.Option([f"--{key}"]), click.Option(["--config"])])
         flags = chooser.make_context(None, list(args), ignore_unknown_options=True, resilient_parsing=True).params
-        if choice := flags[key] or read_config(flags["config"]).get(key):
+        config = ctx.meta["config"] = read_config(flags["config"])
+        if choice := flags[key] or config.values.get(key):
             known = {parameter.name for parameter in self.params}
             for name, field in self.variants.resolve(choice).model_fields.items():
                 if name not in known and PythonOnly not in field.metadata:
@@ -95,13 +96,14 @@ def settings_command(
         click.Argument([key], nargs=-1 if Repeatable in fields[key].metadata else 1, required=True)
         for key in positional
     ]
-    # `align` and `train-rm` read a config themselves, as it may be TRL's.
+    # `align` and `train-rm` apply a config themselves, as it may be TRL's.
     takes_config = words == "train-rm" or words.startswith("align ")
     whose = "these settings, or a TRL config" if takes_config else "these settings"
     config = click.Option(["--config"], metavar="FILE", help=f"A YAML file of {whose}. Flags override it.")
 
     def callback(config: str | None, **flags: Any) -> None:
-        source = click.get_current_context().get_parameter_source
+        context = click.get_current_context()
+        source = context.get_parameter_source
         given = {key: value for key, value in flags.items() if source(key) is ParameterSource.COMMANDLINE}
         for key in REWARDS:
             if len(given.get(key, ())) > 1:
@@ -109,9 +111,9 @@ def settings_command(
         given |= {key: False for key in switches if given.pop(f"no_{key}", False)}
         values = {key: _unwrapped(value) for key, value in given.items()}
         if takes_config:
-            values["config"] = config
+            values["config"] = context.meta.get("config", config)
         else:
-            values = read_config(config) | values
+            values = read_config(config).values | values
             settings.parse(values, words)
         run(**values)
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -93,6 +94,15 @@ def test_flags_override_a_config_and_data_files_mix(command):
     assert "2 steps at learning rate" in err
     status, out, _ = command("score --reward run --data pairs.jsonl")
     assert [json.loads(line)["prompt"] for line in out.splitlines()] == [row["prompt"] for row in tiny.pairs(8)]
+
+
+def test_a_config_may_be_a_pipe_which_can_be_read_only_once(command):
+    reader, writer = os.pipe()
+    with open(writer, "w") as stream:
+        stream.write("model: model\ndata: pairs.jsonl\noutput: run\n")
+    with open(reader):
+        status, _, err = command(f"train-rm --config /dev/fd/{reader} --dry-run")
+    assert status == 0, err
 
 
 TRAIN = "--model model --data pairs.jsonl --output run"

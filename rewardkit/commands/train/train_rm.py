@@ -18,7 +18,8 @@ def train_rm(*, model: Any = None, data: Any = None, output: Any = None, config:
     They override `config`: a file or a mapping of our settings or TRL's, or TRL's `RewardConfig`.
     """
     flags = {"model": model, "data": data, "output": output, **settings}
-    settings_class = KINDS.resolve(flags.get("kind") or read_config(config).get("kind", "bradley-terry"))
+    config = read_config(config)
+    settings_class = KINDS.resolve(flags.get("kind") or config.values.get("kind", "bradley-terry"))
     trl_trainer = "reward" if settings_class is BradleyTerrySettings else None
     parsed = KINDS.parse(with_config(config, flags, settings_class.model_fields, trl_trainer), "train-rm")
     train = train_ensemble if parsed.members > 1 else partial(run_training, "train-rm")
