@@ -134,9 +134,11 @@ def test_an_upload_leaves_nothing_of_an_earlier_model_to_be_read(models, tmp_pat
     (earlier / "special_tokens_map.json").write_text('{"pad_token": "<end>", "eos_token": "<turn>"}')
     (earlier / "added_tokens.json").write_text('{"dog": 999}')
     stock = rk.export(models.classifier(), tmp_path / "stock").output
-    (stock / "scores.csv").write_text("prompt,response,score")
+    private = {"scores.csv", "summary.md", "samples.jsonl.unfinished"}
+    for name in private:
+        (stock / name).write_text("prompt,response,score")
     rk.export(stock, push_to_hub="team/helpful")
-    assert files_in(earlier) == files_in(stock) - {"scores.csv", "rewardkit-export.files"}
+    assert files_in(earlier) == files_in(stock) - private - {"rewardkit-export.files"}
 
 
 def test_a_refusal_comes_before_training_and_a_failed_upload_loses_nothing(models, tmp_path, hub):

@@ -13,7 +13,7 @@ from rewardkit.engine.artifacts import trained_prompts
 R = TypeVar("R", bound=Result)
 #: These quote the user's data, or are of no use to a reader.
 PRIVATE = [
-    *("*.jsonl", "*report.html", "*summary.json", "*.partial", "*.partial/*"),
+    *("*.jsonl", "*report.html", "*summary.json", "*summary.md", "*.unfinished", "*.partial", "*.partial/*"),
     *(f"*{LEDGER_SUFFIX}", f"*{SET_ASIDE}/*"),
     *("*.csv", "*.tsv", "*.parquet", "*.xlsx", "*.gz"),
     *("checkpoints/*", "stages/*", "best/*", "learners/*", "*wandb/*", "*tensorboard/*"),
