@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from rewardkit.core import event_loop
 from rewardkit.core.comparing import Comparator
-from rewardkit.core.console import log
 from rewardkit.core.errors import BudgetError, GenerationError, InputError, ScoringError, Unavailable
 from rewardkit.core.loading.specs import Builder, Origin
-from rewardkit.core.reasoning import THINK
 from rewardkit.core.reward import Groups, Pairs, Reward
 from rewardkit.core.types import Sample, Score, Verdict
 from rewardkit.generation.hosted.endpoint import Endpoint, Refused
@@ -38,9 +36,7 @@ class ServedSpec(RemoteSpec):
             if not other or other["fingerprint"] != first["fingerprint"]:
                 raise InputError(f"{self.url[0]} and {endpoint.url} serve different rewards. Compare their /info.")
         limits = {name: min(info["limits"][name] for info in infos if info) for name in ("max_rows", "max_body")}
-        accepted = (set(info.get("sample_fields", wire.FIRST_SAMPLE_FIELDS)) for info in infos if info)
-        common_info = first | limits | {"sample_fields": sorted(set.intersection(*accepted))}
-        return lambda: (ServedComparator if first["comparator"] else Served)(servers, common_info)
+        return lambda: (ServedComparator if first["comparator"] else Served)(servers, first | limits)
 
 
 def _info(endpoint: Endpoint) -> dict[str, Any] | None:
@@ -56,6 +52,11 @@ def _info(endpoint: Endpoint) -> dict[str, Any] | None:
         return None
     if info["protocol"] > wire.PROTOCOL:
         raise InputError(f"{endpoint.url} runs rewardkit {info['rewardkit']}, which this one cannot read. Upgrade.")
+    if not set(info.get("sample_fields", ())) >= set(wire.SAMPLE_FIELDS):
+        raise InputError(
+            f"{endpoint.url} runs rewardkit {info['rewardkit']}, which is too old to be told which responses are "
+            "truncated, or where their reasoning ends. Upgrade rewardkit there."
+        )
     return info
 
 
@@ -70,7 +71,6 @@ class Served(Reward):
         self.reads = None if info["reads"] is None else tuple(info["reads"])
         self.mean = info["mean"]
         self.scale = info["scale"]
-        self._has_warned = False
         self._cached_probability = lru_cache(4096)(self._request_probability)
 
     def score(self, samples: Sequence[Sample]) -> list[Score]:
@@ -119,11 +119,12 @@ class Served(Reward):
         """
         rows_per_server = math.ceil(rows_in(kind, items) / len(self.servers.endpoints))
         max_rows = min(rows_per_server, MAX_ROWS_PER_REQUEST, self.info["max_rows"])
+        plain = partial(wire.plain_sample, reads=self.reads)
         request: list[tuple[Any, bytes]] = []
         rows = 0
         size = _ENVELOPE_BYTES
         for item in items:
-            text = wire.encoded(self._plain(item) if kind == "samples" else list(map(self._plain, item)))
+            text = wire.encoded(plain(item) if kind == "samples" else list(map(plain, item)))
             item_rows = rows_in(kind, [item])
             if request and (rows + item_rows > max_rows or size + len(text) > self.info["max_body"]):
                 yield request
@@ -135,24 +136,6 @@ class Served(Reward):
             size += len(text) + 1
         if request:
             yield request
-
-    def _plain(self, sample: Sample) -> dict[str, Any]:
-        """The sample as a JSON object, with only the fields that every server accepts."""
-        accepted = self.info["sample_fields"]
-        # A reward model, known by its list of `reads`, scores the full text on an old server, so it needs no parse.
-        if "parsed" not in accepted and self.reads is None:
-            if sample.parsed and sample.parsed.reasoning is not None and not _has_think_tags(sample.response_text):
-                raise ScoringError(
-                    f"the server of {self.name} is too old to be told where this policy's reasoning ends, and would "
-                    "score that as the answer. Upgrade rewardkit there."
-                )
-            if (sample.parsed or not sample.finished) and not self._has_warned:
-                self._has_warned = True
-                log.warning(
-                    f"the server of {self.name} is too old to be told which responses are truncated, or to hide "
-                    "reasoning from a judge. Upgrade rewardkit there."
-                )
-        return wire.plain_sample(sample, self.reads, accepted)
 
     async def _post(self, path: str, key: str, items: list[bytes]) -> Any:
         """The answer to {key: items}. `Unavailable` and a 413 are left to the caller. Other refusals are fatal."""
@@ -168,11 +151,6 @@ class Served(Reward):
             if error.status == wire.ANOTHER_REWARD:
                 raise ScoringError(f"{error} Start it again with the reward {self.name}.") from None
             raise (BudgetError if error.status == wire.BUDGET_SPENT else ScoringError)(str(error)) from None
-
-
-def _has_think_tags(text: str) -> bool:
-    """Whether rewardkit 0.1.0, which knows only <think> tags, would find reasoning in this text."""
-    return THINK.opens(text) or THINK.closing_tag in text
 
 
 class ServedComparator(Served, Comparator):

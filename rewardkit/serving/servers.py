@@ -67,6 +67,7 @@ class Servers:
         self._turns = count()
         #: Once patience has run out, each request gets one round of tries, until any is answered.
         self._has_given_up = False
+        #: Of the current outage, which any answer ends.
         self._has_warned = False
 
     def each(self, ask: Callable[[T], Awaitable[R]], requests: Sequence[T]) -> list[R]:
@@ -97,7 +98,7 @@ class Servers:
             retry=retry_if_exception_type(Unavailable),
             stop=should_stop,
             wait=self._backoff,
-            before_sleep=self._warn_once,
+            before_sleep=self._warn_of_outage,
             reraise=True,
         )
         return await retrying(self._post_to_next, path, body)
@@ -127,7 +128,7 @@ class Servers:
         # tenacity's jitter would draw from the global generator, whose state a user's program may depend on.
         return pause * random.SystemRandom().uniform(0.5, 1)
 
-    def _warn_once(self, state: RetryCallState) -> None:
+    def _warn_of_outage(self, state: RetryCallState) -> None:
         error = _error_of(state)
         is_full = isinstance(error, Busy) and error.status == 429
         if state.upcoming_sleep and not is_full and not self._has_warned:

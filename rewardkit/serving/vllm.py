@@ -69,14 +69,16 @@ class VllmSpec(RemoteSpec, TemplateSettings):
             raise InputError(
                 f"vLLM cannot run a {source.manifest['kind']} model as it was trained. Use rewardkit serve."
             )
-        plan = ClassifierBuilder(source, model_spec)
-        if plan.renderer.marks_response:
+        classifier = ClassifierBuilder(source, model_spec)
+        if classifier.renderer.marks_response:
             raise InputError(f"{source.name} needs token types, which /classify cannot take. Use rewardkit serve.")
-        if plan.renderer.max_length > (server_length := card.get("max_model_len") or plan.renderer.max_length):
+        if classifier.renderer.max_length > (
+            server_length := card.get("max_model_len") or classifier.renderer.max_length
+        ):
             raise InputError(
                 f"the server reads {server_length:,} tokens. Set `max_length` to that, or raise its --max-model-len."
             )
-        return lambda: VllmReward(plan, servers, card["id"])
+        return lambda: VllmReward(classifier, servers, card["id"])
 
     def _model_card(self, servers: Servers) -> dict[str, Any]:
         """The model's entry in /v1/models, which must be the same on every server."""
@@ -100,9 +102,9 @@ class VllmSpec(RemoteSpec, TemplateSettings):
 
 
 class VllmReward(RenderedReward):
-    def __init__(self, plan: ClassifierBuilder, servers: Servers, model: str) -> None:
-        super().__init__(plan.source, plan.renderer)
-        self.weights = plan.weights
+    def __init__(self, classifier: ClassifierBuilder, servers: Servers, model: str) -> None:
+        super().__init__(classifier.source, classifier.renderer)
+        self.weights = classifier.weights
         self.servers = servers
         self.model = model
         self._require_raw_logits()

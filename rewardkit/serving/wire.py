@@ -17,8 +17,6 @@ BUDGET_SPENT = 402
 ANOTHER_REWARD = 412
 #: Token ids mean nothing without the policy's tokenizer, which a server does not have.
 SAMPLE_FIELDS = [field.name for field in fields(Sample) if field.name != "token_ids"]
-#: The fields that a server accepts if its /info lists none.
-FIRST_SAMPLE_FIELDS = ["prompt", "response", "reference", "meta"]
 _PARSED = TypeAdapter(ParsedResponse)
 
 
@@ -27,11 +25,11 @@ def encoded(value: Any) -> bytes:
     return to_json(value).encode(errors="backslashreplace")
 
 
-def plain_sample(sample: Sample, reads: Sequence[str] | None, accepted: Sequence[str]) -> dict[str, Any]:
-    """The sample as a JSON object, with the `accepted` fields and the columns that the reward `reads`."""
+def plain_sample(sample: Sample, reads: Sequence[str] | None) -> dict[str, Any]:
+    """The sample as a JSON object, with only the columns that the reward `reads`."""
     meta = {name: value for name, value in sample.meta.items() if reads is None or name in reads}
     plain = vars(sample) | {"meta": meta, "parsed": sample.parsed and asdict(sample.parsed)}
-    return {name: value for name, value in plain.items() if name in accepted}
+    return {name: value for name, value in plain.items() if name in SAMPLE_FIELDS}
 
 
 def read_sample(row: Any) -> Sample:

@@ -22,7 +22,6 @@ from rewardkit.generation.generator import Completion
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.integrations import openrlhf, trl, verl
 from rewardkit.serving import wire
-from rewardkit.serving.client import Served
 
 OPENS = "qwen3_thinking_2507"
 #: How each family's model writes the reasoning {0} and the answer {1} after its generation prompt.
@@ -350,18 +349,13 @@ def test_a_study_samples_best_of_n_as_its_runs_do(model_with, script, tmp_path, 
     assert {(sample.finished, sample.tokens) for sample in seen} == {(False, 4)}
 
 
-def test_a_sample_crosses_the_wire_whole_and_an_older_server_gets_only_what_it_takes():
+def test_a_sample_crosses_the_wire_whole():
     sample = rk.Sample("Q", "a", "4", {}, finished=False, tokens=1, parsed=ParsedResponse("a", "", is_closed=False))
-    plain = json.loads(wire.encoded(wire.plain_sample(sample, None, wire.SAMPLE_FIELDS)))
+    plain = json.loads(wire.encoded(wire.plain_sample(sample, None)))
     assert wire.read_sample(plain) == sample
     for fault in ({"finished": "no"}, {"tokens": -1}, {"parsed": {"answer": 4}}):
         with pytest.raises(rk.InputError, match="a sample's"):
             wire.read_sample(plain | fault)
-    unset = dict.fromkeys(("relative", "correction", "bounds", "reads", "mean", "scale"))
-    older = Served(None, unset | {"name": "math", "sample_fields": wire.FIRST_SAMPLE_FIELDS})
-    assert list(older._plain(replace(sample, parsed=None))) == ["prompt", "response", "reference", "meta"]
-    with pytest.raises(rk.ScoringError, match="Upgrade"):
-        older._plain(sample)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

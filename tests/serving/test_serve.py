@@ -254,6 +254,12 @@ def test_a_fault_uses_up_retries_and_a_full_or_stopped_server_uses_up_patience(
     assert random.getstate() == random_state
 
 
+def test_a_server_that_cannot_be_told_of_reasoning_or_truncation_is_refused():
+    info = {"rewardkit": "0.1.0", "protocol": 1}
+    with engines.serving(lambda *_: (200, info)) as url, pytest.raises(rk.InputError, match="too old"):
+        rk.load(url)
+
+
 def test_another_reward_at_the_same_address_is_noticed(models):
     port = launchers.free_port()
     with serving(models.classifier(), port=port) as url:
