@@ -1,8 +1,8 @@
-"""A TRL config while it is translated."""
+"""A TRL config while it is translated, and the form of the rules that read it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rewardkit.core.trl_keys import KEYS, ONLINE
 from rewardkit.preference.readers.sources import sources
@@ -83,3 +83,21 @@ class TrlConfig:
         from rewardkit.engine.models.source import ModelSource
 
         return ModelSource(*map(self.setting, ("model", "tokenizer", "trust_remote_code", "revision")))
+
+
+Finder = Callable[[TrlConfig], Values]
+
+
+class Rule(NamedTuple):
+    """Finds settings from a config. It is named for its setting, and is skipped when a flag gives that."""
+
+    find: Finder
+    #: Its settings of other names, which are then not copied from their keys.
+    also_finds: Collection[str] = ()
+    #: It extends what a flag gives. So it always runs, and its result replaces the flag.
+    extends_flags: bool = False
+
+
+def by_name(*entries: Rule | Finder) -> dict[str, Rule]:
+    rules = (entry if isinstance(entry, Rule) else Rule(entry) for entry in entries)
+    return {rule.find.__name__: rule for rule in rules}

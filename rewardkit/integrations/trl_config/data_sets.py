@@ -8,7 +8,7 @@ from typing import Any
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.types import as_messages
 from rewardkit.engine.evaluation_sets import is_named
-from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values
+from rewardkit.integrations.trl_config.config import Refusal, Rule, TrlConfig, Values, by_name
 from rewardkit.integrations.trl_config.steps import evaluation_strategy
 from rewardkit.preference.readers.sources import HUB_ID, is_saved_dataset, parts_of, sources
 from rewardkit.preference.settings import describe_data
@@ -136,5 +136,5 @@ def conversations(config: TrlConfig) -> Values:
     return {name: wrapped(config.setting(name)) for name in ("data", "eval_data") if config.setting(name) is not None}
 
 
-RULES = {"check_data": check_data}
-LATE_RULES = {rule.__name__: rule for rule in (data, conversations, eval_fraction)}
+RULES = by_name(check_data)
+LATE_RULES = by_name(Rule(data, also_finds=["eval_data"]), Rule(conversations, extends_flags=True), eval_fraction)

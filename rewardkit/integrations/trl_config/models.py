@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values, as_list
+from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values, as_list, by_name
 
 _HARMLESS_INIT_KWARGS = {"revision", "trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_cache"}
 TRACKERS = ("wandb", "tensorboard")
@@ -126,24 +126,21 @@ def push_to_hub(config: TrlConfig) -> Values:
     return {"push_to_hub": config["hub_model_id"] or Path(config.setting("output", "")).name}
 
 
-RULES = {
-    rule.__name__: rule
-    for rule in (
-        revision,
-        trust_remote_code,
-        precision,
-        activation_checkpointing,
-        strategy,
-        lora_rank,
-        lora_alpha,
-        lora_dropout,
-        load_in_4bit,
-        check_resuming,
-        check_model,
-        output,
-        track,
-        push_to_hub,
-    )
-}
+RULES = by_name(
+    revision,
+    trust_remote_code,
+    precision,
+    activation_checkpointing,
+    strategy,
+    lora_rank,
+    lora_alpha,
+    lora_dropout,
+    load_in_4bit,
+    check_resuming,
+    check_model,
+    output,
+    track,
+    push_to_hub,
+)
 #: These read the model's config.
-LATE_RULES = {rule.__name__: rule for rule in (lora_targets, router_aux_loss_coef)}
+LATE_RULES = by_name(lora_targets, router_aux_loss_coef)

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values, as_list
+from rewardkit.integrations.trl_config.config import Refusal, Rule, TrlConfig, Values, as_list, by_name
 from rewardkit.integrations.trl_config.steps import processes, updates
 
 _PAIR_LOSSES = {
@@ -171,26 +171,23 @@ def _function(name: Any) -> Any:
     return ":".join(name.rsplit(".", 1))
 
 
-RULES = {
-    rule.__name__: rule
-    for rule in (
-        loss,
-        reference_cache,
-        averaging,
-        advantage,
-        scale_rewards,
-        clip,
-        clip_high,
-        ratio,
-        kl_term,
-        max_new_tokens,
-        max_turns,
-        generator,
-        base_url,
-        vllm_memory_share,
-        vllm_tensor_parallel,
-        importance_cap,
-        reward,
-    )
-}
-LATE_RULES = {"eval_samples": eval_samples}
+RULES = by_name(
+    Rule(loss, also_finds=["loss_options"]),
+    reference_cache,
+    averaging,
+    advantage,
+    scale_rewards,
+    clip,
+    clip_high,
+    ratio,
+    kl_term,
+    max_new_tokens,
+    max_turns,
+    generator,
+    base_url,
+    vllm_memory_share,
+    vllm_tensor_parallel,
+    importance_cap,
+    Rule(reward, extends_flags=True),
+)
+LATE_RULES = by_name(eval_samples)

@@ -1,12 +1,11 @@
 """The rules for a step: its batch, how many there are, its learning rate, and what happens between steps."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 from rewardkit.engine.distributed.launch import process_count
 from rewardkit.engine.evaluation_sets import is_named
-from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values
+from rewardkit.integrations.trl_config.config import Refusal, Rule, TrlConfig, Values, by_name
 from rewardkit.preference.readers.sources import sources
 
 _SCHEDULES = {
@@ -183,10 +182,10 @@ def early_stopping_metric(config: TrlConfig) -> Values:
     return {"early_stopping_metric": metric}
 
 
-RULES: dict[str, Callable[[TrlConfig], Values]] = {
-    **{rule.__name__: rule for rule in (minibatches, batch_size, max_steps, epochs, schedule, min_rate_ratio, optim)},
-    **{name: partial(_of_adam, name) for name in ("adam_beta1", "adam_beta2", "adam_epsilon")},
-    **{rule.__name__: rule for rule in (warmup, seed, early_stopping, early_stopping_metric)},
+RULES = {
+    **by_name(minibatches, batch_size, max_steps, epochs, schedule, min_rate_ratio, optim),
+    **{name: Rule(partial(_of_adam, name)) for name in ("adam_beta1", "adam_beta2", "adam_epsilon")},
+    **by_name(Rule(warmup, also_finds=["warmup_steps", "warmup_ratio"]), seed, early_stopping, early_stopping_metric),
 }
 #: These may count the rows.
-LATE_RULES = {rule.__name__: rule for rule in (eval_every, save_every, keep_checkpoints)}
+LATE_RULES = by_name(eval_every, save_every, keep_checkpoints)

@@ -1,7 +1,7 @@
 """The rules for how rows become tokens. TRL decides much of that by the data's first row."""
 
 from rewardkit.engine.settings import DEFAULT_MAX_LENGTH
-from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values
+from rewardkit.integrations.trl_config.config import Refusal, Rule, TrlConfig, Values, by_name
 from rewardkit.preference.layouts.conversations import holds_messages
 from rewardkit.preference.values.column_names import SYNONYMS, plain_name
 
@@ -23,7 +23,6 @@ _LAYOUTS = {
 }
 #: These change no token, or are read by TRL too.
 _ALWAYS_READ = {"reference", "subset", "tools", "media"}
-_TEXT_COLUMNS = ("chosen", "completion", "prompt", "messages", "conversations")
 #: TRL's reward model reads plain text with the end-of-text token after it. As a template, that is saved with the model.
 TEXT_AND_EOS = (
     "{% for m in messages %}{{ m.content }}{% endfor %}{% if not add_generation_prompt %}{{ eos_token }}{% endif %}"
@@ -43,13 +42,10 @@ def _is_plain_text(config: TrlConfig) -> bool:
     """TRL applies a chat template only to lists of messages."""
     if _fields(config) is None:
         return _is_bare_text(config)
-    names = (
-        ("prompt",)
-        if config.is_online
-        else ("messages", "conversations")
-        if _fields(config) == {"messages"}
-        else _TEXT_COLUMNS[:3]
-    )
+    if config.is_online:
+        names = ["prompt"]
+    else:
+        names = ["messages", "conversations"] if _fields(config) == {"messages"} else ["chosen", "completion", "prompt"]
     values = [config.record.get(name) for name in names]
     return not any(isinstance(value, list) or holds_messages(value) for value in values)
 
@@ -59,8 +55,8 @@ def columns(config: TrlConfig) -> Values:
     if _is_bare_text(config):
         mapped = {"prompt": "", "response": config["dataset_text_field"]}
     elif (fields := _fields(config)) is not None:
-        has_rival = "prompt" in config.record and config.record.keys() & set(SYNONYMS["prompt"][1:])
-        mapped = {"prompt": "prompt"} if has_rival and "prompt" in fields else {}
+        has_synonym = "prompt" in config.record and config.record.keys() & set(SYNONYMS["prompt"][1:])
+        mapped = {"prompt": "prompt"} if has_synonym and "prompt" in fields else {}
     else:
         return {}
     read = (_fields(config) or set(mapped)) | _ALWAYS_READ
@@ -156,7 +152,11 @@ def shuffle(config: TrlConfig) -> Values:
     }
 
 
-RULES = {rule.__name__: rule for rule in (check_tokens, truncation, max_prompt_length, shuffle)}
-LATE_RULES = {
-    rule.__name__: rule for rule in (columns, chat_template_file, chat_template_kwargs, trained_tokens, max_length)
-}
+RULES = by_name(check_tokens, truncation, max_prompt_length, shuffle)
+LATE_RULES = by_name(
+    Rule(columns, extends_flags=True),
+    chat_template_file,
+    chat_template_kwargs,
+    Rule(trained_tokens, also_finds=["all_turns", "prompt_loss", "whole_text"]),
+    max_length,
+)

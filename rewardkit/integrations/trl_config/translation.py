@@ -1,7 +1,7 @@
 """Applying the table and the rules to a config, and saying what came of it."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,21 +11,13 @@ from rewardkit.core.settings import describe, suggestion
 from rewardkit.core.storage.files import to_json
 from rewardkit.core.trl_keys import KEYS, VARIABLES, is_trl_key
 from rewardkit.integrations.trl_config import data_sets, models, objectives, steps, tokens
-from rewardkit.integrations.trl_config.config import Refusal, TrlConfig, Values
+from rewardkit.integrations.trl_config.config import Refusal, Rule, TrlConfig, Values
 from rewardkit.preference.settings import describe_data
 
-Rule = Callable[[TrlConfig], Values]
-#: A rule is named for the setting that it finds, and is skipped when a flag gives that. Each may read those before it.
+#: Each rule may read the settings of those before it.
 RULES: dict[str, Rule] = {**models.RULES, **steps.RULES, **objectives.RULES, **data_sets.RULES, **tokens.RULES}
 #: These open the model or the data, so they wait until no key is refused.
 LATE_RULES: dict[str, Rule] = {**models.LATE_RULES, **tokens.LATE_RULES, **steps.LATE_RULES, **objectives.LATE_RULES}
-#: Settings that a rule of another name finds.
-_FOUND_BY_OTHERS = {
-    *("eval_data", "warmup_steps", "warmup_ratio", "loss_options"),
-    *("all_turns", "prompt_loss", "whole_text"),
-}
-#: Rules that build on a flag, and are not skipped for it.
-_REFINING = {"conversations", "columns", "reward"}
 _LONGEST_SHOWN = 60
 
 
@@ -41,7 +33,7 @@ def translate(
     flags = {key: list(value) if isinstance(value, Iterator) else value for key, value in {**ours, **flags}.items()}
     config = TrlConfig(trainer, {key: value for key, value in given.items() if key not in ours}, flags)
     translation = _Translation(config, fields, name)
-    translation.refusals += filter(None, map(translation.objection, config.given))
+    translation.refusals += filter(None, map(translation.validate_key, config.given))
     translation.apply(_copying_rules(trainer) | RULES)
     _set_variables(config.given)
     if config.setting("model") is not None:
@@ -58,9 +50,10 @@ def _is_read(key: str, trainer: str) -> bool:
 
 def _copying_rules(trainer: str) -> dict[str, Rule]:
     """A setting with no rule of its own takes its key's value as it is."""
-    ruled = {*RULES, *LATE_RULES, *data_sets.LATE_RULES, *_FOUND_BY_OTHERS}
+    rules = RULES | LATE_RULES | data_sets.LATE_RULES
+    ruled = set(rules).union(*(rule.also_finds for rule in rules.values()))
     return {
-        key.setting: partial(_copied, name, key.setting)
+        key.setting: Rule(partial(_copied, name, key.setting))
         for name, key in KEYS.items()
         if key.setting and key.setting not in ruled and trainer in key.trainers
     }
@@ -84,7 +77,7 @@ class _Translation:
         #: For each setting, the keys that it came from.
         self.origins: dict[str, list[str]] = {}
 
-    def objection(self, key: str) -> str | None:
+    def validate_key(self, key: str) -> str | None:
         """What is wrong with a key by itself, if anything."""
         trainer = self.config.trainer
         value = self.config.given[key]
@@ -108,11 +101,11 @@ class _Translation:
         """All the rules are tried, so that one message names every key that is refused."""
         config = self.config
         for setting, rule in rules.items():
-            if (setting in config.flags and setting not in _REFINING) or not self._is_wanted(setting):
+            if (setting in config.flags and not rule.extends_flags) or not self._is_wanted(setting):
                 continue
             config.read = {}
             try:
-                found = rule(config)
+                found = rule.find(config)
             except Refusal as refusal:
                 self.refusals.append(self._line(refusal.key, refusal.cure))
             except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
@@ -122,9 +115,7 @@ class _Translation:
                 else:
                     self.refusals.append(f"{', '.join(keys)}: a value is of the wrong kind ({error}).")
             else:
-                found = {
-                    name: value for name, value in found.items() if name not in config.flags or setting in _REFINING
-                }
+                found = {name: value for name, value in found.items() if name not in config.flags or rule.extends_flags}
                 config.translated |= found
                 self.origins |= {name: [*self.origins.get(name, ()), *config.read] for name in found}
         if self.refusals:
