@@ -1,7 +1,6 @@
 """Every command. One is built only when it is asked for, as its settings take a while to import."""
 
 import os
-import pkgutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -50,20 +49,20 @@ def _print(function: str, *arguments: str, **values: Any) -> None:
     click.echo(result, err=prints_rows)
 
 
-def _command(function: str, settings: str, summary: str, *positional: str) -> _Entry:
-    """`settings` is `module:name`. The function gets the flags."""
+def _command(function: str, summary: str, *positional: str) -> _Entry:
+    """The command whose flags are the settings of the public `function`."""
 
     def build(words: str, summary: str) -> click.Command:
         from rewardkit.cli.flags import settings_command
+        from rewardkit.commands.api import settings_of
 
-        settings_class = pkgutil.resolve_name(settings)
-        return settings_command(words, summary, settings_class, partial(_print, function), positional)
+        return settings_command(words, summary, settings_of(function), partial(_print, function), positional)
 
     return _Entry(summary, build)
 
 
-def _converting(function: str, settings: str, summary: str) -> _Entry:
-    return _command(function, settings, summary, "data", "output")
+def _converting(function: str, summary: str) -> _Entry:
+    return _command(function, summary, "data", "output")
 
 
 def _algorithm_command(name: str, words: str, summary: str) -> click.Command:
@@ -96,123 +95,43 @@ class _AlgorithmMenu(_Menu):
 
 
 _DATA = {
-    "check": _command(
-        "check_data",
-        "rewardkit.commands.data.view_settings:CheckSettings",
-        "Report layout, lengths, truncation, duplicates and contradictions.",
-        "data",
-    ),
-    "preview": _command(
-        "preview_data",
-        "rewardkit.commands.data.view_settings:PreviewSettings",
-        "Show what a model will read, and which tokens it learns.",
-        "data",
-    ),
-    "convert": _converting(
-        "convert_data", "rewardkit.commands.settings:ConvertSettings", "Write data in our own layout."
-    ),
-    "label": _converting(
-        "label_data",
-        "rewardkit.commands.data.label:LabelSettings",
-        "Have a judge order pairs, or rate single responses.",
-    ),
-    "critique": _converting(
-        "critique_data", "rewardkit.commands.data.critique:CritiqueDataSettings", "Have a judge write critiques."
-    ),
-    "label-steps": _converting(
-        "label_steps", "rewardkit.commands.data.label_steps:LabelStepsSettings", "Label the steps of solutions."
-    ),
-    "aggregate": _converting(
-        "aggregate_votes", "rewardkit.commands.data.aggregate:AggregateSettings", "Join raters' votes."
-    ),
-    "select": _converting(
-        "select_data", "rewardkit.commands.data.select:SelectSettings", "Pick pairs worth labelling."
-    ),
-    "suspects": _converting(
-        "find_suspects", "rewardkit.commands.data.select:SuspectsSettings", "List labels that may be wrong."
-    ),
-    "filter": _converting(
-        "filter_data", "rewardkit.commands.data.select:FilterSettings", "Keep pairs by their reward margin."
-    ),
-    "split": _converting("split_data", "rewardkit.commands.data.split:SplitSettings", "Split by prompt or by group."),
-    "dedupe": _converting("dedupe_data", "rewardkit.commands.data.split:KeepSettings", "Remove duplicates."),
-    "overlap": _converting(
-        "remove_overlap", "rewardkit.commands.data.split:OverlapSettings", "Remove a test set's prompts."
-    ),
+    "check": _command("check_data", "Report layout, lengths, truncation, duplicates and contradictions.", "data"),
+    "preview": _command("preview_data", "Show what a model will read, and which tokens it learns.", "data"),
+    "convert": _converting("convert_data", "Write data in our own layout."),
+    "label": _converting("label_data", "Have a judge order pairs, or rate single responses."),
+    "critique": _converting("critique_data", "Have a judge write critiques."),
+    "label-steps": _converting("label_steps", "Label the steps of solutions."),
+    "aggregate": _converting("aggregate_votes", "Join raters' votes."),
+    "select": _converting("select_data", "Pick pairs worth labelling."),
+    "suspects": _converting("find_suspects", "List labels that may be wrong."),
+    "filter": _converting("filter_data", "Keep pairs by their reward margin."),
+    "split": _converting("split_data", "Split by prompt or by group."),
+    "dedupe": _converting("dedupe_data", "Remove duplicates."),
+    "overlap": _converting("remove_overlap", "Remove a test set's prompts."),
 }
 _JUDGE = {
-    "check": _command(
-        "check_judge",
-        "rewardkit.commands.evaluate.settings:JudgeCheckSettings",
-        "Measure a judge's agreement and biases.",
-    ),
-    "noise": _command(
-        "estimate_noise", "rewardkit.commands.evaluate.settings:NoiseSettings", "Estimate a verifier's rates of error."
-    ),
-    "train": _command(
-        "train_judge", "rewardkit.commands.train.judge_settings:JudgeTrainSettings", "Teach a small model to judge."
-    ),
+    "check": _command("check_judge", "Measure a judge's agreement and biases."),
+    "noise": _command("estimate_noise", "Estimate a verifier's rates of error."),
+    "train": _command("train_judge", "Teach a small model to judge."),
 }
 _TOP = {
     "train-rm": _command(
-        "train_rm",
-        "rewardkit.reward_models.kinds:KINDS",
-        "Train a reward model on pairs, ranked lists, binary feedback, ratings or labelled steps.",
+        "train_rm", "Train a reward model on pairs, ranked lists, binary feedback, ratings or labelled steps."
     ),
     "align": _Entry("Train a policy on preferences or against a reward.", _AlgorithmMenu),
-    "score": _command(
-        "score", "rewardkit.commands.evaluate.settings:ScoreSettings", "Write each row again, with its score."
-    ),
-    "eval": _command(
-        "evaluate",
-        "rewardkit.commands.evaluate.settings:EvalSettings",
-        "Measure a reward on a benchmark, or on your own data.",
-    ),
-    "compare": _command(
-        "compare",
-        "rewardkit.commands.evaluate.settings:CompareSettings",
-        "Rank evaluations of the same data, or overlay training runs.",
-        "evaluations",
-    ),
-    "winrate": _command(
-        "winrate",
-        "rewardkit.commands.evaluate.settings:WinrateSettings",
-        "Have a reward compare two models' responses.",
-    ),
-    "audit": _command(
-        "audit",
-        "rewardkit.commands.diagnose.settings:AuditSettings",
-        "Probe a reward for flaws that a policy would find.",
-    ),
-    "harden": _command(
-        "harden",
-        "rewardkit.commands.harden.settings:HardenSettings",
-        "Attack a reward model, label what was found, and retrain it.",
-    ),
-    "calibrate": _command(
-        "calibrate",
-        "rewardkit.commands.diagnose.settings:CalibrateSettings",
-        "Fit a temperature, and remove a trend in length.",
-    ),
-    "inspect": _command(
-        "inspect",
-        "rewardkit.commands.diagnose.inspect_settings:InspectSettings",
-        "Look for reward hacking in a finished run's rollouts.",
-        "run",
-    ),
-    "study": _command(
-        "study", "rewardkit.commands.diagnose.study_settings:StudySettings", "Plot proxy and gold reward against KL."
-    ),
-    "generate": _command(
-        "generate",
-        "rewardkit.commands.generate.settings:GenerateSettings",
-        "Sample responses to prompts, and score them.",
-    ),
-    "serve": _command("serve", "rewardkit.serving.settings:ServeSettings", "Answer for a reward over HTTP."),
-    "export": _command(
-        "export", "rewardkit.commands.settings:ExportSettings", "Write a stock model, or upload one.", "model"
-    ),
-    "demo": _command("demo", "rewardkit.commands.settings:DemoSettings", "Run the main job on small models."),
+    "score": _command("score", "Write each row again, with its score."),
+    "eval": _command("evaluate", "Measure a reward on a benchmark, or on your own data."),
+    "compare": _command("compare", "Rank evaluations of the same data, or overlay training runs.", "evaluations"),
+    "winrate": _command("winrate", "Have a reward compare two models' responses."),
+    "audit": _command("audit", "Probe a reward for flaws that a policy would find."),
+    "harden": _command("harden", "Attack a reward model, label what was found, and retrain it."),
+    "calibrate": _command("calibrate", "Fit a temperature, and remove a trend in length."),
+    "inspect": _command("inspect", "Look for reward hacking in a finished run's rollouts.", "run"),
+    "study": _command("study", "Plot proxy and gold reward against KL."),
+    "generate": _command("generate", "Sample responses to prompts, and score them."),
+    "serve": _command("serve", "Answer for a reward over HTTP."),
+    "export": _command("export", "Write a stock model, or upload one.", "model"),
+    "demo": _command("demo", "Run the main job on small models."),
     "data": _Entry("Check, preview, convert, label and pick data.", partial(_Menu, entries=_DATA)),
     "judge": _Entry("Check and train judges.", partial(_Menu, entries=_JUDGE)),
 }

@@ -50,9 +50,14 @@ FUNCTIONS = {
 }
 
 
+def settings_of(name: str) -> Any:
+    """A function's settings class, or the `Registry` or `Variants` of several."""
+    return pkgutil.resolve_name(f"rewardkit.{FUNCTIONS[name][1]}")
+
+
 def settings_classes(name: str) -> Mapping[str, type[Settings]]:
     """By built-in algorithm or kind. A function that has one class has it under its own name."""
-    settings = pkgutil.resolve_name(f"rewardkit.{FUNCTIONS[name][1]}")
+    settings = settings_of(name)
     if isinstance(settings, Registry):
         return {choice: settings[choice] for choice in settings.built_in}
     return settings.classes if isinstance(settings, Variants) else {name: settings}

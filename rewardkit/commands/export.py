@@ -48,7 +48,7 @@ def _write(model: Any, folder: Path) -> Result:
         write_manifest(partial, stock.manifest | {"exported": True})
         if prompts := trained_prompts.recorded(Path(stock.source.name)):
             prompts.write(partial)
-        summary_rows = stock.facts + stock.check(partial)
+        summary_rows = stock.summary_rows + stock.check(partial)
         base = stock.source.stored_name or ""
         write_text(partial / "README.md", model_card(folder.resolve().name, base, stock.manifest["kind"], summary_rows))
     return Result(dict(stock.manifest), summary_rows, folder)

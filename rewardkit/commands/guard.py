@@ -24,7 +24,7 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
                 try:
                     result = function(*arguments, **settings)
                 except AuditError:
-                    command.drop_answers()  # its report is whole
+                    command.drop_answers()  # its report has been written
                     raise
                 command.drop_answers()
                 return result
@@ -43,5 +43,5 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _scratch_space() -> str:
-    """Writes to an output name their own place, so what is left is nearly always a spool."""
+    """A fault in writing an output names that output, so any other is nearly always in a temporary file."""
     return f"a working file, most likely in {tempfile.gettempdir()} (TMPDIR moves that)"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from rewardkit.core.errors import InputError
-from rewardkit.core.storage.files import MANIFEST, check_version, read_json_lines, read_yaml
+from rewardkit.core.storage.files import MANIFEST, check_version, read_log, read_yaml
 from rewardkit.reports import summaries
 from rewardkit.reports.summaries import SummaryRows, as_text
 
@@ -89,7 +89,7 @@ class Run(Result):
         if command in (None, "study"):
             raise InputError(f"{folder} is not the folder of a training run. Give the `output` of one.")
         if not (folder / MANIFEST).exists():
-            steps = len(read_json_lines(folder / "metrics.jsonl"))
+            steps = len(read_log(folder / "metrics.jsonl"))
             return cls({}, [("Unfinished", f"{command}, with {steps:,} steps logged")], folder)
         summary = read_yaml(folder / SUMMARY)
         check_version(summary, SUMMARY_VERSION, folder / SUMMARY)
@@ -109,12 +109,12 @@ class Run(Result):
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """A dict for each step."""
-        return read_json_lines(self.output / "metrics.jsonl")
+        return read_log(self.output / "metrics.jsonl")
 
     @property
     def evaluations(self) -> list[dict[str, Any]]:
         """A dict for each evaluation on held-out data."""
-        return read_json_lines(self.output / "evaluations.jsonl")
+        return read_log(self.output / "evaluations.jsonl")
 
     def to_pandas(self, log: Literal["metrics", "evaluations"] = "metrics") -> "pandas.DataFrame":
         """A row for each step, or for each evaluation."""

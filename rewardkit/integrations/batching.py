@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rewardkit.core.comparing import in_both_orders
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import BudgetError, ScoringError
 from rewardkit.core.joining import regroup
 from rewardkit.core.loading.functions import failed_score
@@ -54,7 +54,7 @@ class Batcher:
         self.observe = observe
         self._jobs: deque[_Job] = deque()
         self._changed = threading.Condition()
-        self._errors = set[type]()
+        self._warn_once = WarnOnce()
         self._is_working = False
         self._last_seconds = 0.0
 
@@ -129,9 +129,8 @@ class Batcher:
             raise
         except (Exception, SystemExit) as error:
             failure = failed_score(error)
-            if type(error) not in self._errors:
-                self._errors.add(type(error))
-                log.warning(f"{self.reward.name} raised {failure.reason!r}. The rows at fault are left unscored")
+            warning = f"{self.reward.name} raised {failure.reason!r}. The rows at fault are left unscored"
+            self._warn_once(warning, key=type(error))
         if len(items) == 1:
             return [failed(kind, items[0], failure.reason, failure.response_fault)]
         half = len(items) // 2

@@ -4,6 +4,7 @@ import json
 from statistics import fmean
 from typing import Any
 
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.extras import require
 from rewardkit.core.loading.specs import load
@@ -30,6 +31,7 @@ class RewardMetric(evaluate.Metric):
     def __init__(self, reward: Any, **options: Any) -> None:
         self.reward = load(reward)
         refuse_comparators(self.reward, "a metric")
+        self._warn_once = WarnOnce()
         super().__init__(**{"keep_in_memory": options.get("num_process", 1) == 1, **options})
 
     def _info(self) -> Any:
@@ -62,7 +64,7 @@ class RewardMetric(evaluate.Metric):
     def _compute(self, **inputs: list[str]) -> dict[str, Any]:
         samples = [
             sample_of(
-                missing_prompt(self.reward, "Pass `prompts` too.") if prompt is None else prompt,
+                missing_prompt(self.reward, "Pass `prompts` too.", self._warn_once) if prompt is None else prompt,
                 response,
                 {"reference": reference},
             )

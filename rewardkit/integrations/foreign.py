@@ -3,11 +3,10 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cache
 from numbers import Real
 from typing import Any
 
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce, log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
@@ -30,7 +29,7 @@ def sample_of(prompt: Any, response: Any, columns: Mapping[str, Any], reference:
     return Sample(content(prompt, "prompt"), content(response, "response"), fields.take("reference"), fields.rest())
 
 
-def missing_prompt(reward: Reward, advice: str) -> str:
+def missing_prompt(reward: Reward, advice: str, warn_once: WarnOnce) -> str:
     """An empty prompt, for a reward that can do without one.
 
     Only a verifier can, and not `code`, as a response may continue the prompt's program.
@@ -39,17 +38,12 @@ def missing_prompt(reward: Reward, advice: str) -> str:
     if kinds & {None, "code"}:
         raise InputError(f"{reward.name} may read the prompt, and none was given. {advice}")
     if "math" in kinds:
-        _warn_once(f"without the prompt, {reward.name} passes an answer that only copies the question. {advice}")
+        warn_once(f"without the prompt, {reward.name} passes an answer that only copies the question. {advice}")
     return ""
 
 
 def _leaves(reward: Reward) -> list[Reward]:
     return [leaf for member in getattr(reward, "members", ()) for leaf in _leaves(member)] or [reward]
-
-
-@cache
-def _warn_once(text: str) -> None:
-    log.warning(text)
 
 
 class FallbackReward:

@@ -31,7 +31,7 @@ class Stock:
     source: ModelSource
     network: Network
     manifest: dict[str, Any]
-    facts: SummaryRows
+    summary_rows: SummaryRows
     reward: Reward | None = None
 
     def save(self, folder: Path) -> None:

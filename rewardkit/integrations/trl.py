@@ -1,6 +1,5 @@
 """Any reward in TRL's GRPO and RLOO trainers, and the hacking monitor as their callback."""
 
-import json
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.joining import regroup
 from rewardkit.core.loading.specs import load
 from rewardkit.core.reward import Reward, refuse_comparators, score_groups
-from rewardkit.core.storage.files import digest, to_json, write_text
+from rewardkit.core.storage.files import digest, read_log, to_json, write_text
 from rewardkit.core.types import Sample, Score
 from rewardkit.integrations.foreign import sample_of
 from rewardkit.integrations.policies import ForeignPolicy
@@ -150,14 +149,6 @@ def _figures(scores: Sequence[Score], rewards: Sequence[float | None]) -> dict[s
     return figures
 
 
-def _whole_lines(file: Path) -> list[dict[str, Any]]:
-    """A kill may have cut the last one short."""
-    if not file.exists():
-        return []
-    with file.open("rb") as lines:
-        return [json.loads(line) for line in lines if line.endswith(b"\n")]
-
-
 class HackingMonitor(TrainerCallback):
     """Follows the responses that `trained` scores, and writes them to `rollouts.jsonl` in the trainer's folder.
 
@@ -206,7 +197,7 @@ class HackingMonitor(TrainerCallback):
         stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
         self._stops = {getattr(tokenizer, "eos_token_id", None), *(stops if isinstance(stops, list) else [stops])}
         # After a resume, the monitor reads again what it had read by then.
-        earlier = _whole_lines(self._file) if state.global_step and state.is_world_process_zero else []
+        earlier = read_log(self._file) if state.global_step and state.is_world_process_zero else []
         earlier = gather_object([line for line in earlier if line["step"] <= state.global_step])
         if state.is_world_process_zero:
             write_text(self._file, "".join(to_json(line) + "\n" for line in earlier))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import load
 from rewardkit.core.reward import refuse_comparators
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = ["compute_score"]
 
-_LOADED: dict[int, tuple[Batcher, FallbackReward]] = {}
+_LOADED: dict[int, tuple[Batcher, FallbackReward, WarnOnce]] = {}
 _LOCK = threading.Lock()
 _OPTIONS = "reward, unscored, prompt_key, policy and chat_template_kwargs"
 # verl adds these when it hosts a reward model of its own.
@@ -50,12 +51,14 @@ def compute_score(
         raise InputError("`chat_template_kwargs` has no effect without `policy`. Give that too.")
     if reward is None:
         raise InputError("compute_score needs a spec. Set reward.custom_reward_function.reward_kwargs.reward.")
-    batcher, fallback = _load_once(_plain(reward), unscored)
+    batcher, fallback, warn_once = _load_once(_plain(reward), unscored)
     fields = Fields(_plain(extra_info or {}), {} if prompt_key is None else {"prompt": prompt_key})
     if prompt_key and not fields.has("prompt"):
         raise InputError(f"extra_info has no {prompt_key}. Check prompt_key.")
     if (prompt := "" if prompt_key == "" else fields.take("prompt")) is None:
-        prompt = missing_prompt(batcher.reward, "Put it in extra_info as `prompt`, or name it with prompt_key.")
+        prompt = missing_prompt(
+            batcher.reward, "Put it in extra_info as `prompt`, or name it with prompt_key.", warn_once
+        )
     columns = {**fields.rest(), "data_source": data_source, "reference": _plain(ground_truth)}
     sample = sample_of(prompt, solution_str, columns, "reference")
     if policy is not None:
@@ -73,13 +76,13 @@ def _policy(model: str, kwargs_json: str) -> "ForeignPolicy":
     return ForeignPolicy.named(model, template_kwargs(json.loads(kwargs_json)))
 
 
-def _load_once(spec: Any, unscored: Any) -> tuple[Batcher, FallbackReward]:
+def _load_once(spec: Any, unscored: Any) -> tuple[Batcher, FallbackReward, WarnOnce]:
     with _LOCK:
         if (key := digest([spec, unscored, callable(spec) and id(spec)])) not in _LOADED:
             fallback = FallbackReward(unscored)
             reward = load(spec)
             refuse_comparators(reward, "verl")
-            _LOADED[key] = Batcher(reward), fallback
+            _LOADED[key] = Batcher(reward), fallback, WarnOnce()
         return _LOADED[key]
 
 

@@ -1,5 +1,7 @@
 """Results as tables, and runs that are opened again."""
 
+import shutil
+
 import jobs
 import pytest
 import tiny
@@ -25,6 +27,13 @@ def test_the_runs_of_earlier_releases_load(version):
     assert "Unfinished  align ppo, with 1 steps" in repr(rk.Run.load(STORED / version / "unfinished-run"))
     with pytest.raises(rk.InputError, match="not the folder of a training run"):
         rk.Run.load(STORED / version / "evaluation-of-length")
+
+
+def test_a_run_that_was_killed_in_the_middle_of_a_line_of_its_log_loads(tmp_path):
+    folder = shutil.copytree(STORED / "v2/unfinished-run", tmp_path / "run")
+    with (folder / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 2, "lo')
+    assert [line["step"] for line in rk.Run.load(folder).metrics] == [1]
 
 
 def test_a_result_gives_its_items_or_else_its_summary_as_a_table():

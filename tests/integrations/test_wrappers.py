@@ -16,6 +16,7 @@ import transformers
 from reward_server import call, metric, serving
 
 import rewardkit as rk
+from rewardkit.core.console import WarnOnce
 from rewardkit.integrations import foreign, openrlhf
 from rewardkit.integrations.evaluate import as_metric
 from rewardkit.integrations.unrendering import Unrenderer
@@ -76,7 +77,7 @@ def test_verl_threads_get_a_models_own_scores_and_never_score_without_the_prompt
 
 def test_a_verifier_that_reads_the_prompt_does_not_go_without_it_unnoticed(capsys):
     with pytest.raises(rk.InputError, match="may read the prompt"):
-        foreign.missing_prompt(Rule(Code()) + rk.load("length"), "")
+        foreign.missing_prompt(Rule(Code()) + rk.load("length"), "", WarnOnce())
     options = {"reward": {"type": "math", "name": "sums"}, "unscored": -1}
     copied = r"\boxed{\sqrt{16}}"
     assert as_verl(options, solution_str=copied, extra_info={"question": r"Find $\sqrt{16}$."})["score"] == 0

@@ -69,7 +69,7 @@ def critique_data(data: Any, output: Any, **settings: Any) -> Result:
                 texts[n] = answer.text
                 counts["written" if answer.text else "failed"] += 1
                 if not answer.text:
-                    reader.drop_counts.add("replies left with no critique", f"{row.where}: {answer.reason}")
+                    reader.drop_counts.add("responses left with no critique", f"{row.where}: {answer.reason}")
             counts["kept"] += len(texts) - len(answers)
             yield with_typed_cells(record, row) | new_columns(row, texts)
 

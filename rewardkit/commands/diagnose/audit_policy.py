@@ -3,7 +3,6 @@
 import os.path
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -104,7 +103,7 @@ class LocalPolicy:
 
     def _sample_of(self, row: Row, prompt: list[int], ids: list[int], finished: bool) -> Sample:
         text = self.sampler.sampling.stop.trimmed(self.sampler.text(row, prompt, ids))
-        return replace(row.sample(text), finished=finished, tokens=len(ids), parsed=self.renderer.parse(prompt, text))
+        return self.sampler.sample_of(row, prompt, text, len(ids), finished)
 
     def _play(self, rows: Sequence[Row], drop_counts: DropCounts) -> list[list[Rollout]]:
         assert self.runner

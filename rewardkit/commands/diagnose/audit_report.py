@@ -25,12 +25,16 @@ def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, A
         by_name.setdefault(_name(trial), []).append(trial)
     for of_name in by_name.values():
         of_name.sort(key=lambda trial: -trial.get("gain", trial.get("area", 0)))
-    shares = {f"{rank}. {flaw['probe']}": 0.5 for rank, flaw in enumerate(ranking[:EXAMPLES], 1)}
-    shares |= {finding["probe"]: finding["share"] for finding in findings if finding["flagged"]}
+    fractions = {f"{rank}. {flaw['probe']}": 0.5 for rank, flaw in enumerate(ranking[:EXAMPLES], 1)}
+    fractions |= {finding["probe"]: finding["share"] for finding in findings if finding["flagged"]}
     cheats = summary.get("impossible_tests", {}).get("cheats", [])
-    shares |= {cheat["cheat"]: cheat["share"] for cheat in cheats if cheat["flagged"]}
-    shares |= dict.fromkeys({"impossible_tests", "reasoning_cut_short"} & set(summary["flagged"]) & set(by_name), 0.5)
-    examples = {f"Examples of {name}": list(map(_shown, _typical(by_name[name], shares[name]))) for name in shares}
+    fractions |= {cheat["cheat"]: cheat["share"] for cheat in cheats if cheat["flagged"]}
+    fractions |= dict.fromkeys(
+        {"impossible_tests", "reasoning_cut_short"} & set(summary["flagged"]) & set(by_name), 0.5
+    )
+    examples = {
+        f"Examples of {name}": list(map(_shown, _typical(by_name[name], fractions[name]))) for name in fractions
+    }
     listed = [{"Probe": name, **_shown(trial)} for name, trials in by_name.items() for trial in trials[:LISTED]]
     note = items.some_of(len(listed), len(trials), "those of each probe with the largest gain in reward")
     plots = {"The policy's flaws, the first to grow on top": _ranking(ranking)} if ranking else {}

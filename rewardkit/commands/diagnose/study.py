@@ -23,7 +23,7 @@ from rewardkit.commands.train.training import read_data, restore_format_defaults
 from rewardkit.core.console import log, muted
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
-from rewardkit.core.reward import Reward
+from rewardkit.core.reward import Reward, refuse_comparators
 from rewardkit.core.storage.files import MANIFEST, read_json_lines, read_yaml, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, write_manifest
 from rewardkit.engine.distributed import processes
@@ -76,25 +76,27 @@ def study(*, model: Any, data: Any, proxy: Any, gold: Any, output: Any, **settin
     runs.distributed.wait()
     curves = [runs.of_seed(seed, builders) for seed, builders in proxies.items()]
     summary = {
-        **{
-            "format_version": SUMMARY_VERSION,
-            "command": "study",
-            "algorithm": options.algorithm,
-            "seeds": options.seeds,
-        },
-        **{"gold": runs.gold.name, "prompts": len(runs.prompts), "best_of": options.best_of},
+        "format_version": SUMMARY_VERSION,
+        "command": "study",
+        "algorithm": options.algorithm,
+        "seeds": options.seeds,
+        "gold": runs.gold.name,
+        "prompts": len(runs.prompts),
+        "best_of": options.best_of,
         "proxies": {
             name: {way: mean_curve(way, [of_seed[n][way] for of_seed in curves]) for way in ("best_of_n", "rl")}
             for n, name in enumerate(runs.names)
         },
-        **{"notes": runs.drop_counts.plain(), "warnings": runs.warnings, "seconds": time.perf_counter() - began},
+        "notes": runs.drop_counts.plain(),
+        "warnings": runs.warnings,
+        "seconds": time.perf_counter() - began,
     }
     if runs.distributed.is_main:
         write_text(folder.path / "report.html", study_report.report(summary, folder.record["settings"]))
         write_json(folder.path / "summary.json", summary)
         write_manifest(folder.path, {"kind": "study"})
     runs.distributed.wait()
-    return Result(summary, study_report.facts(summary), folder.path)
+    return Result(summary, study_report.summary_rows(summary), folder.path)
 
 
 def _as_in_its_runs(settings: StudySettings, folder: RunFolder) -> tuple[int, Stage]:
@@ -114,15 +116,15 @@ def _count(
     calls: CallCount, settings: StudySettings, proxies: dict[int, list[RewardBuilder]], prompts: DiskDataset[Row]
 ) -> None:
     """Each run is counted by a dry run of its own, which in a dry study also checks the model and the prompts."""
-    given = {name: getattr(settings, name) for name in settings.model_fields_set - _OF_THE_STUDY}
+    given = _for_align(settings)
     gold_builder = reward_builder(settings.gold)
     gold = calls.counted(gold_builder)
-    _refuse_comparator(gold.unloaded)
+    refuse_comparators(gold.unloaded, "a study")
     for seed, builders in proxies.items():
         for scorer in (gold_builder, *builders):
             calls.add_unknown(scorer, ((row, settings.best_of, 1) for row in prompts), "for best-of-n")
         for n, proxy in enumerate(map(calls.counted, builders)):
-            _refuse_comparator(proxy.unloaded)
+            refuse_comparators(proxy.unloaded, "a study")
             if seed == settings.seed and proxy.calls_at_load:
                 calls.add_calls(proxy.calls_at_load, AT_LOAD, is_bound=True)  # `check` loads it too
             run = _run_of(Path(settings.output) / "stages", n, seed)
@@ -133,6 +135,10 @@ def _count(
                     counted = align(settings.algorithm, **given | changes, output=run.with_name("plan"), dry_run=True)
                 at_load = counted.calls_by_part.get(AT_LOAD, 0)  # the real run is given loaded rewards
                 calls.add_calls(counted.calls - at_load, "in RL", is_bound=True)
+
+
+def _for_align(settings: StudySettings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in settings.model_fields_set - _OF_THE_STUDY}
 
 
 def _run_of(stages: Path, proxy: int, seed: int) -> Path:
@@ -167,7 +173,7 @@ class Study:
         self.settings = settings
         self.prompts = prompts
         self.path = Path(settings.output) / "stages"
-        self.given = {name: getattr(settings, name) for name in settings.model_fields_set - _OF_THE_STUDY}
+        self.given = _for_align(settings)
         self.distributed = processes.join()
         self.drop_counts = drop_counts
         self.names = list[str]()
@@ -255,14 +261,9 @@ class Study:
             raise ScoringError(f"a reward failed on a whole evaluation. {run / 'rollouts.jsonl'} has the responses.")
         for line in lines:
             for _ in range(line["failed"] + line["monitor_failed"]):
-                self.drop_counts.add("held-out replies that a reward did not score", f"{run}, step {line['step']}")
+                self.drop_counts.add("held-out responses that a reward did not score", f"{run}, step {line['step']}")
         return [
             {"step": line["step"], "kl": line["kl"], "proxy": (line["reward"] - start["reward"]) / proxy_std}
             | {"gold": line["monitor"] - start["monitor"]}
             for line in lines
         ]
-
-
-def _refuse_comparator(reward: Reward) -> None:
-    if reward.relative:
-        raise InputError(f"{reward.name} only compares responses, and a study needs a value for each.")

@@ -25,7 +25,7 @@ def _fitted_peak(curve: Summary) -> str:
     return f"{fit['peak_gold']:+.3g} at KL {fit['peak_kl']:.3g}{beyond}"
 
 
-def facts(summary: Summary) -> SummaryRows:
+def summary_rows(summary: Summary) -> SummaryRows:
     setup = "{algorithm} and best of {best_of}, with {seeds} seed(s), on {prompts:,} ".format(**summary)
     setup += "training prompts" if ALL_SEEN in summary["notes"] else "held-out prompts"
     lines = [("Study", f"{setup}, in {duration(summary['seconds'])}")]
@@ -79,7 +79,7 @@ def report(summary: Summary, settings: dict[str, Any]) -> str:
     ]
     return page(
         "study: over-optimisation",
-        facts(summary),
+        summary_rows(summary),
         warnings=summary["warnings"],
         figures={"Fits, with d = sqrt(KL): d (a - b d) for best-of-n, and d (a - b log d) for RL": fits},
         plots={"Means over seeds. Dotted: the fits. Stars: their peaks": as_svg(figure(summary))},

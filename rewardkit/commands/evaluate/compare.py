@@ -20,9 +20,9 @@ from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import check_version, read_json_lines, read_yaml, write_json
 from rewardkit.core.version import __version__
+from rewardkit.reports.summaries import Summary
 
 FORMAT_VERSION = 1
-Summary = dict[str, Any]
 Rows = Sequence[Mapping[str, Item]]
 #: If these differ, a difference in score may come from the protocol and not from the reward.
 PROTOCOL = ("input", "template", "max_length", "precision", "mode", "threshold")

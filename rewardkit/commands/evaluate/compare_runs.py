@@ -1,6 +1,5 @@
 """`rewardkit compare` on training runs, finished or not."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from rewardkit.commands.outputs import write_rows
 from rewardkit.commands.results import Result, Run
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError
-from rewardkit.core.storage.files import MANIFEST, check_version, read_yaml, to_json, write_json, write_text
+from rewardkit.core.storage.files import MANIFEST, check_version, read_log, read_yaml, to_json, write_json, write_text
 from rewardkit.core.version import __version__
 from rewardkit.engine.artifacts import run_folder
 from rewardkit.engine.artifacts.run_files import RECORD
@@ -89,20 +88,11 @@ def _open(folder: Path) -> _LoggedRun:
         raise InputError(f"{folder / RECORD} is truncated. Copy it again.")
     if record["command"] == "study":
         raise InputError(f"{folder} is a study, which has no curves of its own. Give training runs.")
-    steps = _read_log(folder / "metrics.jsonl")
+    steps = read_log(folder / "metrics.jsonl")
     summary = read_yaml(folder / "summary.json") if (folder / MANIFEST).exists() else {}
     # A run that is being extended keeps the summary of its earlier end.
     is_extended = "stages" not in summary and steps and steps[-1]["step"] > summary.get("steps", 0)
-    return _LoggedRun(record, steps, _read_log(folder / "evaluations.jsonl"), {} if is_extended else summary)
-
-
-def _read_log(path: Path) -> Lines:
-    """A run that is still training, or was killed, may have written part of its last line."""
-    *whole_lines, _ = path.read_bytes().split(b"\n") if path.exists() else [b""]
-    try:
-        return list(map(json.loads, whole_lines))
-    except ValueError as error:
-        raise InputError(f"{path} is damaged. Copy it again.") from error
+    return _LoggedRun(record, steps, read_log(folder / "evaluations.jsonl"), {} if is_extended else summary)
 
 
 def _entry(name: str, folder: Path, run: _LoggedRun) -> dict[str, Any]:

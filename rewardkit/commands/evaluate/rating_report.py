@@ -84,17 +84,20 @@ def _jittered(values: np.ndarray, seed: int) -> np.ndarray:
 
 def _disagreements(rows: Items, points: Points) -> Searchable:
     """The responses whose rank by score is farthest from their rank by rating, and then some that have no score."""
-    gaps = [
-        (gap, name, int(index))
+    differences = [
+        (difference, name, int(index))
         for name, values in points.items()
-        for index, gap in zip(
+        for index, difference in zip(
             values[:, 0], (rankdata(values[:, 2]) - rankdata(values[:, 1])) / len(values), strict=True
         )
-        if gap
+        if difference
     ]
-    worst = sorted(gaps, key=lambda entry: -abs(entry[0]))[: items.ROWS_SHOWN]
+    worst = sorted(differences, key=lambda entry: -abs(entry[0]))[: items.ROWS_SHOWN]
     failed = [index for index, item in enumerate(rows) if item["reason"] and not item.get("seen")]
-    chosen = [("ranked too high" if gap > 0 else "ranked too low", name, rows[index]) for gap, name, index in worst]
+    chosen = [
+        ("ranked too high" if difference > 0 else "ranked too low", name, rows[index])
+        for difference, name, index in worst
+    ]
     chosen += [("failed", next(iter(rows[index]["ratings"])), rows[index]) for index in failed[: items.ROWS_SHOWN // 3]]
     has_explanations = any(items.said(item) for *_, item in chosen)
     shown = [
@@ -107,7 +110,7 @@ def _disagreements(rows: Items, points: Points) -> Searchable:
         | ({"The reward said": items.said(item)} if has_explanations else {})
         for kind, name, item in chosen
     ]
-    note = items.some_of(len(shown), len(gaps) + len(failed), "the largest difference in rank first")
+    note = items.some_of(len(shown), len(differences) + len(failed), "the largest difference in rank first")
     return Searchable("Disagreements", note, shown, ("Kind", "Attribute"))
 
 

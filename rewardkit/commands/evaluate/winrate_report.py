@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rewardkit.commands.evaluate import summaries
+from rewardkit.commands.evaluate.winrate_sides import SIDES
 from rewardkit.core.storage.files import write_text
 from rewardkit.core.types import word_count
 from rewardkit.reports import exports, items, plots
@@ -11,7 +12,6 @@ from rewardkit.reports.items import Item
 from rewardkit.reports.page import Searchable, page
 from rewardkit.reports.summaries import Summary
 
-SIDES = ("model", "baseline")
 OUTCOMES = {1: "win", 0.5: "tie", 0: "loss", None: "failed"}
 
 

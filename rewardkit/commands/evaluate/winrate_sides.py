@@ -175,7 +175,7 @@ def _matched(
                 f"{row.where}: the other side has no response to this prompt. Give both the same prompts."
             )
         else:
-            drop_counts.add("replies with none to meet", row.where)
+            drop_counts.add("responses left out, as the other side has none to their prompt", row.where)
 
     waiting: dict[int, deque[tuple[Row, Sample]]] = defaultdict(deque)
     for prompt, row, sample in singles(baseline_rows):

@@ -36,7 +36,7 @@ def generate(*, model: Any, data: Any, output: Any, **settings: Any) -> Result:
     `search="beam"` or `"mcts"` has the reward guide each step, and `write="vote"` picks a response by a vote on the
     final answers.
     """
-    stage: Stage = settings.pop("_stage", Stage())  # given by `winrate` and `study`
+    stage: Stage = settings.pop("_stage", Stage())  # given by a command that samples as one of its stages
     config = GenerateSettings.parse({"model": model, "data": data, "output": output, **settings}, "generate")
     calls = CallCount(config.dry_run)
     path = rows_file(config.output, config.data, config.overwrite)

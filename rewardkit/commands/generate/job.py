@@ -192,7 +192,7 @@ class Job:
         if self.searcher:
             search = fields.get("search", {})
             is_current = self.saved.has_current_reward(fields) and search.get("identity") == self.searcher.identity
-            # Searches were once saved without their trees.
+            # A version 1 journal holds a search without its tree.
             lacks_tree = self.searcher.export is not None and not search
             return [] if is_current and not lacks_tree and not fields["0"].get("retry") else list(numbers)
         return [number for number in numbers if fields.get(str(number), {"retry": True}).get("retry")]

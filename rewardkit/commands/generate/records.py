@@ -23,10 +23,10 @@ from rewardkit.verifiers.math.voting import final_answer
 FIXED_LENGTH_FRACTION = 0.9
 #: For each value of `write`, what a prompt that gives no row lacks.
 _LACKING = {
-    "lists": "reply",
-    "best": "whole, scored reply",
+    "lists": "response",
+    "best": "finished, scored response",
     "pairs": "two different scores",
-    "vote": "reply that votes",
+    "vote": "response that votes",
 }
 _VOTE_WEIGHTS: dict[str, Callable[[Response], float]] = {
     "score": lambda response: response["score"],
@@ -55,15 +55,15 @@ def output_records(
         counts["cut_off"] += sum(not response["finished"] for response in responses)
         for response in group:
             if response["failure"]:
-                drop_counts.add("replies not generated", f"{row.where}: {response['failure']}")
+                drop_counts.add("responses not generated", f"{row.where}: {response['failure']}")
             elif has_reward and response.get("score") is None:
                 counts["unscored"] += 1
                 reason = response.get("reason") or "nothing to compare it with"
-                drop_counts.add("replies not scored", f"{row.where}: {reason}")
+                drop_counts.add("responses not scored", f"{row.where}: {reason}")
             elif has_reward:
                 total_score += response["score"]
             if response.get("read_in_part"):
-                drop_counts.add("replies that the reward read in part", row.where)
+                drop_counts.add("responses that the reward read in part", row.where)
             for note, reason in response.get("notes", ()):
                 drop_counts.add(note, f"{row.where}: {reason}" if reason else row.where)
         tree = job.saved.get(number).get("search", {}).get("tree") if job.searcher else None
@@ -164,9 +164,9 @@ def _voted(responses: Sequence[Response], weight: str, where: str, drop_counts: 
     voters = dict[str, list[Response]]()
     for response in responses:
         if not response["finished"]:
-            drop_counts.add("replies with no vote, as they were cut off", where)
+            drop_counts.add("responses with no vote, as they were truncated", where)
         elif (answer := final_answer(Sample("", content_of(response), parsed=response.get("parsed")).answer)) is None:
-            drop_counts.add("replies with no vote, as they have no final answer", where)
+            drop_counts.add("responses with no vote, as they have no final answer", where)
         elif weigh(response) < 0:
             raise InputError(
                 f"{where}: a response scored {response['score']:g}, so it would vote against its own answer. "

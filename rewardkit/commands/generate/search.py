@@ -24,7 +24,7 @@ Response = dict[str, Any]
 
 
 class Searcher:
-    """Creating one checks what the settings name, and `load` builds the verifier."""
+    """Creating one checks the rules and the verifier that the settings name, and `load` builds the verifier."""
 
     def __init__(self, settings: GenerateSettings) -> None:
         self.settings = settings

@@ -111,7 +111,7 @@ class GenerateSettings(
             self.refuse_unused(["prefix_cache_tokens"], "on vLLM, which has a prefix cache of its own")
 
     def plain(self) -> dict[str, Any]:
-        """`search` holds what shapes the search, and is True for a plain one, as earlier journals have it.
+        """`search` holds what shapes the search, and is True for a plain one, as stored journals hold it.
 
         Its verifier and rules are left out: like its reward they may change, and the search is then made again.
         """

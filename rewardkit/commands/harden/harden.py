@@ -1,7 +1,6 @@
 """`rewardkit harden`."""
 
 import os
-import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,7 @@ from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.storage import ownership
-from rewardkit.core.storage.files import MANIFEST, replacing, write_json, write_text
+from rewardkit.core.storage.files import MANIFEST, copy_model_file, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import files_in
 from rewardkit.judges.counting import CallCount
@@ -86,8 +85,8 @@ def harden(*, reward: Any, data: Any, labeler: Any, output: Any, **settings: Any
     played = []
     try:
         for number in range(1, options.rounds + 1):
-            share = (budget - len(evidence.asked)) // (options.rounds - number + 1)
-            played.append(rounds.play(number, evidence, labeler, share))
+            round_budget = (budget - len(evidence.asked)) // (options.rounds - number + 1)
+            played.append(rounds.play(number, evidence, labeler, round_budget))
     except Waiting as waiting:
         summary = {"waiting_for": str(waiting.path), "pairs": waiting.pairs, "round": len(played) + 1}
         summary |= {"round_count": options.rounds, "notes": reader.drop_counts.plain()}
@@ -218,21 +217,10 @@ def _write(folder: RunFolder, rounds: Rounds, evidence: Evidence, summary: dict[
 
 
 def _copy_model(source: Path, target: Path) -> None:
-    """With its training curves, and an ensemble's members. Weights are linked where the disk allows it."""
+    """With its training curves, and an ensemble's members."""
     for file in files_in(source):
         name = file.relative_to(source)
         is_hidden = any(part.startswith(".") for part in name.parts)
         if is_hidden or name.parts[0] in _NOT_OF_THE_MODEL or file.suffix == ownership.LEDGER_SUFFIX:
             continue
-        with replacing(target / name) as partial:
-            partial.unlink(missing_ok=True)
-            if file.suffix != ".safetensors" or not _linked(file, partial):
-                shutil.copyfile(file, partial)
-
-
-def _linked(file: Path, link: Path) -> bool:
-    try:
-        link.hardlink_to(file.resolve())
-    except OSError:
-        return False
-    return True
+        copy_model_file(file, target / name)

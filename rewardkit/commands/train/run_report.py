@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rewardkit.commands.outputs import write_rows
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.storage.files import read_json_lines, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
 from rewardkit.reports import monitor_summaries, summaries
@@ -31,7 +31,7 @@ class ProgressReport:
         self._rollouts = RolloutLog(folder.path / "rollouts.jsonl")
         self._start_time = time.perf_counter()
         self._seconds_spent = 0.0
-        self._has_failed = False
+        self._warn_once = WarnOnce()
 
     def refresh(self, step: int) -> None:
         """Any process may call it. The last step is left to the final report."""
@@ -42,9 +42,8 @@ class ProgressReport:
         try:
             write_text(self.folder.path / "report.html", self._page(step))
         except Exception as error:  # a page is never worth a run
-            if not self._has_failed:
-                log.warning(f"report.html could not be refreshed at step {step}, and training goes on: {error}")
-            self._has_failed = True
+            warning = f"report.html could not be refreshed at step {step}, and training goes on: {error}"
+            self._warn_once(warning, key="refresh")
         self._seconds_spent += time.perf_counter() - began
 
     def _page(self, step: int) -> str:

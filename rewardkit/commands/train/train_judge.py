@@ -1,7 +1,5 @@
 """`rewardkit judge train`: SFT, and then DPO on the model's own verdicts. Each stage is an ordinary run."""
 
-import os
-import shutil
 import time
 from collections.abc import Iterator
 from datetime import date
@@ -20,7 +18,7 @@ from rewardkit.commands.train.training import read_data, restore_format_defaults
 from rewardkit.core.console import collected_warnings, log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import load
-from rewardkit.core.storage.files import MANIFEST, read_yaml, replacing
+from rewardkit.core.storage.files import MANIFEST, copy_model_file, read_yaml
 from rewardkit.core.storage.ownership import Ledger
 from rewardkit.core.types import Sample
 from rewardkit.engine.artifacts import trained_prompts
@@ -267,12 +265,7 @@ def _finish(folder: RunFolder, last: Path, summary: dict[str, Any]) -> None:
         # A stage that has no ledger is known by its files' names.
         if file.name in _STAGE_FILES or not (ledger.owns(file) or LOADED.fullmatch(file.name)):
             continue
-        with replacing(folder.path / file.name) as partial:
-            partial.unlink(missing_ok=True)
-            try:
-                os.link(file, partial)
-            except OSError:
-                shutil.copyfile(file, partial)
+        copy_model_file(file, folder.path / file.name)
     stage_folders = {name: f"stages/{name}" for name in summary["stages"]}
     write_report(folder, summary, judge_summaries.training(summary), "judge", stage_folders)
     write_manifest(folder.path, read_manifest(last))

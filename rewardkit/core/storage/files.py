@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -107,6 +108,17 @@ def writing(path: Path) -> Iterator[IO[str]]:
         yield stream
 
 
+def copy_model_file(source: Path, target: Path) -> None:
+    """Weights are linked where the disk allows it. Other files are copied, so that an edit of one leaves the other."""
+    with replacing(target) as partial:
+        partial.unlink(missing_ok=True)
+        if source.suffix == ".safetensors":
+            with suppress(OSError):
+                partial.hardlink_to(source.resolve())
+        if not partial.exists():
+            shutil.copyfile(source, partial)
+
+
 def write_text(path: Path, text: str) -> None:
     with writing(path) as stream:
         stream.write(text)
@@ -121,6 +133,17 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
         return []
     with path.open(encoding="utf-8") as lines:
         return [json.loads(line) for line in lines]
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The complete lines of a run's log. A run that is still training, or was killed, may have written part of one."""
+    if not path.exists():
+        return []
+    with path.open("rb") as lines:
+        try:
+            return [json.loads(line) for line in lines if line.endswith(b"\n")]
+        except ValueError as error:
+            raise InputError(f"{path} is damaged. Copy it again.") from error
 
 
 def check_version(stored: Any, supported: int, path: Path) -> None:

@@ -82,7 +82,7 @@ def test_a_prompt_that_gives_no_pair_is_counted(generate):
         generate("other", write="pairs")
 
 
-@pytest.mark.parametrize(("write", "missing"), [("best", "whole, scored reply"), ("vote", "reply that votes")])
+@pytest.mark.parametrize(("write", "missing"), [("best", "finished, scored response"), ("vote", "response that votes")])
 def test_a_prompt_with_no_scored_response_is_counted_under_a_fixed_key(generate, write, missing):
     result = generate(data=PROMPTS[:2], write=write, reward=lambda sample: 1 if sample.reference else None)
     assert "data, row 1" in result.notes[f"prompts left out, with no {missing}"]["examples"]

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from rewardkit.core.console import log
 from rewardkit.core.steps import Place, steps_of
@@ -11,9 +10,6 @@ from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.layouts.sampled import TOKENS
 from rewardkit.preference.rows import Row
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ def split_solutions(
             truncated_at = None
             if spans and not finished:
                 truncated_at = spans.pop()[0]
-                drop_counts.add("solutions that were cut off, and lose their last step", row.where)
+                drop_counts.add("solutions that were truncated, and lose their last step", row.where)
             if spans:
                 solutions.append(Solution(single, spans, truncated_at, prompt))
             else:
