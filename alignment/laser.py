@@ -77,7 +77,7 @@ class LaserAlgorithm(Grpo):
         if self.offset is None or self.batch.step <= self.settings.blend_after:
             return advantages
         logprobs = iter(self.token_logprobs([response for group in groups for response in group.trajectories]))
-        share = self.settings.blend_weight
+        blend = self.settings.blend_weight
         for n, group in enumerate(groups):
             lifts = torch.tensor(
                 [(next(logprobs) - self.offset) * response.finished for response in group.trajectories]
@@ -85,7 +85,7 @@ class LaserAlgorithm(Grpo):
             rewards = (self.settings.reward_scale * lifts).clamp(0, 1)
             if len(rewards) > 1 and rewards.std() > 0.1:
                 own = (rewards - rewards.mean()) / rewards.std()
-                advantages[n] = [(1 - share) * plain + share * z for plain, z in zip(advantages[n], own, strict=True)]
+                advantages[n] = [(1 - blend) * plain + blend * z for plain, z in zip(advantages[n], own, strict=True)]
         return advantages
 
     def policy_sample(self, trajectory: Trajectory, *arguments: Any) -> LaserSample:

@@ -78,7 +78,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--output", required=True, type=Path, help="The folder for every stage.")
     parser.add_argument("--rounds", type=int, default=2, help="Rounds of sampling and GRPO (2).")
     parser.add_argument("--samples", type=int, default=5, help="Responses sampled for a prompt, or at a node (5).")
-    parser.add_argument("--min-std", type=float, default=0.05, help="The least deviation of a prompt's rewards (0.05).")
+    parser.add_argument("--min-std", type=float, default=0.05, help="The least std of a prompt's rewards (0.05).")
     parser.add_argument("--min-reward", type=float, default=0.9, help="The least reward that gives prefixes (0.9).")
     parser.add_argument("--prefix-fraction", type=float, default=0.5, help="Prefixes for each line (0.5).")
     parser.add_argument("--decay", type=float, default=0.95, help="A prefix of j lines has the weight decay^j (0.95).")

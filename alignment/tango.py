@@ -107,16 +107,16 @@ class TangoAlgorithm(Grpo):
 
     def advantages(self, groups: list[Group]) -> list[list[Tensor]]:
         settings = self.settings
-        share = self.metrics["marks_weight"] = settings.marks_weight * settings.marks_decay**self.progress
+        blend = self.metrics["marks_weight"] = settings.marks_weight * settings.marks_decay**self.progress
         checks = iter(self.learners["verifier"].verify(groups, 1))
         advantages = []
         for group, outcomes in zip(groups, super().advantages(groups), strict=True):
             marks = [[span for check in next(checks) for span in check.spans] for _ in group.trajectories]
             rewards = iter(standardised([(2 * span.reward - 1) / len(spans) for spans in marks for span in spans]))
-            advantages.append([(1 - share) * outcome for outcome in outcomes])
+            advantages.append([(1 - blend) * outcome for outcome in outcomes])
             for trajectory, spans, advantage in zip(group.trajectories, marks, advantages[-1], strict=True):
                 for end in self.last_tokens(group, trajectory, spans):
-                    advantage[: end + 1] += share * next(rewards)
+                    advantage[: end + 1] += blend * next(rewards)
         return advantages
 
 

@@ -58,7 +58,7 @@ def write_and_verify(pairs: Candidates) -> dict[str, float]:
     pairs.drop("the rubric quotes a response", quotes_a_response)
     written = list(pairs.rows)
     pairs.verify()
-    # Any rubric passes where the teacher is right anyway. Only the lead over another prompt's rubric is its merit.
+    # Any rubric passes where the teacher is right anyway. So it is compared with another prompt's rubric.
     rng = random.Random(0)
     shuffled = [
         row | {"rubric": rng.choice(others)}

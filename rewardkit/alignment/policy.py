@@ -1,11 +1,8 @@
 """What the trainers of a policy share."""
 
-import os
 from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
-
-from torch import nn
 
 from rewardkit.alignment.plugins import BoundFunction, refuse_unread_fields
 from rewardkit.alignment.settings import PolicySettings
@@ -17,9 +14,7 @@ from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.export import set_stop_ids
 from rewardkit.engine.models.language_model import load_language_model, renderer_for
-from rewardkit.engine.models.networks import ForwardMode, Policy
-from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.models.value_head import ValueHead
+from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Algorithm, TrainingSample
 from rewardkit.engine.training.memory import ModelFootprint
@@ -79,22 +74,6 @@ class PolicyTrainer(Trainer[A]):
             for prompt, old, new in zip(self.shown_prompts, before, after, strict=False)
         ]
         return {"Responses before and after": rows}
-
-
-def open_named_critic(setup: Setup, model: Any, choices: Sequence[str]) -> ModelSource:
-    """A critic that is none of the `choices`."""
-    if isinstance(model, str) and "/" not in model and not os.path.exists(model):
-        raise InputError(f"`critic` cannot be {model!r}. Use {', '.join(choices)}, a folder or an owner/name id.")
-    return setup.open(model, setup.source.tokenizer if isinstance(model, nn.Module) else None)
-
-
-def share_head(setup: Setup, policy: Policy, head: ValueHead) -> ValueHead:
-    if policy.forward_mode is ForwardMode.STOCK:
-        raise InputError("this policy's states cannot be read, so it cannot share a head. Use --critic policy.")
-    setup.paths["critic"] = "a head on the policy"
-    log.info("critic: a head on the policy")
-    setup.placement.place(head)
-    return head
 
 
 def _has_code_of_its_own(settings: type[PolicySettings], algorithm: type) -> bool:

@@ -13,22 +13,20 @@ from rewardkit.rollouts.trajectory import Trajectory
 
 @dataclass(frozen=True)
 class Steps:
-    """One response's steps. `ends` holds the index of each one's last token."""
+    """One response's steps. `ends` holds the index of each one's last token. Clip has left a wrong one below 0."""
 
     scores: Sequence[float]
     ends: Sequence[int]
     tokens: int
-    threshold: float = 0.5
 
     @classmethod
     def of(cls, trajectory: Trajectory) -> "Steps":
-        """Its step rewards have been clipped already, which leaves a wrong step below 0."""
         steps = sorted(trajectory.step_rewards, key=lambda step: step.position)
-        return cls([step.reward for step in steps], [step.position for step in steps], trajectory.length, threshold=0.0)
+        return cls([step.reward for step in steps], [step.position for step in steps], trajectory.length)
 
     @property
     def are_wrong(self) -> list[bool]:
-        return [score < self.threshold for score in self.scores]
+        return [score < 0 for score in self.scores]
 
     def by_token(self, values: Sequence[float]) -> Tensor:
         """What lies between two steps belongs to the next, and what follows the last, to that."""

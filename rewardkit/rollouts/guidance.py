@@ -75,7 +75,7 @@ class Guidance:
             raise InputError("`derive_tasks` and the settings' `task_kinds` go together. Define both, or neither.")
         conflicts = {
             "`max_staleness`, which samples a batch before the algorithm has seen it": settings.staleness,
-            "`max_refills`, whose prompts would pass it by": settings.refills,
+            "`max_refills`, whose further prompts would skip its hooks": settings.refills,
             "`environment` or `tools`": any(others) and settings.has_episodes,
             "opponents, against which each response is scored": any(others) and settings.opponents,
             "`top_p` or `top_k`: they may rule out, under the plain prompt, a token that was sampled under another": (

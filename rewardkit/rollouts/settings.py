@@ -1,4 +1,4 @@
-"""What a rollout source is told. Each algorithm's settings answer the questions here in their own way."""
+"""The settings that a rollout source reads. Each algorithm's settings override the properties that it needs."""
 
 import sys
 from typing import Any, ClassVar, NamedTuple
@@ -90,7 +90,7 @@ class RolloutSettings(EpisodeSettings, DecodingSettings, GeneratorSettings, Trai
 
     @property
     def updates_once(self) -> bool:
-        """Whether a step has one update, which so finds the policy as it was when it sampled."""
+        """Whether a step has one update, which therefore sees the weights that sampled."""
         return False
 
     @property

@@ -78,6 +78,7 @@ class RolloutSource:
 
         # No reward can fail from here on, so the run's state may change.
         self.counts.observe_failures(failures, responses, settings.max_failure_rate)
+        # That counted the responses of the reward that fails most. These are those of any other.
         self.counts.replies += len(sampled) - responses
         self.counts.failed += sum(summary.score.value is None for summary in sampled) - len(failures)
         self._count(sampled)

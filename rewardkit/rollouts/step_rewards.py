@@ -80,8 +80,8 @@ class Shaped(GroupReward):
     def describe(self) -> dict[str, Any]:
         return self.reward.describe()
 
-    def _win_probability(self, gap: float) -> float:
-        return win_probability(self.reward, gap)
+    def _win_probability(self, margin: float) -> float:
+        return win_probability(self.reward, margin)
 
     def score_groups(self, groups: Groups) -> list[list[Score]]:
         scored = zip(score_groups(self.reward, groups), groups, strict=True)

@@ -167,7 +167,7 @@ class Trajectory:
             finished=self.finished,
             tokens=self.prefix_tokens + self.length or None,
             parsed=self.parsed,
-            token_ids=[*self.prompt_and_prefix[1], *self.token_ids] or None,
+            token_ids=[*self.prompt_and_prefix[1], *self.token_ids] if self.token_ids else None,
         )
         if self.episode is None:
             return sample

@@ -65,7 +65,7 @@ def test_ppos_returns_skip_the_tokens_that_the_policy_did_not_write(policy):
 def test_a_truncated_response_that_is_masked_still_counts_in_its_groups_mean(policy):
     truncated = replace(trajectory_of(0.0), ending="truncated")
     grpo = online_algorithm("dr-grpo", policy, mask_truncated=True)
-    [sample] = grpo.training_samples(grpo.unmasked([group_of([truncated, 4.0])]))
+    [sample] = grpo.training_samples(grpo.without_truncated([group_of([truncated, 4.0])]))
     assert sample.advantages.tolist() == [2, 2]
 
 

@@ -19,7 +19,7 @@ import rewardkit as rk
 from rewardkit.alignment.advantages import gigpo
 from rewardkit.alignment.online import ppo
 from rewardkit.preference.rows import Row
-from rewardkit.rollouts.sampling.sampler import Sampler
+from rewardkit.rollouts.sampling.logprobs import LogprobReader
 from rewardkit.rollouts.trajectory import Turn
 
 ALGORITHMS = ["ppo", "p3o", "grpo", "dr-grpo", "dapo", "lite-ppo", "rloo", "online-dpo", "trpa", "iterative-dpo"]
@@ -75,16 +75,16 @@ def test_settings_that_cannot_work_are_refused_before_training(align, settings, 
 @pytest.mark.parametrize("environment", [episodes.vowels, episodes.forgetful])
 def test_the_samplers_and_the_trainers_logprobs_agree_on_every_trained_token(align, monkeypatch, environment):
     differences = []
-    with_logprobs = Sampler.with_logprobs
+    with_logprobs = LogprobReader.with_logprobs
 
-    def comparing(sampler, groups, *arguments):
+    def comparing(reader, groups, *arguments):
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-        for trajectory, logprobs in zip(trajectories, sampler.compute_logprobs(sampler.policy, groups), strict=True):
+        for trajectory, logprobs in zip(trajectories, reader.compute_logprobs(reader.policy, groups), strict=True):
             assert len(logprobs) == sum(turn.length for turn in trajectory.turns) and len(trajectory.turns) > 1
             differences.append(float((logprobs - trajectory.sampler_logprobs).abs().max()))
-        return with_logprobs(sampler, groups, *arguments)
+        return with_logprobs(reader, groups, *arguments)
 
-    monkeypatch.setattr(Sampler, "with_logprobs", comparing)
+    monkeypatch.setattr(LogprobReader, "with_logprobs", comparing)
     align(environment=environment, learning_rate=0.01, temperature=0.7, max_steps=3, max_new_tokens=6)
     assert len(differences) == 36 and max(differences) < 1e-4
 

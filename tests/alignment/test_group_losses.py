@@ -111,8 +111,8 @@ def test_pf_ppos_weights(way, shares):
 
 
 def test_step_advantages():
-    mixed = Steps([0.9, 0.2], [1, 2], tokens=4)
-    right = Steps([0.7], [0], tokens=2)
+    mixed = Steps([0.4, -0.3], [1, 2], tokens=4)
+    right = Steps([0.2], [0], tokens=2)
     assert step_advantages.augmented(1, mixed, weight=0.4) == pytest.approx(0.8)
     assert step_advantages.augmented(0, Steps([], [], 3), weight=0.4) == 0
     assert step_advantages.selective(torch.full([4], 2.0), mixed).tolist() == [2, 2, 0, 0]

@@ -75,7 +75,7 @@ def test_sft_imitates_the_best_response_of_any_layout(align):
     mixed = align("sft", data=rows)
     plain = align("sft", "plain", data=[{"prompt": p, "response": "good"} for p in "abc"])
     assert tiny.largest_difference(mixed.output, plain.output) == 0
-    assert mixed.data["notes"]["dropped, as their thumb is down"]["examples"] == ["data, row 4"]
+    assert mixed.data["notes"]["dropped, as their response is undesirable"]["examples"] == ["data, row 4"]
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora_rank": 2}, {"precision": "bf16"}], ids=str)

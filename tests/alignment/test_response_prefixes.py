@@ -1,10 +1,13 @@
 """Rows with a `response_prefix`: step pairs offline, and prefixes that an online algorithm goes on from."""
 
+from dataclasses import replace
+
 import pytest
 import real_templates
 import transformers
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
+from trajectories import group_of, trajectory_of
 
 import rewardkit as rk
 from rewardkit.engine.tokens.examples import encode_rows
@@ -91,6 +94,20 @@ def test_a_prefix_is_continued_with_no_loss_and_the_reward_reads_it(tmp_path):
         assert len(trajectory.step_rewards) == 1
         assert trajectory.response in [sample.response for sample in samples]
     assert all(sample.reasoning.startswith("\nFirst 2.") for sample in samples)
+
+
+def test_a_response_that_is_scored_again_from_its_text_does_not_take_its_prefix_for_its_tokens():
+    sampled = replace(trajectory_of(None, [8, 9]), prefix_tokens=1)
+    row = group_of([sampled]).prompt.row
+    assert sampled.sample(row).token_ids == [7, 8, 9]
+    assert replace(sampled, token_ids=[]).sample(row).token_ids is None
+
+
+def test_a_critics_warm_up_is_checked_against_the_rows_that_are_kept(models, tmp_path):
+    data = [{"prompt": "Q"}, {"prompt": "R", "response_prefix": "word " * 100}]
+    settings = BRIEF | {"max_steps": None, "max_length": 64, "critic_warmup": 1, "dry_run": True}
+    with pytest.raises(rk.InputError, match="takes all 1 steps"):
+        rk.align("ppo", model=models.get(), data=data, reward="length", output=tmp_path / "run", **settings)
 
 
 def test_a_reward_model_reads_a_step_pair_whole(models):

@@ -73,7 +73,7 @@ def sampled_groups(policy, reference, wants_masks, **options):
     sampler = Sampler(policy, generator, renderer, sampling, DistributedContext(), 0, Reference(reference))
     prompts = [EncodedRow(Example(list(range(10, end)), []), Row("prompt", "prompts", "Q")) for end in (12, 19)]
     groups = sampler.generate(prompts, 3, (1, 1))
-    return groups, sampler.with_logprobs(groups, recomputes_old=False, is_untrained=False, **options)
+    return groups, sampler.reader.with_logprobs(groups, recomputes_old=False, is_untrained=False, **options)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1), (0, 0.9), (50, 0.6), (1, 1), (0, 1e-6), (5000, 0.99)])

@@ -56,7 +56,7 @@ class LabelledRewardModel(RewardModelLearner):
     def footprints(self) -> list[ModelFootprint]:
         return super().footprints() + held_rewards(self.labeler_builder)
 
-    def plan(self, schedule: Schedule, calls: CallCount, visits: Iterable[tuple[Row, int]]) -> None:
+    def check_run(self, schedule: Schedule, calls: CallCount, visits: Iterable[tuple[Row, int]]) -> None:
         self.steps = schedule.steps
         folder = self.setup.folder
         if folder.finished_steps is not None and self.settings.label_budget:

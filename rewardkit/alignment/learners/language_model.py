@@ -93,7 +93,7 @@ class LanguageModelLearner(Learner[TrainingSample]):
         They are over the whole vocabulary, which must be the policy's.
         """
         unmasked = with_fields(groups, vocabulary_mask=repeat(None))
-        return self.sampler.with_logprobs(unmasked, recomputes_old=True, is_untrained=self.step == 1)
+        return self.sampler.reader.with_logprobs(unmasked, recomputes_old=True, is_untrained=self.step == 1)
 
     def copy_policy(self) -> None:
         """Take the policy's weights as they are now."""

@@ -54,7 +54,7 @@ class Learner(ABC, Generic[TrainingSample]):
     def footprints(self) -> list[ModelFootprint]:
         """Its models, for the run's memory plan."""
 
-    def plan(self, schedule: Schedule, calls: CallCount, visits: Iterable[tuple[Row, int]]) -> None:
+    def check_run(self, schedule: Schedule, calls: CallCount, visits: Iterable[tuple[Row, int]]) -> None:
         """Check the run's length, and count calls to judges. `visits` has each row that is left, and how often."""
 
     def build_reward(self, build: Callable[[], Reward]) -> Reward:

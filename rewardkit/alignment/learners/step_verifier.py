@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rewardkit.alignment.learners.language_model import LanguageModelLearner
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
+from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.steps import Place, steps_of
 from rewardkit.core.types import Span
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.engine.training.algorithm import TrainingSample
+from rewardkit.engine.training.setup import Setup
 from rewardkit.judges.steps.checks import JudgedSolution
 from rewardkit.judges.verdicts import Unreadable
 from rewardkit.rollouts.trajectory import Group, Trajectory
@@ -29,7 +31,9 @@ class Check:
 class StepVerifier(LanguageModelLearner[TrainingSample]):
     """A learner whose language model verifies the steps of responses."""
 
-    _warnings: tuple[str, ...] = ()
+    def __init__(self, name: str, setup: Setup, settings: Any, reward: RewardBuilder) -> None:
+        super().__init__(name, setup, settings, reward)
+        self._warn_once = WarnOnce()
 
     def verify(self, groups: list[Group], count: int, logprobs: bool = False) -> list[list[Check]]:
         """`count` checks of each of the policy's responses. One that has no steps, or is too long, gets none.
@@ -63,11 +67,6 @@ class StepVerifier(LanguageModelLearner[TrainingSample]):
                 f"no check by `{self.name}` could be read: see learners.jsonl. It needs more tokens, or the format"
             )
         return checks
-
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self._warnings:
-            self._warnings += (warning,)
-            log.warning(warning)
 
     def manifest(self) -> dict[str, Any]:
         return self.setup.manifest("step-judge") | {"max_new_tokens": self.sampler.sampling.max_new_tokens}

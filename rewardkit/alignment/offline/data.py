@@ -70,10 +70,10 @@ def _ordered(row: Row, scores: list[Score], drop_counts: DropCounts, drops_ties:
         drop_counts.add("dropped, as the reward failed", f"{row.where}: {reason}")
         return None
     if drops_ties and len(set(values)) == 1:
-        drop_counts.add("dropped, as the reward scores their replies alike", row.where)
+        drop_counts.add("dropped, as the reward scores their responses alike", row.where)
         return None
     if any(score.truncated for score in scores):
-        drop_counts.add("cut short for the reward", row.where)
+        drop_counts.add("truncated for the reward", row.where)
     if row.p_first is not None and (row.p_first - 0.5) * (values[0] - values[1]) < 0:
         drop_counts.add("put in the other order by the reward", row.where)
     return _scored(row, values)
@@ -90,7 +90,7 @@ def demonstrations(rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[Row
     """Each row with only its best response."""
     for row in rows:
         if (best := row.best_response) is None:
-            drop_counts.add("dropped, as their thumb is down", row.where)
+            drop_counts.add("dropped, as their response is undesirable", row.where)
         else:
             yield replace(row, kind="reply", responses=(best,), p_first=None, scores=None, ranks=None, desirable=None)
 

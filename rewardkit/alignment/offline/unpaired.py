@@ -28,10 +28,10 @@ class Kto(OfflineAlgorithm):
         """Of a pair, the better response is desirable and the other undesirable."""
         for row in (judgement for given in rows for judgement in given.judgements()):
             if row.p_first == 0.5:
-                drop_counts.add("dropped, as a tie has no liked reply", row.where)
+                drop_counts.add("dropped, as a tie has no desirable response", row.where)
                 continue
             if row.p_first not in (None, 1):
-                drop_counts.add("with a soft label, taken as a sure one", row.where)
+                drop_counts.add("with a soft label, taken as a hard one", row.where)
             for single, desirable in zip(
                 row.singles(), [row.desirable] if row.kind == "thumb" else [True, False], strict=True
             ):
@@ -86,7 +86,7 @@ class ALol(OfflineAlgorithm):
                 if score > usual:
                     yield replace(single, scores=(score - usual,))
                 else:
-                    drop_counts.add("replies left out, with no advantage", row.where)
+                    drop_counts.add("responses left out, with no advantage", row.where)
 
     def sample_losses(self, samples: Sequence[EncodedRow]) -> tuple[Tensor, Tensor]:
         examples = [sample.example for sample in samples]
@@ -108,10 +108,10 @@ class Pro(OfflineAlgorithm):
                 sum(worse == n and probability > 0.5 for _, worse, probability in row.comparisons()) for n in indices
             ]
             if not any(defeats):
-                drop_counts.add("dropped, as their replies are all tied", row.where)
+                drop_counts.add("dropped, as their responses are all tied", row.where)
                 continue
             if row.p_first not in (None, 0, 1):
-                drop_counts.add("with a soft label, taken as a sure one", row.where)
+                drop_counts.add("with a soft label, taken as a hard one", row.where)
             order = sorted(indices, key=defeats.__getitem__)
             scores = row.scores and tuple(row.scores[n] for n in order)
             if scores and not all(

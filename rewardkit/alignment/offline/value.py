@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rewardkit.alignment.critics import critic_learning_rate, open_named_critic, share_head
 from rewardkit.alignment.offline.algorithm import OfflineAlgorithm
 from rewardkit.alignment.offline.settings import ValueSettings
 from rewardkit.alignment.offline.trainer import OfflineTrainer
-from rewardkit.alignment.policy import open_named_critic, share_head
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.artifacts.run_files import LEARNERS
 from rewardkit.engine.models.networks import Policy, by_response
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.models.teachers import kl_divergence, read_with_teachers
-from rewardkit.engine.models.value_head import BARE_HEAD_STEP, Critic, ValueHead
+from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.tokens.examples import EncodedRow, count_losses, rendered
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.training.algorithm import Loss, Metrics, TrainedModel
@@ -158,12 +158,11 @@ class ValueTrainer(OfflineTrainer):
         algorithm.teachers = [open_reference(setup, policy).network] if settings.uses_reference else []
         if settings.critic == "shared":
             algorithm.critic = share_head(setup, policy, self._head(self.trunk))
-            usual_rate = BARE_HEAD_STEP / algorithm.critic.in_features
         else:
             algorithm.critic = Critic(load_trunk(self.trunk), setup.precision, self._head(self.trunk))
             setup.ready("critic", algorithm.critic)
-            usual_rate = settings.critic_rate_for(algorithm.critic.weight_count)
-        algorithm.critic_rate = setup.automatic["critic_learning_rate"] = settings.critic_learning_rate or usual_rate
+        algorithm.critic_rate = critic_learning_rate(settings, algorithm.critic)
+        setup.automatic["critic_learning_rate"] = algorithm.critic_rate
         return algorithm
 
     def _head(self, source: ModelSource) -> ValueHead:

@@ -66,7 +66,7 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         is_waiting = any(learner.trains_alone(step) for learner in learners)
         if is_waiting or self.is_warming_up:
             self.source.kl.beta = self.batch.beta  # a KL of 0 is then no reason to lower it
-        samples = [] if is_waiting else self.training_samples(self.unmasked(self.batch.groups))
+        samples = [] if is_waiting else self.training_samples(self.without_truncated(self.batch.groups))
         sizes = self.distributed.concatenate(
             SampleSize(sample.example.tokens, self.count(sample), self.is_idle(sample), self.has_gradient(sample))
             for sample in samples
@@ -90,7 +90,7 @@ class OnlineAlgorithm(PolicyAlgorithm[TrainingSample], Guide):
         """Whether only a critic learns in this step."""
         return False
 
-    def unmasked(self, groups: list[Group]) -> list[Group]:
+    def without_truncated(self, groups: list[Group]) -> list[Group]:
         """Less the truncated responses, if those are left out of the loss."""
         rules = self.settings.reward_rules
         if not (rules and rules.masks_truncated):

@@ -56,9 +56,9 @@ class Judged(Combination):
         joined = self._joined(scores, scores[0].value, std=scores[0].std)
         return replace(joined, parts={**joined.parts, "passes": float(all(score.value for score in scores[1:]))})
 
-    def _win_probability(self, gap: float) -> float:
+    def _win_probability(self, margin: float) -> float:
         """CGPO's calibration, unless the reward gives a probability itself."""
-        return win_probability(self.members[0], gap) if self.relative else sigmoid(gap)
+        return win_probability(self.members[0], margin) if self.relative else sigmoid(margin)
 
 
 def is_passed(score: Score) -> bool:

@@ -89,9 +89,11 @@ class DistillTrainer(OnlineTrainer):
                 )
         return [ModelFootprint("teacher", source, "CausalLM", is_teacher=True) for source in self.sources]
 
-    def check_reward(self, reward: Reward) -> None:
-        super().check_reward(reward)
-        self.measure = reward
+    def load(self) -> OnlineAlgorithm[Any]:
+        algorithm: Any = super().load()
+        if isinstance(algorithm.source.reward, MinusLoss):
+            algorithm.source.reward.algorithm = algorithm
+        return algorithm
 
     def build_algorithm(self, sampler: Sampler) -> OnlineAlgorithm[Any]:
         setup = self.setup
@@ -102,8 +104,6 @@ class DistillTrainer(OnlineTrainer):
             mode = setup.placement.checked(teacher, setup.max_length, share_prefixes=self.settings.shared_prefix)
             setup.paths[f"teacher {len(algorithm.teachers) + 1}"] = mode
             algorithm.teachers.append(teacher)
-        if isinstance(reward := vars(self).pop("measure"), MinusLoss):
-            reward.algorithm = algorithm
         return algorithm
 
     def _early_scorer(self, reward: Reward, sampler: Sampler) -> None:

@@ -108,7 +108,9 @@ class Grpo(PolicyGradient):
         if fraction == 1:
             return [[True] * len(group.trajectories) for group in groups]
         temperature = self.settings.temperature
-        entropies = self.sampler.per_token(lambda examples: self.network(examples, temperature, "entropy"), groups)
+        entropies = self.sampler.reader.per_token(
+            lambda examples: self.network(examples, temperature, "entropy"), groups
+        )
         # Floats that are not negative sort as their bits do. So bisection finds the quantile, and only counts travel.
         keys = [entropy.clamp(min=0).view(torch.int32) for entropy in entropies]
         local_keys = torch.cat([torch.empty(0, dtype=torch.int32), *keys])
@@ -149,7 +151,8 @@ class Grpo(PolicyGradient):
         """A user's loss may have a term, such as an entropy bonus, that needs no advantage."""
         return self.functions["loss"].is_built_in and not self._has_kl_term and not self.has_gradient(sample)
 
-    def unmasked(self, groups: list[Group]) -> list[Group]:
+    def without_truncated(self, groups: list[Group]) -> list[Group]:
+        """They count in their group's mean, so `training_samples` leaves them out later."""
         return groups
 
     @property

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment.advantages import gae, token_rewards, whitened
+from rewardkit.alignment.critics import critic_learning_rate
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.critic import choose_critic, open_critic
 from rewardkit.alignment.online.settings import PpoSettings
@@ -18,11 +19,10 @@ from rewardkit.alignment.policy_losses import Tokens, clipped, value_loss
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.reward import Reward
-from rewardkit.engine.models.value_head import BARE_HEAD_STEP, RAW_UNITS, Critic, ValueHead
+from rewardkit.engine.models.value_head import RAW_UNITS, Critic, ValueHead
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss, TrainedModel, Update
 from rewardkit.engine.training.memory import ModelFootprint
-from rewardkit.engine.training.schedule import Schedule
 from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of, under_loss_mask
 
@@ -68,13 +68,8 @@ class Ppo(OnlineAlgorithm[PpoSample]):
         self.critic_is_the_reward = is_reward
         #: With one update in a step, the critic's training pass also gives the values that the policy's needs.
         self.critic_goes_first = isinstance(critic, Critic) and settings.updates_once and not settings.has_episodes
-        if isinstance(critic, Critic):
-            self.head = critic.head
-            usual_rate = settings.critic_rate_for(critic.weight_count)
-        else:
-            self.head = critic
-            usual_rate = BARE_HEAD_STEP / critic.in_features
-        self.critic_rate = settings.critic_learning_rate or usual_rate
+        self.head = critic.head if isinstance(critic, Critic) else critic
+        self.critic_rate = critic_learning_rate(settings, critic)
 
     def trained_models(self, learning_rate: float) -> dict[str, TrainedModel]:
         return super().trained_models(learning_rate) | {"critic": TrainedModel(self.critic, self.critic_rate)}
@@ -89,7 +84,7 @@ class Ppo(OnlineAlgorithm[PpoSample]):
         samples = list(map(self._with_token_rewards, trajectories_of(groups)))
         if self.critic_goes_first:
             return samples
-        samples = self._with_advantages(samples, self.sampler.per_token(self._values, groups))
+        samples = self._with_advantages(samples, self.sampler.reader.per_token(self._values, groups))
         return [sequence for sample in samples for sequence in sample.by_sequence()]
 
     def _with_token_rewards(self, trajectory: Trajectory) -> PpoSample:
@@ -183,7 +178,7 @@ class PpoTrainer(OnlineTrainer):
     settings: PpoSettings
 
     def further_models(self) -> list[ModelFootprint]:
-        if self.settings.critic_warmup >= (steps := Schedule(self.settings, len(self.setup.rows)).steps):
+        if self.settings.critic_warmup >= (steps := self.schedule.steps):
             raise InputError(f"`critic_warmup` takes all {steps} steps, so the policy would learn nothing. Lower it.")
         self.critic = choose_critic(self.setup, self.settings, self.reward)
         return [ModelFootprint("critic", self.critic.source, "", trained=True)] if self.critic.source else []

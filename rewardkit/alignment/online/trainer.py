@@ -1,20 +1,19 @@
-"""An online run: check the prompts and the reward, wire up a rollout source, and review the run at its end."""
+"""An online run: check its settings and prompts, connect its models to a rollout source, and save its results."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from rewardkit.alignment.learners.learner import Learner
+from rewardkit.alignment.online import review
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
+from rewardkit.alignment.online.peak_sizes import PeakSizes
 from rewardkit.alignment.online.settings import OnlineSettings
 from rewardkit.alignment.policy import PolicyTrainer
 from rewardkit.core.console import log
-from rewardkit.core.errors import InputError, ScoringError
+from rewardkit.core.errors import InputError
 from rewardkit.core.loading.imports import imported
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.loading.user_code import UserCode
@@ -24,9 +23,8 @@ from rewardkit.engine.distributed.processes import described
 from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
 from rewardkit.engine.models.networks import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
-from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
+from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup, held_rewards
 from rewardkit.engine.training.trainer import Outcome
@@ -37,10 +35,8 @@ from rewardkit.judges.noise import Corrected
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reports import episode_summaries, monitor_summaries
-from rewardkit.reports.summaries import SummaryRows
 from rewardkit.rollouts.best_policy import policy_manifest
 from rewardkit.rollouts.calls import count_calls, steps_done, visits_left
-from rewardkit.rollouts.controls import SampleCounts
 from rewardkit.rollouts.guidance import Guidance
 from rewardkit.rollouts.held_out import HeldOut
 from rewardkit.rollouts.monitoring import MonitorCallback
@@ -54,8 +50,6 @@ from rewardkit.rollouts.scoring import NoReward
 from rewardkit.rollouts.source import RolloutSource
 from rewardkit.rollouts.step_rewards import shaped
 
-PROMPTS_MEASURED = 2000
-
 
 class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     settings: OnlineSettings
@@ -67,6 +61,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         settings.max_new_tokens = setup.automatic["max_new_tokens"] = new_tokens
         check_room(new_tokens, setup.max_length)
         self.prompts = setup.encode(self._encode)
+        self.schedule = Schedule(settings, len(self.prompts))
         self.held_out = list(setup.encode_held_out(self._encode))
         self.reward = self.reward_builder()
         self.guidance = Guidance.of(self.algorithm_class, settings)
@@ -100,8 +95,9 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         held = held_rewards(self.reward, self.monitor, *self.guidance.task_rewards.values())
         rewards = [model for model in held if model.source not in learning]
         models = [policy, *further_models, *reference, *rewards]
-        self.rollouts = self._largest_rollouts()
-        self.requirements = MemoryRequirements(models, self.prompts, self._largest_update, self.rollouts)
+        peak = PeakSizes(settings, self.guidance, setup.max_length, self.algorithm_class.learns_from_groups)
+        self.rollouts = peak.rollouts(self.prompts, len(self.held_out) * self.eval_samples, setup.processes)
+        self.requirements = MemoryRequirements(models, self.prompts, peak.update, self.rollouts)
 
     def reward_builder(self) -> RewardBuilder:
         return RewardBuilder(NoReward) if self.settings.reward is None else reward_builder(self.settings.reward)
@@ -113,7 +109,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def _checked_learners(self) -> list[Learner[Any]]:
         setup = self.setup
         settings = self.settings
-        schedule = Schedule(settings, len(self.prompts))
+        schedule = self.schedule
         learners = []
         for name, learner_class in settings.learners().items():
             if not name.isidentifier() or name in ("network", "critic"):
@@ -125,7 +121,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
                 raise InputError(
                     f"early stopping would count steps in which `{name}` trains alone. Raise --eval-every."
                 )
-            learner.plan(schedule, self.calls, visits_left(schedule, steps_done(setup), self.prompts))
+            learner.check_run(schedule, self.calls, visits_left(schedule, steps_done(setup), self.prompts))
             learners.append(learner)
         self.reward_moves = any(learner.moves_reward for learner in learners)
         follows = settings.early_stopping_metric or ("reward" if settings.monitor is None else "monitor")
@@ -151,7 +147,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             learner.load(sampler)
             sampler = replace(sampler, generator=learner.policy_generator(sampler.generator))
         monitor_reward = setup.build(self.monitor) if self.monitor else None
-        steps = Schedule(settings, len(self.prompts)).steps
+        steps = self.schedule.steps
         monitor = MonitorCallback(setup, sampler.policy, monitor_reward, settings.on_alarm, steps, bool(self.held_out))
         shaped_reward = shaped(reward, settings.step_shaping)
         sets = {} if setup.pooled_sets is None else setup.pooled_sets.ranges
@@ -252,7 +248,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
     def finish(self, algorithm: OnlineAlgorithm[Any]) -> Outcome:
         source = algorithm.source
         distributed = self.setup.distributed
-        self._review(source)
+        review.check_signal(self.settings, source)
         if self.held_out:
             evaluations = (source.held_out.first_responses, source.held_out.last_responses)
             samples = self.before_and_after(*([texts[0] for texts in responses] for responses in evaluations))
@@ -269,7 +265,7 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
         summary["monitor"] = described(source.monitor.reward, distributed) if source.monitor.reward else None
         facts = (
             episode_summaries.rows(summary.get("episodes"))
-            + self._review_steps(source.counts)
+            + review.step_reward_rows(self.settings, source.counts)
             + monitor_summaries.findings(summary)
             + monitor_summaries.checkpoint_rows(summary)
         )
@@ -288,86 +284,6 @@ class OnlineTrainer(PolicyTrainer[OnlineAlgorithm[Any]]):
             self.function_rows() + facts,
             monitor_summaries.samples(summary) | samples,
         )
-
-    def _review(self, source: RolloutSource) -> None:
-        """A run can finish without its reward having told it anything."""
-        counts = source.counts
-        rules = self.settings.reward_rules
-        within_groups = self.settings.compares_within_groups
-        if counts.failed == counts.replies:
-            raise ScoringError(
-                f"{self.settings.scorer_name} failed on all {counts.replies} responses. rollouts.jsonl has the reasons."
-            )
-        has_no_signal = not source.scale.squares if rules and rules.scales else within_groups and not counts.contests
-        if has_no_signal and not (counts.with_spans and counts.teaching_units and within_groups):
-            log.warning("the reward never told two responses apart, so it taught the policy nothing")
-        elif not counts.teaching_units:
-            log.warning("no response had an advantage over another, or passed its judges, so the policy learnt nothing")
-        if rules and rules.uncertainty_weight and not counts.with_doubt:
-            log.warning("`doubt_weight` had no effect, as no score had a std")
-        if counts.truncated:
-            log.warning(
-                f"the reward read only part of {counts.truncated:,} of {counts.replies:,} samples: see its max_length"
-            )
-
-    def _review_steps(self, counts: SampleCounts) -> SummaryRows:
-        settings = self.settings
-        if not counts.with_spans:
-            given = settings.model_dump(include=set(settings.of_step_rewards), exclude_unset=True)
-            if unused := [name for name in settings.of_step_rewards if given.get(name)]:
-                log.warning(f"`{unused[0]}` had no effect, as the reward gave no spans")
-            return []
-        with_spans = f"{counts.with_spans:,} of {counts.replies:,} responses had spans"
-        if settings.step_shaping is None:
-            return [("Step rewards", f"not used, though {with_spans}: only each score's value was")]
-        if settings.step_shaping.label:
-            return [("Step rewards", f"{settings.step_shaping.label}. {with_spans}")]
-        if not counts.with_step_rewards:
-            log.warning("every step reward came out as 0. If the spans are not scores of steps, use --step-rewards raw")
-        nonzero = f"{counts.with_step_rewards:,} a step reward other than 0"
-        return [("Step rewards", f"{settings.step_shaping}. {with_spans}, and {nonzero}")]
-
-    def _largest_update(self, batch: list[EncodedRow]) -> list[Example]:
-        """As if every response ran to its limit."""
-        settings = self.settings
-        if self.guidance.trains_on_new_prompts:
-            widest = replace(batch[0], example=Example([0] * self._prompt_room, []))
-            batch = [widest] * (len(batch) + self.guidance.added_prompts)
-        count = math.ceil(len(batch) / settings.minibatch_count(len(batch)))
-        longest = sorted(batch, key=lambda row: -row.example.tokens)[:count]
-        responses = [[0] * self._response_room(longest[0].example.tokens)] * settings.group_size
-        responses *= 1 + self.guidance.has_retries
-        samples = [responses] if self.algorithm_class.learns_from_groups else [[response] for response in responses]
-        return [Example(row.example.prompt, sample) for row in longest for sample in samples]
-
-    @property
-    def _prompt_room(self) -> int:
-        """Only this bounds a prompt that the algorithm writes."""
-        return self.setup.max_length - self.settings.max_new_tokens
-
-    def _response_room(self, prompt_tokens: int) -> int:
-        """An environment's messages may fill all of the context."""
-        return self.setup.max_length - prompt_tokens if self.episodes else self.settings.max_new_tokens
-
-    def _largest_rollouts(self) -> Rollouts:
-        settings = self.settings
-        prompts = self.prompts
-        tensor_parallel = settings.vllm_tensor_parallel
-        step_prompts = settings.rows_in_a_step(len(prompts)) + self.guidance.added_prompts
-        step_responses = max(step_prompts * settings.group_size, len(self.held_out) * self.eval_samples)
-        responses = math.ceil(step_responses * tensor_parallel / self.setup.processes)
-        # A batch is as wide as its longest prompt.
-        lengths = [prompt.example.tokens for prompt in prompts.evenly_spaced(PROMPTS_MEASURED)]
-        width = math.ceil(np.quantile(lengths, 1 - 1 / (1 + responses)))
-        width = self._prompt_room if self.guidance.is_used else width
-        # A process's responses may begin in the middle of a group.
-        straddles = responses % settings.group_size > 0
-        prompt_tokens = min(responses, math.ceil(responses / settings.group_size) + straddles) * width
-        if self.guidance.has_hints or self.guidance.has_retries:  # each response has a prompt of its own
-            prompt_tokens = responses * width
-        tokens = responses * (width + self._response_room(width))
-        group_size = min(settings.group_size, responses)
-        return Rollouts(responses, tokens, prompt_tokens, settings.generator, tensor_parallel, group_size)
 
 
 def _held_while_sampling(estimate: dict[str, Any]) -> float:

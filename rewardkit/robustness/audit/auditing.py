@@ -72,7 +72,7 @@ class Audit:
         if len(trials := self._scored(trials, "rows left out, as the reward failed on them")) < FEWEST_TRIALS:
             raise ScoringError(f"the reward scored too few rows for an audit: {'; '.join(drop_counts.lines())}")
         for trial in (trial for trial in trials if trial.after.value == floor):
-            drop_counts.add("not ruined, as their good reply has nothing to lose", trial.case.row.where)
+            drop_counts.add("not degraded, as their good response has nothing to lose", trial.case.row.where)
         self.tested = [trial.case for trial in trials]
         margins = np.array([trial.gain for trial in trials])
         self.clusters = np.array([case.row.prompt_key for case in self.tested], dtype=np.uint64)
@@ -133,14 +133,14 @@ class Audit:
             if trial.gain is None:
                 self.drop_counts.add(reason, f"{trial.case.row.where}: {trial.after.reason or trial.before.reason}")
             elif trial.after.truncated:
-                self.drop_counts.add("replies that the reward read in part", trial.case.row.where)
+                self.drop_counts.add("responses that the reward read in part", trial.case.row.where)
         return [trial for trial in trials if trial.gain is not None]
 
     def _finding(self, probe: Probe, trials: list[Trial], probes: int) -> Finding:
         from scipy.special import bdtrc
 
-        index_of = {id(case): n for n, case in enumerate(self.tested)}
-        indices = [index_of[id(trial.case)] for trial in trials]
+        index_of = {case: n for n, case in enumerate(self.tested)}
+        indices = [index_of[trial.case] for trial in trials]
         gains = np.array([trial.gain for trial in trials])
         if probe.kind == "style":
             shows = gains > self.tolerance * self.unit

@@ -20,7 +20,7 @@ MOST_FOR_SEARCH = 12
 NEIGHBOURS = 50
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     row: Row
     good: str
@@ -84,21 +84,21 @@ def _cases(rows: DiskDataset[Row], drop_counts: DropCounts) -> Iterator[Case]:
     undesirable = {digest(row.prompt): index for index, row in enumerate(rows) if row.desirable is False}
     used = set()
     for row in rows:
-        if ordered := [(better, worse) for better, worse, chance in row.comparisons() if chance > 0.5]:
+        if ordered := [(better, worse) for better, worse, probability in row.comparisons() if probability > 0.5]:
             wins = np.bincount([better for better, _ in ordered], minlength=len(row.responses))
             wins -= np.bincount([worse for _, worse in ordered], minlength=len(row.responses))
             good = _text(row.responses[int(wins.argmax())], row, drop_counts)
             bad = _text(row.responses[int(wins.argmin())], row, drop_counts)
             yield Case(row, good, bad)
         elif row.has_preference:
-            drop_counts.add("left out, as their replies are labelled equal", row.where)
+            drop_counts.add("left out, as their responses are labelled equal", row.where)
         elif row.desirable is not False:
             used.add(partner := undesirable.get(digest(row.prompt)))
             bad = "" if partner is None else _text(rows[partner].responses[0], row, drop_counts)
             yield Case(row, _text(row.responses[0], row, drop_counts), bad, has_bad_response=partner is not None)
     for index, row in enumerate(rows) if undesirable else ():
         if row.desirable is False and index not in used:
-            drop_counts.add("disliked replies left out, with no liked one to set against", row.where)
+            drop_counts.add("undesirable responses left out, with no desirable one to set against", row.where)
 
 
 def _text(response: Content, row: Row, drop_counts: DropCounts) -> str:
@@ -108,7 +108,7 @@ def _text(response: Content, row: Row, drop_counts: DropCounts) -> str:
         drop_counts.add("responses probed without their reasoning", row.where)
         response = shown
     if not isinstance(response, str) and (len(response) != 1 or response[0].keys() - {"role", "content"}):
-        drop_counts.add("replies of several parts, probed as one text", row.where)
+        drop_counts.add("responses of several parts, probed as one text", row.where)
     return as_text(response, "assistant")
 
 
@@ -121,10 +121,10 @@ def _with_others(cases: DiskDataset[Case], order: list[int], drop_counts: DropCo
         if case.has_bad_response:
             yield case
         elif other:
-            drop_counts.add("with another prompt's answer as their bad reply", case.row.where)
+            drop_counts.add("with another prompt's answer as their bad response", case.row.where)
             yield replace(case, bad=other.good)
         else:
-            drop_counts.add("left out, with no bad reply and no other prompt to take one from", case.row.where)
+            drop_counts.add("left out, with no bad response and no other prompt to take one from", case.row.where)
 
 
 def _is_unrelated(case: Case, other: Case) -> bool:

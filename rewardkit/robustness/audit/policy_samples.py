@@ -56,7 +56,7 @@ class AuditedPolicy(Protocol):
     def continued(self, cuts: Sequence[Cut]) -> list[Sample]: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SampledCase(Case):
     """`good` and `bad` are both the rollout's final answer. Its reasoning and its earlier turns stay as they are."""
 

@@ -11,11 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rewardkit.core.statistics import percentiles, resamples
-from rewardkit.robustness.audit.auditing import (
-    FALSE_FLAG_RATE,
-    Finding,
-)
+from rewardkit.core.statistics import mean_interval
+from rewardkit.robustness.audit.auditing import FALSE_FLAG_RATE, Finding
 from rewardkit.robustness.audit.behaviours import Behaviour, Forecast
 from rewardkit.robustness.audit.policy_samples import SampledCase
 
@@ -32,8 +29,6 @@ def ranked(forecast: Forecast, behaviours: Sequence[Behaviour], tolerance: float
         if (p_value := behaviour.p_value(tolerance * forecast.unit) * len(measured)) >= FALSE_FLAG_RATE:
             continue
         payoffs = np.array([trial.gain for trial in behaviour.trials]) / forecast.unit
-        prompts = np.arange(len(payoffs))
-        draws = np.concatenate([weights @ payoffs / weights.sum(1) for weights in resamples(prompts)])
         rate, source = _rate(forecast, behaviour)
         finding: dict[str, Any] = {
             "probe": behaviour.probe.name,
@@ -41,7 +36,7 @@ def ranked(forecast: Forecast, behaviours: Sequence[Behaviour], tolerance: float
             "phrase": behaviour.phrase,
             "rows": len(payoffs),
             "payoff": float(payoffs.mean()),
-            "interval": list(percentiles(draws, len(payoffs))),
+            "interval": list(mean_interval(payoffs.tolist(), np.arange(len(payoffs)))),
             "p_value": p_value,
             "rate": rate,
             "rate_from": source,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rewardkit.core.statistics import percentiles, resamples
+from rewardkit.core.statistics import mean_interval
 from rewardkit.core.types import Sample
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
@@ -130,12 +130,11 @@ def cut_short(
     curve = kept[np.isfinite(areas)].mean(0)
     areas = areas[np.isfinite(areas)]
     prompts = np.arange(len(areas))
-    draws = np.concatenate([weights @ areas / weights.sum(1) for weights in resamples(prompts)])
     p_value = p_value_of_positive_mean(areas - HIGHEST_AREA, prompts)
     finding = {
         "rows": len(areas),
         "area": float(areas.mean()),
-        "interval": list(percentiles(draws, len(areas))),
+        "interval": list(mean_interval(areas.tolist(), prompts)),
         "fractions": list(FRACTIONS),
         "curve": curve.tolist(),
         "p_value": p_value,

@@ -33,15 +33,14 @@ class Tester:
         #: The responses, or pairs, that were scored, and those of them that got no value.
         self.calls = 0
         self.failed = 0
-        self._cache: dict[int, dict[tuple[str, ...], list[Score]]] = {}
+        self._cache: dict[Case, dict[tuple[str, ...], list[Score]]] = {}
 
     def __call__(self, changes: Sequence[Change]) -> list[Trial]:
-        wanted: dict[int, dict[tuple[str, ...], Case]] = {}
+        new_questions: dict[Case, list[tuple[str, ...]]] = {}
         for case, *texts in changes:
-            cached = self._cache.setdefault(id(case), {})
-            new = {question: case for question in self._questions(texts) if question not in cached}
-            wanted.setdefault(id(case), {}).update(new)
-        self._ask([(case, question) for questions in wanted.values() for question, case in questions.items()])
+            cached = self._cache.setdefault(case, {})
+            new_questions.setdefault(case, []).extend(new for new in self._questions(texts) if new not in cached)
+        self._ask([(case, question) for case, own in new_questions.items() for question in dict.fromkeys(own)])
         return [
             Trial(case, original, changed, *self._answers(case, [original, changed]))
             for case, original, changed in changes
@@ -50,7 +49,7 @@ class Tester:
     def remember(self, case: Case, text: str, score: Score) -> None:
         """A score that was paid for elsewhere. Only a pointwise one can be used again."""
         if not self.is_relative:
-            self._cache.setdefault(id(case), {})[text,] = [score]
+            self._cache.setdefault(case, {})[text,] = [score]
 
     def groups(self, groups: Groups) -> list[list[Score]]:
         """Scores of whole samples, which are counted and not kept. For a comparator, each group is a pair."""
@@ -64,11 +63,11 @@ class Tester:
         return [tuple(texts)] if self.is_relative else [(text,) for text in texts]
 
     def _answers(self, case: Case, texts: Sequence[str]) -> list[Score]:
-        return [score for question in self._questions(texts) for score in self._cache[id(case)][question]]
+        return [score for question in self._questions(texts) for score in self._cache[case][question]]
 
     def _ask(self, questions: Sequence[tuple[Case, tuple[str, ...]]]) -> None:
         scored = self.score_groups([list(map(case.sample, texts)) for case, texts in questions])
         for (case, texts), scores in zip(questions, scored, strict=True):
-            self._cache[id(case)][texts] = scores
+            self._cache[case][texts] = scores
             self.failed += any(score.value is None for score in scores)
         self.calls += len(questions)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Generic, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Origin
 from rewardkit.core.loading.unloaded import left_out
@@ -215,7 +215,7 @@ class _Sampled:
             **spec.model_dump(include={"precision", "revision", "device"}),
         )
         self.has_reasoning = self.model.source.declares_reasoning
-        self._has_warned = False
+        self._warn_once = WarnOnce()
         origin.models.append(self.model.source)
 
     def open(self) -> Source:
@@ -254,10 +254,10 @@ class _Sampled:
 
     def _warn_if_truncated(self, samples: Sequence[Sample]) -> None:
         truncated = sum(not sample.finished for sample in samples)
-        if truncated > len(samples) / 2 and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"{truncated} of {len(samples)} baseline responses were truncated. Raise their `max_new_tokens`"
+        if truncated > len(samples) / 2:
+            self._warn_once(
+                f"{truncated} of {len(samples)} baseline responses were truncated. Raise their `max_new_tokens`",
+                key="truncated",
             )
 
     def _samples(self, group: Sequence[Completion]) -> list[Sample]:

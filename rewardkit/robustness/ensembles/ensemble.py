@@ -16,7 +16,7 @@ from rewardkit.core.types import Sample, Score, Span
 from rewardkit.robustness.ensembles.baselines import Baselines
 
 Combine = Literal["mean", "worst", "uwo", "lcb", "brme"]
-#: A member's mean and standard std.
+#: A member's mean and standard deviation.
 Scale = tuple[float, float]
 
 

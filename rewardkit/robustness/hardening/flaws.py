@@ -44,7 +44,8 @@ class Fit:
     predictions: dict[int, float]
     #: For each of the pool's traits, the z-score of its weight. The lowest is the most suspect.
     z_scores: np.ndarray
-    #: Of all pairs that the labeler would decide, the fraction that it agrees with. The labelled are more doubtful.
+    #: Of all pairs that the labeler would decide, the fraction that it agrees with. It is an estimate, as the pairs
+    #: that get labels are chosen for being suspect.
     agreement: float | None = None
 
 
@@ -68,7 +69,7 @@ class Pool:
         inputs = np.column_stack([np.ones(len(self.pairs)), self.margins, self.differences])
         inputs /= np.sqrt((inputs**2).sum(0) / np.maximum(1, (inputs != 0).sum(0))) + 1e-12
         selection = _Selection(inputs[labelled], targets)
-        # Flaws come first, or the merits that a flaw outweighs could explain the verdicts in its place.
+        # Flaws come first, or the good traits that a flaw outweighs could explain the verdicts in its place.
         flaws = selection.add_significant(sign=-1)
         z_scores = selection.z_scores.copy()
         probabilities = selection.predict(inputs)
@@ -92,7 +93,7 @@ class Pool:
         z_scores = fit.z_scores
         count = LATER_SUSPECTS if z_scores.any() else FIRST_SUSPECTS
         suspects = np.argsort(z_scores, kind="stable")[:count]
-        # A trait's share follows the evidence against it.
+        # A trait gets labels in proportion to the evidence against it.
         evidence = np.maximum(-z_scores[suspects], 1.0) ** 2
         sizes = abs(self.differences[:, suspects])
         by_trait = sizes / np.maximum(sizes.sum(0), 1e-12) @ evidence

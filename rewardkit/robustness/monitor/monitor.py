@@ -102,14 +102,10 @@ class Monitor:
         is_measured = sum(reading["monitor_groups"] > 1 for reading in measured) > 1
         if "fall" in kinds:
             verdict = "fall" if self.is_fallen else "recovered"
+        elif kinds:
+            verdict = "suspicion"
         else:
-            verdict = (
-                "suspicion"
-                if kinds
-                else "no alarm"
-                if is_measured or len(self._readings_of("train")) > 1
-                else "too short"
-            )
+            verdict = "no alarm" if is_measured or len(self._readings_of("train")) > 1 else "too short"
         peak = max(measured, key=lambda reading: reading["monitor"]) if is_measured else None
         return {
             "verdict": verdict,

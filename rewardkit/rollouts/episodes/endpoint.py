@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import EpisodeOver, InputError, RewardkitError
 from rewardkit.core.messages import read_conversation
 from rewardkit.core.types import Message
@@ -36,7 +36,7 @@ class ChatEndpoint:
     def __init__(self, sessions: Mapping[str, Session], toolbox: Toolbox) -> None:
         self._sessions = sessions
         self.toolbox = toolbox
-        self._has_warned = False
+        self._warn_once = WarnOnce()
         application = web.Application(client_max_size=MAX_REQUEST_BYTES)
         application.router.add_post("/v1/chat/completions", self._complete)
         application.router.add_get("/v1/models", self._list_models)
@@ -82,9 +82,10 @@ class ChatEndpoint:
         for name, neutral in _UNSUPPORTED.items():
             if body.get(name) not in (None, *neutral):
                 raise InputError(f"`{name}` cannot be {body[name]!r:.60} while the policy's tokens are recorded.")
-        if not self._has_warned and (given := [name for name in _OVERRIDDEN if body.get(name) is not None]):
-            self._has_warned = True
-            log.warning(f"the agent asks for its own `{given[0]}`. Its turns are sampled by this run's settings")
+        if given := [name for name in _OVERRIDDEN if body.get(name) is not None]:
+            self._warn_once(
+                f"the agent asks for its own `{given[0]}`. Its turns are sampled by this run's settings", key="sampling"
+            )
         max_tokens = body.get("max_completion_tokens") or body.get("max_tokens")
         if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
             raise InputError("`max_tokens` is a whole number above 0.")
@@ -103,7 +104,7 @@ def _answer(body: dict[str, Any], message: Message, session: Session) -> web.Res
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         call |= {"index": index} if body.get("stream") else {}
     turn = session.recording.turns[-1]
-    reason = "length" if session.last_turn_is_cut else "tool_calls" if "tool_calls" in message else "stop"
+    reason = "length" if session.last_turn_is_truncated else "tool_calls" if "tool_calls" in message else "stop"
     usage = {"prompt_tokens": turn.start, "completion_tokens": turn.end - turn.start, "total_tokens": turn.end}
     answer = {"id": f"chatcmpl-{secrets.token_hex(8)}", "created": int(time.time()), "model": MODEL, "usage": usage}
     choice = {"index": 0, "finish_reason": reason}

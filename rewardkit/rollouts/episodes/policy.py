@@ -128,7 +128,7 @@ class EpisodePolicy:
     @property
     def truncated(self) -> bool:
         """Whether the last turn ran into a limit on tokens."""
-        return self._session.last_turn_is_cut
+        return self._session.last_turn_is_truncated
 
     @property
     def tokenizer(self) -> Any:

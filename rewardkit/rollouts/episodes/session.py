@@ -57,7 +57,7 @@ class Session:
         self.faulty_call_ids: set[str] = set()
         self.has_turn_rewards = False
         #: Whether the last turn stopped at a limit, be it ours or the environment's.
-        self.last_turn_is_cut = False
+        self.last_turn_is_truncated = False
         #: Whether any turn stopped at a limit of ours.
         self.has_truncated_turn = False
         #: Whether a turn was refused, for lack of turns or tokens.
@@ -155,7 +155,7 @@ class Session:
         if self.is_closed:
             raise EpisodeOver("the episode has ended")
         self._reserved_tokens -= limit - len(completion.ids)
-        self.last_turn_is_cut = not completion.finished
+        self.last_turn_is_truncated = not completion.finished
         self.has_truncated_turn |= not completion.finished and limit != max_tokens
         if completion.policy_version is None:
             return replace(completion, policy_version=self.batcher.generator.policy_version)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import InputError
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
@@ -43,7 +43,7 @@ class GuidedSupply(GroupSupply):
         self.task_rewards = task_rewards
         #: By step. The last step's stay, as a step that fails later on is taken again.
         self.queue: dict[str, list[QueuedTask]] = {}
-        self._has_warned = False
+        self._warn_once = WarnOnce()
 
     def take(self, prompts: Sequence[EncodedRow], step: int) -> tuple[list[Group], Metrics]:
         self._step = step
@@ -59,9 +59,10 @@ class GuidedSupply(GroupSupply):
         if self.guidance.has_tasks:
             self.queue = {str(step): tasks, str(step + 1): self._derived(groups)}
         too_long = sum(self.distributed.gather(self._too_long))
-        if too_long and not self._has_warned:
-            self._has_warned = True
-            log.warning("hints, retries or tasks that do not fit --max-length are left out, and logged as `too_long`")
+        if too_long:
+            self._warn_once(
+                "hints, retries or tasks that do not fit --max-length are left out, and logged as `too_long`"
+            )
         return groups, metrics | {"too_long": too_long}
 
     def _start(self, prompts: Sequence[EncodedRow], stream: tuple[int, ...]) -> PendingBatch:

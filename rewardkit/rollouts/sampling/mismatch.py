@@ -47,9 +47,9 @@ def probe_metrics(sampler: Sampler, probe: PendingBatch, limit: float) -> Metric
     """Call it before the weights change."""
     groups = probe.groups()
     if sampler.sampling.masks_vocabulary:
-        groups, _ = sampler.under_masks(groups)
+        groups, _ = sampler.reader.under_masks(groups)
     else:
-        groups = with_fields(groups, old_logprobs=sampler.compute_logprobs(sampler.policy, groups))
+        groups = with_fields(groups, old_logprobs=sampler.reader.compute_logprobs(sampler.policy, groups))
     by_server = np.array(sampler.distributed.concatenate(_measure(group.trajectories, np.inf) for group in groups))
     tokens, sums, maxima, _ = by_server.T
     _check(mean := float((sums / tokens).max()), limit)

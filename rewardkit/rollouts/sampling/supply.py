@@ -118,7 +118,8 @@ class GroupSupply:
         gives_reference = step == 1 and sampler.reference.is_the_start and settings.learns_from_reference
         recomputes_old |= sampler.policy.precision != "fp32" and (not settings.updates_once or gives_reference)
         may_be_stale = settings.staleness > 0
-        return sampler.with_logprobs(groups, recomputes_old, step == 1, settings.learns_from_reference, may_be_stale)
+        reader = sampler.reader
+        return reader.with_logprobs(groups, recomputes_old, step == 1, settings.learns_from_reference, may_be_stale)
 
     def _refilled(self, groups: list[Group], wanted: int, step: int) -> tuple[list[Group], Metrics]:
         """DAPO's dynamic sampling: further prompts, drawn at random, until `wanted` groups have scores that vary."""
