@@ -18,6 +18,7 @@ from rewardkit.core.types import Score
 
 SIZES = {"gsm8k": 400, "math": 1000, "olympiadbench": 1000, "omnimath": 1000}
 NO_ERROR = -1
+DEFAULT_THRESHOLD = 0.5
 
 
 class ProcessBench(Benchmark):
@@ -28,8 +29,9 @@ class ProcessBench(Benchmark):
     hub = tuple(f"Qwen/ProcessBench:{name}" for name in SIZES)
     sections: ClassVar = {"": SIZES}
 
-    def __init__(self, threshold: float = 0.5) -> None:
-        self.threshold = threshold
+    def __init__(self, threshold: float | None = None) -> None:
+        self._has_given_threshold = threshold is not None
+        self.threshold = DEFAULT_THRESHOLD if threshold is None else threshold
         self._errors: Counter[int] = Counter()
 
     def case(self, record: Record) -> Case:
@@ -63,6 +65,9 @@ class ProcessBench(Benchmark):
     def validate_reward(self, reward: Reward, case: Case) -> None:
         if reward.relative:
             raise _not_a_process_reward(reward)
+        if not self._has_given_threshold:
+            # A process model from train-rm brings the threshold that suited its held-out rows.
+            self.threshold = getattr(reward, "step_threshold", DEFAULT_THRESHOLD)
 
     def validate_scores(self, reward: Reward, scores: Sequence[Score]) -> None:
         if any(score.value is not None for score in scores) and not any(score.spans for score in scores):
