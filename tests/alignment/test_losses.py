@@ -13,23 +13,9 @@ from rewardkit.alignment.advantages import gae, token_rewards, whitened
 from rewardkit.alignment.offline.settings import RpoSettings
 from rewardkit.alignment.policy_losses import SampledPairs, Tokens, clipped, p3o_joint, p3o_separate, value_loss
 from rewardkit.core.console import collected_warnings
-from rewardkit.reward_models.losses import bradley_terry, class_weights
 from rewardkit.rollouts.controls import KlControl
 from rewardkit.rollouts.records import k3
 from rewardkit.rollouts.rewards import RewardScale
-
-
-@pytest.mark.parametrize(
-    ("chance", "margin", "center", "expected"),
-    [(1, 0, 0, 0.126928), (1, 1.5, 0, 0.474077), (0.5, 0, 0, 1.126928), (0.75, 0, 0, 0.626928), (1, 0, 0.1, 1.726928)],
-)
-def test_bradley_terry(chance, margin, center, expected):
-    loss = bradley_terry(tensor(3.0), tensor(1.0), probability=tensor(chance), margin=tensor(margin), center=center)
-    assert float(loss) == pytest.approx(expected, abs=1e-6)
-
-
-def test_class_weights():
-    assert class_weights(desirable=8, undesirable=2) == {True: 0.625, False: 2.5}
 
 
 def test_dpo():

@@ -185,7 +185,7 @@ def test_members_can_be_of_another_kind(models, tmp_path):
         ({"ensemble": "averaged", "combine": "worst"}, "on averaged weights"),
         ({"ensemble": "averaged", "shuffle": False}, "order of their data"),
         ({"ensemble": "heads", "kind": "mixture"}, "for Bradley-Terry"),
-        ({"ensemble": "heads", "data": [{"prompt": "Q", "response": "A", "label": True}]}, "not thumbs"),
+        ({"ensemble": "heads", "data": [{"prompt": "Q", "response": "A", "label": True}]}, "heads learn from pairs"),
     ],
 )
 def test_bad_training_settings_are_refused(tmp_path, settings, message):
