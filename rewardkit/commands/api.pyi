@@ -704,7 +704,7 @@ def evaluate(
     trust_remote_code: bool = False, model: Any = None, verifier: Any = None, budgets: Any = ...,
     search: Literal['beam', 'mcts', 'none'] = 'beam', branches: int = 4, separator: str = '\\n\\s*\\n',
     step_tokens: int | None = None, benchmark: Any = None, recorded: Any = None, name: str | None = None,
-    subsets: Sequence[str] | str = ..., max_eval_rows: int | None = None, threshold: float = 0.5,
+    subsets: Sequence[str] | str = ..., max_eval_rows: int | None = None, threshold: float | None = None,
 ) -> Result:
     """Measure a reward, or `recorded` results, on a public `benchmark` or on your own preferences or ratings."""
 

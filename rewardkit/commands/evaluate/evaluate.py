@@ -133,7 +133,7 @@ def _benchmark(settings: EvalSettings) -> Benchmark:
     benchmark = BENCHMARKS.resolve(settings.benchmark)
     if settings.data is None and settings.recorded is None and not benchmark.hub:
         raise InputError(f"eval needs `data`: {benchmark.title} has no hub id.")
-    return benchmark(**settings.model_dump(include={"threshold"}, exclude_unset=True))
+    return benchmark(**settings.model_dump(include={"threshold"}, exclude_none=True))
 
 
 def _measurement(reader: BenchmarkReader) -> AnyMeasurement:

@@ -77,7 +77,11 @@ class EvalSettings(PolicyEvalSettings, RatingSettings, ReportSettings):
     name: str | None = Field(None, min_length=1, description="What the reward is called in reports.")
     subsets: Names = Field([], description="Evaluate only these subsets or sections, separated by commas.")
     max_eval_rows: int | None = Field(None, ge=1, description="Evaluate at most this many rows, evenly spread.")
-    threshold: float = Field(0.5, description="On ProcessBench, a step whose reward is below this is wrong.")
+    threshold: float | None = Field(
+        None,
+        description="On ProcessBench, a step whose reward is below this is wrong. "
+        "By default the threshold that train-rm chose for the model, or else 0.5.",
+    )
 
     @model_validator(mode="after")
     def _each_setting_is_used(self) -> Self:
