@@ -13,7 +13,7 @@ from rewardkit.commands.settings import ConvertSettings
 from rewardkit.core.console import log
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.loading.user_code import UserCode
-from rewardkit.core.reward import Reward
+from rewardkit.core.reward import NOT_APPLICABLE, Reward
 from rewardkit.core.storage.files import digest, to_json
 from rewardkit.core.types import Score
 from rewardkit.engine.artifacts.run_folder import model_fingerprints
@@ -31,6 +31,8 @@ _VERSION_1_REWARD = "reward of version 1"
 #: Settings that do not change what is sampled. The reward may change too, as its id is saved with each score.
 _MAY_CHANGE = {"output", "overwrite", "batch_size", "dry_run", "retries", "reward", "write", "vote_weight"}
 _MAY_CHANGE |= {"device"} | FREE_ON_RESUME | FREE_EPISODE_SETTINGS | READING_SETTINGS
+_RETURNED_NONE = (str(Score(None).reason), NOT_APPLICABLE)
+
 Key = int | str
 Fields = dict[str, Any]
 
@@ -149,8 +151,11 @@ class SavedWork:
 
 
 def may_be_an_outage(score: Score) -> bool:
-    """Whether scoring again might succeed. It will not after a plain None, or a failure that the response caused."""
-    return score.value is None and not score.response_fault and score.reason != Score(None).reason
+    """Whether scoring again might succeed. It will not after a returned None, or a fault of the response."""
+    if score.value is not None or score.response_fault:
+        return False
+    # A combination joins the reasons of its members, each after the member's name.
+    return not all(reason.endswith(_RETURNED_NONE) for reason in str(score.reason).split("; "))
 
 
 def _reward_id(reward: Reward, builder: RewardBuilder) -> str:

@@ -11,6 +11,7 @@ from rewardkit.benchmarks.base import Benchmark
 from rewardkit.benchmarks.cases import Answer, Case
 from rewardkit.commands.journal import Journal, journal_of, reward_identity, stored_settings
 from rewardkit.commands.outputs import SCORES
+from rewardkit.commands.saved_work import may_be_an_outage
 from rewardkit.core.comparing import in_both_orders
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import InputError, ScoringError, explaining_out_of_memory
@@ -41,7 +42,6 @@ CaseQuestions = dict[Any, tuple[int, Question]]
 _FINISHED_ON = "finished on"
 #: The journal key for the model names that the servers of judges have reported.
 _SERVED = "served models"
-_NO_VALUE = Score(None).reason
 
 
 class CaseScorer:
@@ -272,8 +272,7 @@ def _has_failed(result: dict[str, Any]) -> bool:
 
 
 def _is_unanswered(failure: dict[str, Any]) -> bool:
-    """Whether asking again might succeed. It will not after a plain None, or a failure that the response caused."""
-    return not failure.get("response_fault") and failure.get("reason") not in (None, _NO_VALUE)
+    return may_be_an_outage(Score(None, failure.get("reason"), response_fault=bool(failure.get("response_fault"))))
 
 
 def _to_stored(result: Score | Verdict, with_parts: bool = False) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rewardkit.commands.generate.settings import GROUP_OUTPUTS, GenerateSettings
 from rewardkit.commands.journal import reward_identity
+from rewardkit.commands.saved_work import may_be_an_outage
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.loading.user_code import UserCode
@@ -77,5 +78,7 @@ class Searcher:
             causes = (f"{note}: {reason}" for note, reason in growth.notes if reason)
             failure = next(causes, "the search found no response")
             responses = [{"text": "", "finished": False, "failure": failure, "retry": True, "outage": True}]
+        elif any(map(may_be_an_outage, growth.failures)):
+            responses[0] |= {"retry": True, "outage": True}  # the whole search is made again
         responses[0]["notes"] = growth.notes
         return responses

@@ -82,6 +82,16 @@ def test_an_eval_that_ends_after_an_outage_says_so_and_can_be_completed(tmp_path
         rk.evaluate(reward, ROWS, tmp_path)
 
 
+@pytest.mark.parametrize("in_a_sum", [False, True])
+def test_a_row_that_a_function_of_trls_declines_is_not_taken_for_an_outage(tmp_path, in_a_sum):
+    def declines(prompts, completions, **columns):
+        return [None if prompt in OUTAGE else len(text) for prompt, text in zip(prompts, completions, strict=True)]
+
+    result = rk.evaluate([declines, declines] if in_a_sum else declines, ROWS, tmp_path)
+    assert (result.failed, result.unanswered) == (3, 0)
+    assert not (tmp_path / "scores.unfinished").exists()
+
+
 def test_no_paid_verdict_is_bought_again_after_an_outage(tmp_path, serve):
     down = set(OUTAGE)
 

@@ -109,7 +109,7 @@ class RolloutLabeller:
         for number, (growth, prefix, _) in expansions.items():
             state = states[number]
             state.result.notes += growth.notes
-            state.had_outage |= any(map(may_be_an_outage, growth.scores.values()))
+            state.had_outage |= any(map(may_be_an_outage, growth.failures))
             verified = [rollout for rollout in drawn[prefix] if rollout.correct is not None]
             if any(rollout.finished for rollout in verified):
                 state.pass_rates[-1] = fmean(bool(rollout.correct) for rollout in verified)
