@@ -68,15 +68,16 @@ def merged_weights(layer: Any, full_tensor: Callable[[Tensor], Tensor]) -> dict[
 
 
 def _with_adapter(matrix: Tensor, layer: Any, full_tensor: Callable[[Tensor], Tensor]) -> Tensor:
-    """W + scale * B A. DoRA then gives each output's row a learnt length."""
-    is_embedding = TRAINED in layer.lora_embedding_A
+    """W + scale * B A, of the adapter that a pass would use. DoRA then gives each output's row a learnt length."""
+    [adapter] = layer.active_adapters
+    is_embedding = adapter in layer.lora_embedding_A
     if is_embedding:
-        sides = [layer.lora_embedding_A[TRAINED], layer.lora_embedding_B[TRAINED]]
+        sides = [layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]]
     else:
-        sides = [layer.lora_A[TRAINED].weight, layer.lora_B[TRAINED].weight]
+        sides = [layer.lora_A[adapter].weight, layer.lora_B[adapter].weight]
     down, up = (full_tensor(side).float() for side in sides)
     is_transposed = is_embedding or layer.fan_in_fan_out
-    rows = (matrix.T if is_transposed else matrix) + layer.scaling[TRAINED] * (up @ down)
-    if TRAINED in layer.lora_magnitude_vector:
-        rows *= (full_tensor(layer.lora_magnitude_vector[TRAINED].weight) / rows.norm(dim=1))[:, None]
+    rows = (matrix.T if is_transposed else matrix) + layer.scaling[adapter] * (up @ down)
+    if adapter in layer.lora_magnitude_vector:
+        rows *= (full_tensor(layer.lora_magnitude_vector[adapter].weight) / rows.norm(dim=1))[:, None]
     return rows.T if is_transposed else rows

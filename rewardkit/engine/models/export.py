@@ -23,7 +23,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rewardkit.core.console import log
 from rewardkit.core.storage.files import replacing
 from rewardkit.engine.artifacts.run_folder import HEADS
-from rewardkit.engine.models.adapter_layers import merged_weights
+from rewardkit.engine.models.adapter_layers import TRAINED, is_trained_copy, merged_weights
 from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.quiet import quiet_transformers
@@ -35,8 +35,8 @@ def _stock_weights(
     module: Any, full_tensor: Callable[[Tensor], Tensor], prefix: str, seen: set[int]
 ) -> Iterator[tuple[str, Tensor]]:
     """One full tensor at a time. A weight that is tied to one in `seen` is left out."""
-    if hasattr(module, "modules_to_save"):
-        module = module.modules_to_save["default"]
+    if is_trained_copy(module):
+        module = module.original_module if module.disable_adapters else module.modules_to_save[TRAINED]
     if merged := merged_weights(module, full_tensor):
         yield from ((prefix + name, weight) for name, weight in merged.items())
         return

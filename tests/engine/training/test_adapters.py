@@ -16,9 +16,11 @@ from safetensors.torch import load_file
 import rewardkit as rk
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.own_adapter import adopt_adapter
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.adapters import lora_dropout
 from rewardkit.generation.generator import Request, Sampling
+from rewardkit.generation.local.blend import BlendedGenerator
 from rewardkit.generation.local.generator import LocalGenerator
 
 ROW = {"prompt": "the", "chosen": " good", "rejected": " bad"}
@@ -212,6 +214,23 @@ def test_a_peft_model_trains_its_own_adapter_against_its_starting_state(models, 
     assert torch.equal(tiny.weights(tmp_path)[untouched], tiny.weights(path)[untouched])
     assert start.state_dict().keys() == before.keys()
     assert all(torch.equal(weight, before[name]) for name, weight in start.state_dict().items())
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "config", [{"target_modules": ["q_proj", "embed_tokens"]}, {"use_dora": True, "modules_to_save": ["lm_head"]}]
+)
+def test_a_sharded_policy_samples_its_reference_from_the_adapter_that_it_started_with(models, config):
+    start = own(models.get(tie_word_embeddings=True), **config)
+    policy = tiny.policy(start.eval())
+    policy.adapted = [adopt_adapter(policy.model, start, [], 0.0, keeps_start=True)]
+    moved(policy).is_sharded = True  # so that it samples from a merged copy
+    generator = BlendedGenerator(policy, policy, [], 1.0)
+    with generator.awake():
+        [[completion]] = generator.generate([Request([5, 6, 7], 1, (0,))], Sampling(5))
+    logprobs = start(torch.tensor([[5, 6, 7, *completion.ids]])).logits[0, 2:-1].log_softmax(-1)
+    assert completion.logprobs == pytest.approx(logprobs[range(5), completion.ids].tolist(), abs=1e-4)
 
 
 def test_dora_takes_dropout_when_it_is_asked_for(models, tmp_path):
