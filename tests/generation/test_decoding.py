@@ -56,7 +56,7 @@ def test_decoding_gives_the_stock_models_log_probs(models, family, precision, ra
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "gpt_oss"])
-def test_a_cache_can_be_extended_and_forked(models, family):
+def test_a_cache_can_be_extended_and_its_rows_repeated(models, family):
     policy = checked(tiny.policy(models.get(family, **WINDOWED.get(family, {}))))
 
     def assert_continues(decoder, rows):
@@ -66,15 +66,13 @@ def test_a_cache_can_be_extended_and_forked(models, family):
     first = [5, 6, 7]
     second = [5, 6, 9, 10, 11]
     result = list(range(20, 31))
-    parent = CachedDecoder(policy, [first, second])
-    parent.extend([result, []])
-    assert_continues(parent, [first + result, second])
-    child = parent.fork(torch.tensor([1, 0, 1]))
-    child.step(torch.tensor([40, 41, 42]))
-    child.extend([[50], [51, 52], [53, 54, 55, 56, 57]])
-    parent.step(torch.tensor([60, 61]))
-    assert_continues(child, [[*second, 40, 50], [*first, *result, 41, 51, 52], [*second, 42, 53, 54, 55, 56, 57]])
-    assert_continues(parent, [[*first, *result, 60], [*second, 61]])
+    decoder = CachedDecoder(policy, [first, second])
+    decoder.extend([result, []])
+    assert_continues(decoder, [first + result, second])
+    decoder.select(torch.tensor([1, 0, 1]))
+    decoder.step(torch.tensor([40, 41, 42]))
+    decoder.extend([[50], [51, 52], [53, 54, 55, 56, 57]])
+    assert_continues(decoder, [[*second, 40, 50], [*first, *result, 41, 51, 52], [*second, 42, 53, 54, 55, 56, 57]])
 
 
 class Recording(TorchDispatchMode):

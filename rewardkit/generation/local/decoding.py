@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from copy import copy
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -71,7 +70,7 @@ class CachedDecoder:
         self.cache.longest += 1
 
     def extend(self, tokens: Sequence[Ids]) -> None:
-        """Add any number of tokens to each row, such as a tool's result."""
+        """Add any number of tokens to each row."""
         for start in range(0, max(map(len, tokens)), MAX_CHUNK_TOKENS):
             self._extend([row[start : start + MAX_CHUNK_TOKENS] for row in tokens])
 
@@ -79,14 +78,6 @@ class CachedDecoder:
         self._replay = None
         self.logits = self.logits[rows]
         self.cache.select(rows)
-
-    def fork(self, rows: Tensor) -> Self:
-        """A separate decoder for these rows. This one is left as it is."""
-        forked = copy(self)
-        forked._replay = None
-        forked.logits = self.logits[rows]
-        forked.cache = self.cache.fork(rows)
-        return forked
 
     def _forward(self, tokens: Tensor) -> Tensor:
         layout = Continuation(self.cache, 1, self.has_fixed_shapes)

@@ -1,8 +1,6 @@
 """The KV cache of `CachedDecoder`, and attention over it. It is written in place, and grows in blocks."""
 
 import math
-from copy import copy
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -41,13 +39,6 @@ class KvCache:
         self.lengths = self.lengths[rows]
         for layer in self.layers:
             layer[:] = [stored.index_select(0, rows) for stored in layer]
-
-    def fork(self, rows: Tensor) -> Self:
-        """A separate cache for these rows."""
-        forked = copy(self)
-        forked.layers = [list(layer) for layer in self.layers]
-        forked.select(rows)
-        return forked
 
     def _rounded(self, tokens: int) -> int:
         return tokens + -tokens % self.block_tokens
