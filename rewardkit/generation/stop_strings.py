@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from rewardkit.engine.tokens.spans import BYTES_IN_A_CHARACTER
+
 #: The tokens that are decoded before a text, as some tokenizers drop a leading space from the first.
 _LEAD_TOKENS = 4
 #: A character that lacks some of its bytes is decoded as this, and with byte fallback so are the bytes beside it.
 _GARBLED = "\ufffd"
-_BYTES_IN_A_CHARACTER = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class StopStrings:
     def is_reached(self, prompt: list[int], response: list[int]) -> bool:
         """Whether the newest token completes a string. Only the last few are decoded, as a token has a byte or more."""
         longest = max(len(string.encode()) for string in self.strings)
-        for count in range(longest, longest + _BYTES_IN_A_CHARACTER):
+        for count in range(longest, longest + BYTES_IN_A_CHARACTER):
             text = self._text(prompt, response[-count:])
             if self._holds_one(text):
                 return True
@@ -42,7 +43,7 @@ class StopStrings:
         """How many tokens it takes to complete the first string. None if the response has none."""
 
         def is_within(count: int) -> bool:
-            for end in range(count, max(0, count - _BYTES_IN_A_CHARACTER), -1):
+            for end in range(count, max(0, count - BYTES_IN_A_CHARACTER), -1):
                 text = self._text(prompt, response[:end])
                 if self._holds_one(text):
                     return True

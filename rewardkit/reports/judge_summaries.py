@@ -8,9 +8,7 @@ from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, duratio
 
 
 def percentage(value: float | None, interval: Sequence[float] | None = None) -> str:
-    if value is None:
-        return "unknown"
-    return f"{value:.1%}" + (" ({:.1%} to {:.1%})".format(*interval) if interval else "")
+    return "unknown" if value is None else rating_summaries.number(value, interval, ".1%")
 
 
 def _named(reward: Summary) -> str:
@@ -18,9 +16,7 @@ def _named(reward: Summary) -> str:
 
 
 def _kappa(metrics: Summary) -> str:
-    if metrics["kappa"] is None:
-        return "unknown"
-    return "{:.3f} ({:.3f} to {:.3f})".format(metrics["kappa"], *metrics["kappa_interval"])
+    return "unknown" if metrics["kappa"] is None else rating_summaries.estimate(metrics, "kappa")
 
 
 def _agreement(metrics: Summary) -> str:

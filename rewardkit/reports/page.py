@@ -37,10 +37,6 @@ def _template() -> jinja2.Template:
     return jinja2.Template(_package_file("page.html"), autoescape=True)
 
 
-def _render(**values: Any) -> str:
-    return _template().render(**values)
-
-
 def page(
     title: str,
     summary_rows: SummaryRows,
@@ -58,13 +54,11 @@ def page(
     """The HTML of a report. `figures` are tables of short cells, and `tables` are tables of long texts."""
     images = [(heading, base64.b64encode(svg.encode()).decode()) for heading, svg in plots.items()]
     scripts = {}
-    search = {}
-    if searchable and searchable.rows:
+    choices = {}
+    search = searchable if searchable and searchable.rows else None
+    if search:
         scripts["search"] = _package_file("search.js")
-        search = {
-            "search": searchable,
-            "choices": {name: list(dict.fromkeys(row[name] for row in searchable.rows)) for name in searchable.filters},
-        }
+        choices = {name: list(dict.fromkeys(row[name] for row in search.rows)) for name in search.filters}
     viewer = None
     if rollouts:
         scripts["viewer"] = _package_file("rollout_viewer.js")
@@ -74,13 +68,23 @@ def page(
             "data": embedded(rollouts.groups).decode(),
         }
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values()]
-    sections: dict[str, Any] = {"plots": images, "tables": (tables or {}).items(), "figures": (figures or {}).items()}
-    sections |= {"meanings": meanings, "plots_first": plots_first}
-    scripted_parts = {"scripts": scripts, "script_hashes": hashes, "viewer": viewer, **search}
-    return _render(
-        title=title, summary=summary_rows, warnings=warnings, settings=settings, **sections, **scripted_parts
+    return _template().render(
+        title=title,
+        summary=summary_rows,
+        warnings=warnings,
+        settings=settings,
+        plots=images,
+        plots_first=plots_first,
+        tables=(tables or {}).items(),
+        figures=(figures or {}).items(),
+        meanings=meanings,
+        scripts=scripts,
+        script_hashes=hashes,
+        viewer=viewer,
+        search=search,
+        choices=choices,
     )
 
 
 def fact_table(summary_rows: SummaryRows) -> str:
-    return _render(fragment=True, summary=summary_rows)
+    return _template().render(fragment=True, summary=summary_rows)

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from rewardkit.core.errors import InputError
 from rewardkit.engine.models.adapter_layers import adapted_embeddings, is_lora_layer, untie
 from rewardkit.engine.models.lora_targets import chosen_layers
+from rewardkit.engine.models.safe_loading import ADAPTER_WEIGHTS
 
 
 def add_adapters(
@@ -56,7 +57,7 @@ def merge(adapted: Any) -> Any:
 
 
 def _weights_file(folder: str) -> Path:
-    file = Path(folder, "adapter_model.safetensors")
+    file = Path(folder, ADAPTER_WEIGHTS)
     if not file.exists():
         raise InputError(f"{file} does not exist. Save the adapter as safetensors.")
     return file

@@ -137,7 +137,7 @@ def _verified_state(checkpoint: Path, distributed: DistributedContext) -> dict[s
                 faults.append(f"{name} does not match its checksum")
         except OSError as error:
             faults.append(f"{name}: {error.strerror}")
-    if faults := [fault for process_faults in distributed.gather(faults) for fault in process_faults]:
+    if faults := distributed.concatenate(faults):
         raise _damaged(checkpoint, "; ".join(faults))
     return state
 

@@ -28,6 +28,7 @@ from rewardkit.engine.training.load_balance import open_balance
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.stopping import CTRL_C, StopRequest
 from rewardkit.engine.training.trainer import Outcome, Trainer
+from rewardkit.reports.metrics import evaluation_sets, of_set
 
 
 class Loop:
@@ -37,7 +38,8 @@ class Loop:
         self.trainer = trainer
         self.algorithm = algorithm
         self.schedule = schedule
-        self.settings = settings = schedule.settings
+        settings = schedule.settings
+        self.settings = settings
         self.learning_rate = learning_rate
         self.folder = trainer.setup.folder
         self.strategy = trainer.setup.strategy
@@ -231,12 +233,10 @@ class Loop:
 
 def _log_evaluation(metrics: Metrics, step: int) -> None:
     """A line for all held-out data, and one for each of its sets."""
-    lines: dict[str, Metrics] = {}
-    for key, value in metrics.items():
-        _, name, metric = key.split("/", 2) if key.startswith("sets/") else ("", "", key)
-        lines.setdefault(f"  {name}" if name else f"held-out at step {step}", {})[metric] = value
-    for heading, figures in lines.items():
-        log.info(f"{heading}: {_brief(figures)}")
+    pooled = {key: value for key, value in metrics.items() if not key.startswith("sets/")}
+    log.info(f"held-out at step {step}: {_brief(pooled)}")
+    for name in evaluation_sets(metrics):
+        log.info(f"  {name}: {_brief(of_set(metrics, name))}")
 
 
 def _brief(metrics: Metrics) -> str:

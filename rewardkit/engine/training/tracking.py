@@ -12,8 +12,8 @@ from rewardkit.core.storage.files import to_json
 from rewardkit.core.storage.ownership import GROWING
 from rewardkit.core.types import as_text
 from rewardkit.engine.artifacts.run_folder import RunFolder
+from rewardkit.reports.metrics import Lines
 
-Lines = Sequence[Mapping[str, Any]]
 #: How many of a step's responses are shown: those of the lowest and highest reward.
 SAMPLES = 16
 _COLUMNS = ("step", "prompt", "response", "reward", "monitor", "std", "parts", "critique", "reason")
@@ -72,7 +72,9 @@ TRACKERS = {"wandb": Wandb, "tensorboard": TensorBoard}
 
 
 class Tracking:
-    def __init__(self, names: Sequence[str], folder: RunFolder, done: int, shows_samples: Callable[[int], bool]):
+    def __init__(
+        self, names: Sequence[str], folder: RunFolder, done: int, shows_samples: Callable[[int], bool]
+    ) -> None:
         from accelerate import PartialState
 
         self.trackers: dict[str, Any] = {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rewardkit.core import event_loop
-from rewardkit.core.console import log
+from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import GenerationError, Unavailable
 from rewardkit.core.types import as_messages
 from rewardkit.engine.templates.options import KWARGS
@@ -68,7 +68,7 @@ class ChatGenerator(RemoteGenerator):
         self._has_grown = False
         self._has_answered = False
         self._failures: list[tuple[Request, Completion]] = []  # since the last response
-        self._warnings: set[str] = set()
+        self._warn_once = WarnOnce()
 
     def served_models(self) -> list[str] | None:
         try:
@@ -210,11 +210,6 @@ class ChatGenerator(RemoteGenerator):
         if self.extra_body.get(KWARGS, {}) is not None:  # a null there takes the field out
             body[KWARGS] = {**self.template_kwargs, **(request.template_kwargs or {})} or None
         return {name: value for name, value in body.items() if value is not None}
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            log.warning(message)
 
 
 def _error_text(error: Any) -> str:
