@@ -1,4 +1,4 @@
-"""Forced continuation: where a response would end its reasoning, a word takes the mark's place, and it goes on."""
+"""Forced continuation: where a response would end its reasoning, a word such as "Wait" is forced, and it goes on."""
 
 from bisect import bisect_left
 from collections.abc import Sequence

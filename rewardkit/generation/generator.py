@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The sampling parameters. None is inherited from a checkpoint's generation config."""
+    """The sampling parameters. A checkpoint's generation config sets none of them."""
 
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy decoding
@@ -27,7 +27,7 @@ class Sampling:
     top_k: int = 0  # 0 is no limit
     top_p: float = 1.0
     stop: StopStrings = field(default_factory=StopStrings)
-    #: Whether the local generator says which tokens `top_k` and `top_p` kept.
+    #: Whether the local generator records which tokens `top_k` and `top_p` kept.
     wants_masks: bool = False
     #: Whether vLLM does too. It lists the `top_k` likeliest tokens at each position, which is costly.
     needs_masks: bool = False
@@ -68,7 +68,7 @@ class Request:
     route: int | None = None  # requests with one route go to one server, which has cached what they share
     temperature: float | None = None  # in place of `Sampling`'s, for a held-out episode
     stop: tuple[str, ...] = ()  # besides `Sampling`'s, for one turn of an episode
-    continuations: tuple[str, ...] = ()  # words to force in turn where reasoning would end. Only `FromText` can
+    continuations: tuple[str, ...] = ()  # words that `FromText` forces in turn, where reasoning would end
 
     def limited(self, sampling: Sampling) -> Sampling:
         """`sampling`, with what this request changes."""

@@ -166,7 +166,7 @@ def _fill(log: IO[bytes], queue: Iterator[_Group], settings: Mapping[str, Any]) 
 
 
 def _read_group(log: IO[bytes], group: _Group, settings: Mapping[str, Any]) -> dict[str, Any]:
-    allowance = MAX_GROUP_BYTES // (len(group.offsets) + 1)  # the prompt takes one share
+    allowance = MAX_GROUP_BYTES // (len(group.offsets) + 1)  # the prompt counts as one more rollout
     is_unscored = len(group.offsets) > 1 and not group.has_reward
     rollouts = []
     for offset in group.offsets:

@@ -203,20 +203,21 @@ class DistributedContext:
     def wait(self) -> None:
         self.gather(None)
 
-    def register_sharded(self, part: ShardedModule) -> None:
-        """From now on, a pass through `part` needs every process."""
-        self._sharded.append(part)
+    def register_sharded(self, module: ShardedModule) -> None:
+        """From now on, a pass through `module` needs every process."""
+        self._sharded.append(module)
 
     def release_sharded(self) -> None:
-        """Let go of every sharded part, so that its memory can be freed."""
+        """Let go of every sharded module, so that its memory can be freed."""
         self._sharded.clear()
 
-    def await_turn(self, part: ShardedModule) -> None:
-        """While `apart`, processes need different passes. Each joins the others' with an idle pass until its own."""
-        while self._working_apart and self._next_pass(part) is not part:
+    def await_turn(self, module: ShardedModule) -> None:
+        """Inside `apart`, make idle passes through the modules that other processes need, until `module` is next."""
+        while self._working_apart and self._next_pass(module) is not module:
             pass
 
     def _next_pass(self, wanted: ShardedModule | None) -> ShardedModule | None:
+        """Agree on the next module, and make an idle pass through it unless it is `wanted`. None once all are done."""
         choices: list[ShardedModule | None] = [*self._sharded, None]
         vote = torch.tensor(choices.index(wanted), device=self.device)
         dist.all_reduce(vote, dist.ReduceOp.MIN)

@@ -18,7 +18,7 @@ TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 
 
 class Kernel:
-    """Calls `function` compiled where that pays and has proved right. Its first argument is a tensor."""
+    """Calls `function`, compiled on a GPU if that matches plain torch. Its first argument is a tensor."""
 
     #: Set for passes whose graphs would never be used again.
     is_paused = False

@@ -125,7 +125,7 @@ def _probe_window(network: Network, max_length: int) -> Iterator[bool]:
 
 
 def _window_objection(network: Network, shrunk: list[Tensor], original: list[Tensor]) -> str | None:
-    """A model that keeps its window somewhere else would pass the check whatever we did."""
+    """If shrinking the window changed nothing, the model reads it from elsewhere, and the check would miss it."""
     is_windowed = _layer_kinds(network.text_config) != {"full_attention"}
     return (
         "the model's sliding_window could not be tried" if is_windowed and torch.equal(shrunk[0], original[0]) else None
@@ -145,7 +145,7 @@ def _difference(
         return f"the {forward_mode.value} path failed ({first_line(error)})"
     tolerance = compiling.TOLERANCES[torch.float32 if precision == "fp32" else torch.bfloat16]
     for name, value, stock in zip(("outputs", "gradients"), actual, expected, strict=False):
-        # Outputs are judged on a scale of at least one: a reward may well be near zero.
+        # The divisor for outputs is at least 1, as a reward may be near zero.
         relative_error = float((value - stock).norm() / stock.norm().clamp(min=1.0 if name == "outputs" else 1e-12))
         if not relative_error <= tolerance:
             return f"the {forward_mode.value} path's {name} differ from the model's own by {relative_error:.1%}"

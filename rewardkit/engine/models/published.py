@@ -53,7 +53,7 @@ def own_class(config: Any, architectures: list[str]) -> str | None:
 
 
 def adopt_value_head(source: "ModelSource", model: Any, fresh: list[str], unused: list[str]) -> None:
-    """Put OpenRLHF's head in the stock class's place, and strike it from both lists. Its name was once value_head."""
+    """Load OpenRLHF's head as the stock class's `score`, and remove it from both lists."""
     head = f"{getattr(source.config, 'value_head_prefix', 'value_head')}.weight"
     if head in unused and "score.weight" in fresh and model.config.num_labels == 1:
         model.score.weight = nn.Parameter(source.stored_weights([head])[0])

@@ -32,7 +32,7 @@ class ValueHead(ShardedModule):
 
     def forward(self, states: Tensor) -> Tensor:
         states = states.float()
-        (mean, std) = self.units
+        mean, std = self.units
         states = nn.functional.layer_norm(states, states.shape[-1:]) if self.normalises else states
         return (states @ self.weight[0].float() - mean) / std + self.bias.float()
 

@@ -69,6 +69,7 @@ def rendered(row: Row, render: Callable[[Content, Sequence[Content], Meta], E], 
 
 
 def count_losses(example: Example, row: Row, drop_counts: DropCounts) -> None:
+    """Count the row if truncation or the chat template has left out some of its text."""
     if example.is_truncated:
         drop_counts.add("cut to fit max_length", row.where)
     count_lost_text(example, row, drop_counts)

@@ -41,7 +41,7 @@ class Callbacks:
                 _call(callback, metrics, evaluation, state)
         is_calling = False
         if self._has_objects:
-            # Each request of `fetch_model` is one turn here. The main process's own False ends them.
+            # The other processes join a gather for each True that `fetch_model` has sent, until the main one gets here.
             while self.distributed.broadcast(False):
                 self._gathered()
             self.has_stopped |= self.distributed.broadcast(state.is_stopping)

@@ -62,7 +62,7 @@ def save(
     state: dict[str, Any],
     write_model: Callable[[Path | None], None] | None = None,
 ) -> None:
-    """The processes take turns at the files. Every one calls `write_model`, the main one with the folder to fill."""
+    """Each process writes some of the files. All call `write_model`, and only the main one gives it a folder."""
     distributed = strategy.distributed
     checkpoint = folder / f"step-{state['step']}"
     files = _files(module)
@@ -78,7 +78,7 @@ def save(
             tensors: dict[str, Tensor] = {}
             for rank, weights in enumerate(files[first : first + distributed.size]):
                 for name, weight in weights.items():
-                    moments = {f"{name}/{key}": value for key, value in strategy.moments(weight).items()}
+                    moments = {f"{name}/{key}": value for key, value in strategy.optimizer_state(weight).items()}
                     gathered = {name: strategy.full_tensor(weight), **moments}
                     if rank == distributed.rank:
                         tensors |= {key: _to_store(value) for key, value in gathered.items()}

@@ -71,7 +71,7 @@ class Loop:
         self.algorithm.load_state_dict(state["method"])
         self.done = state["step"]
         self._awaits_evaluation = state.get("awaits_evaluation", False)
-        # The awaited evaluation changes the state, and a checkpoint that only serves to resume is not one to keep.
+        # This step is saved again if its evaluation is still to come, or if it must be kept and holds no model.
         is_kept = state["format_version"] > 1
         if not self._awaits_evaluation and (is_kept or not self.settings.keep_checkpoints):
             self._saved_step = self.done
@@ -183,7 +183,7 @@ class Loop:
             if step:
                 self.early_stopping.observe(metrics, step)
         if self.best_step == step:
-            self._saved_step = None  # one from before this evaluation would not know that it is the best
+            self._saved_step = None  # a checkpoint from before this evaluation does not record it as the best
             self._save()
         self.refresh_report(step)
         return line

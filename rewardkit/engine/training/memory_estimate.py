@@ -28,15 +28,17 @@ class RunFootprint:
     """What estimates of one run have in common, whatever its settings for memory."""
 
     def __init__(
-        self, needs: MemoryRequirements, settings: TrainSettings, precision: str, device: str, node_size: int = 1
+        self, requirements: MemoryRequirements, settings: TrainSettings, precision: str, device: str, node_size: int = 1
     ) -> None:
         self.node_size = node_size
-        self.needs = replace(needs, models=[model for model in needs.models if model.is_on(device)])
+        self.requirements = replace(
+            requirements, models=[model for model in requirements.models if model.is_on(device)]
+        )
         self.device = device
         self.value_bytes = 2 if precision == "bf16" else 4
-        self.shapes = [Shape.of(model, settings) for model in self.needs.models]
-        self.shares_prefixes = settings.shared_prefix and needs.models[0].source.is_decoder
-        self._schedule = Schedule(settings, len(needs.data))
+        self.shapes = [Shape.of(model, settings) for model in self.requirements.models]
+        self.shares_prefixes = settings.shared_prefix and requirements.models[0].source.is_decoder
+        self._schedule = Schedule(settings, len(requirements.data))
         self._largest: dict[tuple[int, int, int], tuple[int, int, bool]] = {}
 
     @cached_property
@@ -61,12 +63,12 @@ class RunFootprint:
     @cached_property
     def _updates(self) -> list[list[Example]]:
         """The first steps' updates, and the longest row if later steps may come to it."""
-        data = self.needs.data
+        data = self.requirements.data
         updates: list[list[Example]] = []
         for step in range(1, self._schedule.steps + 1):
             if len(updates) == STEPS_SEARCHED or sum(map(len, updates)) >= SAMPLES_SEARCHED:
-                return [*updates, self.needs.examples([max(data, key=lambda row: row.example.tokens)])]
-            updates.append(self.needs.examples([data[row] for row in self._schedule.batch(step)]))
+                return [*updates, self.requirements.examples([max(data, key=lambda row: row.example.tokens)])]
+            updates.append(self.requirements.examples([data[row] for row in self._schedule.batch(step)]))
         return updates
 
 
@@ -74,7 +76,7 @@ class Estimate:
     """The memory of one plan: `settings` must leave nothing open. A pair or group above `token_limit` is split."""
 
     def __init__(self, footprint: RunFootprint, settings: TrainSettings, processes: int, token_limit: int) -> None:
-        self.needs = footprint.needs
+        self.requirements = footprint.requirements
         self.shapes = footprint.shapes
         self.device = footprint.device
         self.value_bytes = footprint.value_bytes
@@ -85,7 +87,7 @@ class Estimate:
         self.largest_pass = footprint.largest_pass(self.budget, token_limit, processes)
         self.held: dict[str, float] = {"runtime": CPU_RUNTIME if self.device == "cpu" else GPU_RUNTIME}
         self.on_host = 0.0
-        for model, shape in zip(self.needs.models, self.shapes, strict=True):
+        for model, shape in zip(self.requirements.models, self.shapes, strict=True):
             if model.trained:
                 self._add_trained(model.role, shape)
             elif model.source.device:
@@ -117,7 +119,7 @@ class Estimate:
     @property
     def _rollouts(self) -> Rollouts | None:
         """With these settings' generator, which may not be the one that the run was prepared with."""
-        rollouts = self.needs.rollouts
+        rollouts = self.requirements.rollouts
         engine = self.settings.sampling_engine
         return replace(rollouts, engine=engine) if rollouts and engine else None
 
@@ -182,7 +184,7 @@ class Estimate:
     def _updating(self, tokens: int, response_tokens: int) -> dict[str, float]:
         settings = self.settings
         parts = dict.fromkeys(("activations", "logits", "gathered weights"), 0.0)
-        for model, shape in zip(self.needs.models, self.shapes, strict=True):
+        for model, shape in zip(self.requirements.models, self.shapes, strict=True):
             if not model.trained:
                 continue
             block = shape.block_matrices / shape.layers
@@ -201,7 +203,7 @@ class Estimate:
             checkpointed = 2 * layer + 4 * shape.width * shape.layers
             per_token = checkpointed if settings.activation_checkpointing else layer * shape.layers
             parts["activations"] += SLACK * tokens * per_token
-        if self.needs.models[0].task == "CausalLM":
+        if self.requirements.models[0].task == "CausalLM":
             shape = self.shapes[0]
             parts["logits"] = (
                 2.0 * self.value_bytes * min(response_tokens * shape.vocabulary, logits_at_once(self.device))
@@ -212,7 +214,9 @@ class Estimate:
 
     def _teaching(self, response_tokens: int) -> float:
         """Each teacher's states and a copy of its head, and one chunk of every model's distributions."""
-        teachers = [shape for model, shape in zip(self.needs.models, self.shapes, strict=True) if model.is_teacher]
+        teachers = [
+            shape for model, shape in zip(self.requirements.models, self.shapes, strict=True) if model.is_teacher
+        ]
         if not teachers:
             return 0
         copies_head = self.value_bytes == 2 or self.strategy != "ddp"

@@ -155,7 +155,7 @@ def _exact_savings(footprint: RunFootprint, settings: TrainSettings, processes: 
     if (settings.micro_batch_tokens or 0) > smallest:
         savings[f"--micro-batch-tokens {smallest}"] = {"micro_batch_tokens": smallest}
     has_gpu = footprint.device != "cpu"
-    has_frozen = not all(model.trained for model in footprint.needs.models)
+    has_frozen = not all(model.trained for model in footprint.requirements.models)
     for saving in settings.memory_savings():
         if (has_gpu or not saving.needs_gpu) and (has_frozen or not saving.needs_frozen_model):
             savings[saving.flag] = saving.changes

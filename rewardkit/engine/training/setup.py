@@ -243,9 +243,9 @@ class Setup:
         if folder:
             self.source.tokenizer.save_pretrained(folder)
             prompts = self.folder.prompts
-            (prompts | trained_prompts.of_model(self.source.name) if self.is_for_second_model else prompts).write(
-                folder
-            )
+            if self.is_for_second_model:
+                prompts |= trained_prompts.of_model(self.source.name)
+            prompts.write(folder)
             if network.towers and not is_adapter:
                 self.source.copy_processor(folder)
 

@@ -46,15 +46,15 @@ class Blend:
 
 
 class BlendedGenerator(LocalGenerator):
-    """Samples from softmax((1 - w) policy_logits + w ref_logits), where w is `reference_share`.
+    """Samples from softmax((1 - w) policy_logits + w ref_logits), where w is `reference_weight`.
 
     With LoRA, `reference` is the policy itself, and runs without its adapters.
     """
 
-    def __init__(self, policy: Policy, reference: Policy, stop_ids: Sequence[int], reference_share: float) -> None:
+    def __init__(self, policy: Policy, reference: Policy, stop_ids: Sequence[int], reference_weight: float) -> None:
         super().__init__(policy, stop_ids)
         self.reference = LocalGenerator(reference, stop_ids)
-        self.reference_weight = reference_share
+        self.reference_weight = reference_weight
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -67,11 +67,9 @@ class BlendedGenerator(LocalGenerator):
             yield
 
     def start(self, prompts: Sequence[Ids]) -> Decoder:
-        members = (
-            [Member(1 - self.reference_weight, super().start(prompts), nullcontext)]
-            if self.reference_weight < 1
-            else []
-        )
+        members = []
+        if self.reference_weight < 1:
+            members.append(Member(1 - self.reference_weight, super().start(prompts), nullcontext))
         if self.reference_weight > 0:
             context = self.reference.policy.without_adapters
             with context():

@@ -35,14 +35,14 @@ class LocalGenerator(Generator):
         self._sampling_policy = policy
         self._prefixes: PrefixCache | None = None
         self._draws_by_gumbel = False
-        #: All that have gone through the model, padding included.
+        #: The tokens that have gone through the model, padding included.
         self.model_tokens = 0
 
     def cache_prefixes(self, tokens: int | None) -> None:
         """From now on, keep the keys and values of up to that many tokens. The weights must not change after this."""
         capacity = CACHED_PER_TRAINED_TOKEN * self.policy.token_budget // 2 if tokens is None else tokens
         self._prefixes = PrefixCache(capacity) if capacity else None
-        # A cache rounds otherwise than a prefill, and that must not change what is drawn.
+        # Cached states differ from a fresh prefill's by rounding, which seldom changes a Gumbel-max draw.
         self._draws_by_gumbel = True
 
     def close(self) -> None:
@@ -143,7 +143,7 @@ class LocalGenerator(Generator):
 
 @dataclass
 class _Response:
-    """One that is being sampled."""
+    """A response that is being sampled."""
 
     prompt: Ids
     sampling: Sampling

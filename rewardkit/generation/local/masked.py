@@ -43,7 +43,7 @@ class MaskedGenerator(LocalGenerator):
             yield
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """This top-k drops nothing more, and has the masks recorded."""
+        """Masks are recorded only under a top-k or top-p, so it sets a top-k that keeps every token."""
         return super().generate(requests, replace(sampling, top_k=sys.maxsize, top_p=1.0))
 
     def start(self, prompts: Sequence[Ids]) -> Decoder:

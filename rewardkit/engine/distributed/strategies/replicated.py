@@ -98,7 +98,7 @@ class Strategy:
         """`full_tensor`, for a model that is not trained."""
         return self.full_tensor(weight)
 
-    def moments(self, weight: nn.Parameter) -> dict[str, Tensor]:
+    def optimizer_state(self, weight: nn.Parameter) -> dict[str, Tensor]:
         """A weight's optimiser state, gathered from its shards. Every process must call it."""
         state = self._optimizer.state.get(self._masters[weight], {})
         return state_to_save(state, self.settings.optim, partial(self._all_gather, weight=weight))

@@ -87,7 +87,7 @@ class Zero(Strategy):
     def full_frozen_tensor(self, weight: Tensor) -> Tensor:
         return self._frozen.full_tensor(weight)
 
-    def moments(self, weight: nn.Parameter) -> dict[str, Tensor]:
+    def optimizer_state(self, weight: nn.Parameter) -> dict[str, Tensor]:
         steps = [state["step"] for state in self._optimizers[weight].state.values() if state]
         if not steps or not steps[0]:
             return {}
