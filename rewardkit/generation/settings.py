@@ -89,7 +89,7 @@ class GeneratorSettings(Settings):
         "local", description="What samples responses: the model itself, vLLM inside each process, or a vLLM server."
     )
     base_url: str | None = Field(
-        None, description="The address of the server that samples responses. Commas part several vLLM servers."
+        None, description="The address of the server that samples responses. Separate several vLLM servers with commas."
     )
     api_key_env: str | None = Field(
         None,

@@ -76,7 +76,7 @@ ONLY_LOGGED = {
     "importance_capped": "The fraction of tokens whose importance weight was above the cap.",
     "load_balance": "The load-balancing loss of a mixture of experts. With equal loads, it is the experts per token.",
     "length_head_correlation": "The correlation of the length head, which the saved model drops, with the length.",
-    "left_out": "The number of examples that the peer model doubted, and that were left out of the step.",
+    "left_out": "The number of examples left out of the step, as the peer model gave them the lowest margins.",
     "score_loss": "The part of the loss that comes from the scores.",
     "critique_loss": "The part of the loss that comes from the critiques' tokens, before its weight.",
     "critique_tokens": "The mean number of tokens in the model's own critiques.",
