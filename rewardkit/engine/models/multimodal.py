@@ -39,13 +39,19 @@ def _needs_multimodal_class(config: Any) -> bool:
     return is_multimodal(config) and (is_refused or kind.startswith("qwen3_5"))
 
 
+def without_head(model: Any) -> Any:
+    """`base_model`, except for Llama 4: its prefix names no attribute, so that would include the output layer."""
+    return model.model if type(model).__name__ == "Llama4ForCausalLM" else model.base_model
+
+
 def text_trunk(model: Any) -> Any:
-    return getattr(model.base_model, "language_model", model.base_model)
+    base = without_head(model)
+    return getattr(base, "language_model", base)
 
 
 def take_towers(model: Any) -> dict[str, nn.Module]:
     """Remove the modules beside the language model, such as a vision tower, and return them by their full names."""
-    owner = model.base_model
+    owner = without_head(model)
     trunk = text_trunk(model)
     if trunk is owner:
         return {}

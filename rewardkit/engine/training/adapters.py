@@ -14,6 +14,7 @@ from rewardkit.core.storage.files import digest
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.models.adapter_layers import TRAINED, adapted_embeddings, layers_with_dropout
 from rewardkit.engine.models.experts import warn_of_unadapted_experts
+from rewardkit.engine.models.multimodal import without_head
 from rewardkit.engine.models.networks import Network, Policy
 from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.engine.settings import TrainSettings
@@ -56,7 +57,7 @@ def _adopt(network: Network, settings: TrainSettings, source: ModelSource, heads
     start = settings.model
     model = network.model
     same_tokens = len(model.get_input_embeddings().weight) == len(start.get_input_embeddings().weight)
-    source.keeps_own_adapter = same_tokens and model is not model.base_model
+    source.keeps_own_adapter = same_tokens and model is not without_head(model)
     if not source.keeps_own_adapter:
         log.warning("the trained adapter will not fit its base alone, so it is saved merged only")
     dropout = start.peft_config[start.active_adapters[0]].lora_dropout

@@ -115,6 +115,13 @@ def test_an_unknown_head_takes_the_models_own_forward(models):
     assert_equals_stock(policy, True)
 
 
+def test_llama_4_applies_its_output_layer_only_where_it_is_needed(models):
+    policy = tiny.policy(models.get("llama4_text"))
+    choose_forward_mode(policy, 64)
+    assert policy.forward_mode is ForwardMode.PLAIN
+    assert_equals_stock(policy, True)
+
+
 def test_the_check_sees_a_fault_in_gradients_alone(models, monkeypatch):
     attend = torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(
