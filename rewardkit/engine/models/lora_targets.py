@@ -12,12 +12,17 @@ from rewardkit.engine.models.multimodal import text_trunk
 
 
 def adaptable_layers(model: Any) -> dict[str, nn.Module]:
-    """The trunk's linear layers and embeddings, and a language model's output layer."""
+    """The trunk's linear layers and embeddings, and a language model's output layer.
+
+    A router, such as Llama 4's, may subclass `nn.Linear`, but returns several tensors.
+    """
     reachable = {*text_trunk(model).modules(), model.get_output_embeddings()}
     return {
         name: module
         for name, module in model.named_modules()
-        if module in reachable and isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+        if module in reachable
+        and isinstance(module, nn.Linear | Conv1D | nn.Embedding)
+        and not type(module).__name__.endswith("Router")
     }
 
 

@@ -65,8 +65,9 @@ def test_a_dense_model_refuses_it(models, tmp_path):
         jobs.run("sft", models.get(), tmp_path, router_aux_loss_coef=0.1)
 
 
-def test_lora_says_that_it_leaves_the_experts_alone(models, tmp_path):
-    run = jobs.run("dpo-lora", models.get("qwen3_moe"), tmp_path, max_steps=1)
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_lora_says_that_it_leaves_the_experts_alone(models, tmp_path, family):
+    run = jobs.run("dpo-lora", models.get(family), tmp_path, max_steps=1)
     assert any("LoRA does not reach this model's experts" in warning for warning in run.warnings)
 
 
