@@ -152,7 +152,7 @@ class ModelSource(ModelOrigin):
 
     def uses_chat_template(self, settings: Settings) -> bool:
         """Whether to use the chat template: as the settings say, or else as the model was trained here."""
-        given = settings.model_dump(include={"chat_template"}, exclude_unset=True)
+        given = settings.model_dump(include={"chat_template"}, exclude_unset=True, exclude_none=True)
         has_template_file = isinstance(settings, TemplateSettings) and settings.chat_template_file is not None
         return given.get("chat_template", has_template_file or self.manifest.get("chat_template", True))
 
