@@ -176,7 +176,7 @@ def _refuse_other_models(source: ModelSource) -> None:
 def format_as_trained(source: ModelSource, spec: "ModelSpec") -> tuple[int, bool]:
     """`max_length`, and whether to use the chat template: as in training, unless the spec says otherwise."""
     max_length = source.max_length(spec.max_length or source.manifest.get("max_length"), LONGEST_FOR_REWARDS)
-    return max_length, source.manifest.get("chat_template", True) if spec.chat_template is None else spec.chat_template
+    return max_length, source.uses_chat_template(spec)
 
 
 def renderer_as_trained(source: ModelSource, spec: "ModelSpec", default: EncoderInput = "pair") -> Renderer:

@@ -86,7 +86,7 @@ class ImplicitSpec(FrozenPolicySpec):
             log.warning(f"{policy.name} was trained in 4 bits and its reference is not, so rounding adds noise")
         wanted = self.max_length or policy.manifest.get("max_length")
         max_length = min(source.max_length(wanted, LONGEST_FOR_REWARDS) for source in (policy, reference))
-        chat = policy.manifest.get("chat_template", True) if self.chat_template is None else self.chat_template
+        chat = policy.uses_chat_template(self)
         renderer, _ = (renderer_for(source, max_length, chat) for source in (policy, reference))
         sources = (policy, reference)
         beta = self.beta or run_settings.get("beta") or USUAL_BETA

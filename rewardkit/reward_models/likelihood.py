@@ -115,5 +115,5 @@ class LikelihoodSpec(FrozenPolicySpec):
     def builder(self, origin: Origin) -> Builder:
         source = self.source(self.model, origin, self.tokenizer)
         max_length = source.max_length(self.max_length, LONGEST_FOR_REWARDS)
-        renderer = renderer_for(source, max_length, source.manifest.get("chat_template", True))
+        renderer = renderer_for(source, max_length, source.uses_chat_template(self))
         return lambda: Likelihood(self, source.name, self.open(source, max_length), renderer)

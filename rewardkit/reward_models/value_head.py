@@ -175,7 +175,7 @@ class ValueHeadSpec(RunsAModel):
             raise InputError(f"{source.name} has no value head. Give the folder that its run named as `Value model`.")
         head = source.manifest["value_head"] | self.model_dump(include={"separator"}, exclude_none=True)
         max_length = source.max_length(self.max_length or source.manifest["max_length"], LONGEST_FOR_REWARDS)
-        renderer = renderer_for(source, max_length, source.manifest["chat_template"])
+        renderer = renderer_for(source, max_length, source.uses_chat_template(self))
 
         def build() -> Reward:
             critic = Critic(

@@ -121,7 +121,7 @@ class CritiqueSpec(RunsAModel):
             raise InputError(f"{source.name} was trained with no critiques, and writes one only if `samples` is 1.")
         max_length = source.max_length(self.max_length or manifest["max_length"])
         room = self.max_critique_tokens or manifest["max_critique_tokens"]
-        renderer = CritiqueRenderer(source, max_length, manifest["chat_template"], room)
+        renderer = CritiqueRenderer(source, max_length, source.uses_chat_template(self), room)
         head = stored_head(source)
 
         def build() -> Reward:
