@@ -17,17 +17,9 @@ def logistic(logit: Tensor, probability: Tensor) -> Tensor:
     return -probability * logsigmoid(logit) - (1 - probability) * logsigmoid(-logit)
 
 
-def bradley_terry(
-    chosen: Tensor, rejected: Tensor, *, probability: Tensor, margin: Tensor, center: float = 0.0
-) -> Tensor:
-    """`probability` is 1 for a plain preference and 0.5 for a tie."""
-    return logistic(chosen - rejected - margin, probability) + center * (chosen + rejected) ** 2
-
-
 def labelled_pair_loss(chosen: Tensor, rejected: Tensor, row: Row) -> Tensor:
-    return bradley_terry(
-        chosen, rejected, probability=chosen.new_tensor(row.p_first), margin=chosen.new_tensor(row.margin)
-    )
+    """The Bradley-Terry loss. `row.p_first` is 1 for a plain preference and 0.5 for a tie."""
+    return logistic(chosen - rejected - chosen.new_tensor(row.margin), chosen.new_tensor(row.p_first))
 
 
 def row_loss(

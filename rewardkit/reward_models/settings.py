@@ -88,7 +88,7 @@ class RewardModelSettings(EpochSettings, RunSettings):
     def validate_row(self, row: Row) -> str | None:
         """What is wrong with a row for this training, if anything."""
         if self.ensemble == "heads" and row.kind == "thumb":
-            return "heads learn from pairs, not thumbs"
+            return "heads learn from pairs, not from binary feedback"
         if (problem := needs_preferences(row)) and row.kind == "reply" and not key_for(row.meta, RATING):
             return f"{problem}; or, for ratings, --kind regression with --ratings NAME"
         return problem
