@@ -208,6 +208,27 @@ def test_a_stopped_search_resumes_unless_its_verifier_or_its_shape_changed(searc
         assert len(sampled) == whole
 
 
+@pytest.mark.parametrize("failure", [rk.Score(None, "no connection"), rk.Score(None, "refused", response_fault=True)])
+def test_only_a_search_that_lost_a_score_to_an_outage_is_made_again(search, sampled, tmp_path, failure):
+    down = tmp_path / "down"
+
+    def guide(sample):
+        return failure if down.exists() and (sample.prompt, sample.response) == ("Q1", "b") else mean_below(sample)
+
+    usual = {"data": [{"prompt": "Q0"}, {"prompt": "Q1"}], "reward": guide}
+    expected = search(**usual).items
+    whole = len(sampled)
+    down.touch()
+    result = search(**usual)
+    assert [letters(row["responses"][0]) for row in result.items] == ["bba", "aab"]
+    assert result.summary["retryable"] == (not failure.response_fault)
+    if not failure.response_fault:
+        down.unlink()
+        sampled.clear()
+        assert search(**usual, overwrite=False).items == expected
+        assert len(sampled) == whole / 2
+
+
 class Shorter(rk.Comparator):
     def compare(self, pairs):
         return [rk.Verdict(0.5)] * len(pairs)
