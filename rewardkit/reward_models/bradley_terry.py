@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
@@ -26,6 +27,7 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head
+from rewardkit.reward_models.held_out import encoded_alone, map_groups
 from rewardkit.reward_models.length_head import PenalisedRow, WithLengthHead, penalised, response_lengths
 from rewardkit.reward_models.losses import (
     PairLoss,
@@ -41,6 +43,12 @@ from rewardkit.reward_models.settings import BradleyTerrySettings
 from rewardkit.reward_models.trainer import RewardModelTrainer, mean_and_scale
 
 ROWS_FOR_SCALE = 128
+
+
+@dataclass(frozen=True)
+class HeldOutRow(EncodedRow):
+    #: An example for each response, where truncating it alone gives other tokens than `example` has.
+    alone: list[Example]
 
 
 class BradleyTerry(Algorithm[EncodedRow]):
@@ -105,7 +113,7 @@ class BradleyTerry(Algorithm[EncodedRow]):
             return self.network.infer(lambda batch: [output.tolist() for output in self._outputs(batch)], examples)
 
         for chunk in chunks(samples):
-            outputs = self.distributed.map(work, [sample.example for sample in chunk])
+            outputs = map_groups(self.distributed, work, list(map(_examples_of, chunk)))
             yield from zip(chunk, map(torch.tensor, outputs), strict=True)
 
     def _outputs(self, examples: Sequence[Example]) -> Sequence[Tensor]:
@@ -119,6 +127,10 @@ class BradleyTerry(Algorithm[EncodedRow]):
             ranking = plackett_luce(rewards, [defeats[n] for n in range(len(rewards))]) / (len(rewards) - 1)
             return ranking + self.center * (2 * rewards.mean()) ** 2
         return row_loss(sample.row, rewards, self.label_weights, self.center, self.pair_loss)
+
+
+def _examples_of(sample: EncodedRow) -> list[Example]:
+    return sample.alone if isinstance(sample, HeldOutRow) and sample.alone else [sample.example]
 
 
 def _judgements(rows: Iterable[Row], drop_counts: DropCounts, whole_rankings: bool = False) -> Iterator[Row]:
@@ -197,9 +209,9 @@ class BradleyTerryTrainer(RewardModelTrainer[BradleyTerry | PeerReview]):
         return _with_distinct_responses(samples, drop_counts)
 
     def _encode_held_out(self, rows: Iterable[Row], drop_counts: DropCounts) -> Iterator[EncodedRow]:
-        return encode_rows(
-            _judgements(rows, drop_counts), self.renderer, drop_counts, for_testing=True, limits=self.settings
-        )
+        judgements = _judgements(rows, drop_counts)
+        for sample in encode_rows(judgements, self.renderer, drop_counts, for_testing=True, limits=self.settings):
+            yield HeldOutRow(sample.example, sample.row, encoded_alone(sample, self.renderer, self.settings))
 
     def load(self) -> BradleyTerry | PeerReview:
         first, *peers = (self._learner(role, self.settings.seed + index) for index, role in enumerate(self.sources))

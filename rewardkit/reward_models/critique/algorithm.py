@@ -24,6 +24,7 @@ from rewardkit.reward_models.critique.examples import TrainingSample
 from rewardkit.reward_models.critique.network import CritiqueNetwork, generate_critiques
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer
 from rewardkit.reward_models.distance import Distance
+from rewardkit.reward_models.held_out import map_groups
 from rewardkit.reward_models.losses import row_loss
 
 RESPONSES_SHOWN = 10
@@ -131,18 +132,22 @@ class CritiqueThenScore(Algorithm[TrainingSample]):
     ) -> Iterator[tuple[TrainingSample, list[Critique], list[list[float]]]]:
         """The outputs for each response with its own critique, then with none, then with its reference."""
 
-        def with_each_critique(sample: TrainingSample, generated: list[Critique]) -> Example:
-            responses = sample.cued.responses
-            parts = [(response, critique, False) for response, critique in zip(responses, generated, strict=True)]
+        def with_each_critique(sample: TrainingSample, generated: list[Critique]) -> list[Example]:
+            parts = [(n, critique, False) for n, critique in enumerate(generated)]
             if self.loss_config.generates or any(sample.references):
-                parts += [(response, NO_CRITIQUE, False) for response in responses]
-            references = zip(responses, sample.references, strict=True)
-            parts += [(response, reference, True) for response, reference in references if reference]
-            return self.renderer.with_critiques(sample.cued.prompt, parts)
+                parts += [(n, NO_CRITIQUE, False) for n in range(len(generated))]
+            parts += [(n, reference, True) for n, reference in enumerate(sample.references) if reference]
+            if alone := sample.cued_alone:
+                return [
+                    self.renderer.with_critiques(alone[n].prompt, [(alone[n].responses[0], critique, is_taught)])
+                    for n, critique, is_taught in parts
+                ]
+            responses = [(sample.cued.responses[n], critique, is_taught) for n, critique, is_taught in parts]
+            return [self.renderer.with_critiques(sample.cued.prompt, responses)]
 
         for chunk in chunks(samples):
             generated = self._generate(chunk)
-            outputs = self.distributed.map(self.network.read, list(map(with_each_critique, chunk, generated)))
+            outputs = map_groups(self.distributed, self.network.read, list(map(with_each_critique, chunk, generated)))
             yield from zip(chunk, generated, outputs, strict=True)
 
     def _generate(self, samples: Sequence[TrainingSample]) -> list[list[Critique]]:
@@ -153,7 +158,7 @@ class CritiqueThenScore(Algorithm[TrainingSample]):
             return generate_critiques(self.generator, examples, Sampling(self.renderer.room, temperature=0))
 
         with self.generator.awake():
-            return self.distributed.map(work, [sample.cued for sample in samples])
+            return map_groups(self.distributed, work, [sample.cued_alone or [sample.cued] for sample in samples])
 
     def _table_rows(self, row: Row, generated: list[Critique], rewards: list[float]) -> Iterator[dict[str, Any]]:
         labels = {True: ["desirable"], False: ["undesirable"], None: ["chosen", "rejected"]}[row.desirable]

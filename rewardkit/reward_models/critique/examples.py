@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rewardkit.engine.tokens.examples import encode_rows
 from rewardkit.engine.tokens.packing import Example
@@ -12,6 +12,7 @@ from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reward_models.critique import columns
 from rewardkit.reward_models.critique.rendering import NO_CRITIQUE, Critique, CritiqueRenderer
+from rewardkit.reward_models.held_out import encoded_alone
 
 TOKENS_WITHOUT_REFERENCES = 128
 
@@ -25,6 +26,8 @@ class TrainingSample:
     references: list[Critique | None]
     #: Its first responses are the row's, and are scored. Any further ones only teach a critique.
     example: Example
+    #: In a held-out sample, each of `cued`'s responses truncated alone, where that gives other tokens.
+    cued_alone: list[Example] = field(default_factory=list)
 
     @property
     def is_critiqued(self) -> bool:
@@ -55,7 +58,8 @@ def training_samples(
             drop_counts.add("with a critique of one response only" if given else "with no critique", encoded.row.where)
         # If one side alone were scored with a critique, having one would give the label away.
         scored_critiques = given if len(given) == len(references) else [NO_CRITIQUE] * len(references)
-        sample = TrainingSample(encoded.row, encoded.example, references, encoded.example)
+        alone = encoded_alone(encoded, renderer) if for_testing else []
+        sample = TrainingSample(encoded.row, encoded.example, references, encoded.example, alone)
         yield sample.scored_with(scored_critiques, renderer)
 
 

@@ -14,6 +14,7 @@ from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Ratings, Row
+from rewardkit.reward_models.held_out import encoded_alone
 from rewardkit.reward_models.mixture.backbone import RouterRenderer, response_texts
 from rewardkit.reward_models.mixture.columns import ratings_of, text_in
 from rewardkit.reward_models.mixture.heads import Inputs
@@ -113,6 +114,8 @@ def encode_items(
             sized_example = replace(encoded.example, responses=[*encoded.example.responses, []])
             scales = layout.attributes
             standard = {name: (rating - scales[name][0]) / scales[name][1] for name, rating in ratings.items()}
-            inputs = Inputs(response_texts(encoded.example), prompt, context_text, users.get(user, 0))
+            alone = encoded_alone(encoded, renderer) if for_testing else []
+            texts = tuple(text for example in alone or [encoded.example] for text in response_texts(example))
+            inputs = Inputs(texts, prompt, context_text, users.get(user, 0))
             yield Item(sized_example, inputs, encoded.row, standard, count)
             count += 1
