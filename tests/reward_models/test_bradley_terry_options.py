@@ -77,7 +77,7 @@ def test_it_learns_rankings_with_ties_beside_pairs(train):
     same = {"prompt": "same", "ranked": [" a", " a", " a"]}
     run = train(data=[*rankings(48), *tiny.pairs(8), same], eval_data=rankings(8, 1), whole_rankings=True, epochs=8)
     assert (run.summary["data"]["kept"], run.after["accuracy_rows"], run.after["accuracy"]) == (56, 40, 1)
-    assert "all their replies are the same" in repr(run)
+    assert "all their responses are the same" in repr(run)
     good, yes, no, bad = rk.load(run)(["1"] * 4, [" cat good", " cat yes", " cat no", " cat bad"])
     assert abs(yes - no) < min(good - yes, no - bad) / 3
 
