@@ -23,7 +23,7 @@ def stock_logits(policy, example):
 
 @pytest.mark.parametrize(
     ("beta", "mode", "family"),
-    [(1, ForwardMode.SHARED, "llama"), (0, ForwardMode.STOCK, "llama"), (0.3, ForwardMode.PLAIN, "gemma2")],
+    [(1, ForwardMode.SHARED, "llama"), (0, ForwardMode.STOCK, "llama"), (0.3, ForwardMode.PADDED, "gemma2")],
 )
 def test_loss_and_gradient_are_those_of_trl(models, monkeypatch, beta, mode, family):
     """In chunks of two positions. The teacher is of another size, and Gemma 2 caps its logits."""
@@ -47,7 +47,7 @@ def test_loss_and_gradient_are_those_of_trl(models, monkeypatch, beta, mode, fam
 
 def test_no_more_than_a_chunk_of_the_table_is_held(models, monkeypatch):
     policy, teacher = (tiny.policy(models.get(seed=seed)) for seed in (0, 1))
-    policy.forward_mode = teacher.forward_mode = ForwardMode.PLAIN
+    policy.forward_mode = teacher.forward_mode = ForwardMode.PADDED
     vocabulary = policy.text_config.vocab_size
     monkeypatch.setattr(logprobs, "CPU_LOGITS_AT_ONCE", 4 * logprobs.DISTRIBUTION_DIVISOR * vocabulary)
 

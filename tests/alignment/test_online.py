@@ -202,7 +202,9 @@ def test_a_reward_model_critic_is_in_the_units_of_the_scaled_reward(align, model
 
 
 def test_a_new_critic_takes_the_start_up_check_too(align, models):
-    assert "plain path" in align("ppo", model=models.get("bloom"), critic="policy", max_steps=1).paths["critic"]
+    assert (
+        "padded forward mode" in align("ppo", model=models.get("bloom"), critic="policy", max_steps=1).paths["critic"]
+    )
 
 
 def test_generation_settings_that_cannot_be_saved_do_not_cost_the_run(align, models):

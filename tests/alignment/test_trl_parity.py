@@ -79,7 +79,7 @@ def test_the_reward_model_equals_trls(models, tmp_path, gradients, family, extra
         tmp_path,
         center_rewards_coefficient=0.1 if extras else None,
     )
-    assert run.paths["reward model"] == "shared-prefix path"
+    assert run.paths["reward model"] == "shared-prefix forward mode"
     assert_same(run, 0, gradients[0], *peer)
 
 

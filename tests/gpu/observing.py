@@ -19,7 +19,7 @@ def skip_the_rest_on_a_cpu(device):
 
 
 def assert_packed(path, device):
-    assert path.startswith("shared-prefix path"), path
+    assert path.startswith("shared-prefix forward mode"), path
     assert device.type != "cuda" or "with fused attention" in path, path
 
 

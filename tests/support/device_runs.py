@@ -57,7 +57,7 @@ def unchecked():
     def choose(network, **_):
         network.forward_mode = ForwardMode.SHARED
         network.efficient_layers = install_efficient_layers(network.trunk)
-        return "shared-prefix path"
+        return "shared-prefix forward mode"
 
     return patch.object(placement, "choose_forward_mode", choose)
 

@@ -58,7 +58,7 @@ WINDOWED = {
 
 
 def checked(network):
-    assert choose_forward_mode(network, 200) == "shared-prefix path"
+    assert choose_forward_mode(network, 200) == "shared-prefix forward mode"
     return network
 
 

@@ -57,7 +57,7 @@ def open_critic(setup: Setup, settings: PpoSettings, choice: CriticChoice, polic
     if settings.scale_rewards and choice.name != "reward" and choice.source.is_classifier:
         critic.head.units = (choice.source.manifest.get("mean", 0.0), choice.source.manifest.get("scale", 1.0))
     origin = f"the {choice.name}" if choice.name in CHOICES else choice.name
-    setup.paths["critic"] = f"a copy of {origin}, on the {setup.paths['critic']}"
+    setup.paths["critic"] = f"a copy of {origin}; {setup.paths['critic']}"
     return critic
 
 

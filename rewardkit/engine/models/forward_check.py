@@ -21,6 +21,7 @@ from rewardkit.engine.tokens.packing import Example
 PROBE_TOKENS = 14
 #: Shorter than the probe's sequences, so that they show what a model does with its sliding window.
 PROBE_WINDOW = 3
+_MODE_NAMES = {ForwardMode.SHARED: "shared-prefix", ForwardMode.PADDED: "padded"}
 
 
 def choose_forward_mode(
@@ -29,7 +30,7 @@ def choose_forward_mode(
     """Set `network.forward_mode`, and return a description of it, with the reason."""
     if not is_decoder:
         network.forward_mode = ForwardMode.STOCK
-        return "plain path, because an encoder cannot share a prefix"
+        return "the model's own forward, because an encoder cannot share a prefix"
     objection = _config_objection(network.text_config, max_length) if share_prefixes else "it was asked for"
     network.efficient_layers = False
     network.fused = False
@@ -40,11 +41,11 @@ def choose_forward_mode(
             objection = _window_objection(network, windowed, expected) if is_shrunk else None
             objection = objection or _difference(network, ForwardMode.SHARED, windowed, train)
             if not objection:
-                return "shared-prefix path" + _speed_up(network, windowed, train)
-    if head_objection := _difference(network, ForwardMode.PLAIN, expected, train):
+                return "shared-prefix forward mode" + _speed_up(network, windowed, train)
+    if head_objection := _difference(network, ForwardMode.PADDED, expected, train):
         network.forward_mode = ForwardMode.STOCK
-        return f"plain path through the model's own head, because {head_objection}"
-    return f"plain path, because {objection}"
+        return f"the model's own forward, because {head_objection}"
+    return f"padded forward mode, because {objection}"
 
 
 def stand_in(network: Network, device: torch.device) -> Network:
@@ -135,6 +136,7 @@ def _window_objection(network: Network, shrunk: list[Tensor], original: list[Ten
 def _difference(
     network: Network, forward_mode: ForwardMode, expected: list[Tensor], train: bool, precision: str = "fp32"
 ) -> str | None:
+    mode = f"{_MODE_NAMES[forward_mode]} mode"
     try:
         actual = _probe(network, forward_mode, train, precision)
     except NotImplementedError as error:
@@ -142,13 +144,13 @@ def _difference(
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return f"the {forward_mode.value} path failed ({first_line(error)})"
+        return f"the {mode} failed ({first_line(error)})"
     tolerance = compiling.TOLERANCES[torch.float32 if precision == "fp32" else torch.bfloat16]
     for name, value, stock in zip(("outputs", "gradients"), actual, expected, strict=False):
         # The divisor for outputs is at least 1, as a reward may be near zero.
         relative_error = float((value - stock).norm() / stock.norm().clamp(min=1.0 if name == "outputs" else 1e-12))
         if not relative_error <= tolerance:
-            return f"the {forward_mode.value} path's {name} differ from the model's own by {relative_error:.1%}"
+            return f"the {mode}'s {name} differ from the model's own by {relative_error:.1%}"
     return None
 
 

@@ -45,8 +45,10 @@ TOKEN_LIMIT = 32768
 
 
 class ForwardMode(Enum):
+    """A reward's description gives the value as its `path`."""
+
     SHARED = "shared-prefix"  # one tree of tokens through the trunk, then our head
-    PLAIN = "plain"  # padded rows through the trunk, then our head
+    PADDED = "plain"  # padded rows through the trunk, then our head
     STOCK = "plain (the model's own forward)"
 
 

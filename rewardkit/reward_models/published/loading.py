@@ -25,7 +25,7 @@ def load_published(source: ModelSource) -> Any:
 
 
 def _with_two_layers(source: ModelSource) -> tuple[Any, list[str], list[str]]:
-    """Linear, ReLU, linear. On the stock trunk it takes the shared-prefix path, which its own code could not."""
+    """Linear, ReLU, linear. On the stock trunk it can share prefixes, which its own code could not."""
     model, fresh, unused = source.load_unchecked("SequenceClassification")
     weights = source.stored_weights(list(TWO_LAYER_HEAD))
     first, second = (nn.Linear(matrix.shape[1], matrix.shape[0], device="meta") for matrix in weights[::2])

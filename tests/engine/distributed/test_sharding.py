@@ -97,7 +97,7 @@ def test_the_comparison_has_clipping_movement_and_the_shared_path(alone, models)
         assert max(line["grad_norm"] for line in tiny.read_jsonl(alone(name) / "metrics.jsonl")) > 0.5
         start, end = (tiny.weights(run)["model.layers.0.mlp.up_proj.weight"] for run in (models.get(), alone(name)))
         assert (start - end).abs().max() > 1e-4
-        assert "shared-prefix path" in (alone(name) / "run.yaml").read_text()
+        assert "shared-prefix forward mode" in (alone(name) / "run.yaml").read_text()
 
 
 def test_bf16_stays_near_one_process(alone, two, models):

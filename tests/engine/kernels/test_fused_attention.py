@@ -128,14 +128,14 @@ def test_flex_attention_itself_gives_the_unfused_numbers(monkeypatch):
 )
 def test_gradients_through_the_mask_are_the_stock_models(models, with_a_backward_pass, uncompiled, family, precision):
     policy = tiny.policy(models.get(family, **WINDOWED.get(family, {})), precision)
-    assert choose_forward_mode(policy, 64) == "shared-prefix path, with fused attention"
+    assert choose_forward_mode(policy, 64) == "shared-prefix forward mode, with fused attention"
     policy.precision = "fp32"
     assert_equals_stock(policy, True)
 
 
 def test_a_layers_kernels_compile_whole_and_pass_their_trials_under_checkpointing(models, with_a_backward_pass):
     policy = tiny.policy(models.get())
-    assert Placement(CPU, recompute=True).checked(policy, 64) == "shared-prefix path, with fused attention"
+    assert Placement(CPU, recompute=True).checked(policy, 64) == "shared-prefix forward mode, with fused attention"
     policy(examples()[:1]).sum().backward()
     assert_equals_stock(policy, True)
     assert [kernel.objection for kernel in (KERNEL, *KERNELS)] == [None] * (1 + len(KERNELS))

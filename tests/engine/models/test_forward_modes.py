@@ -22,9 +22,12 @@ from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tr
 @pytest.mark.parametrize(
     ("family", "description"),
     [
-        *((family, "shared-prefix path") for family in ("llama", "qwen2", "qwen3", "gpt2", "gemma", "gemma3_text")),
-        *((family, "shared-prefix path") for family in ("gemma2", "mistral", "gpt_oss")),
-        ("bloom", "plain path, because the shared-prefix path's outputs differ"),
+        *(
+            (family, "shared-prefix forward mode")
+            for family in ("llama", "qwen2", "qwen3", "gpt2", "gemma", "gemma3_text")
+        ),
+        *((family, "shared-prefix forward mode") for family in ("gemma2", "mistral", "gpt_oss")),
+        ("bloom", "padded forward mode, because the shared-prefix mode's outputs differ"),
     ],
 )
 def test_the_chosen_forward_mode_equals_the_stock_model(models, family, description, is_policy):
@@ -33,7 +36,7 @@ def test_the_chosen_forward_mode_equals_the_stock_model(models, family, descript
     assert_equals_stock(network, is_policy)
 
 
-@pytest.mark.parametrize("forward_mode", [ForwardMode.PLAIN, ForwardMode.STOCK])
+@pytest.mark.parametrize("forward_mode", [ForwardMode.PADDED, ForwardMode.STOCK])
 def test_padding_changes_nothing_with_absolute_positions(models, forward_mode):
     for network in (tiny.policy(models.get("gpt2")), tiny.classifier(models.classifier("gpt2"))):
         network.forward_mode = forward_mode
@@ -46,7 +49,7 @@ def test_windows_soft_caps_and_sinks_equal_the_stock_models(models, monkeypatch,
     monkeypatch.setattr(attention, "CPU_QUERIES", queries)
     policy = tiny.policy(models.get(family, **WINDOWED[family]))
     policy.model.set_attn_implementation("eager")
-    assert choose_forward_mode(policy, 64) == "shared-prefix path"
+    assert choose_forward_mode(policy, 64) == "shared-prefix forward mode"
     assert policy.efficient_layers == (family in ("mistral", "qwen2"))
     assert policy.model.config.sliding_window == 5
     assert_equals_stock(policy, True)
@@ -54,7 +57,9 @@ def test_windows_soft_caps_and_sinks_equal_the_stock_models(models, monkeypatch,
 
 def test_a_window_that_only_the_stock_mask_knows_of_is_noticed(models):
     policy = tiny.policy(models.get("qwen2_moe", use_sliding_window=True, sliding_window=20, max_window_layers=2))
-    assert choose_forward_mode(policy, 64).startswith("plain path, because the shared-prefix path's outputs differ")
+    assert choose_forward_mode(policy, 64).startswith(
+        "padded forward mode, because the shared-prefix mode's outputs differ"
+    )
     assert_equals_stock(policy, True)
 
 
@@ -104,21 +109,21 @@ def test_a_head_is_cast_once_and_its_gradients_add_up_as_in_one_chunk(models, mo
 
 def test_scaled_logits_stay_in_the_shared_prefix_mode(models):
     policy = tiny.policy(models.get("cohere", logit_scale=0.3))
-    assert choose_forward_mode(policy, 64) == "shared-prefix path"
+    assert choose_forward_mode(policy, 64) == "shared-prefix forward mode"
     assert_equals_stock(policy, True)
 
 
 def test_an_unknown_head_takes_the_models_own_forward(models):
     policy = tiny.policy(models.get())
     policy.model.register_forward_hook(lambda _, inputs, output: type(output)(logits=output.logits * 2))
-    assert "the model's own head" in choose_forward_mode(policy, 64)
+    assert "the model's own forward" in choose_forward_mode(policy, 64)
     assert_equals_stock(policy, True)
 
 
 def test_llama_4_applies_its_output_layer_only_where_it_is_needed(models):
     policy = tiny.policy(models.get("llama4_text"))
     choose_forward_mode(policy, 64)
-    assert policy.forward_mode is ForwardMode.PLAIN
+    assert policy.forward_mode is ForwardMode.PADDED
     assert_equals_stock(policy, True)
 
 
@@ -130,7 +135,7 @@ def test_the_check_sees_a_fault_in_gradients_alone(models, monkeypatch):
     )
     policy = tiny.policy(models.get())
     assert "gradients differ" in choose_forward_mode(policy, 64)
-    assert policy.forward_mode is ForwardMode.PLAIN
+    assert policy.forward_mode is ForwardMode.PADDED
 
 
 def test_a_prompt_is_computed_once_and_logits_only_for_responses(models):
@@ -206,6 +211,6 @@ def test_trees_buckets_and_batches_hold_every_sequence(seed):
 @pytest.mark.parametrize("family", ["qwen3_next", "lfm2", "llama4_text"])
 def test_families_that_stay_padded_train_and_sample(models, tmp_path, family):
     run = jobs.run("p3o", models.get(family), tmp_path, max_steps=1)
-    assert run.paths["policy"].startswith("plain path")
+    assert run.paths["policy"].startswith("padded forward mode")
     assert run.metrics[0]["grad_norm"] > 0
     assert run.metrics[0]["kl"] == 0

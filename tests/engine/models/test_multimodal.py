@@ -26,9 +26,9 @@ def test_the_language_model_is_packed_where_it_has_no_recurrent_layers(checkpoin
     policy = tiny.policy(str(checkpoint))
     description = Placement(torch.device("cpu")).checked(policy, 64)
     assert description == (
-        "plain path, because the model has linear_attention layers"
+        "padded forward mode, because the model has linear_attention layers"
         if "qwen" in checkpoint.name
-        else "shared-prefix path"
+        else "shared-prefix forward mode"
     )
     assert len(policy.blocks()) == 2
     stock = MULTIMODAL_CLASS.from_pretrained(checkpoint)

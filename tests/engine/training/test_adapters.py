@@ -71,7 +71,7 @@ def test_targets_are_the_layers_that_peft_would_adapt(models, tmp_path, targets)
     theirs = peft.get_peft_model(stock(path), peft.LoraConfig(target_modules=targets.split(",")))
     expected = peft.get_peft_model_state_dict(theirs, save_embedding_layers=False)
     assert load_file(tmp_path / "adapter" / "adapter_model.safetensors").keys() == expected.keys()
-    assert run.paths["policy"] == "shared-prefix path"
+    assert run.paths["policy"] == "shared-prefix forward mode"
     assert_saved_as_trained(run, path, stock(path))
     reopened = tiny.policy(tmp_path / "adapter").model
     assert margin(reopened) == pytest.approx(margin(stock(tmp_path)), abs=1e-4)

@@ -33,7 +33,7 @@ def unbroken(models, tmp_path_factory):
 @pytest.mark.parametrize("job", ["reward", "sft", "dpo", "ppo", "p3o"])
 def test_micro_batches_and_padding_change_nothing(models, unbroken, tmp_path, job):
     split = jobs.run(job, models.get(), tmp_path, micro_batch_tokens=1, shared_prefix=False)
-    assert all("plain path" in path for path in split.paths.values())
+    assert all("padded forward mode" in path for path in split.paths.values())
     assert tiny.largest_difference(split.output, unbroken(job).output) < 1e-6
     start = tiny.weights(models.get())["model.norm.weight"]
     assert (tiny.weights(split.output)["model.norm.weight"] - start).abs().max() > 1e-4

@@ -104,7 +104,7 @@ def test_the_start_up_check_of_a_big_model_needs_only_a_layer_of_each_kind(model
     kinds = ["sliding_attention"] * 2 + ["full_attention"] + ["sliding_attention"] * 3
     policy = tiny.policy(models.get("gemma3_text", num_hidden_layers=6, layer_types=kinds), "bf16")
     assert len(stand_in(policy, CPU).blocks()) == 3
-    assert (Placement(CPU).checked(policy, 64), len(policy.blocks())) == ("shared-prefix path", 6)
+    assert (Placement(CPU).checked(policy, 64), len(policy.blocks())) == ("shared-prefix forward mode", 6)
 
 
 def test_processes_get_equal_tokens_not_equal_rows():

@@ -33,7 +33,7 @@ def sequences_in_a_pass(monkeypatch):
 
 def shared_without_a_check(network, **_):
     network.forward_mode = type(network.forward_mode).SHARED
-    return "shared-prefix path"
+    return "shared-prefix forward mode"
 
 
 def test_a_group_is_split_in_order_but_not_for_a_few_tokens():
