@@ -15,8 +15,10 @@ import transformers
 
 from rewardkit.engine.kernels import fused_attention
 from rewardkit.engine.kernels.allocator import return_freed_memory, trim_heap
-from rewardkit.engine.models.networks import ForwardMode, Policy, sequences_of
+from rewardkit.engine.models.networks import ForwardMode
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Example, grow_tree
+from rewardkit.engine.tokens.responses import sequences_of
 
 RESPONSES = 16
 PROMPT = 128

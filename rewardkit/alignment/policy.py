@@ -14,7 +14,7 @@ from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.export import set_stop_ids
 from rewardkit.engine.models.language_model import load_language_model, renderer_for
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Algorithm, TrainingSample
 from rewardkit.engine.training.memory import ModelFootprint

@@ -11,7 +11,7 @@ from torch import Tensor
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.tokens.packing import Example

@@ -8,7 +8,7 @@ from torch.nn.functional import softplus
 
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.training.algorithm import Algorithm, Loss
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint

@@ -11,9 +11,10 @@ from rewardkit.core.joining import regroup
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import Policy, by_response
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.responses import by_response
 from rewardkit.reward_models.spec import RunsAModel
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.models.source import seeded
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example

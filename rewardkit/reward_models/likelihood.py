@@ -14,10 +14,11 @@ from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
 from rewardkit.engine.models.language_model import renderer_for
-from rewardkit.engine.models.networks import Policy, by_response
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.responses import by_response
 from rewardkit.reward_models.base import deduplicated, unrendered
 from rewardkit.reward_models.frozen_policy import FrozenPolicySpec
 from rewardkit.verifiers.references import NO_REFERENCE, reference_of, short_answer

@@ -8,7 +8,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.types import Score
 from rewardkit.engine.models.language_model import renderer_for
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import A, Outcome, Trainer

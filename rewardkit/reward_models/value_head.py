@@ -21,13 +21,13 @@ from rewardkit.core.types import Content, Sample, Score, Span, is_one_turn
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.language_model import load_language_model, renderer_for
-from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.tokens.rendering import plain_ids
+from rewardkit.engine.tokens.responses import by_response
 from rewardkit.engine.tokens.spans import last_tokens
 from rewardkit.reward_models.base import RenderedReward, deduplicated, protocol, short_name, unrendered
 from rewardkit.reward_models.process.settings import Separator

@@ -10,7 +10,7 @@ from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.joining import regroup
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.setup import Setup
 from rewardkit.reports import monitor_summaries

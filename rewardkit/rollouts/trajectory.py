@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rewardkit.core.reasoning import ParsedResponse
 from rewardkit.core.types import Content, Sample, Score
-from rewardkit.engine.models.networks import by_response, trained_indices, vocabulary_masks
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.responses import by_response, trained_indices, vocabulary_masks
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.preference.rows import Row
 

@@ -21,8 +21,8 @@ from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.kernels import logprobs
 from rewardkit.engine.kernels.masking import kept_tokens, masked, packed
-from rewardkit.engine.models import networks
-from rewardkit.engine.models.networks import ForwardMode, Policy
+from rewardkit.engine.models.networks import ForwardMode
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
@@ -104,7 +104,7 @@ def test_a_mask_is_small_whether_it_keeps_few_tokens_or_all():
 def test_log_probs_and_gradients_are_under_the_mask_of_the_weights_that_sampled(
     models, monkeypatch, forward_mode, is_recorded
 ):
-    monkeypatch.setattr(networks, "logits_at_once", lambda _: 2000)
+    monkeypatch.setattr("rewardkit.engine.models.policy.logits_at_once", lambda _: 2000)
     monkeypatch.setattr(logprobs, "WIDENED_AT_ONCE", 1200)
     policy = checked(tiny.policy(models.get()))
     policy.forward_mode = forward_mode

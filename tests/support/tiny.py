@@ -14,7 +14,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.initialization import TORCH_INIT_FUNCTIONS
 
-from rewardkit.engine.models.networks import Classifier, Policy
+from rewardkit.engine.models.classifier import Classifier
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.reports import monitor_plots, plots
 

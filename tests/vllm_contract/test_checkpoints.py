@@ -21,7 +21,7 @@ from vllm.renderers import renderer_from_config
 
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import Placement
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.generation.settings import GeneratorSettings
 from rewardkit.generation.vllm import engine
 from rewardkit.generation.vllm.releases import FIRST_TO_OPEN, FIRST_TO_RELOAD

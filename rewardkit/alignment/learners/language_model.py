@@ -13,7 +13,7 @@ from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.artifacts.run_folder import model_fingerprint
 from rewardkit.engine.models.export import set_stop_ids
 from rewardkit.engine.models.language_model import check_room, load_language_model, renderer_for
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.sharded_module import trained_weights
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example

@@ -15,7 +15,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward, Sum
 from rewardkit.core.types import Sample
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.engine.tokens.packing import Example

@@ -15,7 +15,7 @@ from rewardkit.alignment.plugins import BoundFunction
 from rewardkit.alignment.policy import PolicyAlgorithm
 from rewardkit.core.joining import regroup
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer

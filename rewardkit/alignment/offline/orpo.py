@@ -11,9 +11,9 @@ from rewardkit.alignment.losses import Pair, odds_ratio
 from rewardkit.alignment.offline import data
 from rewardkit.alignment.offline.algorithm import OfflineAlgorithm, response_lengths
 from rewardkit.alignment.offline.settings import OrpoSettings
-from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
+from rewardkit.engine.tokens.responses import by_response
 from rewardkit.engine.tokens.whole_text import WholeTextRenderer, with_prompt_in_responses
 from rewardkit.engine.training.algorithm import Metrics, StepBatch
 from rewardkit.preference.drop_counts import DropCounts

@@ -12,7 +12,7 @@ from rewardkit.core.console import log, progress
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.artifacts import array_cache
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.setup import Setup
 from rewardkit.preference.disk_dataset import chunks

@@ -14,7 +14,7 @@ from rewardkit.alignment.offline.reference_cache import ReferenceCache
 from rewardkit.alignment.offline.settings import OfflineSettings
 from rewardkit.alignment.policy import PolicyTrainer
 from rewardkit.core.loading.specs import reward_builder
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts

@@ -8,7 +8,7 @@ from rewardkit.alignment.online.settings import PpoSettings
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.models.sharded_module import shape_of
 from rewardkit.engine.models.source import ModelSource, refuse_missing_weights

@@ -16,7 +16,7 @@ from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.teachers import kl_divergence, read_with_teachers
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss

@@ -21,7 +21,7 @@ from rewardkit.core.reward import Reward
 from rewardkit.engine.artifacts.run_files import LEARNERS
 from rewardkit.engine.distributed.processes import described
 from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint

@@ -13,8 +13,8 @@ from rewardkit.commands.generate.sampling import Sampler
 from rewardkit.commands.generate.settings import GenerateSettings
 from rewardkit.core.types import Sample, as_messages
 from rewardkit.engine.distributed.processes import ProcessGroup
-from rewardkit.engine.models.networks import by_response
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.responses import by_response
 from rewardkit.generation.generator import Request
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.preference.drop_counts import DropCounts

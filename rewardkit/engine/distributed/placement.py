@@ -20,7 +20,8 @@ from rewardkit.engine.models.adapter_layers import START, layers_with_dropout
 from rewardkit.engine.models.experts import follow_autocast
 from rewardkit.engine.models.forward_check import choose_forward_mode, stand_in
 from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.networks import Network, Policy
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
 from rewardkit.engine.models.source import ModelSource
 

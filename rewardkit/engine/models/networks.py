@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
-from itertools import chain
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +14,6 @@ from rewardkit.engine.kernels import attention
 from rewardkit.engine.kernels.allocator import free_device
 from rewardkit.engine.kernels.efficient_layers import EfficientLayers, install_efficient_layers
 from rewardkit.engine.kernels.fused_attention import Fused
-from rewardkit.engine.kernels.logprobs import (
-    DistributionReader,
-    MaskReader,
-    cast_once,
-    logits_at_once,
-    token_entropies,
-    token_logprobs,
-)
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import fix_frequencies
 from rewardkit.engine.models.adapter_layers import adapters_at_start
@@ -30,14 +21,11 @@ from rewardkit.engine.models.multimodal import take_towers, text_trunk
 from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens import packing
 from rewardkit.engine.tokens.packing import Example, HasExample, Ids, Tree, grow_tree, length_buckets
+from rewardkit.engine.tokens.responses import Positions
 from rewardkit.engine.tokens.splitting import active_splitter, splitting
-from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 
 R = TypeVar("R")
 Sample = TypeVar("Sample", bound=HasExample)
-Output = Literal["log-probs", "states", "both", "entropy", "unprojected"]
-#: Positions in one sequence.
-Positions = slice | list[int]
 #: The defaults, where no memory plan sets them.
 CPU_TOKEN_BUDGET = 1024
 GPU_TOKEN_BUDGET = 4096
@@ -246,180 +234,3 @@ class Network(ShardedModule):
             outputs = run(rows, input_ids=ids, attention_mask=mask)
             results.update({row: output[wanted[row]] for row, output in zip(rows, outputs.unbind(), strict=True)})
         return torch.cat([results[row] for row in range(len(sequences))])
-
-
-def sequences_of(examples: Sequence[Example]) -> list[Ids]:
-    return [example.prompt + response for example in examples for response in example.responses]
-
-
-def before_each_token(examples: Sequence[Example]) -> tuple[list[Ids], list[Positions]]:
-    """The sequences and positions that predict each response token. A response's last token predicts nothing.
-
-    With no prompt, nothing predicts the first token either. It gets a stand-in, and must not be under the loss mask.
-    """
-    sequences = [sequence[:-1] for sequence in sequences_of(examples)]
-    prompts = (example.prompt for example in examples for _ in example.responses)
-    return sequences, [
-        slice(len(prompt) - 1, len(sequence)) if prompt else [0, *range(len(sequence))]
-        for prompt, sequence in zip(prompts, sequences, strict=True)
-    ]
-
-
-def trained_indices(examples: Sequence[Example]) -> list[int]:
-    """The indices, among all response tokens, of those under the loss mask. Empty if no example has a mask."""
-    if not any(example.loss_mask for example in examples):
-        return []
-    masks = (mask for example in examples for mask in example.response_masks)
-    return [index for index, is_trained in enumerate(chain.from_iterable(masks)) if is_trained]
-
-
-def vocabulary_masks(example: Example) -> list[VocabularyMask]:
-    """`Example.vocabulary_masks`, spelt out even where every token is kept."""
-    return example.vocabulary_masks or [VocabularyMask.keeping_all(sum(mask)) for mask in example.response_masks]
-
-
-def by_response(values: Tensor, examples: Sequence[Example]) -> list[Tensor]:
-    return list(values.split([len(response) for example in examples for response in example.responses]))
-
-
-class Policy(Network):
-    """A language model. `forward` gives the log-prob of every response token, response after response.
-
-    Outside a loss mask, the values mean nothing: no logits are computed there, as a tool's result may be long.
-    Under an example's vocabulary masks, log-probs are renormalised over the tokens that those keep.
-    """
-
-    def forward(
-        self,
-        examples: Sequence[Example],
-        temperature: float = 1.0,
-        give: Output | MaskReader | DistributionReader = "log-probs",
-    ) -> Any:
-        if give == "states":
-            with self.autocast():
-                return self.states(*before_each_token(examples))
-        if give == "unprojected":
-            return self._unprojected(examples)
-        if isinstance(give, DistributionReader):
-            return self._read(examples, temperature, give)
-        if isinstance(give, MaskReader):
-            return self._read(examples, temperature, give)[0]
-        values, states = self._read(examples, temperature, token_entropies if give == "entropy" else token_logprobs)
-        return (values, states) if give == "both" else values
-
-    def loose_weights(self) -> list[nn.Parameter]:
-        return list(self.model.get_output_embeddings().parameters())
-
-    def _read(
-        self, examples: Sequence[Example], temperature: float, measure: Callable[..., Tensor] = token_logprobs
-    ) -> tuple[Tensor, Tensor]:
-        """Log-probs, and the states that they came from (logits, in the stock mode)."""
-        targets = torch.tensor(
-            [id for example in examples for response in example.responses for id in response], device=self.device
-        )
-        rows_at_once = self.logit_rows_at_once
-        mask = None
-        if any(example.vocabulary_masks for example in examples):
-            mask = VocabularyMask.concatenate([part for example in examples for part in vocabulary_masks(example)])
-            rows_at_once = max(1, rows_at_once // 2)  # masking copies a chunk's logits, and their gradient
-        trained = trained_indices(examples)
-        head: Callable[[Tensor], Tensor]
-        with self.autocast():
-            if self.forward_mode is ForwardMode.STOCK:
-                states = self.padded(*before_each_token(examples), lambda rows, **inputs: self.model(**inputs).logits)
-                head = nn.Identity()
-                if mask is None and not isinstance(measure, MaskReader | DistributionReader):
-                    trained = []  # picking rows would copy the logits
-            else:
-                states = self.states(*before_each_token(examples))
-                head = self._head_for_chunks() if len(trained or targets) > rows_at_once else self.logits
-            if not trained:
-                return measure(head, states, targets, temperature, rows_at_once, mask), states
-            indices = targets.new_tensor(trained)
-            values = measure(head, states[indices], targets[indices], temperature, rows_at_once, mask)
-            return values.new_zeros(len(targets), *values.shape[1:]).index_copy(0, indices, values), states
-
-    def _unprojected(self, examples: Sequence[Example]) -> tuple[Tensor, ...]:
-        """The states before each token, then the head's weight and any bias. In the stock mode, the logits alone."""
-        inputs = before_each_token(examples)
-        with self.autocast():
-            if self.forward_mode is ForwardMode.STOCK:
-                return (self.padded(*inputs, lambda rows, **inputs: self.model(**inputs).logits),)
-            states = self.states(*inputs)
-        head = self.model.get_output_embeddings()
-        if not isinstance(head, nn.Linear):
-            raise InputError("whole distributions cannot be read under an adapter on the output layer. Leave it out.")
-        dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
-        # Sharded weights are freed as this pass ends, and these are used until the backward pass has.
-        return states, *(weight.detach().to(dtype, copy=self.is_sharded) for weight in head.parameters())
-
-    @property
-    def logit_rows_at_once(self) -> int:
-        return max(1, logits_at_once(self.device.type) // self.text_config.vocab_size)
-
-    def logits(self, states: Tensor) -> Tensor:
-        head = self.model.get_output_embeddings()
-        return self.scaled_and_capped(head.forward(states) if self.is_sharded else head(states))
-
-    def _head_for_chunks(self) -> Callable[[Tensor], Tensor]:
-        head = self.model.get_output_embeddings()
-        if self.precision == "fp32" or type(head) is not nn.Linear or head.weight.dtype != torch.float32:
-            return self.logits
-        product = cast_once(head)
-        return lambda states: self.scaled_and_capped(product(states))
-
-    def scaled_and_capped(self, logits: Tensor) -> Tensor:
-        config = self.text_config
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        logits = logits if scale == 1 else logits * scale
-        cap = getattr(config, "final_logit_softcapping", None)
-        return logits if cap is None else torch.tanh(logits / cap) * cap
-
-
-class Classifier(Network):
-    """A sequence classifier. `forward` gives fp32 logits: (responses, labels)."""
-
-    def __init__(self, model: Any, precision: str, marks_response: bool = False) -> None:
-        super().__init__(model, precision)
-        self.marks_response = marks_response
-        *_, last = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-        last.register_forward_hook(_in_float32)
-
-    @property
-    def can_pad(self) -> bool:
-        """A stock decoder needs a pad id to find its last token, and XLNet reads its last place, pad or not."""
-        has_pad = getattr(self.text_config, "pad_token_id", None) is not None
-        return self.forward_mode is not ForwardMode.STOCK or (has_pad and self.text_config.model_type != "xlnet")
-
-    def forward(self, examples: Sequence[Example]) -> Tensor:
-        sequences = sequences_of(examples)
-        with self.autocast():
-            if self.forward_mode is not ForwardMode.STOCK:
-                return self.model.score(
-                    self.states(sequences, [slice(len(sequence) - 1, len(sequence)) for sequence in sequences])
-                ).float()
-            prompt_lengths = torch.tensor(
-                [len(example.prompt) for example in examples for _ in example.responses], device=self.device
-            )
-
-            def run(rows: list[int], **inputs: Tensor) -> Tensor:
-                if self.marks_response:
-                    places = torch.arange(inputs["input_ids"].shape[1], device=self.device)
-                    inputs["token_type_ids"] = (places >= prompt_lengths[rows, None]).long()
-                return self.stock_logits(**inputs)[:, None]
-
-            return self.padded(sequences, [slice(1)] * len(sequences), run).float()
-
-    def stock_logits(self, **inputs: Tensor) -> Tensor:
-        """The logits of the stock forward: (rows, labels)."""
-        return self.model(**inputs).logits
-
-
-def _in_float32(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    """A hook that computes the head again in fp32. In bf16, rewards of 20.01 and 20.05 would tie."""
-    if output.dtype == torch.float32:
-        return output
-    with torch.autocast(output.device.type, enabled=False):
-        return nn.functional.linear(
-            inputs[0].float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
-        )

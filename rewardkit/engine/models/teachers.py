@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from rewardkit.engine.kernels.logprobs import DistributionReader
-from rewardkit.engine.models.networks import Policy, trained_indices
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.responses import trained_indices
 
 
 def kl_divergence(logprobs: Tensor, other_logprobs: Tensor) -> Tensor:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewardkit.engine.models.networks import Network, before_each_token
+from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens.packing import Example
+from rewardkit.engine.tokens.responses import before_each_token
 
 RAW_UNITS = (0.0, 1.0)
 # Adam moves every weight by about the learning rate, so a head's output moves by about that times its width.

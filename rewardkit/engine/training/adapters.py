@@ -15,7 +15,8 @@ from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.models.adapter_layers import TRAINED, adapted_embeddings, layers_with_dropout
 from rewardkit.engine.models.experts import warn_of_unadapted_experts
 from rewardkit.engine.models.multimodal import without_head
-from rewardkit.engine.models.networks import Network, Policy
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.engine.settings import TrainSettings
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Ids
 from rewardkit.generation.local.decoding import Decoder
 from rewardkit.generation.local.generator import LocalGenerator

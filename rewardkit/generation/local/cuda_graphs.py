@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import first_line, is_out_of_memory
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 
 GRAPHING_DEVICES = ("cuda",)
 #: Classes of model whose step could not be captured.

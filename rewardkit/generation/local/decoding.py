@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Ids, grow_tree
 from rewardkit.generation.local.cuda_graphs import Replay, can_replay
 from rewardkit.generation.local.kv_cache import Continuation, KvCache, Prefill

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rewardkit.engine.kernels.cpu_products import onednn_linear
 from rewardkit.engine.kernels.efficient_layers import sibling_projections
 from rewardkit.engine.models.experts import expert_layers, in_autocast_type
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.training.memory import MOST_WEIGHTS_COPIED
 
 #: The batch size that oneDNN packs a matrix for.

@@ -13,7 +13,7 @@ from rewardkit.core.errors import TrainingError
 from rewardkit.core.joining import regroup
 from rewardkit.engine.kernels.masking import kept_tokens, packed
 from rewardkit.engine.models.export import sampling_weights, stock_copy
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Ids
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.engine.training.memory import CACHED_PER_TRAINED_TOKEN, sampling_batch_size

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Ids
 from rewardkit.generation.generator import Completion, Request, Sampling
 from rewardkit.generation.local.blend import Blend, Member

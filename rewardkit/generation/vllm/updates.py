@@ -12,7 +12,7 @@ from rewardkit.core.errors import InputError
 from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.export import checkpoint_layers, sampling_weights, save_adapter
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 
 ADAPTER = "rewardkit-policy"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)

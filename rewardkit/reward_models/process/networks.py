@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from rewardkit.engine.kernels.logprobs import token_logprobs
-from rewardkit.engine.models.networks import Classifier, ForwardMode, Network, Policy, sequences_of
+from rewardkit.engine.models.classifier import Classifier
+from rewardkit.engine.models.networks import ForwardMode, Network
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Example, Ids
+from rewardkit.engine.tokens.responses import sequences_of
 from rewardkit.reward_models.heads import giving_features
 from rewardkit.reward_models.process.layout import Solution
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.engine.models.networks import Network, Policy
+from rewardkit.engine.models.networks import Network
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.rendering import Meta
 from rewardkit.generation.generator import Request, Sampling
 from rewardkit.generation.local.generator import LocalGenerator

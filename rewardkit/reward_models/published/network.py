@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.models.own_code import reporting_failure
 from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.sharded_module import stacks

@@ -11,7 +11,7 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.types import Score
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.models.published import ONLY_SCORE, Published
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example

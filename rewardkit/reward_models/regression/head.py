@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rewardkit.engine.models.networks import Classifier
+from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.reward_models.heads import last_linear
 

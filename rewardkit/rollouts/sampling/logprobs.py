@@ -12,7 +12,7 @@ from torch import Tensor
 from rewardkit.core.joining import regroup
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.kernels.logprobs import MaskReader
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
 from rewardkit.generation.generator import Generator, Sampling

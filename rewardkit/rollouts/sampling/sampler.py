@@ -18,7 +18,7 @@ from rewardkit.core.errors import GenerationError, InputError
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Content, Span, as_text
 from rewardkit.engine.distributed.context import DistributedContext, even_ranges
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.tokens.spans import last_tokens, rewards_by_token

@@ -15,7 +15,7 @@ import rewardkit as rk
 from rewardkit.alignment.online.grpo import Grpo
 from rewardkit.alignment.online.ppo import Ppo
 from rewardkit.engine.kernels import attention, cpu_products, efficient_layers, logprobs
-from rewardkit.engine.models.networks import Policy
+from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.value_head import Critic
 from rewardkit.engine.tokens.packing import Example, grow_tree
 from rewardkit.generation.generator import Request, Sampling

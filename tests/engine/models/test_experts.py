@@ -16,7 +16,7 @@ import rewardkit as rk
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.experts import expert_layers
-from rewardkit.engine.models.networks import before_each_token
+from rewardkit.engine.tokens.responses import before_each_token
 from rewardkit.engine.training.load_balance import LoadBalance
 
 CPU = torch.device("cpu")

@@ -11,11 +11,12 @@ from stock_outputs import WINDOWED, assert_equals_stock, examples
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.kernels import attention, logprobs
 from rewardkit.engine.kernels.logprobs import token_logprobs
-from rewardkit.engine.models import networks
+from rewardkit.engine.models import policy as policy_module
 from rewardkit.engine.models.forward_check import choose_forward_mode
 from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
+from rewardkit.engine.tokens.responses import sequences_of
 
 
 @pytest.mark.parametrize("is_policy", [True, False], ids=["policy", "classifier"])
@@ -40,7 +41,7 @@ def test_the_chosen_forward_mode_equals_the_stock_model(models, family, descript
 def test_padding_changes_nothing_with_absolute_positions(models, forward_mode):
     for network in (tiny.policy(models.get("gpt2")), tiny.classifier(models.classifier("gpt2"))):
         network.forward_mode = forward_mode
-        assert_equals_stock(network, isinstance(network, networks.Policy))
+        assert_equals_stock(network, isinstance(network, policy_module.Policy))
 
 
 @pytest.mark.parametrize("queries", [4, 128])
@@ -95,12 +96,12 @@ def test_a_model_that_scales_attention_by_the_place_in_a_row_is_not_packed(model
 def test_a_head_is_cast_once_and_its_gradients_add_up_as_in_one_chunk(models, monkeypatch):
     policy = tiny.policy(models.get(), "bf16")
     casts = []
-    cast_once = networks.cast_once
+    cast_once = policy_module.cast_once
     choose_forward_mode(policy, 64)
     head = policy.model.lm_head.weight
     [unchunked] = torch.autograd.grad(policy(examples()).sum(), head)
     monkeypatch.setattr(logprobs, "CPU_LOGITS_AT_ONCE", 1000)
-    monkeypatch.setattr(networks, "cast_once", lambda layer: casts.append(layer) or cast_once(layer))
+    monkeypatch.setattr(policy_module, "cast_once", lambda layer: casts.append(layer) or cast_once(layer))
     [chunked] = torch.autograd.grad(policy(examples()).sum(), head)
     assert len(casts) == 1
     assert (chunked - unchunked).norm() < 0.01 * unchunked.norm()
@@ -205,7 +206,7 @@ def test_trees_buckets_and_batches_hold_every_sequence(seed):
     for groups in (buckets, batches, micro_batches(samples, 10, shared=False), balanced_partition(lengths, 3)):
         assert sorted(n for group in groups for n in group) == list(range(len(sequences)))
     assert all(sum(lengths[bucket[0]] - lengths[n] for n in bucket) <= 4 for bucket in buckets)
-    assert all(len(grow_tree(networks.sequences_of([samples[n] for n in batch])).ids) <= 10 for batch in batches)
+    assert all(len(grow_tree(sequences_of([samples[n] for n in batch])).ids) <= 10 for batch in batches)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "lfm2", "llama4_text"])
