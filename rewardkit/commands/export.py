@@ -11,8 +11,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import MANIFEST, write_text
 from rewardkit.engine.artifacts import trained_prompts
+from rewardkit.engine.artifacts.model_folder import read_manifest, write_manifest
 from rewardkit.engine.artifacts.run_files import RECORD
-from rewardkit.engine.artifacts.run_folder import read_manifest, write_manifest
 from rewardkit.engine.artifacts.staging import staged
 from rewardkit.reports.model_card import model_card
 

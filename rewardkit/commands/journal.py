@@ -15,7 +15,8 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.storage import output_lock
 from rewardkit.core.storage.files import digest, to_json, write_text
 from rewardkit.core.storage.store import Store
-from rewardkit.engine.artifacts.run_folder import changes_between, model_fingerprint, model_fingerprints
+from rewardkit.engine.artifacts.model_folder import model_fingerprint, model_fingerprints
+from rewardkit.engine.artifacts.run_folder import changes_between
 from rewardkit.engine.templates.settings import TEMPLATE_SETTINGS
 
 FORMAT_VERSION = 1

@@ -16,7 +16,7 @@ from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import NOT_APPLICABLE, Reward
 from rewardkit.core.storage.files import digest, to_json
 from rewardkit.core.types import Score
-from rewardkit.engine.artifacts.run_folder import model_fingerprints
+from rewardkit.engine.artifacts.model_folder import model_fingerprints
 from rewardkit.engine.distributed.processes import ProcessGroup
 from rewardkit.generation.settings import FREE_ON_RESUME
 from rewardkit.judges.counting import CallCount

@@ -11,7 +11,7 @@ from rewardkit.core.loading.identity import descriptions, model_folders
 from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import MANIFEST
 from rewardkit.engine.artifacts import trained_prompts
-from rewardkit.engine.artifacts.run_folder import read_manifest
+from rewardkit.engine.artifacts.model_folder import read_manifest
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row

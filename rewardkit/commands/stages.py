@@ -12,7 +12,7 @@ from rewardkit.core.console import is_main_process, log
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.settings import describe
 from rewardkit.core.storage.files import MANIFEST, digest, read_yaml, write_json
-from rewardkit.engine.artifacts.run_folder import model_fingerprints
+from rewardkit.engine.artifacts.model_folder import model_fingerprints
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.generation.settings import FREE_ON_RESUME
 from rewardkit.judges.candidates import MOST_LOST

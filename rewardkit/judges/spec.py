@@ -14,7 +14,7 @@ from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.settings import PathText, describe
 from rewardkit.core.storage.files import MANIFEST
 from rewardkit.core.types import as_messages
-from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
+from rewardkit.engine.artifacts.model_folder import model_fingerprint, read_manifest
 from rewardkit.engine.model_settings import LoadingSettings
 from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.options import KWARGS

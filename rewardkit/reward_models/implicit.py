@@ -12,8 +12,9 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Builder, Origin
 from rewardkit.core.storage.files import check_version, read_yaml
 from rewardkit.core.types import Score
+from rewardkit.engine.artifacts.model_folder import model_fingerprint
 from rewardkit.engine.artifacts.run_files import RECORD
-from rewardkit.engine.artifacts.run_folder import FORMAT_VERSION, model_fingerprint
+from rewardkit.engine.artifacts.run_folder import FORMAT_VERSION
 from rewardkit.engine.models.language_model import renderer_for
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.source import ModelSource

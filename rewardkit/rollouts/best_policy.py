@@ -7,7 +7,7 @@ from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
-from rewardkit.engine.artifacts.run_folder import read_manifest
+from rewardkit.engine.artifacts.model_folder import read_manifest
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.training.setup import Setup
 from rewardkit.robustness.monitor.signals import is_unguided

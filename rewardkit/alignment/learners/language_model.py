@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rewardkit.alignment.learners.learner import Learner
 from rewardkit.core.loading.specs import RewardBuilder
-from rewardkit.engine.artifacts.run_folder import model_fingerprint
+from rewardkit.engine.artifacts.model_folder import model_fingerprint
 from rewardkit.engine.models.export import set_stop_ids
 from rewardkit.engine.models.language_model import check_room, load_language_model, renderer_for
 from rewardkit.engine.models.policy import Policy

@@ -25,7 +25,8 @@ from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.loading.specs import RewardBuilder, reward_builder
 from rewardkit.core.reward import Reward, refuse_comparators
 from rewardkit.core.storage.files import MANIFEST, read_json_lines, read_yaml, write_json, write_text
-from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, write_manifest
+from rewardkit.engine.artifacts.model_folder import write_manifest
+from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
 from rewardkit.engine.distributed import processes
 from rewardkit.generation.vllm.sharing import sharing_device
 from rewardkit.judges.counting import AT_LOAD, CallCount

@@ -28,7 +28,7 @@ from rewardkit.core.settings import describe
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import digest, read_yaml, write_json
 from rewardkit.core.version import __version__
-from rewardkit.engine.artifacts.run_folder import model_fingerprints
+from rewardkit.engine.artifacts.model_folder import model_fingerprints
 from rewardkit.engine.distributed import processes
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.generation.settings import FREE_ON_RESUME, GeneratorSettings

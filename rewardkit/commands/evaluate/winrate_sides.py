@@ -21,7 +21,7 @@ from rewardkit.core.settings import describe
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import digest, read_yaml, write_json
 from rewardkit.core.types import Sample, as_messages, on_one_prompt
-from rewardkit.engine.artifacts.run_folder import model_fingerprints
+from rewardkit.engine.artifacts.model_folder import model_fingerprints
 from rewardkit.engine.distributed import processes
 from rewardkit.generation.settings import DECODING_SETTINGS
 from rewardkit.preference.disk_dataset import DiskDataset

@@ -21,7 +21,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import reward_builder
 from rewardkit.core.storage import ownership
 from rewardkit.core.storage.files import MANIFEST, copy_model_file, write_json, write_text
-from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, read_manifest, write_manifest
+from rewardkit.engine.artifacts.model_folder import read_manifest, write_manifest
+from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
 from rewardkit.engine.artifacts.staging import files_in
 from rewardkit.judges.counting import CallCount
 from rewardkit.preference.curation.split import spread

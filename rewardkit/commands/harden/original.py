@@ -10,8 +10,9 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.hub import local_folder
 from rewardkit.core.storage.files import MANIFEST, check_version, read_yaml
+from rewardkit.engine.artifacts.model_folder import model_fingerprint, read_manifest
 from rewardkit.engine.artifacts.run_files import RECORD
-from rewardkit.engine.artifacts.run_folder import FORMAT_VERSION, model_fingerprint, read_manifest
+from rewardkit.engine.artifacts.run_folder import FORMAT_VERSION
 from rewardkit.engine.evaluation_sets import read_sets
 from rewardkit.preference.curation.split import unseen_and_seen
 from rewardkit.preference.disk_dataset import DiskDataset

@@ -16,7 +16,8 @@ from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import Origin, load
 from rewardkit.core.types import Score
 from rewardkit.engine.artifacts import trained_prompts
-from rewardkit.engine.artifacts.run_folder import NEWEST_MANIFEST_VERSION, RunFolder, read_manifest, write_manifest
+from rewardkit.engine.artifacts.model_folder import NEWEST_MANIFEST_VERSION, read_manifest, write_manifest
+from rewardkit.engine.artifacts.run_folder import RunFolder
 from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import processes
 from rewardkit.engine.evaluation_sets import of_set

@@ -22,8 +22,9 @@ from rewardkit.core.storage.files import MANIFEST, copy_model_file, read_yaml
 from rewardkit.core.storage.ownership import Ledger
 from rewardkit.core.types import Sample
 from rewardkit.engine.artifacts import trained_prompts
+from rewardkit.engine.artifacts.model_folder import read_manifest, write_manifest
 from rewardkit.engine.artifacts.run_files import RECORD
-from rewardkit.engine.artifacts.run_folder import LOGS, RunFolder, read_manifest, write_manifest
+from rewardkit.engine.artifacts.run_folder import LOGS, RunFolder
 from rewardkit.engine.artifacts.staging import LOADED, RUN
 from rewardkit.engine.artifacts.trained_prompts import TrainedPrompts
 from rewardkit.engine.distributed import processes

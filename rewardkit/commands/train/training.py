@@ -15,14 +15,9 @@ from rewardkit.core.loading.extras import require
 from rewardkit.core.loading.imports import imported
 from rewardkit.core.loading.registry import plug_in_fields
 from rewardkit.core.storage.files import read_json_lines
+from rewardkit.engine.artifacts.model_folder import write_manifest
 from rewardkit.engine.artifacts.run_files import FINAL_MODEL, kept_checkpoints, remove_checkpoints
-from rewardkit.engine.artifacts.run_folder import (
-    SUMMARY_VERSION,
-    RunFolder,
-    began_in_format,
-    open_run,
-    write_manifest,
-)
+from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder, began_in_format, open_run
 from rewardkit.engine.artifacts.staging import move_up
 from rewardkit.engine.distributed import launch
 from rewardkit.engine.evaluation_sets import read_sets

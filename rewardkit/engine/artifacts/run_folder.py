@@ -1,12 +1,11 @@
 """A run's folder: what it holds, and when it may be resumed or replaced."""
 
-import hashlib
 import json
 import os
 import platform
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib import metadata
@@ -25,12 +24,12 @@ from rewardkit.core.storage.files import (
     read_yaml,
     sync,
     to_json,
-    write_json,
     write_text,
 )
 from rewardkit.core.storage.output_lock import ANSWERS, claim, current, work_path
 from rewardkit.core.version import __version__
 from rewardkit.engine.artifacts import run_files, trained_prompts
+from rewardkit.engine.artifacts.model_folder import MODEL_SETTINGS, model_fingerprints, paths_in
 from rewardkit.engine.artifacts.run_files import RECORD, STEP_LOGS
 from rewardkit.engine.artifacts.staging import RUN
 from rewardkit.engine.artifacts.trained_prompts import TrainedPrompts
@@ -38,50 +37,16 @@ from rewardkit.engine.model_settings import without_devices
 
 #: The format of run.yaml. Format 1 split by the exact prompt, and had the `format_1_defaults` of its settings.
 FORMAT_VERSION = 2
-MANIFEST_VERSION = 1
-#: Only an ensemble that an earlier release would score wrongly is written in this one.
-NEWEST_MANIFEST_VERSION = 2
 SUMMARY_VERSION = 1
-HEADS = "heads.safetensors"
 SUMMARY = "summary.json"
 #: The settings that may differ when a finished run is extended.
 LENGTH_SETTINGS = {"max_steps", "epochs", "label_budget"}
 #: The files that a run appends to.
 LOGS = (*STEP_LOGS, ownership.ledger_name(RUN))
-MODEL_SETTINGS = (
-    "model",
-    "tokenizer",
-    "reward",
-    "monitor",
-    "labeler",
-    "critic",
-    "average_with",
-    "constraint",
-    "proxy",
-    "gold",
-    "backbone",
-)
-_MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.json", "chat_template.*")
-_OF_MEMBERS = ("members/*/*.safetensors", "backbone/*.safetensors")
 _TO_RESUME = {
     *("began_in_format", "command", "settings", "left_open"),
     *("data_fingerprint", "model_fingerprints", "versions"),
 }
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """What training recorded about a model; empty for one that was not trained here."""
-    if not (folder / MANIFEST).exists():
-        if (folder / RECORD).exists():
-            raise InputError(f"{folder} is an unfinished run. Give its command again to finish it.")
-        return {}
-    manifest = read_yaml(folder / MANIFEST)
-    check_version(manifest, NEWEST_MANIFEST_VERSION, folder / MANIFEST)
-    return manifest
-
-
-def write_manifest(folder: Path, fields: Mapping[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format_version": MANIFEST_VERSION, "rewardkit": __version__, **fields})
 
 
 def _open_runs() -> dict[Path, "RunFolder"]:
@@ -299,7 +264,7 @@ class RunFolder:
         if not may_clear and not _record_if_ours(self.path) and any(map(Path.exists, ledger.entries())):
             raise InputError(f"{self.path} holds the files of a run, but its {RECORD} is missing or damaged. {_CURE}")
         for name in (*self._model_settings, "data", "eval_data", "reference_cache"):
-            if any(path.resolve().is_relative_to(self.path.resolve()) for path in _paths_in(self.settings.get(name))):
+            if any(path.resolve().is_relative_to(self.path.resolve()) for path in paths_in(self.settings.get(name))):
                 raise InputError(f"`{name}` lies in the output folder {self.path}. Choose another output.")
 
     def _resumable(self, free_on_resume: set[str]) -> dict[str, Any]:
@@ -345,31 +310,6 @@ _OR_AFRESH = "Failing that, start afresh with --overwrite."
 def changes_between(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     changed = [name for name in new if name in old and without_devices(old[name]) != without_devices(new[name])]
     return [f"{name} was {old[name]!r} and is now {new[name]!r}" for name in changed]
-
-
-def model_fingerprints(settings: Mapping[str, Any], names: Iterable[str] = MODEL_SETTINGS) -> dict[str, str]:
-    paths = (path for name in names for path in _paths_in(settings.get(name)))
-    return {str(path): model_fingerprint(path) for path in paths if _holds_a_model(path)}
-
-
-def _holds_a_model(path: Path) -> bool:
-    return any(path.glob("*config.json")) or (path / MANIFEST).exists()
-
-
-def _paths_in(setting: Any) -> Iterator[Path]:
-    if isinstance(setting, dict | list):
-        for item in setting.values() if isinstance(setting, dict) else setting:
-            yield from _paths_in(item)
-    elif isinstance(setting, str) and os.path.exists(os.path.expanduser(setting)):
-        yield Path(setting).expanduser()
-
-
-def model_fingerprint(folder: Path) -> str:
-    hasher = hashlib.blake2b(digest_size=16)
-    pickles = () if any(folder.glob("*.safetensors")) else ("pytorch_model*.bin",)
-    for file in sorted(file for pattern in _MODEL_FILES + _OF_MEMBERS + pickles for file in folder.glob(pattern)):
-        hasher.update(b"".join(ownership.sampled_blocks(file)))
-    return hasher.hexdigest()
 
 
 def _versions() -> dict[str, str]:

@@ -12,7 +12,7 @@ import transformers
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.hub import local_folder
-from rewardkit.engine.artifacts.run_folder import model_fingerprint, read_manifest
+from rewardkit.engine.artifacts.model_folder import model_fingerprint, read_manifest
 from rewardkit.engine.model_settings import is_peft_model
 from rewardkit.engine.models import multimodal, safe_loading
 from rewardkit.engine.models.adapter_layers import adapted_embeddings, untie

@@ -16,7 +16,7 @@ from torch import nn
 from rewardkit.core.console import log, progress
 from rewardkit.core.errors import REWARD_ERRORS, StoppedError, TrainingError
 from rewardkit.engine.artifacts import run_files
-from rewardkit.engine.artifacts.run_folder import write_manifest
+from rewardkit.engine.artifacts.model_folder import write_manifest
 from rewardkit.engine.models.export import save_heads
 from rewardkit.engine.training import checkpoints
 from rewardkit.engine.training.adapters import lora_dropout

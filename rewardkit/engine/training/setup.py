@@ -15,7 +15,8 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.engine.artifacts import trained_prompts
-from rewardkit.engine.artifacts.run_folder import RunFolder, write_manifest
+from rewardkit.engine.artifacts.model_folder import write_manifest
+from rewardkit.engine.artifacts.run_folder import RunFolder
 from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.distributed.context import DistributedContext, resolve_precision
 from rewardkit.engine.distributed.placement import Placement, placing_rewards

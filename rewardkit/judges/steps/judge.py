@@ -16,7 +16,7 @@ from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.reward import Reward
 from rewardkit.core.steps import BLANK_LINE, Place, checked_separator, steps_of
 from rewardkit.core.types import Sample, Score, Span
-from rewardkit.engine.artifacts.run_folder import read_manifest
+from rewardkit.engine.artifacts.model_folder import read_manifest
 from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.prompts import CannotJudge, template_kwargs_of

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.joining import regroup
 from rewardkit.core.storage.files import digest
-from rewardkit.engine.artifacts.run_folder import HEADS
+from rewardkit.engine.artifacts.model_folder import HEADS
 from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.source import ModelSource

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from rewardkit.core.errors import InputError, first_line
-from rewardkit.engine.artifacts.run_folder import HEADS
+from rewardkit.engine.artifacts.model_folder import HEADS
 from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
 from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.reward_models.mixture.backbone import Text

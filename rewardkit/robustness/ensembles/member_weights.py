@@ -10,7 +10,8 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from rewardkit.engine.artifacts.run_folder import open_run, read_manifest, write_manifest
+from rewardkit.engine.artifacts.model_folder import read_manifest, write_manifest
+from rewardkit.engine.artifacts.run_folder import open_run
 from rewardkit.engine.artifacts.staging import staged
 from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.source import ModelSource

@@ -12,7 +12,7 @@ import torch
 from rewardkit.core.loading.specs import Origin
 from rewardkit.core.reward import Groups, Reward, score_groups, win_probability
 from rewardkit.core.types import Sample, Score
-from rewardkit.engine.artifacts.run_folder import read_manifest
+from rewardkit.engine.artifacts.model_folder import read_manifest
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.classifier import Classifier

@@ -11,7 +11,7 @@ from rewardkit.core.loading.specs import MAX_REWARDS, Builder, Origin, Spec, rew
 from rewardkit.core.loading.unloaded import left_out
 from rewardkit.core.reward import refuse_comparators
 from rewardkit.core.settings import PathText
-from rewardkit.engine.artifacts.run_folder import read_manifest
+from rewardkit.engine.artifacts.model_folder import read_manifest
 from rewardkit.preference.curation.split import spread
 from rewardkit.preference.reader import Reader, needs_responses
 from rewardkit.preference.settings import DataSettings
