@@ -144,7 +144,7 @@ def test_what_it_saves_is_an_ordinary_reward_and_ordinary_data(models, settings,
     with_length = [str(start), {"type": "regex", "pattern": "e"}]
     run = rk.align("grpo", **settings | {"reward": with_length, "lora_rank": 2})
     learnt = run.output / LEARNT
-    assert trained_prompts.read(learnt) == trained_prompts.read(start) | trained_prompts.read(run.output)
+    assert trained_prompts.recorded(learnt) == trained_prompts.recorded(start) | trained_prompts.recorded(run.output)
     assert rk.load(learnt).score([rk.Sample("the cat", " sits")])[0].std is None
     assert rk.load(learnt)(["a"], [" dog"]) == pytest.approx(rk.load(learnt / "adapter")(["a"], [" dog"]), abs=1e-4)
     unseen = tiny.pairs(40, seed=4)[30:]

@@ -26,6 +26,11 @@ def keys(rows):
     return {key(row["prompt"]) for row in rows}
 
 
+def complete_keys(folder):
+    prompts = trained_prompts.recorded(folder)
+    return prompts.keys if prompts and prompts.is_complete else None
+
+
 def respelt(rows):
     """Each row four times."""
     spellings = (str, str.upper, lambda text: f" {text}\n", lambda text: text.replace(" ", "\u00a0 \u200b"))
@@ -89,7 +94,7 @@ def test_random_labels_give_no_held_out_accuracy(models, tmp_path):
     run = rk.train_rm(model=models.get(), data=respelt(rows), output=tmp_path, **settings)
     assert run.data["held_out"] == 32 * 4
     assert run.after["accuracy"] < 0.7
-    assert trained_prompts.read(tmp_path) == keys(rows) - keys(tiny.read_jsonl(tmp_path / "held_out.jsonl"))
+    assert complete_keys(tmp_path) == keys(rows) - keys(tiny.read_jsonl(tmp_path / "held_out.jsonl"))
 
 
 def test_evaluation_rows_with_a_training_prompt_are_left_out_and_counted(models, tmp_path):
@@ -108,34 +113,34 @@ def test_the_record_follows_a_model_wherever_it_goes(models, tmp_path):
     sft = rk.align("sft", model=models.get(), data=rows[:8], output=tmp_path / "sft", report_samples=0, **QUICK)
     reward = rk.train_rm(model=sft.output, data=rows[8:16], output=tmp_path / "reward", lora_rank=2, **QUICK)
     rk.export(reward.output, tmp_path / "export")
-    assert trained_prompts.read(sft.output) == keys(rows[:8])
+    assert complete_keys(sft.output) == keys(rows[:8])
     for folder in (reward.output, reward.output / "adapter", tmp_path / "export"):
-        assert trained_prompts.read(folder) == keys(rows[:16])
-    assert trained_prompts.read(Path(models.get())) is None
+        assert complete_keys(folder) == keys(rows[:16])
+    assert complete_keys(Path(models.get())) is None
     calls = iter(range(10**6))
     online = {"reward": lambda sample: next(calls), "max_new_tokens": 2, "report_samples": 0, "eval_every": 1}
     policy = rk.align(
         "grpo", model=models.get(), data=rows[:8], eval_data=rows[16:], output=tmp_path / "policy", **online, **QUICK
     )
-    assert trained_prompts.read(policy.output / "best") == keys(rows[:8])
+    assert complete_keys(policy.output / "best") == keys(rows[:8])
 
 
 def test_a_start_without_a_record_leaves_the_prompts_unknown(tmp_path):
     rk.train_rm(model=STORED / "v1/reward", data=tiny.pairs(8), output=tmp_path, **QUICK)
-    assert trained_prompts.read(tmp_path) is None
+    assert complete_keys(tmp_path) is None
     assert trained_prompts.recorded(tmp_path).keys == keys(tiny.pairs(8))
 
 
 @pytest.mark.parametrize("ensemble", ["adapters", "averaged"])
 def test_an_ensemble_and_its_members_record_their_prompts(models, tmp_path, ensemble):
     rk.train_rm(model=models.get(), data=tiny.pairs(8), output=tmp_path, members=2, ensemble=ensemble, **QUICK)
-    assert trained_prompts.read(tmp_path) == trained_prompts.read(tmp_path / "members/2") == keys(tiny.pairs(8))
+    assert complete_keys(tmp_path) == complete_keys(tmp_path / "members/2") == keys(tiny.pairs(8))
 
 
 def test_a_judge_records_the_prompts_of_its_rows_and_not_its_questions(models, tmp_path):
     model = models.get(max_position_embeddings=512)
     rk.train_judge(model=model, data=tiny.pairs(4), output=tmp_path, dpo=False, **QUICK)
-    assert trained_prompts.read(tmp_path) == trained_prompts.read(tmp_path / "stages/sft") == keys(tiny.pairs(4))
+    assert complete_keys(tmp_path) == complete_keys(tmp_path / "stages/sft") == keys(tiny.pairs(4))
 
 
 def stopped_in_format_1(train, monkeypatch, folder):
@@ -173,7 +178,7 @@ def test_a_format_1_run_keeps_its_split_through_every_stop_and_stage(models, tmp
     for file in tmp_path.rglob("held_out.jsonl"):
         assert [row["prompt"] for row in tiny.read_jsonl(file)] == [row.prompt for row in held_out]
     assert run.data["held_out"] == 6
-    assert trained_prompts.read(tmp_path) == {row.prompt_key for row in own}
+    assert complete_keys(tmp_path) == {row.prompt_key for row in own}
     assert train(overwrite=True).data["held_out"] == 8
 
 

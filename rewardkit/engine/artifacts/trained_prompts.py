@@ -28,14 +28,8 @@ class TrainedPrompts:
         write_text(folder / FILE, to_json(stored) + "\n")
 
 
-def read(folder: Path) -> frozenset[int] | None:
-    """Every prompt of the training data of this model and of the runs that it started from, or None if unknown."""
-    prompts = recorded(folder)
-    return prompts.keys if prompts and prompts.is_complete else None
-
-
 def recorded(folder: Path) -> TrainedPrompts | None:
-    """What the folder records, even if that is not complete."""
+    """The prompts of this model and of the runs that it started from. None if the folder has no record."""
     file = folder / FILE
     if not file.exists():
         return None
