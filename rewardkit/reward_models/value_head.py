@@ -21,6 +21,7 @@ from rewardkit.core.types import Content, Sample, Score, Span, is_one_turn
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.language_model import load_language_model, renderer_for
+from rewardkit.engine.models.multimodal import without_head
 from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
@@ -83,7 +84,7 @@ def _ends_in(rendered_text: str, text: str, ends: list[int]) -> list[int]:
 
 def load_trunk(source: ModelSource) -> Any:
     if source.manifest.get("kind") != "value-head":
-        return load_language_model(source).base_model
+        return without_head(load_language_model(source))
     trunk, fresh = source.load("")
     refuse_missing_weights(source, fresh, "Check the model's files.")
     return trunk

@@ -8,6 +8,7 @@ from rewardkit.alignment.online.settings import PpoSettings
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.multimodal import without_head
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.models.sharded_module import shape_of
@@ -86,7 +87,7 @@ def _load(source: ModelSource, setup: Setup, factor: float) -> Critic:
         if source is not setup.source:
             refuse_scoring_head(source)
         model = load_language_model(source)
-        return Critic(model.base_model, setup.precision, ValueHead(width_of(model)))
+        return Critic(without_head(model), setup.precision, ValueHead(width_of(model)))
     model, fresh = source.load("SequenceClassification")
     refuse_missing_weights(source, fresh, "Give a reward model or a language model as the critic.")
     return Critic(

@@ -128,6 +128,11 @@ def test_llama_4_applies_its_output_layer_only_where_it_is_needed(models):
     assert_equals_stock(policy, True)
 
 
+def test_llama_4_can_be_its_own_critic(models, tmp_path):
+    run = jobs.run("ppo", models.get("llama4_text"), tmp_path, critic="policy", critic_warmup=0, max_steps=1)
+    assert run.metrics[0]["value_loss"] > 0
+
+
 def test_the_check_sees_a_fault_in_gradients_alone(models, monkeypatch):
     attend = torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(
