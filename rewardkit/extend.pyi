@@ -14,6 +14,7 @@ from .alignment.offline.value import ValueAlgorithm as ValueAlgorithm
 from .alignment.offline.value import ValuedResponse as ValuedResponse
 from .alignment.online.algorithm import OnlineAlgorithm as OnlineAlgorithm
 from .alignment.online.distill import Distill as Distill
+from .alignment.online.distill_settings import DistillSettings as DistillSettings
 from .alignment.online.grpo import Grpo as Grpo
 from .alignment.online.grpo_settings import GrpoSettings as GrpoSettings
 from .alignment.online.online_dpo import OnlineDpo as OnlineDpo
@@ -25,10 +26,9 @@ from .alignment.online.pairwise_settings import RoundSettings as RoundSettings
 from .alignment.online.policy_gradient import PolicyGradient as PolicyGradient
 from .alignment.online.policy_gradient import PolicySample as PolicySample
 from .alignment.online.policy_gradient import require_binary_scores as require_binary_scores
-from .alignment.online.settings import DistillSettings as DistillSettings
+from .alignment.online.ppo_settings import PpoSettings as PpoSettings
 from .alignment.online.settings import OnlineSettings as OnlineSettings
 from .alignment.online.settings import PolicyGradientSettings as PolicyGradientSettings
-from .alignment.online.settings import PpoSettings as PpoSettings
 from .alignment.policy_losses import Tokens as Tokens
 from .benchmarks.base import Benchmark as Benchmark
 from .benchmarks.cases import Answer as Answer

@@ -34,7 +34,6 @@ ALSO_TAKEN_BY = {
     "callbacks": [],
     "chat_template_kwargs": ["str"],
     "extra_body": ["str"],
-    "step_rewards": ["Literal[False]"],
     "stop": ["str", "None"],
 }
 #: Arguments that are not settings. TRL's config classes may not be installed, and are dataclasses.

@@ -3,7 +3,8 @@
 from rewardkit.alignment.offline import settings as offline
 from rewardkit.alignment.online import grpo_settings as grpo
 from rewardkit.alignment.online import pairwise_settings as pairwise
-from rewardkit.alignment.online import settings as online
+from rewardkit.alignment.online import ppo_settings as ppo
+from rewardkit.alignment.online.distill_settings import DistillSettings
 from rewardkit.alignment.settings import PolicySettings
 from rewardkit.core.loading.registry import Registry, subclass_of
 
@@ -26,8 +27,8 @@ ALGORITHMS = Registry[type[PolicySettings]](
         "kto": offline.KtoSettings,
         "pro": offline.ProSettings,
         "a-lol": offline.ALolSettings,
-        "ppo": online.PpoSettings,
-        "p3o": online.P3oSettings,
+        "ppo": ppo.PpoSettings,
+        "p3o": ppo.P3oSettings,
         "grpo": grpo.GrpoSettings,
         "dr-grpo": grpo.DrGrpoSettings,
         "dapo": grpo.DapoSettings,
@@ -41,7 +42,7 @@ ALGORITHMS = Registry[type[PolicySettings]](
         "rejection-sampling": pairwise.RejectionSamplingSettings,
         "nash-md": pairwise.NashMdSettings,
         "cgpo": pairwise.CgpoSettings,
-        "distill": online.DistillSettings,
+        "distill": DistillSettings,
     },
     subclass_of(PolicySettings),
     "a subclass of one of the settings classes in rewardkit.extend",

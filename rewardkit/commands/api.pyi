@@ -263,7 +263,7 @@ class _AlignPpo(_WithColumns, _WithSaveEvery, _WithBeta, _WithGamma, _WithClip, 
     value_clip: float
     value_weight: float
     whiten_advantages: bool
-    step_rewards: Literal['clip-delta', 'clip', 'delta', 'raw', 'off'] | Literal[False]
+    step_rewards: Literal['clip-delta', 'clip', 'delta', 'raw', 'off']
     step_threshold: float | None
     step_weight: float
 

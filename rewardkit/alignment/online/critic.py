@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewardkit.alignment.critics import open_named_critic, share_head
-from rewardkit.alignment.online.settings import PpoSettings
+from rewardkit.alignment.online.ppo_settings import PpoSettings
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.models.language_model import load_language_model

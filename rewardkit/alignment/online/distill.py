@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
-from rewardkit.alignment.online.settings import DistillSettings
+from rewardkit.alignment.online.distill_settings import DistillSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder

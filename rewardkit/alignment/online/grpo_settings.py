@@ -4,13 +4,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from rewardkit.alignment.online.settings import (
-    NO_SPANS_IN_EPISODES,
-    OnlineSettings,
-    PolicyGradientSettings,
-    PpoSettings,
-    RankFilter,
-)
+from rewardkit.alignment.online.ppo_settings import PpoSettings
+from rewardkit.alignment.online.settings import NO_SPANS_IN_EPISODES, OnlineSettings, PolicyGradientSettings, RankFilter
 from rewardkit.alignment.plugins import ADVANTAGES, POLICY_LOSSES, BoundFunction, Choice
 from rewardkit.alignment.settings import LOSS_OPTIONS_HELP
 from rewardkit.core.console import log

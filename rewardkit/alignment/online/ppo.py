@@ -13,7 +13,7 @@ from rewardkit.alignment.advantages import gae, token_rewards, whitened
 from rewardkit.alignment.critics import critic_learning_rate
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.critic import choose_critic, open_critic
-from rewardkit.alignment.online.settings import PpoSettings
+from rewardkit.alignment.online.ppo_settings import PpoSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
 from rewardkit.alignment.policy_losses import Tokens, clipped, value_loss
 from rewardkit.core.console import log

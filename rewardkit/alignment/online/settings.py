@@ -1,4 +1,4 @@
-"""The settings of the online algorithms, in parts. An algorithm's class takes the parts that it uses.
+"""The parts of the online algorithms' settings. An algorithm's class takes the parts that it uses.
 
 Where two bases define one setting, pydantic takes the first. So a part that changes a default comes first.
 """
@@ -6,17 +6,15 @@ Where two bases define one setting, pydantic takes the first. So a part that cha
 import math
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from rewardkit.alignment.learners.settings import LabelerSettings
 from rewardkit.alignment.settings import BETA_HELP, PolicySettings
-from rewardkit.core.settings import with_default
 from rewardkit.engine.settings import EpochSettings, RunSettings, Saving, Schedule, TrainSettings
 from rewardkit.generation.settings import FREE_ON_RESUME
 from rewardkit.rollouts.episodes.settings import FREE_EPISODE_SETTINGS
 from rewardkit.rollouts.rewards import RewardRules
 from rewardkit.rollouts.settings import IMPORTANCE_CAP, KlPenalty, RolloutSettings
-from rewardkit.rollouts.step_rewards import Shaping
 
 #: AReaL's (arXiv 2505.24298).
 STALE_IMPORTANCE_CAP = 5.0
@@ -248,126 +246,3 @@ class PolicyGradientSettings(AdaptiveKlSettings, ClipSettings):
     @property
     def staleness(self) -> int:
         return self.max_staleness
-
-
-class PpoSettings(PolicyGradientSettings, OnlineSettings):
-    """Proximal Policy Optimization, with a critic."""
-
-    trainer: ClassVar[str] = "rewardkit.alignment.online.ppo:PpoTrainer"
-    algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.ppo:Ppo"
-    of_step_rewards: ClassVar[tuple[str, ...]] = (
-        "step_threshold",
-        "step_weight",
-        "spans_replace_value",
-        "step_rewards",
-    )
-    critic: Any = Field(
-        "auto",
-        description="reward (a copy of the reward model), policy (a copy of the policy), shared (a head on the policy) "
-        "or a model's path. auto is reward where that reads the policy's tokens, and otherwise shared.",
-    )
-    critic_learning_rate: float | None = Field(
-        None, gt=0, description="The critic's learning rate. By default the policy's, or more for a bare head."
-    )
-    critic_warmup: int = Field(0, ge=0, description="Steps at the start in which only the critic learns.")
-    rank_filter: RankFilter | None = Field(
-        None, description="Learn from one response of each group, drawn by its rank (PF-PPO)."
-    )
-    gamma: float = Field(1.0, ge=0, le=1, description="The discount for each token.")
-    gae_lambda: float = Field(0.95, ge=0, le=1, description="GAE's lambda: 1 trusts returns, 0 trusts the critic.")
-    value_clip: float = Field(0.2, gt=0, description="How far a value may move in a step.")
-    value_weight: float = Field(0.1, gt=0, description="The weight of the critic's loss.")
-    whiten_advantages: bool = Field(True, description="Standardise each step's advantages over its tokens.")
-    adam_epsilon: float = Field(1e-5, gt=0, description="AdamW's epsilon.")
-    step_rewards: Literal["clip-delta", "clip", "delta", "raw", "off"] = Field(
-        "clip-delta", description="How a score's spans become rewards for steps. raw pays for every further step."
-    )
-    step_threshold: float | None = Field(
-        None, description="Clip's threshold, in the spans' own units. By default the mean over a prompt's responses."
-    )
-    step_weight: float = Field(1.0, gt=0, description="The weight of step rewards against the score's value.")
-    spans_replace_value: bool = Field(
-        False, description="Count a reward that gives spans by those alone, as for a process model beside a verifier."
-    )
-
-    @field_validator("step_rewards", mode="before")
-    @classmethod
-    def _as_written(cls, value: Any) -> Any:
-        return "off" if value is False else value  # YAML reads a bare off as false
-
-    @model_validator(mode="after")
-    def _each_ppo_setting_is_used(self) -> Self:
-        self.refuse_with_one_update("value_clip")
-        if self.has_episodes and self.step_rewards != "off":
-            self.refuse_unused(self.of_step_rewards, NO_SPANS_IN_EPISODES)
-        if self.group_size == 1:
-            self.refuse_unused(["rank_filter"], "with one response in a group")
-        if "clip" not in self.step_rewards:
-            self.refuse_unused(["step_threshold"], f"when `step_rewards` is {self.step_rewards}")
-        if self.step_rewards == "off":
-            self.refuse_unused(["step_weight", "spans_replace_value"], "when `step_rewards` is off")
-        return self
-
-    @property
-    def step_shaping(self) -> Shaping | None:
-        if self.step_rewards == "off" or self.has_episodes:
-            return None
-        clips = "clip" in self.step_rewards
-        takes_deltas = "delta" in self.step_rewards
-        return Shaping(clips, takes_deltas, self.step_threshold, self.step_weight, self.spans_replace_value)
-
-
-class P3oSettings(PolicyGradientSettings, OnlineSettings):
-    """Pairwise Proximal Policy Optimization, with no critic."""
-
-    algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.p3o:P3o"
-    group_size: int = Field(2, ge=2, description="Responses sampled for each prompt. Every two of them are a pair.")
-    clipping: Literal["joint", "separate"] = Field(
-        "joint", description="Clip a pair's ratio (V2), or each response's (V1)."
-    )
-    ratio_limit: float = Field(10.0, ge=1, description="Joint clipping keeps a pair's weight within this factor of 1.")
-
-    @model_validator(mode="after")
-    def _each_p3o_setting_is_used(self) -> Self:
-        self.refuse_with_one_update("clipping", "ratio_limit")
-        if self.clipping == "separate":
-            self.refuse_unused(["ratio_limit"], "with separate clipping")
-        return self
-
-    @property
-    def compares_within_groups(self) -> bool:
-        return True
-
-
-class DistillSettings(OnlineSettings, EpochSettings):
-    """On-policy distillation: match a teacher's whole distribution at each token of the policy's own responses."""
-
-    trainer: ClassVar[str] = "rewardkit.alignment.online.distill:DistillTrainer"
-    algorithm_class: ClassVar[Any] = "rewardkit.alignment.online.distill:Distill"
-    needs_reward: ClassVar[bool] = False
-    teacher: Any = Field(description="The language model to learn from. It must have the policy's vocabulary.")
-    jsd_beta: float = Field(
-        1.0,
-        ge=0,
-        le=1,
-        description="GKD's beta: 1 is KL(policy || teacher), 0 is KL(teacher || policy), and in between is the "
-        "generalised Jensen-Shannon divergence.",
-    )
-    reward: Any = Field(None, description="Only measured. By default minus a response's loss, which costs a pass.")
-    group_size: int = with_default(OnlineSettings, "group_size", 1)
-
-    @model_validator(mode="after")
-    def _has_one_turn(self) -> Self:
-        if self.has_episodes:
-            raise ValueError("distillation is for single turns, so it takes no `environment` or `tools`.")
-        return self
-
-    @property
-    def teachers(self) -> list[Any]:
-        """In the order in which `Distill.token_losses` gets their distributions."""
-        return [self.teacher]
-
-    @property
-    def updates_once(self) -> bool:
-        """The loss reads no old log-probs, however many updates there are."""
-        return True
