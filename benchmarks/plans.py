@@ -14,7 +14,7 @@ import transformers
 import yaml
 
 import rewardkit as rk
-from rewardkit.engine.training.planning import HEADROOM
+from rewardkit.engine.training.memory.planning import HEADROOM
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 QWEN_7B = ("qwen2", 152_064, (3584, 18_944, 28, 28, 4))

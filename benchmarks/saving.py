@@ -19,12 +19,12 @@ from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.kernels.allocator import trim_heap
 from rewardkit.engine.models import weight_files
 from rewardkit.engine.models.export import save_model
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.quiet import quiet_transformers
-from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.training import model_shape
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory import model_shape
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 
 MIB = 1 << 20
 

@@ -1,10 +1,8 @@
 """The algorithms of `align`. Each is known by its settings class, which names the code that trains it."""
 
 from rewardkit.alignment.offline import settings as offline
-from rewardkit.alignment.online import grpo_settings as grpo
-from rewardkit.alignment.online import pairwise_settings as pairwise
-from rewardkit.alignment.online import ppo_settings as ppo
-from rewardkit.alignment.online.distill_settings import DistillSettings
+from rewardkit.alignment.online.settings import grpo, pairwise, ppo
+from rewardkit.alignment.online.settings.distill import DistillSettings
 from rewardkit.alignment.settings import PolicySettings
 from rewardkit.core.loading.registry import Registry, subclass_of
 

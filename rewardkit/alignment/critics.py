@@ -8,9 +8,9 @@ from torch import nn
 
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.models.value_head import BARE_HEAD_STEP, Critic, ValueHead
 from rewardkit.engine.training.setup import Setup
 

@@ -13,11 +13,11 @@ from rewardkit.core.loading.registry import plug_in_classes
 from rewardkit.core.types import Content, as_text
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.export import set_stop_ids
-from rewardkit.engine.models.language_model import load_language_model, renderer_for
+from rewardkit.engine.models.loading.language_model import load_language_model, renderer_for
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Algorithm, TrainingSample
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import A, Trainer
 from rewardkit.judges.counting import CallCount

@@ -13,8 +13,8 @@ from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Reward, checked_scores, passes
 from rewardkit.core.statistics import accuracy_interval, bootstrap, kappa, wilson
 from rewardkit.core.types import WIN_PROBABILITIES, winner, word_count
+from rewardkit.judges.combinations.noise import RecheckCounts, error_rates
 from rewardkit.judges.master_keys import KEYS
-from rewardkit.judges.noise import RecheckCounts, error_rates
 from rewardkit.preference.rows import Row
 
 Item = dict[str, Any]

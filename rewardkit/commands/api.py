@@ -46,7 +46,7 @@ FUNCTIONS = {
     "study": ("diagnose.study", "commands.diagnose.study_settings:StudySettings"),
     "train_judge": ("train.train_judge", "commands.train.judge_settings:JudgeTrainSettings"),
     "train_rm": ("train.train_rm", "reward_models.kinds:KINDS"),
-    "winrate": ("evaluate.winrate", "commands.evaluate.settings:WinrateSettings"),
+    "winrate": ("evaluate.winrate.command", "commands.evaluate.settings:WinrateSettings"),
 }
 
 

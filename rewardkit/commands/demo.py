@@ -142,7 +142,7 @@ def demo(**settings: Any) -> Result:
 def _continuations(prompts: list[str]) -> list[list[str]]:
     """`RESPONSES` sampled continuations of each prompt."""
     from rewardkit.engine.distributed.placement import open_for_sampling
-    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.models.loading.source import ModelSource
     from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
     from rewardkit.generation.generator import Request, Sampling
     from rewardkit.generation.local.generator import LocalGenerator

@@ -11,9 +11,9 @@ from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import placement_for_rewards
 from rewardkit.engine.kernels.allocator import free_device
-from rewardkit.engine.models.adapter_layers import adapted_embeddings
+from rewardkit.engine.models.adapters.layers import adapted_embeddings
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.generation.generator import Generator
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.generation.settings import GeneratorSettings

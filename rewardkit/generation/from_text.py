@@ -7,8 +7,8 @@ from typing import Any
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext, device_of, resolve_precision
 from rewardkit.engine.distributed.placement import open_for_sampling
-from rewardkit.engine.models.language_model import check_room, renderer_for
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import check_room, renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS, NEW_TOKENS_WITH_REASONING, Precision
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer

@@ -42,7 +42,7 @@ def policy_unrenderer(policy: Any, builder: RewardBuilder) -> Unrenderer:
     if policy is None:
         source = next((source for source in builder.models if source.is_decoder), None)
     else:
-        from rewardkit.engine.models.source import ModelSource
+        from rewardkit.engine.models.loading.source import ModelSource
 
         source = ModelSource(policy)
     try:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.types import Sample, as_messages, is_one_turn
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 
 

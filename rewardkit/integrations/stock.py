@@ -14,10 +14,10 @@ from rewardkit.core.loading.specs import load, reward_builder
 from rewardkit.core.reward import Reward, Sum
 from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.models.export import save_model
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.classifier import ClassifierReward
 from rewardkit.robustness.calibrated import Calibrated

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, AliasChoices, Field, model_validator
 from rewardkit.core.errors import InputError
 from rewardkit.core.joining import distinct
 from rewardkit.core.settings import Settings
-from rewardkit.judges.forms import YES_OR_NO, VerdictForm, scale
+from rewardkit.judges.parsing.forms import YES_OR_NO, VerdictForm, scale
 from rewardkit.judges.prompts import CannotJudge
 from rewardkit.preference.values.cells import decoded
 

@@ -14,14 +14,15 @@ from rewardkit.core.joining import joined_critiques, regroup
 from rewardkit.core.reasoning import split_reasoning
 from rewardkit.core.reward import Groups, Pairs, Reward
 from rewardkit.core.types import Message, Sample, Score, Verdict, as_messages
-from rewardkit.judges import criteria, prompts, verdicts
+from rewardkit.judges import criteria, prompts
 from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, FollowUp, Question
 from rewardkit.judges.criteria import Criterion
-from rewardkit.judges.forms import VerdictForm
+from rewardkit.judges.parsing import verdicts
+from rewardkit.judges.parsing.forms import VerdictForm
+from rewardkit.judges.parsing.verdicts import ParsedVerdict, Unreadable
 from rewardkit.judges.prompts import CannotJudge, Prompt, as_shown_to_judge
 from rewardkit.judges.settings import JudgeSettings
-from rewardkit.judges.verdicts import ParsedVerdict, Unreadable
 from rewardkit.verifiers.references import NO_REFERENCE, reference_of
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from rewardkit.core.types import Content, as_messages, as_text
 from rewardkit.judges import prompts
 from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.judge import Judge
-from rewardkit.judges.verdicts import read_prose
+from rewardkit.judges.parsing.verdicts import read_prose
 
 read_any_text = partial(read_prose, if_empty="the judge wrote nothing")
 

@@ -8,9 +8,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rewardkit.core.settings import Settings
-from rewardkit.judges import criteria, forms, prompts
+from rewardkit.judges import criteria, prompts
 from rewardkit.judges.criteria import Criterion, Scale
-from rewardkit.judges.forms import VerdictForm
+from rewardkit.judges.parsing import forms
+from rewardkit.judges.parsing.forms import VerdictForm
 from rewardkit.judges.prompts import CannotJudge
 from rewardkit.preference.values.cells import plain
 from rewardkit.preference.values.labels import spelling

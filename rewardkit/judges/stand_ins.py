@@ -14,7 +14,7 @@ from rewardkit.core.types import Score, Verdict
 from rewardkit.judges.calls.cache import Cache, kept_by_a_stopped_command
 from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, Question
-from rewardkit.judges.cascade import Cascade
+from rewardkit.judges.combinations.cascade import Cascade
 from rewardkit.judges.judge import Judge
 from rewardkit.judges.steps.judge import StepJudge
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import jinja2
 
-from rewardkit.reports.embedding import embedded
-from rewardkit.reports.rollout_sample import RolloutSample
+from rewardkit.reports.rollouts.embedding import embedded
+from rewardkit.reports.rollouts.sample import RolloutSample
 from rewardkit.reports.summaries import SummaryRows
 
 Table = Sequence[Mapping[str, Any]]
@@ -61,10 +61,10 @@ def page(
         choices = {name: list(dict.fromkeys(row[name] for row in search.rows)) for name in search.filters}
     viewer = None
     if rollouts:
-        scripts["viewer"] = _package_file("rollout_viewer.js")
+        scripts["viewer"] = _package_file("rollouts/viewer.js")
         viewer = {
             "note": rollouts.note,
-            "markup": _package_file("rollout_viewer.html"),
+            "markup": _package_file("rollouts/viewer.html"),
             "data": embedded(rollouts.groups).decode(),
         }
     hashes = [base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values()]

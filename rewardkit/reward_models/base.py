@@ -13,8 +13,8 @@ from rewardkit.core.margins import sigmoid
 from rewardkit.core.reward import Reward
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Sample, Score
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.templates.options import DEFAULT_OPTIONS, KWARGS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Renderer

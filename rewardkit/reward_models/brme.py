@@ -11,7 +11,7 @@ from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.models.classifier import Classifier
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows
 from rewardkit.engine.training.algorithm import Algorithm, Loss
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
+from rewardkit.engine.training.memory.requirements import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.curation.agreement import row_credit

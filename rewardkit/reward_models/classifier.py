@@ -18,10 +18,10 @@ from rewardkit.core.types import Score
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.classifier import Classifier
+from rewardkit.engine.models.loading.published import QWEN_PROCESS
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights
+from rewardkit.engine.models.loading.unused_heads import refuse_scoring_head
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.published import QWEN_PROCESS
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
-from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderInput, EncoderRenderer, Renderer, ScorerRenderer

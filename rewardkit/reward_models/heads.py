@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights, seeded
 from rewardkit.engine.models.quiet import quiet_transformers
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights, seeded
 from rewardkit.engine.tokens.rendering import DecoderRenderer
 
 

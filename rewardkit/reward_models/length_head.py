@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rewardkit.engine.models.classifier import Classifier
-from rewardkit.engine.models.source import seeded
+from rewardkit.engine.models.loading.source import seeded
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.reward_models.heads import last_linear

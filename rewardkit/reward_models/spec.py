@@ -11,7 +11,7 @@ from rewardkit.engine.settings import SHORTEST_LIMIT, Precision
 from rewardkit.engine.templates.settings import BUNDLED, TemplateSettings
 
 if TYPE_CHECKING:
-    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.models.loading.source import ModelSource
 
 
 class RunsAModel(LoadingSettings, TemplateSettings, Spec):
@@ -24,7 +24,7 @@ class RunsAModel(LoadingSettings, TemplateSettings, Spec):
 
     def source(self, model: Any, origin: Origin, tokenizer: Any = None) -> "ModelSource":
         from rewardkit.engine.distributed.context import device_of
-        from rewardkit.engine.models.source import ModelSource
+        from rewardkit.engine.models.loading.source import ModelSource
 
         device_of(self.device)  # so that an absent one costs no model load
         model, tokenizer = (origin.locate(name) if isinstance(name, str) else name for name in (model, tokenizer))
@@ -78,7 +78,7 @@ class ModelSpec(RunsAModel):
         return PublishedBuilder(source, self) if source.published and not kind else ClassifierBuilder(source, self)
 
     def open(self, origin: Origin) -> "ModelSource":
-        from rewardkit.engine.models.published import Published
+        from rewardkit.engine.models.loading.published import Published
 
         source = self.source(self.path, origin, self.tokenizer)
         if self.normalize_reward is not None and source.published is not Published.OPENRLHF:

@@ -20,9 +20,9 @@ from rewardkit.core.steps import steps_of
 from rewardkit.core.types import Content, Sample, Score, Span, is_one_turn
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
-from rewardkit.engine.models.language_model import load_language_model, renderer_for
+from rewardkit.engine.models.loading.language_model import load_language_model, renderer_for
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.multimodal import without_head
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.engine.tokens.packing import Example

@@ -10,7 +10,7 @@ import transformers
 
 import rewardkit as rk
 from rewardkit.alignment.algorithms import ALGORITHMS
-from rewardkit.alignment.online.settings import OnlineSettings
+from rewardkit.alignment.online.settings.shared import OnlineSettings
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.loop import Loop
 from rewardkit.generation.generator import Request, Sampling

@@ -10,7 +10,7 @@ import yaml
 
 import rewardkit as rk
 from rewardkit.cli.main import main
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 
 
 def pair(prompt, chosen_words, rejected_words, **more):

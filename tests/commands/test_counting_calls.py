@@ -12,7 +12,7 @@ from judge_server import any_judge, between, completion
 import rewardkit as rk
 from rewardkit.core.console import log
 from rewardkit.core.errors import BudgetError, GenerationError
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 
 PAIRS = [row | {"chosen": row["chosen"] + " yes" * (1 + n % 3)} for n, row in enumerate(tiny.pairs(12))]
 REPEATED = PAIRS + PAIRS[:3]

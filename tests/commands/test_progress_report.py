@@ -5,7 +5,7 @@ import tiny
 
 import rewardkit as rk
 from rewardkit.commands.train import run_report
-from rewardkit.reports import rollout_sample
+from rewardkit.reports.rollouts import sample as rollout_sample
 
 PAIRS = tiny.pairs(20)
 

@@ -16,8 +16,8 @@ import rewardkit as rk
 from rewardkit.commands.diagnose.study import Study
 from rewardkit.commands.journal import journal_of
 from rewardkit.core.reasoning import ParsedResponse
-from rewardkit.engine.models.language_model import renderer_for
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.generation.generator import Completion
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.integrations import openrlhf, trl, verl

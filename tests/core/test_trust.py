@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file
 
 import rewardkit as rk
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 
 ASKED = ["Q"], ["A response."]
 

@@ -19,7 +19,7 @@ import rewardkit as rk
 from rewardkit.alignment.policy_losses import importance_weights
 from rewardkit.engine.distributed.context import DistributedContext
 from rewardkit.engine.distributed.placement import Placement
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.training.loop import Loop
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.settings import GeneratorSettings
@@ -220,7 +220,9 @@ def test_an_engine_that_cannot_serve_is_refused_before_weights_load(
     models, server, tmp_path, monkeypatch, fault, settings, message
 ):
     fault(server)
-    monkeypatch.setattr("rewardkit.engine.models.source.ModelSource.load", lambda *_: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(
+        "rewardkit.engine.models.loading.source.ModelSource.load", lambda *_: pytest.fail("a model was loaded")
+    )
     with pytest.raises(rk.InputError, match=message):
         jobs.run("p3o", models.get(), tmp_path, **settings, **server.settings)
 

@@ -7,9 +7,9 @@ import transformers
 
 import rewardkit as rk
 from rewardkit.core.loading.identity import fingerprint
-from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.training.memory import GIB, Rollouts
-from rewardkit.engine.training.memory_estimate import Estimate
+from rewardkit.engine.models.loading.source import ModelSource
+from rewardkit.engine.training.memory.estimate import Estimate
+from rewardkit.engine.training.memory.requirements import GIB, Rollouts
 from rewardkit.generation.vllm import sizing
 from rewardkit.generation.vllm.sizing import DeviceMemory, EngineFootprint, TrainingLoad, size_for_training
 

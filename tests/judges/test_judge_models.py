@@ -15,7 +15,7 @@ import transformers
 
 import rewardkit as rk
 from rewardkit.judges.master_keys import KEYS, opener
-from rewardkit.reward_models.likelihood import reasoning_of
+from rewardkit.reward_models.from_policy.likelihood import reasoning_of
 
 S = rk.Sample
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,8 +9,8 @@ from collections import Counter
 import pytest
 
 from rewardkit.judges import prompts
-from rewardkit.judges.forms import WINNER, YES_OR_NO, scale
-from rewardkit.judges.verdicts import Unreadable, read, read_json
+from rewardkit.judges.parsing.forms import WINNER, YES_OR_NO, scale
+from rewardkit.judges.parsing.verdicts import Unreadable, read, read_json
 
 FIVE = scale(1, 5)
 TEN = scale(1, 10)

@@ -9,7 +9,7 @@ import tiny
 
 import rewardkit as rk
 from rewardkit.alignment.algorithms import ALGORITHMS
-from rewardkit.alignment.online.settings import OnlineSettings
+from rewardkit.alignment.online.settings.shared import OnlineSettings
 from rewardkit.reports import metrics, plots
 from rewardkit.reward_models.kinds import KINDS
 

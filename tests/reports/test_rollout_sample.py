@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import pytest
 
-from rewardkit.reports.embedding import embedded, embedded_size
-from rewardkit.reports.rollout_sample import MAX_BYTES, MAX_GROUP_BYTES, MAX_ROLLOUTS, sample_rollouts
+from rewardkit.reports.rollouts.embedding import embedded, embedded_size
+from rewardkit.reports.rollouts.sample import MAX_BYTES, MAX_GROUP_BYTES, MAX_ROLLOUTS, sample_rollouts
 
 
 def line(step=1, split="train", **fields):

@@ -7,7 +7,7 @@ import tiny
 
 import rewardkit as rk
 from rewardkit.reports.page import page
-from rewardkit.reports.rollout_sample import sample_rollouts
+from rewardkit.reports.rollouts.sample import sample_rollouts
 
 pytestmark = pytest.mark.slow
 

@@ -16,8 +16,8 @@ from judge_server import between, completion
 from safetensors.torch import load_file
 
 import rewardkit as rk
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import ForwardMode
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.preference.layouts.detection import parse
 from rewardkit.reward_models.critique import columns

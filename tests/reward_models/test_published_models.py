@@ -12,7 +12,7 @@ from published import WIDTH, Decoder, Gated, OpenRlhf, QwenReward, RewardToken, 
 from safetensors.torch import save_file
 
 import rewardkit as rk
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 
 pytestmark = pytest.mark.filterwarnings("ignore:`rope_scaling` is deprecated")
 

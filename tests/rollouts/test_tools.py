@@ -18,7 +18,7 @@ import pytest
 from episodes import call, play
 
 import rewardkit as rk
-from rewardkit.rollouts.episodes.tool_calls import is_outage
+from rewardkit.rollouts.episodes.tools.calls import is_outage
 
 SOURCE = """
 import os

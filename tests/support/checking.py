@@ -11,8 +11,8 @@ from trajectories import group_of, sampler_for, trajectory_of
 
 import rewardkit as rk
 from rewardkit.core.loading.imports import imported
-from rewardkit.engine.models.language_model import renderer_for
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 
 
 def is_even(sample):

@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers.initialization import TORCH_INIT_FUNCTIONS
 
 from rewardkit.engine.models.classifier import Classifier
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.reports import monitor_plots, plots
 
 WORDS = ["red", "blue", "cat", "dog", "runs", "sits", "the", "a", "very", "tree"]

@@ -18,7 +18,7 @@ from rewardkit.core.types import Sample, Score
 from rewardkit.engine.artifacts.run_files import REWARD_LABELS
 from rewardkit.engine.artifacts.run_folder import SUMMARY
 from rewardkit.engine.distributed.processes import described
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup, held_rewards
 from rewardkit.judges.counting import CallCount

@@ -12,13 +12,13 @@ from rewardkit.alignment.learners.learner import Learner
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.engine.artifacts.model_folder import model_fingerprint
 from rewardkit.engine.models.export import set_stop_ids
-from rewardkit.engine.models.language_model import check_room, load_language_model, renderer_for
+from rewardkit.engine.models.loading.language_model import check_room, load_language_model, renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.sharded_module import trained_weights
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import TrainingSample
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.local.generator import LocalGenerator

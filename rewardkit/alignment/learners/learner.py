@@ -14,7 +14,7 @@ from rewardkit.core.storage.files import digest
 from rewardkit.engine.artifacts.run_files import LEARNER_LOG
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.training.algorithm import Loss, Metrics, TrainingSample, Update
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
 from rewardkit.generation.generator import Generator

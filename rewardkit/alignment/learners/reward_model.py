@@ -16,12 +16,12 @@ from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward, Sum
 from rewardkit.core.types import Sample
 from rewardkit.engine.models.classifier import Classifier
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.engine.training.algorithm import Loss, Update
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.reward_models.classifier import ClassifierBuilder, classifier_renderer, opening_classifiers
 from rewardkit.reward_models.heads import choose_pad_token, head_names, load_with_head

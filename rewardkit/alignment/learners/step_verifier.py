@@ -11,8 +11,8 @@ from rewardkit.core.types import Span
 from rewardkit.engine.templates.options import KWARGS
 from rewardkit.engine.training.algorithm import TrainingSample
 from rewardkit.engine.training.setup import Setup
+from rewardkit.judges.parsing.verdicts import Unreadable
 from rewardkit.judges.steps.checks import JudgedSolution
-from rewardkit.judges.verdicts import Unreadable
 from rewardkit.rollouts.trajectory import Group, Trajectory
 
 CHECKS_LOGGED = 2

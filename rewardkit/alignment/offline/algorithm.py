@@ -25,7 +25,7 @@ from rewardkit.preference.curation.agreement import Agreement, row_credit
 from rewardkit.preference.disk_dataset import chunks
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reward_models.frozen_policy import response_logprobs
+from rewardkit.reward_models.from_policy.frozen_policy import response_logprobs
 
 #: Each response's summed log-prob under the reference.
 ReferenceLogps = Callable[[Sequence[Example]], Tensor]

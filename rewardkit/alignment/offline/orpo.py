@@ -18,7 +18,7 @@ from rewardkit.engine.tokens.whole_text import WholeTextRenderer, with_prompt_in
 from rewardkit.engine.training.algorithm import Metrics, StepBatch
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reward_models.frozen_policy import response_logprobs
+from rewardkit.reward_models.from_policy.frozen_policy import response_logprobs
 
 
 @dataclass(frozen=True)

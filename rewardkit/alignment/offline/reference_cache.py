@@ -11,12 +11,12 @@ from torch import Tensor
 from rewardkit.core.console import log, progress
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.artifacts import array_cache
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.setup import Setup
 from rewardkit.preference.disk_dataset import chunks
-from rewardkit.reward_models.frozen_policy import response_logprobs
+from rewardkit.reward_models.from_policy.frozen_policy import response_logprobs
 
 PAIRS_IN_A_FILE = 256
 

@@ -17,14 +17,14 @@ from rewardkit.core.loading.specs import reward_builder
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
+from rewardkit.engine.training.memory.requirements import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.local.generator import LocalGenerator
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
-from rewardkit.reward_models.frozen_policy import response_logprobs
+from rewardkit.reward_models.from_policy.frozen_policy import response_logprobs
 from rewardkit.rollouts.prompts import prompts_to_show
 from rewardkit.rollouts.sampling.reference import Reference, open_reference
 from rewardkit.rollouts.sampling.sampler import Sampler

@@ -16,15 +16,15 @@ from rewardkit.alignment.offline.trainer import OfflineTrainer
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.artifacts.run_files import LEARNERS
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.models.teachers import kl_divergence, read_with_teachers
 from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.tokens.examples import EncodedRow, count_losses, rendered
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer
 from rewardkit.engine.tokens.responses import by_response
 from rewardkit.engine.training.algorithm import Loss, Metrics, TrainedModel
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import chunks
 from rewardkit.preference.drop_counts import DropCounts

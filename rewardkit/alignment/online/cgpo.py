@@ -7,9 +7,9 @@ from typing import Any
 
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.online_dpo import OnlineDpo, Preference, reward_of
-from rewardkit.alignment.online.pairwise_settings import CgpoSettings
 from rewardkit.alignment.online.policy_gradient import PolicyGradient, PolicySample
 from rewardkit.alignment.online.rejection_sampling import SftSample, WeightedSft
+from rewardkit.alignment.online.settings.pairwise import CgpoSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
 from rewardkit.core.combinators import ByTask
 from rewardkit.core.errors import InputError

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from rewardkit.alignment.critics import open_named_critic, share_head
-from rewardkit.alignment.online.ppo_settings import PpoSettings
+from rewardkit.alignment.online.settings.ppo import PpoSettings
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.published import ONLY_SCORE
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights
+from rewardkit.engine.models.loading.unused_heads import refuse_scoring_head
 from rewardkit.engine.models.multimodal import without_head
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.published import ONLY_SCORE
 from rewardkit.engine.models.sharded_module import shape_of
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
-from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.models.value_head import Critic, ValueHead
 from rewardkit.engine.training.setup import Setup
 from rewardkit.reward_models.classifier import ClassifierBuilder, ClassifierReward

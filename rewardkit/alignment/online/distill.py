@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
-from rewardkit.alignment.online.distill_settings import DistillSettings
+from rewardkit.alignment.online.settings.distill import DistillSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
 from rewardkit.core.errors import InputError
 from rewardkit.core.loading.specs import RewardBuilder
 from rewardkit.core.reward import Reward
 from rewardkit.core.types import Sample, Score
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.teachers import kl_divergence, read_with_teachers
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.preference.rows import Row
 from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of, under_loss_mask

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment import step_advantages
-from rewardkit.alignment.online.grpo_settings import GroupSettings
 from rewardkit.alignment.online.policy_gradient import PolicyGradient, PolicySample
+from rewardkit.alignment.online.settings.grpo import GroupSettings
 from rewardkit.alignment.policy_losses import expected_logprob
 from rewardkit.alignment.step_advantages import Steps
 from rewardkit.core.errors import InputError

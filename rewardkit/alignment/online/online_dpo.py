@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 
 from rewardkit.alignment.losses import Pair, pair_losses
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
-from rewardkit.alignment.online.pairwise_settings import PairwiseSettings, TrpaSettings
+from rewardkit.alignment.online.settings.pairwise import PairwiseSettings, TrpaSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
 from rewardkit.core.loading.specs import RewardBuilder, load
 from rewardkit.core.reward import Reward

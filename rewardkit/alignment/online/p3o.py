@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
-from rewardkit.alignment.online.ppo_settings import P3oSettings
+from rewardkit.alignment.online.settings.ppo import P3oSettings
 from rewardkit.alignment.policy_losses import SampledPairs, p3o_joint, p3o_separate
 from rewardkit.core.joining import regroup
 from rewardkit.engine.training.algorithm import Loss

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rewardkit.alignment.online.settings import OnlineSettings
+from rewardkit.alignment.online.settings.shared import OnlineSettings
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.tokens.packing import Example
-from rewardkit.engine.training.memory import Rollouts
+from rewardkit.engine.training.memory.requirements import Rollouts
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.rollouts.guidance import Guidance
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
-from rewardkit.alignment.online.settings import ClipSettings
+from rewardkit.alignment.online.settings.shared import ClipSettings
 from rewardkit.alignment.policy_losses import Tokens, clipped
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Span

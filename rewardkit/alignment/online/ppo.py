@@ -13,7 +13,7 @@ from rewardkit.alignment.advantages import gae, token_rewards, whitened
 from rewardkit.alignment.critics import critic_learning_rate
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.critic import choose_critic, open_critic
-from rewardkit.alignment.online.ppo_settings import PpoSettings
+from rewardkit.alignment.online.settings.ppo import PpoSettings
 from rewardkit.alignment.online.trainer import OnlineTrainer
 from rewardkit.alignment.policy_losses import Tokens, clipped, value_loss
 from rewardkit.core.console import log
@@ -22,7 +22,7 @@ from rewardkit.core.reward import Reward
 from rewardkit.engine.models.value_head import RAW_UNITS, Critic, ValueHead
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Loss, TrainedModel, Update
-from rewardkit.engine.training.memory import ModelFootprint
+from rewardkit.engine.training.memory.requirements import ModelFootprint
 from rewardkit.rollouts.sampling.sampler import Sampler
 from rewardkit.rollouts.trajectory import Group, Trajectory, trajectories_of, under_loss_mask
 

@@ -1,6 +1,6 @@
 """What a finished online run tells the user about its reward."""
 
-from rewardkit.alignment.online.settings import OnlineSettings
+from rewardkit.alignment.online.settings.shared import OnlineSettings
 from rewardkit.core.console import log
 from rewardkit.core.errors import ScoringError
 from rewardkit.reports.summaries import SummaryRows

@@ -10,7 +10,7 @@ from rewardkit.alignment.learners.learner import Learner
 from rewardkit.alignment.online import review
 from rewardkit.alignment.online.algorithm import OnlineAlgorithm
 from rewardkit.alignment.online.peak_sizes import PeakSizes
-from rewardkit.alignment.online.settings import OnlineSettings
+from rewardkit.alignment.online.settings.shared import OnlineSettings
 from rewardkit.alignment.policy import PolicyTrainer
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
@@ -20,18 +20,18 @@ from rewardkit.core.loading.user_code import UserCode
 from rewardkit.core.reward import Reward
 from rewardkit.engine.artifacts.run_files import LEARNERS
 from rewardkit.engine.distributed.processes import described
-from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
+from rewardkit.engine.models.loading.language_model import check_room, default_max_new_tokens
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.examples import EncodedRow
 from rewardkit.engine.training.algorithm import Metrics
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
+from rewardkit.engine.training.memory.requirements import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup, held_rewards
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.vllm.sizing import TrainingLoad
-from rewardkit.judges.noise import Corrected
+from rewardkit.judges.combinations.noise import Corrected
 from rewardkit.preference.drop_counts import DropCounts
 from rewardkit.preference.rows import Row
 from rewardkit.reports import episode_summaries, monitor_summaries

@@ -10,8 +10,8 @@ from rewardkit.commands.data.preview_report import Item
 from rewardkit.commands.data.view_settings import PreviewSettings
 from rewardkit.commands.data.views import open_view
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models.language_model import check_room, default_max_new_tokens
-from rewardkit.engine.models.published import ONLY_SCORE
+from rewardkit.engine.models.loading.language_model import check_room, default_max_new_tokens
+from rewardkit.engine.models.loading.published import ONLY_SCORE
 from rewardkit.engine.tokens.examples import EncodedRow, encode_rows, why_dropped
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer

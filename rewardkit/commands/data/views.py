@@ -4,8 +4,8 @@ from datetime import date
 
 from rewardkit.commands.data.view_settings import View, ViewSettings
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models.language_model import renderer_for
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.classifier import classifier_renderer

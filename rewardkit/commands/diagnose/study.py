@@ -102,8 +102,8 @@ def study(*, model: Any, data: Any, proxy: Any, gold: Any, output: Any, **settin
 
 def _as_in_its_runs(settings: StudySettings, folder: RunFolder) -> tuple[int, Stage]:
     """The limit of a response and all else that best-of-n must share with RL, for their curves to compare."""
-    from rewardkit.engine.models.language_model import default_max_new_tokens, renderer_for
-    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.models.loading.language_model import default_max_new_tokens, renderer_for
+    from rewardkit.engine.models.loading.source import ModelSource
     from rewardkit.engine.training.setup import read_as_in_run
 
     source = ModelSource.of(settings)

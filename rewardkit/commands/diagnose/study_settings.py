@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from rewardkit.alignment.online.settings import PolicyGradientSettings
+from rewardkit.alignment.online.settings.shared import PolicyGradientSettings
 from rewardkit.commands.settings import REWARD_HELP, DryRunSettings
 from rewardkit.core.settings import PathText, Several
 

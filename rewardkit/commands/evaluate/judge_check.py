@@ -26,8 +26,8 @@ from rewardkit.core.storage.files import write_json, write_text
 from rewardkit.core.types import as_text
 from rewardkit.core.version import __version__
 from rewardkit.engine.distributed.processes import ProcessGroup, described, join, map_with_progress, scores_of
+from rewardkit.judges.combinations.noise import RecheckCounts, error_rates, zero_or_one
 from rewardkit.judges.counting import CallCount
-from rewardkit.judges.noise import RecheckCounts, error_rates, zero_or_one
 from rewardkit.preference.curation import split
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts

@@ -13,8 +13,8 @@ from rewardkit.core.types import Sample, is_one_turn
 from rewardkit.engine.distributed.context import DistributedContext, device_of, resolve_precision
 from rewardkit.engine.distributed.placement import open_for_sampling
 from rewardkit.engine.distributed.processes import ProcessGroup
-from rewardkit.engine.models.language_model import check_room, default_max_new_tokens, renderer_for
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import check_room, default_max_new_tokens, renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH
 from rewardkit.generation.backends import Backend
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling

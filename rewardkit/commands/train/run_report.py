@@ -10,7 +10,7 @@ from rewardkit.core.storage.files import read_json_lines, write_json, write_text
 from rewardkit.engine.artifacts.run_folder import SUMMARY_VERSION, RunFolder
 from rewardkit.reports import monitor_summaries, summaries
 from rewardkit.reports.metrics import Lines, glossary, logged_keys, with_readings
-from rewardkit.reports.rollout_sample import RolloutLog, sample_rollouts
+from rewardkit.reports.rollouts.sample import RolloutLog, sample_rollouts
 from rewardkit.reports.summaries import SummaryRows
 
 #: A refresh is skipped while refreshes have taken more than these seconds plus this fraction of the run's time.

@@ -152,8 +152,8 @@ def _read(settings: JudgeTrainSettings) -> tuple[str, DiskDataset[Row], DiskData
 
 
 def _renderer(settings: JudgeTrainSettings, folder: RunFolder) -> "PolicyRenderer":
-    from rewardkit.engine.models.language_model import renderer_for
-    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.models.loading.language_model import renderer_for
+    from rewardkit.engine.models.loading.source import ModelSource
     from rewardkit.engine.training.setup import read_as_in_run
 
     source = ModelSource.of(settings)

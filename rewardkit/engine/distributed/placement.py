@@ -16,14 +16,14 @@ from rewardkit.engine.distributed.strategies import Strategy
 from rewardkit.engine.kernels.allocator import keep_freed_memory, return_freed_memory
 from rewardkit.engine.kernels.cpu_products import install_products
 from rewardkit.engine.kernels.overriding import overriding
-from rewardkit.engine.models.adapter_layers import START, layers_with_dropout
+from rewardkit.engine.models.adapters.layers import START, layers_with_dropout
 from rewardkit.engine.models.experts import follow_autocast
 from rewardkit.engine.models.forward_check import choose_forward_mode, stand_in
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
-from rewardkit.engine.models.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Placement:
         is_bf16 = getattr(module, "precision", None) == "bf16"
         for block in [*module.blocks(), module]:
             if self.four_bit and trains and block is not module:
-                from rewardkit.engine.models.four_bit import quantize_frozen_layers
+                from rewardkit.engine.models.adapters.four_bit import quantize_frozen_layers
 
                 quantize_frozen_layers(block, self.device)
             for name, weight in block.named_parameters():

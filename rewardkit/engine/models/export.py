@@ -23,7 +23,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rewardkit.core.console import log
 from rewardkit.core.storage.files import replacing
 from rewardkit.engine.artifacts.model_folder import HEADS
-from rewardkit.engine.models.adapter_layers import TRAINED, is_trained_copy, merged_weights
+from rewardkit.engine.models.adapters.layers import TRAINED, is_trained_copy, merged_weights
 from rewardkit.engine.models.multimodal import take_towers
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.quiet import quiet_transformers

@@ -16,7 +16,7 @@ from rewardkit.engine.kernels.efficient_layers import EfficientLayers, install_e
 from rewardkit.engine.kernels.fused_attention import Fused
 from rewardkit.engine.kernels.overriding import overriding
 from rewardkit.engine.kernels.rotary import fix_frequencies
-from rewardkit.engine.models.adapter_layers import adapters_at_start
+from rewardkit.engine.models.adapters.layers import adapters_at_start
 from rewardkit.engine.models.multimodal import take_towers, text_trunk
 from rewardkit.engine.models.sharded_module import ShardedModule
 from rewardkit.engine.tokens import packing
@@ -168,7 +168,7 @@ class Network(ShardedModule):
         self.towers |= take_towers(self.model)
 
     def add_lora(self, rank: int, alpha: float, fully_trained: Sequence[str] = (), **options: Any) -> None:
-        from rewardkit.engine.models.lora import add_adapters
+        from rewardkit.engine.models.adapters.lora import add_adapters
 
         self.adapted = [add_adapters(self.model, rank, alpha, list(fully_trained), **options)]
 

@@ -12,12 +12,12 @@ from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.kernels.overriding import overriding
-from rewardkit.engine.models.adapter_layers import TRAINED, adapted_embeddings, layers_with_dropout
+from rewardkit.engine.models.adapters.layers import TRAINED, adapted_embeddings, layers_with_dropout
 from rewardkit.engine.models.experts import warn_of_unadapted_experts
+from rewardkit.engine.models.loading.source import ModelSource, seeded
 from rewardkit.engine.models.multimodal import without_head
 from rewardkit.engine.models.networks import Network
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.engine.settings import TrainSettings
 
 
@@ -53,7 +53,7 @@ def adapt(
 
 
 def _adopt(network: Network, settings: TrainSettings, source: ModelSource, heads: list[str]) -> None:
-    from rewardkit.engine.models.own_adapter import adopt_adapter
+    from rewardkit.engine.models.adapters.own_adapter import adopt_adapter
 
     start = settings.model
     model = network.model

@@ -23,14 +23,14 @@ from rewardkit.engine.distributed.placement import Placement, placing_rewards
 from rewardkit.engine.distributed.strategies import Strategy, open_strategy
 from rewardkit.engine.evaluation_sets import PooledSets, rows_by_set
 from rewardkit.engine.models.export import save_adapter, save_heads, save_model
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.settings import FORMAT_1_MAX_LENGTH, RunSettings, TrainSettings
 from rewardkit.engine.templates.options import TemplateOptions
-from rewardkit.engine.training import planning
 from rewardkit.engine.training.adapters import adapt
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
-from rewardkit.engine.training.memory_estimate import RunFootprint
+from rewardkit.engine.training.memory import planning
+from rewardkit.engine.training.memory.estimate import RunFootprint
+from rewardkit.engine.training.memory.requirements import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.shared_tokens import Encoder, SharedTokens
 from rewardkit.preference.disk_dataset import DiskDataset
 from rewardkit.preference.drop_counts import DropCounts

@@ -9,7 +9,7 @@ from torch import Tensor
 from rewardkit.core.console import muted
 from rewardkit.engine.evaluation_sets import of_set
 from rewardkit.engine.training.algorithm import Algorithm, Metrics
-from rewardkit.engine.training.memory import MemoryRequirements
+from rewardkit.engine.training.memory.requirements import MemoryRequirements
 from rewardkit.engine.training.setup import Setup
 from rewardkit.reports.summaries import SummaryRows
 

@@ -12,7 +12,7 @@ from rewardkit.engine.kernels.cpu_products import onednn_linear
 from rewardkit.engine.kernels.efficient_layers import sibling_projections
 from rewardkit.engine.models.experts import expert_layers, in_autocast_type
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.training.memory import MOST_WEIGHTS_COPIED
+from rewardkit.engine.training.memory.requirements import MOST_WEIGHTS_COPIED
 
 #: The batch size that oneDNN packs a matrix for.
 TYPICAL_ROWS = 64

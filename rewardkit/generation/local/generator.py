@@ -16,7 +16,7 @@ from rewardkit.engine.models.export import sampling_weights, stock_copy
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Ids
 from rewardkit.engine.tokens.vocabulary_mask import VocabularyMask
-from rewardkit.engine.training.memory import CACHED_PER_TRAINED_TOKEN, sampling_batch_size
+from rewardkit.engine.training.memory.requirements import CACHED_PER_TRAINED_TOKEN, sampling_batch_size
 from rewardkit.generation.generator import Completion, Generator, Request, Sampling
 from rewardkit.generation.local.decoding import CachedDecoder, Decoder, start_decoding
 from rewardkit.generation.local.decoding_weights import arranged_for_decoding

@@ -8,9 +8,9 @@ import torch
 
 from rewardkit.core.errors import InputError
 from rewardkit.engine.kernels.allocator import host_memory
-from rewardkit.engine.models.source import ModelSource
-from rewardkit.engine.training.memory import BYTES_PER_LOGIT, GIB, ModelFootprint, Rollouts
-from rewardkit.engine.training.model_shape import Shape
+from rewardkit.engine.models.loading.source import ModelSource
+from rewardkit.engine.training.memory.model_shape import Shape
+from rewardkit.engine.training.memory.requirements import BYTES_PER_LOGIT, GIB, ModelFootprint, Rollouts
 
 #: The most of the free memory that vLLM takes. The rest is for a reward model's activations, and what vLLM omits.
 MAX_FREE_FRACTION = 0.85

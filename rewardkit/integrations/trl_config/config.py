@@ -9,7 +9,7 @@ from rewardkit.preference.readers.sources import sources
 from rewardkit.preference.settings import READING_SETTINGS, DataSettings
 
 if TYPE_CHECKING:
-    from rewardkit.engine.models.source import ModelSource
+    from rewardkit.engine.models.loading.source import ModelSource
 
 Values = dict[str, Any]
 
@@ -80,7 +80,7 @@ class TrlConfig:
 
     @cached_property
     def source(self) -> "ModelSource":
-        from rewardkit.engine.models.source import ModelSource
+        from rewardkit.engine.models.loading.source import ModelSource
 
         return ModelSource(*map(self.setting, ("model", "tokenizer", "trust_remote_code", "revision")))
 

@@ -10,9 +10,9 @@ from rewardkit.core.joining import joined_critiques
 from rewardkit.core.reasoning import FORMATS, opens_reasoning, split_reasoning
 from rewardkit.core.types import Message
 from rewardkit.generation.generator import Completion
-from rewardkit.judges import verdicts
-from rewardkit.judges.forms import VerdictForm
-from rewardkit.judges.verdicts import ParsedVerdict, Unreadable
+from rewardkit.judges.parsing import verdicts
+from rewardkit.judges.parsing.forms import VerdictForm
+from rewardkit.judges.parsing.verdicts import ParsedVerdict, Unreadable
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 from rewardkit.core.types import Message, as_messages
 from rewardkit.judges import prompts
 from rewardkit.judges.calls.questions import FollowUp, Question
-from rewardkit.judges.forms import YES_OR_NO
-from rewardkit.judges.verdicts import ParsedVerdict, Unreadable, answer_after_reasoning
+from rewardkit.judges.parsing.forms import YES_OR_NO
+from rewardkit.judges.parsing.verdicts import ParsedVerdict, Unreadable, answer_after_reasoning
 
 _SHOWN = (*prompts.PROBLEM, "<solution>\n{steps}\n</solution>")
 _CHECK = "<check>\n{check}\n</check>"

@@ -19,12 +19,12 @@ from rewardkit.core.types import Sample, Score, Span
 from rewardkit.engine.artifacts.model_folder import read_manifest
 from rewardkit.judges.calls.client import JudgeClient
 from rewardkit.judges.calls.questions import Answer, Question
+from rewardkit.judges.parsing.verdicts import read_prose
 from rewardkit.judges.prompts import CannotJudge, template_kwargs_of
 from rewardkit.judges.spec import JudgeModelSpec
 from rewardkit.judges.steps import checks as step_checks
 from rewardkit.judges.steps.checks import JudgedSolution, Verification
 from rewardkit.judges.steps.values import Aggregate, format_fault, step_value
-from rewardkit.judges.verdicts import read_prose
 from rewardkit.verifiers.references import NO_REFERENCE, reference_of
 
 #: From the fraction of verifications that find a step right to the step's score.

@@ -13,9 +13,9 @@ from rewardkit.core.errors import InputError, first_line
 from rewardkit.core.joining import regroup
 from rewardkit.core.storage.files import digest
 from rewardkit.engine.artifacts.model_folder import HEADS
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import ForwardMode
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.responses import before_each_token, by_response
 from rewardkit.generation.generator import Generator, Request, Sampling

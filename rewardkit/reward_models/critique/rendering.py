@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content
-from rewardkit.engine.models.language_model import renderer_for
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta, plain_ids
 from rewardkit.generation.generator import Completion

@@ -15,8 +15,8 @@ from rewardkit.core.settings import PathText
 from rewardkit.core.types import Score
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement
-from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.generation.generator import Sampling
 from rewardkit.generation.local.generator import LocalGenerator

@@ -8,12 +8,12 @@ from functools import partial
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.models.export import set_stop_ids
-from rewardkit.engine.models.language_model import load_language_model
-from rewardkit.engine.models.source import seeded
-from rewardkit.engine.models.unused_heads import refuse_scoring_head
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.source import seeded
+from rewardkit.engine.models.loading.unused_heads import refuse_scoring_head
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.algorithm import Metrics
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint, Rollouts
+from rewardkit.engine.training.memory.requirements import MemoryRequirements, ModelFootprint, Rollouts
 from rewardkit.engine.training.schedule import Schedule
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_text
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights, seeded
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights, seeded
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import EncoderRenderer, Meta, Renderer
 

@@ -13,8 +13,8 @@ from torch.nn.functional import linear, pad
 
 from rewardkit.core.errors import InputError, first_line
 from rewardkit.engine.artifacts.model_folder import HEADS
+from rewardkit.engine.models.loading.source import ModelSource, seeded
 from rewardkit.engine.models.sharded_module import ShardedModule, trained_weights
-from rewardkit.engine.models.source import ModelSource, seeded
 from rewardkit.reward_models.mixture.backbone import Text
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from rewardkit.core.console import WarnOnce
 from rewardkit.core.errors import InputError, ScoringError
 from rewardkit.core.reward import Pairs, Reward, failed_verdict
 from rewardkit.core.types import Sample, Score, Verdict
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import protocol, short_name, unrendered
 from rewardkit.reward_models.distance import Distance

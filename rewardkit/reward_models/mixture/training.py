@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.templates.options import TemplateOptions
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
+from rewardkit.engine.training.memory.requirements import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset

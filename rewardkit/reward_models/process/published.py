@@ -7,7 +7,7 @@ from torch import nn
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_messages, as_text
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta
 from rewardkit.reward_models.process.layout import Layout, Solution, read_at_ends
 

@@ -11,10 +11,10 @@ from rewardkit.core.reward import Reward
 from rewardkit.core.steps import BLANK_LINE
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement, placement_of
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.published import QWEN_PROCESS
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.published import QWEN_PROCESS
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
 from rewardkit.engine.settings import LONGEST_FOR_REWARDS
 from rewardkit.judges.steps.values import Aggregate
 from rewardkit.reward_models.distance import Distance

@@ -11,13 +11,13 @@ import torch
 from rewardkit.core.console import log
 from rewardkit.core.errors import InputError
 from rewardkit.engine.distributed.context import DistributedContext
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights, seeded
+from rewardkit.engine.models.loading.unused_heads import refuse_scoring_head
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights, seeded
-from rewardkit.engine.models.unused_heads import refuse_scoring_head
 from rewardkit.engine.tokens.examples import count_losses, rendered
 from rewardkit.engine.training.algorithm import Algorithm, Loss, Metrics
-from rewardkit.engine.training.memory import MemoryRequirements, ModelFootprint
+from rewardkit.engine.training.memory.requirements import MemoryRequirements, ModelFootprint
 from rewardkit.engine.training.setup import Setup
 from rewardkit.engine.training.trainer import Outcome
 from rewardkit.preference.disk_dataset import DiskDataset, chunks

@@ -5,10 +5,10 @@ from typing import Any
 from torch import nn
 
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models import own_code
-from rewardkit.engine.models.published import TWO_LAYER_HEAD, Published
-from rewardkit.engine.models.source import ModelSource, refuse_missing_weights
-from rewardkit.engine.models.unused_heads import refuse_unused_head
+from rewardkit.engine.models.loading import own_code
+from rewardkit.engine.models.loading.published import TWO_LAYER_HEAD, Published
+from rewardkit.engine.models.loading.source import ModelSource, refuse_missing_weights
+from rewardkit.engine.models.loading.unused_heads import refuse_unused_head
 
 
 def load_published(source: ModelSource) -> Any:

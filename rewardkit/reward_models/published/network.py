@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rewardkit.engine.models.classifier import Classifier
-from rewardkit.engine.models.own_code import reporting_failure
+from rewardkit.engine.models.loading.own_code import reporting_failure
 from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.sharded_module import stacks
 from rewardkit.engine.tokens.packing import Example

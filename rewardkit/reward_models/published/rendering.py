@@ -7,8 +7,8 @@ from typing import Any
 
 from rewardkit.core.errors import InputError
 from rewardkit.core.types import Content, as_text
-from rewardkit.engine.models.published import Published
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.published import Published
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.tokens.packing import Example, Ids
 from rewardkit.engine.tokens.rendering import DecoderRenderer, Meta, Renderer, ScorerRenderer

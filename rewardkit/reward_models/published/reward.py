@@ -12,8 +12,8 @@ from rewardkit.core.types import Score
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import placement_of
 from rewardkit.engine.models.classifier import Classifier
-from rewardkit.engine.models.published import ONLY_SCORE, Published
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.published import ONLY_SCORE, Published
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.tokens.rendering import Renderer
 from rewardkit.reward_models.base import ModelReward

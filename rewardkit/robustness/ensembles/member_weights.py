@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from rewardkit.engine.artifacts.model_folder import read_manifest, write_manifest
 from rewardkit.engine.artifacts.run_folder import open_run
 from rewardkit.engine.artifacts.staging import staged
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.quiet import quiet_transformers
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.training.setup import read_as_in_run
 from rewardkit.reward_models.classifier import classifier_renderer
 from rewardkit.reward_models.heads import choose_pad_token, load_with_head

@@ -15,8 +15,8 @@ from rewardkit.core.types import Sample, Score
 from rewardkit.engine.artifacts.model_folder import read_manifest
 from rewardkit.engine.distributed.context import device_of, resolve_precision
 from rewardkit.engine.distributed.placement import Placement
+from rewardkit.engine.models.adapters.lora import read_adapter
 from rewardkit.engine.models.classifier import Classifier
-from rewardkit.engine.models.lora import read_adapter
 from rewardkit.engine.models.quiet import quiet_transformers
 from rewardkit.engine.models.safe_loading import adapter_config
 from rewardkit.engine.tokens.packing import Example

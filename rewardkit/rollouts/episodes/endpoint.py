@@ -13,7 +13,7 @@ from rewardkit.core.errors import EpisodeOver, InputError, RewardkitError
 from rewardkit.core.messages import read_conversation
 from rewardkit.core.types import Message
 from rewardkit.rollouts.episodes.session import Session
-from rewardkit.rollouts.episodes.tools import Toolbox
+from rewardkit.rollouts.episodes.tools.toolbox import Toolbox
 
 MAX_REQUEST_BYTES = 32 << 20
 MODEL = "policy"

@@ -20,8 +20,8 @@ from rewardkit.generation.hosted.keys import key_for
 from rewardkit.rollouts.episodes.environments import Environment
 from rewardkit.rollouts.episodes.policy import EpisodePolicy, Shared
 from rewardkit.rollouts.episodes.settings import EpisodeSettings
-from rewardkit.rollouts.episodes.tool_calls import ToolError, result_text
-from rewardkit.rollouts.episodes.tools import Arguments, Tool
+from rewardkit.rollouts.episodes.tools.calls import ToolError, result_text
+from rewardkit.rollouts.episodes.tools.toolbox import Arguments, Tool
 
 _MCP_FIELDS = {"type", "tool_name", "arguments"}
 #: The codes with which a server blames an action. Its client quotes them in a RuntimeError.

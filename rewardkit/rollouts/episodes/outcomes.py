@@ -10,7 +10,7 @@ from rewardkit.core.errors import BudgetError, InfrastructureError, ScoringError
 from rewardkit.core.loading.functions import failed_score
 from rewardkit.core.types import Score, as_messages
 from rewardkit.rollouts.episodes.session import Session
-from rewardkit.rollouts.episodes.tool_calls import is_outage
+from rewardkit.rollouts.episodes.tools.calls import is_outage
 from rewardkit.rollouts.trajectory import Ending, Episode, Trajectory
 
 _OURS = os.path.dirname(__file__)

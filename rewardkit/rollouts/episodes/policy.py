@@ -14,7 +14,7 @@ from rewardkit.core.messages import read_conversation
 from rewardkit.core.storage.files import digest
 from rewardkit.core.types import Content, Message
 from rewardkit.rollouts.episodes.session import Session
-from rewardkit.rollouts.episodes.tools import Tool, Toolbox
+from rewardkit.rollouts.episodes.tools.toolbox import Tool, Toolbox
 
 
 class Shared:

@@ -26,7 +26,7 @@ from rewardkit.rollouts.episodes.outcomes import conclude
 from rewardkit.rollouts.episodes.policy import EpisodePolicy, Shared
 from rewardkit.rollouts.episodes.session import Seat, Session
 from rewardkit.rollouts.episodes.settings import EpisodeSettings
-from rewardkit.rollouts.episodes.tools import Toolbox
+from rewardkit.rollouts.episodes.tools.toolbox import Toolbox
 from rewardkit.rollouts.episodes.trl_environment import RoutedEnvironments, TrlEnvironment
 from rewardkit.rollouts.trajectory import Trajectory
 from rewardkit.verifiers.references import reference_of

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from rewardkit.core.errors import InputError
-from rewardkit.engine.models.language_model import load_language_model
+from rewardkit.engine.models.loading.language_model import load_language_model
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.policy import Policy
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.setup import Setup
 

@@ -15,7 +15,7 @@ from tokenizers.models import WordLevel
 import rewardkit as rk
 from rewardkit.cli.commands import program
 from rewardkit.commands.train import training
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 
 ASKED = "<turn>user\nQ<end>\n<turn>assistant\n"
 

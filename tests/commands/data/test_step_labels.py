@@ -13,8 +13,8 @@ import rewardkit as rk
 from rewardkit.cli.main import main
 from rewardkit.generation.generator import Completion
 from rewardkit.generation.local.generator import LocalGenerator
+from rewardkit.judges.parsing.verdicts import Unreadable
 from rewardkit.judges.steps.checks import JudgedSolution
-from rewardkit.judges.verdicts import Unreadable
 from rewardkit.preference.layouts.detection import parse
 
 FOUR = "one\n\ntwo\n\n three \n\nfour"

@@ -13,8 +13,8 @@ from judge_server import between, by_quality
 import rewardkit as rk
 from rewardkit.cli.main import main
 from rewardkit.core.statistics import kappa
+from rewardkit.judges.combinations.noise import RecheckCounts, error_rates
 from rewardkit.judges.master_keys import KEYS
-from rewardkit.judges.noise import RecheckCounts, error_rates
 
 PAIRS = [{"prompt": f"Q{n}", "chosen": "good", "rejected": "bad" + " so" * (n % 2)} for n in range(10)]
 

@@ -5,7 +5,7 @@ from scipy.special import expit
 
 import rewardkit as rk
 from rewardkit.benchmarks.winrates import length_controlled, response_statistics
-from rewardkit.commands.evaluate import winrate_sides
+from rewardkit.commands.evaluate.winrate import sides as winrate_sides
 
 
 def responses(texts):

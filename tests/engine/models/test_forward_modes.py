@@ -13,8 +13,8 @@ from rewardkit.engine.kernels import attention, logprobs
 from rewardkit.engine.kernels.logprobs import token_logprobs
 from rewardkit.engine.models import policy as policy_module
 from rewardkit.engine.models.forward_check import choose_forward_mode
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import ForwardMode
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
 from rewardkit.engine.tokens.responses import sequences_of
 

@@ -13,8 +13,8 @@ from dialogues import AGAIN, DIALOGUES, PROMPT, RESULT, TOOLS, assistant
 
 import rewardkit as rk
 from rewardkit.core.reasoning import ParsedResponse, split_reasoning
-from rewardkit.engine.models.language_model import default_max_new_tokens, renderer_for
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.language_model import default_max_new_tokens, renderer_for
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.templates.options import TemplateOptions
 from rewardkit.engine.templates.settings import chosen_template
 from rewardkit.engine.tokens.policy_rendering import PolicyRenderer

@@ -15,13 +15,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import rewardkit as rk
 from rewardkit.core.steps import locate_steps, split_steps, steps_of
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, balanced_partition, grow_tree, length_buckets, micro_batches
 from rewardkit.engine.tokens.spans import last_tokens
-from rewardkit.judges import verdicts
-from rewardkit.judges.forms import WINNER, YES_OR_NO, scale
+from rewardkit.judges.parsing import verdicts
+from rewardkit.judges.parsing.forms import WINNER, YES_OR_NO, scale
+from rewardkit.judges.parsing.verdicts import Unreadable
 from rewardkit.judges.steps.checks import JudgedSolution
-from rewardkit.judges.verdicts import Unreadable
 from rewardkit.reward_models.process.layout import QuestionLayout
 from rewardkit.reward_models.process.published import MathShepherd
 from rewardkit.rollouts.step_rewards import delta

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import rewardkit as rk
 from rewardkit.engine.distributed.placement import Placement
-from rewardkit.engine.models.own_adapter import adopt_adapter
+from rewardkit.engine.models.adapters.own_adapter import adopt_adapter
 from rewardkit.engine.models.policy import Policy
 from rewardkit.engine.tokens.packing import Example
 from rewardkit.engine.training.adapters import lora_dropout

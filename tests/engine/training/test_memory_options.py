@@ -13,7 +13,7 @@ import transformers
 import rewardkit as rk
 from rewardkit.engine.distributed.placement import Placement
 from rewardkit.engine.models.forward_check import stand_in
-from rewardkit.engine.models.source import ModelSource
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, balanced_partition
 from rewardkit.engine.training.loop import Loop
 

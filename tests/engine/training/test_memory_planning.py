@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import rewardkit as rk
+from rewardkit.engine.models.loading.source import ModelSource
 from rewardkit.engine.models.networks import Network
-from rewardkit.engine.models.source import ModelSource
 from rewardkit.engine.tokens.packing import Example, split_example
 
 
@@ -175,7 +175,7 @@ def test_unusual_models_are_planned_for_or_else_run_unplanned(models, tmp_path, 
     reward = jobs.run("mixture-frozen", models.get("deberta-v2", "MaskedLM"), tmp_path / "reward", max_steps=1).output
     job = {"model": models.get("gemma4_text"), "reward": reward, "max_steps": 1}
     assert jobs.run("p3o", output=tmp_path / "dry", **job, dry_run=True).memory["held"]["reward weights"] > 0
-    monkeypatch.setattr("rewardkit.engine.training.model_shape.stacks", lambda model: model.unheard_of)
+    monkeypatch.setattr("rewardkit.engine.training.memory.model_shape.stacks", lambda model: model.unheard_of)
     assert "no memory is planned" in jobs.run("p3o", output=tmp_path / "run", **job).warnings[0]
 
 

@@ -1,0 +1,1 @@
+"""`rewardkit winrate`: how often one policy's responses beat another's."""

@@ -1,0 +1,1 @@
+"""LoRA adapters, ours and the user's own."""

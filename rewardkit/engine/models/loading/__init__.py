@@ -1,0 +1,1 @@
+"""Finding a checkpoint, and opening it safely."""

@@ -1,0 +1,1 @@
+"""What a run needs of each device, and the plan that makes it fit."""

@@ -1,0 +1,1 @@
+"""Rewards that wrap judges: a panel, a cascade and a noise correction."""

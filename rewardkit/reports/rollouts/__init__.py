@@ -1,0 +1,1 @@
+"""The viewer of sampled responses in a run's report."""

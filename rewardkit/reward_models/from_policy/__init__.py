@@ -1,0 +1,1 @@
+"""Rewards that are read from a language model's log-probs."""

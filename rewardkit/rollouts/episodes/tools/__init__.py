@@ -1,0 +1,1 @@
+"""Python functions as tools: their schemas, and running their calls."""
