@@ -211,7 +211,8 @@ def _train(
     distributed.check_shared(folder.path)
     algorithm = trainer.load()
     schedule = Schedule(settings, len(trainer.requirements.data))
-    rate = settings.learning_rate_for(algorithm.network.weight_count)
+    # A stopped run keeps its own rate, even if the default has changed since.
+    rate = folder.recorded_setting("learning_rate") or settings.learning_rate_for(algorithm.network.weight_count)
     loop = Loop(trainer, algorithm, schedule, rate)
     log.info(
         f"{schedule.steps:,} steps at learning rate {rate:g}, "

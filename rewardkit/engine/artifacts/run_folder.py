@@ -143,9 +143,13 @@ class RunFolder:
         inherited = trained_prompts.of_model(self._start)
         return TrainedPrompts(inherited.keys.union(self._prompt_keys), inherited.is_complete)
 
+    def recorded_setting(self, name: str) -> Any:
+        """The value that a setting had when this run began, if it is being resumed."""
+        return self._earlier["settings"].get(name) if self._earlier else None
+
     def earlier_setting(self, name: str) -> Any:
-        """The value that a setting had when this run began, if it is being resumed. A stage falls back on its run's."""
-        value = self._earlier["settings"].get(name) if self._earlier else None
+        """The recorded value, or for a stage that has none, that of its run."""
+        value = self.recorded_setting(name)
         return self._enclosing.earlier_setting(name) if value is None and self._enclosing else value
 
     def check_new_settings(self, changed: Iterable[str]) -> None:
