@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from judge_server import any_judge
+from judge_server import any_judge, completion
 
 import rewardkit as rk
 from rewardkit.cli.main import main
@@ -117,6 +117,12 @@ def test_documented_examples(workspace, page, monkeypatch):
                 run(line)
 
 
+def tone_verdict(request):
+    """Stands in for a tutorial's local judge, as a tiny random model gives no readable verdict."""
+    logprobs = {"positive": -1.0, "negative": -1.0 - len(request["messages"][-1]["content"]) % 5}
+    return completion("positive", tokens=[("positive", logprobs)])
+
+
 def run_tutorial_line(line):
     if line.startswith(("rewardkit ", "train-rm ", "align ")):
         flags = [flags for start, flags in TUTORIAL_FLAGS.items() if line.startswith(start)]
@@ -129,15 +135,17 @@ def run_tutorial_line(line):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/tutorials/*.md")), ids=lambda page: page.stem)
-def test_tutorials(empty_folder, page, monkeypatch):
+def test_tutorials(empty_folder, page, monkeypatch, serve):
     """Every block but those of `text` is run or saved, in order, as by a reader who starts with no files."""
     monkeypatch.syspath_prepend(Path.cwd())
     blocks = re.findall(r"^ *```(\w*)\n(.*?)```", page.read_text(), re.DOTALL | re.MULTILINE)
+    judge = serve(lambda _: tone_verdict(judge.body))
     names = {}
     assert blocks
     for language, block in blocks:
         if name := re.match(r"# (\w+\.(?:py|yaml))\n", block):
-            Path(name[1]).write_text(block)
+            is_local_judge = "type: judge" in block and "base_url" not in block
+            Path(name[1]).write_text(block + (f"base_url: {judge.url}/v1\n" if is_local_judge else ""))
         elif language == "python":
             exec(block, names)
         elif language == "sh":
