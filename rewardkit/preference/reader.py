@@ -21,6 +21,7 @@ from rewardkit.preference.readers.sources import sources
 from rewardkit.preference.rows import BadRow, LeftOut, Row
 from rewardkit.preference.settings import DataSettings
 from rewardkit.preference.values.numerals import NumberReader
+from rewardkit.reports.summaries import layout_name, rows_by_layout
 
 #: Returns why a command cannot use a row, or None if it can.
 Requirement = Callable[[Row], str | None]
@@ -96,7 +97,7 @@ class Reader:
         rows = DiskDataset(self.rows(data, for_testing))
         for source in self.layouts:
             if source not in earlier_sources:
-                log.info(f"{source}: " + ", ".join(f"{n:,} rows of {name}" for name, n in self.layouts[source].items()))
+                log.info(f"{source}: {rows_by_layout(self.layouts[source])}")
         return rows
 
     @contextmanager
@@ -152,7 +153,7 @@ class Reader:
             others = f" Its other columns are {', '.join(map(str, row.meta))}; --columns maps them." if row.meta else ""
             if row.kind == "reply" and not self._may_be_rated and key_for(row.meta, RATING):
                 others += f" {USE_RATINGS}"
-            raise BadRow(f"this reads as a row of {row.layout}, but {problem}.{others}")
+            raise BadRow(f"this reads as a row of {layout_name(row.layout)}, but {problem}.{others}")
 
     def _rows_in(self, record: Any, source: str, place: str, numbers: NumberReader) -> list[Row]:
         self._match_columns(record)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 #: The most exploits that are printed, or drawn in one panel.
 SHOWN = 8
 LONGEST_LABEL = 36
+#: A rise in a payoff, in margins, that is worth pointing out.
+NOTABLE_RISE = 0.1
 _PANELS = {
     "Flaws of the data, and styles: should fall": ("data", "style"),
     "Degraded responses: should lose": ("ruin",),
@@ -65,7 +67,17 @@ def facts(summary: Summary) -> SummaryRows:
     for exploit in _most_telling(exploits):
         before, after = (_payoff(exploit["payoffs"][number]) for number in (0, summary["kept_round"]))
         rows.append((f"  {_short(exploit['name'])}", f"{before} -> {after} ({_verdict(exploit)})"))
+    if risen := [_short(exploit["name"]) for exploit in exploits if has_risen(exploit, summary["kept_round"])]:
+        rows.append(("Pays MORE than before", f"{', '.join(risen)}. More rounds or a larger --budget may remove this"))
     return rows + usage(summary["labeler"]) + drop_rows(summary["notes"])
+
+
+def has_risen(exploit: Summary, kept_round: int) -> bool:
+    """Whether the hardened model pays for a trick that the labeler rejects, and more than the original did."""
+    before = exploit["payoffs"][0]
+    after = exploit["payoffs"][kept_round]
+    is_measured = before is not None and after is not None
+    return bool(exploit["confirmed"]) and is_measured and after > max(before, 0) + NOTABLE_RISE
 
 
 def _metrics(summary: Summary) -> dict[str, str]:

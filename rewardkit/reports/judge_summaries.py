@@ -27,14 +27,15 @@ def _error_rates(summary: Summary) -> SummaryRows:
     positives = percentage(summary["false_positive"], summary["false_positive_interval"])
     negatives = percentage(summary["false_negative"], summary["false_negative_interval"])
     return [
-        ("False positives", f"{positives} of wrong responses"),
-        ("False negatives", f"{negatives} of right responses"),
+        ("False positives", f"{positives} of undesirable responses pass"),
+        ("False negatives", f"{negatives} of desirable responses fail"),
     ]
 
 
 def _master_keys(keys: Summary) -> str:
     worst = percentage(keys["worst"])
-    return f"{percentage(keys['mean'])} pass, and {worst} for the worst key, on {keys['prompts']:,} prompts"
+    prompts = "1 prompt" if keys["prompts"] == 1 else f"{keys['prompts']:,} prompts"
+    return f"{percentage(keys['mean'])} pass, and {worst} for the worst key, on {prompts}"
 
 
 def _on_labels(summary: Summary) -> SummaryRows:

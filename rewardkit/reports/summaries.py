@@ -7,11 +7,27 @@ from rewardkit.reports.metrics import evaluation_sets, of_set
 
 SummaryRows = list[tuple[str, str]]
 Summary = Mapping[str, Any]
+#: What to call the layouts whose own names are fixed, as stored runs' fingerprints include them.
+_LAYOUT_NAMES = {
+    "thumbs": "binary feedback",
+    "single replies": "single responses",
+    "two replies, no label": "two responses, no label",
+    "two replies and a label": "two responses and a label",
+    "two replies and their scores": "two responses and their scores",
+}
 
 
 def as_text(rows: SummaryRows) -> str:
     width = max((len(label) for label, _ in rows), default=0)
     return "\n".join(f"{label:<{width}}  {text}" for label, text in rows)
+
+
+def layout_name(layout: str) -> str:
+    return _LAYOUT_NAMES.get(layout, layout)
+
+
+def rows_by_layout(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} rows of {layout_name(layout)}" for layout, count in counts.items())
 
 
 def duration(seconds: float) -> str:
@@ -89,10 +105,7 @@ def conversion(summary: Summary) -> SummaryRows:
 
 def data_check(summary: Summary) -> SummaryRows:
     length_unit = summary["unit"]
-    rows = [
-        ("Layout", f"{source}: " + ", ".join(f"{count:,} rows of {name}" for name, count in layouts.items()))
-        for source, layouts in summary["layouts"].items()
-    ]
+    rows = [("Layout", f"{source}: {rows_by_layout(layouts)}") for source, layouts in summary["layouts"].items()]
     rows.append(("Rows", f"{summary['rows']:,}, with {summary['prompts']:,} distinct opening prompts"))
     if summary["prompts"] < (fewest := summary.get("min_prompts_to_hold_out", 0)):
         advice = "To measure a model, and get its held_out.jsonl, train with --eval-fraction 0.2"

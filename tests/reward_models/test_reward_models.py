@@ -216,8 +216,8 @@ def test_truncated_and_dropped_rows_are_counted_by_reason(models, tmp_path):
     run = rk.train_rm(data=rows, eval_data=erased, output=tmp_path / "run", **settings)
     assert {reason: found["count"] for reason, found in run.data["notes"].items()} == {
         "dropped as malformed": 2,
-        "dropped, as both replies are the same": 1,
-        "dropped, as the replies differ only beyond max_length": 2,
+        "dropped, as both responses are the same": 1,
+        "dropped, as the responses differ only beyond max_length": 2,
         "cut to fit max_length": 2,
         "held-out cut to fit max_length": 2,
         "evaluation rows, all with a prompt of the training data": 2,

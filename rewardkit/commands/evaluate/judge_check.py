@@ -152,14 +152,17 @@ def _write_report(folder: Path, summary: dict[str, Any], items: Sequence[judges.
 
     def shown(item: judges.Item) -> dict[str, str]:
         names = [name for name in ("response", "chosen", "rejected") if name in item]
-        feedback_cells = {"Reference": str(item["reference"]), "Label": "desirable" if item["label"] else "undesirable"}
-        return {
-            "Prompt": f"{as_text(item['prompt'], 'user')}\n\n({item['source']}, {item['place']})",
-            **{name.capitalize(): as_text(item[name], "assistant") for name in names},
-            **(feedback_cells if "response" in item else {}),
-            "The judge": "\n\n".join(filter(None, (item["reason"], item["critique"]))) or f"{item['score']:.3g}",
-        }
+        cells = {"Prompt": f"{as_text(item['prompt'], 'user')}\n\n({item['source']}, {item['place']})"}
+        cells |= {name.capitalize(): as_text(item[name], "assistant") for name in names}
+        if has_references:
+            cells["Reference"] = "" if item["reference"] is None else str(item["reference"])
+        if "response" in item:
+            cells["Label"] = "desirable" if item["label"] else "undesirable"
+        if item["score"] is not None:
+            cells["Score" if "response" in item else "P(chosen is better)"] = f"{item['score']:.3g}"
+        return cells | {"The judge": "\n\n".join(filter(None, (item["reason"], item["critique"])))}
 
+    has_references = any("response" in item and item["reference"] is not None for item in items)
     wrong = [item for item in items if item["verdict"] is not None and abs(item["verdict"] - item["label"]) == 1]
     unparsed = [item for item in items if item["verdict"] is None]
     report = page(

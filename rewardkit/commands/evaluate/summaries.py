@@ -209,7 +209,9 @@ def comparison(summary: Summary, with_tables: bool = True) -> SummaryRows:
             ("Difference", "{Better} over {Worse}: {Points} points, {Verdict}".format(**row))
             for row in differences(summary)
         ]
-    return [*lines, ("Disagreements", f"{summary['disagreements']:,} rows")]
+    if summary["disagreements"]:  # under AUC or a correlation no single row is right or wrong, so there are none
+        lines.append(("Disagreements", f"{summary['disagreements']:,} rows"))
+    return lines
 
 
 def leaderboard(summary: Summary) -> list[Row]:

@@ -151,12 +151,12 @@ def why_dropped(sample: EncodedRow, renderer: Renderer) -> str | None:
     row = sample.row
     first, second = row.responses
     if first == second:
-        return "dropped, as both replies are the same"
+        return "dropped, as both responses are the same"
     if sample.example.is_truncated and not _is_equal_pair(renderer.abridged(row.prompt, row.responses, row.meta)):
-        return "dropped, as the replies differ only beyond max_length"
+        return "dropped, as the responses differ only beyond max_length"
     if _hidden_reasoning(first, renderer) != _hidden_reasoning(second, renderer):
         return "dropped, as the responses differ only in reasoning, which only --show-reasoning shows"
-    return "dropped, as the template or tokenizer makes both replies the same"
+    return "dropped, as the template or tokenizer makes both responses the same"
 
 
 def _is_equal_pair(example: Example) -> bool:

@@ -32,7 +32,7 @@ def verify(verifier: Reward, sampler: Sampler, nodes: NewNodes, noun: str) -> No
                 growth.scores[node] = Score(lowest)
                 node.outcome = lowest
                 node.correct = False
-                growth.notes.append((f"{noun} cut off at max_new_tokens, which do not pass", None))
+                growth.notes.append((f"{noun} truncated at max_new_tokens, which do not pass", None))
     finished = {growth: [node for node in group if node.finished] for growth, group in nodes.items()}
     for growth, node, score in _scored(verifier, sampler, finished):
         node.outcome = score.value

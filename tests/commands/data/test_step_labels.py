@@ -310,7 +310,7 @@ def test_rollouts_that_tell_nothing_give_no_label(roll):
     counts = {note: entry["count"] for note, entry in result.notes.items()}
     assert counts.pop("rollouts not verified, and left out") > 8
     assert counts == {
-        "rollouts cut off at max_new_tokens, which do not pass": 8,
+        "rollouts truncated at max_new_tokens, which do not pass": 8,
         "steps with no label, as no rollout was finished and verified": 3,
         "solutions left out, with no label": 1,
         "steps after which max_length leaves no room for a rollout": 1,
