@@ -22,13 +22,14 @@ FOLDERS = ("reward_models", "judges", "preference", "alignment")
 RECIPES = sorted(str(file.relative_to(ROOT)) for folder in FOLDERS for file in (ROOT / folder).glob("*.yaml"))
 PAGES = ["README.md", *(f"docs/{it.name}" for it in sorted((ROOT / "docs").glob("*.md")))]
 # They have no example, or their commands need public data, are about installing, or never end.
-NOT_RUN = ("results", "performance", "architecture", "development", "serving", "faults", "reference", "families")
+NOT_RUN = ("results", "performance", "architecture", "development", "serving", "faults", "reference")
 PAGES = [page for page in PAGES if Path(page).stem not in ("index", *NOT_RUN)]
 #: Pages that go on from the README's runs.
 AFTER_THE_README = ("rewards", "choosing-a-reward", "evaluation", "hacking", "elsewhere")
 #: Flags that keep a tutorial's test short, by the start of the command. A later flag overrides an earlier one.
 TUTORIAL_FLAGS = {
     "align grpo": "--max-new-tokens=4",
+    "rewardkit generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat-template-file tools": "--max-new-tokens=4",
 }
 
 
@@ -40,6 +41,7 @@ def empty_folder(models, tmp_path, monkeypatch):
         "HuggingFaceTB/SmolLM2-135M-Instruct": models.get(max_position_embeddings=1024),
         "HuggingFaceTB/SmolLM2-360M-Instruct": models.get(max_position_embeddings=1024),
         "Qwen/Qwen2.5-7B-Instruct": models.get(),
+        "Qwen/Qwen3-30B-A3B": models.get("qwen3_moe"),
         "meta-llama/Llama-3.3-70B-Instruct": models.get(),
         demo.POLICY: models.get("gpt2", template=None),
         demo.BACKBONE: models.get("bert", "MaskedLM"),
