@@ -143,7 +143,8 @@ def main():
         "hard", few, first, stage=2, user_column="group", router_temperature=1e-3
     )
     results = {name: credits(run, test) for name, run in runs.items()}
-    results["Longer response"] = np.array([credit(len(it["chosen"].split()) - len(it["rejected"].split())) for it in test])
+    extra_words = (len(row["chosen"].split()) - len(row["rejected"].split()) for row in test)
+    results["Longer response"] = np.array(list(map(credit, extra_words)))
     if options.task != "raters":
         apart = results[f"A head for each group, from its {FEW} pairs"] = np.zeros(len(test))
         for n, (group, rows) in enumerate(groups.items()):
