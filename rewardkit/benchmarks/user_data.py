@@ -22,6 +22,7 @@ from rewardkit.preference.settings import DataSettings
 from rewardkit.preference.values import labels
 from rewardkit.preference.values.cells import decoded
 from rewardkit.preference.values.column_names import plain_name
+from rewardkit.reports.summaries import layout_name
 from rewardkit.verifiers.math import answers as math_answers
 from rewardkit.verifiers.math.voting import final_answer
 from rewardkit.verifiers.references import reference_of
@@ -59,7 +60,9 @@ class UserData(Benchmark):
         pairs = {(better, worse): probability for better, worse, probability in row.comparisons() if probability != 0.5}
         if row.kind != "list" or row.ranks or not row.scores:
             if problem := needs_preferences(row):
-                raise BadRow(f"this reads as a row of {row.layout}, but {problem}, or with a list `correct`.")
+                raise BadRow(
+                    f"this reads as a row of {layout_name(row.layout)}, but {problem}, or with a list `correct`."
+                )
             return Case(row, row.subset, pairs, row.desirable)
         if len(row.responses) < 2:
             raise BadRow("a list of one response has nothing to choose from. Give two or more.")
