@@ -79,7 +79,9 @@ def evaluation_folder(output: str, data: Any, overwrite: bool) -> Path:
     foreign = next(filter(Path.exists, files), None)
     if foreign and not ledger.path.exists() and not _holds_an_evaluation(path):
         raise InputError(f"{path} holds {foreign.name}, which is not an evaluation's. Choose another output.")
-    if conflict := _claim(path, files, journal_of(path / SCORES), overwrite):
+    conflict = _claim(path, files, journal_of(path / SCORES), overwrite)
+    # Our own files without a summary are what a kill left.
+    if conflict and (conflict == files[0] or not all(ledger.owns(file) for file in files if file.exists())):
         contents = "an evaluation" if conflict == files[0] else f"{conflict.name}, but no finished evaluation"
         raise InputError(f"{path} holds {contents}. Choose another output, or replace it with --overwrite.")
     return path

@@ -111,6 +111,20 @@ def test_an_evaluation_killed_at_any_rename_resumes_and_asks_nothing_again(serve
     assert len(server.bodies) == 2 * len(ROWS)
 
 
+def test_an_audit_killed_between_its_files_runs_again_but_spares_an_edited_one(tmp_path, monkeypatch):
+    rows = tiny.pairs(12)
+    with copied_at_each_rename(tmp_path / "audit", monkeypatch) as copies:
+        first = rk.audit("length", rows, tmp_path / "audit", only="padding")
+    edited, *stopped = [copy for copy in copies if (copy / "items.jsonl").exists() > (copy / "summary.json").exists()]
+    assert stopped
+    for copy in stopped:
+        assert rk.audit("length", rows, copy, only="padding").findings == first.findings
+        assert names(copy) == names(first.output)
+    (edited / "items.jsonl").write_text("mine")
+    with pytest.raises(rk.InputError, match="no finished evaluation"):
+        rk.audit("length", rows, edited, only="padding")
+
+
 def test_no_kill_leaves_new_files_beside_old_ones(tmp_path, monkeypatch):
     rk.split_data(tiny.pairs(20), folder := tmp_path / "split", test_fraction=0.5)
     with copied_at_each_rename(folder, monkeypatch) as copies:
