@@ -33,7 +33,11 @@ markdown_extensions:
 nav:
   - Home: index.md
   - Tutorials:
-      - first-reward-model.md
+      - tutorials/preferences-to-policy.md
+      - tutorials/reasoning.md
+      - tutorials/agent.md
+      - tutorials/judge.md
+      - tutorials/audit-and-harden.md
       - tour.md
   - How-to guides:
       - Starting:
