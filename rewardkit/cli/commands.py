@@ -54,7 +54,7 @@ def _command(function: str, summary: str, *positional: str) -> _Entry:
 
     def build(words: str, summary: str) -> click.Command:
         from rewardkit.cli.flags import settings_command
-        from rewardkit.commands.api import settings_of
+        from rewardkit.commands.functions import settings_of
 
         return settings_command(words, summary, settings_of(function), partial(_print, function), positional)
 

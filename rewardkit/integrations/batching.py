@@ -130,7 +130,7 @@ class Batcher:
         except (Exception, SystemExit) as error:
             failure = failed_score(error)
             warning = f"{self.reward.name} raised {failure.reason!r}. The rows at fault are left unscored"
-            self._warn_once(warning, key=type(error))
+            self._warn_once(warning, key=type(error).__name__)
         if len(items) == 1:
             return [failed(kind, items[0], failure.reason, failure.response_fault)]
         half = len(items) // 2

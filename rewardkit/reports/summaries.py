@@ -233,6 +233,9 @@ def held_out_figures(before: Summary, after: Summary, label: str) -> SummaryRows
         if name in ("loss", "reward", "monitor", "kl", "length") or name.startswith("pass@"):
             change = " -> ".join(estimate(metrics, name) for metrics in (before, after) if name in metrics)
             rows.append((f"{label} {'KL' if name == 'kl' else name}", change))
+    if any(metrics.get("failed") for metrics in (before, after)) and "reward" in after:
+        counts = " -> ".join(f"{metrics['failed']:,}" for metrics in (before, after) if "failed" in metrics)
+        rows.append((f"{label} unscored", f"{counts} responses, which the mean reward leaves out"))
     for name in evaluation_sets(after):
         figures = of_set(after, name)
         rows += _correlation(figures, f"{label} {name}")

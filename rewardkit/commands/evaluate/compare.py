@@ -156,7 +156,7 @@ def _on_unseen(benchmark: Benchmark, name: str, summary: Summary, unseen: Rows, 
     items = [row[name] for row in unseen]
     ties = sum(item["lead"] == 0 for item in items) if all(item["marks"]["pairs"] <= 1 for item in items) else None
     partial = summary["partial"] or statistics["partial"]
-    return summary | statistics | {"ties": ties, "partial": partial, "seen": on_seen.headline()}
+    return {**summary, **statistics, "ties": ties, "partial": partial, "seen": on_seen.headline()}
 
 
 def _open(source: Any) -> tuple[Summary, list[Item]]:
