@@ -6,8 +6,13 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature, getdoc  # not the module, whose name a public function has
 from typing import Any
 
+from pydantic.fields import FieldInfo
+
 from rewardkit.commands.functions import FUNCTIONS, settings_classes
 from rewardkit.commands.guard import guarded
+
+#: One setting's definition in each algorithm or kind that takes it.
+Fields = dict[str, FieldInfo]
 
 
 def unguarded(name: str) -> Callable[..., Any]:

@@ -4,13 +4,9 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic.fields import FieldInfo
-
 from rewardkit.core.loading.registry import Registry
 from rewardkit.core.settings import Settings, Variants
 
-#: One setting's definition in each algorithm or kind that takes it.
-Fields = dict[str, FieldInfo]
 #: Each function's module in `commands`, and its settings.
 FUNCTIONS = {
     "aggregate_votes": ("data.aggregate", "commands.data.aggregate:AggregateSettings"),
