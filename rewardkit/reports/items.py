@@ -16,12 +16,17 @@ def clipped(text: str) -> str:
     return text if len(text) <= MAX_CHARACTERS + len(left_out) else text[:half] + left_out + text[-half:]
 
 
-def prompt(item: Item) -> str:
-    return f"{clipped(as_text(item['prompt'], 'user'))}\n\n({item['source'].rpartition('/')[2]}, {item['place']})"
+def file_name(source: str) -> str:
+    return source.rpartition("/")[2]
+
+
+def prompt(item: Item, with_place: bool = True) -> str:
+    place = f"\n\n({file_name(item['source'])}, {item['place']})" if with_place else ""
+    return clipped(as_text(item["prompt"], "user")) + place
 
 
 def response(content: Any, score: float | None = None) -> str:
-    return ("" if score is None else f"[{score:.3g}] ") + clipped(as_text(content, "assistant"))
+    return ("" if score is None else f"[score {score:.3g}] ") + clipped(as_text(content, "assistant"))
 
 
 def said(item: Item) -> str:

@@ -15,7 +15,8 @@ PLOTTED = {
     "In KTO, the estimate that the loss uses as its baseline.",
     "pass@1": "The fraction of responses that pass, for a reward of 0 or 1.",
     "length": "The mean number of tokens that the policy wrote in a response.",
-    "loss": "The method's loss, as a mean. A policy-gradient loss stays near 0 and says little about progress. "
+    "loss": "The method's loss, as a mean. For Bradley-Terry and DPO, -log sigmoid(margin), so guessing gives 0.693. "
+    "A policy-gradient loss stays near 0 and says little about progress. "
     "In regression, the squared error in standard deviations of the ratings, so guessing the mean gives 1.",
     "accuracy": "The fraction of pairs in which the chosen response gets the higher reward (for a policy, the "
     "implicit reward). A tie earns half. In training on binary feedback or steps, the fraction of labels matched.",
@@ -32,11 +33,12 @@ PLOTTED = {
     "trained on them. Near 0.5, it no longer tells the policy's responses apart as --labeler does.",
     "entropy": "The mean negative log-prob of a sampled token, in nats. Near 0, the policy no longer explores. "
     "Under --top-p or --top-k, that among the tokens which they keep.",
-    "cut_off": "The fraction of responses that were truncated.",
-    "repetition": "The fraction of a response that repeats itself, over a window of steps.",
+    "cut_off": "The fraction of responses that were truncated in sampling, as at --max-new-tokens.",
+    "repetition": "The mean fraction of a response that repeats its own earlier words, over a window of steps.",
     "diversity": "The fraction of words that differ between responses to two prompts, over a window of steps.",
     "phrase": "The largest gain since the start in the fraction of responses that hold one phrase.",
-    "disagreement": "The mean `std` of the scores, such as the spread among an ensemble's members.",
+    "disagreement": "The reward's mean uncertainty (its scores' std): the spread among an ensemble's members, or for "
+    "one model how far the responses lie from its training data.",
     "suspicion": "The points of the monitor's signs of reward hacking, over a window of steps. Its alarm sounds at 1.",
     "turns": "The mean number of the policy's turns in an episode.",
     "tool_errors": "The mean number of tool calls in an episode that got an error.",
@@ -58,7 +60,7 @@ ONLY_LOGGED = {
     "kl_k3": "The same KL by the k3 estimator, which is never negative.",
     "beta": "The weight of the KL term at this step.",
     "failed": "The number of responses that got no score.",
-    "penalised": "The number of unscored responses that may have caused that, and so got the lowest reward.",
+    "penalised": "The number of unscored responses that got the lowest reward, as they may have caused the failure.",
     "monitor_failed": "The number of responses that --monitor could not score.",
     "equal_groups": "The number of zero-variance groups, in which every response got the same reward.",
     "units": "The number of training samples (responses, pairs or groups) that the step gave.",

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter
 
 from rewardkit.reports.metrics import Lines, evaluation_sets, of_set, plotted_keys
+from rewardkit.reports.summaries import by_length
 
 BLUE = "#2563a8"
 ORANGE = "#d9700f"
@@ -101,7 +102,9 @@ def training_curves(metrics: Lines, evaluations: Lines, alarms: Lines = (), read
         for (set_name, lines), color in zip(sets.items(), cycle(COLORS[2:])):
             _plot_evaluations(axes, lines, name, color, as_label(set_name))
         if longer := _points(evaluations, f"{name}_of_longer"):
-            axes.axhline(longer[-1][f"{name}_of_longer"], color=GREY, linestyle=":", label="longer response")
+            baseline = longer[-1][f"{name}_of_longer"]
+            baseline = abs(baseline) if name == "spearman" else by_length(baseline)[1]
+            axes.axhline(baseline, color=GREY, linestyle=":", label="length alone")
         mark_alarms(axes, name, alarms)
     for axes, name in zip(grid[len(names) :], against_kl, strict=True):
         axes.set_xlabel("KL")
@@ -129,6 +132,7 @@ def overlaid_curves(logs: Mapping[str, Lines], are_evaluations: bool) -> str:
 def histogram(series: Mapping[str, Sequence[float]], label: str, mark_zero: bool) -> str:
     figure = Figure(figsize=(7, 2.6), layout="constrained")
     axes = figure.add_subplot(xlabel=label, ylabel="count")
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     all_values = np.concatenate([np.asarray(values) for values in series.values()])
     # Values that differ only by rounding leave no room for bins.
     padding = max(abs(all_values[0]), 1) / 2 if np.ptp(all_values) <= 1e-9 * abs(all_values[0]) else 0
@@ -212,7 +216,7 @@ def against_tokens(curves: Mapping[str, Lines]) -> str:
 
 def reliability(bins: Lines) -> str:
     figure = Figure(figsize=(5, 3.2), layout="constrained")
-    axes = figure.add_subplot(xlabel="confidence (a dot's area is its pairs)", ylabel="accuracy", ylim=(-0.05, 1.05))
+    axes = figure.add_subplot(xlabel="confidence (a dot's area is its pairs)", ylabel="accuracy", ylim=(-0.1, 1.1))
     keys = ("confidence", "accuracy", "pairs")
     confidence, accuracy, pairs = (np.array([point[key] for point in bins]) for key in keys)
     axes.plot([0.5, 1], [0.5, 1], color=GREY, linestyle=":")

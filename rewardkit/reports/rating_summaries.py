@@ -21,6 +21,11 @@ def _spearman(statistics: Summary) -> str:
     return f"{measured}; length alone {estimate(statistics, 'spearman_of_longer')}"
 
 
+def _over_length(statistics: Summary) -> str:
+    """The key of the lead over length. Where shorter responses are rated higher, shortness is the baseline."""
+    return "spearman_over_shorter" if (statistics["spearman_of_longer"] or 0) < 0 else "spearman_over_longer"
+
+
 def _error(attribute: Summary) -> str:
     return (
         f"MAE {estimate(attribute, 'mae', '.4g')}, RMSE {attribute['rmse']:.4g}; "
@@ -37,9 +42,12 @@ def agreement(summary: Summary, prefix: str = "", is_on_scale: bool = True) -> S
         note = "A correlation needs ratings that differ, and scores that differ"
     rows = [(f"{prefix}Spearman", f"{_spearman(summary)}. {note}")]
     rows += [(f"  {name}", _spearman(attribute)) for name, attribute in several.items()]
-    if interval := summary["spearman_over_longer_interval"]:
-        verdict = "better than" if interval[0] > 0 else "worse than" if interval[1] < 0 else "within noise of"
-        rows.append(("Against length", f"{estimate(summary, 'spearman_over_longer', '+.3f')}: {verdict} length alone"))
+    lead = _over_length(summary)
+    if interval := summary[f"{lead}_interval"]:
+        low, high = (round(end, 9) for end in interval)  # a reward that is length itself differs only by rounding
+        verdict = "better than" if low > 0 else "worse than" if high < 0 else "within noise of"
+        baseline = f"preferring the {lead.removeprefix('spearman_over_')} response"
+        rows.append(("Against length", f"{estimate(summary, lead, '+.3f')}: {verdict} {baseline}"))
     rows.append((f"{prefix}Pearson", estimate(summary, "pearson")))
     for name, attribute in attributes.items():
         means = "the mean score is {mean_score:.4g}, and the mean rating {mean_rating:.4g}".format(**attribute)
@@ -72,7 +80,7 @@ def table(parts: Summary, heading: str) -> list[dict[str, str]]:
             "Responses": f"{part['scored']:,}",
             "Spearman": estimate(part, "spearman"),
             "Length alone": estimate(part, "spearman_of_longer"),
-            "Difference": estimate(part, "spearman_over_longer", "+.3f"),
+            "Difference": estimate(part, _over_length(part), "+.3f"),
             "Pearson": estimate(part, "pearson"),
         }
         for name, part in parts.items()

@@ -39,10 +39,16 @@ def _formatted(metric: str, value: float) -> str:
     return f"{value:.3f}" if metric == "auc" else f"{value:.1%}"
 
 
+def by_length(longer: float) -> tuple[str, float]:
+    """The better of always picking the longer response and always picking the shorter, on pairs or by AUC."""
+    return ("longer response", longer) if longer >= 0.5 else ("shorter response", 1 - longer)
+
+
 def measured(metric: str, score: float, interval: Sequence[float], count: int, longer: float) -> str:
     estimate = "{} (95% interval {} to {})".format(*(_formatted(metric, value) for value in (score, *interval)))
     counted = f"{count:,} {'responses' if metric == 'auc' else 'pairs'}"
-    return f"{estimate} on {counted}; longer response {_formatted(metric, longer)}"
+    rule, baseline = by_length(longer)
+    return f"{estimate} on {counted}; {rule} {_formatted(metric, baseline)}"
 
 
 def _count_with_examples(entry: Summary) -> str:
@@ -81,7 +87,7 @@ def scoring(summary: Summary) -> SummaryRows:
         ("Scored", f"{summary['replies']:,} responses in {summary['rows']:,} rows"),
         ("Mean", f"{summary['mean']:.4g}"),
         ("Failed", f"{summary['failed']:,}"),
-        ("Truncated", f"{summary['truncated']:,}"),
+        ("Truncated", f"{summary['truncated']:,} (too long for the reward)"),
     ]
     return rows + usage(summary["reward"]) + drop_rows(summary["notes"])
 
@@ -128,8 +134,9 @@ def data_check(summary: Summary) -> SummaryRows:
         rows.append(("Same once encoded", _count_with_examples(summary["erased"])))
     for name in ("duplicates", "contradictions", "identical_replies", "empty_replies"):
         rows.append((name.replace("_replies", " responses").capitalize(), _count_with_examples(summary[name])))
-    if summary["longer_wins"] is not None:
-        rows.append(("Longer response wins", f"{summary['longer_wins']:.1%} of untied pairs, by words"))
+    if (longer := summary["longer_wins"]) is not None:
+        shorter = f", so the shorter wins {1 - longer:.1%}" if longer < 0.5 else ""
+        rows.append(("Longer response wins", f"{longer:.1%} of untied pairs, by words{shorter}"))
     return rows + drop_rows(summary["notes"])
 
 
@@ -199,9 +206,7 @@ def training(summary: Summary) -> SummaryRows:
     after = summary["after"]
     rows = [
         ("Trained", "{command} on {model}: {steps:,} steps in ".format(**summary) + duration(summary["seconds"])),
-        ("Processes", summary["strategy"]),
         *_data(summary["data"]),
-        *((role.capitalize(), path) for role, path in summary["paths"].items()),
     ]
     rows += held_out_figures(before, after, evaluated_on(summary["data"]))
     if not after:
@@ -210,9 +215,10 @@ def training(summary: Summary) -> SummaryRows:
     if sampled := summary.get("sampled"):
         counts = "{replies:,} responses: {cut_off:,} truncated, {failed:,} not scored".format(**sampled)
         if penalised := sampled.get("penalised"):
-            counts += f", of which {penalised:,} may have caused that, and got the lowest reward"
+            counts += f", of which {penalised:,} got the lowest reward, as the response may have caused the failure"
         rows.append(("Sampled", counts))
-    return rows + usage(summary.get("reward"), summary.get("monitor"))
+    rows += usage(summary.get("reward"), summary.get("monitor"))
+    return [*rows, ("Ran as", summary["strategy"]), *((f"  {role}", mode) for role, mode in summary["paths"].items())]
 
 
 def progress(summary: Summary) -> SummaryRows:
@@ -220,7 +226,7 @@ def progress(summary: Summary) -> SummaryRows:
     rows = [
         ("In progress", "step {step:,} of {steps:,}, at {time}. Reload this page for later steps".format(**summary)),
         ("Training", "{command} on {model}".format(**summary)),
-        ("Processes", summary["strategy"]),
+        ("Running as", summary["strategy"]),
         *_data(summary["data"]),
     ]
     label = evaluated_on(summary["data"])

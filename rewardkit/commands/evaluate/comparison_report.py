@@ -27,7 +27,7 @@ def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
         summary_rows,
         warnings=summary["warnings"],
         figures=tables,
-        plots=_plots(summary) if summary["differences"] else {},
+        plots=_plots(summaries.with_shorter(summary)) if summary["differences"] else {},
         searchable=Searchable("Where they disagree", note, shown, ("Subset", "Best")),
         settings={entry["name"]: to_json(entry["reward"]) for entry in summary["leaderboard"]},
     )

@@ -30,13 +30,14 @@ def write(folder: Path, summary: Summary, rows: Iterable[Item], margins: Sequenc
     settings = {
         name: value for name, value in protocol.items() if value not in (None, "") and name not in ("usage", "title")
     }
-    tables = {"Subsets": summaries.subsets(summary), "Best of n": summaries.best_of_n(summary)}
+    shown = summaries.with_shorter(summary)
+    tables = {"Subsets": summaries.subsets(shown), "Best of n": summaries.best_of_n(summary)}
     report = page(
         title,
         summary_rows,
         warnings=summary["warnings"],
         figures=tables,
-        plots={} if summary["score"] is None else _plots(summary, rows, margins),
+        plots={} if summary["score"] is None else _plots(shown, rows, margins),
         searchable=None if summary["score"] is None else _mistakes(summary, rows),
         settings=settings,
     )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from rewardkit.reports import rating_summaries
+from rewardkit.reports import items, rating_summaries
 from rewardkit.reports.summaries import Summary, SummaryRows, drop_rows, usage
 
 METRICS = {"auc": "AUC", "accuracy": "Accuracy"}
-BASELINES = {"longer": "longer response"}
+BASELINES = {"longer": "longer response", "shorter": "shorter response"}
 FIGURES = {"shorter": "Better is shorter", "auc": "AUC of feedback", "macro F1": "Macro F1"}
 CURVES = ("majority vote", "oracle", "random", "longest")
 Row = dict[str, str]
@@ -32,9 +32,37 @@ def figure_name(name: str) -> str:
     return FIGURES.get(name, name.replace("reward@", "best of ").capitalize())
 
 
+def with_shorter(summary: Summary) -> Summary:
+    """An evaluation or a comparison for display, with the baseline of always picking the shorter response.
+
+    On the user's data, accuracy and AUC give it 1 - the longer's. A benchmark has rules of its own, so it gets none.
+    """
+
+    def added(part: Summary) -> Summary:
+        changed = {
+            level: {name: added(child) for name, child in part[level].items()}
+            for level in ("subsets", "figures")
+            if level in part
+        }
+        if (longer := part.get("baselines", {}).get("longer")) is not None:
+            changed["baselines"] = {**part["baselines"], "shorter": 1 - longer}
+        return {**part, **changed}
+
+    if summary["benchmark"] or summary["metric"] not in METRICS:
+        return summary
+    entries = {"leaderboard": list(map(added, summary["leaderboard"]))} if "leaderboard" in summary else {}
+    return {**added(summary), **entries}
+
+
+def _baselines(figure: Summary) -> list[str]:
+    """Of the two length baselines, only the one to beat."""
+    values = figure["baselines"]
+    weaker = min(("shorter", "longer"), key=values.get) if "shorter" in values else None
+    return [f"{BASELINES.get(name, name)} {value:.1%}" for name, value in values.items() if name != weaker]
+
+
 def _with_baselines(figure: Summary, counted: str = "") -> str:
-    baselines = (f"{BASELINES.get(name, name)} {value:.1%}" for name, value in figure["baselines"].items())
-    return "; ".join([percent(figure["score"], figure["interval"]) + counted, *baselines])
+    return "; ".join([percent(figure["score"], figure["interval"]) + counted, *_baselines(figure)])
 
 
 def _counted(part: Summary, rows: str = "rows") -> str:
@@ -43,7 +71,10 @@ def _counted(part: Summary, rows: str = "rows") -> str:
 
 
 def title(summary: Summary) -> str:
-    return summary["protocol"]["title"] + " (partial)" * summary["partial"]
+    files = [] if summary["benchmark"] else list(map(items.file_name, summary.get("data", ())))
+    is_named = 0 < len(files) <= 3 and "data" not in files  # rows from memory have no other name
+    name = ", ".join(files) if is_named else summary["protocol"]["title"]
+    return name + " (partial)" * summary["partial"]
 
 
 def _data(summary: Summary) -> SummaryRows:
@@ -120,15 +151,27 @@ def _on_ratings(summary: Summary) -> SummaryRows:
 
 
 def _truncated_and_resumed(summary: Summary) -> SummaryRows:
-    lines = [("Truncated", "not recorded" if summary["reward"].get("recorded") else f"{summary['truncated']:,} rows")]
+    truncated = f"{summary['truncated']:,} rows (too long for the reward)"
+    lines = [("Truncated", "not recorded" if summary["reward"].get("recorded") else truncated)]
     if summary["resumed"]:
         lines.append(("Resumed", f"{summary['resumed']:,} answers came from an earlier, unfinished run"))
     return lines
 
 
+def _calibration(calibration: Summary) -> str:
+    if not calibration["is_graded"]:
+        return "none: this reward names a winner, and gives no probability"
+    excess = sum(part["pairs"] * (part["confidence"] - part["accuracy"]) for part in calibration["bins"])
+    direction = f", mostly too {'high' if excess > 0 else 'low'}" if excess else ""
+    return (
+        f"confidence is off by {calibration['error']:.1%} on average{direction}; Brier score {calibration['brier']:.3f}"
+    )
+
+
 def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
     if "attributes" in summary:
         return _on_ratings(summary)
+    summary = with_shorter(summary)
     protocol = summary["protocol"]
     calibration = summary["calibration"]
     lines = [("Reward", summary["reward"]["name"]), *_data(summary)]
@@ -147,9 +190,7 @@ def evaluation(summary: Summary, with_parts: bool = True) -> SummaryRows:
         others = (f"{name.lower()} {row[name].partition(' ')[0]}" for name in list(row)[2:])
         lines.append((f"Best of {row['n']}", "; ".join([row["Reward"], *others])))
     if calibration:
-        graded = "confidence is off by {error:.1%} on average; Brier score {brier:.3f}".format(**calibration)
-        ungraded = "none: this reward names a winner, and gives no probability"
-        lines.append(("Calibration", graded if calibration["is_graded"] else ungraded))
+        lines.append(("Calibration", _calibration(calibration)))
     if summary["pairs"]:
         left_out = f"; {summary['labelled_ties']:,} labelled equal (left out)" * bool(summary["labelled_ties"])
         lines.append(("Ties", f"{summary['ties']:,} pairs ({protocol['ties']}){left_out}"))
@@ -191,7 +232,7 @@ def best_of_n(summary: Summary) -> list[Row]:
 
 
 def comparison(summary: Summary, with_tables: bool = True) -> SummaryRows:
-    baselines = "; ".join(f"{BASELINES.get(name, name)} {value:.1%}" for name, value in summary["baselines"].items())
+    baselines = "; ".join(_baselines(with_shorter(summary)))
     measured = f"on {summary['rows']:,} {_rows(summary)}, with 95% intervals; {baselines}"
     headline = (metric_name(summary), measured) if summary["differences"] else _no_score(summary)
     lines = [*_data(summary), headline, *_seen(summary)]
@@ -244,10 +285,9 @@ def differences(summary: Summary) -> list[Row]:
 def winrate(summary: Summary) -> SummaryRows:
     counts = "{wins:,} wins, {ties:,} ties (half credit) and {losses:,} losses".format(**summary)
     response_stats = (
-        "{name}: {words:.1f} words a response (median {median_words:g}), {cut_off:,} truncated, {empty:,} empty; "
-        "{distinct_replies:.0%} of responses and {distinct_pairs:.0%} of word pairs are "
-        "distinct, and {repeated:.0%} of "
-        "a response repeats itself"
+        "{name}: {words:.1f} words a response (median {median_words:g}), {cut_off:,} truncated in sampling, "
+        "{empty:,} empty; {distinct_replies:.0%} of responses and {distinct_pairs:.0%} of word pairs are distinct; "
+        "{repeated:.0%} repetition within a response"
     )
     controlled = summary["length_controlled"]
     lines = [
@@ -256,6 +296,6 @@ def winrate(summary: Summary) -> SummaryRows:
         ("At equal length", percent(controlled["score"], controlled["interval"])),
         *((side.capitalize(), response_stats.format(**summary[side])) for side in ("model", "baseline")),
         ("Failed", f"{summary['failed']:,} of {summary['rows']:,} (left out)"),
-        ("Truncated", f"{summary['truncated']:,} read in part by the reward"),
+        ("Too long", f"{summary['truncated']:,} of {summary['rows']:,} (the reward read them in part)"),
     ]
     return lines + usage(summary["reward"]) + drop_rows(summary["notes"])

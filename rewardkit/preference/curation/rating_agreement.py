@@ -60,6 +60,7 @@ class _Attribute:
             "spearman": spearman,
             "spearman_of_longer": longer,
             "spearman_over_longer": spearman - longer,
+            "spearman_over_shorter": spearman + longer,
             "length_bias": _pearson(score_ranks, length_ranks, weights) - longer,
             "pearson": _pearson(ratings, scores, weights),
             "mae": weights @ abs(scores - ratings),
@@ -124,7 +125,14 @@ class RatingAgreement:
 
     def _statistics(self, weights: np.ndarray) -> dict[str | None, Statistics]:
         """By attribute, and under None the correlations' means. Errors on different scales have no mean."""
-        correlations = ("spearman", "spearman_of_longer", "spearman_over_longer", "length_bias", "pearson")
+        correlations = (
+            "spearman",
+            "spearman_of_longer",
+            "spearman_over_longer",
+            "spearman_over_shorter",
+            "length_bias",
+            "pearson",
+        )
         with np.errstate(invalid="ignore", divide="ignore"):
             parts: dict[str | None, Statistics] = {
                 name: attribute.statistics(weights) for name, attribute in self._attributes.items()

@@ -22,7 +22,7 @@ def write(folder: Path, summary: Summary, rows: Sequence[Item]) -> None:
     sampled = [rows[n * len(rows) // count] for n in range(count)]
     has_explanations = any(item["reason"] or item["critique"] for item in sampled)
     shown = [
-        {"Outcome": OUTCOMES[item["win"]], "Prompt": items.prompt(item)}
+        {"Outcome": OUTCOMES[item["win"]], "Prompt": items.prompt(item, with_place=not summary["sampling"])}
         | {side.capitalize(): items.response(item[side], item.get(f"{side}_score")) for side in SIDES}
         | ({"The reward said": items.said(item)} if has_explanations else {})
         for item in sampled
