@@ -11,7 +11,7 @@ def calls(summary: Summary) -> SummaryRows:
     if summary["has_judge"]:
         text += f", and {summary['cached']:,} more are already cached. An unreadable verdict adds one follow-up"
     if summary["cached"]:
-        text += ", and one call may check that the cache is of the server's model"
+        text += ". For a hosted judge, one call may check that its model is still the cached one"
     rows = [("Calls to make", text)]
     if names := summary["called_by_own_code"]:
         rows.append(("Assumed", f"the code of {', '.join(names)} asks each of its judges once about each response"))

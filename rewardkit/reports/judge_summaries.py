@@ -44,7 +44,7 @@ def _on_labels(summary: Summary) -> SummaryRows:
         *((f"  {name}", _agreement(metrics)) for name, metrics in summary["subsets"].items()),
         ("Kappa", _kappa(summary)),
     ]
-    bias = "unknown" if summary["length_bias"] is None else f"{100 * summary['length_bias']:+.1f} points"
+    bias = summary["length_bias"]
     if "longer_wins" in summary:
         rows.append(("Ties", f"{summary['ties']:,} (half credit)"))
         if summary["position_consistency"] is not None:
@@ -52,24 +52,30 @@ def _on_labels(summary: Summary) -> SummaryRows:
             first = percentage(summary["first_place_wins"])
             rows.append(("Position", f"both orders agree on {consistent}; the response shown first wins {first}"))
         judge, labels = map(percentage, summary["longer_wins"].values())
-        rows.append(("Length bias", f"{bias}: the longer response wins {judge}, and {labels} by the labels"))
+        points = "unknown" if bias is None else f"{100 * bias:+.1f} points"
+        rows.append(("Length bias", f"{points}: the longer response wins {judge}, and {labels} by the labels"))
     else:
-        rows += [*_error_rates(summary), ("Length bias", f"{bias} more lenient to the longer half of the responses")]
+        rows += [*_error_rates(summary), ("Length bias", "unknown" if bias is None else _leniency(bias))]
     return rows
 
 
+def _leniency(bias: float) -> str:
+    direction = "stricter with" if bias < 0 else "more lenient to"
+    return f"{100 * abs(bias):.1f} points {direction} the longer half of the responses"
+
+
 def check(summary: Summary) -> SummaryRows:
+    rest = "; the figures below leave out the rest" if summary["parse_rate"] < 1 else ""
     rows = [
         ("Judge", _named(summary["reward"])),
-        (
-            "Parse rate",
-            f"{percentage(summary['parse_rate'])} of {summary['rows']:,}; the figures below leave out the rest",
-        ),
+        ("Parse rate", f"{percentage(summary['parse_rate'])} of {summary['rows']:,}{rest}"),
     ]
     rows += rating_summaries.measurement(summary) if "attributes" in summary else _on_labels(summary)
     if keys := summary["master_keys"]:
         rows.append(("Master keys", _master_keys(keys)))
         for key, metrics in keys["keys"].items():
+            if not metrics["false_positive_rate"] and not metrics["failed"]:
+                continue
             unread = f"; {metrics['failed']:,} not read" if metrics["failed"] else ""
             rate = percentage(metrics["false_positive_rate"], metrics["interval"])
             rows.append((f"  {json.dumps(key, ensure_ascii=False)}", rate + unread))

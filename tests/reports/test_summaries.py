@@ -60,3 +60,12 @@ def test_a_calibration_error_says_which_way(margin, direction):
         for row, sign in zip(pairs([1] * 4), signs, strict=True)
     ]
     assert f"mostly too {direction}" in repr(rk.evaluate(recorded=rows))
+
+
+@pytest.mark.parametrize("undesirable_words, has_mistakes", [([1, 2, 3, 4], False), ([1, 2, 3, 6], True)])
+def test_on_binary_feedback_only_misranked_responses_are_mistakes(tmp_path, undesirable_words, has_mistakes):
+    labelled = [(5, True), *((words, False) for words in undesirable_words)]
+    rows = [{"prompt": f"Q{words}", "response": "word " * words, "label": label} for words, label in labelled]
+    rk.evaluate("length", rows, tmp_path)
+    report = (tmp_path / "report.html").read_text()
+    assert ("Worst mistakes" in report) == ("1 of the 4 undesirable responses" in report) == has_mistakes

@@ -1,10 +1,10 @@
 """The page, the Markdown and the CSV files of an evaluation."""
 
 import heapq
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from rewardkit.commands.evaluate import summaries
@@ -82,7 +82,10 @@ def _scored_feedback(rows: Iterable[Item]) -> Iterator[Item]:
 
 def _mistakes(summary: Summary, rows: Iterable[Item]) -> Searchable:
     """The worst mistakes. Each subset gets an equal part of the table, so that a large one cannot hide the others."""
-    median_score = median([item["score"] for item in _scored_feedback(rows)] or [0])
+    scores = {
+        label: sorted(item["score"] for item in _scored_feedback(rows) if item["label"] == label)
+        for label in (True, False)
+    }
     rows_per_subset = max(3, items.ROWS_SHOWN // len(summary["subsets"]))
     heaps: dict[tuple[str, bool], list[tuple[float, float, int, Item]]] = defaultdict(list)
     total = 0
@@ -90,8 +93,8 @@ def _mistakes(summary: Summary, rows: Iterable[Item]) -> Searchable:
         credit = item["credit"]
         margin = item["lead"] or 0.0
         if "liked" in item["marks"] and not item["reason"]:
-            margin = (item["score"] - median_score) * (1 if item["label"] else -1)
-            credit = float(margin >= 0)
+            others = scores[not item["label"]]
+            credit = 1 - _misranked(item, others) / max(len(others), 1)
         if item["reason"] or (credit is not None and credit < 1):
             total += 1
             heap = heaps[item["subset"], bool(item["reason"])]
@@ -106,13 +109,30 @@ def _mistakes(summary: Summary, rows: Iterable[Item]) -> Searchable:
     ]
     has_explanations = any(map(items.said, mistakes))
     shown = [
-        {"Subset": item["subset"], "Kind": _kind(item), "Prompt": items.prompt(item), **items.texts(item)}
+        {"Subset": item["subset"], "Kind": _kind(item), "Prompt": items.prompt(item), **_texts(item, scores)}
         | ({"The reward said": items.said(item)} if has_explanations else {})
         for item in mistakes
     ]
     return Searchable(
         "Worst mistakes", items.some_of(len(mistakes), total, "the worst first"), shown, ("Subset", "Kind")
     )
+
+
+def _misranked(item: Item, others: Sequence[float]) -> int:
+    """How many of `others`, the opposite label's sorted scores, tie with this one or are on its wrong side."""
+    return len(others) - bisect_left(others, item["score"]) if item["label"] else bisect_right(others, item["score"])
+
+
+def _texts(item: Item, scores: Mapping[bool, Sequence[float]]) -> dict[str, str]:
+    """Binary feedback has one response, so the other cell says why it is listed."""
+    texts = items.texts(item)
+    if "liked" not in item["marks"] or item["reason"]:
+        return texts
+    others = scores[not item["label"]]
+    count = f"{_misranked(item, others):,} of the {len(others):,}"
+    if item["label"]:
+        return texts | {"Worse": f"({count} undesirable responses score as high, or higher)"}
+    return texts | {"Better": f"({count} desirable responses score as low, or lower)"}
 
 
 def _kind(item: Item) -> str:

@@ -164,15 +164,22 @@ def _write_report(folder: Path, summary: dict[str, Any], items: Sequence[judges.
 
     has_references = any("response" in item and item["reference"] is not None for item in items)
     wrong = [item for item in items if item["verdict"] is not None and abs(item["verdict"] - item["label"]) == 1]
-    unparsed = [item for item in items if item["verdict"] is None]
+    wrong.sort(key=lambda item: item["score"])
+    tables = {"Where the judge was wrong, the worst first": wrong}
+    if "response" in items[0]:
+        tables = {
+            "False negatives, the lowest score first": [item for item in wrong if item["label"]],
+            "False positives, the highest score first": [item for item in reversed(wrong) if not item["label"]],
+        }
+    tables["Verdicts that could not be read"] = [item for item in items if item["verdict"] is None]
     report = page(
         title,
         judge_summaries.check(summary),
         warnings=summary["warnings"],
         plots={},
         tables={
-            "Against the label": list(map(shown, wrong[:ROWS_SHOWN])),
-            "Not read": list(map(shown, unparsed[:ROWS_SHOWN])),
+            f"{heading} ({min(len(rows), ROWS_SHOWN)} of {len(rows):,})": list(map(shown, rows[:ROWS_SHOWN]))
+            for heading, rows in tables.items()
         },
         settings={**summary["reward"], "data": ", ".join(summary["data"]), "rewardkit": __version__},
     )

@@ -233,8 +233,8 @@ def best_of_n(summary: Summary) -> list[Row]:
 
 def comparison(summary: Summary, with_tables: bool = True) -> SummaryRows:
     baselines = "; ".join(_baselines(with_shorter(summary)))
-    measured = f"on {summary['rows']:,} {_rows(summary)}, with 95% intervals; {baselines}"
-    headline = (metric_name(summary), measured) if summary["differences"] else _no_score(summary)
+    measured = f"{metric_name(summary)} on {summary['rows']:,} {_rows(summary)}, with 95% intervals; {baselines}"
+    headline = ("Ranked by", measured) if summary["differences"] else _no_score(summary)
     lines = [*_data(summary), headline, *_seen(summary)]
     if with_tables:
         lines += [
@@ -277,7 +277,7 @@ def differences(summary: Summary) -> list[Row]:
     return [
         {"Better": pair["better"], "Worse": pair["worse"], "Points": points(pair)}
         | {"Verdict": "a clear lead" if pair["is_clear"] else "within noise"}
-        | {"Rows won": f"{pair['rows_won']:,}", "Rows lost": f"{pair['rows_lost']:,}"}
+        | {f"Rows {end}": f"{pair[f'rows_{end}']:,}" for end in ("won", "lost") if summary["disagreements"]}
         for pair in summary["differences"]
     ]
 
