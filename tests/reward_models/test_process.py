@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import statistics
 from contextlib import suppress
 
 import jobs
@@ -201,12 +202,55 @@ def test_rows_that_are_truncated_dropped_or_missed_are_counted(models, tmp_path)
 
 
 def test_first_error_f1_by_hand():
-    agreement = StepAgreement()
-    cases = [(1, [0.9, 0.1]), (1, [0.1, 0.1]), (0, [0.4, 0.9]), (0, None), (-1, [0.9, 0.6])]
-    for n, (label, found) in enumerate(cases):
-        row = parse({"problem": str(n), "steps": ["a", "b"], "label": label}, {}, {}, "", "")
-        agreement.add(row, found and Verdicts(found, None))
+    cases = [(1, [0.9, 0.1, 0.9]), (1, [0.1, 0.1, 0.9]), (0, [0.4, 0.9, 0.9]), (0, None), (-1, [0.9, 0.6, 0.5])]
+    agreement = agreement_of(cases)
     assert agreement.metrics()["first_error_f1"] == pytest.approx(2 * 0.5 * 1 / 1.5)
+
+
+def agreement_of(cases):
+    agreement = StepAgreement()
+    for n, (label, probabilities) in enumerate(cases):
+        row = parse({"problem": str(n), "steps": ["a", "b", "c"], "label": label}, {}, {}, "", "")
+        agreement.add(row, probabilities and Verdicts(probabilities, None))
+    return agreement
+
+
+def test_the_chosen_threshold_is_as_good_as_any_on_a_fine_grid():
+    rng = random.Random(0)
+    labels = [rng.choice([-1, -1, 0, 1, 2]) for _ in range(60)]
+    cases = [(label, [rng.randint(70, 99 - 15 * (step == label)) / 100 for step in range(3)]) for label in labels]
+    cases += [(1, None), (-1, None)]
+
+    def f1(threshold):
+        hits = {True: [], False: []}
+        for label, steps in cases:
+            said = steps and next((n for n, probability in enumerate(steps) if probability < threshold), -1)
+            hits[label >= 0].append(said == label)
+        return statistics.harmonic_mean(map(statistics.fmean, hits.values()))
+
+    assert f1(agreement_of(cases).best_threshold()) == pytest.approx(max(f1(n / 200) for n in range(201)))
+    assert f1(0.5) == 0
+
+
+def test_the_threshold_stays_at_a_half_if_no_other_is_better_or_rows_are_few():
+    cases = [(1, [0.9, 0.4, 0.9]), (-1, [0.9, 0.9, 0.9])] * 10
+    assert agreement_of(cases).best_threshold() == 0.5
+    assert agreement_of(cases[1:]).best_threshold() is None
+
+
+def test_processbench_takes_the_threshold_that_training_chose(models, tmp_path, untrained):
+    rows = [
+        {"problem": row["prompt"], "steps": row["completions"], "label": [*row["labels"], False].index(False)}
+        for row in solutions(40, seed=1)
+    ]
+    rows = [row | {"label": -1} if row["label"] == len(row["steps"]) else row for row in rows]
+    run = train(models.get(), tmp_path, eval_data=rows)
+    threshold = json.loads((tmp_path / "rewardkit.json").read_text())["step_threshold"]
+    chosen = rk.evaluate(run, rows, benchmark="processbench")
+    at_a_half = rk.evaluate(run, rows, benchmark="processbench", threshold=0.5)
+    assert chosen.protocol["threshold"] == threshold and f"{threshold:.4g}, chosen" in repr(run)
+    assert chosen.score > at_a_half.score == pytest.approx(run.after["first_error_f1"])
+    assert rk.load(untrained).step_threshold == 0.5
 
 
 def test_a_resumed_run_ends_the_same(models, tmp_path):

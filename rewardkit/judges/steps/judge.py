@@ -22,8 +22,7 @@ from rewardkit.judges.calls.questions import Answer, Question
 from rewardkit.judges.parsing.verdicts import read_prose
 from rewardkit.judges.prompts import CannotJudge, template_kwargs_of
 from rewardkit.judges.spec import JudgeModelSpec
-from rewardkit.judges.steps import checks as step_checks
-from rewardkit.judges.steps.checks import JudgedSolution, Verification
+from rewardkit.judges.steps.checks import CRITICISE, MERGE, JudgedSolution, Verification
 from rewardkit.judges.steps.values import Aggregate, format_fault, step_value
 from rewardkit.verifiers.references import NO_REFERENCE, reference_of
 
@@ -61,7 +60,7 @@ class StepJudgeSpec(JudgeModelSpec):
     max_new_tokens: int = Field(2048, ge=1, description="The most tokens in one verification.")
 
     @model_validator(mode="after")
-    def _a_vote_can_be_held(self) -> Self:
+    def _check_separator_and_vote(self) -> Self:
         checked_separator(self.separator)
         if self.samples == 1:
             self.refuse_unused(["vote", "quorum"], "with one sample")
@@ -171,14 +170,14 @@ class StepJudge(Reward):
 
         def criticise(n: int) -> Question:
             case, sample = chains[n]
-            messages = case.messages(step_checks.CRITICISE, check=checks[n])
+            messages = case.messages(CRITICISE, check=checks[n])
             read = partial(read_prose, if_empty="the judge gave no review of its check")
             return Question(messages, read, sample, later_turns=1, template_kwargs=case.template_kwargs)
 
         def merge(n: int) -> Question:
             case, sample = chains[n]
             review = split_reasoning(latest[n].text or "").answer
-            return case.question(case.messages(step_checks.MERGE, check=checks[n], review=review), sample)
+            return case.question(case.messages(MERGE, check=checks[n], review=review), sample)
 
         latest = dict(enumerate(answers))
         for turn in (criticise, merge):

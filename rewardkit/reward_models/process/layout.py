@@ -47,7 +47,7 @@ class Layout(ABC):
 
     @abstractmethod
     def encode(self, prompt: Content, steps: Sequence[str], meta: Meta) -> Solution:
-        """All the tokens, however many there are."""
+        """The whole solution, with no truncation."""
 
     def ids(self, text: str) -> Ids:
         return plain_ids(self.tokenizer, text)
@@ -86,7 +86,10 @@ class QuestionLayout(Layout):
         return solution.prompt + solution.responses[0][: self._end_of(solution, step)] + self.lead
 
     def with_rationale(self, solution: Solution, step: int, rationale: Ids) -> Solution:
-        """Steps take theirs in order. The stop token is learnt but not fed: to some models it starts a new text."""
+        """Insert a step's rationale. Call this for the steps in order.
+
+        The stop token is a target but not an input, as some models take it for the start of a new text.
+        """
         [response] = solution.responses
         end = self._end_of(solution, step)
         added = self.lead + rationale
@@ -101,7 +104,7 @@ class QuestionLayout(Layout):
         return solution.verdicts[step] + 1 - len(self.question)
 
     def _verdict_tokens(self) -> tuple[Ids, tuple[int, int]]:
-        """The tokens that both verdicts open with, and those at which they part."""
+        """The common prefix of the two verdicts' tokens, and the first token of each after it."""
         wrong, right = (self.ids(STEP_QUESTION + word)[len(self.question) :] for word in (WRONG, RIGHT))
         shared = len(os.path.commonprefix([wrong, right]))
         if shared == min(len(wrong), len(right)):

@@ -2,7 +2,7 @@
 
 `forward` gives a row for each verdict: the log-probs of "wrong" and of "right", and the mean log-prob of the tokens
 of the rationale before it (0 where there is none).
-With `features`, those that the head read take the place of that mean.
+With `features`, the hidden state that the head read replaces that mean.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from rewardkit.reward_models.process.layout import Solution
 
 
 def _as_solutions(examples: Sequence[Example]) -> list[Solution]:
-    """The start-up check and idle passes bring plain examples, which are read at their ends."""
+    """The start-up check and dummy passes give plain examples, which are read at their last token."""
     return [
         example if isinstance(example, Solution) else Solution(example.prompt, [response], verdicts=[len(response) - 1])
         for example in examples

@@ -21,13 +21,20 @@ class ProcessReward(Reward):
     bounds = (0.0, 1.0)
 
     def __init__(
-        self, scorer: StepScorer, aggregate: Aggregate, separator: str, format_gate: bool, has_final: bool
+        self,
+        scorer: StepScorer,
+        aggregate: Aggregate,
+        separator: str,
+        format_gate: bool,
+        has_final: bool,
+        step_threshold: float,
     ) -> None:
         self.scorer = scorer
         self.aggregate = aggregate
         self.separator = separator
         self.format_gate = format_gate
         self.has_final = has_final
+        self.step_threshold = step_threshold
         self.std_is_distance = scorer.distance is not None
         self.lacks_std = scorer.distance is None
         self._lock = threading.Lock()
@@ -50,12 +57,19 @@ class ProcessReward(Reward):
         source = self.scorer.layout.source
         network = self.scorer.network
         return {
-            **{"name": self.name, "model": source.name, "revision": source.revision},
-            **{"layout": type(self.scorer.layout).__name__, "aggregate": self.aggregate, "separator": self.separator},
-            **{"format_gate": self.format_gate, "max_length": self.scorer.max_length},
-            **{"step_tag": getattr(self.scorer.layout, "tag", None), "outputs": list(self.scorer.layout.outputs)},
+            "name": self.name,
+            "model": source.name,
+            "revision": source.revision,
+            "layout": type(self.scorer.layout).__name__,
+            "aggregate": self.aggregate,
+            "separator": self.separator,
+            "format_gate": self.format_gate,
+            "max_length": self.scorer.max_length,
+            "step_tag": getattr(self.scorer.layout, "tag", None),
+            "outputs": list(self.scorer.layout.outputs),
             "rationale_tokens": getattr(self.scorer, "rationale_tokens", None),
-            **{"precision": network.precision, "path": network.forward_mode.value},
+            "precision": network.precision,
+            "path": network.forward_mode.value,
         }
 
     def _encode(self, sample: Sample, places: Sequence[Place]) -> Solution | Score:

@@ -31,7 +31,7 @@ class ProcessSettings(StepModelSettings):
     )
 
     @model_validator(mode="after")
-    def _only_a_writer_has_rationales(self) -> Self:
+    def _rationales_need_a_generative_head(self) -> Self:
         if self.head == "classifier":
             self.refuse_unused(["rationales"], "with a classifier head, which writes nothing")
         return self

@@ -23,7 +23,7 @@ from rewardkit.reward_models.process.layout import Layout, QuestionLayout
 from rewardkit.reward_models.process.networks import VerdictClassifier, VerdictWriter
 from rewardkit.reward_models.process.reward import ProcessReward
 from rewardkit.reward_models.process.settings import Separator
-from rewardkit.reward_models.process.verifying import step_scorer
+from rewardkit.reward_models.process.verifying import THRESHOLD, step_scorer
 from rewardkit.reward_models.spec import RunsAModel
 
 _LAYOUT_OPTIONS = ("step_tag", "good", "bad")
@@ -74,24 +74,25 @@ class ProcessSpec(RunsAModel):
         rationale_tokens = self.rationale_tokens or trained.get("rationale_tokens")
         max_length = source.max_length(self.max_length or trained.get("max_length"), LONGEST_FOR_REWARDS)
         separator = self.separator or trained.get("separator", BLANK_LINE)
+        step_threshold = trained.get("step_threshold", THRESHOLD)
 
         def build() -> Reward:
             device = device_of(source.device)
             network = _network(source, layout, is_generative, resolve_precision(self.precision, device))
             network.requires_grad_(False).budget_override = self.micro_batch_tokens
-            # Processes write different amounts, so a model that writes cannot be sharded.
+            # Processes generate different numbers of tokens, so a model with rationales cannot be sharded.
             placement = Placement(device) if rationale_tokens else placement_of(source)
             placement.checked(network, max_length, source.is_decoder)
             scorer = step_scorer(network, layout, max_length, rationale_tokens)
             scorer.distance = Distance.stored(source.name, trained)
-            return ProcessReward(scorer, aggregate, separator, self.format_gate, has_final)
+            return ProcessReward(scorer, aggregate, separator, self.format_gate, has_final, step_threshold)
 
         return build
 
     def _trained_layout(self, source: ModelSource) -> tuple[Layout, bool]:
         self._refuse(["layout", *_LAYOUT_OPTIONS], "on a model that train-rm trained")
         is_generative = source.manifest["head"] == "generative"
-        return QuestionLayout(source, source.manifest["chat_template"], is_generative), is_generative
+        return QuestionLayout(source, source.uses_chat_template(self), is_generative), is_generative
 
     def _published_layout(self, source: ModelSource) -> tuple[Layout, bool]:
         is_qwen = QWEN_PROCESS in source.architectures

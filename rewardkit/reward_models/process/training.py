@@ -82,7 +82,7 @@ class Process(Algorithm[TrainingSample]):
         return self.agreement.metrics()
 
     def distance(self, samples: DiskDataset[TrainingSample]) -> Distance | None:
-        """Measured at the verdicts of whole solutions: a quarter as many as other kinds read responses."""
+        """Fitted on the hidden states at verdicts. A solution has several, so fewer solutions are needed."""
         solutions = [samples[index].example for index in random_indices(len(samples), MAX_RESPONSES // 4)]
         readings = torch.cat(self.distributed.map(partial(self.network.infer, self.scorer.readings), solutions))
         prompts = [tuple(solution.prompt) for solution in solutions for _ in solution.verdicts]
@@ -105,7 +105,7 @@ def _encoded(row: Row, layout: QuestionLayout, drop_counts: DropCounts) -> Solut
 def _training_samples(
     layout: QuestionLayout, max_length: int, has_rationales: bool, rows: Iterable[Row], drop_counts: DropCounts
 ) -> Iterator[TrainingSample]:
-    """Too long a solution loses its last steps, and its final verdict."""
+    """A solution over `max_length` loses its last steps, and its final verdict."""
     for row in rows:
         if (solution := _encoded(row, layout, drop_counts)) is None:
             continue
@@ -219,6 +219,8 @@ class ProcessTrainer(RewardModelTrainer[Process]):
         if algorithm.agreement is None:
             algorithm.evaluate(0)
         measured = algorithm.agreement.facts() if algorithm.agreement else []
+        if algorithm.agreement and (threshold := algorithm.agreement.best_threshold()) is not None:
+            manifest["step_threshold"] = threshold
         outcome = Outcome(manifest, facts=[*measured, ("Learnt from", self.learnt_from())])
         return with_distance(outcome, algorithm.distance(self.requirements.data))
 

@@ -23,6 +23,9 @@ class ValueAgreement(StepAgreement):
         error = math.sqrt(fmean((value - target) ** 2 for value, target, _ in self._steps))
         return {"loss": fmean(self._losses), "value_rmse": error}
 
+    def best_threshold(self) -> None:
+        return None
+
     def facts(self) -> SummaryRows:
         if not self._steps:
             return []

@@ -29,7 +29,7 @@ class Verdicts:
     final: float | None
     rationales: list[str] = field(default_factory=list)  # up to the first step that is found wrong
     is_truncated: bool = False
-    #: For distance from the training data: the mean over its verdicts.
+    #: The uncertainty from the distance to the training data, averaged over the verdicts.
     std: float | None = None
 
 
