@@ -157,6 +157,25 @@ def show_auc(scores, rows, fitted_rows):
     show(lambda values, weights: auc(values, is_right, weights), step_scores, [problem_key(rows[n]) for n in indices])
 
 
+class Recording(rk.Reward):
+    """Keeps each solution's score, so that the step AUC needs no second pass."""
+
+    def __init__(self, reward):
+        self.reward = reward
+        self.name = reward.name
+        self.step_threshold = reward.step_threshold
+        self.scores = {}
+
+    def score(self, samples):
+        scores = self.reward.score(samples)
+        for sample, score in zip(samples, scores, strict=True):
+            self.scores[tuple(sample.meta["steps"])] = score
+        return scores
+
+    def score_of(self, row):
+        return self.scores[tuple(row["steps"])]
+
+
 def train(data, output):
     by_split = splits(data)
     rows = {"data": by_split["train"], "eval_data": by_split["threshold"]}
@@ -166,11 +185,11 @@ def train(data, output):
 def test(data, output):
     by_split = splits(data)
     rows = by_split["test"]
-    model = Path(output, "model")
+    model = Recording(rk.load(Path(output, "model")))
     result = rk.evaluate(model, rows, Path(output, "test"), benchmark="processbench")
     print(result)
     show_f1(result, rows, untested(by_split))
-    scores = rk.load(model).score([rk.Sample(row["problem"], "\n\n".join(row["steps"]), meta=row) for row in rows])
+    scores = list(map(model.score_of, rows))
     show_auc(scores, rows, untested(by_split))
     flagged = sum(score.value < 0.5 for score in scores)
     print(f"A threshold of 0.5 would flag {flagged} solutions")
