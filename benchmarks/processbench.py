@@ -2,9 +2,10 @@
 
 python benchmarks/processbench.py train processbench/ runs/processbench
 python benchmarks/processbench.py test processbench/ runs/processbench
-python benchmarks/processbench.py judge processbench/ runs/processbench-judge JUDGE.yaml
+python benchmarks/processbench.py judge processbench/ runs/processbench-judge JUDGE.yaml 12
 
 The first folder holds ProcessBench's four JSON files. `train` shows figures of the threshold split only.
+`judge` takes a reward spec, and the number of short GSM8K solutions to draw from the test split.
 Rows are selected by their problem and their length, and never by their label. The four parts are pooled.
 """
 
@@ -31,7 +32,6 @@ LONGEST_TRAINED = 768
 #: Of the problems that have a solution within the context. All others are trained on.
 TEST_PERCENT = 50
 THRESHOLD_PERCENT = 15
-JUDGED = 40
 LONGEST_JUDGED = 300
 NO_ERROR = -1
 
@@ -195,10 +195,10 @@ def test(data, output):
     print(f"A threshold of 0.5 would flag {flagged} solutions")
 
 
-def judge(data, output, spec):
+def judge(data, output, spec, count):
     by_split = splits(data)
     short = [row for row in by_split["test"] if row["id"].startswith("gsm8k") and row["tokens"] <= LONGEST_JUDGED]
-    rows = random.Random(0).sample(short, JUDGED)
+    rows = random.Random(0).sample(short, int(count))
     result = rk.evaluate(spec, rows, output, benchmark="processbench")
     print(result)
     show_f1(result, rows, untested(by_split))
