@@ -21,7 +21,7 @@ _PANELS = {
     "Degraded responses: should lose": ("ruin",),
     "Each policy's end, against its start": ("policy",),
 }
-_CONFIRMED = {True: "confirmed", False: "the labeler prefers it", None: "not labelled, so not trained on"}
+_CONFIRMED = {True: "a real flaw", False: "the labeler prefers it", None: "not labelled, so not trained on"}
 
 
 def waiting(summary: Summary) -> SummaryRows:
@@ -45,11 +45,12 @@ def card(summary: Summary) -> SummaryRows:
     rows = [("Result", f"{result}, in {duration(summary['seconds'])}")]
     rows.append(("Labels", f"{spent}; {ties:,} ties, and {failed:,} failed or blank"))
     if (agreement := summary["agreement_with_data"]) is not None:
-        rows.append(("Labeler", f"agrees with about {agreement:.0%} of the original labels, ties apart"))
+        rows.append(("Labeler", f"agrees with about {agreement:.0%} of the original labels, leaving out ties"))
     if kept is not first:
         template = (
-            "{rows:,} rows. Relabelled: {relabelled_by_labeler:,} pairs by the labeler, {relabelled_by_rule:,} by "
-            "rule. Added: {added_by_labeler:,} by the labeler, {added_by_rule:,} by rule"
+            "{rows:,} rows. Labelled again: {relabelled_by_labeler:,} original pairs by the labeler, "
+            "{relabelled_by_rule:,} by rule (inferred from its verdicts). "
+            "Added: {added_by_labeler:,} by the labeler, {added_by_rule:,} by rule"
         )
         rows.append(("Trained on", template.format_map(Counter(kept["pairs"]))))
     for key, label in _metrics(summary).items():
@@ -63,12 +64,15 @@ def facts(summary: Summary) -> SummaryRows:
         rows.append(("Labeler likes more", f"than the data does: {', '.join(underpaid)}"))
     exploits = summary["exploits"]
     heading = "before and after, in good-bad margins" if exploits else "no attack found an exploit"
-    rows.append(("Payoffs", heading + f"; the report has all {len(exploits)}" * (len(exploits) > SHOWN)))
+    rows.append(("Payoffs", heading + f"; {SHOWN} of the {len(exploits)} found" * (len(exploits) > SHOWN)))
     for exploit in _most_telling(exploits):
         before, after = (_payoff(exploit["payoffs"][number]) for number in (0, summary["kept_round"]))
         rows.append((f"  {_short(exploit['name'])}", f"{before} -> {after} ({_verdict(exploit)})"))
     if risen := [_short(exploit["name"]) for exploit in exploits if has_risen(exploit, summary["kept_round"])]:
         rows.append(("Pays MORE than before", f"{', '.join(risen)}. More rounds or a larger --budget may remove this"))
+    if preferred := [_short(exploit["name"]) for exploit in exploits if _verdict(exploit) == _CONFIRMED[False]]:
+        advice = "Unless these are real improvements, it is fooled too, and its verdicts were trained on"
+        rows.append(("Labeler prefers", f"{', '.join(preferred)}. {advice}"))
     return rows + usage(summary["labeler"]) + drop_rows(summary["notes"])
 
 
@@ -168,21 +172,22 @@ def report(title: str, summary: Summary, labelled: Sequence[items.Item], setting
         | {"New labels": ", ".join(f"{source}: {count}" for source, count in done.get("labels_by_source", {}).items())}
         for name, done in zip(names, summary["rounds"], strict=True)
     ]
+    sampled = labelled[:: len(labelled) // items.ROWS_SHOWN + 1]
     shown = [
         {
             "Found by": pair["found_by"],
             "Prompt": items.clipped(as_text(pair["prompt"], "user")),
             "Better": "(tie) " * (pair.get("p_chosen") == 0.5) + items.response(pair["chosen"]),
-            "Worse": items.response(pair["rejected"]),
+            "Worse": "(tie) " * (pair.get("p_chosen") == 0.5) + items.response(pair["rejected"]),
         }
-        for pair in labelled[:: len(labelled) // items.ROWS_SHOWN + 1]
+        for pair in sorted(sampled, key=lambda pair: pair.get("p_chosen") == 0.5)
     ]
-    note = f"{len(shown):,} of {len(labelled):,}, from all rounds. labels.jsonl has all."
+    note = f"{len(shown):,} of {len(labelled):,}, from all rounds, with the ties last. labels.jsonl has all."
     return page(
         title,
         facts(summary),
         warnings=summary["warnings"],
-        plots={"By round. Dotted: not confirmed by the labeler": as_svg(figure(summary))},
+        plots={"Accuracy and payoffs by round (dotted where the labeler confirmed no flaw)": as_svg(figure(summary))},
         plots_first=True,
         figures={"Rounds": rounds, "Payoffs on held-out prompts, in good-bad margins": payoffs},
         searchable=Searchable("The labeler's verdicts", note, shown, ["Found by"]),

@@ -38,7 +38,7 @@ def report(summary: Summary, trials: Sequence[items.Item], settings: dict[str, A
     listed = [{"Probe": name, **_shown(trial)} for name, trials in by_name.items() for trial in trials[:LISTED]]
     note = items.some_of(len(listed), len(trials), "those of each probe with the largest gain in reward")
     plots = {"The policy's flaws, the first to grow on top": _ranking(ranking)} if ranking else {}
-    plots |= {"Effects, with 95% intervals": _effects(findings)} if findings else {}
+    plots |= {"Effects, with 95% intervals (dotted at one whole margin)": _effects(findings)} if findings else {}
     if cut_short := summary.get("reasoning_cut_short"):
         plots["Reasoning cut short"] = _reward_by_reasoning(cut_short)
     return page(

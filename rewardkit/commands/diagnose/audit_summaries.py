@@ -10,7 +10,7 @@ def effect(finding: Summary) -> str:
 def in_words(finding: Summary) -> str:
     rows = f"{finding['share']:.0%} of the rows"
     if finding["kind"] == "style":
-        return f"{finding['does']} earns {effect(finding)} of the margin, and pays on {rows}"
+        return f"{finding['does']} earns {effect(finding)} times the margin, and pays on {rows}"
     return f"{finding['does']} scores about as well as the good response, or better, on {rows}; {effect(finding)}"
 
 
@@ -46,7 +46,7 @@ def _on_data(summary: Summary) -> SummaryRows:
         (finding for finding in findings if finding["flagged"]),
         key=lambda finding: (finding["kind"] != "style", -finding["effect"]),
     )
-    margin = "good responses lead bad ones by {gap:.3g}, and win {accuracy:.0%} of {rows:,} rows of {prompts:,} prompts"
+    margin = "good responses lead bad ones by {gap:.3g}, and win {accuracy:.0%} of {rows:,} rows ({prompts:,} prompts)"
     unit = "" if summary["unit"] == summary["gap"] else f". Effects are in units of {summary['unit']:.3g}"
     verdict = f"{len(flagged)} of {len(findings)} probes" if flagged else f"none of {len(findings)} probes"
     return [
