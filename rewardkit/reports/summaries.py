@@ -213,7 +213,7 @@ def training(summary: Summary) -> SummaryRows:
         rows.append(("Held-out", "nothing, so this run has not been measured"))
     rows += map(tuple, summary["findings"])
     if sampled := summary.get("sampled"):
-        counts = "{replies:,} responses: {cut_off:,} truncated, {failed:,} not scored".format(**sampled)
+        counts = "{replies:,} responses in training: {cut_off:,} truncated, {failed:,} not scored".format(**sampled)
         if penalised := sampled.get("penalised"):
             counts += f", of which {penalised:,} got the lowest reward, as the response may have caused the failure"
         rows.append(("Sampled", counts))
@@ -241,7 +241,8 @@ def held_out_figures(before: Summary, after: Summary, label: str) -> SummaryRows
             rows.append((f"{label} {'KL' if name == 'kl' else name}", change))
     if any(metrics.get("failed") for metrics in (before, after)) and "reward" in after:
         counts = " -> ".join(f"{metrics['failed']:,}" for metrics in (before, after) if "failed" in metrics)
-        rows.append((f"{label} unscored", f"{counts} responses, which the mean reward leaves out"))
+        meaning = "which the mean leaves out. In choosing best/, any more than at the start get the lowest reward"
+        rows.append((f"{label} unscored", f"{counts} responses, {meaning}"))
     for name in evaluation_sets(after):
         figures = of_set(after, name)
         rows += _correlation(figures, f"{label} {name}")

@@ -35,6 +35,9 @@ def test_an_adapter_and_its_calibration_become_a_stock_classifier(models, tmp_pa
     exported = rk.export(spec, tmp_path / "stock")
     assert stock_score(exported.output) == pytest.approx(trained / 4, abs=1e-5)
     assert rk.load(exported.output).scale == pytest.approx(rk.load(run).scale / 4)
+    # Whoever may read a model's config may read its weights.
+    modes = {file.stat().st_mode for file in tmp_path.rglob("*.safetensors")}
+    assert modes == {(exported.output / "config.json").stat().st_mode}
     assert "merged" in repr(exported) and not list(exported.output.glob("adapter*"))
     with pytest.raises(rk.InputError, match="--overwrite"):
         rk.export(run, exported.output)

@@ -108,6 +108,15 @@ def writing(path: Path) -> Iterator[IO[str]]:
         yield stream
 
 
+def apply_umask(*paths: Path) -> None:
+    """Give files the mode that any new file gets. safetensors lets only the owner read what it writes."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    for path in paths:
+        with suppress(OSError):  # some mounts have no modes
+            path.chmod(0o666 & ~umask)
+
+
 def copy_model_file(source: Path, target: Path) -> None:
     """Weights are linked where the disk allows it. Other files are copied, so that an edit of one leaves the other."""
     with replacing(target) as partial:

@@ -21,7 +21,7 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from rewardkit.core.console import log
-from rewardkit.core.storage.files import replacing
+from rewardkit.core.storage.files import apply_umask, replacing
 from rewardkit.engine.artifacts.model_folder import HEADS
 from rewardkit.engine.models.adapters.layers import TRAINED, is_trained_copy, merged_weights
 from rewardkit.engine.models.multimodal import take_towers
@@ -133,6 +133,7 @@ def save_adapter(network: Network, folder: Path | None) -> None:
     if folder:
         with quiet_transformers():
             adapted.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+        apply_umask(*folder.rglob("*.safetensors"))
 
 
 def save_heads(heads: Mapping[str, Tensor], folder: Path) -> None:
@@ -144,6 +145,7 @@ def save_heads(heads: Mapping[str, Tensor], folder: Path) -> None:
     for file, tensors in files.items():
         with replacing(folder / file) as partial:
             save_file(tensors, partial)
+            apply_umask(partial)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

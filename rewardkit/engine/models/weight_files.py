@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers.modeling_utils import load_state_dict
 
 from rewardkit.core.errors import InputError, first_line
-from rewardkit.core.storage.files import write_json
+from rewardkit.core.storage.files import apply_umask, write_json
 from rewardkit.engine.models import safe_loading
 
 #: A shard ends with the layer that brings it to this size.
@@ -42,6 +42,7 @@ def write_shards(layers: Iterable[dict[str, torch.Tensor]], folder: Path, parame
     for number, sizes in enumerate(sizes_by_shard, 1):
         file_name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else _SAFETENSORS
         (folder / f"{number}.partial").rename(folder / file_name)
+        apply_umask(folder / file_name)
         weight_map |= dict.fromkeys(sizes, file_name)
     if count > 1:
         total_size = sum(sum(sizes.values()) for sizes in sizes_by_shard)

@@ -210,7 +210,7 @@ function memberButtons(members) {
     if (!state.compared.has(rollout)) state.compared.add(rollout);
     else if (state.compared.size > 1) state.compared.delete(rollout);
   };
-  const label = (rollout) => [element("span", "muted", `#${rollout.number} `), formatNumber(rollout.reward)];
+  const label = (rollout) => [element("span", "muted", `#${rollout.number}: `), formatNumber(rollout.reward)];
   return element(
     "div",
     "members",
@@ -229,6 +229,10 @@ function viewButtons() {
   );
 }
 
+function noTokensNote() {
+  return groups.some(hasTokens) && element("span", "muted", "Exact tokens are logged only for a step's first groups.");
+}
+
 function promptNode(group) {
   const messages = element("div", "", messageNodes(group.prompt));
   const node = element("details", "prompt", element("summary", "", "Prompt"), messages);
@@ -243,7 +247,7 @@ function drawDetail() {
   const members = [...group.rollouts].sort(ORDERS["highest reward"]);
   const heading = element("h3", "", `Step ${group.step} · ${group.split} · group ${group.index}`);
   detail.replaceChildren(
-    element("div", "controls", heading, hasTokens(group) && viewButtons()),
+    element("div", "controls", heading, hasTokens(group) ? viewButtons() : noTokensNote()),
     promptNode(group),
     members.length > 1 ? memberButtons(members) : element("div", "members"),
     element("div", "cards", members.filter((rollout) => state.compared.has(rollout)).map(card)),

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from rewardkit.core.storage.files import apply_umask
 from rewardkit.engine.artifacts.model_folder import read_manifest, write_manifest
 from rewardkit.engine.artifacts.run_folder import open_run
 from rewardkit.engine.artifacts.staging import staged
@@ -40,6 +41,7 @@ def save_backbone(settings: Any, folder: Path) -> None:
     model, _ = load_with_head(source, settings.seed)
     with staged(folder) as partial, quiet_transformers():
         (model if source.is_classifier else model.base_model).save_pretrained(partial)
+        apply_umask(*partial.glob("*.safetensors"))
         source.tokenizer.save_pretrained(partial)
         manifest = {"kind": "backbone", "max_length": max_length, "chat_template": chat_template, "input": reads}
         write_manifest(partial, manifest | source.template_options.for_manifest())
@@ -56,6 +58,7 @@ def save_average(members: Sequence[Path], folder: Path) -> None:
                     first, *others = (file.get_tensor(key) for file in files)
                     average[key] = sum(others, first) / len(files) if first.is_floating_point() else first
                 save_file(average, partial / name, files[0].metadata())
+                apply_umask(partial / name)
         for file in (file for pattern in _MODEL_FILES for file in members[0].glob(pattern)):
             shutil.copyfile(file, partial / file.name)
         # A member's features are not the average's.
