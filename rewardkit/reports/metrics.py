@@ -161,6 +161,7 @@ def glossary(keys: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def with_readings(log: Lines, readings: Lines, split: str) -> Lines:
-    """The log, and then those of the monitor's signals that no step logs."""
+    """The log, and then those of the monitor's signals that no step logs. A single reading shows no trend."""
     own = ("step", "repetition", "diversity", "phrase", "disagreement", "suspicion")
-    return [*log, *({key: reading.get(key) for key in own} for reading in readings if reading["split"] == split)]
+    lines = [{key: reading.get(key) for key in own} for reading in readings if reading["split"] == split]
+    return [*log, *lines] if len(lines) > 1 else log
