@@ -365,7 +365,7 @@ def test_two_processes_share_the_checksums_and_both_refuse_a_damaged_checkpoint(
     monkeypatch.setattr(checkpoints, "_checksum", lambda file: read.append(file) or checksum(file))
     faults = []
     for rank in (1, 0):
-        distributed = SimpleNamespace(rank=rank, size=2, gather=lambda fault: faults.append(fault) or faults)
+        distributed = SimpleNamespace(rank=rank, size=2, concatenate=lambda own: faults.extend(own) or faults)
         with pytest.raises(rk.InputError, match=r"part-1\.safetensors does not match"):
             checkpoints._verified_state(checkpoint, distributed)
     assert sorted(read) == sorted(checkpoint.glob("part-*"))

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rewardkit.core.statistics import auc, auc_interval, bootstrap
+from rewardkit.engine.training.algorithm import Metrics
 from rewardkit.preference.rows import Row
 from rewardkit.reports.summaries import SummaryRows
 from rewardkit.reward_models.process.verifying import THRESHOLD, Verdicts
@@ -49,9 +50,9 @@ class StepAgreement:
             ]
             self._truncated += verdicts.is_truncated
 
-    def metrics(self) -> dict[str, Any]:
+    def metrics(self) -> Metrics:
         """Flat, for a training log. A figure needs both right and wrong cases."""
-        metrics: dict[str, Any] = {"loss": fmean(self._losses)} if self._losses else {}
+        metrics: Metrics = {"loss": fmean(self._losses)} if self._losses else {}
         if self._rarer_count():
             metrics |= self._first_errors(THRESHOLD)
         probabilities, labels, step_prompts = zip(*self._steps, strict=True) if self._steps else ((), (), ())
@@ -101,7 +102,7 @@ class StepAgreement:
         with_error = sum(solution.has_error for solution in self._solutions)
         return min(with_error, len(self._solutions) - with_error)
 
-    def _first_errors(self, threshold: float) -> dict[str, Any]:
+    def _first_errors(self, threshold: float) -> Metrics:
         has_error = np.array([solution.has_error for solution in self._solutions])
         hit = np.array([solution.low < threshold <= solution.high for solution in self._solutions])
 
