@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from test_examples import ROOT, run, workspace  # noqa: F401
+from test_examples import ROOT, empty_folder, run, workspace  # noqa: F401
 
 import rewardkit as rk
 
