@@ -6,6 +6,8 @@ Every second debate is held out. Offline models are measured on all the pairs of
 trained against the reward model, and measured under the evaluator: a MiniLM reward model that has learnt from the
 held-out debates alone. Settings are the defaults, but for the length of a run and of a response.
 
+The job `rates` trains reward models of 360M weights at the default learning rate, and at a third of it and three times.
+
 Finished jobs are measured and not trained again.
 """
 
@@ -24,9 +26,11 @@ import rewardkit as rk
 from rewardkit.core.statistics import mean_interval
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 EVALUATOR = "sentence-transformers/all-MiniLM-L6-v2"
-PAIRS = {"reward": 960, "dpo": 480, "rpo": 480, "evaluator": 2400}
-ONLINE_STEPS = {"ppo": 40, "p3o": 24, "grpo": 8}
+PAIRS = {"reward": 960, "dpo": 480, "rpo": 480, "evaluator": 2400, "rates": 256}
+ONLINE_STEPS = {"ppo": 72, "p3o": 24, "grpo": 8}
+RATES = {"default": None, "third": 8.7e-6, "triple": 7.8e-5}
 RESPONSE_TOKENS = 48
 TEST_SAMPLES = 20
 
@@ -93,6 +97,15 @@ class Study:
         length = evaluated("length", rows, self.output / f"{name}-length-eval")
         print(f"== {name}", rk.compare([evaluation, length]), sep="\n", flush=True)
 
+    def rates(self) -> None:
+        settings = {"model": LARGER_MODEL, "data": self.train[: PAIRS["rates"]]}
+        evaluations = []
+        for name, rate in RATES.items():
+            model = trained(self.output / f"rate-{name}", rk.train_rm, learning_rate=rate, **settings)
+            evaluations.append(evaluated(model, self.test, self.output / f"rate-{name}-eval"))
+        evaluations.append(evaluated("length", self.test, self.output / "reward-length-eval"))
+        print("== rates", rk.compare(evaluations), sep="\n", flush=True)
+
     def offline(self, method: str) -> None:
         policy = trained(
             self.output / method, rk.align, algorithm=method, model=MODEL, data=self.train[: PAIRS[method]]
@@ -153,6 +166,8 @@ def main() -> None:
             study.show_accuracy(job, study.reward_model(), study.test)
         elif job == "evaluator":
             study.show_accuracy(job, study.evaluator(), study.train)
+        elif job == "rates":
+            study.rates()
         elif job in ONLINE_STEPS:
             study.online(job)
         else:
