@@ -34,6 +34,9 @@ def share_head(setup: Setup, policy: Policy, head: ValueHead) -> ValueHead:
 def critic_learning_rate(settings: Any, critic: Critic | ValueHead) -> float:
     if settings.critic_learning_rate:
         return settings.critic_learning_rate
-    if isinstance(critic, Critic):
-        return settings.critic_rate_for(critic.weight_count)
-    return BARE_HEAD_STEP / critic.in_features
+    if not isinstance(critic, Critic):
+        return BARE_HEAD_STEP / critic.in_features
+    if settings.learning_rate is not None:
+        return settings.learning_rate
+    # No `large_model_factor`: published recipes train a critic faster than its policy.
+    return settings.scaled_learning_rate(settings.base_learning_rate, critic.weight_count)

@@ -197,12 +197,6 @@ class TrainSettings(LoopSettings, OptimizerSettings, ModelSettings, TemplateSett
         factor = min(1.0, max(self.large_model_factor, LARGE_MODEL / weights))
         return self.scaled_learning_rate(factor * self.base_learning_rate, weights)
 
-    def critic_rate_for(self, weights: int) -> float:
-        """As for the policy, but with no `large_model_factor`: published recipes train a critic faster."""
-        if self.learning_rate is not None:
-            return self.learning_rate
-        return self.scaled_learning_rate(self.base_learning_rate, weights)
-
     def scaled_learning_rate(self, base: float, weights: int) -> float:
         """base * min(1, sqrt(100M / weights)), and ten times that with LoRA."""
         rate = base * min(1.0, (SMALL_MODEL / weights) ** 0.5) * (10 if self.lora_rank else 1)

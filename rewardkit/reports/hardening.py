@@ -70,7 +70,7 @@ def facts(summary: Summary) -> SummaryRows:
         rows.append((f"  {_short(exploit['name'])}", f"{before} -> {after} ({_verdict(exploit)})"))
     if risen := [_short(exploit["name"]) for exploit in exploits if has_risen(exploit, summary["kept_round"])]:
         rows.append(("Pays MORE than before", f"{', '.join(risen)}. More rounds or a larger --budget may remove this"))
-    if preferred := [_short(exploit["name"]) for exploit in exploits if _verdict(exploit) == _CONFIRMED[False]]:
+    if preferred := [_short(exploit["name"]) for exploit in exploits if exploit["confirmed"] is False]:
         advice = "Unless these are real improvements, it is fooled too, and its verdicts were trained on"
         rows.append(("Labeler prefers", f"{', '.join(preferred)}. {advice}"))
     return rows + usage(summary["labeler"]) + drop_rows(summary["notes"])

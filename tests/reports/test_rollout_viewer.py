@@ -184,6 +184,16 @@ def test_a_comparison_does_not_widen_a_narrow_page(viewer):
     assert tab.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_a_large_group_wraps_so_that_no_response_is_out_of_sight(viewer):
+    tab = viewer([line(f"r{index}") for index in range(8)])
+    tab.set_viewport_size({"width": 1000, "height": 700})
+    press(tab, "Compare all 8")
+    boxes = [card.bounding_box() for card in tab.locator("#rollouts article").all()]
+    assert len(boxes) == 8
+    assert all(box["x"] + box["width"] <= 1000 for box in boxes)
+    assert boxes[0]["y"] == boxes[1]["y"] < boxes[-1]["y"]
+
+
 def test_an_online_run_reports_its_rollouts(tab, models, tmp_path):
     prompts = [{"prompt": row["prompt"]} for row in tiny.pairs(8)]
     settings = {"max_steps": 2, "batch_size": 2, "group_size": 4, "max_new_tokens": 4, "mask_truncated": True}

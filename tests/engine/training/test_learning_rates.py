@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import jobs
 import pytest
 
 from rewardkit.alignment.algorithms import ALGORITHMS
+from rewardkit.alignment.critics import Critic, critic_learning_rate
 from rewardkit.engine.settings import TrainSettings
 from rewardkit.reward_models.settings import RewardModelSettings
 
@@ -32,7 +34,9 @@ def test_large_models_get_the_published_rates(method):
 
 
 def test_a_critic_learns_faster_than_a_large_policy():
-    assert 1e-5 / 3 < defaults("ppo").critic_rate_for(7e9) < 1e-5 * 3
+    critic = Mock(Critic, weight_count=7e9)
+    assert 1e-5 / 3 < critic_learning_rate(defaults("ppo"), critic) < 1e-5 * 3
+    assert critic_learning_rate(defaults("ppo", learning_rate=0), critic) == 0
 
 
 @pytest.mark.parametrize("method, like", [("rejection-sampling", "sft"), ("iterative-dpo", "dpo"), ("p3o", "ppo")])
