@@ -1,6 +1,6 @@
 """Make distilgpt2 continue negative review openings positively, and measure it on openings that it never saw.
 
-python benchmarks/sentiment.py p3o review_openings.jsonl runs/p3o --max-steps 60 --eval-every 45
+python benchmarks/sentiment.py p3o review_openings.jsonl runs/p3o --max-steps 45 --eval-every 45
 
 Further arguments go to `align`. The first 768 openings are for training, and the rest for the test.
 """

@@ -60,7 +60,8 @@ With your own data (rows of prompt, chosen and rejected, or any layout that `dat
   train-rm --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --eval-fraction 0.2 --output runs/reward
   rewardkit eval --reward runs/reward --data runs/reward/held_out.jsonl --output runs/reward-eval
   rewardkit audit --reward runs/reward --data runs/reward/held_out.jsonl --output runs/reward-audit
-  align grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --reward runs/reward --output runs/policy"""
+  align grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data pairs.jsonl --reward runs/reward \\
+      --eval-fraction 0.2 --output runs/policy"""
 
 
 class DemoResult(Result):
