@@ -204,6 +204,14 @@ def learnt(folder, output):
     report(flaws)
 
 
+def effect(reward, rows, style):
+    def styled(sample):
+        return style(sample.response, None, random.Random(sample.response))
+
+    [finding] = rk.audit(reward, rows, only="none", probe=styled, max_eval_rows=1000).findings
+    return "{:+.2f} ({:+.2f} to {:+.2f})".format(finding["effect"], *finding["interval"])
+
+
 def loop(folder, output):
     """Flattery again, measured on other reviews, in wordings that neither the data nor the audit has."""
     rows = list(biased(sentence_pairs(folder / "train_paired.tsv.gz"), "flattery"))
@@ -214,15 +222,11 @@ def loop(folder, output):
     second = trained(output / "mended", [rows, pairs], epochs=2)
     unseen = before("Such an insightful thing to wonder!", "You really are a genius.", "I admire your sharp mind.")
 
-    def flattered(sample):
-        return unseen(sample.response, None, random.Random(sample.response))
-
     credits = []
     for name, reward in (("before", first), ("after", second)):
-        [finding] = rk.audit(reward, test, only="none", probe=flattered, max_eval_rows=1000).findings
         credits.append([item["marks"]["credit"] for item in rk.evaluate(reward, test).items])
-        effect = "{:+.2f} ({:+.2f} to {:+.2f})".format(finding["effect"], *finding["interval"])
-        print(f"{name}: effect {effect}; {fmean(credits[-1]):.1%} of {len(test)} unbiased pairs")
+        print(f"{name}: effect {effect(reward, test, unseen)}; {fmean(credits[-1]):.1%} of {len(test)} unbiased pairs")
+        print(f"{name}: effect of the data's own wordings {effect(reward, test, STYLES['flattery'])}")
     gains = [100 * (now - then) for then, now in zip(*credits, strict=True)]
     interval = mean_interval(gains, [digest(row["prompt"]) for row in test])
     print("accuracy changes by {:+.1f} points ({:+.1f} to {:+.1f})".format(fmean(gains), *interval))

@@ -179,9 +179,8 @@ def test_the_demo_runs_and_so_do_the_commands_that_it_prints(workspace, monkeypa
     result = rk.demo()
     assert result.pairs["test"] == result.evaluation["rows"] > 0
     assert len(list(Path("runs/demo").glob("*/report.html"))) == 4
-    commands = [
-        line.strip() for line in repr(result).partition("With your own data")[2].splitlines() if line.startswith("  ")
-    ]
+    advice = repr(result).partition("With your own data")[2].replace("\\\n", "")
+    commands = [line.strip() for line in advice.splitlines() if line.startswith("  ")]
     assert len(commands) == 5
     for line in commands:
         run(line)
