@@ -20,6 +20,8 @@ from work import matrix_throughput, work
 import rewardkit as rk
 
 GIB = 1 << 30
+#: The search goes on past a micro-batch that is slower than the best by less than this, as that may be noise.
+CLEARLY_SLOWER = 1.1
 
 
 def with_responses(file, args):
@@ -47,13 +49,13 @@ def first_step(task):
 
 
 def searched(name, task, args):
-    """The seconds of the peer's first step at each micro-batch, until they rise; and with its defaults."""
+    """The seconds of the peer's first step at each micro-batch, until they clearly rise; and with its defaults."""
     file = args.cache / Path(args.model).name / f"{name}-{args.precision}-{args.lora_rank}.json"
     if not file.exists():
         found = {}
         for size in JOBS[name].sizes:
             found[size] = first_step(task | {"micro_batch": size})
-            if found[size] > min(found.values()):
+            if found[size] > CLEARLY_SLOWER * min(found.values()):
                 break
         file.write_text(json.dumps(found | {"defaults": first_step(task | {"micro_batch": None})}))
     return json.loads(file.read_text())
