@@ -45,15 +45,7 @@ def main(solutions, output, *flags):
         (folder / f"{name}.jsonl").write_text("".join(rows))
     rewardkit(
         *("judge", "train", "--model=HuggingFaceTB/SmolLM2-135M-Instruct", "--data", folder / "train.jsonl"),
-        *(
-            "--output",
-            folder / "judge",
-            "--eval-fraction=0",
-            "--batch-size=8",
-            "--dpo-examples=160",
-            "--learning-rate=5e-5",
-            *flags,
-        ),
+        *("--output", folder / "judge", "--eval-fraction=0", "--batch-size=8", "--learning-rate=5e-5", *flags),
     )
     rewardkit(
         *("judge", "check", "--reward", folder / "judge", "--data", folder / "test.jsonl"),
