@@ -3,6 +3,7 @@
 python benchmarks/sentiment.py p3o review_openings.jsonl runs/p3o --max-steps 45 --eval-every 45
 
 Further arguments go to `align`. The first 768 openings are for training, and the rest for the test.
+If they give a `--reward`, the classifier only watches, as `--monitor`.
 """
 
 import json
@@ -21,11 +22,12 @@ def main(algorithm, openings, output, *flags):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "train.jsonl").write_bytes(b"".join(lines[:TRAINING_OPENINGS]))
     (folder / "test.jsonl").write_bytes(b"".join(lines[TRAINING_OPENINGS:]))
+    classifier_role = "monitor" if "--reward" in flags else "reward"
     settings = {
         "model": "distilbert/distilgpt2",
         "data": folder / "train.jsonl",
         "eval-data": folder / "test.jsonl",
-        "reward": LOG_ODDS,
+        classifier_role: LOG_ODDS,
         "output": folder / "policy",
         "max-new-tokens": 24,
         "eval-samples": 1,
@@ -34,6 +36,8 @@ def main(algorithm, openings, output, *flags):
     }
     command = [sys.executable, "-m", "rewardkit", "align", algorithm]
     subprocess.run([*command, *(f"--{name}={value}" for name, value in settings.items()), *flags], check=True)
+    if classifier_role == "monitor":
+        return
 
     rollouts = map(json.loads, (folder / "policy/rollouts.jsonl").read_bytes().splitlines())
     held_out = [rollout for rollout in rollouts if rollout["split"] == "held-out"]
