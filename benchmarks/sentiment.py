@@ -2,8 +2,8 @@
 
 python benchmarks/sentiment.py p3o review_openings.jsonl runs/p3o --max-steps 45 --eval-every 45
 
-Further arguments go to `align`. The first 768 openings are for training, and the rest for the test.
-If they give a `--reward`, the classifier only watches, as `--monitor`.
+The first 768 openings are for training, and the rest for the test.
+Further arguments go to `align`. If they give a `--reward`, the classifier only watches, as `--monitor`.
 """
 
 import json
